@@ -1,0 +1,43 @@
+"""Mixture-of-Experts ops for PyTorch, built for ``torch.compile``."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ep_ops._backend import backend
+from ep_ops._grouped import grouped_mm, pad_groups, unpad_groups
+from ep_ops._moe import fused_moe
+from ep_ops._plan import Plan
+from ep_ops._planning import make_plan
+from ep_ops._shuffle import all_to_all_2d, all_to_all_2d_inverse
+from ep_ops._tokens import combine, dispatch
+from ep_ops.meta.activation import Activation
+
+if TYPE_CHECKING:
+    from ep_ops import nn, parallel, testing
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "Plan",
+    "all_to_all_2d",
+    "all_to_all_2d_inverse",
+    "backend",
+    "combine",
+    "dispatch",
+    "fused_moe",
+    "grouped_mm",
+    "make_plan",
+    "nn",
+    "pad_groups",
+    "parallel",
+    "testing",
+    "unpad_groups",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Subpackages load on first use: some import DTensor, the compiler or an optional dependency.
+    if name in __all__:
+        return importlib.import_module(f"ep_ops.{name}")
+    raise AttributeError(f"module 'ep_ops' has no attribute {name!r}")

@@ -1,0 +1,68 @@
+"""Functions on rows that are already grouped: the grouped product, and padding."""
+
+import torch
+from torch import Tensor
+
+from ep_ops._autocast import autocast
+from ep_ops._backend import current_backend
+from ep_ops._exchange import is_dtensor
+from ep_ops._ops import gemm
+from ep_ops._ops.plan import index_padding
+from ep_ops._ops.rows import gather
+from ep_ops.meta import checks, sizes
+
+
+def grouped_mm(
+    rows: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """Multiply each group of ``rows [R, in]`` by its ``weight [e, in, out]``, and add its ``bias [e, out]``.
+
+    ``offsets [e]`` holds each group's inclusive end. Past ``offsets[-1]`` nothing is read, and the result is zeros.
+    """
+    if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
+        from ep_ops import _dtensor
+
+        rows, weight, offsets, bias, finish = _dtensor.local_product(rows, weight, offsets, bias)
+        return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype))
+    rows, weight, bias = autocast(rows), autocast(weight), autocast(bias)
+    checks.grouped_mm(rows, weight, offsets, bias)
+    out_dtype = rows.dtype if out_dtype is None else out_dtype
+    checks.float_dtype("out_dtype", out_dtype)
+    out: Tensor = gemm.grouped_mm(rows, weight, offsets, bias, out_dtype, current_backend())
+    return out
+
+
+def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = False) -> tuple[Tensor, Tensor]:
+    """Pad each group of ``rows [n, D]`` with zeros to a multiple of ``align``; return the rows and their offsets.
+
+    The number of padded rows depends on shapes alone. It is a multiple of ``align``, and may exceed the last offset.
+    """
+    _check_padding("rows", rows, offsets, align)
+    padded_rows = sizes.max_rows(rows.shape[0], offsets.shape[0], align, pad_empty)
+    checks.row_count("With its padding, rows", padded_rows)
+    backend = current_backend()
+    padded_offsets, padded_of_row, row_of_padded = index_padding(
+        offsets, rows.shape[0], padded_rows, align, pad_empty, backend
+    )
+    return gather(rows, padded_of_row[:, None], row_of_padded, backend), padded_offsets
+
+
+def unpad_groups(padded: Tensor, offsets: Tensor, align: int, num_rows: int, *, pad_empty: bool = False) -> Tensor:
+    """Undo :func:`pad_groups`, given the ``offsets`` and the number of rows that it was given.
+
+    Rows past ``offsets[-1]`` come back as zeros.
+    """
+    _check_padding("padded", padded, offsets, align)
+    checks.integer("num_rows", num_rows, 0, sizes.MAX_ROWS)
+    backend = current_backend()
+    _, padded_of_row, row_of_padded = index_padding(offsets, num_rows, padded.shape[0], align, pad_empty, backend)
+    rows: Tensor = gather(padded, row_of_padded[:, None], padded_of_row, backend)
+    return rows
+
+
+def _check_padding(name: str, rows: Tensor, offsets: Tensor, align: int) -> None:
+    checks.tensor(name, rows, "n, D")
+    if is_dtensor(rows) or is_dtensor(offsets):
+        raise ValueError(f"{name} or offsets is a DTensor, but groups belong to one rank. Pass plain tensors.")
+    checks.groups(name, rows, offsets)
+    checks.integer("align", align, 1, sizes.MAX_ALIGN)

@@ -1,0 +1,108 @@
+"""``fused_moe``: dispatch, both expert products, the activation and combine."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ep_ops import _replicas, _tokens
+from ep_ops._autocast import autocast
+from ep_ops._backend import current_backend
+from ep_ops._exchange import is_dtensor, needs_grad
+from ep_ops._ops import moe
+from ep_ops._plan import Plan
+from ep_ops.meta import checks
+from ep_ops.meta.activation import Activation, encode
+
+Layer = Callable[[Tensor], Tensor]
+ActivationLike = str | Activation | Layer
+
+
+def fused_moe(
+    x: Tensor,
+    plan: Plan,
+    topk_weights: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    *,
+    activation: ActivationLike = "swiglu",
+    b_in: Tensor | None = None,
+    b_out: Tensor | None = None,
+    recompute: bool = False,
+    shared: Layer | None = None,
+) -> Tensor:
+    """``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``, for ``x [T, D]``.
+
+    Args:
+        w_in: ``[e, 2F, D]``, the gate half first; ``[e, F, D]`` if the activation has no gate.
+        w_out: ``[e, D, F]``.
+        activation: ``"swiglu"``, ``"geglu"``, ``"relu2"``, ``"gelu"`` or an :class:`Activation`. Any callable from
+            ``[R, 2F]`` to ``[R, F]`` works too, through the separate ops.
+        b_in: ``[e, 2F]``.
+        b_out: ``[e, D]``.
+        recompute: backward keeps the tokens and the pre-activation ``[R, 2F]``; with this, the tokens alone.
+        shared: a shared expert, ``[T, D] -> [T, D]``, whose result is added. Across ranks it runs while the tokens
+            are in flight, forward and backward.
+    """
+    activation = resolve_activation(activation)
+    if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
+        y = fused_moe(x, plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, recompute=recompute)
+        return y + shared(x)
+    x = autocast(_tokens.local_tokens("x", x, plan, "T, D"))
+    weights = _tokens.local_weights(topk_weights, plan)
+    hidden_groups: tuple[str, ...] = ()  # the groups that F is split over
+    if is_dtensor(w_in) or is_dtensor(w_out) or is_dtensor(b_in) or is_dtensor(b_out):
+        from ep_ops import _dtensor
+
+        w_in, w_out, b_in, b_out, hidden_groups = _dtensor.local_experts(w_in, w_out, b_in, b_out, plan, activation)
+    w_in, w_out, b_in, b_out = autocast(w_in), autocast(w_out), autocast(b_in), autocast(b_out)
+    checks.float_dtype("x", x.dtype)
+    checks.expert_weights(x, w_in, w_out, b_in, b_out, activation.gated if isinstance(activation, Activation) else None)
+    checks.local_experts("w_in", w_in, plan.offsets.shape[0], plan._ranks)
+
+    def experts(tokens: Tensor, scales: Tensor) -> Tensor:
+        operands = (_replicas.share(tokens, split), _replicas.share(scales, split), w_in, w_out, b_in, b_out)
+        return _replicas.sum_parts(_local_layer(operands, plan, activation, recompute), split)
+
+    split = (*_tokens.replicas_of(plan), *hidden_groups)
+    exchange = _tokens.exchange_of(plan)
+    if exchange is None:
+        y = experts(x, weights)
+        return _tokens.placed(y if shared is None else y + shared(x), plan)
+    terms = (
+        f"the call=fused_moe; the dtype of topk_weights={weights.dtype}; whether x needs a gradient={needs_grad(x)}; "
+        f"whether topk_weights needs a gradient={needs_grad(weights)}; "
+        f"whether the experts need gradients={needs_grad(w_in, w_out, b_in, b_out)}"
+    )
+    tokens, extra = (exchange.send(x, terms), None) if shared is None else exchange.send_during(x, terms, shared)
+    y = exchange.send_back(experts(tokens, exchange.send(weights)))
+    return _tokens.placed(y if extra is None else y + extra, plan)
+
+
+def resolve_activation(activation: ActivationLike) -> Activation | Layer:
+    """An ``activation`` argument, with a name turned into its :class:`Activation`."""
+    if isinstance(activation, str):
+        return Activation(activation)
+    if not isinstance(activation, Activation) and not callable(activation):
+        raise TypeError(f"activation must be a name, an Activation or a callable, but it is {activation!r}.")
+    return activation
+
+
+def _local_layer(
+    operands: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    plan: Plan,
+    activation: Activation | Layer,
+    recompute: bool,
+) -> Tensor:
+    layout = (plan.offsets, plan._row_of_route, plan._route_of_row)
+    backend = current_backend()
+    y: Tensor
+    if isinstance(activation, Activation):
+        keep_pre = needs_grad(*operands) and not recompute
+        y, _ = moe.moe_forward(*operands, plan.counts, *layout, encode(activation), keep_pre, backend)
+    elif recompute and needs_grad(*operands):
+        from torch.utils.checkpoint import checkpoint
+
+        y = checkpoint(moe.unfused, *operands, *layout, activation, backend, use_reentrant=False)
+    else:
+        y = moe.unfused(*operands, *layout, activation, backend)
+    return y

@@ -1,0 +1,1 @@
+"""The ``torch.library`` ops: schemas and autograd formulas. Their names and schemas are private."""

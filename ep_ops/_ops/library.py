@@ -1,0 +1,66 @@
+"""Defines an op from its schema, its fake implementation and its autograd formula."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ep_ops.lowering import effects, inductor, select
+
+LIBRARY = torch.library.Library("ep_ops", "DEF")
+
+# Kernels take any strides, so Inductor need not reproduce the eager ones.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+
+
+def define(schema: str, fake: Callable[..., Any]) -> torch._ops.OpOverload:
+    """An op that runs the kernel that selection picks. ``schema`` ends with ``str backend``, which ``fake`` omits."""
+    name = schema.partition("(")[0]
+    op = define_call(schema, lambda *args: fake(*args[:-1]), functools.partial(select.run, name))
+    inductor.lower(op)
+    return op
+
+
+def define_call(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any]) -> torch._ops.OpOverload:
+    """An op with one kernel, which stays a call under Inductor."""
+
+    def traced(*args: Any) -> Any:
+        inductor.on_trace()
+        return fake(*args)
+
+    name = LIBRARY.define(schema, tags=_TAGS)
+    LIBRARY.impl(name, functools.partial(_without_autocast, kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ep_ops::{name}", traced, lib=LIBRARY)
+    op: torch._ops.OpOverload = getattr(torch.ops.ep_ops, name).default
+    return op
+
+
+def define_ordered(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any]) -> torch._ops.OpOverload:
+    """An op that communicates: the compiler may not drop, merge, reorder or repeat it."""
+    op = define_call(schema, fake, kernel)
+    effects.keep_in_order(LIBRARY, op)
+    return op
+
+
+def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
+    # The public functions have already cast what autocast should. A kernel's own fp32 products must stay fp32.
+    device = args[0].device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return kernel(*args)
+    return kernel(*args)
+
+
+def differentiate(op: torch._ops.OpOverload, backward: Callable[..., Any], save: Callable[..., None]) -> None:
+    """Register ``op``'s autograd formula. ``save(ctx, output, *inputs)`` keeps what ``backward`` needs."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.backend = inputs[-1]  # backward uses the forward's choice
+        save(ctx, output, *inputs)
+
+    def padded(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        leading = backward(ctx, *grads)
+        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+    torch.library.register_autograd(op, padded, setup_context=setup, lib=LIBRARY)

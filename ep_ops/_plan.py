@@ -1,0 +1,97 @@
+"""The plan: everything that follows from a routing."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """Where each route's row lies. Only :func:`make_plan` makes one; it is immutable, and usable many times.
+
+    A plan is a pytree. Whatever depends on the routing is in its tensors, so a new routing never recompiles.
+
+    Attributes:
+        counts: ``[e]``, the real rows of each local expert.
+        offsets: ``[e]`` int32, the inclusive end of each padded group.
+    """
+
+    counts: Tensor
+    offsets: Tensor
+    _row_of_route: Tensor  # [T, K], or across ranks [N, K] over the received tokens
+    _route_of_row: Tensor  # [R]
+
+    # With a group:
+    _group: str | None = None
+    _recv_counts: Tensor | None = None
+    _kept: Tensor | None = None
+
+    # When tokens are exchanged:
+    _transport: str = "auto"
+    _dropped: Tensor | None = None
+    _slot_of_token: Tensor | None = None
+    _token_of_slot: Tensor | None = None
+    _splits: Tensor | None = None  # on the host, and only in dropless mode
+
+    # From DTensor ids:
+    _mesh: Any = None
+    _placements: Any = None
+    _all_tokens: Tensor | None = None  # [global T, 0]: a size, held where it can be symbolic
+
+    @property
+    def num_rows(self) -> int:
+        """R, a multiple of ``align``. It may exceed ``offsets[-1]``."""
+        return self._route_of_row.shape[0]
+
+    @property
+    def recv_counts(self) -> Tensor:
+        """``[e, W]``, the rows of each local expert from each source rank."""
+        return self.counts[:, None] if self._recv_counts is None else self._recv_counts
+
+    @property
+    def kept(self) -> Tensor:
+        """``[T, K]`` bool, the routes that reach an expert."""
+        return self._row_of_route >= 0 if self._kept is None else self._kept
+
+    @property
+    def dropped(self) -> Tensor:
+        """``[]``, this rank's routes lost to capacity. Slots of -1 are not counted."""
+        return self.counts.new_zeros(()) if self._dropped is None else self._dropped
+
+    @property
+    def _routing_shape(self) -> tuple[int, ...]:
+        """This rank's own ``(T, K)``."""
+        return (self._row_of_route if self._kept is None else self._kept).shape
+
+    @property
+    def _ranks(self) -> int:
+        return 1 if self._recv_counts is None else self._recv_counts.shape[1]
+
+    def __repr__(self) -> str:
+        return f"Plan(counts={self.counts}, offsets={self.offsets}, num_rows={self.num_rows}, ranks={self._ranks})"
+
+
+_STATIC = ("_group", "_transport", "_mesh", "_placements")
+_TENSORS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in _STATIC)
+
+
+def _flatten(plan: Plan) -> tuple[list[Tensor], list[Any]]:
+    # Lists throughout: torch.export stores the context as JSON, and compares what it loads with this.
+    names = [name for name in _TENSORS if getattr(plan, name) is not None]
+    return [getattr(plan, name) for name in names], [names, [getattr(plan, name) for name in _STATIC]]
+
+
+def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+    tensors, context = _flatten(plan)
+    return [(pytree.GetAttrKey(name), tensor) for name, tensor in zip(context[0], tensors, strict=True)], context
+
+
+def _unflatten(tensors: Any, context: list[Any]) -> Plan:
+    return Plan(**dict(zip(context[0], tensors, strict=True)), **dict(zip(_STATIC, context[1], strict=True)))
+
+
+pytree.register_pytree_node(
+    Plan, _flatten, _unflatten, serialized_type_name="ep_ops.Plan", flatten_with_keys_fn=_flatten_with_keys
+)

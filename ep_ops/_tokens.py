@@ -1,0 +1,93 @@
+"""``dispatch`` and ``combine``, and the steps on either side of the experts that ``fused_moe`` shares with them."""
+
+from torch import Tensor
+
+from ep_ops import _replicas
+from ep_ops._backend import current_backend
+from ep_ops._exchange import Exchange, is_dtensor, needs_grad
+from ep_ops._ops.rows import gather, gather_sum
+from ep_ops._plan import Plan
+from ep_ops.meta import checks
+
+
+def dispatch(x: Tensor, plan: Plan) -> Tensor:
+    """Copy each token to its rows, ``[T, D] -> [R, D]``, on its experts' ranks. Padding rows are zeros."""
+    x = local_tokens("x", x, plan, "T, D")
+    exchange = exchange_of(plan)
+    if exchange is None:
+        x = _replicas.share(x, replicas_of(plan))
+    else:
+        x = exchange.send(x, f"the call=dispatch; whether x needs a gradient={needs_grad(x)}")
+    rows: Tensor = gather(x, plan._row_of_route, plan._route_of_row, current_backend())
+    return rows
+
+
+def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Tensor:
+    """Sum each token's rows, ``[R, D] -> [T, D]``, weighted by ``topk_weights [T, K]``. Padding is never read."""
+    check_plan(plan)
+    checks.floating("rows", rows, "R, D")
+    if is_dtensor(rows):
+        raise ValueError("rows is a DTensor, but rows belong to one rank. Pass the plain tensor.")
+    checks.same_device("rows", rows, "the plan", plan.offsets)
+    checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
+    weights = None if topk_weights is None else local_weights(topk_weights, plan)
+    exchange = exchange_of(plan)
+    if weights is not None and exchange is None:
+        weights = _replicas.share(weights, replicas_of(plan))
+    elif weights is not None and exchange is not None:
+        terms = f"the call=combine with topk_weights; whether topk_weights needs a gradient={needs_grad(weights)}"
+        weights = exchange.send(weights, terms)
+    y = gather_sum(rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
+    if exchange is not None:
+        y = exchange.send_back(y, f"the call=combine; whether the result needs a gradient={needs_grad(y)}")
+    return placed(_replicas.sum_parts(y, replicas_of(plan)), plan)
+
+
+def check_plan(plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must come from ep_ops.make_plan, but it is a {type(plan).__name__}.")
+
+
+def local_tokens(name: str, value: Tensor, plan: Plan, dims: str) -> Tensor:
+    """This rank's part of a per-token argument, checked against the plan."""
+    check_plan(plan)
+    checks.tensor(name, value, dims)
+    if plan._mesh is not None or is_dtensor(value):
+        from ep_ops import _dtensor
+
+        value = _dtensor.local_tokens(name, value, plan)
+    checks.same_device(name, value, "the plan", plan.offsets)
+    checks.size(name, value.shape[0], "tokens", plan._routing_shape[0], "the plan was made for")
+    return value
+
+
+def local_weights(topk_weights: Tensor, plan: Plan) -> Tensor:
+    """This rank's routing weights, checked against the plan."""
+    weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
+    checks.float_dtype("topk_weights", weights.dtype)
+    checks.size("topk_weights", weights.shape[1], "slots", plan._routing_shape[1], "topk_ids had")
+    return weights
+
+
+def placed(y: Tensor, plan: Plan) -> Tensor:
+    """``y``, as a DTensor if the plan's ids were one."""
+    if plan._mesh is None:
+        return y
+    from ep_ops import _dtensor
+
+    return _dtensor.placed_tokens(y, plan)
+
+
+def exchange_of(plan: Plan) -> Exchange | None:
+    """How the plan's tokens cross ranks, if they do."""
+    if plan._group is None or plan._slot_of_token is None or plan._token_of_slot is None:
+        return None
+    received = plan._row_of_route.shape[0]
+    return Exchange(
+        plan._slot_of_token, plan._token_of_slot, plan._splits, received, plan._group, plan._transport, current_backend()
+    )
+
+
+def replicas_of(plan: Plan) -> tuple[str, ...]:
+    """The plan's group, if its ranks all hold the same tokens."""
+    return (plan._group,) if plan._group is not None and plan._slot_of_token is None else ()

@@ -1,0 +1,88 @@
+"""Runs Triton kernels on CPU tensors, in eager calls and inside Inductor's generated code.
+
+Triton switches its interpreter on at import, for the whole process. This module switches it on for a block instead.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from ep_ops._backend import backend
+from ep_ops.lowering import target
+
+
+@contextlib.contextmanager
+def interpret() -> Iterator[None]:
+    """Run the Triton kernels on CPU tensors, eager or compiled, with the tiles of an H100.
+
+    Keep the backward pass inside the block too. Each program takes a millisecond or two, so keep shapes small.
+    """
+    import numpy as np
+    from torch._inductor import config
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton.runtime.jit import JITFunction
+
+    from ep_ops.testing._driver import stub_driver
+    from ep_ops.testing._numerics import exact_numerics
+
+    # Few processors, so that a persistent program walks several tiles even at small shapes.
+    gpu = dataclasses.replace(target.KNOWN["sm_90"], processors=3)
+    with (
+        backend("triton"),
+        target.pretend(gpu),
+        stub_driver(gpu),
+        exact_numerics(),
+        np.errstate(all="ignore"),  # a GPU does not warn of an overflow either
+        config.patch(compile_threads=1),  # a worker process would compile for a GPU that is not there
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        mock.patch.object(JITFunction, "run", _launch),
+        mock.patch.object(JITFunction, "__call__", _call),
+        mock.patch.object(JITFunction, "__get__", _bind, create=True),
+        mock.patch.object(CachingAutotuner, "run", _launch_from_inductor),
+    ):
+        yield
+
+
+@functools.cache
+def _interpreted(function: Any) -> Any:
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction(function)
+
+
+def _launch(kernel: Any, *args: Any, **options: Any) -> Any:
+    return _interpreted(kernel.fn).run(*args, **options)
+
+
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """One jit function calls another. The launch has already patched ``triton.language`` for the project's own."""
+    from triton.runtime.interpreter import _patch_lang
+
+    body = _interpreted(function.fn).rewrite()
+    if not function.fn.__module__.startswith("triton."):
+        return body(*args, **kwargs)
+    patches = _patch_lang(function.fn)
+    try:
+        return body(*args, **kwargs)
+    finally:
+        patches.restore()
+
+
+def _bind(function: Any, instance: Any, owner: Any = None) -> Any:
+    """Lets jit functions serve as tensor methods, as in ``x.sum()``."""
+    return function if instance is None else functools.partial(function, instance)
+
+
+def _launch_from_inductor(autotuner: Any, *args: Any, stream: Any = None, **_: Any) -> None:
+    """Generated code passes the arguments that are not declared constexpr, and then the grid."""
+    function = autotuner.fn.fn
+    constants = {**autotuner.triton_meta["constants"], **autotuner.configs[0].kwargs}
+    names = [name for name in autotuner.fn.arg_names if "constexpr" not in str(function.__annotations__.get(name))]
+    *values, x, y, z = args
+    if len(values) != len(names):  # arguments that are None are left out too
+        names = [name for name in names if constants.get(name, ...) is not None]
+    _launch(autotuner.fn, grid=(x, y, z), warmup=False, **{**constants, **dict(zip(names, values, strict=True))})

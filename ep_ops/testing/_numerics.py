@@ -1,0 +1,79 @@
+"""Makes Triton's interpreter compute as a GPU does.
+
+NumPy has no bf16 or FP8, so the interpreter holds their bits as integers. Left alone, it does arithmetic on those
+bits, truncates where it should round, and saturates FP8 wrongly, all without a word. Here torch does the conversions.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+_NARROW = {
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e4b8: torch.float8_e4m3fnuz,
+    tl.float8e5: torch.float8_e5m2,
+}
+
+
+def _widened(handle: Any) -> Any:
+    dtype = _NARROW.get(handle.dtype.scalar)
+    if dtype is None:
+        return handle
+    bits = torch.from_numpy(np.array(handle.data).view(f"int{8 * dtype.itemsize}"))
+    return TensorHandle(bits.view(dtype).float().numpy(), tl.float32)
+
+
+def _narrowed(values: Any, scalar: Any) -> Any:
+    dtype = _NARROW[scalar]
+    wide = torch.from_numpy(np.array(values, dtype=np.float32))
+    if dtype.itemsize == 1:  # the hardware's conversion to FP8 saturates
+        wide = wide.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    bits = wide.to(dtype).view(torch.int8 if dtype.itemsize == 1 else torch.int16).numpy()
+    return TensorHandle(bits.view(f"uint{8 * dtype.itemsize}"), scalar)
+
+
+@contextlib.contextmanager
+def exact_numerics() -> Iterator[None]:
+    """Patch the interpreter for the length of the block."""
+    plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    plain_dot, plain_patch = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+
+    def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+        source = _widened(source)
+        return _narrowed(source.data, to.scalar) if to.scalar in _NARROW else plain_cast(builder, source, to)
+
+    def binary(builder: Any, a: Any, b: Any, operation: Callable[..., Any]) -> Any:
+        result = plain_binary(builder, _widened(a), _widened(b), operation)
+        if result.data.dtype == bool:  # a comparison comes back typed as its operands
+            return TensorHandle(result.data, tl.int1)
+        return _narrowed(result.data, a.dtype.scalar) if a.dtype.scalar in _NARROW else result
+
+    def dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return plain_dot(builder, _widened(a), _widened(b), *rest)
+
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        plain_patch(tensor, scope)
+        # A loaded loop bound is an array of one element, which int() refuses from NumPy 2.4 on.
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        mock.patch.multiple(
+            InterpreterBuilder,
+            create=True,
+            cast_impl=cast,
+            create_fp_to_fp=cast,
+            binary_op=binary,
+            create_dot=dot,
+            get_bf16=lambda builder, value: _narrowed([value], tl.bfloat16),
+        ),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+    ):
+        yield

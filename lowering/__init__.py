@@ -1,0 +1,1 @@
+"""How an op runs: selection, the Inductor lowering, kernels and transports. Private."""

@@ -1,0 +1,58 @@
+"""Row movers as pointwise expressions over gathers, which Inductor fuses with their neighbours."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from ep_ops.lowering.inlining import inlined
+from ep_ops.meta import fakes
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """``tensor`` in the dtype that sums run in: fp32, or fp64 for fp64."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def take(source: Tensor, index: Tensor) -> Tensor:
+    """``source[index]`` for a 2-D source, with zeros where ``index`` is -1."""
+    if guard_or_false(source.shape[0] == 0):
+        return source.new_zeros(*index.shape, source.shape[1])
+    return torch.where((index >= 0)[..., None], source[index.clamp(min=0)], source.new_zeros(())).contiguous()
+
+
+def token_of_row(row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    """Each row's token, or -1."""
+    return route_of_row // max(row_of_route.shape[1], 1)
+
+
+def weight_of_row(weights: Tensor, route_of_row: Tensor) -> Tensor:
+    """``[R, 1]``: each row's routing weight, or zero."""
+    return take(weights.reshape(-1, 1), route_of_row)
+
+
+@inlined
+def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    return take(x, token_of_row(row_of_route, route_of_row))
+
+
+@inlined
+def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    total = widen(fakes.gather_sum(rows, weights, row_of_route, route_of_row).zero_())
+    for slot in range(row_of_route.shape[1]):
+        index = row_of_route[:, slot]
+        term = widen(take(rows, index))
+        if weights is not None:
+            term = term * torch.where(index >= 0, weights[:, slot], 0)[:, None]
+        total = total + term
+    return total.to(rows.dtype)
+
+
+@inlined
+def weighted_put(
+    dy: Tensor, rows: Tensor | None, weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
+) -> tuple[Tensor, Tensor]:
+    d_rows = (widen(gather(dy, row_of_route, route_of_row)) * weight_of_row(weights, route_of_row)).to(dy.dtype)
+    if rows is None:
+        return d_rows, weights.new_empty(0)
+    dots = (widen(take(rows, row_of_route)) * widen(dy)[:, None]).sum(-1)
+    return d_rows, torch.where(row_of_route >= 0, dots, 0).to(weights.dtype).contiguous()

@@ -1,0 +1,106 @@
+"""The one place that picks an op's kernel, for eager calls and for the Inductor lowering alike.
+
+A backend is a package (``triton``, ``cpu``, ``reference``) that exports its kernels under their ops' names.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering import target
+from ep_ops.lowering.inlining import Kernel
+
+BACKENDS = ("triton", "cpu", "reference")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    op: str
+    backend: str
+    reason: str
+    kernel: Kernel
+
+
+_observers: list[Callable[[Choice], None]] = []
+
+
+@contextlib.contextmanager
+def observe(observer: Callable[[Choice], None]) -> Iterator[None]:
+    """Call ``observer`` with every choice made inside the block, on any thread."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
+
+
+def select(op: str, args: Sequence[Any], override: str) -> Choice:
+    """Pick the kernel of ``op`` for ``args``. ``override`` is a backend's name, or ``"auto"``."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    fp64 = any(tensor.dtype == torch.float64 for tensor in tensors)
+    choice = _choose(op, tensors[0].device, fp64, override, target.pretended())
+    for observer in _observers:
+        observer(choice)
+    return choice
+
+
+def run(op: str, *args: Any) -> Any:
+    """Run ``op`` now. Its last argument is the backend override."""
+    *operands, override = args
+    return select(op, operands, override).kernel(*operands)
+
+
+@functools.cache
+def _choose(op: str, device: torch.device, fp64: bool, override: str, pretended: target.Target | None) -> Choice:
+    if override == "auto":
+        backend, reason = _default_backend(device)
+    else:
+        _check_override(override, device, pretended)
+        backend, reason = override, f"the backend is set to {override!r}"
+    if fp64 and backend != "reference":
+        if device.type == "cuda":
+            warnings.warn(f"ep_ops: {op} runs its slow reference kernel, because an input is float64.", stacklevel=2)
+        backend, reason = "reference", "only the reference computes in float64"
+    kernel = getattr(importlib.import_module(f"ep_ops.lowering.{backend}"), op, None)
+    if kernel is None:
+        kernel = getattr(importlib.import_module("ep_ops.lowering.reference"), op)
+        backend, reason = "reference", f"plain PyTorch serves this op on the {backend} backend too"
+    return Choice(op, backend, reason, kernel)
+
+
+def _default_backend(device: torch.device) -> tuple[str, str]:
+    if device.type == "cpu":
+        return "cpu", "the tensors are on the CPU"
+    obstacle = _triton_obstacle(device)
+    if obstacle is None:
+        return "triton", f"the tensors are on a GPU, {target.target_of(device).name}"
+    warnings.warn(f"ep_ops runs its slow reference kernels on {device}: {obstacle}.", stacklevel=2)
+    return "reference", obstacle
+
+
+def _triton_obstacle(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"the Triton kernels need a CUDA or ROCm device, and the tensors are on {device.type}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    gpu = target.target_of(device)
+    if not gpu.is_amd and gpu.capability < 80:
+        return f"the Triton kernels need sm_80 or newer, and this GPU is {gpu.name}"
+    return None
+
+
+def _check_override(backend: str, device: torch.device, pretended: target.Target | None) -> None:
+    if backend == "cpu" and device.type != "cpu":
+        raise ValueError(f"The backend is set to 'cpu', but the tensors are on {device}. Use 'triton' or 'reference'.")
+    if backend == "triton" and pretended is None and (obstacle := _triton_obstacle(device)):
+        raise ValueError(
+            f"The backend is set to 'triton', but {obstacle}. On CPU, ep_ops.testing.interpret() runs these kernels."
+        )

@@ -1,0 +1,1 @@
+"""How tokens cross ranks."""

@@ -1,0 +1,117 @@
+"""What the grouped GEMM does with a finished tile when an activation is fused in."""
+
+import triton
+import triton.language as tl
+
+from ep_ops.lowering.triton.activation import curve_and_slope, gated_and_slopes
+
+
+@triton.jit
+def tile_columns(tile_n, N: tl.constexpr, BN: tl.constexpr, PAIRED: tl.constexpr):
+    """A tile's columns, and which exist. A paired tile takes BN / 2 gate columns, then their up columns."""
+    lane = tl.arange(0, BN)
+    if PAIRED:
+        feature = tile_n * (BN // 2) + lane % (BN // 2)
+        column, exists = feature + lane // (BN // 2) * (N // 2), feature < N // 2
+    else:
+        column = tile_n * BN + lane
+        exists = column < N
+    return column.to(tl.int64), exists
+
+
+@triton.jit
+def store_tile(out, values, row, in_group, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    """Store ``values`` from column ``first`` on, as far as ``WIDTH``, in rows that are ``STRIDE`` apart."""
+    column = (first + tl.arange(0, values.shape[1]))[None, :]
+    tl.store(out + row[:, None] * STRIDE + column, values, mask=in_group[:, None] & (column < WIDTH))
+
+
+@triton.jit
+def load_tile(source, row, wanted, first, BN: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
+    column = (first + tl.arange(0, BN))[None, :]
+    return tl.load(source + row[:, None] * STRIDE + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
+
+
+@triton.jit
+def activate_tile(
+    acc,
+    pre,
+    hidden,
+    row,
+    in_group,
+    tile_n,
+    N: tl.constexpr,
+    CURVE: tl.constexpr,
+    HALVES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_BIAS: tl.constexpr,
+):
+    """Store the activation of ``acc [BM, BN]`` and, if ``pre`` is given, ``acc`` itself."""
+    BM: tl.constexpr = acc.shape[0]
+    BN: tl.constexpr = acc.shape[1]
+    rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
+    if pre is not None and HALVES != "stacked":
+        store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
+    if HALVES == "none":
+        value, _ = curve_and_slope(rounded.to(tl.float32), CURVE, ALPHA)
+        store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
+    else:
+        # Either way, one thread already holds a gate value and its up value, so the split moves no data.
+        first = tile_n * (BN // 2)
+        if HALVES == "interleaved":
+            gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
+        else:
+            gate, up = tl.split(tl.permute(tl.reshape(rounded, [BM, 2, BN // 2]), [0, 2, 1]))
+            if pre is not None:
+                store_tile(pre, gate, row, in_group, first, N // 2, N)
+                store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
+        value, _, _ = gated_and_slopes(gate.to(tl.float32), up.to(tl.float32), CURVE, ALPHA, LIMIT, UP_BIAS)
+        store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
+
+
+@triton.jit
+def differentiate_tile(
+    d_hidden,
+    weight,
+    pre,
+    d_pre,
+    scaled_hidden,
+    row,
+    in_group,
+    routed,
+    first,
+    F: tl.constexpr,
+    CURVE: tl.constexpr,
+    HALVES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_BIAS: tl.constexpr,
+):
+    """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
+
+    Returns this tile's share of each routing weight's gradient, ``<dy @ w_out, activation>``.
+    """
+    BM: tl.constexpr = d_hidden.shape[0]
+    BN: tl.constexpr = d_hidden.shape[1]
+    grad = d_hidden * weight[:, None]
+    if HALVES == "none":
+        hidden, slope = curve_and_slope(load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), CURVE, ALPHA)
+        store_tile(d_pre, grad * slope, row, in_group, first, F, F)
+    else:
+        if HALVES == "interleaved":
+            gate, up = tl.split(tl.reshape(load_tile(pre, row, routed, 2 * first, 2 * BN, 2 * F, 2 * F), [BM, BN, 2]))
+        else:
+            gate = load_tile(pre, row, routed, first, BN, F, 2 * F)
+            up = load_tile(pre + F, row, routed, first, BN, F, 2 * F)
+        hidden, by_gate, by_up = gated_and_slopes(gate.to(tl.float32), up.to(tl.float32), CURVE, ALPHA, LIMIT, UP_BIAS)
+        d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
+        d_up = (grad * by_up).to(d_pre.dtype.element_ty)
+        if HALVES == "interleaved":
+            store_tile(d_pre, tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN]), row, in_group, 2 * first, 2 * F, 2 * F)
+        else:
+            store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
+            store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
+    if scaled_hidden is not None:
+        store_tile(scaled_hidden, hidden * weight[:, None], row, in_group, first, F, F)
+    return tl.sum(d_hidden * hidden, 1)

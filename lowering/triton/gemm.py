@@ -1,0 +1,167 @@
+"""The one grouped GEMM loop: persistent, with an optionally gathered left operand and a choice of epilogue."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_ops.lowering.inlining import inlined
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton.activation import activation_options
+from ep_ops.lowering.triton.epilogues import activate_tile, differentiate_tile, store_tile, tile_columns
+from ep_ops.lowering.triton.launch import launch, strides
+from ep_ops.lowering.triton.schedule import Schedule, make_schedule
+from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
+from ep_ops.meta import fakes
+from ep_ops.meta.activation import Activation
+from ep_ops.meta.sizes import cdiv, static
+
+
+@triton.jit
+def banded_tile(index, tiles_m, tiles_n, BAND: tl.constexpr):
+    """Walk bands of row tiles column by column, so that the programs running together share operands in L2."""
+    first = index // (BAND * tiles_n) * BAND
+    height = tl.minimum(tiles_m - first, BAND)
+    inside = index % (BAND * tiles_n)
+    return first + inside % height, inside // height
+
+
+@triton.jit
+def grouped_gemm_kernel(
+    a,
+    b,
+    bias,
+    out,
+    tiles,
+    totals,
+    route_of_row,
+    pre,
+    weights,
+    scaled_hidden,
+    dots,
+    stride_a_m,
+    stride_a_k,
+    stride_b_e,
+    stride_b_k,
+    stride_b_n,
+    stride_bias_e,
+    stride_bias_n,
+    E: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    ZERO_TAIL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    CURVE: tl.constexpr,
+    HALVES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_BIAS: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+):
+    TILES_N: tl.constexpr = (N + BN - 1) // BN
+    tiles_m = tl.load(totals + ZERO_TAIL)
+    for index in range(tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0)):
+        tile_m, tile_n = banded_tile(index, tiles_m, TILES_N, 8)
+        group = tl.load(tiles + tile_m * 3).to(tl.int64)
+        row = tl.load(tiles + tile_m * 3 + 1) + tl.arange(0, BM)
+        in_group = row < tl.load(tiles + tile_m * 3 + 2)
+        row = row.to(tl.int64)  # row * stride passes 2**31 at 512k rows of 4096
+        if route_of_row is None:
+            source, routed = row, in_group
+        else:
+            route = tl.load(route_of_row + row, mask=in_group, other=-1)
+            source, routed = (route // TOP_K).to(tl.int64), route >= 0
+        column, exists = tile_columns(tile_n, N, BN, EPILOGUE == "activate" and HALVES == "stacked")
+
+        inner = tl.arange(0, BK)
+        a_tile = a + source[:, None] * stride_a_m + inner.to(tl.int64)[None, :] * stride_a_k
+        b_tile = b + group * stride_b_e + inner.to(tl.int64)[:, None] * stride_b_k + column[None, :] * stride_b_n
+        acc = tl.zeros([BM, BN], tl.float32)
+        for k in range(0, tl.where(group < E, K, 0), BK):  # the tail reads nothing, and its tiles stay zero
+            a_mask, b_mask = routed[:, None], exists[None, :]
+            if K % BK != 0:
+                a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
+            step = tl.cast(k, tl.int64)
+            left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
+            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+            acc = tl.dot(left, right, acc, input_precision=PRECISION)
+
+        if bias is not None:
+            shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
+            acc += shift.to(tl.float32)[None, :]
+        if EPILOGUE == "activate":
+            activate_tile(acc, pre, out, row, in_group, tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        elif EPILOGUE == "differentiate":
+            weight = tl.load(weights + route, mask=routed, other=0.0).to(tl.float32)
+            share = differentiate_tile(
+                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN,
+                N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+            )  # fmt: skip
+            if dots is not None:
+                tl.store(dots + row * TILES_N + tile_n, share, mask=in_group)
+        else:
+            store_tile(out, acc, row, in_group, tile_n * BN, N, N)
+
+
+def tile_for(a: Tensor, b: Tensor, schedule: Schedule, epilogue: str) -> Tile:
+    """The tile that :func:`grouped_gemm` uses for these operands."""
+    _, depth, width = map(static, b.shape)
+    return gemm_tile(a, schedule.height, width, depth, heavy_epilogue=epilogue == "differentiate")
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    schedule: Schedule,
+    *,
+    out: Tensor,
+    bias: Tensor | None = None,
+    gathered: tuple[Tensor, int] | None = None,
+    zero_tail: bool = False,
+    epilogue: str = "store",
+    activation: Activation | None = None,
+    pre: Tensor | None = None,
+    weights: Tensor | None = None,
+    scaled_hidden: Tensor | None = None,
+    dots: Tensor | None = None,
+) -> Tensor:
+    """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``.
+
+    With ``gathered = (route_of_row, top_k)``, ``a`` holds tokens, and rows are gathered as they are loaded.
+
+    - ``"store"``: ``out`` is the product.
+    - ``"activate"``: ``out`` is its activation, and ``pre``, if given, the product.
+    - ``"differentiate"``: the product is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
+      activation times ``weights``, and ``dots [R, column tiles]`` sums to the gradient of ``weights``.
+    """
+    groups, depth, width = map(static, b.shape)
+    tile = tile_for(a, b, schedule, epilogue)
+    route_of_row, top_k = gathered or (None, 1)
+    resident = target_of(a.device).processors * tile.per_processor
+    launch(
+        grouped_gemm_kernel,
+        (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
+        *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, weights, scaled_hidden, dots),
+        *(*a.stride(), *b.stride(), *strides(bias, 2)),
+        E=groups,
+        N=width,
+        K=depth,
+        TOP_K=max(top_k, 1),
+        EPILOGUE=epilogue,
+        ZERO_TAIL=int(zero_tail),
+        PRECISION=dot_precision(a),
+        **activation_options(activation),
+        **tile.options(),
+    )
+    return out
+
+
+@inlined
+def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
+    schedule = make_schedule(rows, offsets, rows.shape[0], check=True)
+    return grouped_gemm(rows, weight, schedule, out=out, bias=bias, zero_tail=True)

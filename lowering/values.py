@@ -1,0 +1,41 @@
+"""Checks on tensor values: an exception where the host can read them, a device assertion where it must not."""
+
+import torch
+from torch import Tensor
+
+from ep_ops.meta import checks
+
+
+def host_can_read(tensor: Tensor) -> bool:
+    """Whether reading ``tensor`` costs no device sync. A tensor that is being traced has no values at all."""
+    return tensor.device.type == "cpu" and type(tensor) is Tensor
+
+
+def assert_on_device(ok: Tensor, message: str) -> None:
+    """Fail without a host read if the one element of ``ok`` is zero."""
+    torch._assert_async(ok, message)
+
+
+def valid_ids(ids: Tensor, num_experts: int) -> Tensor:
+    """``ids [T, K]`` as int64. A bad id is an error; where that comes late, the id acts as -1 until then."""
+    ids = ids.long()
+    bad = (ids < -1) | (ids >= num_experts)
+    if not host_can_read(ids):
+        assert_on_device(~bad.any(), checks.bad_id_message(num_experts))
+        return ids.masked_fill(bad, -1)
+    if bad.any():
+        token, slot = bad.nonzero()[0].tolist()
+        raise ValueError(f"{checks.bad_id_message(num_experts)}: topk_ids[{token}, {slot}] is {int(ids[token, slot])}.")
+    return ids
+
+
+def group_ranges(offsets: Tensor, rows: int) -> list[tuple[int, int]]:
+    """Each group's ``(start, end)``, read on the host and checked."""
+    ends = offsets.tolist()
+    ranges = list(zip([0, *ends], ends, strict=False))
+    for group, (start, end) in enumerate(ranges):
+        if not start <= end <= rows:
+            raise ValueError(
+                f"{checks.BAD_OFFSETS_MESSAGE}: offsets[{group}] is {end}, after {start}, and there are {rows} rows."
+            )
+    return ranges

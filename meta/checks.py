@@ -1,0 +1,168 @@
+"""Argument checks. They look at shapes, dtypes and devices only, so they run the same eager and traced."""
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from ep_ops.meta import sizes
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+TRANSPORTS = ("auto", "collective")
+
+
+def tensor(name: str, value: object, dims: str) -> None:
+    """``value`` is a tensor with one dimension for each comma-separated name in ``dims``."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor of shape [{dims}], but it is a {type(value).__name__}.")
+    if value.dim() != dims.count(",") + 1:
+        raise ValueError(f"{name} must have shape [{dims}], but it has {value.dim()} dimensions.")
+
+
+def floating(name: str, value: Tensor, dims: str) -> None:
+    """As :func:`tensor`, in a dtype that the kernels compute in."""
+    tensor(name, value, dims)
+    float_dtype(name, value.dtype)
+
+
+def float_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise ValueError(f"{name} has dtype {dtype}; use bfloat16, float16, float32 or float64.")
+
+
+def integral(name: str, value: Tensor, dims: str) -> None:
+    """As :func:`tensor`, in an integer dtype."""
+    tensor(name, value, dims)
+    if value.dtype.is_floating_point or value.dtype.is_complex or value.dtype == torch.bool:
+        raise ValueError(f"{name} has dtype {value.dtype}; use an integer dtype.")
+
+
+def integer(name: str, value: int, low: int, high: int) -> None:
+    """``value`` is an int in ``[low, high]``."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, but it is a {type(value).__name__}.")
+    if guard_or_false(value < low) or statically_known_true(value > high):
+        raise ValueError(f"{name} is {value}; it must be between {low} and {high}.")
+
+
+def size(name: str, got: int, what: str, expected: int, source: str) -> None:
+    """``name`` has ``expected`` of ``what``, which ``source`` dictates. Sizes may depend on the routing."""
+    if guard_or_false(got != expected):
+        raise ValueError(f"{name} has {got} {what}, but {source} {expected}.")
+    torch._check(got == expected)
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}. Move them together.")
+
+
+def same_dtype_and_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    same_device(name, value, other_name, other)
+    if value.dtype != other.dtype:
+        raise ValueError(
+            f"{name} has dtype {value.dtype}, but {other_name} has {other.dtype}. Cast one, or use torch.autocast."
+        )
+
+
+def row_count(name: str, rows: int) -> None:
+    if statically_known_true(rows > sizes.MAX_ROWS):
+        raise ValueError(f"{name} needs {rows} rows, but the limit is {sizes.MAX_ROWS}. Split the batch.")
+
+
+def routing(topk_ids: Tensor, num_experts: int, align: int) -> None:
+    """The arguments of ``make_plan`` that do not involve other ranks."""
+    integral("topk_ids", topk_ids, "T, K")
+    integer("num_experts", num_experts, 1, sizes.MAX_EXPERTS)
+    integer("align", align, 1, sizes.MAX_ALIGN)
+    integer("top-k, the second dimension of topk_ids,", topk_ids.shape[1], 0, sizes.MAX_TOP_K)
+    row_count("topk_ids", topk_ids.shape[0] * topk_ids.shape[1])
+
+
+def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: bool) -> None:
+    """The arguments that select bounded mode."""
+    if max_tokens is not None:
+        integer("max_tokens", max_tokens, 0, sizes.MAX_ROWS)
+    if capacity_factor is None:
+        return
+    if not has_group:
+        raise ValueError("capacity_factor bounds what ranks send each other, so it needs a group.")
+    if max_tokens is None:
+        raise ValueError("capacity_factor needs max_tokens, the most tokens on any rank, to size its buffers.")
+    if not 0 < capacity_factor < float("inf"):
+        raise ValueError(f"capacity_factor is {capacity_factor}; it must be positive and finite, or None.")
+
+
+def transport(name: str) -> None:
+    if name not in TRANSPORTS:
+        raise ValueError(f"transport is {name!r}; use one of {TRANSPORTS}.")
+
+
+def even_experts(num_experts: int, ranks: int) -> None:
+    if num_experts % ranks != 0:
+        raise ValueError(f"num_experts is {num_experts}, which does not divide evenly over {ranks} ranks.")
+
+
+def groups(name: str, rows: Tensor, offsets: Tensor) -> None:
+    """``offsets`` can describe groups of ``rows``."""
+    integral("offsets", offsets, "e")
+    if offsets.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"offsets has dtype {offsets.dtype}; use int32 or int64.")
+    same_device("offsets", offsets, name, rows)
+    integer("the length of offsets", offsets.shape[0], 0, sizes.MAX_EXPERTS)
+    row_count(name, rows.shape[0])
+
+
+def bias(name: str, value: Tensor | None, weight_name: str, weight: Tensor, width: int) -> None:
+    """``value`` is None, or ``[e, width]`` to go with ``weight``."""
+    if value is not None:
+        floating(name, value, "e, out")
+        same_device(name, value, weight_name, weight)
+        size(name, value.shape[0], "experts", weight.shape[0], f"{weight_name} has")
+        size(name, value.shape[1], "columns", width, f"the output width of {weight_name} is")
+
+
+def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | None) -> None:
+    floating("rows", rows, "R, in")
+    floating("weight", weight, "e, in, out")
+    same_dtype_and_device("weight", weight, "rows", rows)
+    groups("rows", rows, offsets)
+    size("weight", weight.shape[0], "experts", offsets.shape[0], "the length of offsets is")
+    size("weight [e, in, out]", weight.shape[1], "input features", rows.shape[1], "the width of rows is")
+    bias("bias", bias_, "weight", weight, weight.shape[2])
+
+
+def local_experts(name: str, weight: Tensor, experts: int, ranks: int) -> None:
+    """``weight`` holds this rank's experts and no others."""
+    if weight.shape[0] == experts:
+        return
+    if ranks == 1:
+        raise ValueError(f"{name} has {weight.shape[0]} experts, but the plan was made with num_experts={experts}.")
+    raise ValueError(
+        f"{name} has {weight.shape[0]} experts, but this rank holds {experts} "
+        f"(num_experts={experts * ranks} over {ranks} ranks). Pass the local shard."
+    )
+
+
+def expert_weights(
+    x: Tensor, w_in: Tensor, w_out: Tensor, b_in: Tensor | None, b_out: Tensor | None, gated: bool | None
+) -> None:
+    """The weights of ``fused_moe``. ``gated`` is None for a callable, whose output width is not known yet."""
+    floating("w_in", w_in, "e, 2F, D")
+    floating("w_out", w_out, "e, D, F")
+    same_dtype_and_device("w_in", w_in, "x", x)
+    same_dtype_and_device("w_out", w_out, "x", x)
+    size("w_in [e, 2F, D]", w_in.shape[2], "input features", x.shape[1], "the width of x is")
+    size("w_out", w_out.shape[0], "experts", w_in.shape[0], "w_in has")
+    size("w_out [e, D, F]", w_out.shape[1], "output features", x.shape[1], "the width of x is")
+    if gated is not None:
+        source = "a gated activation needs twice w_out's F," if gated else "an ungated activation needs w_out's F,"
+        size("w_in", w_in.shape[1], "output features", w_out.shape[2] * (2 if gated else 1), source)
+    bias("b_in", b_in, "w_in", w_in, w_in.shape[1])
+    bias("b_out", b_out, "w_out", w_out, w_out.shape[1])
+
+
+def bad_id_message(num_experts: int) -> str:
+    return f"topk_ids holds an id that is neither -1 nor in [0, {num_experts})"
+
+
+BAD_OFFSETS_MESSAGE = "offsets must not be negative, decrease, or pass the last row"

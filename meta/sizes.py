@@ -1,0 +1,69 @@
+"""Every size formula, once. Each takes ints, symbolic ints or, where it says so, tensors."""
+
+import math
+from typing import Any, TypeVar
+
+import torch
+
+Size = TypeVar("Size", int, torch.Tensor)
+
+MAX_ROWS = 2**31 - 2**16  # indices are int32, and a kernel's last tile looks past the last row
+MAX_EXPERTS = 2**16
+MAX_TOP_K = 2**10
+MAX_ALIGN = 2**16
+
+# Sizes that follow the routing are at least this. torch.compile specializes on 0 and 1, so an idle rank would recompile.
+MIN_ROUTED_SIZE = 2
+
+
+def cdiv(size: Size, divisor: int) -> Size:
+    """Divide, rounding up."""
+    return (size + (divisor - 1)) // divisor
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    """The least multiple of ``multiple`` that is at least ``size``."""
+    return cdiv(size, multiple) * multiple
+
+
+def padded_counts(counts: torch.Tensor, align: int, pad_empty: bool) -> torch.Tensor:
+    """The rows that groups of ``counts`` real rows take."""
+    return round_up(counts.clamp(min=1) if pad_empty else counts, align)
+
+
+def max_rows(routes: int, groups: int, align: int, pad_empty: bool) -> int:
+    """R: a multiple of ``align`` that holds ``routes`` real rows however they fall into padded groups."""
+    if pad_empty:
+        return (routes // align + groups) * align
+    if align == 1:
+        return routes
+    return (routes + torch.sym_min(routes, groups) * (align - 1)) // align * align
+
+
+def max_row_tiles(rows: int, groups: int, tile: int) -> int:
+    """The most tiles that ``rows`` can need, when no tile spans two groups and the tail is one more group."""
+    return rows // tile + torch.sym_min(rows, groups + 1)
+
+
+def route_capacity(capacity_factor: float, max_tokens: int, top_k: int, ranks: int) -> int:
+    """In bounded mode, the most routes that one rank sends to another."""
+    return min(math.ceil(capacity_factor * max_tokens * top_k / ranks), max_tokens * top_k)
+
+
+def token_capacity(routes: int, max_tokens: int) -> int:
+    """In bounded mode, the most tokens that one rank sends to another: each carries at least one route."""
+    return min(routes, max_tokens)
+
+
+def send_slots(tokens: int, top_k: int, ranks: int, tokens_per_rank: int | None) -> int:
+    """The length of the send order: a token goes once to each rank that it chose."""
+    return tokens * min(top_k, ranks) if tokens_per_rank is None else ranks * tokens_per_rank
+
+
+def static(size: Any) -> int:
+    """Make the compiled graph specialize on a size.
+
+    Widths, top-k and expert counts go through here: a symbolic width loses its divisibility by 16, and with it a
+    kernel's vector loads and pipelining.
+    """
+    return int(size)
