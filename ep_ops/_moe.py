@@ -45,7 +45,9 @@ def fused_moe(
     """
     activation = resolve_activation(activation)
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
-        y = fused_moe(x, plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, recompute=recompute)
+        y = fused_moe(
+            x, plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, recompute=recompute
+        )
         return y + shared(x)
     x = autocast(_tokens.local_tokens("x", x, plan, "T, D"))
     weights = _tokens.local_weights(topk_weights, plan)

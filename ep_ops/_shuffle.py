@@ -64,5 +64,7 @@ def _check(name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Any
     checks.transport(transport)
     group = process_group(group)
     if splits.shape[0] == 0 or splits.shape[0] % group.size() != 0:
-        raise ValueError(f"{splits_name} has {splits.shape[0]} entries; it needs as many for each of {group.size()} ranks.")
+        raise ValueError(
+            f"{splits_name} has {splits.shape[0]} entries; it needs as many for each of {group.size()} ranks."
+        )
     return group

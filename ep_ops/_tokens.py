@@ -84,7 +84,13 @@ def exchange_of(plan: Plan) -> Exchange | None:
         return None
     received = plan._row_of_route.shape[0]
     return Exchange(
-        plan._slot_of_token, plan._token_of_slot, plan._splits, received, plan._group, plan._transport, current_backend()
+        plan._slot_of_token,
+        plan._token_of_slot,
+        plan._splits,
+        received,
+        plan._group,
+        plan._transport,
+        current_backend(),
     )
 
 

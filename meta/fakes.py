@@ -110,7 +110,7 @@ def moe_backward(
         if of is None or not needed:
             return x.new_empty(0)
         if flip:
-            experts, height, width = of.shape
+            _, height, width = of.shape
             return of.new_empty_strided(of.shape, (max(height * width, 1), 1, max(height, 1)))
         return of.new_empty(of.shape)
 

@@ -12,7 +12,7 @@ MAX_EXPERTS = 2**16
 MAX_TOP_K = 2**10
 MAX_ALIGN = 2**16
 
-# Sizes that follow the routing are at least this. torch.compile specializes on 0 and 1, so an idle rank would recompile.
+# The least size that follows the routing. torch.compile specializes on 0 and 1, so an idle rank would recompile.
 MIN_ROUTED_SIZE = 2
 
 

@@ -24,6 +24,7 @@ def interpret() -> Iterator[None]:
     import numpy as np
     from torch._inductor import config
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton import knobs
     from triton.runtime.jit import JITFunction
 
     from ep_ops.testing._driver import stub_driver
@@ -38,7 +39,8 @@ def interpret() -> Iterator[None]:
         exact_numerics(),
         np.errstate(all="ignore"),  # a GPU does not warn of an overflow either
         config.patch(compile_threads=1),  # a worker process would compile for a GPU that is not there
-        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
+        mock.patch.dict(os.environ, TRITON_INTERPRET="1"),  # tells Inductor not to compile its kernels,
+        mock.patch.object(type(knobs.runtime), "interpret", False),  # but @triton.jit must stay as it is
         mock.patch.object(JITFunction, "run", _launch),
         mock.patch.object(JITFunction, "__call__", _call),
         mock.patch.object(JITFunction, "__get__", _bind, create=True),
@@ -83,6 +85,8 @@ def _launch_from_inductor(autotuner: Any, *args: Any, stream: Any = None, **_: A
     constants = {**autotuner.triton_meta["constants"], **autotuner.configs[0].kwargs}
     names = [name for name in autotuner.fn.arg_names if "constexpr" not in str(function.__annotations__.get(name))]
     *values, x, y, z = args
-    if len(values) != len(names):  # arguments that are None are left out too
-        names = [name for name in names if constants.get(name, ...) is not None]
-    _launch(autotuner.fn, grid=(x, y, z), warmup=False, **{**constants, **dict(zip(names, values, strict=True))})
+    absent = {name for name in names if constants.get(name, ...) is None}
+    if len(values) != len(names):  # an argument that is None is either left out, or passed as a placeholder
+        names = [name for name in names if name not in absent]
+    passed = {name: value for name, value in zip(names, values, strict=True) if name not in absent}
+    _launch(autotuner.fn, grid=(x, y, z), warmup=False, **{**constants, **passed})

@@ -129,8 +129,12 @@ def sort_routes(
         num_warps=8,
         num_stages=1,  # no load may move ahead of its barrier
     )
-    launch(scan_chunks_kernel, (sizes.cdiv(groups + 1, 8),), table, chunk_starts, totals, chunks, E=groups, BC=128, BE=8)
-    launch(lay_out_groups_kernel, (1,), totals, counts, offsets, ok, E=groups, ALIGN=align, LEAST=int(pad_empty), BLOCK=256)
+    launch(
+        scan_chunks_kernel, (sizes.cdiv(groups + 1, 8),), table, chunk_starts, totals, chunks, E=groups, BC=128, BE=8
+    )
+    launch(
+        lay_out_groups_kernel, (1,), totals, counts, offsets, ok, E=groups, ALIGN=align, LEAST=int(pad_empty), BLOCK=256
+    )
     launch(
         place_routes_kernel,
         (sizes.cdiv(routes, 512),),

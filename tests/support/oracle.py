@@ -53,7 +53,9 @@ def per_token(ids, x, weights, w_in, w_out, b_in=None, b_out=None, activation="s
     return y
 
 
-def fused(ids, x, weights, w_in, w_out, b_in=None, b_out=None, activation="swiglu", *, experts=None, plan=None, **options):
+def fused(
+    ids, x, weights, w_in, w_out, b_in=None, b_out=None, activation="swiglu", *, experts=None, plan=None, **options
+):
     plan = ep_ops.make_plan(ids, experts or w_in.shape[0], **(plan or {}))
     return ep_ops.fused_moe(x, plan, weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, **options)
 

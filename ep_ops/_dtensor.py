@@ -1,0 +1,208 @@
+"""DTensor arguments to local tensors, and local results back, by the rules of :mod:`ep_ops.meta.sharding`.
+
+Imported only once a DTensor turns up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from ep_ops import _replicas
+from ep_ops._exchange import process_group
+from ep_ops._plan import Plan
+from ep_ops.lowering.transport import groups
+from ep_ops.meta import sharding
+from ep_ops.meta.activation import Activation
+from ep_ops.meta.sharding import Split
+
+
+@torch.compiler.assume_constant_result
+def _same_ranks(first: str, second: str) -> bool:
+    return dist.get_process_group_ranks(groups.resolve(first)) == dist.get_process_group_ranks(groups.resolve(second))
+
+
+def _group_names(value: Any) -> list[str]:
+    mesh = value.device_mesh
+    return [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
+
+
+def _wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
+    # The global shape is given, because from_local would assume that every rank has as many tokens as this one.
+    strides = [1]
+    for size in reversed(shape[1:]):
+        strides.insert(0, strides[0] * size)
+    return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=tuple(strides))  # type: ignore[arg-type]
+
+
+def token_layout(ids: Any, group: Any) -> tuple[Any, bool, dict[str, Any]]:
+    """For DTensor ids: the experts' group, whether tokens are exchanged over it, and what the plan records."""
+    if group is None and ids.device_mesh.ndim != 1:
+        raise ValueError(f"topk_ids is on a {ids.device_mesh.ndim}-D mesh, so group must name the experts' dimension.")
+    group = process_group(ids.device_mesh if group is None else group)
+    exchanged = True  # over a group that is not in the ids' mesh, each rank has tokens of its own
+    for name, placement in zip(_group_names(ids), ids.placements, strict=True):
+        split = sharding.tokens_are_split("topk_ids", placement)
+        if _same_ranks(name, group.group_name):
+            exchanged = split
+    all_tokens = ids.to_local().new_empty(ids.shape[0], 0)
+    return group, exchanged, {"_mesh": ids.device_mesh, "_placements": ids.placements, "_all_tokens": all_tokens}
+
+
+def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
+    """This rank's part of a per-token argument, which must be placed as the plan's ids were."""
+    if plan._mesh is None:
+        raise ValueError(f"{name} is a DTensor, but the plan was made from plain topk_ids. Make both one or the other.")
+    if not isinstance(value, DTensor):
+        raise ValueError(f"{name} is a plain tensor, but the plan was made from DTensor topk_ids. Place it like them.")
+    if value.placements != plan._placements:
+        raise ValueError(f"{name} has placements {value.placements}, but topk_ids had {plan._placements}.")
+    if value.device_mesh != plan._mesh:
+        raise ValueError(f"{name} is on another DeviceMesh than topk_ids was.")
+    return value.to_local()
+
+
+def placed_tokens(y: Tensor, plan: Plan) -> Tensor:
+    """``y``, placed as the plan's ids were."""
+    assert plan._all_tokens is not None
+    return _wrap(y, plan._mesh, plan._placements, (plan._all_tokens.shape[0], y.shape[1]))
+
+
+def token_groups(x: Any) -> tuple[str, ...]:
+    """The groups over which ``x [..., D]`` divides its tokens."""
+    for placement in x.placements:
+        if sharding.shard_dim(placement) in (-1, x.dim() - 1):
+            raise ValueError(f"x has placement {placement}; it must be Replicate(), or Shard on a token dimension.")
+    return tuple(name for name, p in zip(_group_names(x), x.placements, strict=True) if not p.is_replicate())
+
+
+def like_tokens(local: Tensor, x: Any) -> Tensor:
+    """``local [..., n]``, with the leading dimensions and placements of ``x [..., D]``."""
+    return _wrap(local, x.device_mesh, x.placements, (*x.shape[:-1], local.shape[-1]))
+
+
+def flat_tokens(x: Any) -> Tensor:
+    """``x [..., n] -> [T, n]``, each rank flattening its own tokens. Nothing moves, so only local order is kept."""
+    token_groups(x)
+    placements = [placement if placement.is_replicate() else Shard(0) for placement in x.placements]
+    tokens = 1
+    for size in x.shape[:-1]:
+        tokens *= size
+    return _wrap(x.to_local().flatten(0, -2), x.device_mesh, placements, (tokens, x.shape[-1]))
+
+
+def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor:
+    """A replicated parameter as a plain tensor, its gradient summed ``over`` the groups that divide the tokens."""
+    if isinstance(parameter, DTensor):
+        if not all(placement.is_replicate() for placement in parameter.placements):
+            raise ValueError(f"{name} has placements {parameter.placements}; it must be replicated.")
+        parameter = parameter.to_local()
+    return _replicas.share(parameter, over)
+
+
+def _counted_once(bias: Tensor, mesh: Any, dim: int) -> Tensor:
+    """A bias for partial sums: the first rank adds it, and every rank gets its gradient."""
+    return _replicas.share(bias, (mesh.get_group(dim).group_name,)) * int(mesh.get_local_rank(dim) == 0)
+
+
+def _check_together(operands: dict[str, Any], first: str) -> None:
+    for name, operand in operands.items():
+        if not isinstance(operand, DTensor) or operand.device_mesh != operands[first].device_mesh:
+            raise ValueError(f"{first} and {name} must both be DTensors on one mesh, or both be plain tensors.")
+
+
+def local_product(
+    rows: Any, weight: Any, offsets: Any, bias: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
+    """The local operands of ``grouped_mm``, and the function that turns the local product into its result."""
+    if isinstance(offsets, DTensor):
+        offsets = whole_parameter("offsets", offsets, ())
+    placed_rows = isinstance(rows, DTensor)
+    if not placed_rows and not isinstance(weight, DTensor) and not isinstance(bias, DTensor):
+        return rows, weight, offsets, bias, lambda out: out
+    together = {"weight": weight, "rows": rows if placed_rows else None, "bias": bias}
+    _check_together({name: operand for name, operand in together.items() if operand is not None}, "weight")
+    mesh, names = weight.device_mesh, _group_names(weight)
+    splits = [
+        sharding.product(rows.placements[i] if placed_rows else None, p, None if bias is None else bias.placements[i])
+        for i, p in enumerate(weight.placements)
+    ]
+    columns = tuple(name for name, split in zip(names, splits, strict=True) if split is Split.COLUMNS)
+    inner = tuple(name for name, split in zip(names, splits, strict=True) if split is Split.INNER)
+    local_bias = None if bias is None else bias.to_local()
+    for dim, split in enumerate(splits):
+        if split is Split.INNER and local_bias is not None:
+            local_bias = _counted_once(local_bias, mesh, dim)
+
+    def finish(out: Tensor) -> Tensor:
+        if not placed_rows:
+            return _replicas.sum_parts(out, inner)
+        placements = [
+            Shard(1) if s is Split.COLUMNS else Partial() if s is Split.INNER else Replicate() for s in splits
+        ]
+        return _wrap(out, mesh, placements, (rows.shape[0], weight.shape[2]))
+
+    local_rows = _replicas.share(rows.to_local() if placed_rows else rows, columns)
+    return local_rows, weight.to_local(), offsets, local_bias, finish
+
+
+def local_experts(
+    w_in: Any, w_out: Any, b_in: Any, b_out: Any, plan: Plan, activation: object
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, tuple[str, ...]]:
+    """The local weights of ``fused_moe``, and the groups that F is split over."""
+    given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
+    given = {name: operand for name, operand in given.items() if operand is not None}
+    _check_together(given, "w_in")
+    local = {name: operand.to_local() for name, operand in given.items()}
+    mesh, hidden_groups = w_in.device_mesh, []
+    for dim, group in enumerate(_group_names(w_in)):
+        if mesh.size(dim) == 1:
+            continue
+        is_plan_group = plan._group is not None and _same_ranks(group, plan._group)
+        split = sharding.experts({name: operand.placements[dim] for name, operand in given.items()}, is_plan_group)
+        if split is Split.HIDDEN:
+            _check_hidden_split(w_out.shape[2], mesh.size(dim), activation, bool(hidden_groups), _splits(plan, group))
+            hidden_groups.append(group)
+            if "b_out" in local:
+                local["b_out"] = _counted_once(local["b_out"], mesh, dim)
+            if isinstance(activation, Activation) and activation.gated and not activation.interleaved:
+                local |= {name: _paired_halves(given[name], dim) for name in ("w_in", "b_in") if name in given}
+    # Replicas that see different tokens of one DTensor each hold a part of the gradient.
+    replicas = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
+    over = tuple(group for group in replicas if _splits(plan, group))
+    local = {name: _replicas.share(operand, over) for name, operand in local.items()}
+    return local["w_in"], local["w_out"], local.get("b_in"), local.get("b_out"), tuple(hidden_groups)
+
+
+def _splits(plan: Plan, group: str) -> bool:
+    """Whether the plan's ids were a DTensor sharded over ``group``."""
+    return plan._mesh is not None and any(
+        not placement.is_replicate() and _same_ranks(plan._mesh.get_group(dim).group_name, group)
+        for dim, placement in enumerate(plan._placements)
+    )
+
+
+def _check_hidden_split(hidden: int, ranks: int, activation: object, twice: bool, tokens_split: bool) -> None:
+    if not isinstance(activation, Activation):
+        raise ValueError("Weights sharded along F need a known activation: a callable may mix any of its columns.")
+    if hidden % ranks != 0:
+        raise ValueError(f"w_out has F={hidden}, which does not divide evenly over {ranks} ranks.")
+    if twice:
+        raise ValueError("w_in is sharded along F on two mesh dimensions; one is supported.")
+    if tokens_split:
+        raise ValueError("Where the weights are sharded along F, topk_ids and x must be Replicate(), not Shard(0).")
+
+
+def _paired_halves(stacked: Any, dim: int) -> Tensor:
+    """This rank's slice of F from both halves of ``[e, 2F, ...]``.
+
+    ``Shard(1)`` gives the first ranks gates only, so this costs an all-gather. Interleaved halves need none.
+    """
+    mesh = stacked.device_mesh
+    gathered = [Replicate() if i == dim else placement for i, placement in enumerate(stacked.placements)]
+    partial = [Partial() if i == dim else placement for i, placement in enumerate(stacked.placements)]
+    whole: Tensor = stacked.redistribute(mesh, gathered).to_local(grad_placements=partial)
+    return whole.unflatten(1, (2, mesh.size(dim), -1))[:, :, mesh.get_local_rank(dim)].flatten(1, 2)

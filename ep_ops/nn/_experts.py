@@ -1,0 +1,123 @@
+"""The experts of one layer, as a module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_ops._moe import ActivationLike, Layer, fused_moe, resolve_activation
+from ep_ops._ops.counting import count_once
+from ep_ops.meta import checks, sizes
+from ep_ops.meta.activation import Activation
+from ep_ops.nn._init import init_experts_
+from ep_ops.nn._layout import Layout
+
+
+class Experts(nn.Module):
+    """``num_experts`` feed-forward networks, applied by :func:`ep_ops.fused_moe`.
+
+    The parameters are ``w_in [E, 2F, D]`` (``[E, F, D]`` without a gate) and ``w_out [E, D, F]``, and with ``bias``,
+    ``b_in`` and ``b_out``. A callable ``activation`` takes ``[R, 2F]``.
+
+    Attributes:
+        recv_counts: ``[e, W]``, the rows of each local expert from each rank, summed since :meth:`reset_counts`.
+        dropped: ``[]``, this rank's routes lost to capacity since then. A checkpoint's recomputation adds to
+            neither, and neither is in the ``state_dict``.
+    """
+
+    recv_counts: Tensor
+    dropped: Tensor
+    b_in: nn.Parameter | None
+    b_out: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_experts: int,
+        dim: int,
+        hidden_dim: int,
+        *,
+        activation: ActivationLike = "swiglu",
+        bias: bool = False,
+        recompute: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks.integer("num_experts", num_experts, 1, sizes.MAX_EXPERTS)
+        checks.integer("dim", dim, 0, sizes.MAX_ROWS)
+        checks.integer("hidden_dim", hidden_dim, 0, sizes.MAX_ROWS)
+        self.num_experts, self.dim, self.hidden_dim = num_experts, dim, hidden_dim
+        self.activation, self.recompute = resolve_activation(activation), recompute
+        self._layout = Layout()
+        ungated = isinstance(self.activation, Activation) and not self.activation.gated
+        wide = hidden_dim if ungated else 2 * hidden_dim
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        self.w_in, self.w_out = parameter(wide, dim), parameter(dim, hidden_dim)
+        self.register_parameter("b_in", parameter(wide) if bias else None)
+        self.register_parameter("b_out", parameter(dim) if bias else None)
+        for name, shape in (("recv_counts", (num_experts, 1)), ("dropped", ())):
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.int64, device=device), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialise as ``nn.Linear`` does. For one seed, the weights are the same however they are sharded."""
+        for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
+            for parameter in (weight, bias):
+                if parameter is not None:
+                    init_experts_(parameter, max(fan_in, 1) ** -0.5)
+
+    def reset_counts(self) -> None:
+        """Zero ``recv_counts`` and ``dropped``."""
+        self.recv_counts.zero_()
+        self.dropped.zero_()
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        shared: Layer | None = None,
+        return_plan: bool = False,
+    ) -> Any:
+        """``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]`` give ``y [T, D]``.
+
+        ``shared`` is as in :func:`ep_ops.fused_moe`. With ``return_plan`` the result is ``(y, plan)``, which gives
+        this call's own ``kept``, ``dropped`` and ``recv_counts``.
+        """
+        plan = self._layout.make_plan(self, topk_ids, self.num_experts)
+        if not torch.compiler.is_exporting():
+            count_once(self.recv_counts, plan.recv_counts)
+            if plan._slot_of_token is not None and plan._splits is None:
+                count_once(self.dropped, plan.dropped)
+        w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)
+        b_in, b_out = (None if b is None else self._layout.operand(self, b, plan) for b in (self.b_in, self.b_out))
+        y = fused_moe(
+            x,
+            plan,
+            topk_weights,
+            w_in,
+            w_out,
+            activation=self.activation,
+            b_in=b_in,
+            b_out=b_out,
+            recompute=self.recompute,
+            shared=shared,
+        )
+        return (y, plan) if return_plan else y
+
+    def extra_repr(self) -> str:
+        activation = getattr(self.activation, "name", self.activation)
+        return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        # to_empty leaves buffers undefined, and no checkpoint holds these two.
+        was_meta = self.dropped.is_meta
+        super()._apply(fn, recurse)
+        if was_meta:
+            self.reset_counts()
+        return self

@@ -1,0 +1,18 @@
+"""Where a module's experts live. :class:`ep_ops.parallel.ExpertParallel` replaces the default."""
+
+from torch import Tensor
+
+from ep_ops._plan import Plan
+from ep_ops._planning import make_plan
+
+
+class Layout:
+    """Every expert on this rank."""
+
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
+        """The plan of one forward pass of the module ``experts``."""
+        return make_plan(topk_ids, num_experts)
+
+    def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
+        """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
+        return parameter

@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+import ep_ops
+
+
+def on_backend(name):
+    return ep_ops.testing.interpret() if name == "triton" else ep_ops.backend(name)
+
+
+@pytest.fixture(params=["reference", "cpu", "triton"])
+def backend(request):
+    """Runs the test once on each backend; Triton's kernels go through the interpreter."""
+    with on_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()

@@ -1,0 +1,79 @@
+"""Runs a function on several real processes, on loopback. A failure or a hang on any rank ends them all."""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+
+# Ranks fork from a server that has already imported all this, so they start in milliseconds.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["ep_ops", "pytest", "torch._inductor.compile_fx", "torch.distributed.tensor", "torch.distributed.fsdp", __name__]
+)
+
+
+class RankFailure(AssertionError):
+    pass
+
+
+def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()):
+    """``[function(rank, *args) for each rank]``. Ranks in ``may_die`` may exit without a result, which gives None."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(world)]
+        setup = (world, f"file://{folder}/store", group_timeout, dict(os.environ))
+        processes = [
+            _context.Process(target=_rank_main, args=(rank, *setup, pipes[rank][1], function, args), daemon=False)
+            for rank in range(world)
+        ]
+        try:
+            for process, (_, writer) in zip(processes, pipes, strict=True):
+                process.start()
+                writer.close()
+            return _collect([reader for reader, _ in pipes], time.monotonic() + timeout, may_die)
+        finally:
+            for process in processes:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
+
+
+def _collect(readers, deadline, may_die):
+    results, waiting = [None] * len(readers), list(readers)
+    while waiting:
+        ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+        if not ready:
+            raise RankFailure(f"ranks {[readers.index(reader) for reader in waiting]} hang")
+        for reader in ready:
+            rank = readers.index(reader)
+            waiting.remove(reader)
+            try:
+                failure, results[rank] = pickle.loads(reader.recv_bytes())
+            except EOFError:
+                failure = None if rank in may_die else "the process died"
+            if failure:
+                raise RankFailure(f"rank {rank}: {failure}")
+    return results
+
+
+def _rank_main(rank, world, store, group_timeout, environment, writer, function, args):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    warnings.filterwarnings("error", module="ep_ops")
+    try:
+        timeout = datetime.timedelta(seconds=group_timeout)
+        dist.init_process_group("gloo", init_method=store, rank=rank, world_size=world, timeout=timeout)
+        outcome = None, function(rank, *args)
+    except BaseException:
+        outcome = traceback.format_exc(), None
+    writer.send_bytes(pickle.dumps(outcome))
+    time.sleep(group_timeout)  # stay connected until every rank is done; the parent ends this process
