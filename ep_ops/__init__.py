@@ -13,7 +13,7 @@ from ep_ops._tokens import combine, dispatch
 from ep_ops.meta.activation import Activation
 
 if TYPE_CHECKING:
-    from ep_ops import nn, parallel, testing
+    from ep_ops import fp8, integrations, nn, parallel, testing
 
 __version__ = "0.1.0"
 
@@ -25,8 +25,10 @@ __all__ = [
     "backend",
     "combine",
     "dispatch",
+    "fp8",
     "fused_moe",
     "grouped_mm",
+    "integrations",
     "make_plan",
     "nn",
     "pad_groups",
