@@ -36,7 +36,7 @@ def make_plan(
         capacity_factor: with ``max_tokens``, selects bounded mode: static shapes, no host read, and a rank sends each
             rank at most ``ceil(capacity_factor * max_tokens * K / W)`` routes. Without it nothing is dropped.
         max_tokens: the most tokens on any rank, in bounded mode.
-        transport: ``"auto"`` or ``"collective"``.
+        transport: ``"collective"``, ``"one_sided"`` or ``"auto"``. The choice does not change the bits.
     """
     checks.routing(topk_ids, num_experts, align)
     checks.capacity(capacity_factor, max_tokens, group is not None or is_dtensor(topk_ids))

@@ -7,7 +7,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from ep_ops.meta import sizes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-TRANSPORTS = ("auto", "collective")
+TRANSPORTS = ("auto", "collective", "one_sided")
 
 
 def tensor(name: str, value: object, dims: str) -> None:

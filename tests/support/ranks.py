@@ -20,6 +20,8 @@ _context.set_forkserver_preload(
     ["ep_ops", "pytest", "torch._inductor.compile_fx", "torch.distributed.tensor", "torch.distributed.fsdp", __name__]
 )
 
+TRANSPORTS = ("collective",)
+
 
 class RankFailure(AssertionError):
     pass
