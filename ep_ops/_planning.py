@@ -76,9 +76,9 @@ def _exchange_plan(
 ) -> Plan:
     """Every token goes once to each rank that it chose, with its ids; that rank then plans for what it received."""
     backend, ranks, (tokens, top_k) = current_backend(), group.size(), ids.shape
-    checks.even_experts(num_experts, ranks)
     routes_per_rank = tokens_per_rank = None
     if capacity_factor is not None and max_tokens is not None:
+        capacity_factor = float(capacity_factor)
         routes_per_rank = sizes.route_capacity(capacity_factor, max_tokens, top_k, ranks)
         tokens_per_rank = sizes.token_capacity(routes_per_rank, max_tokens)
     shifted_ids, slot_of_token, token_of_slot, report, dropped = plan_ops.plan_sends(
@@ -87,6 +87,7 @@ def _exchange_plan(
     source_ends, splits = exchange_ops.exchange_reports(
         report, tokens, top_k, num_experts, capacity_factor, max_tokens, tokens_per_rank, transport, group.group_name
     )
+    checks.even_experts(num_experts, ranks)  # after the reports, so that one rank's odd count fails on all of them
     if routes_per_rank is None or tokens_per_rank is None:
         received, routes = exchange_ops.received_sizes(splits)
     else:

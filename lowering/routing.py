@@ -31,7 +31,7 @@ def plan_sends(
     culprit = torch.where(culprit.amin() < -1, culprit.amin(), culprit.amax())
     ids = ids.masked_fill(bad, -1)
 
-    rank_of_route = ids // (num_experts // ranks)
+    rank_of_route = ids // sizes.cdiv(num_experts, ranks)
     routes, ends, position, _ = sort_routes(rank_of_route, ranks, 1, False, ids.numel())
     dropped = routes.new_zeros(())
     if routes_per_rank is not None:
