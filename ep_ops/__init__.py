@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ep_ops._backend import backend
+from ep_ops._explain import explain
 from ep_ops._grouped import grouped_mm, pad_groups, unpad_groups
 from ep_ops._moe import fused_moe
 from ep_ops._plan import Plan
@@ -25,6 +26,7 @@ __all__ = [
     "backend",
     "combine",
     "dispatch",
+    "explain",
     "fp8",
     "fused_moe",
     "grouped_mm",

@@ -16,12 +16,17 @@ from torch import Tensor
 from ep_ops.lowering.inlining import Kernel, inline_form
 from ep_ops.lowering.select import select
 
-_waiting: list[torch._ops.OpOverload] = []
+_waiting: list[tuple[torch._ops.OpOverload, Kernel]] = []
 
 
 def lower(op: torch._ops.OpOverload) -> None:
     """Give ``op`` a lowering, as soon as Inductor is in use."""
-    _waiting.append(op)
+    _waiting.append((op, functools.partial(_lower, op)))
+
+
+def lower_in_order(op: torch._ops.OpOverload) -> None:
+    """Keep ``op``, which has an ordered effect, behind the one before it in Inductor's schedule."""
+    _waiting.append((op, _lower_in_order))
 
 
 def on_trace() -> None:
@@ -44,22 +49,31 @@ def on_trace() -> None:
 
 @functools.cache
 def source_hash() -> str:
-    """A digest of the sources that shape compiled graphs: formulas, fakes and kernels."""
+    """A digest of the package's sources, which shape compiled graphs through formulas, fakes and kernels."""
     digest = hashlib.sha256()
-    for package in ("ep_ops._ops", "ep_ops.lowering", "ep_ops.meta"):
-        for path in sorted(pathlib.Path(sys.modules[package].__path__[0]).rglob("*.py")):
-            digest.update(path.read_bytes())
+    folders = (pathlib.Path(sys.modules[name].__path__[0]) for name in ("ep_ops", "ep_ops.lowering", "ep_ops.meta"))
+    for path in sorted({path for folder in folders for path in folder.rglob("*.py")}):
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+_keyed = True
 
 
 def _key_caches(config: Any) -> None:
     # The caches key on the graph, where an op is only a name, and on this setting. Without the digest they would
     # serve the kernels of an older ep_ops.
+    global _keyed
     try:
-        config.unsafe_marked_cacheable_functions["ep_ops"] = source_hash()
-    except AttributeError as error:
+        marked = config.unsafe_marked_cacheable_functions
+        if marked.get("ep_ops") != source_hash():
+            # Assigned, not mutated: torch keeps a copy of its settings until one is assigned.
+            config.unsafe_marked_cacheable_functions = {**marked, "ep_ops": source_hash()}
+            # An assignment holds for this thread only, and another may compile the backward graph.
+            config._config["unsafe_marked_cacheable_functions"].default = {"ep_ops": source_hash()}
+    except (AttributeError, KeyError) as error:
+        _keyed = False  # so nothing is inlined: a call always reaches today's kernel, and is safe to cache
         _warn_opaque(error)
-        _waiting.clear()  # a call always reaches today's kernel, so it is safe to cache
 
 
 _warned = False
@@ -76,12 +90,25 @@ def _warn_opaque(error: Exception) -> None:
         )
 
 
-def _register(ops: list[torch._ops.OpOverload]) -> None:
+def _register(ops: list[tuple[torch._ops.OpOverload, Kernel]]) -> None:
     from torch._inductor import lowering
 
-    for op in ops:
+    for op, rule in ops:
         call = lowering.fallback_handler(op, add_to_fallback_set=False)
-        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(_lower, op, call))
+        lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
+
+
+def _lower_in_order(call: Kernel, *args: Any) -> Any:
+    # Inductor means to chain ordered ops, but files each link under a name that its scheduler never looks up. It then
+    # orders them to save memory, which ranks with different shapes may do differently. No fallback: they would hang.
+    from torch._inductor.virtualized import V
+
+    previous, first = V.graph.effectful_ops.get(torch.library.EffectType.ORDERED), len(V.graph.operations)
+    result = call(*args)
+    for operation in V.graph.operations[first:]:
+        if previous is not None and getattr(operation, "op_overload", None) is not None:
+            V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
+    return result
 
 
 def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
@@ -99,7 +126,7 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
 
     choice = select(op._opname, fakes, override)
     form = inline_form(choice.kernel)
-    if form is None:
+    if form is None or not _keyed:
         return call(*args)
     live = [i for i, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
     graph = trace(form, fakes, live)

@@ -23,6 +23,23 @@ class Target:
         """90 for sm_90; 0 on AMD."""
         return 0 if self.is_amd else int(self.name.removeprefix("sm_"))
 
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.name.startswith("gfx9") else 32
+
+    @property
+    def registers(self) -> int:
+        """32-bit registers on one multiprocessor."""
+        return 2**17 if self.is_amd else 2**16
+
+    def resident(self, warps: int, registers: int, shared_memory: int) -> int:
+        """How many programs fit on one multiprocessor together, given a thread's registers and a program's bytes."""
+        threads = warps * self.warp_size
+        reserved = 0 if self.is_amd else 1024  # CUDA keeps this much of the multiprocessor's memory for each program
+        by_registers = self.registers // (threads * -(-registers // 8) * 8)
+        by_memory = (self.shared_memory + reserved) // max(shared_memory + reserved, 1)
+        return min(by_registers, by_memory, 2048 // threads, 32)
+
 
 KNOWN = {
     target.name: target

@@ -19,6 +19,7 @@ from ep_ops.lowering import target
 def interpret() -> Iterator[None]:
     """Run the Triton kernels on CPU tensors, eager or compiled, with the tiles of an H100.
 
+    Fresh buffers are poisoned, so an unwritten element shows, and an access outside a kernel's tensors raises.
     Keep the backward pass inside the block too. Each program takes a millisecond or two, so keep shapes small.
     """
     import numpy as np
@@ -28,6 +29,7 @@ def interpret() -> Iterator[None]:
     from triton.runtime.jit import JITFunction
 
     from ep_ops.testing._driver import stub_driver
+    from ep_ops.testing._memory import guarded_memory
     from ep_ops.testing._numerics import exact_numerics
 
     # Few processors, so that a persistent program walks several tiles even at small shapes.
@@ -37,6 +39,7 @@ def interpret() -> Iterator[None]:
         target.pretend(gpu),
         stub_driver(gpu),
         exact_numerics(),
+        guarded_memory(),
         np.errstate(all="ignore"),  # a GPU does not warn of an overflow either
         config.patch(compile_threads=1),  # a worker process would compile for a GPU that is not there
         mock.patch.dict(os.environ, TRITON_INTERPRET="1"),  # tells Inductor not to compile its kernels,
@@ -57,21 +60,20 @@ def _interpreted(function: Any) -> Any:
 
 
 def _launch(kernel: Any, *args: Any, **options: Any) -> Any:
-    return _interpreted(kernel.fn).run(*args, **options)
+    import triton.language as tl
+    from triton.runtime.interpreter import _patch_lang
+
+    # The launch patches the modules that the kernel sees. Triton's own jit functions, such as tl.sum, see others.
+    patches = _patch_lang(tl.sum.fn)
+    try:
+        return _interpreted(kernel.fn).run(*args, **options)
+    finally:
+        patches.restore()
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """One jit function calls another. The launch has already patched ``triton.language`` for the project's own."""
-    from triton.runtime.interpreter import _patch_lang
-
-    body = _interpreted(function.fn).rewrite()
-    if not function.fn.__module__.startswith("triton."):
-        return body(*args, **kwargs)
-    patches = _patch_lang(function.fn)
-    try:
-        return body(*args, **kwargs)
-    finally:
-        patches.restore()
+    """One jit function calls another."""
+    return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
 
 def _bind(function: Any, instance: Any, owner: Any = None) -> Any:

@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
+from ep_ops.lowering.target import pretended
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """``kernel[grid](*args, **options)`` on the device of the first argument, and that device's current stream."""
@@ -14,7 +16,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     if get_proxy_mode() is not None:
         torch.library.wrap_triton(kernel)[grid](*map(_settled, args), **options)
-    elif args[0].is_cuda:
+    elif args[0].is_cuda and pretended() is None:
         with torch.cuda.device(args[0].device):  # Triton launches on the current device, wherever the pointers lead
             kernel[grid](*args, **options)
     else:

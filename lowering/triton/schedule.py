@@ -69,7 +69,7 @@ def make_schedule(like: Tensor, offsets: Tensor, rows: int, *, check: bool, heig
     height = height or row_tile(like, rows, groups)
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
-    ok = totals.new_empty(()) if check else None
+    ok = totals.new_empty(1) if check else None
     launch(
         schedule_kernel,
         (capacity // 64 + 1,),

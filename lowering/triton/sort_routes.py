@@ -117,7 +117,7 @@ def sort_routes(
     chunks = torch.sym_min(sizes.cdiv(routes + 1, _BLOCK), _MAX_CHUNKS)
     chunk_size = sizes.cdiv(routes + 1, _BLOCK * _MAX_CHUNKS) * _BLOCK
     table, chunk_starts = offsets.new_empty(chunks, groups + 1), offsets.new_empty(chunks, groups + 1)
-    place_in_chunk, totals, ok = offsets.new_empty(routes), offsets.new_empty(groups + 1), offsets.new_empty(())
+    place_in_chunk, totals, ok = offsets.new_empty(routes), offsets.new_empty(groups + 1), offsets.new_empty(1)
 
     extents = (routes, rows, chunk_size)
     launch(

@@ -1,0 +1,51 @@
+"""Assertions about how a call compiles."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ep_ops.lowering.target import KNOWN
+from ep_ops.testing._tracing import Call, aot_graphs, isolated, with_dynamo
+
+
+def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+    """Fail unless ``fn(*args, **kwargs)`` traces as one graph, forward and backward. Nothing is run."""
+    from torch._dynamo import exc
+
+    try:
+        with_dynamo(Call(fn, args, kwargs or {}), aot_graphs)
+    except (exc.Unsupported, exc.UserError) as error:
+        raise AssertionError(f"fn does not trace as one graph: {error}") from None
+
+
+def assert_no_recompile(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], *, dynamic: bool = False) -> None:
+    """Run ``fn(*args)`` for each ``args`` of ``calls``, and fail unless the first call's graph serves them all.
+
+    ``dynamic`` is as in ``torch.compile``.
+    """
+    from torch._dynamo import exc
+
+    calls = list(calls)
+    if len(calls) < 2 or not all(isinstance(args, (tuple, list)) for args in calls):
+        raise ValueError("calls must hold two or more tuples of arguments, as in [(x1, ids1), (x2, ids2)].")
+    compiled = torch.compile(isolated(Call(fn).fn), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled(*calls[0])
+    for number, args in enumerate(calls[1:], 1):
+        try:
+            with torch._dynamo.config.patch(error_on_recompile=True):
+                compiled(*args)
+        except exc.RecompileError as error:
+            raise AssertionError(f"calls[{number}] recompiles: {str(error).partition('triggered by ')[2]}") from None
+
+
+def assert_no_host_read(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+    """Fail if ``fn(*args, **kwargs)`` or its backward pass would read a GPU value on the host. No GPU is needed."""
+    from ep_ops.testing._replay import host_reads
+
+    reads = host_reads(Call(fn, args, kwargs or {}), KNOWN["sm_90"])
+    if reads:
+        hint = ". A dropless plan reads its sizes once; capacity_factor avoids that" * (
+            "exchange_reports" in str(reads)
+        )
+        raise AssertionError(f"On a GPU, the host would wait for a value at: {', '.join(reads)}{hint}.")

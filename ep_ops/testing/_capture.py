@@ -1,0 +1,51 @@
+"""``capture``: a call's graphs, as text for snapshot tests."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ep_ops.testing._codegen import generated_source
+from ep_ops.testing._fake_gpu import known_target
+from ep_ops.testing._launches import launch_lines
+from ep_ops.testing._text import graph_lines, renumber_symbols
+from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
+
+
+@dataclasses.dataclass(frozen=True)
+class Graphs:
+    """What :func:`capture` returns. ``backward`` is empty if nothing needs a gradient."""
+
+    forward: str
+    backward: str = ""
+
+    def __str__(self) -> str:
+        return f"# forward\n{self.forward}" + (f"\n# backward\n{self.backward}" if self.backward else "")
+
+
+def capture(
+    fn: Callable[..., Any],
+    *args: Any,
+    stage: str = "aot",
+    target: str = "cpu",
+    dynamic: bool = False,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Graphs:
+    """Trace ``fn(*args, **kwargs)`` as one graph, without running it. The text is stable for a given torch version.
+
+    Args:
+        fn: a function or a module. Its tensors may be on the meta device.
+        stage: ``"aot"`` lists the ops, and is the same for every target. ``"lowered"`` lists what Inductor launches.
+        target: ``"cpu"``, ``"sm_80"``, ``"sm_90"``, ``"sm_100"`` or ``"gfx942"``. No GPU is needed.
+        dynamic: as in ``torch.compile``.
+    """
+    if stage not in ("aot", "lowered"):
+        raise ValueError(f"stage is {stage!r}; use 'aot' or 'lowered'.")
+    if target != "cpu":
+        known_target(target)
+    call = Call(fn, args, kwargs or {})
+    parts: list[list[str]] = []
+    if stage == "lowered":
+        parts.extend(map(launch_lines, generated_source(call, target, dynamic=dynamic)))
+    else:
+        with_dynamo(call, lambda *traced: parts.extend(graph_lines(aot_graphs(*traced))), dynamic=dynamic)
+    return Graphs(*renumber_symbols(["".join(f"{line}\n" for line in lines) for lines in parts]))

@@ -1,0 +1,144 @@
+"""Replays a call, forward and backward, on fake GPU tensors, with each ep_ops op running its real eager code.
+
+That shows what an eager step on a GPU would launch, and where it would wait for the device.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor
+from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ep_ops.lowering.target import Target
+from ep_ops.lowering.transport import agreement, groups
+from ep_ops.meta.sizes import MIN_ROUTED_SIZE
+from ep_ops.testing._fake_gpu import GPU, fake_gpu, retarget
+from ep_ops.testing._tracing import Call, aot_graphs, operation, with_dynamo
+
+
+class _CopyToHost(Exception):
+    pass
+
+
+_READS = (_CopyToHost, fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
+    """The call's graphs, and its own copies to the host, which leave no trace in them when traced on the CPU."""
+    graphs: list[GraphModule] = []
+    copies: list[str] = []
+
+    def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
+        for node in graph.graph.nodes:
+            to_host = node.target == "to" and any(arg == "cpu" for arg in (*node.args, *node.kwargs.values()))
+            if node.op == "call_method" and (node.target == "cpu" or to_host):
+                copies.append(f"Tensor.{node.target} in forward")
+        graphs.extend(aot_graphs(graph, inputs))
+
+    with_dynamo(call, visit)
+    return graphs, copies
+
+
+def replay(graphs: list[GraphModule], gpu: Target) -> list[str]:
+    """Run ``graphs``, and name each op that reads a device value. The caller decides what a Triton launch does."""
+    reads = []
+    with (
+        fake_gpu(gpu),
+        mock.patch.object(groups, "is_pretended", lambda group: True),  # so that a real group hears nothing of this
+        mock.patch.object(agreement, "is_new", lambda group, terms: False),  # a steady step, not the first
+        torch.no_grad(),
+        fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
+        _HostIsReal(),
+        _NoCopyToHost(),
+    ):
+        for graph, direction in zip(graphs, ("forward", "backward"), strict=False):
+            moved, devices = retarget(graph, GPU)
+            runner = _Runner(moved)
+            nodes = moved.graph.find_nodes(op="placeholder")
+            runner.run(*(_stand_in(node.meta["val"], where) for node, where in zip(nodes, devices, strict=True)))
+            reads += [f"{name} in {direction}" for name in runner.reads]
+    return reads
+
+
+def host_reads(call: Call, gpu: Target) -> list[str]:
+    """Each op of ``call`` that would make the host wait for ``gpu``, as ``"op in forward"`` or ``"op in backward"``."""
+    from triton.runtime.jit import JITFunction
+
+    graphs, copies = trace(call)
+    with mock.patch.object(JITFunction, "run", lambda *args, **options: None):
+        return copies + replay(graphs, gpu)
+
+
+class _Runner(torch.fx.Interpreter):
+    def __init__(self, graph: GraphModule) -> None:
+        super().__init__(graph)
+        self.reads: list[str] = []
+
+    def run_node(self, node: Node) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        op, args = operation(node)
+        if op is torch.ops.aten._assert_scalar.default:  # a stand-in size need not meet what is assumed of a real one
+            return None
+        args, kwargs = torch.fx.node.map_arg((args, node.kwargs), self.env.__getitem__)
+        own = getattr(op, "namespace", None) == "ep_ops"
+        try:
+            result = _kernel_of(op)(*args) if own else op(*args, **kwargs)
+        except _READS:
+            self.reads.append(str(op).removesuffix(".default"))
+            if not own:
+                return pytree.tree_map(lambda value: _stand_in(value, GPU), node.meta["val"])
+            result = pytree.tree_map_only(Tensor, lambda value: _stand_in(value, value.device), op(*args))
+        if op is node.target:
+            return result
+        return (None, *result) if isinstance(result, tuple) else (None, result)
+
+
+def _kernel_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
+    """The function that the dispatcher calls for real tensors."""
+    kernel = torch.library.get_kernel(op, "CPU")
+    return functools.partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
+
+
+def _stand_in(value: Any, device: torch.device | None) -> Any:
+    """A value like ``value``, as on a rank that nothing is routed to: a host tensor holds zeros."""
+    if isinstance(value, torch.SymInt):
+        return int(value.node.expr.subs(dict.fromkeys(value.node.expr.free_symbols, MIN_ROUTED_SIZE)))
+    if isinstance(value, (torch.SymFloat, torch.SymBool)):
+        return value.node.pytype(1)
+    if not isinstance(value, Tensor) or device is None:
+        return value
+    shape, strides = ([_stand_in(size, None) for size in sizes] for sizes in (value.shape, value.stride()))
+    if device.type == "cpu":
+        with fake_tensor.unset_fake_temporarily():
+            return torch.zeros(shape, dtype=value.dtype)
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device=device)
+
+
+class _HostIsReal(TorchFunctionMode):
+    """Host tensors keep their values, since reading those waits for nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        on_host = tensors and all(type(tensor) is Tensor for tensor in tensors)
+        leaving = any(isinstance(leaf, torch.device) and leaf.type != "cpu" for leaf in leaves)
+        with fake_tensor.unset_fake_temporarily() if on_host and not leaving else contextlib.nullcontext():
+            return func(*args, **(kwargs or {}))
+
+
+class _NoCopyToHost(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        source = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.copy_.default: 1}.get(func)
+        if source is not None and getattr(args[source], "is_cuda", False) and not result.is_cuda:
+            raise _CopyToHost
+        return result
