@@ -9,27 +9,59 @@ from ep_ops._exchange import is_dtensor
 from ep_ops._ops import gemm
 from ep_ops._ops.plan import index_padding
 from ep_ops._ops.rows import gather
+from ep_ops.fp8 import QuantizedTensor, Recipe, _products
+from ep_ops.fp8._functions import check_result_dtype
+from ep_ops.fp8._operands import as_weight, for_checks, recipe_for
 from ep_ops.meta import checks, sizes
 
 
 def grouped_mm(
-    rows: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
+    rows: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    fp8: str | Recipe | None = None,
 ) -> Tensor:
     """Multiply each group of ``rows [R, in]`` by its ``weight [e, in, out]``, and add its ``bias [e, out]``.
 
     ``offsets [e]`` holds each group's inclusive end. Past ``offsets[-1]`` nothing is read, and the result is zeros.
+    With ``fp8``, a recipe or its name, all three products take FP8 operands. A ``weight`` that is a
+    ``QuantizedTensor`` is frozen, and implies the recipe that matches its block.
     """
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
         from ep_ops import _dtensor
 
         rows, weight, offsets, bias, finish = _dtensor.local_product(rows, weight, offsets, bias)
-        return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype))
+        return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype, fp8=fp8))
+    if fp8 is not None or isinstance(weight, QuantizedTensor):
+        return _fp8_grouped_mm(autocast(rows), weight, offsets, autocast(bias), out_dtype, fp8)
     rows, weight, bias = autocast(rows), autocast(weight), autocast(bias)
     checks.grouped_mm(rows, weight, offsets, bias)
     out_dtype = rows.dtype if out_dtype is None else out_dtype
     checks.float_dtype("out_dtype", out_dtype)
     out: Tensor = gemm.grouped_mm(rows, weight, offsets, bias, out_dtype, current_backend())
     return out
+
+
+def _fp8_grouped_mm(
+    rows: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fp8: str | Recipe | None,
+) -> Tensor:
+    checks.floating("rows", rows, "R, in")
+    checks.grouped_mm(rows, for_checks("weight", weight, rows), offsets, bias)
+    out_dtype = rows.dtype if out_dtype is None else out_dtype
+    check_result_dtype("The dtype of rows", rows.dtype)
+    check_result_dtype("out_dtype", out_dtype)
+    stored = weight.mT  # as nn.Linear stores it, with the inner dimension last
+    recipe = recipe_for(fp8, stored)
+    assert recipe is not None
+    return _products.grouped_mm(rows, as_weight(stored, recipe), offsets, bias, out_dtype, recipe)
 
 
 def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = False) -> tuple[Tensor, Tensor]:

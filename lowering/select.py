@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import target
+from ep_ops.lowering import fp8_hardware, target
 from ep_ops.lowering.inlining import Kernel
 
 BACKENDS = ("triton", "cpu", "reference")
@@ -47,6 +47,9 @@ def select(op: str, args: Sequence[Any], override: str) -> Choice:
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     fp64 = any(tensor.dtype == torch.float64 for tensor in tensors)
     choice = _choose(op, tensors[0].device, fp64, override, target.pretended())
+    if op.startswith("fp8_"):
+        casts = next(arg for arg in args if isinstance(arg, str))
+        choice = _with_fp8_method(choice, casts, fp8_hardware.gpu_of(tensors[0].device), target.pretended() is None)
     for observer in _observers:
         observer(choice)
     return choice
@@ -74,6 +77,15 @@ def _choose(op: str, device: torch.device, fp64: bool, override: str, pretended:
         kernel = getattr(importlib.import_module("ep_ops.lowering.reference"), op)
         backend, reason = "reference", f"plain PyTorch serves this op on the {backend} backend too"
     return Choice(op, backend, reason, kernel)
+
+
+@functools.cache
+def _with_fp8_method(choice: Choice, casts: str, gpu: target.Target | None, real: bool) -> Choice:
+    """``choice``, with a reason that also says how its quantized values are multiplied."""
+    method, emulated = fp8_hardware.describe(choice.op, casts, choice.backend, gpu)
+    if emulated and real and choice.backend == "triton":
+        warnings.warn(f"ep_ops: {choice.op} gains no speed from FP8: {method}.", stacklevel=2)
+    return dataclasses.replace(choice, reason=f"{choice.reason}; {method}")
 
 
 def _default_backend(device: torch.device) -> tuple[str, str]:

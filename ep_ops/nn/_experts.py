@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_ops._moe import ActivationLike, Layer, fused_moe, resolve_activation
+from ep_ops._moe import ActivationLike, Layer, resolve_activation, run_layer
 from ep_ops._ops.counting import count_once
-from ep_ops.meta import checks, sizes
+from ep_ops.fp8 import Recipe
+from ep_ops.fp8._cache import WeightCache, check_not_fsdp
+from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
 from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
@@ -18,7 +20,8 @@ class Experts(nn.Module):
     """``num_experts`` feed-forward networks, applied by :func:`ep_ops.fused_moe`.
 
     The parameters are ``w_in [E, 2F, D]`` (``[E, F, D]`` without a gate) and ``w_out [E, D, F]``, and with ``bias``,
-    ``b_in`` and ``b_out``. A callable ``activation`` takes ``[R, 2F]``.
+    ``b_in`` and ``b_out``. A callable ``activation`` takes ``[R, 2F]``. With ``fp8``, a recipe or its name, the
+    products take FP8 operands; the parameters stay as they are.
 
     Attributes:
         recv_counts: ``[e, W]``, the rows of each local expert from each rank, summed since :meth:`reset_counts`.
@@ -39,6 +42,7 @@ class Experts(nn.Module):
         *,
         activation: ActivationLike = "swiglu",
         bias: bool = False,
+        fp8: str | Recipe | None = None,
         recompute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -49,6 +53,8 @@ class Experts(nn.Module):
         checks.integer("hidden_dim", hidden_dim, 0, sizes.MAX_ROWS)
         self.num_experts, self.dim, self.hidden_dim = num_experts, dim, hidden_dim
         self.activation, self.recompute = resolve_activation(activation), recompute
+        self.fp8 = fp8_recipe.resolve(fp8)
+        self._in_cache, self._out_cache = WeightCache(), WeightCache()
         self._layout = Layout()
         ungated = isinstance(self.activation, Activation) and not self.activation.gated
         wide = hidden_dim if ungated else 2 * hidden_dim
@@ -69,6 +75,27 @@ class Experts(nn.Module):
             for parameter in (weight, bias):
                 if parameter is not None:
                     init_experts_(parameter, max(fan_in, 1) ** -0.5)
+        self._weights_changed()
+
+    def refresh_fp8_cache(self) -> None:
+        """Quantize the weights now, for every forward and backward pass until they change.
+
+        It is optional: without it, or once an optimizer has stepped, each pass quantizes for itself, with the same
+        result. :func:`ep_ops.fp8.cache_weights` calls it after every step. The copies take two bytes a weight.
+        """
+        recipe = fp8_recipe.resolve(self.fp8)
+        if recipe is None:
+            raise ValueError("refresh_fp8_cache() needs a recipe, but this module has fp8=None.")
+        check_not_fsdp(self)
+        self._in_cache.refresh("w_in", self.w_in, recipe)
+        self._out_cache.refresh("w_out", self.w_out, recipe)
+
+    def _weights_changed(self) -> None:
+        """Bring the FP8 cache up to date, if there is one."""
+        in_use = self._in_cache.fresh or self._out_cache.fresh
+        self._in_cache.fresh = self._out_cache.fresh = False
+        if in_use and self.fp8 is not None:
+            self.refresh_fp8_cache()
 
     def reset_counts(self) -> None:
         """Zero ``recv_counts`` and ``dropped``."""
@@ -96,27 +123,26 @@ class Experts(nn.Module):
                 count_once(self.dropped, plan.dropped)
         w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)
         b_in, b_out = (None if b is None else self._layout.operand(self, b, plan) for b in (self.b_in, self.b_out))
-        y = fused_moe(
-            x,
-            plan,
-            topk_weights,
-            w_in,
-            w_out,
-            activation=self.activation,
-            b_in=b_in,
-            b_out=b_out,
-            recompute=self.recompute,
-            shared=shared,
-        )
+        recipe = fp8_recipe.resolve(self.fp8)
+        cached = (self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe))
+        parameters = (w_in, w_out, b_in, b_out)
+        y = run_layer(x, plan, topk_weights, parameters, self.activation, recipe, self.recompute, shared, cached)
         return (y, plan) if return_plan else y
 
     def extra_repr(self) -> str:
         activation = getattr(self.activation, "name", self.activation)
-        return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}"
+        fp8 = "" if self.fp8 is None else f", fp8={getattr(self.fp8, 'name', self.fp8)!r}"
+        return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}{fp8}"
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*args, **options)
+        self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
         # to_empty leaves buffers undefined, and no checkpoint holds these two.
         was_meta = self.dropped.is_meta
+        self._in_cache.clear()
+        self._out_cache.clear()
         super()._apply(fn, recurse)
         if was_meta:
             self.reset_counts()

@@ -1,0 +1,120 @@
+"""The weight cache: FP8 copies that last over the micro-batches of one optimizer step."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from ep_ops._exchange import is_dtensor
+from ep_ops.fp8._operands import Copies, make_copies
+from ep_ops.fp8._tensor import QuantizedTensor
+from ep_ops.meta.fp8_recipe import Recipe
+
+_caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+
+
+class WeightCache:
+    """The copies of one weight. Whatever may have changed the weight leaves them unused until the next refresh."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Free the copies."""
+        self.copies: Copies | None = None
+        self.weight: Tensor | None = None
+        self.recipe: Recipe | None = None
+        self.version = 0
+        self.fresh = False
+
+    def refresh(self, name: str, weight: Tensor, recipe: Recipe) -> None:
+        with torch.inference_mode(False), torch.no_grad():  # backward must be able to save the copies
+            local = _local(name, weight)
+            if isinstance(local, QuantizedTensor):
+                return self.clear()
+            copies = make_copies(local, recipe)
+            if self.copies is not None and self.weight is weight and self.recipe == recipe:
+                for old, new in zip(self.copies, copies, strict=True):
+                    old.copy_(new)  # in place, because a CUDA graph holds the addresses
+            else:
+                self.copies = copies
+        self.weight, self.recipe, self.version, self.fresh = weight, recipe, _version(weight), True
+        _watch_optimizers()
+        _caches.add(self)
+
+    def get(self, weight: Tensor, recipe: Recipe | None) -> Copies | None:
+        """The copies, if they are those of ``weight`` as it is now."""
+        if not self.fresh or self.weight is not weight or self.recipe != recipe or torch.compiler.is_exporting():
+            return None
+        # A traced tensor has no version, so there only the hooks and the module's own methods outdate the copies.
+        return self.copies if torch.compiler.is_compiling() or self.version == _version(weight) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeightCache, ()  # a copy of a module starts with no cache
+
+
+def _version(weight: Tensor) -> int:
+    return 0 if weight.is_inference() else weight._version
+
+
+def _local(name: str, weight: Any) -> Tensor:
+    if not is_dtensor(weight):
+        return weight.detach()  # type: ignore[no-any-return]
+    if any(placement.is_shard() and placement.dim != 0 for placement in weight.placements):
+        raise ValueError(
+            f"{name} is placed as {weight.placements}, but the FP8 cache needs whole experts on each rank. Leave out "
+            "refresh_fp8_cache(): each forward pass then quantizes its own slice."
+        )
+    return weight.to_local().detach()  # type: ignore[no-any-return]
+
+
+def check_not_fsdp(module: nn.Module) -> None:
+    if getattr(module, "_is_fsdp_managed_module", False):
+        raise RuntimeError(
+            "The FP8 cache does not work under fully_shard: it would hold on to the gathered weights that FSDP frees. "
+            "Leave out refresh_fp8_cache(), and each forward pass quantizes them; or keep the experts out of FSDP."
+        )
+
+
+def _stepped_by(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _outdate(optimizer: Optimizer, *_: Any) -> None:
+    stepped = _stepped_by(optimizer) if _caches else ()
+    for cache in _caches:
+        if id(cache.weight) in stepped:
+            cache.fresh = False
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    # A hook on every optimizer, because a fused step changes a weight without changing its version.
+    register_optimizer_step_pre_hook(_outdate)
+
+
+def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
+    """Call ``refresh_fp8_cache()`` on the FP8 experts of ``model``, now and after each step of ``optimizer``.
+
+    Returns a handle, whose ``remove()`` stops the refreshing.
+    """
+    from ep_ops.nn import Experts
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but it is a {type(optimizer).__name__}.")
+    modules = [module for module in model.modules() if isinstance(module, Experts) and module.fp8 is not None]
+    if not modules:
+        raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
+
+    def refresh(*_: Any) -> None:
+        for module in modules:
+            module.refresh_fp8_cache()
+
+    refresh()
+    return optimizer.register_step_post_hook(refresh)

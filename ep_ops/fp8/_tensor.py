@@ -1,0 +1,149 @@
+"""``QuantizedTensor``: FP8 values with their scales."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._backend import current_backend
+from ep_ops._exchange import is_dtensor
+from ep_ops._ops import fp8 as ops
+from ep_ops.meta import checks, fp8_blocks, fp8_recipe
+from ep_ops.meta.fp8_recipe import Cast
+
+FORMAT_VERSION = 1
+
+
+class QuantizedTensor(Tensor):
+    """A tensor stored as FP8 ``qdata`` and one fp32 ``scale`` for each block: its values are ``qdata * scale``.
+
+    It can be viewed, sliced, joined, copied, saved and sharded wherever that leaves its blocks whole. It has no
+    arithmetic and gets no gradient.
+
+    Args:
+        qdata: ``[..., M, N]``, in an FP8 dtype. It is not copied.
+        scale: ``[..., ceil(M / block[0]), ceil(N / block[1])]``. Another floating dtype is converted to fp32.
+        block: over the last two dimensions; -1 is the whole dimension.
+        dtype: the dtype that it reports, as a stand-in for the original. ``to(dtype)`` changes only this.
+        pow2_scale: a promise that every scale is a power of two, which lets a GPU use its scaled dot.
+    """
+
+    qdata: Tensor
+    scale: Tensor
+    block: tuple[int, int]
+    pow2_scale: bool
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        qdata: Tensor,
+        scale: Tensor,
+        block: Sequence[int],
+        *,
+        dtype: torch.dtype = torch.float32,
+        pow2_scale: bool = False,
+    ) -> "QuantizedTensor":
+        block = fp8_blocks.checked(block)
+        _check_parts(qdata, scale, block)
+        checks.float_dtype("A QuantizedTensor", dtype)
+        pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
+        qdata, scale = (part.detach() if part.requires_grad else part for part in (qdata, scale))
+        return assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """``qdata * scale``, as a plain tensor."""
+        checks.float_dtype("The result of dequantize", dtype)
+        data, scale = self.qdata.view(torch.uint8), self.scale
+        if self.dim() == 1:
+            data, scale = data[None], scale[None]
+        values: Tensor = ops.dequantize(data, scale, fp8_recipe.encode(cast_of(self)), dtype, current_backend())
+        return values[0] if self.dim() == 1 else values
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"QuantizedTensor(shape={tuple(self.shape)}, block={self.block}, qdata={self.qdata.dtype}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Bytes and plain values only, so that the stored form depends on nothing private, here or in torch.
+        state = {
+            "qdata": self.qdata.view(torch.uint8),
+            "format": fp8_recipe.FORMATS[self.qdata.dtype],
+            "scale": self.scale,
+            "block": self.block,
+            "dtype": self.dtype,
+            "pow2_scale": self.pow2_scale,
+            "parameter": isinstance(self, torch.nn.Parameter),
+        }
+        return _load, (FORMAT_VERSION, state)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["qdata", "scale"], (self.block, self.dtype, self.pow2_scale)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "QuantizedTensor":
+        return assemble(parts["qdata"], parts["scale"], *context, layout=(size, stride))
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from ep_ops.fp8._tensor_ops import dispatch
+
+        return dispatch(op, types, args, kwargs or {})
+
+
+def assemble(
+    qdata: Tensor, scale: Tensor, block: tuple[int, int], dtype: torch.dtype, pow2_scale: bool, layout: Any = None
+) -> QuantizedTensor:
+    """A QuantizedTensor from parts that are known to fit."""
+    size, stride = layout or (qdata.shape, qdata.stride())
+    self = Tensor._make_wrapper_subclass(
+        QuantizedTensor, size, strides=stride, storage_offset=qdata.storage_offset(), dtype=dtype, device=qdata.device
+    )
+    self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, block, pow2_scale
+    return self
+
+
+def cast_of(q: QuantizedTensor) -> Cast:
+    return Cast(fp8_recipe.FORMATS[q.qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
+
+
+def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
+    for name, part in (("qdata", qdata), ("scale", scale)):
+        if not isinstance(part, Tensor):
+            raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
+        if is_dtensor(part):
+            raise ValueError(f"{name} is a DTensor. Build the local QuantizedTensor, then use DTensor.from_local.")
+    fp8_recipe.check_dtype("The dtype of qdata", qdata.dtype)
+    if not scale.is_floating_point():
+        raise ValueError(f"scale has dtype {scale.dtype}; use float32. View exponent bytes as torch.float8_e8m0fnu.")
+    checks.same_device("scale", scale, "qdata", qdata)
+    if qdata.dim() == 0:
+        raise ValueError("qdata must have shape [..., M, N], but it has no dimensions.")
+    expected = fp8_blocks.scale_shape(qdata.shape, block)
+    if tuple(scale.shape) != expected:
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}, but qdata {tuple(qdata.shape)} with block {block} needs {expected}."
+        )
+
+
+def _load(version: int, state: dict[str, Any]) -> Tensor:
+    """Stored files name this function as ``ep_ops.fp8._load``."""
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This QuantizedTensor is stored in format {version}, but this ep_ops reads format {FORMAT_VERSION}. "
+            "Upgrade ep_ops."
+        )
+    qdata = state["qdata"].view(fp8_recipe.DTYPES[state["format"]])
+    q = QuantizedTensor(qdata, state["scale"], state["block"], dtype=state["dtype"], pow2_scale=state["pow2_scale"])
+    return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
+
+
+_load.__module__ = "ep_ops.fp8"
+torch.serialization.add_safe_globals([_load])

@@ -1,0 +1,221 @@
+"""The aten ops that a ``QuantizedTensor`` supports: each acts on the bytes and on the scales alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from ep_ops.fp8._tensor import QuantizedTensor, assemble
+from ep_ops.meta import checks, fp8_blocks
+
+aten = torch.ops.aten
+_handlers: dict[str, Callable[..., Any]] = {}
+
+
+def dispatch(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if any(hasattr(kind, "device_mesh") for kind in types):
+        return NotImplemented  # a DTensor unwraps first
+    handler = _handlers.get(op.name())
+    if handler is not None:
+        result = handler(op, *args, **kwargs)
+        return return_and_correct_aliasing(op, args, kwargs, result) if op.is_view else result
+    result = op.decompose(*args, **kwargs)  # in inference mode, ops such as reshape arrive whole
+    if result is NotImplemented:
+        raise NotImplementedError(
+            f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm or "
+            "fused_moe."
+        )
+    return result
+
+
+def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        _handlers.update(dict.fromkeys((name if "::" in name else f"aten::{name}" for name in names), handler))
+        return handler
+
+    return register
+
+
+def _like(q: QuantizedTensor, qdata: Tensor, scale: Tensor, block: Sequence[int] | None = None) -> QuantizedTensor:
+    rows, columns = (1, *(q.block if block is None else block))[-2:]
+    return assemble(qdata, scale, (int(rows), int(columns)), q.dtype, q.pow2_scale)
+
+
+def _bytes(q: QuantizedTensor) -> Tensor:
+    """Few kernels, and no collective of gloo, take an FP8 dtype."""
+    return q.qdata.view(torch.uint8)
+
+
+def _blocks(q: QuantizedTensor) -> list[int]:
+    return list(fp8_blocks.per_dim(q.block, q.dim()))
+
+
+@_handles("detach", "alias", "clone", "_pin_memory")
+def _each_part(op: Any, q: QuantizedTensor, *args: Any, **options: Any) -> Tensor:
+    return _like(q, op(q.qdata, *args, **options), op(q.scale, *args, **options))
+
+
+@_handles("_to_copy", "empty_like", "zeros_like")
+def _converted(op: Any, q: QuantizedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    checks.float_dtype("A QuantizedTensor", dtype or q.dtype)
+    return assemble(op(q.qdata, **options), op(q.scale, **options), q.block, dtype or q.dtype, q.pow2_scale)
+
+
+@_handles("is_pinned")
+def _ask_bytes(op: Any, q: QuantizedTensor, *args: Any) -> Any:
+    return op(q.qdata, *args)
+
+
+@_handles("_has_compatible_shallow_copy_type")
+def _never_shallow(op: Any, *tensors: Tensor) -> bool:
+    return False  # ``parameter.data = moved`` would keep the old parts, so Module.to must replace the parameter
+
+
+@_handles("copy_")
+def _copy(op: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, QuantizedTensor):
+        raise ValueError("A plain tensor cannot be copied into a QuantizedTensor. Quantize it with fp8.quantize first.")
+    if not isinstance(target, QuantizedTensor):
+        return target.copy_(source.dequantize(), non_blocking)
+    _check_alike("Copying", [target, source])
+    if target.shape != source.shape or (target.pow2_scale and not source.pow2_scale):
+        raise ValueError(f"Copying {source} into {target} needs one shape, and pow2_scale if the target has it.")
+    target.qdata.copy_(source.qdata, non_blocking)
+    target.scale.copy_(source.scale, non_blocking)
+    return target
+
+
+def _check_alike(action: str, tensors: Sequence[Any]) -> None:
+    kinds = [(q.block, q.qdata.dtype) if isinstance(q, QuantizedTensor) else "a plain tensor" for q in tensors]
+    if any(kind != kinds[0] for kind in kinds):
+        raise ValueError(f"{action} needs QuantizedTensors of one block and FP8 dtype, but got {kinds}.")
+
+
+def _reshaped(q: QuantizedTensor, qdata: Tensor) -> Tensor:
+    block = fp8_blocks.after_view(q.shape, qdata.shape, q.block)
+    return _like(q, qdata, q.scale.reshape(fp8_blocks.scale_shape(qdata.shape, block)), block)
+
+
+@_handles("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+def _view(op: Any, q: QuantizedTensor, *args: Any) -> Tensor:
+    return _reshaped(q, op(q.qdata, *args))
+
+
+@_handles("t", "transpose.int", "permute")
+def _permute(op: Any, q: QuantizedTensor, *args: Any) -> Tensor:
+    qdata, order = op(q.qdata, *args), list(range(q.dim()))
+    if op is aten.permute.default:
+        order = list(args[0])
+    else:
+        first, second = args or (0, -1)
+        order[first], order[second] = order[second], order[first]
+    blocks = [_blocks(q)[dim] for dim in order]
+    if any(block != 1 for block in blocks[:-2]):
+        raise fp8_blocks.cut(f"Ordering the dimensions as {tuple(order)}", q.block)
+    return _like(q, qdata, op(q.scale, *args), blocks)
+
+
+@_handles("select.int")
+def _select(op: Any, q: QuantizedTensor, dim: int, index: int) -> Tensor:
+    blocks = _blocks(q)
+    if blocks.pop(dim) != 1 or not blocks:
+        raise fp8_blocks.cut(f"Indexing dimension {dim}", q.block)
+    return _like(q, op(q.qdata, dim, index), op(q.scale, dim, index), blocks)
+
+
+@_handles("slice.Tensor")
+def _slice(op: Any, q: QuantizedTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    qdata, block = op(q.qdata, dim, start, end, step), _blocks(q)[dim]
+    if block == 1:
+        return _like(q, qdata, op(q.scale, dim, start, end, step))
+    start, end, _ = slice(start, end).indices(q.shape[dim])
+    scales = fp8_blocks.after_slice(q.shape[dim], start, max(start, end), step, block)
+    if scales is None:
+        raise fp8_blocks.cut(f"Slicing [{start}:{end}:{step}] from dimension {dim}", q.block)
+    return _like(q, qdata, op(q.scale, dim, scales.start, scales.stop))
+
+
+@_handles("split.Tensor", "split_with_sizes")
+def _split(op: Any, q: QuantizedTensor, lengths: Any, dim: int = 0) -> list[Tensor]:
+    pieces, start = [], 0
+    for piece in op(q.qdata, lengths, dim):
+        pieces.append(_slice(aten.slice.Tensor, q, dim, start, start + piece.shape[dim]))
+        start += piece.shape[dim]
+    return pieces
+
+
+@_handles("unbind.int")
+def _unbind(op: Any, q: QuantizedTensor, dim: int = 0) -> list[Tensor]:
+    return [_select(aten.select.int, q, dim, index) for index in range(q.shape[dim])]
+
+
+@_handles("index_select")
+def _index_select(op: Any, q: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
+    if _blocks(q)[dim] != 1:
+        raise fp8_blocks.cut(f"Indexing dimension {dim}", q.block)
+    return _like(q, op(_bytes(q), dim, index).view(q.qdata.dtype), op(q.scale, dim, index))
+
+
+@_handles("index.Tensor")
+def _index(op: Any, q: QuantizedTensor, indices: list[Tensor | None]) -> Tensor:
+    if len(indices) > q.dim() - 2 and (len(indices) == q.dim() or _blocks(q)[-2] != 1):
+        raise fp8_blocks.cut(f"Indexing dimension {len(indices) - 1}", q.block)
+    return _like(q, op(_bytes(q), indices).view(q.qdata.dtype), op(q.scale, indices))
+
+
+def _joined(q: QuantizedTensor, lengths: list[int], dim: int) -> list[int]:
+    blocks = _blocks(q)
+    along = fp8_blocks.after_join(lengths, blocks[dim])
+    if along is None:
+        raise fp8_blocks.cut(f"Joining lengths {lengths} along dimension {dim}", q.block)
+    blocks[dim] = along
+    return blocks
+
+
+@_handles("cat")
+def _cat(op: Any, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
+    _check_alike("Joining", tensors)
+    first = tensors[0]
+    blocks = _joined(first, [q.shape[dim] for q in tensors], dim)
+    qdata = op([_bytes(q) for q in tensors], dim).view(first.qdata.dtype)
+    joined = _like(first, qdata, op([q.scale for q in tensors], dim), blocks)
+    joined.pow2_scale = all(q.pow2_scale for q in tensors)
+    return joined
+
+
+@_handles("stack")
+def _stack(op: Any, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
+    return torch.cat([q.unsqueeze(dim) for q in tensors], dim)
+
+
+@_handles("_c10d_functional::all_gather_into_tensor")
+def _all_gather(op: Any, q: QuantizedTensor, ranks: int, group: str) -> Tensor:
+    blocks = _joined(q, [q.shape[0]] * ranks, 0)
+    wait = torch.ops._c10d_functional.wait_tensor
+    data, scale = (wait(op(part.contiguous(), ranks, group)) for part in (_bytes(q), q.scale))
+    return _like(q, data.view(q.qdata.dtype), scale, blocks)
+
+
+@_handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+def _arrived(op: Any, q: QuantizedTensor) -> Tensor:
+    return _like(q, q.qdata, q.scale)
+
+
+@_handles("c10d::broadcast_", "c10d::scatter_")
+def _distribute(op: Any, outputs: list[QuantizedTensor], *args: Any) -> Any:
+    """What ``distribute_tensor`` calls. The scales have arrived by the time that the bytes set out."""
+
+    def parts(value: Any, part: Callable[[QuantizedTensor], Tensor]) -> Any:
+        if isinstance(value, list):
+            return [parts(item, part) for item in value]
+        return part(value).contiguous() if isinstance(value, QuantizedTensor) else value
+
+    for part in (lambda q: q.scale, _bytes):
+        arrived, work = op(*parts([outputs, *args], part))
+        if work is not None:
+            torch.distributed.Work.unbox(work).wait()
+        for q, values in zip(outputs, arrived, strict=True):
+            part(q).copy_(values)
+    return outputs, work
