@@ -63,4 +63,6 @@ def _moe_forward(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *rest:
 def _moe_backward(dy: Tensor, pre: Tensor | None, x: Tensor, weights: Tensor, *rest: Any) -> int:
     w_in, w_out, _, _, counts, _, row_of_route, route_of_row, _, needs, *_ = rest
     rows = routed_rows(counts, row_of_route, route_of_row)
-    return product_flops(rows, w_in) * (needs[0] + needs[2] + (pre is None)) + product_flops(rows, w_out) * (1 + needs[3])
+    return product_flops(rows, w_in) * (needs[0] + needs[2] + (pre is None)) + product_flops(rows, w_out) * (
+        1 + needs[3]
+    )

@@ -1,0 +1,105 @@
+"""``python -m ep_ops train``: one rank's training loop."""
+
+import argparse
+import dataclasses
+import math
+import pathlib
+import random
+import time
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
+
+from ep_ops.cli import checkpoints, progress
+from ep_ops.cli.model import ModelShape, Transformer
+from ep_ops.parallel import ExpertParallel, clip_grad_norm_
+
+_WARMUP_STEPS = 10
+
+
+def model_shape(args: argparse.Namespace) -> ModelShape:
+    return ModelShape(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ModelShape)})
+
+
+def train(device: torch.device, args: argparse.Namespace, text: bytes, source: str, resume: pathlib.Path | None) -> int:
+    world = args.ep * args.fsdp
+    rank = dist.get_rank() if world > 1 else 0
+    shape, data = model_shape(args), torch.frombuffer(bytearray(text), dtype=torch.uint8)
+    torch.manual_seed(args.seed)
+    model = Transformer(shape, args.fp8).to(device)
+    report = progress.Report(args, [block.moe.experts for block in model.blocks], device)
+    report.start(model, source, len(text))
+    _distribute(model, args, device)
+    plain = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
+    sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
+    # One group each: an optimizer's batched update cannot mix plain tensors and DTensors.
+    optimizer = torch.optim.AdamW([{"params": group} for group in (plain, sharded) if group], lr=args.lr)
+    done = 0
+    if resume is not None:
+        checkpoints.load(resume, model, optimizer)
+        done = checkpoints.step_of(resume)
+        report.say(f"resumed from {resume}" + (", which has reached --steps" if done >= args.steps else ""))
+
+    for step in range(done + 1, args.steps + 1):
+        started = time.perf_counter()
+        batch = _batch(data, args, step).chunk(world)[rank].to(device)
+        with report.watching_kernels(first=step == done + 1):
+            with torch.autocast(device.type, torch.bfloat16, enabled=args.dtype == "bf16"):
+                loss, balance = model(batch)
+            (loss + balance).backward()
+        if world > 1 and plain:
+            _average_gradients(plain)
+        clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = args.lr * min(step / _WARMUP_STEPS, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        saving = args.checkpoint_dir and (step % args.checkpoint_every == 0 or step == args.steps)
+        logging = saving or step % args.log_every == 0 or step in (done + 1, args.steps)
+        if logging and not math.isfinite(report.step(step, loss.detach(), started)):
+            report.say("The loss is no longer finite. Lower --lr.")
+            return 1
+        if saving:
+            checkpoints.save(args.checkpoint_dir, step, shape, model, optimizer)
+    return 0
+
+
+def _distribute(model: Transformer, args: argparse.Namespace, device: torch.device) -> None:
+    """Shard the experts, compile, then shard the rest."""
+    world = args.ep * args.fsdp
+    if world > 1:
+        mesh = init_device_mesh(device.type, (args.fsdp, args.ep), mesh_dim_names=("fsdp", "ep"))
+    if args.ep > 1:
+        max_tokens = args.batch // world * args.seq_len if args.capacity_factor else None
+        for block in model.blocks:
+            parallelize_module(block.moe, mesh["ep"], ExpertParallel(args.capacity_factor, max_tokens, args.transport))
+    if not args.eager:
+        # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
+        for module in [model] if args.fsdp == 1 else model.blocks:
+            module.forward = torch.compile(module.forward, fullgraph=True)
+    if args.fsdp > 1:
+        for block in model.blocks:  # the experts have a mesh of their own, so they are the block's unit
+            dense = set(block.parameters()) - set(block.moe.experts.parameters())
+            fully_shard(block, mesh=mesh["fsdp"], ignored_params=dense)
+        fully_shard(model, mesh=init_device_mesh(device.type, (world,), mesh_dim_names=("all",)))
+
+
+def _batch(data: Tensor, args: argparse.Namespace, step: int) -> Tensor:
+    """``[batch, seq_len + 1]``. It depends on the seed and the step alone, so any ranks can resume at any step."""
+    draw = random.Random(f"{args.seed} {step}")
+    starts = [draw.randrange(len(data) - args.seq_len) for _ in range(args.batch)]
+    return data[torch.tensor(starts)[:, None] + torch.arange(args.seq_len + 1)].long()
+
+
+def _average_gradients(parameters: list[torch.nn.Parameter]) -> None:
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    flat = torch.cat([grad.flatten() for grad in grads])
+    dist.all_reduce(flat)
+    flat /= dist.get_world_size()
+    for grad, mean in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+        grad.copy_(mean.view_as(grad))

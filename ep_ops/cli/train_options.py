@@ -1,0 +1,93 @@
+"""The flags of ``train``, and every check that can be made before a rank starts."""
+
+import argparse
+import math
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+from ep_ops.cli import ranks
+from ep_ops.cli.errors import UsageError
+from ep_ops.cli.text import read_text
+from ep_ops.meta.checks import TRANSPORTS
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value: float = kind(text)
+        if not 0 < value < math.inf:
+            raise argparse.ArgumentTypeError(f"must be positive, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names the type when it cannot parse a value
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count, amount = _positive(int), _positive(float)
+
+    def section(title: str) -> Callable[..., None]:
+        group = parser.add_argument_group(title)
+
+        def add(flag: str, summary: str, **options: Any) -> None:
+            default = "" if options.get("default") is None else " (default: %(default)s)"
+            group.add_argument(flag, help=summary + default, **options)
+
+        return add
+
+    add = section("data")
+    add("--data", "a text file (default: Python's language reference)", type=pathlib.Path, metavar="FILE")
+    add("--encoding", "the file's encoding (default: detected)")
+    add("--batch", "sequences a step, over all ranks", type=count, default=16)
+    add("--seq-len", "bytes a sequence", type=count, default=64)
+    add = section("model")
+    add("--layers", "transformer blocks", type=count, default=2)
+    add("--dim", "model width, a multiple of 32", type=count, default=128)
+    add("--hidden-dim", "expert width", type=count, default=128)
+    add("--experts", "experts a layer", type=count, default=8)
+    add("--top-k", "experts a token", type=count, default=2)
+    add = section("training")
+    add("--steps", "the step to stop at", type=count, default=200)
+    add("--lr", "AdamW's learning rate", type=amount, default=3e-3)
+    add("--seed", "of the weights and the batches", type=int, default=0)
+    add("--device", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--dtype", "bf16 is autocast (default: bf16 on GPU or with --fp8, else fp32)", choices=("fp32", "bf16"))
+    add("--fp8", "the experts' FP8 recipe", choices=("rowwise", "blockwise", "mxfp8"))
+    add("--eager", "do not compile", action="store_true")
+    add("--log-every", "steps between lines of progress", type=count, default=10)
+    add = section("ranks: there are ep x fsdp of them")
+    add("--ep", "ranks that divide the experts (default: 1, or under torchrun all that --fsdp leaves)", type=count)
+    add("--fsdp", "ranks that shard each expert; above 1, FSDP2 shards the rest over all ranks", type=count, default=1)
+    add("--capacity-factor", "bound the exchange, and drop what overflows (default: dropless)", type=amount)
+    add("--transport", "how tokens cross ranks", choices=TRANSPORTS, default="auto")
+    add = section("checkpoints")
+    add("--checkpoint-dir", "save here, and resume from here, on any number of ranks", type=pathlib.Path, metavar="DIR")
+    add("--checkpoint-every", "steps between checkpoints", type=count, default=50)
+
+
+def run(args: argparse.Namespace) -> int:
+    from ep_ops.cli import checkpoints, train
+    from ep_ops.cli.model import HEAD_WIDTH
+
+    given = ranks.given_world()
+    args.ep = args.ep or max((given or 1) // args.fsdp, 1)
+    world = args.ep * args.fsdp
+    for wrong, message in (
+        (
+            given not in (None, world),
+            f"--ep {args.ep} x --fsdp {args.fsdp} is {world}, but torchrun started {given} ranks",
+        ),
+        (args.experts % args.ep, f"--experts {args.experts} does not divide evenly over --ep {args.ep}"),
+        (args.batch % world, f"--batch {args.batch} does not divide evenly over {world} ranks"),
+        (args.top_k > args.experts, f"--top-k {args.top_k} is more than --experts {args.experts}"),
+        (args.dim % HEAD_WIDTH, f"--dim {args.dim} is not a multiple of {HEAD_WIDTH}, the width of a head"),
+        (args.capacity_factor and args.ep == 1, "--capacity-factor bounds the exchange, so it needs --ep 2 or more"),
+        (args.encoding and not args.data, "--encoding describes --data, which was not given"),
+    ):
+        if wrong:
+            raise UsageError(f"{message}.")
+    kind = ranks.device_type(args.device)
+    args.dtype = args.dtype or ("bf16" if kind == "cuda" or args.fp8 else "fp32")
+    text, source = read_text(args.data, args.encoding, args.seq_len + 1)
+    resume = checkpoints.latest(args.checkpoint_dir, train.model_shape(args)) if args.checkpoint_dir else None
+    return ranks.run_on_ranks(world, kind, train.train, args, text, source, resume)
