@@ -1,0 +1,110 @@
+"""FP8 numbers and their scales, on tiles. A format that the hardware lacks is converted with integer arithmetic."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ep_ops.lowering.fp8_hardware import gpu_of, native_formats
+from ep_ops.meta.fp8_recipe import DTYPES, MIN_AMAX, Cast
+
+
+def cast_options(cast: Cast, device: torch.device) -> dict[str, Any]:
+    """The constants that tell a kernel how to quantize."""
+    largest = torch.finfo(DTYPES[cast.format]).max
+    return {
+        "FORMAT": cast.format,
+        "NATIVE": cast.format in native_formats(gpu_of(device)),
+        "LARGEST": largest,
+        "MAX_FACTOR": 0.0 if cast.pow2 else largest / MIN_AMAX,
+    }
+
+
+@triton.jit
+def magnitude(x):
+    """The bits of ``|x|``. They order as the values do, with NaN last, so their maximum keeps a NaN."""
+    return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def factor_and_scale(amax_bits, LARGEST: tl.constexpr, MAX_FACTOR: tl.constexpr):
+    """What a block is multiplied by, and its reciprocal. A ``MAX_FACTOR`` of 0 asks for powers of two."""
+    amax = amax_bits.to(tl.float32, bitcast=True)
+    largest = tl.full(amax.shape, LARGEST, tl.float32)
+    if MAX_FACTOR == 0.0:
+        ratio = tl.div_rn(amax, largest).to(tl.int32, bitcast=True)
+        exponent = tl.where(ratio <= 0x400000, 0, (ratio + 0x7FFFFF) >> 23)  # 0x400000 is 2**-127, the least scale
+        factor, scale = (254 - exponent) << 23, tl.maximum(exponent << 23, 0x400000)
+    else:
+        # A correctly rounded fp32 quotient equals the fp64 quotient rounded to fp32.
+        quotient = tl.minimum(tl.div_rn(largest, amax), MAX_FACTOR)
+        factor = quotient.to(tl.int32, bitcast=True)
+        scale = tl.div_rn(tl.full(amax.shape, 1.0, tl.float32), quotient).to(tl.int32, bitcast=True)
+    finite = amax_bits < 0x7F800000
+    factor, scale = tl.where(finite, factor, 0x7FC00000), tl.where(finite, scale, 0x7FC00000)
+    return factor.to(tl.float32, bitcast=True), scale.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def to_bytes(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
+    """Round fp32 values to nearest even. They are NaN or, to within an fp32 rounding, inside the format's range."""
+    if NATIVE:
+        if FORMAT == "e4m3fn":
+            code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+        elif FORMAT == "e4m3fnuz":
+            code = x.to(tl.float8e4b8).to(tl.uint8, bitcast=True)
+        elif FORMAT == "e5m2":
+            code = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
+        else:
+            code = x.to(tl.float8e5b16).to(tl.uint8, bitcast=True)
+    else:
+        FNUZ: tl.constexpr = FORMAT == "e4m3fnuz" or FORMAT == "e5m2fnuz"
+        DROPPED: tl.constexpr = 20 if FORMAT == "e4m3fn" or FORMAT == "e4m3fnuz" else 21  # bits of fp32's mantissa
+        BIAS: tl.constexpr = (7 if DROPPED == 20 else 15) + (1 if FNUZ else 0)
+        bits = magnitude(x)
+        normal = (bits + (((BIAS - 127) << 23) + (1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+        # Adding a number whose last place is the least subnormal makes the adder do the rounding.
+        aligned = bits.to(tl.float32, bitcast=True) + 2.0 ** (DROPPED + 1 - BIAS)
+        subnormal = aligned.to(tl.int32, bitcast=True) - ((DROPPED + 128 - BIAS) << 23)
+        wide = tl.where(bits < ((128 - BIAS) << 23), subnormal, normal)
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        if FNUZ:  # it has no negative zero: that byte is its NaN
+            code = tl.where(bits >= 0x7F800000, 0x80, tl.where(wide == 0, 0, wide | sign)).to(tl.uint8)
+        else:
+            code = tl.where(bits >= 0x7F800000, 0x7F, wide | sign).to(tl.uint8)
+    return code
+
+
+@triton.jit
+def from_bytes(code, FORMAT: tl.constexpr):
+    """The values in fp16, which holds every format exactly."""
+    bits = code.to(tl.uint16)
+    if FORMAT == "e5m2":
+        value = (bits << 8).to(tl.float16, bitcast=True)
+    elif FORMAT == "e5m2fnuz":  # its top exponent is finite, and in fp16 it is not, so this goes through fp32
+        wide = code.to(tl.int32)
+        wide = tl.where(wide == 0x80, 0x7FC00000, ((wide & 0x80) << 24) | ((wide & 0x7F) << 21))
+        value = (wide.to(tl.float32, bitcast=True) * 2.0**111).to(tl.float16)
+    else:
+        is_nan = bits == 0x80 if FORMAT == "e4m3fnuz" else (bits & 0x7F) == 0x7F
+        moved = tl.where(is_nan, 0x7E00, ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16)
+        value = moved.to(tl.float16, bitcast=True) * (128.0 if FORMAT == "e4m3fnuz" else 256.0)
+    return value
+
+
+@triton.jit
+def typed(pointer, FORMAT: tl.constexpr, METHOD: tl.constexpr):
+    """A pointer to bytes, as the matrix instructions take them. A cast after the load would go through registers."""
+    if METHOD == "native" or METHOD == "scaled":
+        if FORMAT == "e4m3fn":
+            result = pointer.to(tl.pointer_type(tl.float8e4nv))
+        elif FORMAT == "e4m3fnuz":
+            result = pointer.to(tl.pointer_type(tl.float8e4b8))
+        elif FORMAT == "e5m2":
+            result = pointer.to(tl.pointer_type(tl.float8e5))
+        else:
+            result = pointer.to(tl.pointer_type(tl.float8e5b16))
+    else:
+        result = pointer
+    return result

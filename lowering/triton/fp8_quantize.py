@@ -1,0 +1,136 @@
+"""Quantizes in blocks of any shape. A block that fits one tile is read once; a larger one is read again from L2."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_ops.lowering.fp8_hardware import on_device
+from ep_ops.lowering.inlining import inlined
+from ep_ops.lowering.triton.fp8_numbers import cast_options, factor_and_scale, magnitude, to_bytes
+from ep_ops.lowering.triton.launch import launch
+from ep_ops.meta import fp8_blocks, fp8_fakes
+from ep_ops.meta.fp8_recipe import WHOLE, Cast
+from ep_ops.meta.sizes import cdiv, static
+
+
+@triton.jit
+def piece_of_blocks(first, end, block, lane, N: tl.constexpr, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr):
+    """Rows from ``first``, and BN columns of each ``block`` from ``lane``: ``[BM, blocks, BN]``, and which exist."""
+    row = (first + tl.arange(0, BM))[:, None, None]
+    inside = (lane + tl.arange(0, BN))[None, None, :]
+    column = block[None, :, None] * WIDTH + inside
+    exists = (row < end) & (column < N)
+    if WIDTH % BN != 0:
+        exists = exists & (inside < WIDTH)
+    return row, column, exists
+
+
+@triton.jit
+def fp8_quantize_kernel(
+    x,
+    data,
+    scales,
+    rows,
+    height,
+    programs_down,
+    stride_e,
+    stride_m,
+    stride_n,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    EACH_ROW: tl.constexpr,
+    ONE_TILE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MAX_FACTOR: tl.constexpr,
+    BM: tl.constexpr,
+    BB: tl.constexpr,
+    BN: tl.constexpr,
+):
+    # A program takes BB blocks across, and ``height`` rows: one block down or, with EACH_ROW, BM of them.
+    ACROSS: tl.constexpr = (BLOCKS + BB - 1) // BB
+    program = tl.program_id(0).to(tl.int64)
+    matrix, down = program // ACROSS // programs_down, program // ACROSS % programs_down
+    block = program % ACROSS * BB + tl.arange(0, BB)
+    first = down * height
+    end = tl.minimum(first + height, rows)
+    x += matrix * stride_e
+    data += matrix * rows * N
+
+    if ONE_TILE:
+        row, column, exists = piece_of_blocks(first, end, block, 0, N, WIDTH, BM, BN)
+        values = tl.load(x + row * stride_m + column * stride_n, mask=exists, other=0.0).to(tl.float32)
+        largest = magnitude(values)
+    else:
+        largest = tl.zeros([BM, BB, BN], tl.int32)
+        for top in range(first, end, BM):
+            for lane in range(0, WIDTH, BN):
+                r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
+                piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
+                largest = tl.maximum(largest, magnitude(piece))
+
+    amax = tl.max(largest, 2)
+    if EACH_ROW:
+        factor, scale = factor_and_scale(amax, LARGEST, MAX_FACTOR)
+        own = (first + tl.arange(0, BM))[:, None]
+        tl.store(
+            scales + (matrix * rows + own) * BLOCKS + block[None, :], scale, (own < end) & (block < BLOCKS)[None, :]
+        )
+        factors = factor[:, :, None]
+    else:
+        factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
+        tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
+        factors = factor[None, :, None]
+
+    if ONE_TILE:
+        tl.store(data + row * N + column, to_bytes(values * factors, FORMAT, NATIVE), mask=exists)
+    else:
+        for top in range(first, end, BM):
+            for lane in range(0, WIDTH, BN):
+                r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
+                piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
+                tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT, NATIVE), mask=there)
+
+
+def _tile(cast: Cast, width: int, blocks: int, transposed: bool) -> tuple[int, int, int]:
+    """Rows, blocks across, and columns of each block. A transposing tile is square, so that both sides coalesce."""
+    span = 512 if cast.rows == 1 and not transposed else 128
+    columns = min(triton.next_power_of_2(width), span)
+    across = min(triton.next_power_of_2(max(blocks, 1)), span // columns)
+    if cast.rows == 1:
+        return 64 if transposed else min(4096 // (across * columns), 128), across, columns
+    return 64 if cast.rows == WHOLE or cast.rows > 128 else triton.next_power_of_2(cast.rows), across, columns
+
+
+def quantize(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
+    data, scales = fp8_fakes.quantized(x, x.shape, cast)
+    x = x if x.dim() == 3 else x[None]
+    matrices, rows, columns = x.shape[0], x.shape[1], static(x.shape[2])
+    width = min(fp8_blocks.extent(columns, cast.columns), max(columns, 1))
+    blocks = fp8_blocks.count(columns, cast.columns)
+    m, across, n = _tile(cast, width, blocks, transposed=x.stride(2) != 1)
+    height = m if cast.rows == 1 else fp8_blocks.extent(rows, cast.rows)
+    down = fp8_blocks.count(rows, m if cast.rows == 1 else cast.rows)
+    launch(
+        fp8_quantize_kernel,
+        (matrices * down * cdiv(blocks, across),),
+        *(x, data, scales, rows, height, down, *x.stride()),
+        N=columns,
+        WIDTH=width,
+        BLOCKS=blocks,
+        EACH_ROW=cast.rows == 1,
+        ONE_TILE=width <= n and 0 < cast.rows <= m,
+        **cast_options(cast, x.device),
+        BM=m,
+        BB=across,
+        BN=n,
+        num_warps=8 if m * across * n > 4096 else 4,
+    )
+    return data, scales
+
+
+@inlined
+def fp8_quantize(x: Tensor, casts: str) -> tuple[Tensor, Tensor]:
+    return quantize(x, *on_device(casts, x.device))
