@@ -20,3 +20,11 @@ def _fresh_state():
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+
+
+@pytest.fixture
+def poisoned_memory():
+    """In deterministic mode ``torch.empty`` gives NaN, so an element that no kernel writes fails the test."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

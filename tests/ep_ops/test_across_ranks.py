@@ -119,7 +119,9 @@ def _shared_expert(rank, compiled, transport):
     case.tensors["shared"] = torch.randn(2, 24, 24, generator=torch.Generator().manual_seed(1)) / 5
 
     def whole(ids, x, shared, **rest):
-        return per_token(ids, x, **rest) + torch.cat([(part @ w).tanh() for part, w in zip(x.split(tokens), shared, strict=True)])
+        return per_token(ids, x, **rest) + torch.cat(
+            [(part @ w).tanh() for part, w in zip(x.split(tokens), shared, strict=True)]
+        )
 
     def layer(ids, x, shared, **rest):
         return fused(ids, x, **rest, shared=lambda tokens: (tokens @ shared[0]).tanh())
@@ -205,7 +207,9 @@ def test_row_order_counts_and_drops(ranks, capacity_factor, transport):
 
 def _bytes_sent(rank):
     ids, width = all_ids(4), 1000
-    pairs = torch.stack([(ids // 2 == destination).any(2).sum(1) for destination in range(4)], 1)  # [source, destination]
+    pairs = torch.stack(
+        [(ids // 2 == destination).any(2).sum(1) for destination in range(4)], 1
+    )  # [source, destination]
     plan = ep_ops.make_plan(ids[rank], 8, group=dist.group.WORLD, transport="collective")
     x = torch.randn(9, width, dtype=torch.bfloat16, requires_grad=True)
     w_in, w_out = (torch.randn(shape, dtype=torch.bfloat16) for shape in ((2, 4, width), (2, width, 2)))

@@ -72,7 +72,11 @@ def _products(rank, compiled):
     leaves = [tensor.double().requires_grad_() for tensor in whole]
     want = product(*leaves, offsets)
     want = (want, *torch.autograd.grad(want, leaves, dy.double()))
-    for placements, result in (((R, R, R), R), ((R, Shard(2), Shard(1)), Shard(1)), ((Shard(1), Shard(1), R), Partial())):
+    for placements, result in (
+        ((R, R, R), R),
+        ((R, Shard(2), Shard(1)), Shard(1)),
+        ((Shard(1), Shard(1), R), Partial()),
+    ):
         leaves = [distribute_tensor(t, mesh, [p]).requires_grad_() for t, p in zip(whole, placements, strict=True)]
         run = torch.compile(product, fullgraph=True) if compiled else product
         out = run(*leaves, distribute_tensor(offsets, mesh, [R]))

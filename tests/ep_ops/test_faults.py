@@ -33,7 +33,11 @@ FAULTS = [  # what every rank uses, what the last rank uses instead, and the mes
     ({}, {"experts": 5}, "num_experts: 4 on ranks? 0.*, 5 on rank {last}"),
     ({}, {"grad": False}, "x needs a gradient: True on ranks? 0.*, False on rank {last}"),
     ({}, {"weights_grad": False}, "topk_weights needs a gradient: True on ranks? 0.*, False on rank {last}"),
-    ({"grad": False, "weights_grad": False}, {"experts_grad": False}, "gradients?: True on ranks? 0.*, False on rank {last}"),
+    (
+        {"grad": False, "weights_grad": False},
+        {"experts_grad": False},
+        "gradients?: True on ranks? 0.*, False on rank {last}",
+    ),
     ({}, {"bound": BOUND}, "capacity_factor: None on ranks? 0.*, 1.0 on rank {last}"),
     ({"bound": BOUND}, {"bound": {**BOUND, "capacity_factor": 2.0}}, "capacity_factor: 1.0 on .*, 2.0 on rank {last}"),
     ({"bound": BOUND}, {"bound": {**BOUND, "max_tokens": 5}}, "max_tokens: 4 on .*, 5 on rank {last}"),
@@ -99,7 +103,11 @@ def _as_on_a_gpu(rank):
     """Where the host must not read, checks become device assertions. On CPU those raise at once."""
     with mock.patch.object(values, "host_can_read", return_value=False):
         step("collective", bound=BOUND)
-        for odd, message in (({"width": 6}, "disagree"), ({"bad_id": 7}, "On some rank"), ({"tokens": 9}, "max_tokens")):
+        for odd, message in (
+            ({"width": 6}, "disagree"),
+            ({"bad_id": 7}, "On some rank"),
+            ({"tokens": 9}, "max_tokens"),
+        ):
             with pytest.raises((RuntimeError, ValueError), match=message):
                 step("collective", bound=BOUND, **(odd if rank else {}))
         # Dropless mode reads new terms, so a mistake that is there from the start is named on every rank.

@@ -32,7 +32,9 @@ def expected(rank, splits, rows, local, align, pad_empty):
 def round_trip(rows, splits, out_rows, options):
     group, transport = dist.group.WORLD, options["transport"]
     out, out_splits, out_offsets = ep_ops.all_to_all_2d(rows, splits, group, out_rows=out_rows, **options)
-    back = ep_ops.all_to_all_2d_inverse(out * 2, out_splits, out_offsets, group, out_rows=rows.shape[0], transport=transport)
+    back = ep_ops.all_to_all_2d_inverse(
+        out * 2, out_splits, out_offsets, group, out_rows=rows.shape[0], transport=transport
+    )
     return out, out_splits, out_offsets, *back
 
 
@@ -56,7 +58,9 @@ def _shuffle(rank, ranks, transport, compiled):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-@pytest.mark.parametrize(("ranks", "compiled"), [(2, False), (4, False), pytest.param(2, True, marks=pytest.mark.versions)])
+@pytest.mark.parametrize(
+    ("ranks", "compiled"), [(2, False), (4, False), pytest.param(2, True, marks=pytest.mark.versions)]
+)
 def test_layout_round_trip_and_gradient(ranks, compiled, transport):
     run_ranks(ranks, _shuffle, ranks, transport, compiled)
 
