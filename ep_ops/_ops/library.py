@@ -30,7 +30,7 @@ def define_call(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any
         return fake(*args)
 
     name = LIBRARY.define(schema, tags=_TAGS)
-    LIBRARY.impl(name, functools.partial(_without_autocast, kernel), "CompositeExplicitAutograd")
+    LIBRARY.impl(name, functools.partial(_call_kernel, kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"ep_ops::{name}", traced, lib=LIBRARY)
     op: torch._ops.OpOverload = getattr(torch.ops.ep_ops, name).default
     return op
@@ -40,6 +40,7 @@ def define_ordered(schema: str, fake: Callable[..., Any], kernel: Callable[..., 
     """An op that communicates: the compiler may not drop, merge, reorder or repeat it."""
     op = define_call(schema, fake, kernel)
     effects.keep_in_order(LIBRARY, op)
+    inductor.lower_in_order(op)
     return op
 
 
@@ -50,6 +51,21 @@ def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
         with torch.autocast(device, enabled=False):
             return kernel(*args)
     return kernel(*args)
+
+
+def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    # After a graph break, Dynamo would compile the Python of an eagerly called kernel. torch.compiler.disable prevents
+    # that too, but it imports Dynamo and adds to every call.
+    try:
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    except (ImportError, TypeError):
+        return torch.compiler.disable(function)
+    return function
+
+
+_call_kernel = _hidden_from_dynamo(_without_autocast)
 
 
 def differentiate(op: torch._ops.OpOverload, backward: Callable[..., Any], save: Callable[..., None]) -> None:

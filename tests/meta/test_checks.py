@@ -61,6 +61,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize(("call", "message"), MISTAKES, ids=[message[:40] for _, message in MISTAKES])
+@pytest.mark.filterwarnings("error::UserWarning")  # after the graph break, Dynamo must not wander into a kernel
 def test_the_error_names_the_argument(call, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)) as eager:
         call()
