@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.order import SendOrder
+from ep_ops.lowering.transport.partials import Partials
 
 
 def send(x: Tensor, order: SendOrder) -> Callable[[], Tensor]:
@@ -23,11 +24,13 @@ def send(x: Tensor, order: SendOrder) -> Callable[[], Tensor]:
     return arrival
 
 
-def send_back(partials: Tensor, order: SendOrder) -> Callable[[], Tensor]:
+def send_back(partials: Partials, order: SendOrder) -> Callable[[], Tensor]:
     incoming, outgoing = order.counts()
-    arrived = partials.new_empty(sum(incoming), partials.shape[1])
-    # A copy: Inductor may reuse the memory of an op's input as soon as the op returns.
-    private = partials[: sum(outgoing)].clone(memory_format=torch.contiguous_format)
+    like = partials.like
+    arrived = like.new_empty(sum(incoming), like.shape[1])
+    # Never an op's input: Inductor may reuse that memory as soon as the op returns.
+    private = like.new_empty(sum(outgoing), like.shape[1])
+    partials.write(private)
     wait = _all_to_all(arrived, private, incoming, outgoing, order.group)
 
     def arrival() -> Tensor:

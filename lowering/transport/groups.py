@@ -1,5 +1,6 @@
 """Process groups by name. An op's arguments and a plan can hold a name, but not a group."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -23,3 +24,16 @@ def swap(table: Tensor, group: "dist.ProcessGroup") -> Tensor:
     if not is_pretended(group):
         dist.all_to_all_single(arrived, table, group=group)
     return arrived
+
+
+def timeout(group: "dist.ProcessGroup", device: torch.device) -> float:
+    """The seconds that the group's collectives on ``device`` wait for a peer, which torch keeps private."""
+    try:
+        return group._get_backend(device).options._timeout.total_seconds()
+    except (AttributeError, RuntimeError):  # a backend written in Python has no options
+        return dist.constants.default_pg_timeout.total_seconds()
+
+
+def control_device(group: "dist.ProcessGroup") -> torch.device:
+    """A device that the group's collectives take; the CPU if it is one."""
+    return torch.device(dist.distributed_c10d._get_object_coll_device(group))

@@ -1,7 +1,9 @@
 """What a transport knows about an exchange."""
 
 import dataclasses
+import itertools
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -26,6 +28,18 @@ class SendOrder:
             return even, even
         sent, received = self.splits[:2].tolist()
         return sent, received
+
+    def bounds(self, counts: list[int]) -> Tensor:
+        """``[W + 1]`` on the device: where each rank's share of ``counts`` slots starts, and where the last ends."""
+        device = self.token_of_slot.device
+        if self.splits is None:  # no copy from the host, which a CUDA graph cannot capture
+            return torch.arange(len(counts) + 1, device=device) * counts[0]
+        return torch.tensor([0, *itertools.accumulate(counts)], device="cpu").to(device, non_blocking=True)
+
+    def real_slots(self) -> Tensor:
+        """``[W]``, in bounded mode: how many of the slots for each destination hold a token. Those come first."""
+        ranks = self.group.size()
+        return (self.token_of_slot >= 0).view(ranks, self.received // ranks).sum(1)
 
     def pack(self, x: Tensor, slots: int) -> Tensor:
         """``[T, D] -> [slots, D]``."""

@@ -1,0 +1,39 @@
+"""Bounding, measuring and freeing the buffers of the one-sided transport."""
+
+from typing import Any, NamedTuple
+
+from ep_ops._exchange import process_group
+from ep_ops.lowering.transport import pools
+from ep_ops.meta import checks
+
+
+class BufferUsage(NamedTuple):
+    """One rank's pool for one group, in bytes."""
+
+    leased: int  # held by tensors that are still alive, such as tokens kept for a backward pass
+    reserved: int  # taken from the shared memory or the GPU
+    limit: int
+
+
+def buffer_usage(group: Any) -> BufferUsage:
+    """The ``leased``, ``reserved`` and ``limit`` bytes of this rank's pool for ``group``. It does not communicate."""
+    state = pools.of_group(process_group(group))
+    made = state.by_device.values()
+    return BufferUsage(sum(pool.leased() for pool in made), sum(pool.reserved() for pool in made), state.limit)
+
+
+def limit_buffers(group: Any, max_bytes: int) -> None:
+    """Bound each rank's pool for ``group``; the default is 2 GiB. One exchange may take half of it.
+
+    All ranks call this together, with one value. It frees the present pool, as :func:`free_buffers` does.
+    """
+    checks.integer("max_bytes", max_bytes, pools.MIN_LIMIT, pools.MAX_LIMIT)
+    pools.reset(process_group(group), "limit_buffers", max_bytes)
+
+
+def free_buffers(group: Any) -> None:
+    """Free each rank's pool for ``group``; the next exchange makes a new one. All ranks call this together.
+
+    Results and pending backward passes stay valid. CUDA graphs that captured an exchange do not.
+    """
+    pools.reset(process_group(group), "free_buffers")

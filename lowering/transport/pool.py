@@ -1,0 +1,96 @@
+"""One rank's buffers for one group. No rank knows how a peer's pool stands: each exchange says where its buffer is.
+
+The lower half is the *stage*, which one exchange at a time uses and leaves. The upper half is leased out: received
+tokens stay where the peers put them for as long as any tensor refers to them, be it one saved for backward. When that
+half is full, tokens land on the stage and are copied out, so a step may keep any number of them.
+"""
+
+import bisect
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.transport.memory import PeerMemory, row_bytes, rows_at
+from ep_ops.meta import sizes
+
+GRAIN = 2**16  # memory is committed in whole pages, on any processor
+_ALIGN = 512
+
+
+class Buffer(NamedTuple):
+    place: int
+    rows: Tensor
+    leased: bool
+
+
+class Refusal(NamedTuple):
+    wanted: int  # bytes
+    cause: int  # an errno, or zero for the pool's limit
+
+
+class _Lease(NamedTuple):
+    start: int
+    end: int
+    holder: "weakref.ref[torch.UntypedStorage]"
+
+
+class Pool:
+    def __init__(self, memory: PeerMemory, limit: int) -> None:
+        self.memory, self.limit = memory, limit
+        self.failure: str | None = None  # once set, the ranks are out of step and a peer may still write here
+        self._halves = (memory.origin, memory.origin + limit // 2)
+        self._committed = list(self._halves)  # where each half's real memory ends
+        self._leases: list[_Lease] = []  # by place
+
+    def stage(self, rows: int, like: Tensor) -> Buffer | Refusal:
+        """A buffer that is valid until the next exchange. Its place is a whole number of rows."""
+        size = rows * row_bytes(like)
+        place = sizes.round_up(self._halves[0], row_bytes(like))
+        if size and place + size > self._halves[1]:
+            return Refusal(size, 0)
+        if size and (cause := self._commit(0, place + size)):
+            return Refusal(size, cause)
+        return Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=False)
+
+    def lease(self, rows: int, like: Tensor) -> Buffer | None:
+        """The first gap that fits, until the storage of the buffer's rows dies."""
+        size = sizes.round_up(rows * row_bytes(like), _ALIGN)
+        place = next((start for start, end in self._gaps() if end - start >= size), None)
+        if size == 0 or place is None or self._commit(1, place + size):
+            return None
+        buffer = Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=True)
+        lease = _Lease(place, place + size, weakref.ref(buffer.rows.untyped_storage()))
+        bisect.insort(self._leases, lease, key=lambda each: each.start)
+        return buffer
+
+    def leased(self) -> int:
+        return sum(lease.end - lease.start for lease in self._leases if lease.holder() is not None)
+
+    def reserved(self) -> int:
+        return sum(self._committed) - sum(self._halves) if self.memory.on_host else self.limit
+
+    def close(self) -> None:
+        """Give back all memory that is not leased. The rest goes with the tensors that hold it."""
+        self.memory.close()
+        if self.failure is None:
+            for start, end in [self._halves, *self._gaps()]:
+                self.memory.release(start, end)
+
+    def _gaps(self) -> list[tuple[int, int]]:
+        self._leases = [lease for lease in self._leases if lease.holder() is not None]
+        starts = [self._halves[1], *(lease.end for lease in self._leases)]
+        ends = [*(lease.start for lease in self._leases), self._halves[0] + self.limit]
+        return list(zip(starts, ends, strict=True))
+
+    def _commit(self, half: int, end: int) -> int:
+        """Back a half up to ``end``. Returns an errno, or zero."""
+        if end > self._committed[half]:
+            end = self._halves[half] + sizes.round_up(end - self._halves[half], GRAIN)
+            try:
+                self.memory.commit(self._committed[half], end)
+            except OSError as error:
+                return error.errno or -1
+            self._committed[half] = end
+        return 0

@@ -1,0 +1,134 @@
+"""The CPU provider: one sparse file in ``/dev/shm``, which the ranks of a Linux host all map.
+
+The file has no name. Rank 0 creates it, and the others open it through ``/proc``, which only the same user may do.
+So the kernel frees it with its last process, however that ends.
+"""
+
+import errno
+import hashlib
+import mmap
+import os
+import pathlib
+import socket
+import struct
+import sys
+import tempfile
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.agreement import name_ranks
+from ep_ops.lowering.transport.memory import OFFER_FIELDS, AcrossHosts, Unavailable
+from ep_ops.lowering.transport.pipes import Pipes
+
+FOLDER = "/dev/shm"
+
+_OFFER = struct.Struct(f"{OFFER_FIELDS}q")
+_Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
+_NOWHERE = (0, 0, 0)
+
+
+class SharedMemory:
+    """Rank r owns the r-th ``size`` bytes of the file. All ranks construct this together, and all fail together."""
+
+    on_host = True
+
+    def __init__(self, group: "dist.ProcessGroup", size: int) -> None:
+        self._rank, self._ranks, self._timeout = group.rank(), group.size(), 0.0
+        self.origin = self._rank * size
+        if len({host for (host,) in _swap([[_host()]] * self._ranks, group)}) > 1:
+            raise AcrossHosts("the ranks are on several hosts, so they share no memory")
+        self._pipes = Pipes()
+        failure, file, inboxes = 0, _NOWHERE, [_NOWHERE] * self._ranks
+        try:
+            file, inboxes = self._create(size)
+        except OSError as error:
+            failure = error.errno or errno.EIO
+        table = _swap([[failure, *file, *inbox] for inbox in inboxes], group)
+        _check([row[0] for row in table], f"create shared memory in {FOLDER}")
+        try:
+            self._attach(size, table)
+        except OSError as error:
+            failure = error.errno or errno.EIO
+        _check([row[0] for row in _swap([[failure]] * self._ranks, group)], f"map the others' memory in {FOLDER}")
+
+    def _create(self, size: int) -> tuple[_Locator, list[_Locator]]:
+        if sys.platform != "linux":
+            raise OSError(errno.ENOSYS, "only Linux has /dev/shm")
+        inboxes = [_NOWHERE if r == self._rank else _locate(self._pipes.listen(r)) for r in range(self._ranks)]
+        if self._rank != 0:
+            return _NOWHERE, inboxes
+        with tempfile.TemporaryFile(dir=FOLDER, prefix="ep_ops-") as file:
+            self._keep(os.dup(file.fileno()))
+        os.ftruncate(self._file, self._ranks * size)
+        return _locate(self._file), inboxes
+
+    def _attach(self, size: int, table: list[list[int]]) -> None:
+        if self._rank != 0:
+            self._keep(_reopen(*table[0][1:4], flags=os.O_RDWR))
+        for peer, row in enumerate(table):
+            if peer != self._rank:
+                self._pipes.connect(peer, _reopen(*row[4:], flags=os.O_WRONLY))
+        self._map = mmap.mmap(self._file, self._ranks * size)
+        self._map.madvise(mmap.MADV_DONTDUMP)  # a core dump would read, and so allocate, all of the sparse file
+        self.storage = torch.frombuffer(self._map, dtype=torch.uint8).untyped_storage()
+        self.addresses = torch.full((self._ranks,), self.storage.data_ptr(), dtype=torch.int64, device="cpu")
+
+    def _keep(self, file: int) -> None:
+        self._file = file
+        weakref.finalize(self, os.close, file)
+
+    def begin(self, timeout: float) -> None:
+        self._timeout = timeout
+
+    def swap(self, offers: Tensor) -> Tensor:
+        arrived = self._pipes.swap([_OFFER.pack(*offer) for offer in offers.tolist()], self._timeout)
+        return offers.new_tensor([_OFFER.unpack(message) for message in arrived])
+
+    def barrier(self) -> None:
+        self._pipes.swap([bytes(_OFFER.size)] * self._ranks, self._timeout)
+
+    def commit(self, start: int, end: int) -> None:
+        # Touching a page that the file system has no room for is a bus error. Asking first is an OSError.
+        os.posix_fallocate(self._file, start, end - start)
+
+    def release(self, start: int, end: int) -> None:
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            self._map.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def close(self) -> None:
+        self._pipes.close()
+
+
+def _host() -> int:
+    """Tells hosts apart, even two of one name."""
+    try:
+        boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        boot = ""
+    return int.from_bytes(hashlib.blake2b(f"{socket.gethostname()} {boot}".encode(), digest_size=7).digest(), "little")
+
+
+def _locate(descriptor: int) -> _Locator:
+    return os.getpid(), descriptor, os.fstat(descriptor).st_ino % 2**63
+
+
+def _reopen(process: int, descriptor: int, inode: int, *, flags: int) -> int:
+    path = f"/proc/{process}/fd/{descriptor}"
+    if os.stat(path).st_ino % 2**63 != inode:  # in another container, the same number is another process
+        raise OSError(errno.ESRCH, "not the peer's file", path)
+    return os.open(path, flags)
+
+
+def _swap(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
+    return groups.swap(torch.tensor(table, dtype=torch.int64, device="cpu"), group).tolist()
+
+
+def _check(failures: list[int], step: str) -> None:
+    failed = [rank for rank, failure in enumerate(failures) if failure]
+    if failed:
+        raise Unavailable(f"{name_ranks(failed)} cannot {step} ({os.strerror(failures[failed[0]])})")
