@@ -20,7 +20,7 @@ _context.set_forkserver_preload(
     ["ep_ops", "pytest", "torch._inductor.compile_fx", "torch.distributed.tensor", "torch.distributed.fsdp", __name__]
 )
 
-TRANSPORTS = ("collective",)
+TRANSPORTS = ("collective", "one_sided")
 
 
 class RankFailure(AssertionError):
