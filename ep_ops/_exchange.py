@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops._ops.exchange import finish_exchange, opposite_order, save_order, start_exchange
+from ep_ops._ops.exchange import finish_exchange, opposite_order, save_order, start_combine, start_exchange
 
 
 def is_dtensor(value: object) -> bool:
@@ -48,6 +48,13 @@ class Exchange(NamedTuple):
     def send_back(self, partials: Tensor, terms: str = "") -> Tensor:
         """``[N, D] -> [T, D]``: each partial sum to its token's rank, where they are added in rank order."""
         return self._run(partials, terms, back=True)
+
+    def combine(self, rows: Tensor, weights: Tensor | None, index: tuple[Tensor, Tensor], terms: str) -> Tensor:
+        """``send_back`` of each received token's weighted ``rows``, which are summed straight into the buffer."""
+        order = self._order(back=True)
+        ticket = start_combine(rows, weights, *index, terms, *order)
+        y: Tensor = finish_exchange(ticket, None, rows.shape[1], rows.dtype, *order)
+        return y
 
     def send_during(self, x: Tensor, terms: str, work: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """``send(x), work(x)``, with the work done while the tokens are in flight, forward and backward."""

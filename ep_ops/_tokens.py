@@ -31,16 +31,16 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
     weights = None if topk_weights is None else local_weights(topk_weights, plan)
-    exchange = exchange_of(plan)
-    if weights is not None and exchange is None:
-        weights = _replicas.share(weights, replicas_of(plan))
-    elif weights is not None and exchange is not None:
+    exchange, index = exchange_of(plan), (plan._row_of_route, plan._route_of_row)
+    if exchange is None:
+        weights = None if weights is None else _replicas.share(weights, replicas_of(plan))
+        y = gather_sum(rows, weights, *index, current_backend())
+        return placed(_replicas.sum_parts(y, replicas_of(plan)), plan)
+    if weights is not None:
         terms = f"the call=combine with topk_weights; whether topk_weights needs a gradient={needs_grad(weights)}"
         weights = exchange.send(weights, terms)
-    y = gather_sum(rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
-    if exchange is not None:
-        y = exchange.send_back(y, f"the call=combine; whether the result needs a gradient={needs_grad(y)}")
-    return placed(_replicas.sum_parts(y, replicas_of(plan)), plan)
+    terms = f"the call=combine; whether the result needs a gradient={needs_grad(rows, weights)}"
+    return placed(exchange.combine(rows, weights, index, terms), plan)
 
 
 def check_plan(plan: object) -> None:

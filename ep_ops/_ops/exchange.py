@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ep_ops._ops.library import define_call, define_ordered, differentiate
+from ep_ops._ops.rows import _gather_sum_backward, _save_gather_sum
 from ep_ops.lowering.transport import groups, reports, shuffle, transfer
 from ep_ops.meta import exchange
 
@@ -29,6 +30,12 @@ received_sizes = define_call(
 )
 start_exchange = define_ordered(
     f"start_exchange(Tensor x, str terms, {_ORDER}) -> Tensor", lambda x, *rest: exchange.ticket(x), transfer.start
+)
+start_combine = define_ordered(
+    f"start_combine(Tensor rows, Tensor? weights, Tensor row_of_route, Tensor route_of_row, str terms, {_ORDER})"
+    " -> Tensor",
+    lambda rows, *rest: exchange.ticket(rows),
+    transfer.start_combine,
 )
 finish_exchange = define_ordered(
     f"finish_exchange(Tensor ticket, Tensor? after, int width, ScalarType dtype, {_ORDER}) -> Tensor",
@@ -74,6 +81,15 @@ def _start_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor]:
     return (finish_exchange(ticket, None, ctx.width, ctx.dtype, *opposite_order(ctx)),)
 
 
+def _save_combine(ctx: Any, output: Tensor, rows: Tensor, weights: Tensor | None, *rest: Any) -> None:
+    _save_gather_sum(ctx, output, rows, weights, *rest[:2])
+    _save_start(ctx, output, rows, *rest[2:])
+
+
+def _combine_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor, Tensor | None]:
+    return _gather_sum_backward(ctx, *_start_backward(ctx, ticket))
+
+
 def _save_finish(ctx: Any, output: Tensor, *inputs: Any) -> None:
     save_order(ctx, inputs[4:])
 
@@ -83,4 +99,5 @@ def _finish_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
 
 
 differentiate(start_exchange, _start_backward, _save_start)
+differentiate(start_combine, _combine_backward, _save_combine)
 differentiate(finish_exchange, _finish_backward, _save_finish)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.lowering.cpu.products import Scratch
 from ep_ops.lowering.inlining import inlined_as
 from ep_ops.lowering.reference import rows as reference
@@ -14,7 +15,7 @@ _PIECE = 2**18  # elements: a megabyte of fp32 stays in the second-level cache
 
 @inlined_as(reference.gather)
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    out = fakes.gather(x, row_of_route, route_of_row)
+    out = in_huge_pages(fakes.gather(x, row_of_route, route_of_row))
     if x.shape[0] == 0:
         return out.zero_()
     tokens = reference.token_of_row(row_of_route, route_of_row)
@@ -24,30 +25,55 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
 
 @inlined_as(reference.gather_sum)
 def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    if rows.numel() == 0 or row_of_route.numel() == 0:
-        return fakes.gather_sum(rows, weights, row_of_route, route_of_row).zero_()
-    # One bag of rows a token: embedding_bag is a weighted gather-sum in fp32, in one pass.
-    routed = row_of_route >= 0
-    index = row_of_route[routed].long()
-    bounds = F.pad(routed.sum(1).cumsum(0), (1, 0))
-    scale = None if weights is None else weights.detach()[routed].float()
-    if rows.is_contiguous() and (scale is None or rows.dtype == torch.float32):
-        return F.embedding_bag(index, rows.detach(), bounds[:-1], mode="sum", per_sample_weights=scale)
+    out = in_huge_pages(fakes.gather_sum(rows, weights, row_of_route, route_of_row))
+    return sum_rows(rows, weights, row_of_route, out=out)
 
-    # embedding_bag wants the weights in the rows' dtype. Widen the rows piece by piece instead of rounding the weights.
-    out = fakes.gather_sum(rows, weights, row_of_route, route_of_row)
-    scratch = Scratch()
-    step = max(_PIECE // (rows.shape[1] * row_of_route.shape[1]), 1)
-    positions = torch.arange(step * row_of_route.shape[1], device="cpu")
-    for first in range(0, out.shape[0], step):
+
+def sum_rows(
+    rows: Tensor, weights: Tensor | None, row_of_route: Tensor, *, out: Tensor, ties_to_even: bool = False
+) -> Tensor:
+    """``gather_sum`` into ``out``. With one bag of rows a token, ``embedding_bag`` is a weighted gather-sum in fp32.
+
+    It rounds bf16 ties away from zero. ``ties_to_even`` avoids that, at several times the cost.
+    """
+    if rows.numel() == 0 or row_of_route.numel() == 0:
+        return out.zero_()
+    # embedding_bag wants weights in the rows' dtype. bf16 can hold them in parts; fp16 cannot, so its rows are widened.
+    halved = rows.dtype == torch.bfloat16
+    widen = not rows.is_contiguous() or (ties_to_even if halved else rows.dtype == torch.float16 and weights is not None)
+    rows, routed = rows.detach(), row_of_route >= 0
+    weights = None if weights is None else weights.detach().float()
+    if weights is not None and halved and not widen:
+        weights, routed = _in_bf16_parts(weights, routed)
+        row_of_route = row_of_route.repeat_interleave(3, 1)
+    index, scale = row_of_route[routed].long(), None if weights is None else weights[routed]
+    bounds = F.pad(routed.sum(1).cumsum(0), (1, 0))
+    scratch, tokens = Scratch(), out.shape[0]
+    piece = _PIECE * tokens // max(index.shape[0], tokens) if widen else 4 * _PIECE
+    step = max(piece * torch.get_num_threads() // rows.shape[1], 1)
+    for first in range(0, tokens, step):
         bags = bounds[first : first + step + 1]
         start, end = int(bags[0]), int(bags[-1])
-        piece = scratch.select("rows", rows, index[start:end], torch.float32)
-        factors = None if scale is None else scale[start:end]
+        source, chosen, factors = rows, index[start:end], None if scale is None else scale[start:end]
+        if widen:
+            source = scratch.select("rows", rows, chosen, torch.float32)
+            chosen = torch.arange(end - start, device="cpu")
         out[first : first + step] = F.embedding_bag(
-            positions[: end - start], piece, bags[:-1] - start, mode="sum", per_sample_weights=factors
+            chosen, source, bags - start, mode="sum", per_sample_weights=factors, include_last_offset=True
         )
     return out
+
+
+def _in_bf16_parts(weights: Tensor, routed: Tensor) -> tuple[Tensor, Tensor]:
+    """Three bf16 parts that add up to each fp32 weight exactly, ``[T, 3K]``, and which of them count."""
+    parts = []
+    for _ in range(3):
+        parts.append((weights.view(torch.int32) & -(2**16)).view(torch.float32))
+        weights = torch.where(weights == parts[-1], 0, weights - parts[-1])  # an infinity leaves no remainder
+    stacked = torch.stack(parts, 2)
+    counts = stacked != 0  # a zero remainder would turn an infinite row into NaN
+    counts[:, :, 0] = True
+    return stacked.flatten(1).bfloat16(), (counts & routed[:, :, None]).flatten(1)
 
 
 @inlined_as(reference.weighted_put)
@@ -55,6 +81,7 @@ def weighted_put(
     dy: Tensor, rows: Tensor | None, weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
 ) -> tuple[Tensor, Tensor]:
     d_rows, d_weights = fakes.weighted_put(dy, rows, weights, row_of_route, route_of_row)
+    in_huge_pages(d_rows)
     if dy.numel() == 0:
         return d_rows.zero_(), d_weights.zero_()
     tokens = reference.token_of_row(row_of_route, route_of_row).clamp(min=0)

@@ -41,6 +41,27 @@ def start(
     return _start(partials.copied(x) if back else x, terms, order, transport)
 
 
+def start_combine(
+    rows: Tensor,
+    weights: Tensor | None,
+    row_of_route: Tensor,
+    route_of_row: Tensor,
+    terms: str,
+    slot_of_token: Tensor,
+    token_of_slot: Tensor,
+    splits: Tensor | None,
+    received: int,
+    back: bool,
+    group_name: str,
+    transport: str,
+    backend: str,
+) -> Tensor:
+    """As :func:`start` on the way back, of ``gather_sum(rows, weights, row_of_route, route_of_row)``."""
+    assert back
+    order = SendOrder(groups.resolve(group_name), slot_of_token, token_of_slot, splits, received, backend)
+    return _start(partials.summed(rows, weights, row_of_route, route_of_row, backend), terms, order, transport)
+
+
 def _start(load: Tensor | Partials, terms: str, order: SendOrder, transport: str) -> Tensor:
     like = load.like if isinstance(load, Partials) else load
     if terms:
@@ -82,6 +103,6 @@ def finish(ticket: Tensor, *described_again: object) -> Tensor:
     if arrival is None:
         raise RuntimeError(
             "An ep_ops exchange was finished without being started. A selective checkpoint policy must treat "
-            "ep_ops.start_exchange and ep_ops.finish_exchange alike, and no CUDA graph may end between them."
+            "ep_ops.start_exchange, start_combine and finish_exchange alike, and no CUDA graph may end between them."
         )
     return arrival()
