@@ -151,7 +151,7 @@ def _received(buffer: Buffer, real: Tensor, order: SendOrder, on_host: bool) -> 
         for part, count in zip(rows.split(incoming), real.tolist(), strict=True):
             part[count:].zero_()
     else:
-        slots = torch.arange(order.received, dtype=torch.int32, device=rows.device).view(len(incoming), -1)
+        slots = torch.arange(order.received, dtype=torch.int32, device=rows.device).view(len(incoming), incoming[0])
         index = torch.where(slots[:1] < real[:, None], slots, -1).flatten()
         copy: Tensor = select.run("gather", buffer.rows, index[:, None], index, order.backend)
         return copy

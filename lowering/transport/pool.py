@@ -74,9 +74,8 @@ class Pool:
     def close(self) -> None:
         """Give back all memory that is not leased. The rest goes with the tensors that hold it."""
         self.memory.close()
-        if self.failure is None:
-            for start, end in [self._halves, *self._gaps()]:
-                self.memory.release(start, end)
+        for start, end in [self._halves, *self._gaps()]:
+            self.memory.release(start, end)
 
     def _gaps(self) -> list[tuple[int, int]]:
         self._leases = [lease for lease in self._leases if lease.holder() is not None]
