@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ep_ops._backend import backend
+from ep_ops._buffers import buffer_usage, free_buffers, limit_buffers
 from ep_ops._explain import explain
 from ep_ops._grouped import grouped_mm, pad_groups, unpad_groups
 from ep_ops._moe import fused_moe
@@ -24,13 +25,16 @@ __all__ = [
     "all_to_all_2d",
     "all_to_all_2d_inverse",
     "backend",
+    "buffer_usage",
     "combine",
     "dispatch",
     "explain",
     "fp8",
+    "free_buffers",
     "fused_moe",
     "grouped_mm",
     "integrations",
+    "limit_buffers",
     "make_plan",
     "nn",
     "pad_groups",
