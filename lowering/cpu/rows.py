@@ -16,11 +16,12 @@ _PIECE = 2**18  # elements: a megabyte of fp32 stays in the second-level cache
 @inlined_as(reference.gather)
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     out = in_huge_pages(fakes.gather(x, row_of_route, route_of_row))
-    if x.shape[0] == 0:
+    if x.numel() == 0 or out.numel() == 0:
         return out.zero_()
     tokens = reference.token_of_row(row_of_route, route_of_row)
     torch.index_select(x, 0, tokens.clamp(min=0), out=out)
-    return out.index_fill_(0, (tokens < 0).nonzero()[:, 0], 0)
+    out.view(torch.uint8).index_fill_(0, (tokens < 0).nonzero()[:, 0], 0)  # as bytes, because FP8 has no index_fill_
+    return out
 
 
 @inlined_as(reference.gather_sum)
@@ -40,7 +41,9 @@ def sum_rows(
         return out.zero_()
     # embedding_bag wants weights in the rows' dtype. bf16 can hold them in parts; fp16 cannot, so its rows are widened.
     halved = rows.dtype == torch.bfloat16
-    widen = not rows.is_contiguous() or (ties_to_even if halved else rows.dtype == torch.float16 and weights is not None)
+    widen = not rows.is_contiguous() or (
+        ties_to_even if halved else rows.dtype == torch.float16 and weights is not None
+    )
     rows, routed = rows.detach(), row_of_route >= 0
     weights = None if weights is None else weights.detach().float()
     if weights is not None and halved and not widen:

@@ -42,8 +42,8 @@ def pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
         try:
             pools.by_device[device] = Pool(connect(group, pools.limit, device), pools.limit)
         except Unavailable as error:
-            if device.type == "cpu":  # finding out takes collectives, which "auto" must not repeat at every exchange
-                pools.obstacles[device] = type(error), str(error)
+            # Finding out takes collectives, which "auto" must not repeat at every exchange.
+            pools.obstacles[device] = type(error), str(error)
             raise
     return pools.by_device[device]
 

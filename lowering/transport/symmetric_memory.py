@@ -20,9 +20,13 @@ class SymmetricMemory:
 
     def __init__(self, group: "dist.ProcessGroup", size: int, device: torch.device) -> None:
         if torch.cuda.is_current_stream_capturing():
-            raise Unavailable("its buffers cannot be made while a CUDA graph is captured; run one eager step first")
+            raise RuntimeError(
+                "The one-sided pool cannot be made during a CUDA graph capture. Run an eager step first."
+            )
         if (allocator := symm_mem.get_backend(device)) != "CUDA":  # the others free collectively, or lack barriers
-            raise Unavailable(f"it needs the 'CUDA' backend of torch's symmetric memory, and {device} has {allocator!r}")
+            raise Unavailable(
+                f"it needs the 'CUDA' backend of torch's symmetric memory, and {device} has {allocator!r}"
+            )
         rank, ranks = group.rank(), group.size()
         self.origin = sizes.round_up(ranks * OFFER_FIELDS * 8, 512)
         # Not symm_mem.empty: that caches freed blocks, so a rank that has let go of an old one would get it back and

@@ -31,7 +31,9 @@ def peer_get_kernel(
     token = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
     column = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)
     choice = tl.arange(0, BK)[None, :]
-    slots = tl.load(slot_of_token + token[:, None] * K + choice, mask=(token < tokens)[:, None] & (choice < K), other=-1)
+    slots = tl.load(
+        slot_of_token + token[:, None] * K + choice, mask=(token < tokens)[:, None] & (choice < K), other=-1
+    )
     total = tl.zeros([BT, BD], tl.float32 if WIDEN else out.dtype.element_ty)
     for peer in tl.range(0, W, loop_unroll_factor=UNROLL):  # unrolled, loads from several peers are in flight at once
         first, end = tl.load(bounds + peer).to(tl.int32), tl.load(bounds + peer + 1).to(tl.int32)

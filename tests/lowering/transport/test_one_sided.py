@@ -38,7 +38,7 @@ def _every_dtype(rank, backend):
             bits = torch.randint(256, (tokens[rank], 48), dtype=torch.uint8)
             home = traffic.exchange.send_back(traffic.exchange.send(bits.view(dtype)))
             assert home.dtype == dtype and torch.equal(home.view(torch.uint8), bits * routed)
-        assert traffic.exchange.send(torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
+    assert traffic.exchange.send(torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
 
 
 @pytest.mark.versions
@@ -122,7 +122,8 @@ def _stress(rank):
         return run
 
     routings = [
-        Traffic(seed, [shared.randrange(1, 60) for _ in range(3)], width=64, bounded=seed % 3 == 0) for seed in range(12)
+        Traffic(seed, [shared.randrange(1, 60) for _ in range(3)], width=64, bounded=seed % 3 == 0)
+        for seed in range(12)
     ]
     answers = [(traffic.received(), traffic.returned()) for traffic in routings]
     pending, kept, marks, staged = [], [], [], 0
@@ -202,7 +203,7 @@ def _limits(rank):
 
     with pytest.raises(RuntimeError, match=r"rank 0 needs a buffer of [\d,]+ bytes.*131,072.*limit_buffers"):
         Traffic(0, (50, 50), width=512).check()
-    with pytest.warns(UserWarning, match="falls back .* limit_buffers") as caught:
+    with pytest.warns(UserWarning, match="falls back .*limit_buffers") as caught:
         Traffic(0, (50, 50), width=512, transport="auto").check()
     assert len(caught) == 1
     traffic.check()

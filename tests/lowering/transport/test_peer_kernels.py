@@ -22,7 +22,9 @@ def compiled(target, dtype, width, ranks, top_k):
 
 
 def test_the_kernels_move_128_bits_at_a_time_on_an_h100():
-    assert not [fault for report in compiled("sm_90", torch.bfloat16, 7168, 8, 8) for fault in report.faults(mover=True)]
+    assert not [
+        fault for report in compiled("sm_90", torch.bfloat16, 7168, 8, 8) for fault in report.faults(mover=True)
+    ]
 
 
 @pytest.mark.audit

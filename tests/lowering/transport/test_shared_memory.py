@@ -106,7 +106,9 @@ def _full(rank):
     small.check()
     full = mock.patch.object(os, "posix_fallocate", side_effect=OSError(errno.ENOSPC, "full"))
     with on_rank(1, full):
-        with pytest.raises(RuntimeError, match=r"rank 1 needs .* /dev/shm is full \(No space.*--shm-size.*'collective'"):
+        with pytest.raises(
+            RuntimeError, match=r"rank 1 needs .* /dev/shm is full \(No space.*--shm-size.*'collective'"
+        ):
             Traffic(0, (200, 200), width=256).check()
         with pytest.warns(UserWarning, match="falls back .* /dev/shm is full"):
             Traffic(0, (200, 200), width=256, transport="auto").check()

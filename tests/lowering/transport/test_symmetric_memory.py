@@ -39,7 +39,9 @@ class StandIn:
     def rendezvous(self, tensor, group):
         dist.barrier(group)
         peers = [tensor if rank == group.rank() else self._map(rank, len(tensor)) for rank in range(group.size())]
-        return types.SimpleNamespace(peers=peers, buffer_ptrs=[peer.data_ptr() for peer in peers], barrier=self._barrier)
+        return types.SimpleNamespace(
+            peers=peers, buffer_ptrs=[peer.data_ptr() for peer in peers], barrier=self._barrier
+        )
 
     def _barrier(self, channel, timeout_ms):
         self.timeouts.add(timeout_ms)
@@ -133,6 +135,7 @@ def _refusals(rank, folder):
         with pytest.raises(RuntimeError, match="'CUDA' backend .* 'NVSHMEM'"):
             Traffic(0, (3, 3))
         stand_in.get_backend.return_value = "CUDA"
+        ep_ops.free_buffers(dist.group.WORLD)
         with pytest.raises(RuntimeError, match=f"rank {rank} needs .*limit_buffers"):
             Traffic(0, (3, 3), width=2**13, bounded=True).check()
         Traffic(0, (3, 3)).check()
@@ -152,7 +155,9 @@ def test_torch_has_what_the_stand_in_imitates():
     handle = symm_mem._SymmetricMemory
     for name, real in (("empty_strided_p2p", handle.empty_strided_p2p), ("_barrier", handle.barrier)):
         signature = real.__doc__.partition("\n")[0]
-        places = [signature.index(f"{each}:") for each in list(inspect.signature(getattr(StandIn, name)).parameters)[1:]]
+        places = [
+            signature.index(f"{each}:") for each in list(inspect.signature(getattr(StandIn, name)).parameters)[1:]
+        ]
         assert places == sorted(places)
     assert isinstance(handle.buffer_ptrs, property)
     assert list(inspect.signature(symm_mem.rendezvous).parameters) == ["tensor", "group"]
