@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from ep_ops._exchange import process_group
-from ep_ops.lowering.transport import pools
+from ep_ops.lowering.transport import agreement, groups, pools
 from ep_ops.meta import checks
 
 
@@ -28,7 +30,7 @@ def limit_buffers(group: Any, max_bytes: int) -> None:
     All ranks call this together, with one value. It frees the present pool, as :func:`free_buffers` does.
     """
     checks.integer("max_bytes", max_bytes, pools.MIN_LIMIT, pools.MAX_LIMIT)
-    pools.reset(process_group(group), "limit_buffers", max_bytes)
+    _reset(process_group(group), "limit_buffers", max_bytes - max_bytes % pools.MIN_LIMIT)
 
 
 def free_buffers(group: Any) -> None:
@@ -36,4 +38,14 @@ def free_buffers(group: Any) -> None:
 
     Results and pending backward passes stay valid. CUDA graphs that captured an exchange do not.
     """
-    pools.reset(process_group(group), "free_buffers")
+    group = process_group(group)
+    _reset(group, "free_buffers", pools.of_group(group).limit)
+
+
+def _reset(group: Any, call: str, limit: int) -> None:
+    for device in pools.of_group(group).by_device:
+        if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
+            torch.cuda.synchronize(device)
+    like = torch.empty(0, device=groups.control_device(group))
+    agreement.agree(group, f"the call={call}; max_bytes={limit}", like, read=True, by_pool=False)
+    pools.drop(group, limit)

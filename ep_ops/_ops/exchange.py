@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ep_ops._ops.library import define_call, define_ordered, differentiate
-from ep_ops._ops.rows import _gather_sum_backward, _save_gather_sum
+from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
 from ep_ops.lowering.transport import groups, reports, shuffle, transfer
 from ep_ops.meta import exchange
 
@@ -82,12 +82,12 @@ def _start_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor]:
 
 
 def _save_combine(ctx: Any, output: Tensor, rows: Tensor, weights: Tensor | None, *rest: Any) -> None:
-    _save_gather_sum(ctx, output, rows, weights, *rest[:2])
+    save_gather_sum(ctx, output, rows, weights, *rest[:2])
     _save_start(ctx, output, rows, *rest[2:])
 
 
 def _combine_backward(ctx: Any, ticket: Tensor) -> tuple[Tensor, Tensor | None]:
-    return _gather_sum_backward(ctx, *_start_backward(ctx, ticket))
+    return gather_sum_backward(ctx, *_start_backward(ctx, ticket))
 
 
 def _save_finish(ctx: Any, output: Tensor, *inputs: Any) -> None:

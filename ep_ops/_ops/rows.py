@@ -24,12 +24,12 @@ def _gather_backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor]:
     return (gather_sum(d_rows, None, *ctx.saved_tensors, ctx.backend),)
 
 
-def _save_gather_sum(ctx: Any, output: Tensor, rows: Tensor, weights: Tensor | None, *rest: Any) -> None:
+def save_gather_sum(ctx: Any, output: Tensor, rows: Tensor, weights: Tensor | None, *rest: Any) -> None:
     # Only the weights' gradient needs the rows.
     ctx.save_for_backward(rows if weights is not None and weights.requires_grad else None, weights, *rest[:2])
 
 
-def _gather_sum_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
+def gather_sum_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
     rows, weights, *index = ctx.saved_tensors
     if weights is None:
         return gather(dy, *index, ctx.backend), None
@@ -52,5 +52,5 @@ def _weighted_put_backward(ctx: Any, by_rows: Tensor, by_weights: Tensor) -> tup
 
 
 differentiate(gather, _gather_backward, _save_gather)
-differentiate(gather_sum, _gather_sum_backward, _save_gather_sum)
+differentiate(gather_sum, gather_sum_backward, save_gather_sum)
 differentiate(weighted_put, _weighted_put_backward, _save_weighted_put)

@@ -14,7 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import values
-from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport import groups, pools
+from ep_ops.lowering.transport.groups import name_ranks
 
 NUMBERS = 4
 _DIGEST, _READING = NUMBERS, NUMBERS + 1
@@ -31,12 +32,19 @@ def is_new(group: "dist.ProcessGroup", terms: str) -> bool:
 
 
 def agree(
-    group: "dist.ProcessGroup", terms: str, like: Tensor, *, read: bool, numbers: Tensor | None = None
+    group: "dist.ProcessGroup",
+    terms: str,
+    like: Tensor,
+    *,
+    read: bool,
+    numbers: Tensor | None = None,
+    by_pool: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """Check that every rank brings the same ``terms``, spelled ``"name=value; name=value"``.
 
     Row r of ``numbers [W, n]`` goes to rank r. Returns the rows that arrive, ``[W, n]``, and with ``read`` a host
     copy ``[2, W, n]`` of those sent and those that arrived. Without ``read`` the check is a device assertion.
+    Without ``by_pool`` the header goes by the process group, even if the group has a pool that is faster.
     """
     read = read or values.host_can_read(like)
     width = 0 if numbers is None else numbers.shape[1]
@@ -46,7 +54,7 @@ def agree(
         header[:, _READING].fill_(1)
     if numbers is not None:
         header[:, :width] = numbers
-    arrived = groups.swap(header, group)
+    arrived = (pools.swap if by_pool else groups.swap)(header, group)
     if not read:
         same = (arrived[:, _DIGEST] == _digest(terms)).all()
         values.assert_on_device(same, f"ep_ops: the ranks disagree; rank {group.rank()} has {terms}")
@@ -56,11 +64,6 @@ def agree(
     if len(set(digests)) > 1:
         raise ValueError(_disagreement(group, terms, digests, everyone_knows=all(reading)))
     return arrived[:, :width], host[:, :, :width]
-
-
-def name_ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
 
 
 @functools.lru_cache(maxsize=1024)

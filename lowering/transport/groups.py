@@ -37,3 +37,8 @@ def timeout(group: "dist.ProcessGroup", device: torch.device) -> float:
 def control_device(group: "dist.ProcessGroup") -> torch.device:
     """A device that the group's collectives take; the CPU if it is one."""
     return torch.device(dist.distributed_c10d._get_object_coll_device(group))
+
+
+def name_ranks(ranks: list[int]) -> str:
+    shown = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

@@ -14,6 +14,10 @@ class AcrossHosts(Unavailable):
     """The ranks are not on one host."""
 
 
+class Mismatch(ValueError):
+    """The ranks are not making the same exchange. Every rank raises this together."""
+
+
 class PeerMemory(Protocol):
     """A *place* is a byte offset: place p of rank r lies at ``addresses[r] + p`` in this process."""
 

@@ -11,15 +11,14 @@ So a rank touches a peer's memory only where that peer has just asked it to, and
 is complete, on a GPU in stream order, when it has been started: one that is never finished leaves nothing behind.
 """
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import select, values
-from ep_ops.lowering.transport import groups, movers, pools, shared_memory
+from ep_ops.lowering.transport import movers, pools, shared_memory
 from ep_ops.lowering.transport.memory import (
     CAUSE,
     CHECK,
@@ -27,6 +26,7 @@ from ep_ops.lowering.transport.memory import (
     PLACE,
     ROWS,
     WANTED,
+    Mismatch,
     Unavailable,
     as_integers,
     row_bytes,
@@ -38,12 +38,8 @@ from ep_ops.lowering.transport.pool import Buffer, Pool, Refusal
 _MISMATCH = "The ranks disagree on the sizes or the direction of an exchange. All must use the same plan in each call."
 
 
-class _Mismatch(ValueError):
-    """Raised on every rank together."""
-
-
 def send(x: Tensor, order: SendOrder) -> Callable[[], Tensor]:
-    with _exchange(order, x.device) as pool:
+    with pools.exchange(order.group, x.device) as pool:
         # A CUDA graph would replay into a lease that has long been given back, and only bounded mode can be captured.
         may_lease = pool.memory.on_host or order.splits is not None
         taken = (pool.lease(order.received, x) if may_lease else None) or pool.stage(order.received, x)
@@ -57,7 +53,7 @@ def send(x: Tensor, order: SendOrder) -> Callable[[], Tensor]:
 
 def send_back(partials: Partials, order: SendOrder) -> Callable[[], Tensor]:
     like = partials.like
-    with _exchange(order, like.device) as pool:
+    with pools.exchange(order.group, like.device) as pool:
         taken = pool.stage(sum(order.counts()[1]), like)
         if isinstance(taken, Buffer):
             partials.write(taken.rows)
@@ -65,25 +61,6 @@ def send_back(partials: Partials, order: SendOrder) -> Callable[[], Tensor]:
         total = movers.get(like, order, pool.memory, offers[:, PLACE])
         pool.memory.barrier()
     return lambda: total
-
-
-@contextlib.contextmanager
-def _exchange(order: SendOrder, device: torch.device) -> Iterator[Pool]:
-    pool = pools.pool_for(order.group, device)
-    if pool.failure is not None:
-        raise RuntimeError(
-            f"An earlier one-sided exchange of this group was cut short ({pool.failure}). "
-            "If every rank is still alive, call ep_ops.free_buffers(group) on all of them to start afresh."
-        )
-    pool.memory.begin(groups.timeout(order.group, device))
-    try:
-        yield pool
-    except (Unavailable, _Mismatch):
-        raise  # all ranks stop at the same step
-    except BaseException as error:
-        pool.failure = repr(error)
-        pool.memory.close()  # the peers need not wait for their timeout
-        raise
 
 
 def _swap_offers(
@@ -107,7 +84,7 @@ def _swap_offers(
     if on_host:
         table = offers.tolist()
         if sum(offer[CHECK] for offer in table) != 0:
-            raise _Mismatch(_MISMATCH)
+            raise Mismatch(_MISMATCH)
         for peer, offer in enumerate(table):
             if offer[WANTED]:
                 raise _no_room(peer, Refusal(offer[WANTED], offer[CAUSE]), pool.limit)

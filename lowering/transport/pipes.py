@@ -9,7 +9,7 @@ import select
 import time
 import weakref
 
-from ep_ops.lowering.transport.agreement import name_ranks
+from ep_ops.lowering.transport.groups import name_ranks
 
 
 class Pipes:

@@ -1,13 +1,16 @@
 """The pools of each process group: made by its first one-sided exchange, and gone with the group."""
 
+import contextlib
 import dataclasses
 import weakref
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from ep_ops.lowering.transport import agreement, groups
-from ep_ops.lowering.transport.memory import PeerMemory, Unavailable
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.memory import Mismatch, PeerMemory, Unavailable
 from ep_ops.lowering.transport.pool import GRAIN, Pool
 from ep_ops.lowering.transport.shared_memory import SharedMemory
 
@@ -32,8 +35,40 @@ def of_group(group: "dist.ProcessGroup") -> GroupPools:
     return _groups.get(group) or _groups.setdefault(group, GroupPools())
 
 
-def pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
-    """This rank's pool. The first call is collective, and every rank gets a pool or every rank gets the error."""
+@contextlib.contextmanager
+def exchange(group: "dist.ProcessGroup", device: torch.device) -> Iterator[Pool]:
+    """This rank's pool, for steps that all ranks take together. A rank that leaves them alone stops the pool."""
+    pool = _pool_for(group, device)
+    if pool.failure is not None:
+        raise RuntimeError(
+            f"An earlier one-sided exchange of this group was cut short ({pool.failure}). "
+            "If every rank is still alive, call ep_ops.free_buffers(group) on all of them to start afresh."
+        )
+    pool.memory.begin(groups.timeout(group, device))
+    try:
+        yield pool
+    except (Unavailable, Mismatch):
+        raise  # all ranks stop at the same step
+    except BaseException as error:
+        pool.failure = repr(error)
+        pool.memory.close()  # the peers need not wait for their timeout
+        raise
+
+
+def swap(header: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """As ``groups.swap``, through the group's shared memory if it has any, which is many times faster than gloo.
+
+    The way does not depend on the call's transport, so ranks that disagree on that still meet.
+    """
+    pool = of_group(group).by_device.get(header.device)
+    if pool is None or not pool.memory.on_host:
+        return groups.swap(header, group)
+    with exchange(group, header.device):
+        return pool.memory.swap(header)
+
+
+def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
+    """The first call is collective, and every rank gets a pool or every rank gets the error."""
     pools = of_group(group)
     if device in pools.obstacles:
         kind, reason = pools.obstacles[device]
@@ -58,15 +93,8 @@ def connect(group: "dist.ProcessGroup", size: int, device: torch.device) -> Peer
     return SymmetricMemory(group, size, device)
 
 
-def reset(group: "dist.ProcessGroup", call: str, limit: int | None = None) -> None:
-    """Drop the group's pools on every rank. The next exchange makes new ones."""
-    pools = of_group(group)
-    limit = pools.limit if limit is None else limit - limit % MIN_LIMIT
-    like = torch.empty(0, device=groups.control_device(group))
-    for device in pools.by_device:
-        if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a block
-            torch.cuda.synchronize(device)
-    agreement.agree(group, f"the call={call}; max_bytes={limit}", like, read=True)
-    _groups[group] = GroupPools(limit)
-    for pool in pools.by_device.values():
+def drop(group: "dist.ProcessGroup", limit: int) -> None:
+    """Drop the group's pools, which no rank may be using. The next exchange makes new ones."""
+    old, _groups[group] = of_group(group), GroupPools(limit)
+    for pool in old.by_device.values():
         pool.close()

@@ -20,13 +20,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.agreement import name_ranks
-from ep_ops.lowering.transport.memory import OFFER_FIELDS, AcrossHosts, Unavailable
+from ep_ops.lowering.transport.groups import name_ranks
+from ep_ops.lowering.transport.memory import AcrossHosts, Mismatch, Unavailable
 from ep_ops.lowering.transport.pipes import Pipes
 
 FOLDER = "/dev/shm"
 
-_OFFER = struct.Struct(f"{OFFER_FIELDS}q")
+_MESSAGE = struct.Struct("8q")  # how many numbers follow, which also tells a header from an offer; and those numbers
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)
 
@@ -85,11 +85,18 @@ class SharedMemory:
         self._timeout = timeout
 
     def swap(self, offers: Tensor) -> Tensor:
-        arrived = self._pipes.swap([_OFFER.pack(*offer) for offer in offers.tolist()], self._timeout)
-        return offers.new_tensor([_OFFER.unpack(message) for message in arrived])
+        width = offers.shape[1]
+        messages = [_MESSAGE.pack(width, *row, *[0] * (7 - width)) for row in offers.tolist()]
+        arrived = [_MESSAGE.unpack(message) for message in self._pipes.swap(messages, self._timeout)]
+        if others := [rank for rank, message in enumerate(arrived) if message[0] != width]:
+            raise Mismatch(
+                f"The ranks disagree: rank {self._rank} is at another step than {name_ranks(others)}, as when only "
+                "some run a backward pass. All ranks must make the same calls in the same order."
+            )
+        return offers.new_tensor([message[1 : 1 + width] for message in arrived])
 
     def barrier(self) -> None:
-        self._pipes.swap([bytes(_OFFER.size)] * self._ranks, self._timeout)
+        self._pipes.swap([bytes(_MESSAGE.size)] * self._ranks, self._timeout)
 
     def commit(self, start: int, end: int) -> None:
         # Touching a page that the file system has no room for is a bus error. Asking first is an OSError.

@@ -14,7 +14,7 @@ from ep_ops.meta import sizes
 
 
 class SymmetricMemory:
-    """The block starts with a row for each peer's offer, and then has ``size`` bytes. All ranks construct it together."""
+    """The block starts with a row for each peer's offer, and then has ``size`` bytes. All ranks make it together."""
 
     on_host = False
 

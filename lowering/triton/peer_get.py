@@ -44,9 +44,9 @@ def peer_get_kernel(
 
 
 def peer_get(slot_of_token: Tensor, bounds: Tensor, addresses: Tensor, *, out: Tensor) -> None:
-    """Sum each token's slots into a contiguous ``out [T, D]``. Slots ``bounds[r]:bounds[r + 1]`` lie at ``addresses[r]``.
+    """Sum each token's slots into a contiguous ``out [T, D]``.
 
-    With one slot a token and an integer dtype, this copies bits.
+    Slots ``bounds[r]:bounds[r + 1]`` lie at ``addresses[r]``. One integer slot a token is copied bit for bit.
     """
     (tokens, width), ranks, top_k = out.shape, addresses.shape[0], slot_of_token.shape[1]
     height, columns = mover_tile(width, 1024)

@@ -38,7 +38,8 @@ def _every_dtype(rank, backend):
             bits = torch.randint(256, (tokens[rank], 48), dtype=torch.uint8)
             home = traffic.exchange.send_back(traffic.exchange.send(bits.view(dtype)))
             assert home.dtype == dtype and torch.equal(home.view(torch.uint8), bits * routed)
-    assert traffic.exchange.send(torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
+    with on_backend(backend):
+        assert traffic.exchange.send(torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
 
 
 @pytest.mark.versions
@@ -220,6 +221,8 @@ def _different_plans(rank):
     exchange = plans[0].exchange
     with pytest.raises(ValueError, match="direction"):
         exchange.send_back(plans[0].received()) if rank == 1 else exchange.send(plans[0].x)
+    with pytest.raises(ValueError, match="another step"):
+        exchange.send(plans[0].x) if rank == 1 else ep_ops.dispatch(plans[0].x, plans[0].plan)
     with pytest.raises(ValueError, match="transport: collective on rank 0, one_sided on ranks 1, 2"):
         transport = "one_sided" if rank else "collective"
         ep_ops.all_to_all_2d(plans[0].x, torch.full((3,), 3), dist.group.WORLD, out_rows=9, transport=transport)
@@ -236,7 +239,7 @@ def _interrupted(rank):
     expected = pytest.raises(KeyboardInterrupt) if rank else pytest.raises(RuntimeError, match="rank 1 left")
     with mock.patch.object(movers, "put", put), expected:
         traffic.check()
-    with pytest.raises(RuntimeError, match="cut short.*free_buffers"):
+    with pytest.raises(RuntimeError, match=r"cut short.*free_buffers"):
         traffic.check()
     ep_ops.free_buffers(dist.group.WORLD)
     traffic.check()

@@ -132,7 +132,7 @@ def _refusals(rank, folder):
             Traffic(0, (3, 3))
         stand_in.capturing.return_value = False
         stand_in.get_backend.return_value = "NVSHMEM"
-        with pytest.raises(RuntimeError, match="'CUDA' backend .* 'NVSHMEM'"):
+        with pytest.raises(RuntimeError, match=r"'CUDA' backend .* 'NVSHMEM'"):
             Traffic(0, (3, 3))
         stand_in.get_backend.return_value = "CUDA"
         ep_ops.free_buffers(dist.group.WORLD)
