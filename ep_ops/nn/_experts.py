@@ -74,7 +74,7 @@ class Experts(nn.Module):
         for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
             for parameter in (weight, bias):
                 if parameter is not None:
-                    init_experts_(parameter, max(fan_in, 1) ** -0.5)
+                    init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:

@@ -9,8 +9,8 @@ from ep_ops._exchange import is_dtensor
 
 
 @torch.no_grad()
-def init_experts_(parameter: Tensor, bound: float) -> None:
-    """Fill ``parameter [E, ...]`` from ``U(-bound, bound)``.
+def init_experts_(parameter: Tensor, bound: float, expert_of_slot: list[int] | None = None) -> None:
+    """Fill ``parameter [E, ...]``, or one whose slots hold the experts ``expert_of_slot``, from ``U(-bound, bound)``.
 
     Each expert has a generator of its own, seeded by its id and by one draw from torch's CPU generator. So ranks that
     share a seed get different experts, and the very weights that one process would.
@@ -20,7 +20,11 @@ def init_experts_(parameter: Tensor, bound: float) -> None:
     seed = int(torch.randint(2**31, (), device="cpu"))
     local, owned = _local_part(parameter)
     generator = torch.Generator(local.device)
-    for place, expert in enumerate(owned[0].tolist()):
+    for place, slot in enumerate(owned[0].tolist()):
+        expert = slot if expert_of_slot is None else expert_of_slot[slot]
+        if expert < 0:
+            local[place] = 0
+            continue
         values = torch.empty(parameter.shape[1:], dtype=torch.float32, device=local.device)
         values.uniform_(-bound, bound, generator=generator.manual_seed(seed + expert))
         for dim, index in enumerate(owned[1:]):

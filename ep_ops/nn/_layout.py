@@ -16,3 +16,11 @@ class Layout:
     def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
         """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
         return parameter
+
+    def expert_of_slot(self) -> list[int] | None:
+        """The expert at each index of the parameters, -1 for an empty slot. None if that is the index itself."""
+        return None
+
+    def is_over(self, mesh: object) -> bool:
+        """Whether the experts are divided over exactly this ``DeviceMesh``."""
+        return False

@@ -1,20 +1,31 @@
 """A router and its experts."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ep_ops._exchange import is_dtensor
-from ep_ops._moe import ActivationLike
+from ep_ops._moe import ActivationLike, Layer
+from ep_ops.fp8 import Recipe
+from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
-from ep_ops.nn._router import Router
+from ep_ops.nn._router import Router, Routing
+from ep_ops.nn._shared import SharedExpert
+from ep_ops.nn._tokens import local_part, without_padding
 
 
 class MoE(nn.Module):
-    """A Mixture-of-Experts layer, ``[..., D] -> [..., D]``, with ``.router`` and ``.experts``.
+    """A Mixture-of-Experts layer, ``[..., D] -> [..., D]``, with ``.router``, ``.experts`` and ``.shared``.
 
-    ``activation``, ``bias`` and ``recompute`` go to :class:`Experts`, and any other option to :class:`Router`.
+    ``activation``, ``bias``, ``fp8`` and ``recompute`` go to :class:`Experts`, and any option not named here to
+    :class:`Router`. The router and the shared expert never use FP8.
+
+    Args:
+        shared_hidden_dim: the width of a shared expert, which every token goes through; n shared experts of width F
+            are one of width ``n * F``. Across ranks it runs while the tokens are in flight.
+        shared_gate: scale the shared expert's result by a learnt sigmoid gate.
     """
 
     def __init__(
@@ -26,12 +37,18 @@ class MoE(nn.Module):
         *,
         activation: ActivationLike = "swiglu",
         bias: bool = False,
+        fp8: str | Recipe | None = None,
         recompute: bool = False,
+        shared_hidden_dim: int = 0,
+        shared_gate: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **router_options: Any,
     ) -> None:
         super().__init__()
+        checks.integer("shared_hidden_dim", shared_hidden_dim, 0, sizes.MAX_ROWS)
+        if shared_gate and not shared_hidden_dim:
+            raise ValueError("shared_gate needs a shared expert. Give shared_hidden_dim too.")
         self.router = Router(dim, num_experts, top_k, device=device, dtype=dtype, **router_options)
         self.experts = Experts(
             num_experts,
@@ -39,20 +56,60 @@ class MoE(nn.Module):
             hidden_dim,
             activation=activation,
             bias=bias,
+            fp8=fp8,
             recompute=recompute,
             device=device,
             dtype=dtype,
         )
+        self.shared = None
+        if shared_hidden_dim:
+            self.shared = SharedExpert(
+                dim, shared_hidden_dim, self.experts.activation, bias, shared_gate, device, dtype
+            )
 
-    def forward(self, x: Tensor, *, return_routing: bool = False) -> Any:
-        """With ``return_routing`` the result is ``(y, routing)``; add ``routing.aux_loss`` to the training loss."""
-        routing = self.router(x)
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None, return_routing: bool = False
+    ) -> Any:
+        """``mask`` and ``replay`` are as in :meth:`Router.forward`; a padding token's result is zeros.
+
+        With ``return_routing`` the result is ``(y, routing)``; add ``routing.aux_loss`` to the training loss.
+        For a DTensor ``x``, its ``topk_weights`` are detached.
+        """
+        routing = self.router(x, mask=mask, replay=replay)
+        mask = None if mask is None else local_part("mask", mask, x)
         if is_dtensor(x):
-            from ep_ops import _dtensor
-
-            flat = self.experts(*[_dtensor.flat_tokens(value) for value in (x, routing.topk_ids, routing.topk_weights)])
-            y = _dtensor.like_tokens(flat.to_local().view(x.to_local().shape), x)  # type: ignore[attr-defined]
+            y = self._on_dtensor(x, routing, mask)
+            # torch cannot compile a DTensor result that wants a gradient and then gets none.
+            routing = Routing(routing.topk_ids, routing.topk_weights.detach(), *routing[2:])
         else:
-            flat = self.experts(*[value.reshape(-1, value.shape[-1]) for value in (x, *routing[:2])])
-            y = flat.view(x.shape)
+            y = self._on_local(x, routing.topk_ids, routing.topk_weights, mask, ())
         return (y, routing) if return_routing else y
+
+    def refresh_fp8_cache(self) -> None:
+        """As :meth:`Experts.refresh_fp8_cache`."""
+        self.experts.refresh_fp8_cache()
+
+    def _on_local(self, x: Tensor, ids: Tensor, weights: Tensor, mask: Tensor | None, over: tuple[str, ...]) -> Tensor:
+        flat = [value.reshape(math.prod(x.shape[:-1]), value.shape[-1]) for value in (x, ids, weights)]
+        y: Tensor = self.experts(*flat, shared=self._shared_layer(mask, over))
+        return y.view(x.shape)
+
+    def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
+        from ep_ops import _dtensor
+
+        over, local = _dtensor.token_groups(x), x.to_local()
+        if over and self.experts._layout.is_over(x.device_mesh):
+            # Each rank has tokens of its own, as with plain tensors, with which the shared expert hides the exchange.
+            ids, weights = (value.to_local() for value in routing[:2])  # type: ignore[attr-defined]
+            return _dtensor.like_tokens(self._on_local(local, ids, weights, mask, over), x)
+        y = self.experts(*[_dtensor.flat_tokens(value) for value in (x, *routing[:2])]).to_local()
+        shared = self._shared_layer(mask, over)
+        if shared is not None:
+            y = y + shared(local.flatten(0, -2))
+        return _dtensor.like_tokens(y.view(local.shape), x)
+
+    def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Layer | None:
+        shared = self.shared
+        if shared is None:
+            return None
+        return lambda tokens: without_padding(shared(without_padding(tokens, mask), over), mask)

@@ -1,32 +1,64 @@
 """Chooses each token's experts."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops import _replicas
-from ep_ops._exchange import is_dtensor
+from ep_ops._exchange import is_dtensor, process_group
+from ep_ops._ops.choosing import checked_replay
+from ep_ops._ops.counting import count_once
 from ep_ops.meta import checks, sizes
+from ep_ops.nn import _choice, _losses
+from ep_ops.nn._tokens import local_part, whole, without_padding
 
 
 class Routing(NamedTuple):
-    """A router's decision. The first two keep the tokens' leading dimensions."""
+    """A router's decision. The per-token fields keep the tokens' leading dimensions, and their placement."""
 
-    topk_ids: Tensor  # [..., K]
-    topk_weights: Tensor  # [..., K], fp32
-    aux_loss: Tensor  # [], to add to the training loss
+    topk_ids: Tensor  # [..., K], best first; -1 for a padding token, and for a route over its expert's capacity
+    topk_weights: Tensor  # [..., K], fp32; 0 where the id is -1
+    aux_loss: Tensor  # [], balance_loss + z_loss, to add to the training loss
+    balance_loss: Tensor  # [], times its factor
+    z_loss: Tensor  # [], times its factor
+    chosen_ids: Tensor  # [..., K], the ids before the capacity applies: what to record for a replay
+    logits: Tensor  # [..., E], fp32; for a DTensor, this rank's part as a plain tensor
 
 
 class Router(nn.Module):
-    """Softmax top-k routing, in fp32.
+    """Top-k routing, in fp32 whatever the dtypes and autocast say. Of two equal scores, the lower id wins.
 
     Args:
+        score: ``"softmax"`` or ``"sigmoid"`` of the logits.
         renormalize: make each token's weights sum to 1.
+        scale: then multiply them by this.
+        logit_bias: add a learnt ``bias`` to the logits.
+        selection_bias: add the buffer ``selection_bias`` to the scores that choose, but not to the weights.
+            :meth:`update_bias` moves it.
+        expert_groups: with ``top_groups``, split the experts into this many consecutive groups, and let each token
+            choose from its ``top_groups`` best.
+        group_score: what ranks a group: ``"top2"``, the sum of its two best scores, or ``"max"``.
+        expert_capacity_factor: an expert takes at most ``ceil(factor * routes / E)`` of this rank's routes in one
+            call. The others become -1, and the remaining weights stay as they are.
+        drop_by: which routes overflow: ``"position"``, the last tokens', or ``"score"``, the lowest.
         balance_loss: the factor of the balance loss, which is 1 when all experts get the same load.
         per_sequence: balance each sequence of ``x [..., S, D]`` on its own, rather than the batch as a whole.
+        z_loss: the factor of the mean of ``logsumexp(logits) ** 2``.
+        group: data-parallel ranks, as a process group or a 1-D ``DeviceMesh``. The losses are then those of all
+            their tokens together, and so is the mean of their gradients. A sharded DTensor ``x`` needs no group.
+
+    Attributes:
+        counts: with ``selection_bias``, ``[E]``: the routes that this rank chose in training mode since the last
+            :meth:`update_bias`. It is not in the ``state_dict``.
     """
+
+    bias: nn.Parameter | None
+    selection_bias: Tensor | None
+    counts: Tensor | None
 
     def __init__(
         self,
@@ -34,44 +66,214 @@ class Router(nn.Module):
         num_experts: int,
         top_k: int,
         *,
+        score: str = "softmax",
         renormalize: bool = True,
+        scale: float = 1.0,
+        logit_bias: bool = False,
+        selection_bias: bool = False,
+        expert_groups: int = 1,
+        top_groups: int | None = None,
+        group_score: str = "top2",
+        expert_capacity_factor: float | None = None,
+        drop_by: str = "position",
         balance_loss: float = 0.01,
         per_sequence: bool = False,
+        z_loss: float = 0.0,
+        group: Any = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        checks.integer("dim", dim, 0, sizes.MAX_ROWS)
         checks.integer("num_experts", num_experts, 1, sizes.MAX_EXPERTS)
         checks.integer("top_k", top_k, 1, min(num_experts, sizes.MAX_TOP_K))
         self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
-        self.renormalize, self.balance_loss, self.per_sequence = renormalize, balance_loss, per_sequence
+        self.score = _one_of("score", score, "softmax", "sigmoid")
+        self.renormalize, self.scale = renormalize, _factor("scale", scale, positive=True)
+        self.group_score = _one_of("group_score", group_score, "top2", "max")
+        self.expert_groups, self.top_groups = expert_groups, self._checked_top_groups(expert_groups, top_groups)
+        if expert_capacity_factor is not None:
+            _factor("expert_capacity_factor", expert_capacity_factor, positive=True)
+        self.expert_capacity_factor = expert_capacity_factor
+        self.drop_by = _one_of("drop_by", drop_by, "position", "score")
+        self.balance_loss, self.z_loss = _factor("balance_loss", balance_loss), _factor("z_loss", z_loss)
+        self.per_sequence = per_sequence
+        # By name, so that the module can be copied and pickled.
+        self._replicas = (None, 1) if group is None else (process_group(group).group_name, group.size())
+
+        def vector(dtype: torch.dtype | None) -> Tensor:
+            return torch.empty(num_experts, device=device, dtype=dtype)
+
         self.weight = nn.Parameter(torch.empty(num_experts, dim, device=device, dtype=dtype))
+        self.register_parameter("bias", nn.Parameter(vector(dtype)) if logit_bias else None)
+        self.register_buffer("selection_bias", vector(torch.float32) if selection_bias else None)
+        self.register_buffer("counts", vector(torch.int64) if selection_bias else None, persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Initialise the weight as ``nn.Linear`` does, and zero the biases and the counts."""
         bound = max(self.dim, 1) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        for vector in (self.bias, self.selection_bias, self.counts):
+            if vector is not None:
+                nn.init.zeros_(vector)
 
-    def forward(self, x: Tensor) -> Routing:
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None) -> Routing:
+        """Route ``x [..., D]``.
+
+        Args:
+            mask: ``[...]``, false or 0 for padding. Such a token gets no route, and counts towards nothing.
+            replay: ``[..., K]``, ids to use instead of choosing. The weights still come from this call's scores.
+        """
+        if not isinstance(x, Tensor) or x.dim() == 0:
+            raise TypeError(f"x must be a tensor of shape [..., {self.dim}], but it is {x!r}.")
+        checks.float_dtype("x", x.dtype)
         checks.size("x", x.shape[-1], "features", self.dim, "the router's dim is")
+        if self.per_sequence and x.dim() == 1:
+            raise ValueError("per_sequence needs x of shape [..., S, D], but x has one dimension.")
         if not is_dtensor(x):
-            return self._route(x, self.weight, ())
+            return self._route(x, x, mask, replay, (), ())
         from ep_ops import _dtensor
 
         over = _dtensor.token_groups(x)
-        weight = _dtensor.whole_parameter("The router's weight", self.weight, over)
-        ids, weights, loss = self._route(x.to_local(), weight, over)  # type: ignore[attr-defined]
-        return Routing(_dtensor.like_tokens(ids, x), _dtensor.like_tokens(weights, x), loss)
+        shards = [placement for placement in x.placements if not placement.is_replicate()]  # type: ignore[attr-defined]
+        sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.dim == x.dim() - 2)
+        batch = tuple(name for name in over if name not in sequence)
+        routing = self._route(x, x.to_local(), mask, replay, sequence, batch)  # type: ignore[attr-defined]
+        # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
+        ids, weights, chosen = (_dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))
+        return Routing(ids, weights, routing.aux_loss, routing.balance_loss, routing.z_loss, chosen, routing.logits)
 
-    def _route(self, x: Tensor, weight: Tensor, over: tuple[str, ...]) -> Routing:
-        with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(x.float(), weight.float()).softmax(-1)
-        weights, ids = scores.topk(self.top_k, -1)
+    @torch.no_grad()
+    def update_bias(self, rate: float = 1e-3, *, group: Any = None) -> None:
+        """Balance without a loss: raise the selection bias of each expert below the mean load by ``rate``, lower
+        that of each above it, and zero ``counts``. Call it after the optimizer's step, on every rank of ``group``.
+
+        Args:
+            group: all the ranks that hold this router, whose counts are summed so that their biases stay equal. It
+                is the default process group, if there is one; with pipeline stages, pass the ranks of this stage.
+        """
+        if self.selection_bias is None or self.counts is None:
+            raise ValueError("This router has no selection bias to update. Make it with selection_bias=True.")
+        _factor("rate", rate)
+        if group is not None or (dist.is_available() and dist.is_initialized()):
+            dist.all_reduce(self.counts, group=None if group is None else process_group(group))
+        self.selection_bias.add_((self.counts.sum() - self.counts * self.num_experts).sign(), alpha=rate)
+        self.counts.zero_()
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}, score={self.score!r}"
+
+    def _route(
+        self,
+        x: Tensor,
+        local: Tensor,
+        mask: Tensor | None,
+        replay: Tensor | None,
+        sequence: tuple[str, ...],
+        batch: tuple[str, ...],
+    ) -> Routing:
+        """Route ``local``, this rank's part of ``x``, which the groups ``sequence`` and ``batch`` divide."""
+        leading, tokens = local.shape[:-1], math.prod(local.shape[:-1])
+        mask = None if mask is None else local_part("mask", mask, x).reshape(tokens).bool()
+        logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), (*sequence, *batch))
+        # Logarithms of the scores, up to a constant for each token: renormalising these cannot divide 0 by 0.
+        log_scores = logits if self.score == "softmax" else F.logsigmoid(logits)
+
+        if replay is None:
+            plain = self.selection_bias is None and self.top_groups == self.expert_groups
+            keys = logits.detach() if plain else self._scores(logits.detach())  # logits neither underflow nor saturate
+            keys = keys if self.selection_bias is None else keys + self.selection_bias
+            chosen = _choice.choose(keys, self.top_k, self.expert_groups, self.top_groups, self.group_score)
+        else:
+            replay = local_part("replay", replay, x, self.top_k).reshape(tokens, self.top_k)
+            chosen = checked_replay(replay, self.num_experts)
+        index = chosen if replay is None else chosen.clamp(min=0)
+        if mask is not None:
+            chosen = torch.where(mask[:, None], chosen, -1)
+
         if self.renormalize:
-            weights = weights / weights.sum(-1, keepdim=True)
-        dims = -2 if self.per_sequence else tuple(range(x.dim() - 1))
-        load = _replicas.sum_parts(torch.zeros_like(scores).scatter(-1, ids, 1.0).sum(dims), over)
-        mass = _replicas.sum_parts(scores.sum(dims), over)
-        routes = load.sum(-1).clamp(min=1)
-        balance = (load * mass).sum(-1) * (self.num_experts * self.top_k) / routes.square()
-        return Routing(ids, weights, self.balance_loss * balance.sum() / max(balance.numel(), 1))
+            picked = log_scores.gather(1, index)
+            picked = picked if replay is None else picked.masked_fill(chosen < 0, torch.finfo(picked.dtype).min)
+            weights = picked.softmax(1)
+        else:
+            weights = self._scores(logits).gather(1, index)
+        weights = weights if self.scale == 1.0 else weights * self.scale
+        ids = chosen
+        if self.expert_capacity_factor is not None:
+            merit = self._scores(logits.detach()).gather(1, index) if self.drop_by == "score" else None
+            over = _choice.over_capacity(chosen, merit, self.num_experts, self.expert_capacity_factor)
+            ids = chosen.masked_fill(over, -1)
+        if mask is not None or replay is not None or self.expert_capacity_factor is not None:
+            weights = weights.masked_fill(ids < 0, 0)
+        if self.counts is not None and self.training and not torch.compiler.is_exporting():
+            count_once(self.counts, _losses.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
+
+        ids, weights, chosen, logits, log_scores = (
+            value.view(*leading, value.shape[1]) for value in (ids, weights, chosen, logits, log_scores)
+        )
+        balance, z = self._losses(logits, log_scores, chosen, mask, _losses.Spread(sequence, batch, *self._replicas))
+        return Routing(ids, weights, balance + z, balance, z, chosen, logits)
+
+    def _logits(self, x: Tensor, over: tuple[str, ...]) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        weight = whole(self.weight, "The router's weight", over).to(dtype)
+        bias = None if self.bias is None else whole(self.bias, "The router's bias", over).to(dtype)
+        if x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type):
+            return F.linear(x.to(dtype), weight, bias)
+        with torch.autocast(x.device.type, enabled=False):
+            return F.linear(x.to(dtype), weight, bias)
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
+
+    def _losses(
+        self, logits: Tensor, log_scores: Tensor, chosen: Tensor, mask: Tensor | None, spread: _losses.Spread
+    ) -> tuple[Tensor, Tensor]:
+        real = logits.new_ones(logits.shape[:-1]) if mask is None else mask.view(logits.shape[:-1]).to(logits.dtype)
+        balance, z = logits.new_zeros(()), logits.new_zeros(())
+        if self.balance_loss:
+            shares = log_scores.softmax(-1)
+            balance = self.balance_loss * _losses.balance_loss(shares, chosen, real, self.per_sequence, spread)
+        if self.z_loss:
+            z = self.z_loss * _losses.z_loss(logits, real, spread)
+        return balance, z
+
+    def _checked_top_groups(self, groups: int, top_groups: int | None) -> int:
+        checks.integer("expert_groups", groups, 1, self.num_experts)
+        if self.num_experts % groups != 0:
+            raise ValueError(f"expert_groups is {groups}, which does not divide num_experts={self.num_experts}.")
+        if top_groups is None and groups > 1:
+            raise ValueError(f"expert_groups={groups} needs top_groups, the number of groups that a token may use.")
+        top_groups, size = 1 if top_groups is None else top_groups, self.num_experts // groups
+        checks.integer("top_groups", top_groups, 1, groups)
+        if top_groups * size < self.top_k:
+            raise ValueError(f"top_k is {self.top_k}, but top_groups={top_groups} leaves {top_groups * size} experts.")
+        if size == 1 and top_groups < groups and self.group_score == "top2":
+            raise ValueError("group_score='top2' needs two experts in a group, but there is one. Use 'max'.")
+        return top_groups
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
+        before = self.selection_bias
+        super()._apply(fn, recurse)
+        if before is not None and self.selection_bias is not None and self.counts is not None:
+            if self.selection_bias.dtype != before.dtype:  # in bf16, a step of 0.001 is lost on a bias of 0.5
+                self.selection_bias = before.to(self.selection_bias.device)
+            if before.is_meta:  # to_empty leaves buffers undefined, and no checkpoint holds the counts
+                self.selection_bias.zero_()
+                self.counts.zero_()
+        return self
+
+
+def _one_of(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; use one of {choices}.")
+    return value
+
+
+def _factor(name: str, value: float, *, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a number, but it is {value!r}.")
+    if not 0 <= value < math.inf or (positive and value == 0):
+        raise ValueError(f"{name} is {value}; it must be finite and {'positive' if positive else 'at least 0'}.")
+    return value

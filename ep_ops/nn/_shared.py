@@ -1,0 +1,62 @@
+"""The expert that every token goes through."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ep_ops._moe import Layer
+from ep_ops.lowering.reference.activation import activate
+from ep_ops.meta.activation import Activation
+from ep_ops.nn._tokens import whole
+
+
+class SharedExpert(nn.Module):
+    """``w_in [2F, D]`` and ``w_out [D, F]``, as one of the routed experts; ``w_gate [1, D]`` scales its result."""
+
+    w_gate: nn.Parameter | None
+    b_in: nn.Parameter | None
+    b_out: nn.Parameter | None
+
+    def __init__(
+        self,
+        dim: int,
+        hidden_dim: int,
+        activation: Activation | Layer,
+        bias: bool,
+        gate: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.hidden_dim, self.activation = dim, hidden_dim, activation
+        wide = hidden_dim if isinstance(activation, Activation) and not activation.gated else 2 * hidden_dim
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.w_in, self.w_out = parameter(wide, dim), parameter(dim, hidden_dim)
+        self.register_parameter("b_in", parameter(wide) if bias else None)
+        self.register_parameter("b_out", parameter(dim) if bias else None)
+        self.register_parameter("w_gate", parameter(1, dim) if gate else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialise as ``nn.Linear`` does."""
+        for name, parameter in self.named_parameters(recurse=False):
+            bound = max(self.hidden_dim if name.endswith("_out") else self.dim, 1) ** -0.5
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: Tensor, over: tuple[str, ...] = ()) -> Tensor:
+        """``[T, D] -> [T, D]``, for this rank's part of tokens that the groups ``over`` divide."""
+
+        def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            name = "A parameter of the shared expert"
+            return F.linear(rows, whole(weight, name, over), None if bias is None else whole(bias, name, over))
+
+        pre = linear(x, self.w_in, self.b_in)
+        hidden = activate(pre, self.activation) if isinstance(self.activation, Activation) else self.activation(pre)
+        y = linear(hidden, self.w_out, self.b_out)
+        return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, hidden_dim={self.hidden_dim}, gate={self.w_gate is not None}"

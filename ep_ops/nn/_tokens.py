@@ -1,0 +1,44 @@
+"""Per-token arguments of the modules, which keep ``x``'s leading dimensions and may be DTensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._exchange import is_dtensor
+from ep_ops.meta import checks
+
+
+def local_part(name: str, value: Any, x: Any, *trailing: int) -> Tensor:
+    """This rank's tokens of ``value``, an integer or bool tensor with the leading dimensions of ``x [..., D]``."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but it is a {type(value).__name__}.")
+    shape = (*x.shape[:-1], *trailing)
+    if tuple(value.shape) != shape:
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, but x of shape {tuple(x.shape)} needs {shape}.")
+    if value.is_floating_point() or value.is_complex() or (trailing and value.dtype == torch.bool):
+        raise ValueError(f"{name} has dtype {value.dtype}; use an integer dtype{'' if trailing else ' or bool'}.")
+    checks.same_device(name, value, "x", x)
+    if not is_dtensor(x):
+        if is_dtensor(value):
+            raise ValueError(f"{name} is a DTensor, but x is a plain tensor. Make both one or the other.")
+        return value
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh = x.device_mesh
+    whole = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+    return whole.redistribute(mesh, x.placements).to_local()
+
+
+def without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
+    """``values [T, n]`` with zeros for the padding tokens, which may have held anything, NaN included."""
+    return values if mask is None else torch.where(mask.reshape(-1, 1).bool(), values, 0)
+
+
+def whole(parameter: Tensor, name: str, over: tuple[str, ...]) -> Tensor:
+    """A replicated parameter as a plain tensor, its gradient summed ``over`` the groups that divide the tokens."""
+    if not over and not is_dtensor(parameter):
+        return parameter
+    from ep_ops import _dtensor
+
+    return _dtensor.whole_parameter(name, parameter, over)
