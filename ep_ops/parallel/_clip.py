@@ -2,10 +2,15 @@
 
 import collections
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+from ep_ops.lowering.transport.experts import holders
+from ep_ops.parallel import _shards
+from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 
 
 @torch.no_grad()
@@ -14,16 +19,18 @@ def clip_grad_norm_(
 ) -> Tensor:
     """As ``torch.nn.utils.clip_grad_norm_``, which refuses such a mix. Returns the norm, a plain tensor.
 
-    Call it on every rank. A plain gradient counts once, so it must already be the same on all of them.
+    Call it on every rank. A plain gradient counts once, so it must already be the same on all of them. So does an
+    expert with replicas.
     """
-    families = collections.defaultdict(list)
+    families, layouts, layout_of_grad = collections.defaultdict(list), layouts_by_parameter(), {}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         grad = parameter.grad
         if grad is not None:
             families[(grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None].append(grad)
+            layout_of_grad[id(grad)] = layouts.get(id(parameter))
     if not families:
         return torch.tensor(0.0)
-    norms = [_norm(grads, float(norm_type)) for grads in families.values()]
+    norms = [_norm(grads, float(norm_type), layout_of_grad) for grads in families.values()]
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm is {total.item()}, so they cannot be clipped.")
@@ -38,12 +45,23 @@ def _local(grad: Tensor) -> Tensor:
     return grad.to_local() if isinstance(grad, DTensor) else grad
 
 
-def _norm(grads: list[Tensor], order: float) -> Tensor:
+def _counted(grad: Any, layout: Sharded | None) -> list[Tensor]:
+    """The parts of ``grad`` that this rank adds to the norm: of placed experts, only the primary copies."""
+    if layout is None or layout.num_slots == layout.num_experts:
+        return [_local(grad)]
+    order, local = layout.placement.slots, _local(grad)
+    primary = {copies[0] for copies in holders(order).values()}
+    return [
+        local[i] for i, slot in enumerate(_shards.held_slots(grad, len(order[0]))) if (layout.rank, slot) in primary
+    ]
+
+
+def _norm(grads: list[Tensor], order: float, layouts: dict[int, Sharded | None]) -> Tensor:
     """The norm of gradients that share a mesh and placements: one small collective for each sharded dimension."""
     first = grads[0]
     if isinstance(first, DTensor) and any(placement.is_partial() for placement in first.placements):
-        return _norm([grad.full_tensor() for grad in grads], order)  # type: ignore[attr-defined]
-    shards = [shard for shard in map(_local, grads) if shard.numel()]
+        return _norm([grad.full_tensor() for grad in grads], order, {})  # type: ignore[attr-defined]
+    shards = [shard for grad in grads for shard in _counted(grad, layouts.get(id(grad))) if shard.numel()]
     norm = torch.nn.utils.get_total_norm(shards, order).to(first.device, torch.float32)
     if isinstance(first, DTensor):
         for dim, placement in enumerate(first.placements):

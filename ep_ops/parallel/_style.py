@@ -1,19 +1,16 @@
 """``ExpertParallel``: shards a module's experts over a mesh."""
 
-import dataclasses
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from ep_ops._plan import Plan
-from ep_ops._planning import make_plan
 from ep_ops.meta import checks
-from ep_ops.nn import Experts, MoE
-from ep_ops.nn._layout import Layout
+from ep_ops.nn import Experts, MoE, Router
+from ep_ops.parallel import _state
+from ep_ops.parallel._layout import Sharded
+from ep_ops.parallel._placement import ExpertPlacement
 
 _HIDDEN_DIM = {"w_in": 1, "b_in": 1, "w_out": 2}
 
@@ -27,6 +24,8 @@ class ExpertParallel(ParallelStyle):
             losses, as under DDP and FSDP. ``"sum"`` if they split one loss's tokens.
         weight_mesh: also shards F. It is a 2-D mesh: one dimension is the experts', and the ranks along the other
             hold the same tokens and a slice of F each.
+        slots_per_rank: room for this many experts on each rank, instead of exactly E / W. It serves an E that W does
+            not divide, and :func:`rebalance` fills what is spare with replicas of hot experts.
     """
 
     def __init__(
@@ -37,6 +36,7 @@ class ExpertParallel(ParallelStyle):
         grad_reduce: str = "mean",
         *,
         weight_mesh: DeviceMesh | None = None,
+        slots_per_rank: int | None = None,
     ) -> None:
         super().__init__()
         checks.capacity(capacity_factor, max_tokens, has_group=True)
@@ -44,7 +44,7 @@ class ExpertParallel(ParallelStyle):
         if grad_reduce not in ("mean", "sum"):
             raise ValueError(f"grad_reduce is {grad_reduce!r}; use 'mean' or 'sum'.")
         self.capacity_factor, self.max_tokens, self.transport = capacity_factor, max_tokens, transport
-        self.grad_reduce, self.weight_mesh = grad_reduce, weight_mesh
+        self.grad_reduce, self.weight_mesh, self.slots_per_rank = grad_reduce, weight_mesh, slots_per_rank
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         experts = module.experts if isinstance(module, MoE) else module
@@ -53,19 +53,30 @@ class ExpertParallel(ParallelStyle):
         if isinstance(experts.w_in, DTensor):
             raise ValueError("These experts are already sharded. Apply ExpertParallel once, and before fully_shard.")
         ranks = device_mesh.size()
-        checks.even_experts(experts.num_experts, ranks)
+        if self.slots_per_rank is None and experts.num_experts % ranks != 0:
+            raise ValueError(
+                f"num_experts is {experts.num_experts}, which does not divide evenly over {ranks} ranks. "
+                f"ExpertParallel(slots_per_rank={-(-experts.num_experts // ranks)}) places them anyway."
+            )
+        slots = ExpertPlacement.in_order(experts.num_experts, ranks, self.slots_per_rank)
         placements = {
             name: self._placements(name, experts, device_mesh) for name, _ in experts.named_parameters(recurse=False)
         }
         for name, placement in placements.items():
             whole = getattr(experts, name)
             mesh = device_mesh if self.weight_mesh is None else self.weight_mesh
-            shard = distribute_tensor(whole.detach(), mesh, placement, src_data_rank=self.src_data_rank)
+            shard = distribute_tensor(
+                _in_slots(whole.detach(), slots), mesh, placement, src_data_rank=self.src_data_rank
+            )
             experts.register_parameter(name, nn.Parameter(shard, whole.requires_grad))
         device = experts.w_in.device
-        experts.recv_counts = torch.zeros(experts.num_experts // ranks, ranks, dtype=torch.int64, device=device)
+        experts.recv_counts = torch.zeros(slots.num_slots // ranks, ranks, dtype=torch.int64, device=device)
         experts.dropped = torch.zeros((), dtype=torch.int64, device=device)
-        experts._layout = Sharded(device_mesh, self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
+        options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
+        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters)
+        _state.watch_module(experts)
+        if slots.num_slots != experts.num_experts:
+            _state.watch_optimizers()
         return module
 
     def _placements(self, name: str, experts: Experts, mesh: DeviceMesh) -> list[Placement]:
@@ -82,54 +93,25 @@ class ExpertParallel(ParallelStyle):
         return [Shard(0) if dimension == own else along_hidden for dimension in names]
 
 
-@dataclasses.dataclass(frozen=True)
-class Sharded(Layout):
-    """Rank r of ``mesh`` holds experts ``[r * e, (r + 1) * e)``."""
-
-    mesh: DeviceMesh
-    capacity_factor: float | None
-    max_tokens: int | None
-    transport: str
-    grad_reduce: str
-
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
-        return make_plan(
-            topk_ids,
-            num_experts,
-            group=self.mesh,
-            capacity_factor=self.capacity_factor,
-            max_tokens=self.max_tokens,
-            transport=self.transport,
-        )
-
-    def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
-        # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
-        # Replicated tokens have one loss, which is its own mean.
-        if self.grad_reduce == "sum" or plan._slot_of_token is None or plan._ranks == 1 or not parameter.requires_grad:
-            return parameter
-        scaled: Tensor = _ScaleGradient.apply(parameter, 1 / plan._ranks)
-        return scaled
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return grad * ctx.factor, None
+def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
+    """``[E, ...] -> [slots, ...]`` for a placement that keeps the experts' order. Empty slots are zeros."""
+    if placement.num_slots == whole.shape[0]:
+        return whole
+    ids = torch.tensor(placement.slots, device="cpu").flatten()
+    filled = (ids >= 0).nonzero().flatten().to(whole.device)
+    return whole.new_zeros(placement.num_slots, *whole.shape[1:]).index_copy_(0, filled, whole)
 
 
 def local_state_names(model: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that ``ExpertParallel`` has made differ by rank.
+    """The names of the parameters and buffers that differ by rank: sharded experts', and routers' counts.
 
     DDP must leave these alone: pass them to ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
     """
-    return [
-        name
-        for prefix, module in model.named_modules()
-        if isinstance(module, Experts) and isinstance(module._layout, Sharded)
-        for name, _ in (*module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False))
-    ]
+    names = []
+    for prefix, module in model.named_modules():
+        if isinstance(module, Experts) and isinstance(module._layout, Sharded):
+            names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
+            names += [name for name, _ in module.named_buffers(prefix, recurse=False)]
+        elif isinstance(module, Router) and module.counts is not None:
+            names.append(f"{prefix}.counts" if prefix else "counts")
+    return names

@@ -1,0 +1,153 @@
+"""The layout of experts that are divided over a mesh."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ep_ops import _dtensor
+from ep_ops._ops.placing import sum_replicas
+from ep_ops._plan import Plan
+from ep_ops._planning import make_plan
+from ep_ops.meta import checks
+from ep_ops.nn._layout import Layout
+from ep_ops.parallel import _shards
+from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
+
+# The layouts that are, or have been, out of logical order. An optimizer and clipping see only parameters.
+_REORDERED: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
+
+
+@dataclasses.dataclass(eq=False)
+class Sharded(Layout):
+    """Rank r of ``mesh`` holds the experts ``placement.slots[r]``.
+
+    A forward pass sees the placement only through two tensors of fixed shape, so a new one recompiles nothing.
+    """
+
+    mesh: DeviceMesh
+    capacity_factor: float | None
+    max_tokens: int | None
+    transport: str
+    grad_reduce: str
+    placement: ExpertPlacement
+    module_parameters: dict[str, Any]  # the module's own table: it follows replaced parameters, and makes no cycle
+
+    def __post_init__(self) -> None:
+        self.num_experts, self.num_slots = self.placement.num_experts, self.placement.num_slots
+        self.rank = self.mesh.get_local_rank()
+        self.first_order = self.placement.slots
+        self.logical_order = _shards.logical_order(self.num_experts, self.mesh.size())
+        # Not buffers, which to_empty would leave undefined and DDP would broadcast.
+        self.table = lookup_table(self.placement).to(self.mesh.device_type)
+        self.order = torch.tensor(self.placement.slots, device="cpu")
+        self.mesh_dims = self.module_parameters["w_in"].device_mesh.ndim
+        self._stored: dict[str, nn.Parameter] = {}
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._register()
+
+    @property
+    def is_logical(self) -> bool:
+        """Whether index i of the parameters is expert i."""
+        return self.placement.slots == self.logical_order
+
+    def adopt(self, placement: ExpertPlacement) -> None:
+        """Send routes by ``placement`` from now on. The caller moves the weights."""
+        self.placement = placement
+        self.table.copy_(lookup_table(placement))
+        self.order.copy_(torch.tensor(placement.slots, device="cpu"))
+        self._register()
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters that an optimizer holds, even while FSDP has lent the module gathered ones."""
+        for name, parameter in self.module_parameters.items():
+            known = self._stored.get(name, parameter)
+            if isinstance(parameter, DTensor) and parameter.device_mesh.ndim >= known.device_mesh.ndim:  # type: ignore[union-attr]
+                self._stored[name] = parameter  # type: ignore[assignment]
+        return self._stored
+
+    def expert_of_slot(self) -> list[int]:
+        return [expert for experts in self.placement.slots for expert in experts]
+
+    def is_over(self, mesh: object) -> bool:
+        return bool(self.mesh == mesh)
+
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
+        checks.integral("topk_ids", topk_ids, "T, K")
+        if isinstance(topk_ids, DTensor):
+            # Ranks that hold the same tokens must send each to the same replica.
+            _, exchanged, _ = _dtensor.token_layout(topk_ids, self.mesh)
+            slots = _dtensor.like_tokens(self._assign(topk_ids.to_local(), self.rank if exchanged else 0), topk_ids)
+        else:
+            slots = self._assign(topk_ids, self.rank)
+        try:
+            return make_plan(
+                slots,
+                self.num_slots,
+                group=self.mesh,
+                capacity_factor=self.capacity_factor,
+                max_tokens=self.max_tokens,
+                transport=self.transport,
+            )
+        except ValueError as error:
+            if self.num_slots == num_experts or checks.bad_id_message(self.num_slots) not in str(error):
+                raise
+            raise ValueError(f"On some rank, {checks.bad_id_message(num_experts)}.") from None
+
+    def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
+        # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
+        # Replicated tokens have one loss, which is its own mean.
+        averaged = self.grad_reduce == "mean" and plan._slot_of_token is not None
+        spare = self.num_slots > self.num_experts
+        operand: Tensor = parameter
+        if plan._ranks == 1 or not parameter.requires_grad or not (averaged or spare):
+            return operand
+        factor = 1 / plan._ranks if averaged else 1.0
+        if not spare:
+            operand = _ScaleGradient.apply(parameter, factor)
+            return operand
+        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group)
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+    def _assign(self, ids: Tensor, turn: int) -> Tensor:
+        # Each rank starts at another replica, so that one-token steps spread too.
+        return assign(ids, self.table.to(ids.device), self.num_slots, turn)
+
+    def _register(self) -> None:
+        if not self.is_logical:
+            _REORDERED.add(self)
+
+
+def layouts_by_parameter() -> dict[int, Sharded]:
+    """The layout of each parameter, by its ``id``, that is or has been out of logical order."""
+    return {id(parameter): layout for layout in _REORDERED for parameter in layout.parameters().values()}
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad * ctx.factor, None
+
+
+class _SumReplicas(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, order: Tensor, factor: float, group: str) -> Tensor:
+        ctx.order, ctx.factor, ctx.group = order, factor, group
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return sum_replicas(grad, ctx.order, ctx.factor, ctx.group), None, None, None

@@ -1,0 +1,97 @@
+"""The measured load of a layer, and a picture of it."""
+
+import dataclasses
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ep_ops._exchange import process_group
+from ep_ops.lowering.transport.experts import holders
+from ep_ops.nn import Experts
+from ep_ops.parallel._layout import Sharded
+from ep_ops.parallel._placement import ExpertPlacement, peak_over_mean
+
+_BAR = 30
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ExpertLoad:
+    """The routes that one layer has served. Print it for a picture by rank and by expert.
+
+    Attributes:
+        by_slot: ``[W, slots per rank]``, on the host.
+        placement: where the experts were meanwhile.
+    """
+
+    by_slot: Tensor
+    placement: ExpertPlacement
+
+    @property
+    def by_rank(self) -> Tensor:
+        """``[W]``."""
+        return self.by_slot.sum(1)
+
+    @property
+    def by_expert(self) -> Tensor:
+        """``[E]``, in logical order, replicas together."""
+        ids = torch.tensor(self.placement.slots, device="cpu").flatten() + 1
+        return self.by_slot.new_zeros(self.placement.num_experts + 1).index_add(0, ids, self.by_slot.flatten())[1:]
+
+    @property
+    def imbalance(self) -> float:
+        """The busiest rank's load over the mean. A step takes as long as that rank does."""
+        return peak_over_mean(self.by_rank.tolist())
+
+    def __str__(self) -> str:
+        homes = holders(self.placement.slots)
+        held = [" ".join(str(expert) for expert in experts if expert >= 0) for experts in self.placement.slots]
+        ranks = [" ".join(str(rank) for rank, _ in homes[expert]) for expert in range(len(homes))]
+        lines = [
+            f"{int(self.by_slot.sum())} routes; the busiest rank has {self.imbalance:.2f} times the mean",
+            *_chart("rank", self.by_rank.tolist(), "experts", held),
+            *_chart("expert", self.by_expert.tolist(), "ranks", ranks),
+        ]
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def measure_load(model: nn.Module, *, group: Any = None) -> dict[str, ExpertLoad]:
+    """The load of each ``Experts`` in ``model``, by its name, since its counts were last reset.
+
+    Args:
+        group: all the ranks that hold these layers; each makes the call, and gets the sum of their counts. It is the
+            default process group, if there is one; with pipeline stages, pass the ranks of this stage.
+    """
+    layers, tables, placements = find_experts(model), [], []
+    for experts in layers.values():
+        layout = experts._layout
+        sharded = isinstance(layout, Sharded)
+        placements.append(layout.placement if sharded else ExpertPlacement.in_order(experts.num_experts, 1))  # type: ignore[attr-defined]
+        tables.append(torch.zeros_like(experts.recv_counts.T))
+        tables[-1][layout.rank if sharded else 0] = experts.recv_counts.sum(1)  # type: ignore[attr-defined]
+    counts = torch.cat([table.flatten().to(tables[0].device) for table in tables])
+    if group is not None or (dist.is_available() and dist.is_initialized()):
+        dist.all_reduce(counts, group=None if group is None else process_group(group))
+    parts = counts.cpu().split([table.numel() for table in tables])
+    return {
+        name: ExpertLoad(part.view(len(placement.slots), -1), placement)
+        for name, part, placement in zip(layers, parts, placements, strict=True)
+    }
+
+
+def find_experts(model: nn.Module) -> dict[str, Experts]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a module, but it is a {type(model).__name__}.")
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+    if not layers:
+        raise ValueError(f"model, a {type(model).__name__}, holds no ep_ops.nn.Experts.")
+    return layers
+
+
+def _chart(what: str, loads: list[int], other: str, notes: list[str]) -> list[str]:
+    mean, peak = max(sum(loads), 1) / len(loads), max(*loads, 1)
+    lines = [f"{what:>6} {'routes':>10} {'/ mean':>6}  {'':{_BAR}}  {other}"]
+    for index, (load, note) in enumerate(zip(loads, notes, strict=True)):
+        lines.append(f"{index:6} {load:10} {load / mean:6.2f}  {'#' * round(_BAR * load / peak):{_BAR}}  {note}")
+    return lines
