@@ -104,8 +104,8 @@ def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tens
 
 
 def _counted_once(bias: Tensor, mesh: Any, dim: int) -> Tensor:
-    """A bias for partial sums: the first rank adds it, and every rank gets its gradient."""
-    return _replicas.share(bias, (mesh.get_group(dim).group_name,)) * int(mesh.get_local_rank(dim) == 0)
+    """A bias for partial sums: each rank adds its share, and gets the whole gradient."""
+    return _replicas.share(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
 
 
 def _check_together(operands: dict[str, Any], first: str) -> None:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
+from ep_ops._replicas import sum_parts
 from tests.support.oracle import GPT_OSS, composed, fused, make_case
 from tests.support.ranks import run_ranks
 
@@ -67,6 +68,7 @@ def _opcheck_across_ranks(rank):
         case.run(fused, experts=4, plan={"group": group})
         out, *layout = ep_ops.all_to_all_2d(case.dy, torch.tensor([2, 3]), group, out_rows=8)
         ep_ops.all_to_all_2d_inverse(out, *layout, group, out_rows=5)
+        sum_parts(case.dy, (group.group_name,))
     checked = set()
     for op, args in calls.first.items():
         # A ticket is spent by its one finish, so that pair cannot be called at will. The next test covers it.
@@ -78,7 +80,7 @@ def _opcheck_across_ranks(rank):
 
 def test_opcheck_across_ranks():
     expected = {"plan_sends", "exchange_reports", "received_sizes", "plan_received", "plan_shuffle", "plan_unshuffle"}
-    assert run_ranks(2, _opcheck_across_ranks)[0] >= expected
+    assert run_ranks(2, _opcheck_across_ranks)[0] >= {*expected, "all_reduce"}
 
 
 def _exchange_pair(rank):

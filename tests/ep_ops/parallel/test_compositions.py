@@ -160,17 +160,20 @@ class AttentionBlock(nn.Module):
 def _tensor_parallel(rank, mode):
     mesh = init_device_mesh("cpu", (2,))
     # Sequence parallel, then replicated tokens. Lengths of 5 and 1 leave the second rank short, and empty.
-    for placement, lengths in ((Shard(1), (6, 5, 1)), (Replicate(), (5,))):
+    for placement, lengths in ((Shard(1), (5, 1)), (Replicate(), (5,))):
         single, model = seeded(AttentionBlock), seeded(AttentionBlock)
         styles = {name: ColwiseParallel(input_layouts=placement) for name in "qkv"}
         styles["o"] = RowwiseParallel(output_layouts=placement, use_local_output=False)
         parallelize_module(model, mesh, {**styles, "moe": ExpertParallel(grad_reduce="sum")})
-        if mode == "inductor":
-            model.compile(fullgraph=True, dynamic=False)
-        for length in lengths if mode == "eager" else lengths[:1]:
+        for length in lengths:
+            if mode == "inductor":
+                # With an empty shard, Inductor mismatches the collectives of torch's own tensor parallelism.
+                compiled = model.moe if length == 1 else model
+                compiled.forward = torch.compile(compiled.forward, fullgraph=True, dynamic=False)
             x = seeded(torch.randn, 3, length, D)
             want, want_loss = single(x)
             got, got_loss = model(distribute_tensor(x, mesh, [placement]))
+            vars(model).pop("forward", None)
             assert got.placements == (placement,)
             (want.square().sum() + want_loss).backward()
             (got.full_tensor().square().sum() + got_loss).backward()

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+OLDEST := .venv-oldest
+# One process a core: the tests are many and small, and several start ranks of their own.
+PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-slow test-oldest test-pretrained lint bench
+
+demo: $(VENV)/.package
+	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
+
+test: $(VENV)/.tools
+	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained"
+
+test-slow: $(VENV)/.tools
+	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained"
+
+test-oldest: $(OLDEST)/.tools
+	python=$(OLDEST)/bin/python; $(PYTEST) -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
+
+test-pretrained: $(VENV)/.tools
+	$(VENV)/bin/python -m pytest -m pretrained
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/.tools
+	$(VENV)/bin/python -m bench
+
+$(VENV)/.package: pyproject.toml requirements/torch.txt
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet -r requirements/torch.txt -e .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.package requirements/dev.txt requirements/test.txt
+	$(VENV)/bin/python -m pip install --quiet -r requirements/dev.txt
+	touch $@
+
+$(OLDEST)/.tools: requirements/oldest.txt requirements/test.txt
+	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet -r requirements/oldest.txt
+	touch $@

@@ -1,0 +1,54 @@
+"""``python -m bench``: check, time, and write a table, JSON and a chart."""
+
+import argparse
+import pathlib
+import sys
+import time
+
+import torch
+
+from bench import layer, ops, report, scaling
+from bench.measure import Suite
+
+SECTIONS = {
+    "layer": layer.training,
+    "sizes": layer.sizes,
+    "fp8": layer.fp8,
+    "ops": ops.run,
+    "padding": scaling.padding,
+    "growth": scaling.growth,
+    "ranks": scaling.ranks,
+}
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description="Time ep_ops beside its peers.")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
+    parser.add_argument("--quick", action="store_true", help="tiny shapes and no compiling: a smoke test, not figures")
+    parser.add_argument(
+        "--out", type=pathlib.Path, default=pathlib.Path("bench-results"), help="folder for the results"
+    )
+    parser.add_argument("--tune", nargs=argparse.REMAINDER, help="sweep the GEMM tiles on a GPU instead")
+    args = parser.parse_args(argv)
+    if args.tune is not None:
+        from bench import tune
+
+        return tune.main(args.tune) or 0
+
+    started = time.perf_counter()
+    suite = Suite(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick)
+    args.out.mkdir(parents=True, exist_ok=True)
+    machine = report.describe_machine(suite.device)
+    print(report.heading(machine), flush=True)
+    results = []
+    for name in args.only:
+        for result in SECTIONS[name](suite):
+            results.append(result)
+            print(report.table(result), flush=True)
+    report.write(args.out, machine, results)
+    print(f"Wrote {args.out} in {time.perf_counter() - started:.0f} s.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

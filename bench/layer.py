@@ -1,0 +1,118 @@
+"""The whole layer, beside its peers and the bound."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+
+import ep_ops
+from bench import peers
+from bench.measure import Result, Suite, saved_mib, verify
+from bench.workloads import LIMITS, Layer, Shape, Workload, ours
+
+BF16 = torch.bfloat16
+OURS = "ep_ops"
+_TINY = [Shape(32, 32, 16)]
+_GPU = [
+    Shape(24576, 1536, 256, 128, dtype=BF16, routing="uniform"),
+    Shape(32768, 4096, 512, 128, dtype=BF16, routing="uniform"),
+    Shape(32768, 4096, 1024, 128, dtype=BF16, routing="uniform"),
+    Shape(32768, 2048, 768, 128, dtype=BF16, routing="uniform"),
+]
+
+
+def training(suite: Suite) -> Iterator[Result]:
+    """A training step, with the compiled contenders, memory and compile time."""
+    cpu = [Shape(2048, 768, 256), Shape(2048, 1024, 512), Shape(256, 1024, 512, dtype=BF16)]
+    for shape in suite.pick(quick=_TINY, cpu=cpu, gpu=_GPU):
+        makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, compiled=not suite.quick)}
+        if not suite.quick:
+            makers[f"{OURS}, compiled"] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)
+        yield _contest(suite, "layer", shape, makers, train=True, memory=True)
+
+
+def sizes(suite: Suite) -> Iterator[Result]:
+    """Other routings, and inference down to one token."""
+    tokens, dim, hidden, dtype = suite.pick(
+        quick=(32, 32, 16, BF16), cpu=(1024, 768, 256, torch.float32), gpu=(16384, 2048, 768, BF16)
+    )
+    makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, compiled=False)}
+    for routing in ("uniform", "skewed"):
+        yield _contest(suite, "sizes", Shape(tokens, dim, hidden, dtype=dtype, routing=routing), makers, train=True)
+    for count in suite.pick(quick=[1], cpu=[128, 16, 1], gpu=[4096, 256, 16, 1]):
+        yield _contest(suite, "sizes", Shape(count, dim, hidden, dtype=BF16), makers, train=False)
+
+
+def fp8(suite: Suite) -> Iterator[Result]:
+    """Each recipe's step, casts included, beside our own bf16. A CPU only emulates FP8."""
+
+    def recipe(name: str) -> Callable[[Shape], Layer]:
+        return lambda _: lambda ids, x, *rest: ep_ops.fused_moe(x, ep_ops.make_plan(ids, len(rest[1])), *rest, fp8=name)
+
+    makers = {OURS: lambda _: ours, **{f"{OURS}, {name}": recipe(name) for name in ("rowwise", "blockwise", "mxfp8")}}
+    cpu = [Shape(512, 256, 128, dtype=BF16)]
+    for shape in suite.pick(quick=[Shape(32, 32, 16, dtype=BF16)], cpu=cpu, gpu=_GPU[1:3]):
+        yield _contest(suite, "fp8", shape, makers, train=True, limit=10 ** (-21 / 20))
+
+
+def _contest(
+    suite: Suite,
+    section: str,
+    shape: Shape,
+    makers: dict[str, Callable[[Shape], Layer]],
+    *,
+    train: bool,
+    memory: bool = False,
+    limit: float | None = None,
+) -> Result:
+    torch.compiler.reset()
+    work = Workload(shape, suite.device)
+    run = work.step if train else work.infer
+    with ep_ops.backend("reference"):
+        want = run(ours)
+    result, layers = Result(section, f"{'training step' if train else 'inference'}, {shape}", {}), {}
+    for name, make in sorted(makers.items(), key=lambda item: not item[0].startswith(OURS)):
+        got: list[torch.Tensor] = []
+        try:
+            layer = make(shape)
+            first_call = suite.seconds(lambda: got.extend(run(layer)))  # noqa: B023
+            verify(name, got, want, limit or LIMITS[shape.dtype])
+        except Exception as error:
+            if name.startswith(OURS):
+                raise
+            result.skipped[name] = _reason(error)
+            continue
+        layers[name], result.rows[name] = layer, {"first call s": first_call} if memory else {}
+    del want, got
+
+    bound_forward, bound_step = peers.bound(work)
+    result.rows["bound"] = {}
+    # A training forward pass, which keeps what backward needs, so that step - forward is the backward pass.
+    passes = [("ms", run, bound_step if train else bound_forward)]
+    if memory:
+        passes.append(("forward ms", work.forward, bound_forward))  # type: ignore[arg-type]
+    for column, method, fastest in passes:
+        runs = {name: functools.partial(method, layer) for name, layer in layers.items()}
+        for name, ms in suite.race({**runs, "bound": fastest}, 24 if column == "ms" and memory else 4).items():
+            result.rows[name][column] = ms
+    for name, row in result.rows.items():
+        row["GFLOP/s"] = shape.forward_flops * (3 if train else 1) / row["ms"] / 1e6
+        row["% of bound"] = 100 * result.rows["bound"]["ms"] / row["ms"]
+        if memory:
+            row["backward ms"] = row["ms"] - row["forward ms"]
+        if memory and name in layers:
+            row["saved MiB"] = saved_mib(functools.partial(work.forward, layers[name]), (work.w_in, work.w_out))
+            row["peak MiB"] = suite.peak_mib(functools.partial(work.step, layers[name]))
+    if memory:  # the least that backward can keep without recomputing: the tokens and the pre-activation
+        elements = shape.tokens * (shape.dim + shape.top_k * 2 * shape.hidden)
+        result.rows["bound"]["saved MiB"] = elements * shape.dtype.itemsize / 2**20
+    return result
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    lines = str(error).strip().splitlines()
+    return (
+        f"{type(error).__name__}: {next((line for line in lines if 'Error' in line), lines[0])[-120:] if lines else ''}"
+    )

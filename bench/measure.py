@@ -1,0 +1,108 @@
+"""How time and memory are measured."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops.cli.check import relative_error
+
+Run = Callable[[], object]
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    device: torch.device
+    quick: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def pick(self, *, quick: Any, cpu: Any, gpu: Any) -> Any:
+        """The shapes that suit this run."""
+        return quick if self.quick else gpu if self.on_gpu else cpu
+
+    def seconds(self, run: Run, repeats: int = 1) -> float:
+        """The mean time of ``repeats`` calls, with the device idle before and after."""
+        self._wait()
+        started = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        self._wait()
+        return (time.perf_counter() - started) / repeats
+
+    def race(self, runs: dict[str, Run], budget: float = 10.0) -> dict[str, float]:
+        """Each contender's median time in ms, over 3 to 15 rounds as ``budget`` seconds allow.
+
+        They take turns, so that a slow spell of the machine falls on all of them.
+        """
+        warm = {name: self.seconds(run) for name, run in runs.items()}
+        repeats = {name: 1 if self.quick else max(min(int(0.03 / took), 200), 1) for name, took in warm.items()}
+        one_round = sum(warm[name] * repeats[name] for name in runs)
+        samples: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(1 if self.quick else max(min(int(budget / one_round), 15), 3)):
+            for name, run in runs.items():
+                samples[name].append(self.seconds(run, repeats[name]))
+        return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
+
+    def peak_mib(self, run: Run) -> float:
+        """The most tensor memory that ``run`` holds at once, above what was there before it."""
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            run()
+            return (torch.cuda.max_memory_allocated() - before) / MIB
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            run()
+        events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        live = peak = 0
+        for event in sorted(events, key=lambda event: event.start_ns()):
+            live += event.nbytes()
+            peak = max(peak, live)
+        return peak / MIB
+
+    def _wait(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+
+@dataclasses.dataclass
+class Result:
+    """One table: each contender's figures by column, or why it was skipped."""
+
+    section: str
+    case: str
+    rows: dict[str, dict[str, float]]
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def saved_mib(forward: Run, parameters: Iterable[Tensor]) -> float:
+    """What autograd keeps for backward, the tokens included and the parameters not."""
+    sizes = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    for parameter in parameters:
+        sizes.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(sizes.values()) / MIB
+
+
+class WrongResult(Exception):
+    pass
+
+
+def verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor], limit: float) -> None:
+    """Nothing is timed before its result is known to be right."""
+    error = relative_error(got, want)
+    if error > limit:
+        raise WrongResult(f"{name} is off by {error:.2g}, and the limit is {limit:.2g}")

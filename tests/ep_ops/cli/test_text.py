@@ -1,0 +1,57 @@
+"""``--data`` takes a file however it was saved."""
+
+import unicodedata
+
+import pytest
+
+from ep_ops.cli.errors import UsageError
+from ep_ops.cli.text import read_text
+
+FRENCH = (
+    "Le café était fermé, et l'élève est déjà reparti à la bibliothèque près de la forêt.\nÇa coûte très cher.\n" * 4
+)
+RUSSIAN = "Каждый эксперт получает только те слова, которые выбрал для него маршрутизатор этого слоя.\n" * 4  # noqa: RUF001
+JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取ります。これは短い例の文章です。\n" * 4
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *[(FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")],
+        (RUSSIAN, "cp1251"),
+        (JAPANESE, "shift_jis"),
+    ],
+    ids=lambda value: value if len(value) < 12 else "",
+)
+def test_every_way_of_saving_gives_the_same_bytes(tmp_path, text, encoding, newline):
+    (tmp_path / "a.txt").write_bytes(text.replace("\n", newline).encode(encoding))
+    data, source = read_text(tmp_path / "a.txt", None, 10)
+    assert data == text.encode()
+    assert ("guess" in source) == (encoding not in ("utf-8", "utf-8-sig", "utf-16", "utf-32"))
+
+
+def test_decomposed_accents_and_a_named_encoding(tmp_path):
+    (tmp_path / "a.txt").write_text(unicodedata.normalize("NFD", FRENCH), "utf-8")
+    assert read_text(tmp_path / "a.txt", None, 10)[0] == FRENCH.encode()
+    (tmp_path / "a.txt").write_text(FRENCH, "cp437")
+    assert read_text(tmp_path / "a.txt", "cp437", 10)[0] == FRENCH.encode()
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        (None, None, "does not exist"),
+        (b"", None, "too short: it has 0 bytes"),
+        (b"\xef\xbb\xbfshort\r\n", None, "too short: it has 6 bytes of text, and one sequence needs 65"),
+        (bytes(range(256)) * 8, None, "does not look like text"),
+        (b"caf\xe9 " * 20, "utf-8", "not valid utf-8"),
+        (b"text " * 20, "klingon", "not a text encoding"),
+    ],
+    ids=["missing", "empty", "short", "binary", "wrong encoding", "unknown encoding"],
+)
+def test_a_bad_file_is_named(tmp_path, content, encoding, message):
+    if content is not None:
+        (tmp_path / "a.txt").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        read_text(tmp_path / "a.txt", encoding, 65)

@@ -1,0 +1,42 @@
+"""The benchmark runs, and times nothing that is wrong."""
+
+import json
+
+import pytest
+import torch
+
+from bench import layer, measure, workloads
+from bench.__main__ import SECTIONS, main
+
+SUITE = measure.Suite(torch.device("cpu"), quick=True)
+
+
+@pytest.mark.slow
+def test_a_quick_run_writes_every_section(tmp_path):
+    assert main(["--quick", "--out", str(tmp_path)]) == 0
+    record = json.loads((tmp_path / "results.json").read_text())
+    assert {result["section"] for result in record["results"]} == set(SECTIONS)
+    assert record["machine"]["torch"] == torch.__version__
+    assert (tmp_path / "results.png").stat().st_size > 0 and "| transformers" in (tmp_path / "results.md").read_text()
+
+
+def test_a_wrong_or_absent_peer_is_skipped_by_name_and_a_wrong_result_of_ours_stops_the_run():
+    def wrong(shape):
+        return lambda *args: workloads.ours(*args) * 1.01
+
+    shape = workloads.Shape(8, 8, 8)
+    makers = {"ep_ops": lambda _: workloads.ours, "wrong": wrong, "absent": lambda _: __import__("no_such_peer")}
+    result = layer._contest(SUITE, "layer", shape, makers, train=True)
+    assert list(result.rows) == ["ep_ops", "bound"]
+    assert "off by 0.01" in result.skipped["wrong"] and result.skipped["absent"] == "no_such_peer is not installed"
+    with pytest.raises(measure.WrongResult):
+        layer._contest(SUITE, "layer", shape, {"ep_ops": wrong}, train=True)
+
+
+def test_peak_memory_counts_what_is_alive_together():
+    def run():
+        kept = torch.ones(2**18)
+        for _ in range(3):
+            kept + 1
+
+    assert SUITE.peak_mib(run) == pytest.approx(2, abs=0.01)

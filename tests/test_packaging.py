@@ -1,0 +1,96 @@
+"""What gets installed, what gets imported, and in which direction."""
+
+import ast
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+FOLDERS = ("meta", "lowering", "ep_ops")  # each may import itself and those before it
+
+
+def sources(folder):
+    for parent, _, names in os.walk(ROOT / folder):  # which does not follow the two links
+        yield from (pathlib.Path(parent, name) for name in names if name.endswith(".py"))
+
+
+def layer_of(module):
+    first, second, *_ = [*module.split("."), ""]
+    if first in ("meta", "lowering", "bench", "tests"):
+        return len(FOLDERS)  # never right: the first two install under ep_ops, and the others not at all
+    return -1 if first != "ep_ops" else FOLDERS.index(second if second in FOLDERS[:2] else "ep_ops")
+
+
+def imports(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_run_one_way(folder):
+    assert [layer_of(name) for name in imports("from ep_ops import nn, meta\nimport ep_ops.lowering.cpu")] == [2, 0, 1]
+    upward = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in sources(folder)
+        for name in imports(path.read_text())
+        if layer_of(name) > FOLDERS.index(folder)
+    ]
+    assert upward == []
+
+
+def test_every_package_is_listed_for_the_wheel():
+    listed = (ROOT / "pyproject.toml").read_text()
+    packages = {".".join(path.parent.relative_to(ROOT).parts) for folder in FOLDERS for path in sources(folder)}
+    assert [name for name in packages if f'"ep_ops.{name}"' not in listed and f'"{name}"' not in listed] == []
+
+
+def run(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env={**os.environ, **environment}, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.versions
+def test_importing_and_eager_use_load_no_compiler():
+    program = """
+import sys, torch, ep_ops
+ep_ops.nn.MoE(8, 4, 4, 2)(torch.randn(3, 8)).sum().backward()
+heavy = ("torch._inductor", "torch._dynamo", "torch.distributed.tensor", "ep_ops.lowering.triton", "transformers")
+print([name for name in heavy if name in sys.modules])
+"""
+    assert run(sys.executable, "-W", "error::UserWarning", "-c", program, cwd=ROOT) == "[]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["wheel", "git"])
+def test_an_install_runs_the_job_from_elsewhere(tmp_path, through):
+    project, site = tmp_path / "project", tmp_path / "site"
+    for name in FOLDERS:
+        shutil.copytree(ROOT / name, project / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    if through == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", *offline, "-w", tmp_path, project, cwd=tmp_path)
+        (source,) = tmp_path.glob("*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for command in (("init",), ("add", "."), (*identity, "commit", "-m", "All")):
+            run("git", *command, cwd=project)
+        source = f"git+{project.as_uri()}"
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, source, cwd=tmp_path)
+    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ep_ops"]
+    where = "import ep_ops.lowering.triton as t, ep_ops.meta as m; print(t.__file__, m.__file__)"
+    found = run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=str(site)).split()
+    assert all(path.startswith(str(site)) for path in found)
+    job = ("-m", "ep_ops", "train", "--device", "cpu", "--eager", "--steps", "2")
+    assert "step 2/2" in run(sys.executable, *job, cwd=tmp_path, PYTHONPATH=str(site))
