@@ -18,7 +18,7 @@ from ep_ops.cli import ranks
 from ep_ops.cli.errors import UsageError
 from ep_ops.lowering import select
 
-_SUITES = ["check_core"]  # modules of this package, each with a function `checks(device, small)`
+_SUITES = ["check_core", "check_ranks"]  # modules of this package, each with a function `checks(device, small)`
 
 
 @dataclasses.dataclass(frozen=True)
