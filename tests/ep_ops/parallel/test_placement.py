@@ -10,27 +10,16 @@ import torch
 from hypothesis import strategies as st
 
 import ep_ops
-from bench import record_routing
+from bench import balance, record_routing
 from ep_ops.parallel import ExpertLoad, ExpertPlacement, _solver
 from tests.support.oracle import assert_near, fused, make_case
 
 
-def load_of(ids):
-    return ids.flatten().long().bincount(minlength=record_routing.NUM_EXPERTS)
-
-
-def busiest(placement, ids):
-    slots = placement.assign(ids.flatten(0, -2))
-    return ExpertLoad(slots.flatten().bincount(minlength=placement.num_slots).view(8, -1), placement).imbalance
-
-
 @pytest.mark.parametrize("texts", [[0, 1, 2], [0], [1], [2]])
 def test_a_real_models_busiest_rank_comes_down_on_text_that_the_fit_has_not_seen(texts):
-    layers = [layer.chunk(2, dim=1) for layer in record_routing.load()[texts].unbind(1)]
-    assert statistics.median(busiest(ExpertPlacement.in_order(32, 8), second) for _, second in layers) > 1.5
-    for slots in (4, 5):
-        after = [busiest(ExpertPlacement.balanced(load_of(first), 8, slots), second) for first, second in layers]
-        assert statistics.median(after) <= 1.15
+    ids = record_routing.load()[texts]
+    in_order, moved, replicated = (statistics.median(balance.imbalances(ids, slots)) for slots in (None, 4, 5))
+    assert in_order > 1.5 and moved <= 1.15 and replicated <= 1.15
 
 
 @hypothesis.settings(deadline=None, derandomize=True, database=None)
