@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_ops.lowering import scratch
 from ep_ops.lowering.inlining import Kernel, inline_form
 from ep_ops.lowering.select import select
 
@@ -41,6 +42,7 @@ def on_trace() -> None:
     if _waiting and "torch._inductor.compile_fx" in sys.modules:
         ops = _waiting.copy()
         _waiting.clear()
+        scratch.provide()  # now, because code from a warm cache runs without any lowering
         try:
             _register(ops)
         except (ImportError, AttributeError, TypeError) as error:
@@ -113,13 +115,15 @@ def _lower_in_order(call: Kernel, *args: Any) -> Any:
 
 def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
     try:
+        from torch._inductor import config
         from torch._inductor.ir import ExternKernel
         from torch._inductor.lowering import process_subgraph_nodes
+        from torch._inductor.runtime.runtime_utils import cache_dir
         from torch._inductor.virtualized import V
 
         require_exact_strides = ExternKernel.require_exact_strides
         *fakes, override = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
-        trace = _tracer()
+        trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
@@ -128,6 +132,10 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
     form = inline_form(choice.kernel)
     if form is None or not _keyed:
         return call(*args)
+    if timed and choice.backend == "triton":
+        from ep_ops.lowering.triton.autotune import fastest_form
+
+        form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))
     live = [i for i, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
     graph = trace(form, fakes, live)
     inputs = list(args)

@@ -33,6 +33,12 @@ def load_tile(source, row, wanted, first, BN: tl.constexpr, WIDTH: tl.constexpr,
 
 
 @triton.jit
+def column_halves(tile):
+    """The left and right halves of ``tile``. A thread holds the same places in both, so the split moves no data."""
+    return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
+
+
+@triton.jit
 def activate_tile(
     acc,
     pre,
@@ -51,6 +57,35 @@ def activate_tile(
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
+    if BN > 128:  # a wide tile and its temporaries fit in the registers only half by half
+        if HALVES == "stacked":
+            quarters = tl.permute(tl.reshape(rounded, [BM, 2, 2, BN // 4]), [0, 1, 3, 2])
+            left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
+        else:
+            left, right = column_halves(rounded)
+        _activate_slice(left, pre, hidden, row, in_group, 2 * tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        _activate_slice(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+    else:
+        _activate_slice(rounded, pre, hidden, row, in_group, tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+
+
+@triton.jit
+def _activate_slice(
+    rounded,
+    pre,
+    hidden,
+    row,
+    in_group,
+    tile_n,
+    N: tl.constexpr,
+    CURVE: tl.constexpr,
+    HALVES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_BIAS: tl.constexpr,
+):
+    BM: tl.constexpr = rounded.shape[0]
+    BN: tl.constexpr = rounded.shape[1]
     if pre is not None and HALVES != "stacked":
         store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
     if HALVES == "none":
@@ -62,7 +97,7 @@ def activate_tile(
         if HALVES == "interleaved":
             gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
         else:
-            gate, up = tl.split(tl.permute(tl.reshape(rounded, [BM, 2, BN // 2]), [0, 2, 1]))
+            gate, up = column_halves(rounded)
             if pre is not None:
                 store_tile(pre, gate, row, in_group, first, N // 2, N)
                 store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
@@ -92,6 +127,43 @@ def differentiate_tile(
 
     Returns this tile's share of each routing weight's gradient, ``<dy @ w_out, activation>``.
     """
+    BN: tl.constexpr = d_hidden.shape[1]
+    if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
+        left, right = column_halves(d_hidden)
+        share = differentiate_tile(
+            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
+            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+        )  # fmt: skip
+        share += differentiate_tile(
+            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2,
+            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+        )  # fmt: skip
+    else:
+        share = _differentiate_slice(
+            d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
+            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+        )  # fmt: skip
+    return share
+
+
+@triton.jit
+def _differentiate_slice(
+    d_hidden,
+    weight,
+    pre,
+    d_pre,
+    scaled_hidden,
+    row,
+    in_group,
+    routed,
+    first,
+    F: tl.constexpr,
+    CURVE: tl.constexpr,
+    HALVES: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_BIAS: tl.constexpr,
+):
     BM: tl.constexpr = d_hidden.shape[0]
     BN: tl.constexpr = d_hidden.shape[1]
     grad = d_hidden * weight[:, None]

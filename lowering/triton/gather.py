@@ -1,5 +1,6 @@
 """Row gather: ``out[r] = x[index[r] // K]``, and zeros where the index is -1."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -25,6 +26,8 @@ def gather_kernel(
 
 @inlined
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    if x.is_floating_point() and x.element_size() == 1:  # as bytes: not every GPU has every FP8 type
+        return gather(x.view(torch.uint8), row_of_route, route_of_row).view(x.dtype)
     out = fakes.gather(x, row_of_route, route_of_row)
     rows, width = out.shape[0], static(out.shape[1])
     height, columns = mover_tile(width, 4096)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.inlining import inlined
+from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.tiles import mover_tile
 from ep_ops.meta import fakes
@@ -55,6 +56,7 @@ def sum_rows(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, *, out:
         BT=height,
         BD=columns,
         UNROLL=max(min(top_k, 8), 1),
+        num_warps=128 // target_of(rows.device).warp_size,  # 16 bytes a thread, with AMD's wider warps too
     )
     return out
 

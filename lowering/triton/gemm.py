@@ -7,11 +7,13 @@ from torch import Tensor
 
 from ep_ops.lowering.inlining import inlined
 from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.activation import activation_options
 from ep_ops.lowering.triton.epilogues import activate_tile, differentiate_tile, store_tile, tile_columns
-from ep_ops.lowering.triton.launch import launch, strides
+from ep_ops.lowering.triton.launch import launch, row_major, strides
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
+from ep_ops.lowering.triton.tma import describe_weights, load_weights, weight_layout
 from ep_ops.meta import fakes
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sizes import cdiv, static
@@ -49,20 +51,24 @@ def grouped_gemm_kernel(
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    EPILOGUE: tl.constexpr,
-    ZERO_TAIL: tl.constexpr,
-    PRECISION: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    TMA: tl.constexpr = "none",
+    TOP_K: tl.constexpr = 1,
+    EPILOGUE: tl.constexpr = "store",
+    ZERO_TAIL: tl.constexpr = 0,
+    PRECISION: tl.constexpr = "ieee",
+    CURVE: tl.constexpr = "none",
+    HALVES: tl.constexpr = "none",
+    ALPHA: tl.constexpr = 1.0,
+    LIMIT: tl.constexpr = 0.0,
+    UP_BIAS: tl.constexpr = 0.0,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
+    PAIRED: tl.constexpr = EPILOGUE == "activate" and HALVES == "stacked"
+    if TMA != "none":
+        blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, TMA)
     tiles_m = tl.load(totals + ZERO_TAIL)
     for index in range(tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0)):
         tile_m, tile_n = banded_tile(index, tiles_m, TILES_N, 8)
@@ -75,7 +81,7 @@ def grouped_gemm_kernel(
         else:
             route = tl.load(route_of_row + row, mask=in_group, other=-1)
             source, routed = (route // TOP_K).to(tl.int64), route >= 0
-        column, exists = tile_columns(tile_n, N, BN, EPILOGUE == "activate" and HALVES == "stacked")
+        column, exists = tile_columns(tile_n, N, BN, PAIRED)
 
         inner = tl.arange(0, BK)
         a_tile = a + source[:, None] * stride_a_m + inner.to(tl.int64)[None, :] * stride_a_k
@@ -87,7 +93,10 @@ def grouped_gemm_kernel(
                 a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
             step = tl.cast(k, tl.int64)
             left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+            if TMA == "none":
+                right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+            else:
+                right = load_weights(blocks, group.to(tl.int32), k, tile_n, BN, BK, TMA)
             acc = tl.dot(left, right, acc, input_precision=PRECISION)
 
         if bias is not None:
@@ -107,10 +116,15 @@ def grouped_gemm_kernel(
             store_tile(out, acc, row, in_group, tile_n * BN, N, N)
 
 
+def _site(b: Tensor, schedule: Schedule, epilogue: str) -> str:
+    _, depth, width = map(static, b.shape)
+    return f"gemm {epilogue} {schedule.height}x{width}x{depth}"
+
+
 def tile_for(a: Tensor, b: Tensor, schedule: Schedule, epilogue: str) -> Tile:
     """The tile that :func:`grouped_gemm` uses for these operands."""
     _, depth, width = map(static, b.shape)
-    return gemm_tile(a, schedule.height, width, depth, heavy_epilogue=epilogue == "differentiate")
+    return tuning.winner(_site(b, schedule, epilogue)) or gemm_tile(a, schedule.height, width, depth, epilogue=epilogue)
 
 
 def grouped_gemm(
@@ -139,24 +153,35 @@ def grouped_gemm(
       activation times ``weights``, and ``dots [R, column tiles]`` sums to the gradient of ``weights``.
     """
     groups, depth, width = map(static, b.shape)
-    tile = tile_for(a, b, schedule, epilogue)
     route_of_row, top_k = gathered or (None, 1)
-    resident = target_of(a.device).processors * tile.per_processor
-    launch(
-        grouped_gemm_kernel,
-        (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
-        *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, weights, scaled_hidden, dots),
-        *(*a.stride(), *b.stride(), *strides(bias, 2)),
-        E=groups,
-        N=width,
-        K=depth,
-        TOP_K=max(top_k, 1),
-        EPILOGUE=epilogue,
-        ZERO_TAIL=int(zero_tail),
-        PRECISION=dot_precision(a),
-        **activation_options(activation),
-        **tile.options(),
-    )
+    curve = activation_options(activation)
+    paired = epilogue == "activate" and curve["HALVES"] == "stacked"
+
+    def run(tile: Tile, dots: Tensor | None) -> None:
+        resident = target_of(a.device).processors * tile.per_processor
+        launch(
+            grouped_gemm_kernel,
+            (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
+            *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, weights, scaled_hidden, dots),
+            *(*a.stride(), *b.stride(), *strides(bias, 2)),
+            E=groups,
+            N=width,
+            K=depth,
+            TMA=weight_layout(b, paired) if tile.tma else "none",
+            TOP_K=max(top_k, 1),
+            EPILOGUE=epilogue,
+            ZERO_TAIL=int(zero_tail),
+            PRECISION=dot_precision(a),
+            **curve,
+            **tile.options(),
+        )
+
+    def trial(tile: Tile) -> None:
+        run(tile, None if dots is None else dots.new_empty(schedule.rows, cdiv(width, tile.n)))
+
+    tile = tile_for(a, b, schedule, epilogue)
+    tuning.offer(_site(b, schedule, epilogue), a, tile, trial)
+    run(tile, dots)
     return out
 
 
@@ -164,4 +189,4 @@ def grouped_gemm(
 def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
     schedule = make_schedule(rows, offsets, rows.shape[0], check=True)
-    return grouped_gemm(rows, weight, schedule, out=out, bias=bias, zero_tail=True)
+    return grouped_gemm(row_major(rows), weight, schedule, out=out, bias=bias, zero_tail=True)

@@ -34,8 +34,16 @@ def strides(tensor: Tensor | None, dims: int) -> tuple[int, ...]:
 
 
 def typical(size: Any, unknown: int) -> int:
-    """A value of ``size`` to choose tiles by. It adds no guard: tiles change speed, never what is computed."""
-    if isinstance(size, int):
-        return size
-    hint = size.node.hint
-    return unknown if hint is None else int(hint)
+    """A value of ``size`` to choose tiles by: itself, or if it is symbolic its known bound, up to ``unknown``.
+
+    Not the first call's value: one graph serves every size, and small tiles cost a large call more than the reverse.
+    """
+    if isinstance(size, int) or is_concrete_int(size):
+        return int(size)
+    powers = (2**exponent for exponent in range(unknown.bit_length()))
+    return next((bound for bound in powers if statically_known_true(size <= bound)), unknown)
+
+
+def row_major(rows: Tensor) -> Tensor:
+    """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
+    return rows if statically_known_true(rows.stride(1) == 1) else rows.contiguous()

@@ -7,6 +7,7 @@ from ep_ops.lowering.inlining import inlined
 from ep_ops.lowering.triton.gather_sum import sum_rows
 from ep_ops.lowering.triton.gemm import grouped_gemm, tile_for
 from ep_ops.lowering.triton.group_sum import sum_groups
+from ep_ops.lowering.triton.launch import row_major
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.wgrad import weight_gradient
 from ep_ops.meta import fakes
@@ -34,7 +35,7 @@ def moe_forward(
     rows = route_of_row.shape[0]
     schedule = make_schedule(x, offsets, rows, check=False)
     hidden = grouped_gemm(
-        x,
+        row_major(x),
         w_in.mT,
         schedule,
         out=x.new_empty(rows, w_out.shape[2]),
@@ -73,7 +74,7 @@ def moe_backward(
     dx, d_weights, dw_in, dw_out, db_in, db_out = (g if need else None for g, need in zip(grads, needs, strict=True))
     rows, top_k = route_of_row.shape[0], static(row_of_route.shape[1])
     routes, weights = route_of_row.contiguous(), weights.contiguous()
-    dy = dy.contiguous()  # the gradient of a sum has stride 0, which no load can vectorize
+    x, dy = row_major(x), row_major(dy)
     schedule = make_schedule(x, offsets, rows, check=False)
     if pre is None:
         pre = x.new_empty(rows, w_in.shape[1])

@@ -17,7 +17,7 @@ from ep_ops.meta import checks, sizes
 class Schedule:
     """Row tiles in order. The rows past the last group form one more group, the tail, whose tiles come last."""
 
-    tiles: Tensor  # [n, 3]: group, first row, end of the group
+    tiles: Tensor  # [n, 3]: group, first row, end of the group; unwritten past the total
     totals: Tensor  # [2]: tiles without the tail, and with it
     rows: int
     height: int  # BM
@@ -33,34 +33,35 @@ def group_range(offsets, group, groups, rows):
 
 
 @triton.jit
-def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr, BM: tl.constexpr, BLOCK: tl.constexpr):
-    tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tile_group = tl.zeros([BLOCK], tl.int32)
-    tile_start = tl.zeros([BLOCK], tl.int32)
-    tile_end = tl.zeros([BLOCK], tl.int32)
-    total = 0
-    live = 0
+def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr, BM: tl.constexpr, BG: tl.constexpr):
+    """A program writes the tiles of BG groups. The last one, which has counted them all, writes the totals."""
+    first_group = tl.program_id(0) * BG
+    earlier = 0
     faults = 0
-    for first in range(0, E + 1, BLOCK):
-        group = first + tl.arange(0, BLOCK)
-        start, end, raw_end = group_range(offsets, group, E, rows)
-        count = tl.cdiv(end - start, BM)
-        place = tile[:, None] - (total + tl.cumsum(count, 0) - count)[None, :]
-        owns = (place >= 0) & (place < count[None, :])
-        tile_group += tl.sum(tl.where(owns, group[None, :], 0), 1)
-        tile_start += tl.sum(tl.where(owns, start[None, :] + place * BM, 0), 1)
-        tile_end += tl.sum(tl.where(owns, end[None, :], 0), 1)
-        total += tl.sum(count, 0)
-        live += tl.sum(tl.where(group < E, count, 0), 0)
-        faults += tl.sum((end != raw_end).to(tl.int32), 0)
-    tl.store(tiles + tile * 3, tile_group, mask=tile < capacity)
-    tl.store(tiles + tile * 3 + 1, tile_start, mask=tile < capacity)
-    tl.store(tiles + tile * 3 + 2, tile_end, mask=tile < capacity)
-    if tl.program_id(0) == 0:
-        tl.store(totals, tl.where(faults == 0, live, 0))
-        tl.store(totals + 1, tl.where(faults == 0, total, 0))
+    for first in range(0, first_group, 128):
+        other = first + tl.arange(0, 128)
+        other_start, other_end, other_raw_end = group_range(offsets, other, E, rows)
+        earlier += tl.sum(tl.where(other < first_group, tl.cdiv(other_end - other_start, BM), 0), 0)
+        faults += tl.sum((other_end != other_raw_end).to(tl.int32), 0)
+
+    group = first_group + tl.arange(0, BG)
+    start, end, raw_end = group_range(offsets, group, E, rows)
+    count = tl.cdiv(end - start, BM)
+    first_tile = earlier + tl.cumsum(count, 0) - count
+    for first_place in range(0, tl.max(count, 0), 32):
+        place = first_place + tl.arange(0, 32)[None, :]
+        tile = first_tile[:, None] + place
+        wanted = (place < count[:, None]) & (tile >= 0) & (tile < capacity)  # bad offsets can ask for any number
+        tl.store(tiles + tile * 3, group[:, None], mask=wanted)
+        tl.store(tiles + tile * 3 + 1, start[:, None] + place * BM, mask=wanted)
+        tl.store(tiles + tile * 3 + 2, end[:, None], mask=wanted)
+
+    if first_group + BG > E:
+        sound = faults + tl.sum((end != raw_end).to(tl.int32), 0) == 0
+        tl.store(totals, tl.where(sound, earlier + tl.sum(tl.where(group < E, count, 0), 0), 0))
+        tl.store(totals + 1, tl.where(sound, earlier + tl.sum(count, 0), 0))
         if ok is not None:
-            tl.store(ok, (faults == 0).to(tl.int32))
+            tl.store(ok, sound.to(tl.int32))
 
 
 def make_schedule(like: Tensor, offsets: Tensor, rows: int, *, check: bool, height: int | None = None) -> Schedule:
@@ -72,11 +73,11 @@ def make_schedule(like: Tensor, offsets: Tensor, rows: int, *, check: bool, heig
     ok = totals.new_empty(1) if check else None
     launch(
         schedule_kernel,
-        (capacity // 64 + 1,),
+        (groups // 16 + 1,),
         *(offsets.contiguous(), tiles, totals, ok, rows, capacity),
         E=groups,
         BM=height,
-        BLOCK=64,
+        BG=16,
     )
     if ok is not None:
         assert_on_device(ok, checks.BAD_OFFSETS_MESSAGE)

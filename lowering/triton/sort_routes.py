@@ -44,14 +44,16 @@ def count_routes_kernel(
         route = chunk * chunk_size + step + lane
         bucket = _load_buckets(ids, route, routes, E)
         # Comparing the block with itself costs the same for any number of experts.
-        same = bucket[:, None] == bucket[None, :]
-        before = tl.sum((same & (lane[None, :] < lane[:, None])).to(tl.int32), 1)
-        total = tl.sum(same.to(tl.int32), 1)
+        # `other` is a route's lane where the buckets are equal, and at least BLOCK elsewhere.
+        other = ((bucket * BLOCK + lane)[:, None] - (bucket * BLOCK)[None, :]).to(tl.uint32)
+        # One sum counts the equal routes before each route, in its low half, and the rest, in its high half.
+        equal = tl.sum(tl.where(other < lane.to(tl.uint32)[None, :], 1, tl.where(other < BLOCK, 1 << 16, 0)), 0)
+        before, is_last = equal & 0xFFFF, equal >> 16 == 1
         tl.debug_barrier()  # other threads of this program wrote `seen`
         place = tl.load(seen + bucket, mask=bucket >= 0, other=0) + before
         tl.store(place_in_chunk + route, place, mask=route < routes)
         tl.debug_barrier()  # and they must all have read it
-        tl.store(seen + bucket, place + 1, mask=(bucket >= 0) & (before == total - 1))
+        tl.store(seen + bucket, place + 1, mask=(bucket >= 0) & is_last)
 
 
 @triton.jit
@@ -126,7 +128,7 @@ def sort_routes(
         *(ids, table, place_in_chunk, route_of_row, *extents),
         E=groups,
         BLOCK=_BLOCK,
-        num_warps=8,
+        num_warps=4,  # with more threads than routes, Triton loads the ids again for every row of the comparison
         num_stages=1,  # no load may move ahead of its barrier
     )
     launch(

@@ -1,6 +1,7 @@
-"""Tile sizes, by rules that can be read. Nothing here is timed at run time, so the same call gives the same bits."""
+"""Tile sizes, by rules that can be read. Nothing here is timed, so the same call gives the same bits."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class Tile:
     warps: int
     stages: int
     per_processor: int = 1  # programs that fit on one multiprocessor together
+    tma: bool = False  # load the weights through a descriptor, where their strides allow
 
     def options(self) -> dict[str, int]:
         return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
@@ -39,40 +41,61 @@ def row_tile(like: Tensor, rows: int, groups: int) -> int:
     return 16 if per_group <= 16 else _fit(per_group, 128, 64)
 
 
-def gemm_tile(like: Tensor, m: int, n: int, k: int, *, heavy_epilogue: bool = False) -> Tile:
-    """The tile of ``[m, k] @ [k, n]``. A heavy epilogue holds several values for each one of the accumulator."""
+def gemm_tile(like: Tensor, m: int, n: int, k: int, *, epilogue: str = "store") -> Tile:
+    """The tile of ``[m, k] @ [k, n]``."""
     target = target_of(like.device)
     if like.dtype == torch.float32:
-        return _pipelined(target, like, m, _fit(n, 64, 32), _fit(k, 32), warps=8 if m == 64 else 4, stages=3)
+        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 32), warps=4, stages=3))
     if m == 16:
-        return _pipelined(target, like, m, _fit(n, 64, 32), _fit(k, 128), warps=4, stages=4, per_processor=2)
-    if heavy_epilogue:
-        return _pipelined(target, like, m, _fit(n, 64, 32), _fit(k, 64), warps=m // 16, stages=4, per_processor=2)
+        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 128), warps=4, stages=4))
+    tile = Tile(m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=4, tma=m == 128 and _is_hopper_like(target))
+    if epilogue == "differentiate":  # it holds several values for each one of the accumulator
+        return _fitted(like, tile)
+    if m == 128 and n > 128 and k > 512 and _is_hopper_like(target):
+        return _fitted(like, dataclasses.replace(tile, n=256))
     # A short inner loop cannot hide its own prologue and epilogue. Two narrower programs hide each other's.
-    if m == 128 and n > 128 and k > 512 and target.capability in (90, 100):
-        return _pipelined(target, like, m, 256, 64, warps=8, stages=4)
-    return _pipelined(target, like, m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=3, per_processor=2)
+    lean = epilogue == "store" and _is_hopper_like(target)
+    return _fitted(like, dataclasses.replace(tile, stages=3 if lean else 4), registers=128 if lean else 255)
 
 
 def wgrad_tile(like: Tensor, m: int, n: int, rows: int, groups: int) -> Tile:
     """The tile of ``[rows, m].T @ [rows, n]``; its k runs over a group's rows."""
-    target = target_of(like.device)
-    k = _fit(typical(rows, _MANY_ROWS) // max(groups, 1), 64)
+    per_group = typical(rows, _MANY_ROWS) // max(groups, 1)
+    k = _fit(per_group, 64)
     if like.dtype == torch.float32:
-        return _pipelined(target, like, _fit(m, 64), _fit(n, 64), min(k, 32), warps=8, stages=3)
-    wide = m >= 128 and target.capability in (90, 100)
+        return _fitted(like, Tile(_fit(m, 64), _fit(n, 64), min(k, 32), warps=4, stages=3))
+    # With few rows a group, writing the result is the cost. Small programs share a processor and overlap their stores.
+    long = per_group > 256
+    wide = long and m >= 128 and _is_hopper_like(target_of(like.device))
     m, n = _fit(m, 128), _fit(n, 256 if wide else 128)
-    return _pipelined(target, like, m, n, k, warps=8 if m * n >= 128 * 128 else 4, stages=4)
+    return _fitted(like, Tile(m, n, k, warps=8 if m * n >= 128 * 128 else 4, stages=4 if long else 2))
 
 
-def _pipelined(
-    target: Target, like: Tensor, m: int, n: int, k: int, *, warps: int, stages: int, per_processor: int = 1
-) -> Tile:
-    """The tile with as many of ``stages`` as the target's shared memory holds."""
-    stage = (m + n) * k * like.element_size()
-    epilogue = m * min(n, 128) * 2  # results pass through shared memory on their way to coalesced stores
-    stages = 2 if target.is_amd else max(min(stages, (target.shared_memory - epilogue) // stage), 2)
-    return Tile(m, n, k, warps, stages, max(min(per_processor, target.shared_memory // (stages * stage)), 1))
+def alternatives(like: Tensor, tile: Tile) -> list[Tile]:
+    """``tile``, then the tiles worth timing against it. They keep its rows, which a schedule fixes."""
+    change = functools.partial(dataclasses.replace, tile)
+    others = [change(n=tile.n // 2), change(n=tile.n * 2), change(k=tile.k // 2, stages=6), change(k=tile.k * 2)]
+    others += [change(warps=12 - tile.warps), change(stages=tile.stages - 1), change(stages=tile.stages + 1)]
+    others += [change(n=tile.n // 2, warps=4, stages=3), change(tma=False)]
+    usable = (each for each in others if min(tile.n, 32) <= each.n <= 256 and 16 <= each.k <= 256)
+    # An accumulator of more than 128 registers a thread spills.
+    fitted = [_fitted(like, each, registers=128) for each in usable if each.m * each.n <= 128 * 32 * each.warps]
+    return list(dict.fromkeys([tile, *fitted]))
+
+
+def _is_hopper_like(target: Target) -> bool:
+    """Whether it has TMA, matrix instructions that read shared memory, and 227 KiB of that."""
+    return target.capability // 10 in (9, 10)
+
+
+def _fitted(like: Tensor, tile: Tile, *, registers: int = 255) -> Tile:
+    """``tile`` with as many of its stages as the target holds, for a kernel of at most ``registers`` a thread."""
+    target = target_of(like.device)
+    stage = (tile.m + tile.n) * tile.k * like.element_size()
+    epilogue = tile.m * min(tile.n, 128) * 2  # results pass through shared memory on their way to coalesced stores
+    stages = 2 if target.is_amd else max(min(tile.stages, (target.shared_memory - epilogue) // stage), 2)
+    resident = target.resident(tile.warps, registers, max(stages * stage, epilogue))
+    return dataclasses.replace(tile, stages=stages, per_processor=max(min(resident, 2), 1))
 
 
 def mover_tile(width: int, elements: int) -> tuple[int, int]:

@@ -46,11 +46,11 @@ def weighted_put_kernel(
 
 
 @triton.jit
-def zero_padding_kernel(route_of_row, out, rows, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr):
+def zero_padding_kernel(route_of_row, out, rows, width, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr):
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
     padding = tl.load(route_of_row + row, mask=row < rows, other=0) < 0
     if tl.sum(padding.to(tl.int32), 0) > 0:
-        for first in range(0, D, BD):
+        for first in range(0, width, BD):  # D again, but not a constant, which LLVM would unroll in full
             column = (first + tl.arange(0, BD))[None, :]
             tl.store(out + row[:, None] * D + column, 0.0, mask=padding[:, None] & (column < D))
 
@@ -73,5 +73,15 @@ def weighted_put(
         BK=slots,
         BD=columns,
     )
-    launch(zero_padding_kernel, (cdiv(height, 32),), route_of_row.contiguous(), d_rows, height, D=width, BR=32, BD=128)
+    launch(
+        zero_padding_kernel,
+        (cdiv(height, 32),),
+        route_of_row.contiguous(),
+        d_rows,
+        height,
+        width,
+        D=width,
+        BR=32,
+        BD=128,
+    )
     return d_rows, d_weights

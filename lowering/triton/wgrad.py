@@ -5,11 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.inlining import inlined
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.epilogues import store_tile
 from ep_ops.lowering.triton.gemm import banded_tile
-from ep_ops.lowering.triton.launch import launch
+from ep_ops.lowering.triton.launch import launch, row_major
 from ep_ops.lowering.triton.schedule import group_range
-from ep_ops.lowering.triton.tiles import dot_precision, wgrad_tile
+from ep_ops.lowering.triton.tiles import Tile, dot_precision, wgrad_tile
 from ep_ops.meta import fakes
 from ep_ops.meta.sizes import cdiv, static
 
@@ -42,11 +44,11 @@ def grouped_wgrad_kernel(
     E: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
-    TOP_K: tl.constexpr,
-    PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    TOP_K: tl.constexpr = 1,
+    PRECISION: tl.constexpr = "ieee",
 ):
     # Groups differ in length, so the hardware's own scheduler balances them better than a persistent loop would.
     TILES_M: tl.constexpr = (M + BM - 1) // BM
@@ -84,21 +86,29 @@ def weight_gradient(
     if transposed:
         a, b, a_routes, b_routes = b, a, b_routes, a_routes
     groups, height, width = static(offsets.shape[0]), static(a.shape[1]), static(b.shape[1])
-    tile = wgrad_tile(a, height, width, rows, groups)
-    launch(
-        grouped_wgrad_kernel,
-        (groups * cdiv(height, tile.m) * cdiv(width, tile.n),),
-        *(a, b, out, offsets.contiguous(), a_routes, b_routes, rows, *a.stride(), *b.stride()),
-        E=groups,
-        M=height,
-        N=width,
-        TOP_K=max(top_k, 1),
-        PRECISION=dot_precision(a),
-        **tile.options(),
-    )
+    # Triton shares the stages out between the load of the routes and the load that depends on it.
+    chained = (a_routes is not None or b_routes is not None) and not target_of(a.device).is_amd
+
+    def run(tile: Tile) -> None:
+        launch(
+            grouped_wgrad_kernel,
+            (groups * cdiv(height, tile.m) * cdiv(width, tile.n),),
+            *(a, b, out, offsets.contiguous(), a_routes, b_routes, rows, *a.stride(), *b.stride()),
+            E=groups,
+            M=height,
+            N=width,
+            TOP_K=max(top_k, 1),
+            PRECISION=dot_precision(a),
+            **tile.options() | {"num_stages": 2 * tile.stages - 1 if chained else tile.stages},
+        )
+
+    site = f"wgrad {height}x{width}"
+    tile = tuning.winner(site) or wgrad_tile(a, height, width, rows, groups)
+    tuning.offer(site, a, tile, run)
+    run(tile)
     return out
 
 
 @inlined
 def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    return weight_gradient(a, b, offsets, a.shape[0], out=fakes.grouped_wgrad(a, b, offsets))
+    return weight_gradient(row_major(a), row_major(b), offsets, a.shape[0], out=fakes.grouped_wgrad(a, b, offsets))

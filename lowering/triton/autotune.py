@@ -1,0 +1,161 @@
+"""Under ``mode="max-autotune"``: times an op's candidates on made-up inputs, and remembers the winners on disk."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ep_ops.lowering import target
+from ep_ops.lowering.inlining import Kernel
+from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.sort_routes import sort_routes
+from ep_ops.lowering.triton.tiles import Tile
+from ep_ops.lowering.triton.tma import is_aligned, weight_layout
+from ep_ops.lowering.values import assert_on_device
+from ep_ops.meta import checks
+
+_TUNED = ("grouped_mm", "grouped_wgrad", "moe_forward", "moe_backward")
+_BY_TOKEN = ("x", "dy", "weights", "row_of_route")
+_BY_ROW = ("rows", "a", "b", "pre", "route_of_row")
+_ROWS_PER_GROUP = 512  # where the number of rows is symbolic
+
+
+def timer_for(device: torch.device) -> tuning.Timer | None:
+    """What times launches on ``device``; None if it is no real GPU, or results must not depend on timings."""
+    if device.type != "cuda" or target.pretended() is not None or torch.are_deterministic_algorithms_enabled():
+        return None
+
+    def timer(run: Any) -> float:
+        with torch.cuda.device(device):
+            return tuning.gpu_timer(run)
+
+    return timer
+
+
+def fastest_form(op: torch._ops.OpOverload, form: Kernel, fakes: Sequence[Any], folder: pathlib.Path) -> Kernel:
+    """What to trace for ``op``: ``form`` with its best tiles, or torch's own product if that is faster."""
+    name, device = op._opname, fakes[0].device
+    timer = timer_for(device)
+    if name not in _TUNED or timer is None:
+        return form
+    specs = _specs({argument.name: fake for argument, fake in zip(op._schema.arguments, fakes, strict=False)})
+    if specs is None:
+        return form
+    with_torch = name == "grouped_mm" and _suits_torch(*fakes)
+    key = repr((name, specs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
+    path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    verdict = _recall(path)
+    if verdict is None:
+        with _disable_current_modes(), torch.no_grad():
+            verdict = _compete(form, _examples(specs, device), timer, with_torch)
+        _remember(path, *verdict)
+    winners, torch_wins = verdict
+    return torch_grouped_mm if torch_wins else _with_tiles(form, winners)
+
+
+def _with_tiles(form: Kernel, winners: dict[str, Tile]) -> Kernel:
+    def tuned(*args: Any) -> Any:
+        with tuning.using(winners):
+            return form(*args)
+
+    return tuned
+
+
+def _compete(form: Kernel, args: list[Any], timer: tuning.Timer, with_torch: bool) -> tuple[dict[str, Tile], bool]:
+    winners = tuning.fastest(tuning.sweep(lambda: form(*args), timer))
+    tuned = _with_tiles(form, winners)
+    return winners, with_torch and timer(lambda: torch_grouped_mm(*args)) < timer(lambda: tuned(*args))
+
+
+def _recall(path: pathlib.Path) -> tuple[dict[str, Tile], bool] | None:
+    try:
+        stored = json.loads(path.read_text())
+        return {site: Tile(**tile) for site, tile in stored["tiles"].items()}, bool(stored["torch"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # absent or damaged: time again
+        return None
+
+
+def _remember(path: pathlib.Path, winners: dict[str, Tile], torch_wins: bool) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")  # ranks share the folder, and must never read half a file
+    tiles = {site: dataclasses.asdict(tile) for site, tile in winners.items()}
+    draft.write_text(json.dumps({"tiles": tiles, "torch": torch_wins}))
+    draft.replace(path)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool
+
+
+def _specs(args: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments, with a plain description for each tensor. None if there is nothing to time."""
+    groups = int(args["offsets"].shape[0])
+    top_k = int(args["row_of_route"].shape[1]) if "row_of_route" in args else 1
+    tokens, rows = -(-groups * _ROWS_PER_GROUP // max(top_k, 1)), groups * _ROWS_PER_GROUP
+    specs = dict(args)
+    for name, value in args.items():
+        if isinstance(value, Tensor):
+            guess = tokens if name in _BY_TOKEN else rows if name in _BY_ROW else groups
+            shape = (int(value.shape[0]) if is_concrete_int(value.shape[0]) else guess, *map(int, value.shape[1:]))
+            if 0 in shape:
+                return None
+            transposed = len(shape) == 3 and is_concrete_int(value.stride(1)) and value.stride(1) == 1
+            specs[name] = _Spec(shape, value.dtype, transposed)
+    return specs
+
+
+def _examples(specs: dict[str, Any], device: torch.device) -> list[Any]:
+    """Random values, since a GPU's clock depends on them, under an even routing. The user's seed is left alone."""
+    generator = torch.Generator(device).manual_seed(0)
+    args = dict(specs)
+    for name, spec in specs.items():
+        if isinstance(spec, _Spec) and spec.dtype.is_floating_point:
+            shape = (spec.shape[0], spec.shape[2], spec.shape[1]) if spec.transposed else spec.shape
+            values = torch.randn(shape, dtype=spec.dtype, device=device, generator=generator)
+            args[name] = values.mT if spec.transposed else values
+    groups = specs["offsets"].shape[0]
+    rows = next(specs[name].shape[0] for name in _BY_ROW if specs.get(name) is not None)
+    if "row_of_route" in specs:
+        ids = torch.randint(groups, specs["row_of_route"].shape, device=device, generator=generator)
+        ids.view(-1)[rows:] = -1  # across ranks, most of a received token's routes lead elsewhere
+        layout = sort_routes(ids, groups, 1, False, rows)
+        args.update(zip(("counts", "offsets", "row_of_route", "route_of_row"), layout, strict=True))
+    else:
+        args["offsets"] = (torch.arange(1, groups + 1, device=device) * rows // groups).to(specs["offsets"].dtype)
+    return list(args.values())
+
+
+def _suits_torch(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:
+    """Whether ``F.grouped_mm`` has a real kernel for this. Elsewhere it refuses, or reads the offsets on the host."""
+    groups, depth, width = map(int, weight.shape)
+    return (
+        target.target_of(rows.device).capability in (90, 100)
+        and bias is None
+        and rows.dtype == out_dtype == torch.bfloat16
+        and groups < 1024
+        and depth % 8 == width % 8 == 0
+        and weight_layout(weight, paired=False) != "none"
+        and is_aligned(rows)
+        and statically_known_true(rows.stride(1) == 1)
+    )
+
+
+def torch_grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: None, out_dtype: torch.dtype) -> Tensor:
+    """``F.grouped_mm``, which trusts its offsets and leaves the tail unwritten, held to ep_ops' promises."""
+    ends = offsets.clamp(0, rows.shape[0]).cummax(0).values
+    assert_on_device((ends == offsets).all(), checks.BAD_OFFSETS_MESSAGE)
+    live = torch.arange(rows.shape[0], device=rows.device) < ends[-1]
+    return torch.where(live[:, None], F.grouped_mm(rows, weight, offs=ends.int()), 0)
