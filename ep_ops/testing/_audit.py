@@ -41,6 +41,8 @@ class Report:
     shared_memory: int
     instructions: collections.Counter[str]  # by mnemonic, with modifiers: "LDG.E.128"
     buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
+    grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
+    operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     def count(self, pattern: str) -> int:
         return sum(count for name, count in self.instructions.items() if re.match(pattern, name))
@@ -104,7 +106,8 @@ def record(target: str) -> Iterator[list[Report]]:
         kernel = run(function, *map(_pointer, args), grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            reports.append(_report(kernel, gpu))
+            operands = {name: arg for name, arg in zip(function.arg_names, args, strict=False) if torch.is_tensor(arg)}
+            reports.append(dataclasses.replace(_report(kernel, gpu), grid=grid, operands=operands))
 
     with pretend(gpu), stub_driver(gpu), mock.patch.object(JITFunction, "run", compile_only):
         yield reports

@@ -60,7 +60,7 @@ def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is
         ]
     with V.set_fake_mode(mode), DebugContext(), torch.no_grad():
         compile_fx.view_to_reshape(graph)
-        compile_fx.fake_tensor_prop(graph, inputs)
+        compile_fx.fake_tensor_prop(graph, inputs, force_allow_non_fake_inputs=True)
         compile_fx._recursive_record_original_output_strides(graph)
         compile_fx._recursive_post_grad_passes(graph, is_inference=is_inference)
         lowering = GraphLowering(

@@ -56,7 +56,7 @@ class _Bounds:
                 self.ranges.append((low, high))
 
     def check(self, access: str, pointers: Any, mask: Any) -> None:
-        addresses = pointers.data[np.broadcast_to(mask.data.astype(bool, copy=False), pointers.data.shape)]
+        addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
         if not addresses.size:
             return
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)

@@ -45,6 +45,7 @@ def exact_numerics() -> Iterator[None]:
     """Patch the interpreter for the length of the block."""
     plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     plain_dot, plain_patch = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+    plain_patch_core = interpreter._patch_lang_core
 
     def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
         source = _widened(source)
@@ -64,6 +65,11 @@ def exact_numerics() -> Iterator[None]:
         # A loaded loop bound is an array of one element, which int() refuses from NumPy 2.4 on.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def patch_core(language: Any, scope: Any) -> None:
+        plain_patch_core(language, scope)
+        to_ir = language.dtype.to_ir  # before Triton 3.8, it does not know AMD's FP8
+        scope.set_attr(language.dtype, "to_ir", lambda self, to: self if self.is_fp8e4b8() else to_ir(self, to))
+
     with (
         mock.patch.multiple(
             InterpreterBuilder,
@@ -74,6 +80,6 @@ def exact_numerics() -> Iterator[None]:
             create_dot=dot,
             get_bf16=lambda builder, value: _narrowed([value], tl.bfloat16),
         ),
-        mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
+        mock.patch.multiple(interpreter, _patch_lang_tensor=patch_tensor, _patch_lang_core=patch_core),
     ):
         yield

@@ -32,14 +32,14 @@ _READS = (_CopyToHost, fake_tensor.DataDependentOutputException, fake_tensor.Dyn
 
 
 def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
-    """The call's graphs, and its own copies to the host, which leave no trace in them when traced on the CPU."""
+    """The call's graphs, and the caller's own reads, which may leave no trace in them when traced on the CPU."""
     graphs: list[GraphModule] = []
     copies: list[str] = []
 
     def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
         for node in graph.graph.nodes:
             to_host = node.target == "to" and any(arg == "cpu" for arg in (*node.args, *node.kwargs.values()))
-            if node.op == "call_method" and (node.target == "cpu" or to_host):
+            if node.op == "call_method" and (node.target in ("cpu", "item") or to_host):
                 copies.append(f"Tensor.{node.target} in forward")
         graphs.extend(aot_graphs(graph, inputs))
 

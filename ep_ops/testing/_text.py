@@ -39,7 +39,9 @@ class _Printer:
             op, args = operation(node)
             value = node.meta.get("val")
             if node.op == "output":
-                results = [self._show(result) for result in node.args[0] if not _is_token(result)]
+                results = [
+                    self._show(result) for result in node.args[0] if result is not None and not _is_token(result)
+                ]
                 lines.append(f"return {', '.join(results)}")
             elif _is_token(node) or _is_size_check(node):
                 continue

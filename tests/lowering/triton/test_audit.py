@@ -1,0 +1,97 @@
+"""The machine code of every kernel, as eager calls and Inductor launch it, at production shapes."""
+
+import functools
+
+import pytest
+import torch
+
+import ep_ops
+from ep_ops.lowering.target import KNOWN
+from ep_ops.testing._audit import MODES, audit
+from tests.lowering.triton.shapes import layer
+from tests.support.oracle import fused
+
+MOVERS = {"gather_kernel", "gather_sum_kernel", "weighted_put_kernel"}
+PRODUCTS = {"grouped_gemm_kernel", "grouped_wgrad_kernel"}
+PLANNERS = {"count_routes_kernel", "scan_chunks_kernel", "lay_out_groups_kernel", "place_routes_kernel"}
+GPT_OSS = ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)
+
+VARIANTS = {
+    "narrow experts": (fused, layer(24576, 1536, 256)),
+    "64 rows an expert": (fused, layer(1024)),
+    "decode": (fused, layer(8, grad=False)),
+    "fp32": (fused, layer(4096, 1024, 512, 32, dtype=torch.float32)),
+    "gpt-oss": (functools.partial(fused, activation=GPT_OSS), layer(16384, 2880, 2880, 32, 4, bias=True)),
+    "geglu": (functools.partial(fused, activation="geglu"), layer(dtype=torch.float16, grad=False)),
+}
+
+
+def step(ids, x, weights, w_in, w_out):
+    """The fused layer, and the row movers that only the composed form uses."""
+    plan = ep_ops.make_plan(ids, w_in.shape[0])
+    return ep_ops.fused_moe(x, plan, weights, w_in, w_out), ep_ops.combine(ep_ops.dispatch(x, plan), plan, weights)
+
+
+def faults(report):
+    c, gpu = report.constants, report.target
+    # Tensor cores have no exact fp32 product, 16 rows are too few for wgmma, and one column is no matrix.
+    matmul = report.name in PRODUCTS and c["BM"] >= 64 and c["N"] > 1 and report.count("[HQ]G?MMA|UTC|v_mfma") > 0
+    found = report.faults(matmul=matmul, mover=report.name in MOVERS and c["D"] > 1)
+    if report.name == "grouped_gemm_kernel" and report.grid and report.grid[0] > gpu.processors * report.resident:
+        found.append(f"{report} launches {report.grid[0]} persistent programs, and {report.resident} fit a processor")
+    return found
+
+
+def check_step(target, mode):
+    reports = audit(step, *layer(), target=target, mode=mode)
+    assert {report.name for report in reports} >= MOVERS | PRODUCTS | PLANNERS | {"schedule_kernel"}
+    products = [report for report in reports if report.name in PRODUCTS]
+    assert [fault for report in reports for fault in faults(report)] == []
+    assert [fault for report in products for fault in report.faults(matmul=True)] == []
+    if target == "sm_90":
+        assert all(min(report.buffers) >= 3 for report in products)
+        assert all(report.count("UTMALDG") for report in products if report.name == "grouped_gemm_kernel")
+
+
+EVERY_RUN = [("sm_90", "eager"), ("sm_90", "dynamic")]
+
+
+@pytest.mark.parametrize(
+    ("target", "mode"),
+    [
+        pytest.param(target, mode, marks=() if (target, mode) in EVERY_RUN else pytest.mark.audit)
+        for target in KNOWN
+        for mode in MODES
+    ],
+)
+def test_training_step(target, mode):
+    check_step(target, mode)
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize(
+    ("variant", "target"),
+    [(variant, "sm_90") for variant in VARIANTS]
+    + [("decode", target) for target in ("sm_80", "sm_100", "gfx942")]
+    + [("fp32", "gfx942"), ("gpt-oss", "gfx942")],
+)
+def test_other_shapes_and_activations(variant, target):
+    fn, args = VARIANTS[variant]
+    reports = audit(fn, *args, target=target)
+    assert [fault for report in reports for fault in faults(report)] == []
+    if variant != "fp32":
+        assert all(report.count("[HQ]G?MMA|UTC|v_mfma") for report in reports if report.name in PRODUCTS)
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize("target", KNOWN)
+def test_bias_gradient_and_fp8_rows(target):
+    def rows_and_bias(ids, x, weight, bias):
+        plan = ep_ops.make_plan(ids, 128)
+        rows = ep_ops.dispatch(x, plan)
+        return rows, ep_ops.grouped_mm(rows.to(weight.dtype), weight, plan.offsets, bias=bias)
+
+    ids, x, _, w_in, _, b_in, _ = layer(bias=True, grad=False)
+    reports = audit(rows_and_bias, ids, x.to(torch.float8_e4m3fn), w_in.mT, b_in.requires_grad_(), target=target)
+    assert "group_sum_kernel" in {report.name for report in reports}
+    assert [fault for report in reports for fault in faults(report)] == []

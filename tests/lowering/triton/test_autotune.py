@@ -1,0 +1,108 @@
+"""``mode="max-autotune"`` and the tile sweep, with timers that play a GPU."""
+
+import json
+import uuid
+
+import pytest
+import torch
+from torch._inductor import config
+from triton.runtime.errors import OutOfResources
+
+import ep_ops
+from bench import tune
+from ep_ops.lowering import inductor
+from ep_ops.lowering.triton import autotune, gemm, wgrad
+from ep_ops.testing._codegen import generated_source
+from ep_ops.testing._tracing import Call
+from tests.support.oracle import assert_near, fused, make_case
+
+
+class Timer:
+    """Runs each candidate. Eight warps are fastest, five stages do not fit, and torch's product takes ``torch_ms``."""
+
+    def __init__(self):
+        self.calls, self.launches, self.torch_ms = 0, [], 9.0
+
+    def __call__(self, run):
+        self.calls += 1
+        self.launches.clear()
+        run()
+        if not self.launches:
+            return self.torch_ms
+        if self.launches[-1]["num_stages"] == 5:
+            raise OutOfResources(2, 1, "shared memory")
+        return 1.0 if self.launches[-1]["num_warps"] == 8 else 2.0
+
+
+@pytest.fixture
+def timer(monkeypatch):
+    timer, launch, version = Timer(), gemm.launch, uuid.uuid4().hex
+
+    def spy(*args, **options):
+        timer.launches.append(options)
+        launch(*args, **options)
+
+    monkeypatch.setattr(gemm, "launch", spy)
+    monkeypatch.setattr(wgrad, "launch", spy)
+    monkeypatch.setattr(autotune, "timer_for", lambda device: timer)
+    monkeypatch.setattr(autotune, "_ROWS_PER_GROUP", 8)
+    monkeypatch.setattr(inductor, "source_hash", lambda: version)
+    with ep_ops.testing.interpret():
+        yield timer
+
+
+def test_max_autotune_uses_and_remembers_the_winners(timer):
+    case = make_case(E=2, dtype=torch.float16)
+    args = case.ids, *(tensor.detach().requires_grad_() for tensor in case.tensors.values())
+    seed = torch.get_rng_state()
+    got = case.run(torch.compile(fused, fullgraph=True, options={"max_autotune_gemm": True}))
+    assert_near(got, case.expected(), torch.float16)
+    assert timer.calls > 12 and torch.equal(seed, torch.get_rng_state())
+
+    for tuned, warps in ((True, 8), (False, 4)):
+        timer.calls = 0
+        timer.launches.clear()
+        with config.patch(max_autotune=tuned):
+            generated_source(Call(fused, args), "cpu")
+        assert timer.calls == 0 and [launch["num_warps"] for launch in timer.launches] == [warps] * 6
+
+
+@pytest.mark.parametrize(("torch_ms", "width", "wins"), [(0.5, 16, True), (9.0, 16, False), (0.5, 12, False)])
+def test_torchs_product_competes_where_it_applies(timer, torch_ms, width, wins):
+    timer.torch_ms = torch_ms
+    args = torch.ones(9, 16).bfloat16(), torch.ones(2, 16, width).bfloat16(), torch.tensor([3, 5], dtype=torch.int32)
+    with config.patch(max_autotune=True):
+        graphs = ep_ops.testing.capture(ep_ops.grouped_mm, *args, stage="lowered", dynamic=True)
+    assert ("aten._grouped_mm" in graphs.forward) == wins != ("grouped_gemm_kernel" in graphs.forward)
+
+
+def test_torchs_product_keeps_the_promises():
+    rows, weight = torch.randn(9, 16).bfloat16(), torch.randn(2, 16, 8).bfloat16()
+    rows[5:] = torch.nan
+    got = autotune.torch_grouped_mm(rows, weight, torch.tensor([3, 5]), None, torch.bfloat16)
+    assert_near(got, ep_ops.grouped_mm(rows, weight, torch.tensor([3, 5], dtype=torch.int32)))
+    with pytest.raises(RuntimeError, match="offsets"):
+        autotune.torch_grouped_mm(rows, weight, torch.tensor([3, 10]), None, torch.bfloat16)
+
+
+def test_a_damaged_record_is_timed_again(timer, tmp_path):
+    op, args = torch.ops.ep_ops.grouped_wgrad.default, (torch.ones(8, 4), torch.ones(8, 4), torch.tensor([3, 8]))
+    for damage, timed in ((False, True), (True, False), (False, True)):
+        timer.calls = 0
+        autotune.fastest_form(op, wgrad.grouped_wgrad, args, tmp_path)
+        assert (timer.calls > 0) == timed
+        if damage:
+            next(tmp_path.iterdir()).write_text("{")
+
+
+def test_the_sweep_reports_every_product(timer, tmp_path, capsys):
+    path = tmp_path / "timings.json"
+    assert tune.main(["--device", "cpu", "--shape", "8,24,16,2,2", "--json", str(path)]) == 0
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| (8")]
+    assert len(rows) == 6 and all("8 warps" in row and row.endswith("| 2.00 |") for row in rows)
+    assert {timing["ms"] for timing in json.loads(path.read_text())["timings"]} == {1.0, 2.0}
+
+
+def test_the_sweep_needs_a_gpu(capsys):
+    assert tune.main(["--device", "cpu"]) == 2
+    assert "needs a GPU" in capsys.readouterr().err

@@ -1,0 +1,73 @@
+"""The paths that only production-sized tiles take: descriptors, sliced epilogues, and schedules of many groups."""
+
+import contextvars
+
+import pytest
+import torch
+import triton
+from triton.runtime import _allocation
+
+import ep_ops
+from ep_ops.lowering import scratch
+from ep_ops.lowering.triton import gemm
+from ep_ops.lowering.triton.schedule import make_schedule
+from ep_ops.lowering.triton.tma import weight_layout
+from tests.support.oracle import assert_near, fused, make_case
+
+INTERLEAVED = ep_ops.Activation("swiglu", alpha=1.702, up_bias=1.0, interleaved=True)
+
+
+@pytest.fixture(autouse=True)
+def _interpreted():
+    with ep_ops.testing.interpret():
+        yield
+
+
+@pytest.mark.parametrize(
+    ("activation", "layouts"), [("swiglu", {"paired", "k", "n"}), (INTERLEAVED, {"k", "n"}), ("gelu", {"k", "n"})]
+)
+def test_wide_tiles_with_ragged_edges(activation, layouts, monkeypatch):
+    launches, launch = [], gemm.launch
+    monkeypatch.setattr(gemm, "launch", lambda *args, **options: (launches.append(options), launch(*args, **options)))
+    case = make_case(T=90, D=520, F=136, E=2, dtype=torch.float16, activation=activation, bias=True)
+    assert_near(case.run(fused), case.expected(), torch.float16)
+    assert {options["TMA"] for options in launches} - {"none"} == layouts
+    assert {("activate", 256), ("differentiate", 128)} <= {(each["EPILOGUE"], each["BN"]) for each in launches}
+
+
+def test_descriptors_only_where_the_hardware_takes_them():
+    weight = torch.empty(2, 32, 64, dtype=torch.bfloat16)
+    assert [weight_layout(each, False) for each in (weight, weight.mT, weight[:, :, 8:])] == ["n", "k", "n"]
+    odd_stride = torch.empty(2, 32, 100, dtype=torch.bfloat16)
+    for unfit in (weight[:, :, 1:], weight[:, :, ::2], weight[:1].expand(2, -1, -1), weight[:, :0], odd_stride):
+        assert weight_layout(unfit, False) == "none"
+
+
+def test_scratch_memory_needs_no_allocator_and_respects_the_users(monkeypatch):
+    def allocate(users):
+        if users is not None:
+            triton.set_allocator(users)
+        assert scratch.provide()
+        return _allocation._allocator.get()(128, 128, 0)
+
+    monkeypatch.setattr(torch, "empty", lambda size, **options: (size, options["device"]))
+    assert contextvars.Context().run(allocate, None) == (128, "cuda")
+    assert contextvars.Context().run(allocate, lambda *request: "the user's") == "the user's"
+
+
+@pytest.mark.parametrize("groups", [1, 15, 16, 17, 150])
+def test_schedule(groups):
+    counts = torch.randint(0, 40, (groups,))
+    counts[groups // 2] = 600  # more tiles than a program writes at once
+    ends = [*counts.cumsum(0).tolist(), int(counts.sum()) + 21]
+    schedule = make_schedule(torch.empty(0), torch.tensor(ends[:-1]), ends[-1], check=True, height=16)
+    spans = enumerate(zip([0, *ends], ends, strict=False))
+    want = [[group, first, end] for group, (start, end) in spans for first in range(start, end, 16)]
+    assert schedule.totals.tolist() == [len(want) - 2, len(want)]
+    assert schedule.tiles[: len(want)].tolist() == want
+
+
+@pytest.mark.parametrize("offsets", [[900, 0] * 20, [5] * 39 + [901], [-1] + [5] * 39])
+def test_bad_offsets_fail_and_stay_in_bounds(offsets):
+    with pytest.raises(RuntimeError, match="offsets"):
+        make_schedule(torch.empty(0), torch.tensor(offsets), 900, check=True, height=16)
