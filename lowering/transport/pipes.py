@@ -17,6 +17,7 @@ class Pipes:
         self._inboxes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
         self.close = weakref.finalize(self, _close, self._inboxes, self._outboxes)
+        self.close.atexit = False  # another exit handler may still want an exchange
         _open.add(self)
 
     def listen(self, peer: int) -> int:
@@ -31,6 +32,8 @@ class Pipes:
 
     def swap(self, messages: list[bytes], timeout: float) -> list[bytes]:
         """Send ``messages[r]`` to rank r and return what arrives. All are of one size, which a pipe never splits."""
+        if not self.close.alive:
+            raise RuntimeError("ep_ops: a forked process cannot exchange through its parent's process group.")
         arrived, poll = list(messages), select.poll()
         for peer, outbox in self._outboxes.items():
             try:

@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.peer_put import peer_pointer, rows_are_aligned
-from ep_ops.lowering.triton.tiles import mover_tile
+from ep_ops.lowering.triton.peer_put import peer_pointer, peer_tile, rows_are_aligned
 from ep_ops.meta.sizes import cdiv
 
 
@@ -49,7 +48,7 @@ def peer_get(slot_of_token: Tensor, bounds: Tensor, addresses: Tensor, *, out: T
     Slots ``bounds[r]:bounds[r + 1]`` lie at ``addresses[r]``. One integer slot a token is copied bit for bit.
     """
     (tokens, width), ranks, top_k = out.shape, addresses.shape[0], slot_of_token.shape[1]
-    height, columns = mover_tile(width, 1024)
+    height, columns = peer_tile(out, 4096)
     launch(
         peer_get_kernel,
         (cdiv(tokens, height), cdiv(width, columns)),

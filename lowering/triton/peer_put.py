@@ -49,12 +49,17 @@ def rows_are_aligned(rows: Tensor) -> bool:
     return rows.shape[1] * rows.element_size() % 16 == 0
 
 
+def peer_tile(rows: Tensor, size: int) -> tuple[int, int]:
+    """A tile of ``size`` bytes. Unaligned rows need an address for each element, so their tile is smaller."""
+    return mover_tile(rows.shape[1], size // rows.element_size() if rows_are_aligned(rows) else 1024)
+
+
 def peer_put(
     x: Tensor, token_of_slot: Tensor, bounds: Tensor, addresses: Tensor, *, top_k: int, most: int, rank: int
 ) -> None:
     """Write the tokens of slots ``bounds[r]:bounds[r + 1]``, at most ``most``, to the rows at ``addresses[r]``."""
     ranks, width = addresses.shape[0], x.shape[1]
-    height, columns = mover_tile(width, 8192 // x.element_size())
+    height, columns = peer_tile(x, 8192)
     launch(
         peer_put_kernel,
         (ranks * cdiv(most, height), cdiv(width, columns)),
