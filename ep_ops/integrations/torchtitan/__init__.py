@@ -1,0 +1,36 @@
+"""ep_ops in torchtitan, as two overrides. Name one of them:
+
+- ``ep_ops.integrations.torchtitan.experts`` replaces the routed experts' products and their token dispatcher.
+- ``ep_ops.integrations.torchtitan.token_dispatcher`` replaces the dispatcher, and keeps any experts.
+
+Both take ``capacity_factor``, ``max_tokens`` and ``transport``. Parameters and checkpoints stay torchtitan's.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from ep_ops.integrations._require import require
+
+# 0.4 rebuilt the MoE layer, and its trainer needs torch 2.15; with an older torch people run 0.3.
+if require("torchtitan", (0, 3)) >= (0, 4) or TYPE_CHECKING:
+    from ep_ops.integrations.torchtitan._v04 import Experts, TokenDispatcher, replace_experts
+else:
+    from ep_ops.integrations.torchtitan._v03 import Experts, TokenDispatcher, replace_experts
+
+from torchtitan.config.override import derive, override
+from torchtitan.models.common.moe import RoutedExperts
+
+__all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
+
+
+@override(target=RoutedExperts.Config, description="ep_ops' token dispatcher")
+def token_dispatcher(config: Any, **options: Any) -> Any:
+    """``config``, with a :class:`TokenDispatcher` that has these ``options``."""
+    # A quantization converter sets pad_multiple on the old dispatcher, and derive carries it over.
+    dispatcher = derive(config.token_dispatcher, TokenDispatcher.Config, **options)
+    return derive(config, type(config), token_dispatcher=dispatcher)
+
+
+@override(target=RoutedExperts.Config, description="ep_ops' experts and token dispatcher")
+def experts(config: Any, **options: Any) -> Any:
+    """``config``, with :class:`Experts` and a :class:`TokenDispatcher` that has these ``options``."""
+    return replace_experts(token_dispatcher(config, **options))

@@ -1,0 +1,23 @@
+"""ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
+
+from ep_ops.integrations._require import require
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Make ``experts_implementation="ep_ops"`` and ``DistributedConfig(ep_implementation="ep_ops")`` valid.
+
+    Call it in every process, before loading the model. No model changes until it asks for ``"ep_ops"``.
+    """
+    require("transformers", (5, 27))
+    from transformers.distributed.expert_parallel import EPImplementationInterface
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+    from transformers.integrations.moe import ExpertsInterface
+
+    from ep_ops.integrations.transformers._experts import NAME, experts_forward
+    from ep_ops.integrations.transformers._parallel import ExpertParallel
+
+    ExpertsInterface.register(NAME, experts_forward)
+    FP8ExpertsInterface.register(NAME, experts_forward)
+    EPImplementationInterface.register(NAME, ExpertParallel)

@@ -1,0 +1,104 @@
+"""Tells which :class:`Activation`, if any, an experts module computes.
+
+A gate is known by the function that implements it, never by the attributes beside it: two classes with a ``limit``
+clamp in different places. So a subclass's own gate, or a later release's new one, is called as it is.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from transformers import activations
+
+from ep_ops.meta.activation import Activation
+
+# The gated Activation's name, alpha and approximation. Types are matched exactly: a subclass may compute anything.
+_SILU, _TANH_GELU = ("swiglu", 1.0, "none"), ("geglu", 1.0, "tanh")
+_CURVES = (
+    (activations.SiLUActivation, _SILU),
+    (nn.SiLU, _SILU),
+    (activations.QuickGELUActivation, ("swiglu", 1.702, "none")),
+    (activations.GELUActivation, ("geglu", 1.0, "none")),
+    (activations.GELUTanh, _TANH_GELU),
+    (activations.NewGELUActivation, _TANH_GELU),
+)
+
+
+def known_activation(experts: Any) -> Activation | None:
+    """The fusable form of the module's activation, or None."""
+    if not experts.has_gate:
+        return _ungated(experts.act_fn)
+    gate = getattr(experts._apply_gate, "__func__", None)
+    if gate is None or not gate.__module__.startswith("transformers."):
+        return None
+    describe = _GATES.get(gate.__qualname__.removesuffix("._apply_gate"))
+    return None if describe is None else describe(experts)
+
+
+def _curve(act_fn: object) -> tuple[str, float, str] | None:
+    if act_fn is F.silu:
+        return _SILU
+    for kind, curve in _CURVES:
+        if type(act_fn) is kind:
+            return curve
+    return None
+
+
+def _ungated(act_fn: object) -> Activation | None:
+    if type(act_fn) is activations.ReLUSquaredActivation:
+        return Activation("relu2")
+    curve = _curve(act_fn)
+    return Activation("gelu", approximate=curve[2]) if curve is not None and curve[0] == "geglu" else None
+
+
+def _gated(act_fn: object, limit: float | None = None) -> Activation | None:
+    curve = _curve(act_fn)
+    if curve is None or (limit is not None and not limit > 0):
+        return None
+    return Activation(curve[0], alpha=curve[1], limit=limit, approximate=curve[2])
+
+
+def _shifted(alpha: float, limit: float | None, *, interleaved: bool = False) -> Activation | None:
+    """GPT-OSS's gate: clamped, with a slope in the sigmoid and 1 added to ``up``."""
+    if limit is not None and not limit > 0:
+        return None
+    return Activation("swiglu", alpha=alpha, limit=limit, up_bias=1.0, interleaved=interleaved)
+
+
+def _plain(experts: Any) -> Activation | None:
+    return _gated(experts.act_fn)
+
+
+def _plain_without_limit(experts: Any) -> Activation | None:
+    """With a limit these clamp after the curve, which no :class:`Activation` does."""
+    return _gated(experts.act_fn) if experts.limit is None else None
+
+
+def _clamped_swiglu(experts: Any) -> Activation | None:
+    return _gated(F.silu, experts.swiglu_limit)
+
+
+def _quantized(experts: Any) -> Activation | None:
+    """One class stands in for every model's FP8 experts, and picks its gate by its attributes."""
+    if experts.gate_softcap is not None:
+        return None
+    if experts.swiglu_alpha is not None:
+        return _shifted(experts.swiglu_alpha, experts.limit)
+    return _plain_without_limit(experts) if experts.limit_after_act else _gated(experts.act_fn, experts.limit)
+
+
+_GATES: dict[str, Callable[[Any], Activation | None]] = {
+    "_default_apply_gate": _plain,
+    "BailingHybridExperts": _plain_without_limit,
+    "BeamExperts": _plain,
+    "DeepseekV4Experts": lambda experts: _gated(experts.act_fn, experts.limit),
+    "FP8Experts": _quantized,
+    "Glm5NextTextExperts": _clamped_swiglu,
+    "GptOssExperts": lambda experts: _shifted(experts.alpha, experts.limit, interleaved=True),
+    "HYV4Experts": _clamped_swiglu,
+    "HYV4VLExperts": _clamped_swiglu,
+    "MiniMaxM3VLExperts": lambda experts: _shifted(experts.swiglu_alpha, experts.swiglu_limit),
+    "OpenAIPrivacyFilterExperts": lambda experts: _shifted(experts.alpha, experts.limit),
+    "Step3p7Experts": _plain_without_limit,
+}

@@ -1,0 +1,92 @@
+"""``ep_implementation="ep_ops"``: transformers shards the experts, and this brings them their tokens."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from transformers.distributed.expert_parallel import EPImplementation
+
+from ep_ops._plan import Plan
+from ep_ops._planning import _replicated_plan, make_plan
+from ep_ops._tokens import combine, dispatch
+from ep_ops.integrations.transformers._experts import NAME, expert_of_row, routes, run_experts
+from ep_ops.meta import sizes
+
+
+class ExpertParallel(EPImplementation):
+    """A dropless exchange. The ranks of a tensor-parallel group hold one batch, and each sends its share of it."""
+
+    def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
+        super().__init__(experts, ep_mesh, tp_mesh)
+        self.experts = experts
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, weights, num_experts = hidden_states, top_k_weights, self.num_local_experts * self.ep_mesh.size()
+        ids = routes(top_k_index, num_experts)
+        if self.shares_batch and not torch.is_grad_enabled():
+            # Every rank has every token already, so one sum replaces three collectives and a host read. Training
+            # exchanges all the same: here each rank would keep a pre-activation with room for all ranks' routes.
+            plan = _replicated_plan(ids, num_experts, 1, not self._runs_ours(), self.ep_mesh.get_group())
+            return self._run(x, plan, weights)
+        if self.tp_mesh.size() > 1:
+            x, ids, weights = self._share(x, 0), self._share(ids, -1), self._share(weights, 0)
+        # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
+        y = self._run(x, make_plan(ids, num_experts, pad_empty=not self._runs_ours(), group=self.ep_mesh), weights)
+        return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
+
+    def _runs_ours(self) -> bool:
+        """False if the user chose other kernels, or the module is outside the experts interface."""
+        experts: Any = self.experts
+        return hasattr(experts, "is_transposed") and experts.config._experts_implementation in (NAME, "auto")
+
+    def _run(self, x: Tensor, plan: Plan, weights: Tensor) -> Tensor:
+        if self._runs_ours():
+            return run_experts(self.experts, x, plan, weights)
+        rows = dispatch(x, plan)
+        out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
+        return combine(out, plan, weights)
+
+    def _share(self, value: Tensor, filler: int) -> Tensor:
+        ranks, tokens = self.tp_mesh.size(), value.shape[0]
+        padded = F.pad(value, (0, 0, 0, sizes.cdiv(tokens, ranks) * ranks - tokens), value=filler)
+        share: Tensor = _Split.apply(padded, self.tp_mesh)
+        return share
+
+
+def _own_part(whole: Tensor, mesh: DeviceMesh) -> Tensor:
+    return whole.unflatten(0, (mesh.size(), whole.shape[0] // mesh.size()))[mesh.get_local_rank()]
+
+
+def _all_parts(part: Tensor, mesh: DeviceMesh) -> Tensor:
+    functional = torch.ops._c10d_functional
+    pending = functional.all_gather_into_tensor(part.contiguous(), mesh.size(), mesh.get_group().group_name)
+    whole: Tensor = functional.wait_tensor(pending)
+    return whole
+
+
+class _Split(torch.autograd.Function):
+    """This rank's part of a tensor that every rank holds. Every rank gets the whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return _own_part(whole, mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _all_parts(grad, ctx.mesh), None
+
+
+class _Join(torch.autograd.Function):
+    """The inverse of :class:`_Split`."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, mesh: DeviceMesh) -> Tensor:
+        ctx.mesh = mesh
+        return _all_parts(part, mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _own_part(grad, ctx.mesh), None

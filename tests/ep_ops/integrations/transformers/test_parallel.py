@@ -1,0 +1,119 @@
+"""``ep_implementation="ep_ops"`` on real ranks, against one process running transformers' loop."""
+
+import pytest
+import torch
+import transformers
+from transformers.distributed import DistributedConfig
+
+from tests.ep_ops.integrations.transformers import test_experts
+from tests.ep_ops.integrations.op_log import OpLog
+from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
+from tests.support.ranks import run_ranks
+
+ONE_BATCH = {"tp_size": 2, "ep_size": 2, "tp_plan": {}}
+OWN_BATCHES = {"fsdp_size": 2, "ep_size": 2}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name in ("qwen3_moe", "gpt_oss"):
+        make_model(name, "eager").save_pretrained(folder / name)
+    return folder
+
+
+def load(folder, layout, **options):
+    config = DistributedConfig(**{"ep_implementation": "ep_ops", **layout})
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options)
+
+
+def _compiled(rank, saved):
+    model, loop = load(saved / "qwen3_moe", ONE_BATCH), make_model("qwen3_moe", "eager")
+    compiled = torch.compile(model, fullgraph=True)
+    for seed, stance in enumerate(("default", "fail_on_recompile", "fail_on_recompile")):
+        tokens = make_tokens(1, 7, seed)  # an odd number, so the ranks' shares differ
+        with torch.compiler.set_stance(stance):
+            assert_same(train_step(model, tokens, compiled), train_step(loop, tokens))
+
+
+def test_compiles_whole_with_inductor(saved):
+    run_ranks(2, _compiled, saved)
+
+
+def _one_batch(rank, saved):
+    for name in ("qwen3_moe", "gpt_oss"):
+        loop = make_model(name, "eager")
+        for implementation, ep in (("ep_ops", "ep_ops"), (None, "ep_ops"), ("eager", "ep_ops"), ("ep_ops", "auto")):
+            if (name, implementation) == ("gpt_oss", "eager"):
+                continue
+            model = load(saved / name, ONE_BATCH | {"ep_implementation": ep}, experts_implementation=implementation)
+            for tokens in (make_tokens(), make_tokens(1, 3)):
+                with OpLog() as log:
+                    got = train_step(model, tokens)
+                assert_same(got, train_step(loop, tokens))
+                assert ("moe_forward" in log.calls) == (implementation != "eager")
+                assert ("start_exchange" in log.calls) == (ep == "ep_ops")
+            with OpLog() as log:
+                text = model.generate(tokens, max_new_tokens=4)
+            assert torch.equal(text, loop.generate(tokens, max_new_tokens=4))
+            assert "start_exchange" not in log.calls
+
+
+def _tensor_parallel(rank, saved):
+    model, tokens = load(saved / "qwen3_moe", {"tp_size": 2, "ep_size": 2}), make_tokens()
+    assert_same(train_step(model, tokens), train_step(make_model("qwen3_moe", "eager"), tokens))
+
+
+def _compiled_inference(rank, saved):
+    model, loop = load(saved / "gpt_oss", ONE_BATCH), make_model("gpt_oss", "eager")
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        tokens = make_tokens(1, 1)
+        assert_same(compiled(tokens, use_cache=False).logits, loop(tokens).logits)
+
+
+def _own_batches(rank, saved):
+    model, tokens = load(saved / "gpt_oss", OWN_BATCHES), make_tokens(2, 7)
+    got, want = train_step(model, tokens[rank : rank + 1]), train_step(make_model("gpt_oss", "eager"), tokens)
+    del got["loss"], want["loss"]
+    assert_same(got, want | {"logits": want["logits"][rank : rank + 1]})
+
+
+def _norm_after_each_expert(rank, saved):
+    """Ergo's norm has a weight for each expert, so it needs each row's local expert. One rank has no tokens."""
+    from transformers.distributed.expert_parallel import apply_expert_parallelism
+
+    torch.manual_seed(0)
+    experts, ids = test_experts.make_experts("ErgoExperts", num_experts=4), test_experts.make_ids()
+    want = test_experts.step(experts, "eager", ids)
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "tp"))
+    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters()} | {"0": "ep_dispatch_experts"}
+    apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
+    got = test_experts.step(experts, "ep_ops", ids if rank == 0 else ids[:0])
+    for key, value in want.items():
+        if key in ("x", "y", "weights"):
+            assert_same(got[key], value if rank == 0 else value[:0])
+        else:
+            assert_same(got[key].full_tensor(), value)
+
+
+def _layouts(rank, saved):
+    for case in (_one_batch, _tensor_parallel, _compiled_inference, _own_batches, _norm_after_each_expert):
+        case(rank, saved)
+
+
+def test_layouts(saved):
+    run_ranks(2, _layouts, saved)
+
+
+def _both(rank, saved):
+    model, tokens = load(saved / "qwen3_moe", {"tp_size": 2, "fsdp_size": 2, "ep_size": 4}), make_tokens(2, 7)
+    got = train_step(model, tokens[rank // 2 : rank // 2 + 1])
+    want = train_step(make_model("qwen3_moe", "eager"), tokens)
+    for key in want.keys() - {"loss", "logits"}:
+        assert_same(got[key], want[key])
+
+
+@pytest.mark.slow
+def test_experts_span_two_tensor_parallel_groups(saved):
+    run_ranks(4, _both, saved)
