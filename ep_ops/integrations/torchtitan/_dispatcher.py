@@ -52,7 +52,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
     def combine(self, routed_output_RD: Tensor, metadata: tuple[Plan, Tensor], x_TD: Tensor) -> Tensor:
         """Each token's weighted sum, back on its own rank."""
         y: Tensor = self._region("combine", combine)(routed_output_RD, *metadata)
-        return y
+        return y.to(x_TD.dtype)
 
     def _make_plan(self, topk_ids: Tensor) -> Plan:
         # torchao's quantized products need every group to have rows, which is why it pads.

@@ -11,6 +11,7 @@ from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations.transformers._activations import known_activation
+from ep_ops.integrations.transformers._fp8 import quantized_weight
 
 NAME = "ep_ops"
 
@@ -28,8 +29,8 @@ def routes(top_k_index: Tensor, num_experts: int) -> Tensor:
 
 def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Tensor:
     """The layer's output for any plan, local or across ranks, in the dtype of ``x``."""
-    w_in, b_in = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj")
-    w_out, b_out = _projection(experts, "down_proj")
+    w_in, b_in = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj", x.dtype)
+    w_out, b_out = _projection(experts, "down_proj", x.dtype)
     gate = experts._apply_gate if experts.has_gate else experts.act_fn
     # Some models keep their norms in fp32, so the tokens can be wider than the weights.
     tokens = x if torch.is_autocast_enabled(x.device.type) else x.to(w_in.dtype)
@@ -49,8 +50,10 @@ def expert_of_row(plan: Plan) -> Tensor:
     return torch.bucketize(rows, plan.offsets, right=True).clamp(max=plan.offsets.shape[0] - 1)
 
 
-def _projection(experts: Any, name: str) -> tuple[Tensor, Tensor | None]:
-    """A view ``[e, out, in]`` of the weight, and its bias."""
+def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A view ``[e, out, in]`` of the weight, and its bias. A quantized weight stands in for ``dtype``."""
     weight = getattr(experts, name)
+    if weight.element_size() == 1:
+        weight = quantized_weight(experts, name, dtype)
     bias = getattr(experts, f"{name}_bias").to(weight.dtype) if experts.has_bias else None
     return weight.mT if experts.is_transposed else weight, bias

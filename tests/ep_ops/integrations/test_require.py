@@ -25,8 +25,8 @@ for use in (register, lambda: ep_ops.integrations.torchtitan):
 """
     lines = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert lines.splitlines() == [
-        f"ep_ops.integrations.{name} needs {name}>={oldest}, which is not installed. Run: pip install '{name}>={oldest}'"
-        for name, oldest in (("transformers", "5.27"), ("torchtitan", "0.3"))
+        f"ep_ops.integrations.{name} needs {name}>={first}, which is not installed. Run: pip install '{name}>={first}'"
+        for name, first in (("transformers", "5.27"), ("torchtitan", "0.3"))
     ]
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-import importlib
+import importlib.util
+import sys
 
 import spmd_types as spmd
 import torch
@@ -60,8 +61,6 @@ def _config_v04(sizes, router, ep, gpt_oss):
 
 def _gpt_oss_linear_v04():
     """Loaded by its file, because its package imports the trainer, which needs torch 2.15."""
-    import sys
-
     import torchtitan
 
     name = "torchtitan.models.gpt_oss.moe"
@@ -88,11 +87,20 @@ def build(config, parallel=None):
     return moe
 
 
+def _uneven_all_to_all(outputs, inputs, group):
+    """torchtitan's own dispatcher sends lists of uneven tensors, which gloo does not take."""
+    arrived, sizes = torch.cat(outputs), [len(output) for output in outputs]
+    dist.all_to_all_single(arrived, torch.cat(inputs), sizes, [len(part) for part in inputs], group=group)
+    for output, part in zip(outputs, arrived.split(sizes), strict=True):
+        output.copy_(part)
+
+
 @contextlib.contextmanager
 def expert_parallel():
-    """torchtitan's meshes, with every rank data-parallel and expert-parallel."""
+    """torchtitan's meshes, with every rank data-parallel and expert-parallel. Only for a rank's own process."""
     module = importlib.import_module("torchtitan.distributed." + ("parallelism_context" if V04 else "parallel_dims"))
     module.device_type = "cpu"  # it assumes CUDA wherever it finds no accelerator
+    dist.all_to_all = _uneven_all_to_all
     ranks = dist.get_world_size()
     degrees = {"dp_replicate": 1, "dp_shard": ranks, "cp": 1, "tp": 1, "pp": 1, "ep": ranks, "world_size": ranks}
     if V04:

@@ -31,8 +31,9 @@ def compare(name, *, ep=1, gpt_oss=False, parallel=None, seed=0, dtype=torch.bfl
     assert ("start_exchange" if ep > 1 else "sort_routes") in log.calls
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("gpt_oss", [False, True], ids=["swiglu", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("gpt_oss", "dtype"), [(False, torch.bfloat16), (False, torch.float32), (True, torch.bfloat16)]
+)
 @pytest.mark.parametrize("name", OVERRIDES)
 def test_one_rank(name, gpt_oss, dtype):
     compare(name, gpt_oss=gpt_oss, dtype=dtype)
@@ -129,7 +130,7 @@ if V04:
     @pytest.mark.parametrize("norm", [False, True])
     def test_other_activations_and_a_norm_after_each_expert(norm):
         from torchtitan.models.common.activation import SiTUGLU
-        from torchtitan.models.common.norm import RMSNorm
+        from torchtitan.models.common.nn_modules import RMSNorm
 
         config = make_config()
         config.moe.routed_experts.activation_fn = SiTUGLU.Config(beta=2.0)

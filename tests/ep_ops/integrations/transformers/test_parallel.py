@@ -5,8 +5,8 @@ import torch
 import transformers
 from transformers.distributed import DistributedConfig
 
-from tests.ep_ops.integrations.transformers import test_experts
 from tests.ep_ops.integrations.op_log import OpLog
+from tests.ep_ops.integrations.transformers import test_experts
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
 from tests.support.ranks import run_ranks
 
