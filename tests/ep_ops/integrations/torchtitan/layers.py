@@ -16,6 +16,9 @@ from ep_ops.integrations._require import require
 
 V04 = require("torchtitan", (0, 3)) >= (0, 4)
 DIM, HIDDEN, EXPERTS, TOP_K = 32, 24, 4, 2  # torchtitan's own products need widths that are multiples of 8
+# A clamp's gradient jumps, so one rounding of its input can change it wholly. Tokens are multiples of 1/2 and expert
+# weights of 1/8, which makes the pre-activation exact in bf16, and the limit lies between two of its values.
+LIMIT = 1 + 1 / 32
 
 
 @dataclasses.dataclass(kw_only=True, slots=True)
@@ -36,7 +39,7 @@ def _config_v03(sizes, router, ep, gpt_oss):
     if gpt_oss:
         from torchtitan.models.gpt_oss.moe import GptOssGroupedExperts
 
-        routed.inner_experts = GptOssGroupedExperts.Config(**sizes, swiglu_limit=1.0)
+        routed.inner_experts = GptOssGroupedExperts.Config(**sizes, swiglu_limit=LIMIT)
     names = [name for name, _ in routed.inner_experts.build().named_parameters()]
     router = config_utils.make_router_config(**router)
     moe = config_utils.make_moe_config(num_experts=EXPERTS, router=router, routed_experts=routed)
@@ -54,8 +57,9 @@ def _config_v04(sizes, router, ep, gpt_oss):
         routed.w13, routed.w2 = derive(routed.w13, biased), derive(routed.w2, biased)
         for linear in (routed.w13, routed.w2):
             linear.sharding_config.state_shardings["bias"] = linear.sharding_config.state_shardings["weight"]
-        routed.activation_fn = ClampedSwiGLU.Config(swiglu_limit=1.0)
+        routed.activation_fn = ClampedSwiGLU.Config(swiglu_limit=LIMIT)
     router = config_utils.make_router_config(**router, score_func=Sigmoid.Config())
+    router.gate.inplace_wgrad_accum = False  # which torchtitan cannot compile
     return config_utils.make_moe_config(num_experts=EXPERTS, router=router, routed_experts=routed, enable_sp=False)
 
 
@@ -82,6 +86,8 @@ def build(config, parallel=None):
     moe, generator = config.moe.build(), torch.Generator().manual_seed(0)
     for parameter in moe.parameters():
         torch.nn.init.normal_(parameter, std=0.2, generator=generator)
+    for parameter in moe.routed_experts.parameters():
+        parameter.data.mul_(8).round_().div_(8)
     if parallel is not None:
         (moe._parallelize if V04 else moe.parallelize)(parallel)
     return moe
@@ -121,7 +127,7 @@ def step(moe, seed=0, forward=None, dtype=torch.bfloat16):
     moe.router.gate.to(dtype)
     shape = (14, DIM) if V04 else (2, 7, DIM)
     x, dy = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-    leaves = {"x": x.clone().requires_grad_(), **dict(moe.named_parameters())}
+    leaves = {"x": x.mul(2).round().div(2).requires_grad_(), **dict(moe.named_parameters())}
     moe.zero_grad()
     y = (moe if forward is None else forward)(leaves["x"])
     y.backward(dy)

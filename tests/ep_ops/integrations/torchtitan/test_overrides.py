@@ -98,6 +98,9 @@ def _checkpointed(moe):
         return
     import torch_remat as remat
 
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):  # it only words an error, in a newer torch
+        torch._C._set_storage_data_ptr_access_error_msg = lambda storage, message: None
+
     for saved, recomputed in ((["*"], ["*routed_experts.w13.*"]), ([], [])):  # its default policy, and its full one
         moe.configure_remat_regions(saved, recomputed)
         yield remat.checkpoint()(moe.forward)
@@ -115,6 +118,7 @@ def _two_ranks(rank):
             for forward in _checkpointed(moe):
                 torch.testing.assert_close(step(moe, rank, forward), want, rtol=0, atol=0)
         own, moe = build(make_config(2), parallel), build(overridden(make_config(2), "experts"), parallel)
+        moe.train(not V04)  # in training, 0.4's router reads a ContextVar, which Dynamo cannot trace
         compiled = torch.compile(moe, fullgraph=True, backend="aot_eager")
         for seed, stance in ((rank, "default"), (rank + 2, "fail_on_recompile")):
             with torch.compiler.set_stance(stance):
