@@ -10,7 +10,6 @@ from transformers.integrations import finegrained_fp8
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers.tiny import make_model, make_tokens
 from tests.support.oracle import relative_error
-from tests.support.ranks import run_ranks
 
 WIDTH = 256
 # An e4m3 rounding costs about 2.7%, and a result passes through two, with a product of two such values between them.
@@ -143,21 +142,3 @@ def test_formats_that_it_cannot_run_are_refused():
     experts.gate_up_proj = torch.nn.Parameter(torch.zeros(4, 256, WIDTH // 2, dtype=torch.int8), requires_grad=False)
     with pytest.raises(NotImplementedError, match="FP4"):
         step(experts)
-
-
-def _two_ranks(rank):
-    from transformers.distributed.expert_parallel import apply_expert_parallelism
-
-    model, plain = make_pair()
-    experts, want = experts_of(model), step(experts_of(model))
-    mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "tp"))
-    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters()} | {"0": "ep_dispatch_experts"}
-    apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
-    got = step(experts)
-    torch.testing.assert_close(got[0], want[0])
-    assert_close_to_plain(got, plain)
-
-
-@pytest.mark.slow
-def test_two_ranks():
-    run_ranks(2, _two_ranks)

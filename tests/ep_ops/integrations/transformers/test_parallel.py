@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 from transformers.distributed import DistributedConfig
+from transformers.distributed.expert_parallel import apply_expert_parallelism
 
 from tests.ep_ops.integrations.op_log import OpLog
-from tests.ep_ops.integrations.transformers import test_experts
+from tests.ep_ops.integrations.transformers import test_experts, test_fp8
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
 from tests.support.ranks import run_ranks
 
@@ -27,25 +28,30 @@ def load(folder, layout, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config, **options)
 
 
-def _compiled(rank, saved):
+def shard(experts):
+    mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "tp"))
+    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters()} | {"0": "ep_dispatch_experts"}
+    apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
+
+
+def _compiled(rank, saved, compiler="aot_eager"):
     model, loop = load(saved / "qwen3_moe", ONE_BATCH), make_model("qwen3_moe", "eager")
-    compiled = torch.compile(model, fullgraph=True)
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
     for seed, stance in enumerate(("default", "fail_on_recompile", "fail_on_recompile")):
         tokens = make_tokens(1, 7, seed)  # an odd number, so the ranks' shares differ
         with torch.compiler.set_stance(stance):
             assert_same(train_step(model, tokens, compiled), train_step(loop, tokens))
 
 
+@pytest.mark.slow
 def test_compiles_whole_with_inductor(saved):
-    run_ranks(2, _compiled, saved)
+    run_ranks(2, _compiled, saved, "inductor", timeout=600, group_timeout=300)
 
 
 def _one_batch(rank, saved):
     for name in ("qwen3_moe", "gpt_oss"):
         loop = make_model(name, "eager")
         for implementation, ep in (("ep_ops", "ep_ops"), (None, "ep_ops"), ("eager", "ep_ops"), ("ep_ops", "auto")):
-            if (name, implementation) == ("gpt_oss", "eager"):
-                continue
             model = load(saved / name, ONE_BATCH | {"ep_implementation": ep}, experts_implementation=implementation)
             for tokens in (make_tokens(), make_tokens(1, 3)):
                 with OpLog() as log:
@@ -74,6 +80,8 @@ def _compiled_inference(rank, saved):
 
 def _own_batches(rank, saved):
     model, tokens = load(saved / "gpt_oss", OWN_BATCHES), make_tokens(2, 7)
+    experts = model.model.layers[0].mlp.experts  # a unit of FSDP's, whose hooks no graph can hold
+    experts.forward = torch.compile(experts.forward, fullgraph=True)
     got, want = train_step(model, tokens[rank : rank + 1]), train_step(make_model("gpt_oss", "eager"), tokens)
     del got["loss"], want["loss"]
     assert_same(got, want | {"logits": want["logits"][rank : rank + 1]})
@@ -81,14 +89,10 @@ def _own_batches(rank, saved):
 
 def _norm_after_each_expert(rank, saved):
     """Ergo's norm has a weight for each expert, so it needs each row's local expert. One rank has no tokens."""
-    from transformers.distributed.expert_parallel import apply_expert_parallelism
-
     torch.manual_seed(0)
     experts, ids = test_experts.make_experts("ErgoExperts", num_experts=4), test_experts.make_ids()
     want = test_experts.step(experts, "eager", ids)
-    mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "tp"))
-    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters()} | {"0": "ep_dispatch_experts"}
-    apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
+    shard(experts)
     got = test_experts.step(experts, "ep_ops", ids if rank == 0 else ids[:0])
     for key, value in want.items():
         if key in ("x", "y", "weights"):
@@ -97,13 +101,31 @@ def _norm_after_each_expert(rank, saved):
             assert_same(got[key].full_tensor(), value)
 
 
+def _quantized(rank, saved):
+    model, plain = test_fp8.make_pair()
+    experts = test_fp8.experts_of(model)
+    want = test_fp8.step(experts)
+    shard(experts)
+    got = test_fp8.step(experts)
+    assert_same(got[0], want[0])
+    test_fp8.assert_close_to_plain(got, plain)
+
+
 def _layouts(rank, saved):
-    for case in (_one_batch, _tensor_parallel, _compiled_inference, _own_batches, _norm_after_each_expert):
+    for case in (
+        _one_batch,
+        _tensor_parallel,
+        _norm_after_each_expert,
+        _quantized,
+        _compiled,
+        _compiled_inference,
+        _own_batches,
+    ):
         case(rank, saved)
 
 
 def test_layouts(saved):
-    run_ranks(2, _layouts, saved)
+    run_ranks(2, _layouts, saved, timeout=600, group_timeout=300)
 
 
 def _both(rank, saved):
