@@ -92,7 +92,7 @@ class _Start(torch.autograd.Function):
         return ticket, _after(x, ticket)
 
     @staticmethod
-    def backward(ctx: Any, ticket: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, ticket: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         arrived = finish_exchange(ticket, grad.detach(), grad.shape[1], grad.dtype, *opposite_order(ctx))
         return arrived + grad, *[None] * (1 + len(ctx.order))
 
@@ -108,6 +108,6 @@ class _Finish(torch.autograd.Function):
         return finish_exchange(ticket, result, width, dtype, *order), result.view_as(result)
 
     @staticmethod
-    def backward(ctx: Any, d_arrived: Tensor, d_result: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_arrived: Tensor, d_result: Tensor) -> tuple[Tensor | None, ...]:
         ticket = start_exchange(d_arrived, "", *opposite_order(ctx))
         return ticket, _after(d_result, ticket.detach()), *[None] * (2 + len(ctx.order))

@@ -58,7 +58,8 @@ def rows_at(storage: torch.UntypedStorage, place: int, rows: int, like: Tensor) 
     """``rows`` rows like those of ``like``, with a storage of their own that lives as long as any view of them."""
     if rows == 0:
         return like.new_empty(0, like.shape[1])
-    return like.new_empty(0).set_(storage[place : place + rows * row_bytes(like)], 0, (rows, like.shape[1]))
+    part = storage[place : place + rows * row_bytes(like)]
+    return like.new_empty(0).set_(part, 0, (rows, like.shape[1]), (like.shape[1], 1))
 
 
 def row_bytes(rows: Tensor) -> int:

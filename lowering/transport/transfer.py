@@ -8,6 +8,7 @@ input after it returns.
 import warnings
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,29 +25,22 @@ Arrival = Callable[[], Tensor]
 _in_flight: "weakref.WeakKeyDictionary[torch.UntypedStorage, Arrival]" = weakref.WeakKeyDictionary()
 
 
-def start(
-    x: Tensor,
-    terms: str,
-    slot_of_token: Tensor,
-    token_of_slot: Tensor,
-    splits: Tensor | None,
-    received: int,
-    back: bool,
-    group_name: str,
-    transport: str,
-    backend: str,
-) -> Tensor:
+def start(x: Tensor, terms: str, *described: Any) -> Tensor:
     """Start an exchange and return its ticket. Empty ``terms`` mean that an earlier exchange has vouched for it."""
-    order = SendOrder(groups.resolve(group_name), slot_of_token, token_of_slot, splits, received, backend)
+    order, back, transport = _parse(*described)
     return _start(partials.copied(x) if back else x, terms, order, transport)
 
 
 def start_combine(
-    rows: Tensor,
-    weights: Tensor | None,
-    row_of_route: Tensor,
-    route_of_row: Tensor,
-    terms: str,
+    rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor, terms: str, *described: Any
+) -> Tensor:
+    """As :func:`start` on the way back, of ``gather_sum(rows, weights, row_of_route, route_of_row)``."""
+    order, back, transport = _parse(*described)
+    assert back
+    return _start(partials.summed(rows, weights, row_of_route, route_of_row, order.backend), terms, order, transport)
+
+
+def _parse(
     slot_of_token: Tensor,
     token_of_slot: Tensor,
     splits: Tensor | None,
@@ -55,11 +49,9 @@ def start_combine(
     group_name: str,
     transport: str,
     backend: str,
-) -> Tensor:
-    """As :func:`start` on the way back, of ``gather_sum(rows, weights, row_of_route, route_of_row)``."""
-    assert back
+) -> tuple[SendOrder, bool, str]:
     order = SendOrder(groups.resolve(group_name), slot_of_token, token_of_slot, splits, received, backend)
-    return _start(partials.summed(rows, weights, row_of_route, route_of_row, backend), terms, order, transport)
+    return order, back, transport
 
 
 def _start(load: Tensor | Partials, terms: str, order: SendOrder, transport: str) -> Tensor:
