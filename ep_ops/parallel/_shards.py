@@ -47,9 +47,10 @@ def held_slots(tensor: DTensor, slots: int) -> range:
 
 
 @torch.no_grad()
-def reordered(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> DTensor:
+def reordered(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> Any:
     """A copy of ``tensor`` in the order ``after``, with the same placements. Every rank of its mesh takes part."""
-    rank, local = mesh.get_local_rank(), tensor.to_local()
+    rank, device = mesh.get_local_rank(), tensor.to_local().device
+    local = tensor.to_local().to(device if device.type == "meta" else mesh.device_type)  # it may be offloaded
     for dim in _dividing(tensor)[:-1]:
         local = _gathered(local, len(before[rank]), tensor.device_mesh.get_group(dim))
     local = experts.reorder(local, before, after, mesh.get_group())
@@ -58,7 +59,7 @@ def reordered(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> DTe
         local = local[mine.start : mine.stop].clone()
     shape = torch.Size((length(after), *tensor.shape[1:]))
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride)
+    return DTensor.from_local(local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride).to(device)
 
 
 @torch.no_grad()

@@ -6,7 +6,18 @@ from collections.abc import Sequence
 
 def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
     """Each rank's ``slots`` experts, -1 for an empty slot. Spare slots take replicas of the hottest experts."""
-    copies = _copies(load, ranks, ranks * slots - len(load))
+    spare = ranks * slots - len(load)
+    held, peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
+    while spare:  # equal shares of an expert can fit worse than the whole of it
+        spare //= 2
+        leaner, its_peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
+        if its_peak < 0.99 * peak:
+            held, peak = leaner, its_peak
+    return [sorted(experts, key=lambda expert: (expert < 0, expert)) for experts in held]
+
+
+def _pack(load: Sequence[float], copies: list[int], ranks: int, slots: int) -> tuple[list[list[int]], float]:
+    """A packing with at most these numbers of copies, and its busiest rank's load."""
     held: list[list[int]] = [[] for _ in range(ranks)]
     totals, share = [0.0] * ranks, {-1: 0.0}
     # Heaviest first, each on the lightest ranks that have room.
@@ -20,7 +31,7 @@ def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
     held = [experts + [-1] * (slots - len(experts)) for experts in held]
     while _relieve_busiest(held, totals, share):
         pass
-    return [sorted(experts, key=lambda expert: (expert < 0, expert)) for experts in held]
+    return held, max(totals)
 
 
 def closest(new: Sequence[Sequence[int]], old: Sequence[Sequence[int]]) -> list[Sequence[int]]:

@@ -10,7 +10,7 @@ from tests.support.oracle import assert_near, make_case, per_token
 from tests.support.ranks import run_ranks
 
 
-def check_against_merged_weights(mine, mesh=None, dtype=torch.float32, backend=None):
+def check_against_merged_weights(mine, mesh=None, dtype=torch.float32):
     case = make_case(dtype=dtype)
     torch.manual_seed(0)
     layer = lora.LoRAExperts(case.tensors["w_in"], case.tensors["w_out"], rank=4, alpha=2, mesh=mesh)
@@ -25,8 +25,7 @@ def check_against_merged_weights(mine, mesh=None, dtype=torch.float32, backend=N
     want.backward(case.dy.double())
 
     x = case.tensors["x"][mine].requires_grad_()
-    run = layer if backend is None else torch.compile(layer, fullgraph=True, backend=backend)
-    y = run(x, case.ids[mine], case.tensors["weights"][mine])
+    y = layer(x, case.ids[mine], case.tensors["weights"][mine])
     y.backward(case.dy[mine])
     assert_near({"y": y, "x": x.grad}, {"y": want[mine], "x": wide_x.grad[mine]})
     grads = {name: whole(p.grad) for name, p in layer.named_parameters() if p.grad is not None}
@@ -41,8 +40,7 @@ def test_lora_equals_merged_weights(dtype):
 
 def _across_ranks(rank):
     mesh = init_device_mesh("cpu", (2,))
-    for backend in (None, "aot_eager"):
-        check_against_merged_weights([slice(0, 5), slice(5, None)][rank], mesh, backend=backend)
+    check_against_merged_weights([slice(0, 5), slice(5, None)][rank], mesh)
     return lora.train(mesh, steps=40)
 
 

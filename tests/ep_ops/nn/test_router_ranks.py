@@ -28,7 +28,8 @@ def _data_parallel(rank):
     mesh, mine = init_device_mesh("cpu", (2,)), [slice(0, 1), slice(1, 4)][rank]
     for per_sequence in (False, True):
         single, moe = make_moe(per_sequence=per_sequence), make_moe(per_sequence=per_sequence, group=mesh)
-        parallelize_module(moe, mesh, ExpertParallel())
+        parallelize_module(moe, mesh, ExpertParallel(slots_per_rank=3))
+        ep_ops.parallel.place_experts(moe, ep_ops.parallel.ExpertPlacement([[3, 0, 1], [1, 2, 3]]))
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(moe, ep_ops.parallel.local_state_names(moe))
         model = DistributedDataParallel(moe)
         for x in torch.randn(2, 4, 5, D):
@@ -37,7 +38,9 @@ def _data_parallel(rank):
             (want.square().sum() / 2 + want_routing.aux_loss).backward()
             (got.square().sum() + routing.aux_loss).backward()
             assert_near(routing.aux_loss, want_routing.aux_loss)
-            assert_near(gradients(model), gradients(single))
+            grads = gradients(model)
+            grads |= {name: grads[name][[1, 2, 4, 0]] for name in ("experts.w_in", "experts.w_out")}
+            assert_near(grads, gradients(single))
         counts = single.router.counts
         moe.router.update_bias(0.25)
         assert torch.equal(moe.router.selection_bias, 0.25 * (counts.float().mean() - counts).sign())

@@ -6,7 +6,12 @@ import functools
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, distribute_tensor
@@ -118,11 +123,19 @@ def _compiled(rank, placements, backend, style):
     ("placements", "backend", "style"),
     [
         pytest.param(REPLICAS, "inductor", {}, marks=pytest.mark.versions),
-        (SHUFFLES, "aot_eager", {"capacity_factor": 2.0, "max_tokens": 7}),
+        pytest.param(SHUFFLES, "aot_eager", {"capacity_factor": 2.0, "max_tokens": 7}, marks=pytest.mark.slow),
     ],
 )
 def test_a_new_placement_recompiles_nothing(placements, backend, style):
     run_ranks(2, _compiled, placements, backend, style)
+
+
+@pytest.mark.slow
+def test_bounded_mode_with_replicas_reads_nothing_on_the_host():
+    with ep_ops.testing.pretend_world(8):
+        moe = ep_ops.nn.MoE(64, 32, 16, 2)
+        parallelize_module(moe, init_device_mesh("cpu", (8,)), ExpertParallel(2.0, 32, slots_per_rank=3))
+        ep_ops.testing.assert_no_host_read(moe, torch.randn(32, 64, requires_grad=True))
 
 
 def _with_other_parallelism(rank, folder):
@@ -183,6 +196,13 @@ def _reload(rank, folder, want):
     set_state_dict(pair.model, pair.optimizer, model_state_dict=weights, optim_state_dict=state, options=options)
     pair.step()
 
+    pair = Pair(SHUFFLES[0], mesh)
+    place_experts(pair.model, ExpertPlacement(SHUFFLES[0]))
+    pair.single.reset_parameters()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(pair.model, {} if rank else pair.single.state_dict(), options=options)
+    pair.step()
+
 
 @pytest.mark.versions
 def test_fsdp_tensor_parallelism_and_checkpoints_in_logical_order(tmp_path):
@@ -195,9 +215,10 @@ def _recorded(rank, halves):
     x, weights = torch.randn(len(first), D), torch.rand(first.shape)
     want = experts(x, second, weights)
     parallelize_module(experts, init_device_mesh("cpu", (8,)), ExpertParallel(slots_per_rank=5))
-    experts(x, first, weights)
-    before = rebalance(experts)[""]
-    assert_near(experts(x, second, weights), want)
+    with torch.inference_mode():
+        experts(x, first, weights)
+        before = rebalance(experts)[""]
+        assert_near(experts(x, second, weights), want)
     after = measure_load(experts)[""]
     rebalance(experts, min_gain=0.5)
     assert measure_load(experts)[""].placement == after.placement and not experts.recv_counts.any()

@@ -49,6 +49,10 @@ def test_replicas_share_an_expert_that_no_rank_could_carry():
     assert (placement.assign(torch.zeros(12, 1, dtype=torch.uint8)) // 3).flatten().bincount().tolist() == [3] * 4
 
 
+def test_a_slot_stays_empty_where_a_replica_would_do_harm():
+    assert ExpertPlacement.balanced([8, 6, 2, 0], 2, 3).imbalance([8, 6, 2, 0]) == 1
+
+
 def test_ranks_keep_what_they_already_hold():
     assert _solver.closest([[3, 4, 2], [0, 1, 5]], [[0, 1, 2], [3, 4, 5]]) == [[0, 1, 5], [3, 4, 2]]
 
