@@ -66,7 +66,7 @@ class Report:
             if not self.target.is_amd and (len(self.buffers) < 2 or min(self.buffers) < 2):
                 found.append("does not pipeline the loads of both operands")
         if mover:
-            wide = r"\w+_{}_dwordx4" if self.target.is_amd else r"{}G\.E\S*\.128"
+            wide = "(global|buffer)_{}_dwordx4" if self.target.is_amd else r"{}G\.E\S*\.128"
             for access in ("load", "store") if self.target.is_amd else ("LD", "ST"):
                 if not self.count(wide.format(access)):
                     found.append(f"has no 128-bit {access}")

@@ -119,7 +119,7 @@ def lowered_ops(*, backward_on_thread=False):
         rows = torch.compile(ep_ops.dispatch, fullgraph=True)(x, plan)
         if backward_on_thread:
             with concurrent.futures.ThreadPoolExecutor(1) as thread:
-                thread.submit(rows.backward, torch.ones(3, 4)).result()
+                thread.submit(config.patch(compile_threads=1)(rows.backward), torch.ones(3, 4)).result()
         else:
             rows.backward(torch.ones(3, 4))
     assert rows.eq(1).all() and x.grad.eq(1).all()

@@ -5,11 +5,14 @@ import contextvars
 import pytest
 import torch
 import triton
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.runtime import _allocation
 
 import ep_ops
 from ep_ops.lowering import scratch
 from ep_ops.lowering.triton import gemm
+from ep_ops.lowering.triton.launch import typical
 from ep_ops.lowering.triton.schedule import make_schedule
 from ep_ops.lowering.triton.tma import weight_layout
 from tests.support.oracle import assert_near, fused, make_case
@@ -71,3 +74,11 @@ def test_schedule(groups):
 def test_bad_offsets_fail_and_stay_in_bounds(offsets):
     with pytest.raises(RuntimeError, match="offsets"):
         make_schedule(torch.empty(0), torch.tensor(offsets), 900, check=True, height=16)
+
+
+def test_a_symbolic_size_is_tiled_by_its_bound_and_not_by_its_first_value():
+    environment = ShapeEnv()
+    rows = environment.create_symintnode(environment.create_symbol(8, ConstantSource("rows")), hint=8)
+    assert typical(rows, 2**20) == 2**20 and not environment.guards
+    torch._check(rows <= 100)
+    assert typical(rows, 2**20) == 128
