@@ -7,10 +7,12 @@ from ep_ops.lowering.select import BACKENDS
 
 class _Override:
     # An attribute, not a ContextVar: Dynamo guards on it, and autograd's threads see it when they recompute.
-    name: str | None = None
+    def __init__(self) -> None:
+        self.name: str | None = None
 
 
 _override = _Override()
+_VARIABLE = os.environ.encodekey("EP_OPS_BACKEND")
 
 
 class backend:
@@ -35,7 +37,12 @@ class backend:
 
 def current_backend() -> str:
     """The last argument of every op."""
-    return _override.name or _checked("EP_OPS_BACKEND", os.environ.get("EP_OPS_BACKEND") or "auto")
+    if _override.name is not None:
+        return _override.name
+    # Dynamo guards on a key's absence from a dict, but not from os.environ itself: setting it would not recompile.
+    if _VARIABLE not in os.environ._data:  # type: ignore[attr-defined]
+        return "auto"
+    return _checked("EP_OPS_BACKEND", os.environ["EP_OPS_BACKEND"] or "auto")
 
 
 def _checked(source: str, name: str) -> str:

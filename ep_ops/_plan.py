@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -95,3 +96,4 @@ def _unflatten(tensors: Any, context: list[Any]) -> Plan:
 pytree.register_pytree_node(
     Plan, _flatten, _unflatten, serialized_type_name="ep_ops.Plan", flatten_with_keys_fn=_flatten_with_keys
 )
+torch.serialization.add_safe_globals([Plan])  # an exported program stores its example inputs

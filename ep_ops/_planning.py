@@ -54,7 +54,7 @@ def make_plan(
     if group is not None:
         group = process_group(group)
         return _exchange_plan(topk_ids, num_experts, align, pad_empty, group, capacity_factor, max_tokens, transport)
-    rows = _rows(topk_ids.numel(), num_experts, align, pad_empty)
+    rows = _rows(topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
     return Plan(*plan_ops.sort_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
 
 
@@ -122,7 +122,7 @@ def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool,
     rank, ranks = group.rank(), group.size()
     checks.even_experts(num_experts, ranks)
     source_ends = (torch.arange(ranks, device=ids.device) >= rank) * ids.shape[0]
-    rows = _rows(ids.numel(), num_experts // ranks, align, pad_empty)
+    rows = _rows(ids.shape[0] * ids.shape[1], num_experts // ranks, align, pad_empty)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         ids, source_ends, num_experts, rank, align, pad_empty, rows, current_backend()
     )

@@ -66,6 +66,7 @@ def _guess_encoding(raw: bytes) -> str | None:
     best = matches.best()
     if best is None or "\0" in str(best):
         return None
-    # Single-byte code pages are hard to tell apart. Where it reads as well as any, take the commonest.
-    western = [match for match in matches if "cp1252" in match.could_be_from_charset and match.chaos <= best.chaos]
-    return "cp1252" if western and western[0].coherence >= best.coherence - 0.05 else best.encoding
+    # Single-byte code pages are hard to tell apart. Where it reads about as well as any, take the commonest.
+    western = [match for match in matches if "cp1252" in match.could_be_from_charset]
+    close = western and western[0].chaos <= best.chaos + 0.1 and western[0].coherence >= best.coherence - 0.05
+    return "cp1252" if close else best.encoding

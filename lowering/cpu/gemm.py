@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.lowering.cpu.products import Scratch, product_dtype
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
@@ -10,7 +11,7 @@ from ep_ops.meta import fakes
 
 def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     ranges = group_ranges(offsets, rows.shape[0])
-    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
+    out = in_huge_pages(fakes.grouped_mm(rows, weight, offsets, bias, out_dtype))
     scratch = Scratch()
     for group, (start, end) in enumerate(ranges):
         if end > start:
@@ -22,7 +23,7 @@ def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | Non
 
 
 def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    out = fakes.grouped_wgrad(a, b, offsets)
+    out = in_huge_pages(fakes.grouped_wgrad(a, b, offsets))
     scratch = Scratch()
     dtype = product_dtype(a.dtype, a.shape[1])
     for group, (start, end) in enumerate(group_ranges(offsets, a.shape[0])):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.lowering.cpu.products import Scratch, product_dtype
 from ep_ops.lowering.reference.activation import activate, activate_backward
 from ep_ops.lowering.reference.rows import take, token_of_row, weight_of_row
@@ -44,8 +45,8 @@ def moe_forward(
     curve, scratch = decode(activation), Scratch()
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()
-    y = x.new_zeros(x.shape, dtype=torch.float32)
-    kept = x.new_empty((tokens.shape[0], w_in.shape[1]) if keep_pre else (0,))
+    y = in_huge_pages(x.new_empty(x.shape, dtype=torch.float32)).zero_()
+    kept = in_huge_pages(x.new_empty((tokens.shape[0], w_in.shape[1]) if keep_pre else (0,)))
     for expert, count, pieces in _experts(counts, offsets):
         if count == 0:
             continue
@@ -85,7 +86,9 @@ def moe_backward(
 ) -> tuple[Tensor, ...]:
     layout = (counts, offsets, row_of_route, route_of_row)
     grads = fakes.moe_backward(dy, pre, x, weights, w_in, w_out, b_in, b_out, *layout, activation, needs, transposed)
-    dx, d_weights, dw_in, dw_out, db_in, db_out = (g if need else None for g, need in zip(grads, needs, strict=True))
+    dx, d_weights, dw_in, dw_out, db_in, db_out = (
+        in_huge_pages(grad) if need else None for grad, need in zip(grads, needs, strict=True)
+    )
     curve, scratch = decode(activation), Scratch()
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()

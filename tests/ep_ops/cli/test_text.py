@@ -20,6 +20,7 @@ JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取�
     [
         *[(FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")],
         (RUSSIAN, "cp1251"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy, a všechny děti ve městě četly krásné příběhy.\n" * 4, "cp1250"),
         (JAPANESE, "shift_jis"),
     ],
     ids=lambda value: value if len(value) < 12 else "",
