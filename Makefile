@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
+TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -12,14 +13,15 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained"
 
-test-slow: $(VENV)/.tools
+test-slow: $(VENV)/.tools $(TITAN)
 	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained"
+	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan
 
 test-oldest: $(OLDEST)/.tools
 	python=$(OLDEST)/bin/python; $(PYTEST) -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
 
 test-pretrained: $(VENV)/.tools
-	$(VENV)/bin/python -m pytest -m pretrained
+	$(VENV)/bin/python -m pytest -m pretrained -s tests/ep_ops/integrations
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
@@ -36,7 +38,11 @@ $(VENV)/.package: pyproject.toml requirements/torch.txt
 
 $(VENV)/.tools: $(VENV)/.package requirements/dev.txt requirements/test.txt
 	$(VENV)/bin/python -m pip install --quiet -r requirements/dev.txt
+	$(VENV)/bin/python -m pip install --quiet --no-deps torchtitan==0.3.0
 	touch $@
+
+$(TITAN): | $(VENV)/.tools
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
 
 $(OLDEST)/.tools: requirements/oldest.txt requirements/test.txt
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)

@@ -11,7 +11,15 @@ import ep_ops
 from ep_ops.cli import check, train_options
 
 SNAPSHOT = pathlib.Path(__file__).parent / "snapshots/public_api.txt"
-MODULES = ["ep_ops", "ep_ops.fp8", "ep_ops.nn", "ep_ops.parallel", "ep_ops.testing", "ep_ops.integrations.transformers"]
+MODULES = [
+    "ep_ops",
+    "ep_ops.fp8",
+    "ep_ops.nn",
+    "ep_ops.parallel",
+    "ep_ops.testing",
+    "ep_ops.integrations.transformers",
+    "ep_ops.integrations.torchtitan",
+]
 
 
 def signature(function):
