@@ -74,7 +74,7 @@ def _pipeline(rank, mode):
         plan = {"group": dist.group.WORLD, "transport": transport}
         cases = [make_case(T=7, E=2, dtype=torch.bfloat16, seed=10 * rank + layer) for layer in range(3)]
         leaves = [{name: tensor.requires_grad_() for name, tensor in case.tensors.items()} for case in cases]
-        kinds = (fused, composed) if mode in ("eager", "checkpointed") else (fused,)
+        kinds = {"compiled": (fused,), "compiled and checkpointed": (composed,)}.get(mode, (fused, composed))
 
         def run(ids, x, kind, tensors, plan=plan):
             return kind(ids, **{**tensors, "x": x}, experts=4, plan=plan)
@@ -99,7 +99,9 @@ def _pipeline(rank, mode):
     assert all(grad.any() for grad in results["one_sided"][1] if grad is not None)
 
 
-@pytest.mark.parametrize("mode", ["eager", "checkpointed", "compiled", "compiled and checkpointed"])
+@pytest.mark.parametrize(
+    "mode", ["eager", "checkpointed", "compiled", pytest.param("compiled and checkpointed", marks=pytest.mark.slow)]
+)
 def test_layers_and_microbatches_in_flight_give_the_bits_of_the_collective(mode):
     run_ranks(2, _pipeline, mode)
 
