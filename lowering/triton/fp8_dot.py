@@ -51,6 +51,7 @@ def dot_options(a: Cast, b: Cast, gpu: Target, m: int, n: int) -> dict[str, Any]
     k = min(k, 64) if how is Method.WIDENED else k
     n = widest if how is Method.SCALED else max(min(triton.next_power_of_2(n), widest), 32)
     stages = max(min(4 if k > 32 else 6, (gpu.shared_memory - 2 * m * n) // ((m + n) * k)), 2)
+    stages = 2 if gpu.is_amd else stages
     return {
         "A_FORMAT": a.format,
         "B_FORMAT": b.format,
@@ -60,6 +61,7 @@ def dot_options(a: Cast, b: Cast, gpu: Target, m: int, n: int) -> dict[str, Any]
         "BM": m,
         "BN": n,
         "BK": k,
+        "STAGES": stages,
         "num_warps": 8 if m == 128 else 4,
-        "num_stages": 2 if gpu.is_amd else stages,
+        "num_stages": stages,
     }

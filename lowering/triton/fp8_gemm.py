@@ -61,6 +61,7 @@ def fp8_gemm_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     ONE_B_SCALE: tl.constexpr = B_OUTER % BN == 0 and METHOD != "scaled"  # for all the columns of a tile
@@ -87,7 +88,7 @@ def fp8_gemm_kernel(
         b_scale = b_scales + group * stride_bs_e + block_of(scaled_column, B_OUTER) * stride_bs_n
         has_scale = (scaled_column < N) & live
         acc = tl.zeros([BM, BN], tl.float32)
-        for k in range(0, tl.where(live, K, 0), BK):
+        for k in tl.range(0, tl.where(live, K, 0), BK, num_stages=STAGES):  # named here, the scales are prefetched too
             a_mask, b_mask = routed[:, None], exists[None, :]
             if K % BK != 0:
                 a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]

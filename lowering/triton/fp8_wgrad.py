@@ -47,6 +47,7 @@ def fp8_wgrad_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     tl.static_assert(A_INNER == B_INNER)
     TILES_M: tl.constexpr = (M + BM - 1) // BM
@@ -62,7 +63,8 @@ def fp8_wgrad_kernel(
     b_tile = typed(b, B_FORMAT, METHOD) + n[None, :] * 128 + tl.arange(0, BK)[:, None]
 
     acc = tl.zeros([BM, BN], tl.float32)
-    for step in range(tl.cdiv(count, BK)):  # a group's last tile is filled with zeros, so rows need no mask
+    # A group's last tile is filled with zeros, so rows need no mask.
+    for step in tl.range(0, tl.cdiv(count, BK), num_stages=STAGES):
         tile, inside = first + step // (128 // BK), step % (128 // BK) * BK
         left = tl.load(a_tile + (tile * M * 128 + inside), mask=(m < M)[:, None], other=0.0)
         right = tl.load(b_tile + (tile * N * 128 + inside), mask=(n < N)[None, :], other=0.0)
