@@ -46,6 +46,13 @@ class WeightCache:
         _watch_optimizers()
         _caches.add(self)
 
+    def update(self, name: str, weight: Tensor) -> None:
+        """After a write to ``weight``: refresh copies that are in use, and free any others."""
+        if self.fresh and self.weight is weight and self.recipe is not None:
+            self.refresh(name, weight, self.recipe)
+        else:
+            self.clear()
+
     def get(self, weight: Tensor, recipe: Recipe | None) -> Copies | None:
         """The copies, if they are those of ``weight`` as it is now."""
         if not self.fresh or self.weight is not weight or self.recipe != recipe or torch.compiler.is_exporting():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
 
 from ep_ops.fp8._tensor import QuantizedTensor, assemble
 from ep_ops.meta import checks, fp8_blocks
@@ -20,7 +21,7 @@ def dispatch(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = _handlers.get(op.name())
     if handler is not None:
         result = handler(op, *args, **kwargs)
-        return return_and_correct_aliasing(op, args, kwargs, result) if op.is_view else result
+        return _as_view(op, args, kwargs, result) if op.is_view else result
     result = op.decompose(*args, **kwargs)  # in inference mode, ops such as reshape arrive whole
     if result is NotImplemented:
         raise NotImplementedError(
@@ -28,6 +29,13 @@ def dispatch(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             "fused_moe."
         )
     return result
+
+
+def _as_view(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+    if torch.is_inference_mode_enabled() and not args[0].is_inference():
+        with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor, even in inference mode
+            result = tree_map_only(QuantizedTensor, lambda q: _like(q, q.qdata, q.scale), result)
+    return return_and_correct_aliasing(op, args, kwargs, result)
 
 
 def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

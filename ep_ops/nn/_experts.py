@@ -92,10 +92,8 @@ class Experts(nn.Module):
 
     def _weights_changed(self) -> None:
         """Bring the FP8 cache up to date, if there is one."""
-        in_use = self._in_cache.fresh or self._out_cache.fresh
-        self._in_cache.fresh = self._out_cache.fresh = False
-        if in_use and self.fp8 is not None:
-            self.refresh_fp8_cache()
+        self._in_cache.update("w_in", self.w_in)
+        self._out_cache.update("w_out", self.w_out)
 
     def reset_counts(self) -> None:
         """Zero ``recv_counts`` and ``dropped``."""

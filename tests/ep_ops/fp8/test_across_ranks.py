@@ -82,9 +82,8 @@ def _bytes_sent(rank):
     for name, per_token in {None: 2048, "rowwise": 1024 + 4, "blockwise": 1024 + 32, "mxfp8": 1024 + 32}.items():
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
             ep_ops.fused_moe(x, plan, weights, w_in[:2], w_out[:2], fp8=name)
-        sent = [call.args[1] for call in exchange.call_args_list if call.args[1].shape[0] == slots]
-        # The last two are the routing weights, and the sums on their way back.
-        assert sum(tensor.nbytes for tensor in sent[:-2]) == slots * per_token
+        sent = [call.args[1] for call in exchange.call_args_list[:-1]]  # the last brings the sums back
+        assert sum(t.nbytes for t in sent if t.shape[0] == slots) == slots * (per_token + weights[0].nbytes)
 
 
 def test_tokens_cross_at_about_half_the_bytes():

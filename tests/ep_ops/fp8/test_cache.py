@@ -20,7 +20,7 @@ def step(experts, call=None):
     x = CASE.tensors["x"].clone().requires_grad_()
     experts.zero_grad()
     with mock.patch.object(fp8_casts, "_in_blocks", wraps=fp8_casts._in_blocks) as blocks:
-        y = (call or experts)(x, CASE.ids, CASE.tensors["weights"])
+        y = (experts if call is None else call)(x, CASE.ids, CASE.tensors["weights"])
         y.backward(CASE.dy)
     casts = sum(seen.args[0].dim() == 3 for seen in blocks.call_args_list)
     return {"y": y.detach(), "x": x.grad, "w_in": experts.w_in.grad, "w_out": experts.w_out.grad}, casts

@@ -151,7 +151,9 @@ def test_quantized_weights_are_frozen_and_the_input_gradient_uses_their_values(b
 def test_a_layer_on_quantized_weights(name):
     case = make_case(T=40, D=64, F=48)
     want, (inner, outer) = case.run(fused, fp8=name), BLOCKS[name]
-    frozen = {k: fp8.quantize(case.tensors.pop(k), (outer, inner), pow2_scale=name == "mxfp8") for k in ("w_in", "w_out")}
+    frozen = {
+        k: fp8.quantize(case.tensors.pop(k), (outer, inner), pow2_scale=name == "mxfp8") for k in ("w_in", "w_out")
+    }
     got = case.run(fused, **frozen)
     assert torch.equal(got["y"], want["y"])
     assert_sqnr(got, {key: want[key] for key in got}, 21)

@@ -19,12 +19,15 @@ def kernels(request):
 @pytest.mark.parametrize("dtype", E4M3)
 @pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
 def test_bytes_and_scales_equal_torchao(kernels, dtype, source):
+    from torchao.float8.config import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
-    from torchao.float8.float8_training_tensor import LinearMMConfig, ScalingGranularity
+    from torchao.float8.float8_training_tensor import LinearMMConfig
     from torchao.prototype.blockwise_fp8_training import kernels as oracle
 
     x = wide_range(128, 256, dtype=source)
-    x[3], x[4], x[:, 5] = 0, 1e-20, 0
+    x[3], x[4] = 0, 1e-20
+    if source == torch.float32:  # torchao's 128 x 1 quantizer alone rounds its floor of 1e-12 to the input's dtype
+        x[:, 5] = 0
     for block, quantizer in (
         ((1, 128), oracle.torch_blockwise_scale_act_quant_lhs),
         ((128, 1), oracle.torch_blockwise_scale_act_quant_rhs),
@@ -51,6 +54,7 @@ def test_powers_of_two_equal_torchao(kernels, dtype):
 def test_edge_blocks_follow_the_definition(kernels, block):
     x = wide_range(2, 1, 70, 19).mT
     q = fp8.quantize(x, block)
+    values = q.dequantize()
     assert q.block == block and q.shape == x.shape and q.qdata.stride()[-2:] == x.stride()[-2:]
     rows, columns = (size if along == -1 else along for size, along in zip(x.shape[2:], block, strict=True))
     for i in range(0, 19, rows):
@@ -60,7 +64,7 @@ def test_edge_blocks_follow_the_definition(kernels, block):
             assert q.scale[1, 0, i // rows, j // columns] == 1 / factor
             want = (x[place] * factor).clamp(-448, 448).to(torch.float8_e4m3fn).float()
             assert torch.equal(q.qdata[place].float(), want)
-            assert torch.equal(q.dequantize()[place] if i == j == 0 else want * (1 / factor), want * (1 / factor))
+            assert torch.equal(values[place], want * (1 / factor))
 
 
 @pytest.mark.parametrize("dtype", FORMATS)

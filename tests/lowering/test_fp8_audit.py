@@ -1,0 +1,74 @@
+"""The FP8 kernels, compiled for real GPUs at a real layer's sizes."""
+
+import pytest
+import torch
+
+import ep_ops
+from ep_ops import fp8
+from ep_ops.testing._audit import audit
+from tests.support.oracle import GPT_OSS, fused
+
+INSTRUCTIONS = {"sm_90": r"QGMMA\S*E[45]M[32]", "sm_100": "UTCQMMA", "gfx942": r"v_mfma\w*_fp8", "sm_80": "HMMA"}
+E, D, F = 64, 2048, 768
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+
+def check(reports, target, *, products, tiles_fill_an_instruction=True):
+    reports = [report for report in reports if report.name.startswith("fp8_")]
+    assert {report.name for report in reports if "METHOD" in report.constants} == products
+    for report in reports:
+        is_product = "METHOD" in report.constants
+        stores = not is_product and not report.constants.get("MEASURE")
+        assert not report.faults(matmul=is_product and tiles_fill_an_instruction, mover=stores)
+        if is_product and tiles_fill_an_instruction and report.constants["METHOD"] != "dequantized":
+            assert report.count(INSTRUCTIONS[target]), report
+
+
+def layer(tokens=8192):
+    routing = empty(tokens, 8, dtype=torch.int64), empty(tokens, D), empty(tokens, 8, dtype=torch.float32)
+    return *routing, empty(E, 2 * F, D), empty(E, D, F)
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_a_blockwise_product_and_its_gradients(target):
+    def product(rows, weight, offsets):
+        return ep_ops.grouped_mm(rows, weight, offsets, fp8="blockwise")
+
+    reports = audit(product, empty(65536, D), empty(E, D, D), empty(E, dtype=torch.int32), target=target)
+    check(reports, target, products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize(
+    ("target", "recipe", "mode", "activation"),
+    [
+        ("sm_90", "blockwise", "dynamic", "swiglu"),
+        ("sm_90", fp8.Recipe("rowwise", grad_dtype=torch.float8_e5m2), "eager", GPT_OSS),
+        ("sm_90", "mxfp8", "eager", "swiglu"),
+        ("sm_100", "mxfp8", "eager", "swiglu"),
+        ("gfx942", "blockwise", "eager", "swiglu"),
+        ("gfx942", "rowwise", "eager", "relu2"),
+        ("gfx942", "mxfp8", "eager", "swiglu"),
+        ("sm_80", "blockwise", "eager", "swiglu"),
+    ],
+)
+def test_a_layer(target, recipe, mode, activation):
+    *routing, w_in, w_out = layer()
+    w_in = empty(E, F, D) if activation == "relu2" else w_in
+    reports = audit(
+        lambda *args: fused(*args, activation=activation, fp8=recipe), *routing, w_in, w_out, target=target, mode=mode
+    )
+    check(reports, target, products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize(("tokens", "block"), [(8, (128, 128)), (512, (128, 128)), (8192, (1, -1))])
+def test_quantized_weights(tokens, block):
+    def frozen(ids, x, weights, w_in, w_out):
+        return fused(ids, x, weights, fp8.quantize(w_in, block), fp8.quantize(w_out, block))
+
+    reports = audit(frozen, *layer(tokens), target="sm_90")
+    check(reports, "sm_90", products={"fp8_gemm_kernel"}, tiles_fill_an_instruction=tokens > 8)
