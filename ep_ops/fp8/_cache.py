@@ -1,12 +1,13 @@
 """The weight cache: FP8 copies that last over the micro-batches of one optimizer step."""
 
+import collections
 import functools
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ep_ops._exchange import is_dtensor
@@ -15,6 +16,7 @@ from ep_ops.fp8._tensor import QuantizedTensor
 from ep_ops.meta.fp8_recipe import Recipe
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+_tied: "weakref.WeakKeyDictionary[Optimizer, dict[int, Any]]" = weakref.WeakKeyDictionary()  # the modules of each tie
 
 
 class WeightCache:
@@ -37,7 +39,7 @@ class WeightCache:
             if isinstance(local, QuantizedTensor):
                 return self.clear()
             copies = make_copies(local, recipe)
-            if self.copies is not None and self.weight is weight and self.recipe == recipe:
+            if self.copies is not None and self.weight is weight and _forms(self.copies) == _forms(copies):
                 for old, new in zip(self.copies, copies, strict=True):
                     old.copy_(new)  # in place, because a CUDA graph holds the addresses
             else:
@@ -64,6 +66,10 @@ class WeightCache:
         return WeightCache, ()  # a copy of a module starts with no cache
 
 
+def _forms(copies: Copies) -> list[Any]:
+    return [(part.shape, part.device) for part in copies]
+
+
 def _version(weight: Tensor) -> int:
     return 0 if weight.is_inference() else weight._version
 
@@ -87,21 +93,25 @@ def check_not_fsdp(module: nn.Module) -> None:
         )
 
 
-def _stepped_by(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-
-
 def _outdate(optimizer: Optimizer, *_: Any) -> None:
-    stepped = _stepped_by(optimizer) if _caches else ()
+    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]} if _caches else ()
     for cache in _caches:
         if id(cache.weight) in stepped:
             cache.fresh = False
 
 
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    _outdate(optimizer)  # again, because the step's closure may have refreshed the cache before the update
+    for modules in _tied.get(optimizer, {}).values():
+        for module in modules:
+            module.refresh_fp8_cache()
+
+
 @functools.cache
 def _watch_optimizers() -> None:
-    # A hook on every optimizer, because a fused step changes a weight without changing its version.
-    register_optimizer_step_pre_hook(_outdate)
+    # Hooks on every optimizer, because a fused step changes a weight without changing its version.
+    register_optimizer_step_pre_hook(torch.compiler.disable(_outdate))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
 
 
 def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
@@ -118,10 +128,10 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     modules = [module for module in model.modules() if isinstance(module, Experts) and module.fp8 is not None]
     if not modules:
         raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
-
-    def refresh(*_: Any) -> None:
-        for module in modules:
-            module.refresh_fp8_cache()
-
-    refresh()
-    return optimizer.register_step_post_hook(refresh)
+    for module in modules:
+        module.refresh_fp8_cache()
+    _watch_optimizers()
+    ties = _tied.setdefault(optimizer, collections.OrderedDict())
+    handle = RemovableHandle(ties)
+    ties[handle.id] = modules
+    return handle

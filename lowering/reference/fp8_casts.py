@@ -1,5 +1,7 @@
 """Quantization in plain PyTorch: the definition that the Triton kernels match byte for byte."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,16 +50,20 @@ def quantize(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
     return data, scales.copy_(scale[..., 0, :, 0])
 
 
-def dequantize(data: Tensor, scale: Tensor, cast: Cast) -> Tensor:
-    """The values in fp32, in the memory order of ``data``."""
-    if data.stride(-2) == 1 and data.stride(-1) != 1:
-        return _dequantize(data.mT, scale.mT, cast.transposed()).mT
-    return _dequantize(data, scale, cast)
+def _convert(data: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.view(dtype).float()
 
 
-def _dequantize(data: Tensor, scale: Tensor, cast: Cast) -> Tensor:
-    blocks = _in_blocks(data, cast).view(DTYPES[cast.format]).float()
-    return _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
+def dequantize(
+    data: Tensor, scale: Tensor, cast: Cast, widen: Callable[[Tensor, torch.dtype], Tensor] = _convert
+) -> Tensor:
+    """The values in fp32, in the memory order of ``data``. ``widen`` turns bytes of an FP8 dtype into fp32."""
+    flip = data.stride(-2) == 1 and data.stride(-1) != 1
+    if flip:
+        data, scale, cast = data.mT, scale.mT, cast.transposed()
+    blocks = widen(_in_blocks(data, cast), DTYPES[cast.format])
+    values = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
+    return values.mT if flip else values
 
 
 def fp8_quantize(x: Tensor, casts: str) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -132,8 +133,10 @@ def _dtensors(rank, folder):
         assert sqnr(got, ep_ops.grouped_mm(a, weight, offsets, fp8="mxfp8")) > 110
 
     q = fp8.quantize(distribute_tensor(weight, mesh, [Shard(0)]), (32, 32))
-    torch.save(q, f"{folder}/{rank}.pt")
-    assert torch.equal(torch.load(f"{folder}/{rank}.pt").full_tensor().dequantize(), q.full_tensor().dequantize())
+    dcp.save({"weight": q}, checkpoint_id=folder)
+    loaded = {"weight": fp8.quantize(torch.zeros(2, 128, 64), (32, 32))}
+    dcp.load(loaded, checkpoint_id=folder)
+    assert torch.equal(loaded["weight"].dequantize(), q.full_tensor().dequantize())
 
 
 def test_dtensors():

@@ -52,6 +52,8 @@ def test_it_is_never_stale(compiled):
     assert_current(experts, 0, call)
     optimizer.step()  # nothing ties this optimizer to the cache
     assert_current(experts, 4, call)
+    optimizer.step(experts.refresh_fp8_cache)  # a closure runs before the update
+    assert_current(experts, 4, call)
 
     handle = fp8.cache_weights(torch.nn.Sequential(experts), optimizer)
     with torch._dynamo.config.patch(error_on_recompile=True):
