@@ -112,10 +112,10 @@ def main() -> None:
 
     with torch.inference_mode():
         row(f"Prefill, {prompt.shape[1]} tokens", lambda: model(prompt, logits_to_keep=1), args.repeats)
-        cache = model(batch, logits_to_keep=1).past_key_values
+        cache = model(batch, logits_to_keep=1).cache
 
         def decode() -> None:
-            model(text[:, batch.shape[1] - 1, None], past_key_values=cache)
+            model(text[:, batch.shape[1] - 1, None], cache=cache)
             cache.crop(-1)
 
         row(f"Decode, 1 token after {batch.shape[1]}", decode, args.decode_steps)

@@ -75,7 +75,7 @@ class _Split(torch.autograd.Function):
         return _own_part(whole, mesh)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _all_parts(grad, ctx.mesh), None
 
 
@@ -88,5 +88,5 @@ class _Join(torch.autograd.Function):
         return _all_parts(part, mesh)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return _own_part(grad, ctx.mesh), None
