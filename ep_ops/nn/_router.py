@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_ops._exchange import is_dtensor, process_group
+from ep_ops._exporting import is_exporting
 from ep_ops._ops.choosing import checked_replay
 from ep_ops._ops.counting import count_once
 from ep_ops.meta import checks, sizes
@@ -206,7 +207,7 @@ class Router(nn.Module):
             ids = chosen.masked_fill(over, -1)
         if mask is not None or replay is not None or self.expert_capacity_factor is not None:
             weights = weights.masked_fill(ids < 0, 0)
-        if self.counts is not None and self.training and not torch.compiler.is_exporting():
+        if self.counts is not None and self.training and not is_exporting():
             count_once(self.counts, _losses.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
 
         ids, weights, chosen, logits, log_scores = (
