@@ -57,14 +57,15 @@ def activate_tile(
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
-    if BN > 128:  # a wide tile and its temporaries fit in the registers only half by half
+    # A wide tile and its temporaries fit in the registers only slice by slice.
+    if BN > (128 if HALVES == "stacked" else 64 if HALVES == "interleaved" else 32):
         if HALVES == "stacked":
             quarters = tl.permute(tl.reshape(rounded, [BM, 2, 2, BN // 4]), [0, 1, 3, 2])
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
         else:
             left, right = column_halves(rounded)
-        _activate_slice(left, pre, hidden, row, in_group, 2 * tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
-        _activate_slice(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
     else:
         _activate_slice(rounded, pre, hidden, row, in_group, tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
 

@@ -45,7 +45,8 @@ def gemm_tile(like: Tensor, m: int, n: int, k: int, *, epilogue: str = "store") 
     """The tile of ``[m, k] @ [k, n]``."""
     target = target_of(like.device)
     if like.dtype == torch.float32:
-        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 32), warps=4, stages=3))
+        warps = 8 if m == 64 and epilogue == "differentiate" else 4
+        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 32), warps, stages=3))
     if m == 16:
         return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 128), warps=4, stages=4))
     tile = Tile(m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=4, tma=m == 128 and _is_hopper_like(target))

@@ -17,15 +17,21 @@ from ep_ops.meta.sizes import cdiv, static
 
 
 @triton.jit
-def load_rows(columns, exists, route_of_row, row, end, stride, TOP_K: tl.constexpr):
-    """``[rows, columns]`` of an operand: its own rows or, with ``route_of_row``, their tokens. Zeros past ``end``."""
+def _row_starts(route_of_row, row, end, stride, TOP_K: tl.constexpr):
+    """Where an operand's rows start, and which exist: its own rows or, with ``route_of_row``, their tokens."""
     if route_of_row is None:
         source, wanted = row, row < end
     else:
         route = tl.load(route_of_row + row, mask=row < end, other=-1)
         source, wanted = route // TOP_K, (row < end) & (route >= 0)
-    pointers = columns[None, :] + source.to(tl.int64)[:, None] * stride
-    return tl.load(pointers, mask=wanted[:, None] & exists[None, :], other=0.0)
+    return source.to(tl.int64) * stride, wanted
+
+
+@triton.jit
+def load_rows(columns, exists, route_of_row, row, end, stride, TOP_K: tl.constexpr):
+    """``[rows, columns]`` of an operand, gathered if ``route_of_row`` is given. Zeros past ``end``."""
+    starts, wanted = _row_starts(route_of_row, row, end, stride, TOP_K)
+    return tl.load(columns[None, :] + starts[:, None], mask=wanted[:, None] & exists[None, :], other=0.0)
 
 
 @triton.jit
@@ -61,9 +67,11 @@ def grouped_wgrad_kernel(
     acc = tl.zeros([BM, BN], tl.float32)
     for first in range(start, end, BK):
         row = first + tl.arange(0, BK)
-        left = load_rows(a + m * stride_a_m, m < M, a_routes, row, end, stride_a_r, TOP_K)
+        # Loaded as its transpose: before sm_90, Triton does not pipeline a load that passes through tl.trans.
+        starts, wanted = _row_starts(a_routes, row, end, stride_a_r, TOP_K)
+        left = tl.load(a + m[:, None] * stride_a_m + starts[None, :], (m < M)[:, None] & wanted[None, :], other=0.0)
         right = load_rows(b + n * stride_b_n, n < N, b_routes, row, end, stride_b_r, TOP_K)
-        acc = tl.dot(tl.trans(left), right, acc, input_precision=PRECISION)
+        acc = tl.dot(left, right, acc, input_precision=PRECISION)
     store_tile(out, acc, group.to(tl.int64) * M + m, m < M, tile_n * BN, N, N)
 
 
