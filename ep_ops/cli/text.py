@@ -48,7 +48,7 @@ def _decode(raw: bytes, encoding: str | None, path: pathlib.Path) -> tuple[str, 
             raise UsageError(f"--encoding {encoding} is not a text encoding that Python knows.") from error
         except UnicodeError as error:
             raise UsageError(f"{path} is not valid {encoding}: {error}. Name its encoding with --encoding.") from error
-    if b"\0" not in raw:  # UTF-16 without a mark is often valid UTF-8 too
+    if raw.count(0) <= len(raw) // 100:  # UTF-16 without a mark is often valid UTF-8 too, but full of zero bytes
         try:
             return raw.decode(), "utf-8"
         except UnicodeDecodeError:

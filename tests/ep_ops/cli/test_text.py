@@ -32,7 +32,9 @@ def test_every_way_of_saving_gives_the_same_bytes(tmp_path, text, encoding, newl
     assert ("guess" in source) == (encoding not in ("utf-8", "utf-8-sig", "utf-16", "utf-32"))
 
 
-def test_decomposed_accents_and_a_named_encoding(tmp_path):
+def test_a_stray_nul_decomposed_accents_and_a_named_encoding(tmp_path):
+    (tmp_path / "a.txt").write_text(FRENCH + "\0", "utf-8")
+    assert read_text(tmp_path / "a.txt", None, 10)[0] == FRENCH.encode() + b"\0"
     (tmp_path / "a.txt").write_text(unicodedata.normalize("NFD", FRENCH), "utf-8")
     assert read_text(tmp_path / "a.txt", None, 10)[0] == FRENCH.encode()
     (tmp_path / "a.txt").write_text(FRENCH, "cp437")
