@@ -37,7 +37,9 @@ def max_rows(routes: int, groups: int, align: int, pad_empty: bool) -> int:
         return (routes // align + groups) * align
     if align == 1:
         return routes
-    return (routes + torch.sym_min(routes, groups) * (align - 1)) // align * align
+    # Dynamo turns min into sym_min, and in torch 2.11 cannot trace sym_min of two ints.
+    filled = min(routes, groups) if torch.compiler.is_dynamo_compiling() else torch.sym_min(routes, groups)
+    return (routes + filled * (align - 1)) // align * align
 
 
 def max_row_tiles(rows: int, groups: int, tile: int) -> int:

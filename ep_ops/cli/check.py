@@ -18,7 +18,8 @@ from ep_ops.cli import ranks
 from ep_ops.cli.errors import UsageError
 from ep_ops.lowering import select
 
-_SUITES = ["check_core", "check_ranks"]  # modules of this package, each with a function `checks(device, small)`
+# Modules of this package, each with a function `checks(device, small)`.
+_SUITES = ["check_core", "check_fp8", "check_ranks"]
 
 
 @dataclasses.dataclass(frozen=True)
