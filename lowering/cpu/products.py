@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Up to this many rows a product is bound by reading its weight, and widening the weight first only adds traffic.
-_FEW_ROWS = 4
+FEW_ROWS = 4
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def _has_instructions(dtype: torch.dtype) -> bool:
 
 def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
     """The dtype to multiply ``rows`` rows in. Without bf16 instructions, fp32 is many times faster."""
-    return dtype if rows <= _FEW_ROWS or _has_instructions(dtype) else torch.float32
+    return dtype if rows <= FEW_ROWS or _has_instructions(dtype) else torch.float32
 
 
 class Scratch:

@@ -54,6 +54,9 @@ def _counts(ends: Tensor) -> Tensor:
 def _spread(ends: Tensor, group_of_row: Tensor, align: int, pad_empty: bool) -> tuple[Tensor, Tensor]:
     """The padded offsets, and where each unpadded row moves; -1 for rows past the last group."""
     groups = ends.shape[0]
+    if align == 1 and not pad_empty:  # nothing moves, and a one-token step would feel each op below
+        rows = torch.arange(group_of_row.shape[0], dtype=torch.int32, device=ends.device)
+        return ends.int(), rows.masked_fill_(group_of_row == groups, -1)
     counts = _counts(ends)
     padded = sizes.padded_counts(counts, align, pad_empty)
     offsets = padded.cumsum(0)
