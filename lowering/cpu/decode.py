@@ -1,14 +1,39 @@
-"""The expert layer when each expert has a few rows at most, as in decoding.
+"""The plan and the expert layer when each expert has a few rows at most, as in decoding.
 
 Each weight that streams past evicts the interpreter from the cache, which makes every small op slow. So here all the
 experts share each step but the products.
 """
 
+import itertools
+
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.reference import plan
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
+
+_FEW_ROUTES = 128  # up to here, Python's lists beat the general sort's three dozen ops
+
+
+def sort_routes(
+    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    few = 0 < ids.numel() == rows <= _FEW_ROUTES and align == 1 and not pad_empty
+    keys = [key for token in ids.tolist() for key in token] if few else []
+    if not few or min(keys) < 0 or max(keys) >= groups:
+        return plan.sort_routes(ids, groups, align, pad_empty, rows)
+    route_of_row = sorted(range(rows), key=keys.__getitem__)
+    row_of_route = sorted(range(rows), key=route_of_row.__getitem__)
+    counts = [0] * groups
+    for key in keys:
+        counts[key] += 1
+    return (
+        torch.tensor(counts, device="cpu"),
+        torch.tensor(list(itertools.accumulate(counts)), dtype=torch.int32, device="cpu"),
+        torch.tensor(row_of_route, dtype=torch.int32, device="cpu").view(ids.shape),
+        torch.tensor(route_of_row, dtype=torch.int32, device="cpu"),
+    )
 
 
 def few_rows_forward(
@@ -23,9 +48,10 @@ def few_rows_forward(
     """``moe_forward``, for a plan with at least one real row."""
     w_in, w_out, b_in, b_out = parameters
     busy = {expert: count for expert, count in enumerate(counts.tolist()) if count}
-    real = slice(None) if sum(busy.values()) == route_of_row.shape[0] else route_of_row >= 0
-    routes = route_of_row[real].long()
-    tokens, scale = routes // weights.shape[1], weights.take(routes).float()[:, None]
+    routes, slots = [route for route in route_of_row.tolist() if route >= 0], weights.tolist()
+    places = [divmod(route, weights.shape[1]) for route in routes]
+    tokens = torch.tensor([token for token, _ in places], device="cpu")
+    scale = torch.tensor([[slots[token][slot]] for token, slot in places], dtype=torch.float32, device="cpu")
     pre = _product(x.index_select(0, tokens), w_in, busy)
     if b_in is not None:
         pre.add_(b_in.repeat_interleave(counts, 0))
@@ -34,13 +60,18 @@ def few_rows_forward(
         out.addcmul_(scale, b_out.repeat_interleave(counts, 0))
     kept = x.new_zeros((route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
     if keep_pre:
-        kept[real] = pre
-    return out.new_zeros(x.shape).index_add_(0, tokens, out).to(x.dtype), kept
+        kept[route_of_row >= 0] = pre
+    y = out.sum(0, keepdim=True) if x.shape[0] == 1 else out.new_zeros(x.shape).index_add_(0, tokens, out)
+    return y.to(x.dtype), kept
 
 
 def _product(rows: Tensor, weight: Tensor, busy: dict[int, int]) -> Tensor:
-    out, weight, heights = rows.new_empty(rows.shape[0], weight.shape[1]), weight.mT, list(busy.values())
+    out, heights = rows.new_empty(rows.shape[0], weight.shape[1]), list(busy.values())
     matrices = [weight[expert] for expert in busy]  # all the views first, so that nothing runs between two products
+    if len(busy) == rows.shape[0]:
+        for vector, matrix, result in zip(rows.unbind(), matrices, out.unbind(), strict=True):
+            torch.mv(matrix, vector, out=result)
+        return out
     for a, b, c in zip(rows.split_with_sizes(heights), matrices, out.split_with_sizes(heights), strict=True):
-        torch.mm(a, b, out=c)
+        torch.mm(a, b.T, out=c)
     return out

@@ -20,11 +20,12 @@ def backends_of(run):
 
 def test_the_default_on_cpu():
     assert backends_of(lambda: make_case().run(fused)) == {
-        "sort_routes": "reference",
+        "sort_routes": "cpu",
         "moe_forward": "cpu",
         "moe_backward": "cpu",
     }
-    assert set(backends_of(lambda: make_case(dtype=torch.float64).run(composed)).values()) == {"reference"}
+    wide = backends_of(lambda: make_case(dtype=torch.float64).run(composed))
+    assert {backend for op, backend in wide.items() if op != "sort_routes"} == {"reference"}  # a plan has no floats
 
 
 def test_the_context_overrides_the_environment(monkeypatch):

@@ -1,0 +1,23 @@
+"""The CPU's shortcuts for a few tokens, against the general kernels and the per-token loop."""
+
+import pytest
+import torch
+
+from ep_ops.lowering import cpu, reference
+from tests.support.oracle import assert_near, fused, make_case
+
+
+@pytest.mark.parametrize("lowest", [-1, 0])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8), (16, 8), (17, 8), (0, 2)], ids=str)
+def test_small_plans(shape, lowest):
+    ids = torch.randint(lowest, 6, shape[::-1], dtype=torch.int16).T
+    arguments = (ids, 7, 1, False, ids.numel())
+    torch.testing.assert_close(cpu.sort_routes(*arguments), reference.sort_routes(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("align", [1, 4])
+@pytest.mark.parametrize(("tokens", "experts", "holes"), [(1, 64, False), (1, 2, False), (3, 8, True)])
+def test_few_rows(tokens, experts, holes, align, dtype):
+    case = make_case(tokens, E=experts, K=3, dtype=dtype, bias=True, holes=holes)
+    assert_near(case.run(fused, plan={"align": align}), case.expected(), dtype)
