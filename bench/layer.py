@@ -1,6 +1,7 @@
 """The whole layer, beside its peers and the bound."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 
 import torch
@@ -72,18 +73,18 @@ def _contest(
         want = run(ours)
     result, layers = Result(section, f"{'training step' if train else 'inference'}, {shape}", {}), {}
     for name, make in sorted(makers.items(), key=lambda item: not item[0].startswith(OURS)):
-        got: list[torch.Tensor] = []
         try:
             layer = make(shape)
-            first_call = suite.seconds(lambda: got.extend(run(layer)))  # noqa: B023
-            verify(name, got, want, limit or LIMITS[shape.dtype])
+            started = time.perf_counter()
+            verify(name, run(layer), want, limit or LIMITS[shape.dtype])
+            first_call = time.perf_counter() - started
         except Exception as error:
             if name.startswith(OURS):
                 raise
             result.skipped[name] = _reason(error)
             continue
         layers[name], result.rows[name] = layer, {"first call s": first_call} if memory else {}
-    del want, got
+    del want
 
     bound_forward, bound_step = peers.bound(work)
     result.rows["bound"] = {}

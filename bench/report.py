@@ -16,7 +16,8 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     cpu = torch.cpu.get_capabilities()
     bf16 = "with" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "no"
     name = cpu.get("cpu_name") or platform.machine()
-    processor = f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}, {bf16} bf16 instructions"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    processor = f"{name}, {torch.get_num_threads()} threads, {vectors}, {bf16} bf16 instructions"
     machine = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor}
     machine |= {"python": platform.python_version(), "ep_ops": ep_ops.__version__, "torch": str(torch.__version__)}
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}

@@ -69,6 +69,6 @@ def test_the_error_names_the_argument(call, message):
         torch.compile(call, backend="eager")()
     assert str(compiled.value) == str(eager.value)
     torch.compiler.reset()
-    with pytest.raises(Exception) as whole:  # noqa: B017  fullgraph wraps any exception in one of Dynamo's
+    with pytest.raises(Exception) as whole:
         torch.compile(call, backend="eager", fullgraph=True)()
     assert message.replace("'", "") in str(whole.value).replace("\\", "").replace("'", "")

@@ -10,7 +10,7 @@ from ep_ops.cli.text import read_text
 FRENCH = (
     "Le café était fermé, et l'élève est déjà reparti à la bibliothèque près de la forêt.\nÇa coûte très cher.\n" * 4
 )
-RUSSIAN = "Каждый эксперт получает только те слова, которые выбрал для него маршрутизатор этого слоя.\n" * 4  # noqa: RUF001
+RUSSIAN = "Каждый эксперт получает только те слова, которые выбрал для него маршрутизатор этого слоя.\n" * 4
 JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取ります。これは短い例の文章です。\n" * 4
 
 
