@@ -76,13 +76,13 @@ def _version(weight: Tensor) -> int:
 
 def _local(name: str, weight: Any) -> Tensor:
     if not is_dtensor(weight):
-        return weight.detach()  # type: ignore[no-any-return]
+        return weight.detach()
     if any(placement.is_shard() and placement.dim != 0 for placement in weight.placements):
         raise ValueError(
             f"{name} is placed as {weight.placements}, but the FP8 cache needs whole experts on each rank. Leave out "
             "refresh_fp8_cache(): each forward pass then quantizes its own slice."
         )
-    return weight.to_local().detach()  # type: ignore[no-any-return]
+    return weight.to_local().detach()
 
 
 def check_not_fsdp(module: nn.Module) -> None:

@@ -67,7 +67,7 @@ class _GroupedProduct(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         _first_order_only()
         rows, offsets, back, back_scale = ctx.saved_tensors
         _, casts, wgrad_casts, flip, backend = ctx.settings
@@ -128,7 +128,7 @@ class _FusedLayer(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _first_order_only()
         _, casts, activation, _, backend = ctx.settings
         needs = [ctx.needs_input_grad[place] for place in _DIFFERENTIABLE]

@@ -87,7 +87,8 @@ class QuantizedTensor(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "QuantizedTensor":
-        return assemble(parts["qdata"], parts["scale"], *context, layout=(size, stride))
+        block, dtype, pow2_scale = context
+        return assemble(parts["qdata"], parts["scale"], block, dtype, pow2_scale, (size, stride))
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

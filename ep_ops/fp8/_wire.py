@@ -53,7 +53,7 @@ class _Received(torch.autograd.Function):
         return x.new_zeros(()).expand(received, x.shape[1])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         order = opposite_order(ctx)
         home = finish_exchange(start_exchange(grad, "", *order), None, grad.shape[1], grad.dtype, *order)
         return home, *[None] * (1 + len(order))
@@ -69,7 +69,7 @@ class _Start(torch.autograd.Function):
         return ticket, _after(x, ticket)
 
     @staticmethod
-    def backward(ctx: Any, ticket: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, ticket: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         home = finish_exchange(ticket, grad.detach(), grad.shape[1], grad.dtype, *opposite_order(ctx))
         return home + grad, *[None] * (1 + len(ctx.order))
 
@@ -90,7 +90,7 @@ class _Finish(torch.autograd.Function):
         return source, data, result.view_as(result)
 
     @staticmethod
-    def backward(ctx: Any, d_source: Tensor, _: Tensor, d_result: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_source: Tensor, _: Tensor, d_result: Tensor) -> tuple[Tensor | None, ...]:
         rest = [None] * (3 + len(ctx.order))
         if not ctx.returns:
             return None, d_result, *rest

@@ -71,5 +71,5 @@ def fp8_quantize(x: Tensor, casts: str) -> tuple[Tensor, Tensor]:
 
 
 def fp8_dequantize(data: Tensor, scale: Tensor, casts: str, dtype: torch.dtype) -> Tensor:
-    values = dequantize(data, scale, *on_device(casts, data.device))
+    values = dequantize(data, scale, on_device(casts, data.device)[0])
     return fp8_fakes.fp8_dequantize(data, scale, casts, dtype).copy_(values)

@@ -183,7 +183,8 @@ def quantize_source(
     values, value_scales = source.values, None
     if isinstance(values, Operand):
         assert values.cast == cast
-        values, value_scales = values.data, values.scale.contiguous()
+        value_scales = values.scale.contiguous()
+        values = values.data
     elif source.kind != "rows":
         values = values.contiguous()
     halved = source.kind == "hidden" and source.activation is not None and source.activation.gated
