@@ -122,12 +122,13 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
         from torch._inductor.virtualized import V
 
         require_exact_strides = ExternKernel.require_exact_strides
-        *fakes, override = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+        values: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
         trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
 
+    *fakes, override = values
     choice = select(op._opname, fakes, override)
     form = inline_form(choice.kernel)
     if form is None or not _keyed:

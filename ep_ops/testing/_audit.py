@@ -131,7 +131,7 @@ class _Pointer:
 def _pointer(arg: Any) -> Any:
     if not isinstance(arg, torch.Tensor):
         return arg
-    return _Pointer(arg.dtype, arg.storage_offset() * arg.element_size(), arg.untyped_storage().nbytes())
+    return _Pointer(arg.dtype, int(arg.storage_offset()) * arg.element_size(), arg.untyped_storage().nbytes())
 
 
 class _Compiled(BaseException):

@@ -106,7 +106,7 @@ def retarget(graph: GraphModule, device: torch.device) -> tuple[GraphModule, lis
 
     for node in list(moved.graph.nodes):
         node.meta.pop("eager_input_vals", None)
-        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), place)  # type: ignore[assignment]
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), place)
         if node.op == "get_attr":
             _move_attribute(moved, node, device)
     moved.recompile()

@@ -27,7 +27,7 @@ def _poisoned(tensor: Tensor) -> Tensor:
         if tensor.is_floating_point():
             tensor.fill_(torch.nan)
         else:
-            tensor.untyped_storage().fill_(1 if tensor.dtype == torch.bool else 0x3F)
+            tensor.untyped_storage().fill_(1 if tensor.dtype == torch.bool else 0x3F)  # type: ignore[attr-defined]
     return tensor
 
 

@@ -108,7 +108,7 @@ def _is_token(node: Any) -> bool:
         return False
     effects = torch.ops.higher_order.with_effects
     if node.target is operator.getitem:
-        return node.args[1] == 0 and getattr(node.args[0], "target", None) is effects
+        return bool(node.args[1] == 0) and getattr(node.args[0], "target", None) is effects
     return any(user.target is effects and user.args[0] is node for user in node.users)
 
 

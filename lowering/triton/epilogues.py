@@ -58,7 +58,8 @@ def activate_tile(
     BN: tl.constexpr = acc.shape[1]
     rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
     # A wide tile and its temporaries fit in the registers only slice by slice.
-    if BN > (128 if HALVES == "stacked" else 64 if HALVES == "interleaved" else 32):
+    WIDEST: tl.constexpr = 128 if HALVES == "stacked" else 64 if HALVES == "interleaved" else 32
+    if BN > WIDEST:
         if HALVES == "stacked":
             quarters = tl.permute(tl.reshape(rounded, [BM, 2, 2, BN // 4]), [0, 1, 3, 2])
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
