@@ -11,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from torch.utils.hooks import RemovableHandle
 
 from ep_ops._exchange import is_dtensor
+from ep_ops._exporting import is_exporting
 from ep_ops.fp8._operands import Copies, make_copies
 from ep_ops.fp8._tensor import QuantizedTensor
 from ep_ops.meta.fp8_recipe import Recipe
@@ -57,7 +58,7 @@ class WeightCache:
 
     def get(self, weight: Tensor, recipe: Recipe | None) -> Copies | None:
         """The copies, if they are those of ``weight`` as it is now."""
-        if not self.fresh or self.weight is not weight or self.recipe != recipe or torch.compiler.is_exporting():
+        if not self.fresh or self.weight is not weight or self.recipe != recipe or is_exporting():
             return None
         # A traced tensor has no version, so there only the hooks and the module's own methods outdate the copies.
         return self.copies if torch.compiler.is_compiling() or self.version == _version(weight) else None

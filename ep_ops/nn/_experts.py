@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_ops._exporting import is_exporting
 from ep_ops._moe import ActivationLike, Layer, resolve_activation, run_layer
 from ep_ops._ops.counting import count_once
 from ep_ops.fp8 import Recipe
@@ -115,7 +116,7 @@ class Experts(nn.Module):
         this call's own ``kept``, ``dropped`` and ``recv_counts``.
         """
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
-        if not torch.compiler.is_exporting():
+        if not is_exporting():
             count_once(self.recv_counts, plan.recv_counts)
             if plan._slot_of_token is not None and plan._splits is None:
                 count_once(self.dropped, plan.dropped)
