@@ -3,7 +3,7 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ class Suite:
         self._wait()
         return (time.perf_counter() - started) / repeats
 
-    def race(self, runs: dict[str, Run], budget: float = 10.0) -> dict[str, float]:
+    def race(self, runs: Mapping[str, Run], budget: float = 10.0) -> dict[str, float]:
         """Each contender's median time in ms, over 3 to 15 rounds as ``budget`` seconds allow.
 
         They take turns, so that a slow spell of the machine falls on all of them.

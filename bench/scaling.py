@@ -16,7 +16,7 @@ from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 def _shape(suite: Suite, tokens: int) -> Shape:
     gpu = Shape(tokens, 4096, 1024, dtype=torch.bfloat16)
-    return suite.pick(quick=Shape(tokens // 128, 32, 16), cpu=Shape(tokens, 512, 256), gpu=gpu)  # type: ignore[no-any-return]
+    return suite.pick(quick=Shape(tokens // 128, 32, 16), cpu=Shape(tokens, 512, 256), gpu=gpu)
 
 
 def padding(suite: Suite) -> Iterator[Result]:

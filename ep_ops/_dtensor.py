@@ -157,7 +157,8 @@ def local_experts(
     given = {name: operand for name, operand in given.items() if operand is not None}
     _check_together(given, "w_in")
     local = {name: operand.to_local() for name, operand in given.items()}
-    mesh, hidden_groups = w_in.device_mesh, []
+    mesh = w_in.device_mesh
+    hidden_groups: list[str] = []
     for dim, group in enumerate(_group_names(w_in)):
         if mesh.size(dim) == 1:
             continue

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -76,7 +77,7 @@ def target_of(device: torch.device) -> Target:
 
 @functools.cache
 def _real_target(device: torch.device) -> Target:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
     if torch.version.hip:
         return Target(properties.gcnArchName.split(":")[0], properties.multi_processor_count, 64 * 1024)
     name = f"sm_{properties.major}{properties.minor}"

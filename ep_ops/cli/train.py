@@ -81,7 +81,7 @@ def _distribute(model: Transformer, args: argparse.Namespace, device: torch.devi
     if not args.eager:
         # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
         for module in [model] if args.fsdp == 1 else model.blocks:
-            module.forward = torch.compile(module.forward, fullgraph=True)
+            module.forward = torch.compile(module.forward, fullgraph=True)  # type: ignore[method-assign]
     if args.fsdp > 1:
         for block in model.blocks:  # the experts have a mesh of their own, so they are the block's unit
             dense = set(block.parameters()) - set(block.moe.experts.parameters())
