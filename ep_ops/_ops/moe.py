@@ -75,7 +75,8 @@ def _differentiable_backward(ctx: Any, dy: Tensor, tensors: list[Any], needs: li
     # Fresh views, so that an input computed from another (routing weights from x) gets only its own gradient.
     inputs = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(tensors, needs, strict=False)]
     activation = functools.partial(activate, activation=decode(ctx.activation))
-    y = unfused(*[*inputs, *tensors[7:], activation, ctx.backend])
+    arguments: list[Any] = [*inputs, *tensors[7:], activation, ctx.backend]
+    y = unfused(*arguments)
     wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
     grads = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
     return tuple(next(grads) if need else None for need in needs)
