@@ -1,6 +1,7 @@
-"""Drawn sizes, dtypes, strides, alignments, ids and activations. The draws are seeded, so every run sees the same."""
+"""Drawn sizes, dtypes, strides, alignments, ids, activations and recipes. Every run sees the same draws."""
 
 import dataclasses
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import ep_ops
 from tests.conftest import on_backend
+from tests.ep_ops.fp8.support import E4M3, RECIPES
 from tests.ep_ops.test_ops import Calls
 from tests.ep_ops.test_plan import check_layout
 from tests.support.oracle import GPT_OSS, TOLERANCE, composed, fused, make_case
@@ -28,6 +30,12 @@ LAYOUTS = {
     "stepped": lambda t: t.repeat_interleave(2, -1)[..., ::2],
 }
 plans = st.fixed_dictionaries({"align": st.sampled_from([1, 2, 5, 16]), "pad_empty": st.booleans()})
+recipes = st.builds(
+    ep_ops.fp8.Recipe,
+    st.sampled_from(RECIPES),
+    dtype=st.sampled_from(E4M3),
+    grad_dtype=st.sampled_from([None, torch.float8_e5m2]),
+)
 
 
 @st.composite
@@ -84,8 +92,22 @@ def test_the_backends_agree(case, plan, recompute):
         assert_agree(result, results[0], case.dy.dtype)
 
 
-@examples(15)
-@given(cases(activations=["swiglu"]), plans, st.sampled_from(BACKENDS), st.sampled_from([fused, composed]))
+@examples(12)
+@given(cases(), plans, recipes, st.booleans())
+def test_the_backends_agree_in_fp8(case, plan, recipe, recompute):
+    results = []
+    for backend in BACKENDS:
+        with on_backend(backend):
+            results.append(case.run(fused, plan=plan, fp8=recipe, recompute=recompute))
+    for result in results[1:]:
+        assert_agree(result, results[0], case.dy.dtype)
+
+
+layers = st.sampled_from([fused, composed]) | recipes.map(lambda recipe: functools.partial(fused, fp8=recipe))
+
+
+@examples(25)
+@given(cases(activations=["swiglu"]), plans, st.sampled_from(BACKENDS), layers)
 def test_fakes_give_the_real_shapes_and_strides(case, plan, backend, layer):
     def described(outputs):
         # The stride of a dimension of size 1, or of an empty tensor, addresses nothing.
