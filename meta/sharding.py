@@ -23,8 +23,7 @@ def shard_dim(placement: Placement) -> int | None:
     """The dimension of a plain ``Shard``; None for ``Replicate``; -1 for anything else, which no rule accepts."""
     if isinstance(placement, Replicate):
         return None
-    # Not `is`, which the Dynamo of torch 2.11 gets wrong for a DTensor made inside the graph.
-    return placement.dim if type(placement) == Shard else -1  # noqa: E721
+    return placement.dim if isinstance(placement, Shard) else -1  # FSDP's strided shard is no subclass
 
 
 def tokens_are_split(name: str, placement: Placement) -> bool:
