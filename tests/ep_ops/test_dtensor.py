@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import ep_ops
 from tests.support.oracle import Case, assert_near, composed, fused, make_case
@@ -106,6 +107,9 @@ def _refusals(rank):
         ep_ops.dispatch(on(x, R), plan)
     with pytest.raises(ValueError, match="x has placements"):
         ep_ops.dispatch(DTensor.from_local(x, mesh, [Partial()]), plan)
+    strided = DTensor.from_local(case.ids, mesh, [_StridedShard(0, split_factor=2)])
+    with pytest.raises(ValueError, match="topk_ids has placement"):
+        ep_ops.make_plan(strided, 4, group=mesh)
     with pytest.raises(ValueError, match="x is a plain tensor"):
         ep_ops.dispatch(x[:2], plan)
     with pytest.raises(ValueError, match="x is a DTensor"):

@@ -164,6 +164,13 @@ def test_backward_keeps_no_rows(recompute):
     assert extra == ([] if recompute else [(256, 32)])
 
 
+def test_what_backward_keeps_is_written_in_full(backend, poisoned_memory):
+    case, saved = make_case(T=40, holes=False), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        case.run(fused, plan={"align": 16})
+    assert saved and all(tensor.isfinite().all() for tensor in saved)
+
+
 class Allocations(TorchDispatchMode):
     """Records the size of every new tensor that a kernel makes."""
 

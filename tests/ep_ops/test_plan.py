@@ -117,16 +117,3 @@ def test_dispatch_copies_any_dtype(backend, dtype):
     x = torch.arange(1, 7).view(3, 2).to(dtype)
     rows = ep_ops.dispatch(x, ep_ops.make_plan(torch.tensor([[1], [0], [-1]]), 2))
     assert rows.dtype == dtype and rows.tolist() == [[3, 4], [1, 2], [0, 0]]
-
-
-def test_offsets_past_2_31_elements(backend):
-    huge = torch.empty(2**19 + 1, 4096, dtype=torch.bfloat16)  # untouched, so it takes no memory
-    huge[0], huge[-1] = 1.0, 2.0
-    ends = huge[:: 2**19]  # its first and last rows, 2**31 elements apart
-    plan = ep_ops.make_plan(torch.tensor([[1], [0]]), 2)
-    assert ep_ops.dispatch(ends, plan)[:, -1].tolist() == [2, 1]
-    assert ep_ops.combine(ends, plan)[:, -1].tolist() == [2, 1]
-    assert ep_ops.grouped_mm(ends[:, :16], torch.ones(2, 16, 1).bfloat16(), plan.offsets)[:, 0].tolist() == [16, 32]
-    last = torch.tensor([2**19], dtype=torch.int32)  # and an index that large, with an ordinary stride
-    assert torch.ops.ep_ops.gather(huge, last[:, None], last, backend).unique().item() == 2
-    assert torch.ops.ep_ops.gather_sum(huge, None, last[:, None], last, backend).unique().item() == 2

@@ -48,6 +48,23 @@ class StandIn:
         dist.barrier()
 
 
+class WithHastyPeers(symmetric_memory.SymmetricMemory):
+    """As soon as the barrier that ends an exchange lets them, the peers overwrite their offers."""
+
+    offers = None
+
+    def swap(self, offers):
+        self.offers = None
+        self.offers = super().swap(offers)
+        return self.offers
+
+    def barrier(self):
+        super().barrier()
+        if self.offers is not None:
+            self.offers.zero_()
+            dist.barrier()
+
+
 @contextlib.contextmanager
 def as_on_gpus(folder):
     stand_in = StandIn(folder)
@@ -55,7 +72,7 @@ def as_on_gpus(folder):
     with (
         ep_ops.testing.interpret(),
         mock.patch.object(symmetric_memory, "symm_mem", stand_in),
-        mock.patch.object(pools, "connect", symmetric_memory.SymmetricMemory),
+        mock.patch.object(pools, "connect", WithHastyPeers),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", stand_in.capturing),
         mock.patch.object(torch.cuda, "current_stream", lambda device: stand_in.stream),
     ):
