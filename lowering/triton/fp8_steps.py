@@ -56,8 +56,13 @@ class TritonSteps(Steps):
     def product(
         self, a: Operand, b: Operand, bias: Tensor | None, routes: Routes | None, *, out: Tensor, zero_tail: bool
     ) -> Tensor:
-        scaled = method(a.cast, b.cast, target_of(out.device)) is Method.SCALED  # its instruction has 128 rows
-        return fp8_gemm(a, b, self._schedule(128 if scaled else self._height), bias, routes, out, zero_tail)
+        gpu = target_of(out.device)
+        how = method(a.cast, b.cast, gpu)
+        height = 128 if how is Method.SCALED else self._height  # the scaled dot has 128 rows
+        if how is Method.NATIVE and gpu.capability == 90 and height >= 64 and b.data.stride(2) != 1:
+            # Hopper's FP8 instructions cannot transpose. One copy of the bytes beats transposing them for every tile.
+            b = Operand(b.data.contiguous(), b.scale, b.cast)
+        return fp8_gemm(a, b, self._schedule(height), bias, routes, out, zero_tail)
 
     def weight_gradient(self, a: Columns, b: Columns, *, out: Tensor) -> Tensor:
         return fp8_weight_gradient(a, b, self.offsets, self._schedule(EDGE), out)

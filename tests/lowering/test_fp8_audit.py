@@ -21,7 +21,7 @@ def check(reports, target, *, products, tiles_fill_an_instruction=True):
     assert {report.name for report in reports if "METHOD" in report.constants} == products
     for report in reports:
         is_product = "METHOD" in report.constants
-        stores = not is_product and not report.constants.get("MEASURE")
+        stores = not is_product and not {"row_data", "column_data"} <= report.constants.keys()  # both are None
         assert not report.faults(matmul=is_product and tiles_fill_an_instruction, mover=stores)
         if is_product and tiles_fill_an_instruction and report.constants["METHOD"] != "dequantized":
             assert report.count(INSTRUCTIONS[target]), report
@@ -39,6 +39,16 @@ def test_a_blockwise_product_and_its_gradients(target):
 
     reports = audit(product, empty(65536, D), empty(E, D, D), empty(E, dtype=torch.int32), target=target)
     check(reports, target, products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+
+
+def test_hopper_promotes_a_rowwise_sum_to_fp32_at_each_step():
+    def product(rows, weight, offsets):
+        return ep_ops.grouped_mm(rows.detach(), weight.detach(), offsets, fp8="rowwise")
+
+    reports = audit(product, empty(65536, D), empty(E, D, D), empty(E, dtype=torch.int32), target="sm_90")
+    (gemm,) = [report for report in reports if report.name == "fp8_gemm_kernel"]
+    accumulators = gemm.constants["BM"] * gemm.constants["BN"] // (32 * gemm.warps)  # a thread's
+    assert gemm.count("FADD") >= accumulators
 
 
 @pytest.mark.audit
