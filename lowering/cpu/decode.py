@@ -50,9 +50,9 @@ def few_rows_forward(
     busy = {expert: count for expert, count in enumerate(counts.tolist()) if count}
     routes, slots = [route for route in route_of_row.tolist() if route >= 0], weights.tolist()
     places = [divmod(route, weights.shape[1]) for route in routes]
-    tokens = torch.tensor([token for token, _ in places], device="cpu")
+    tokens = None if x.shape[0] == 1 else torch.tensor([token for token, _ in places], device="cpu")
     scale = torch.tensor([[slots[token][slot]] for token, slot in places], dtype=torch.float32, device="cpu")
-    pre = _product(x.index_select(0, tokens), w_in, busy)
+    pre = _product(x.expand(len(routes), -1) if tokens is None else x.index_select(0, tokens), w_in, busy)
     if b_in is not None:
         pre.add_(b_in.repeat_interleave(counts, 0))
     out = _product(activate(pre.float(), curve).mul_(scale).to(x.dtype), w_out, busy).float()
@@ -61,7 +61,7 @@ def few_rows_forward(
     kept = x.new_zeros((route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
     if keep_pre:
         kept[route_of_row >= 0] = pre
-    y = out.sum(0, keepdim=True) if x.shape[0] == 1 else out.new_zeros(x.shape).index_add_(0, tokens, out)
+    y = out.sum(0, keepdim=True) if tokens is None else out.new_zeros(x.shape).index_add_(0, tokens, out)
     return y.to(x.dtype), kept
 
 

@@ -1,11 +1,13 @@
-"""The whole expert layer, one expert at a time: its rows live in scratch memory, never in an ``[R, D]`` tensor."""
+"""The whole expert layer, expert by expert: their rows live in scratch memory, never in an ``[R, D]`` tensor."""
 
-from collections.abc import Iterator
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu.decode import few_rows_forward
+from ep_ops.lowering.cpu.lanes import over_experts
 from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, product_dtype
 from ep_ops.lowering.reference.activation import activate, activate_backward
@@ -16,13 +18,17 @@ from ep_ops.meta.activation import decode
 _PIECE_ROWS = 1024  # enough for BLAS to reach its speed, and it bounds the scratch memory
 
 
-def _experts(counts: Tensor, offsets: Tensor) -> Iterator[tuple[int, int, list[slice]]]:
-    """Each expert, its count, and its real rows in pieces of even size."""
-    starts = [0, *offsets.tolist()]
-    for expert, count in enumerate(counts.tolist()):
-        start, end = starts[expert], starts[expert] + count
+def _pieces(counts: list[int], offsets: Tensor) -> list[list[slice]]:
+    """Each expert's real rows, in pieces of even size."""
+    pieces = []
+    for start, count in zip([0, *offsets.tolist()], counts, strict=False):
         step = sizes.cdiv(count, sizes.cdiv(count, _PIECE_ROWS)) if count else 1
-        yield expert, count, [slice(first, min(first + step, end)) for first in range(start, end, step)]
+        pieces.append([slice(first, min(first + step, start + count)) for first in range(start, start + count, step)])
+    return pieces
+
+
+def _token_sums(x: Tensor) -> Tensor:
+    return in_huge_pages(x.new_empty(x.shape, dtype=torch.float32)).zero_()
 
 
 def _of(bias: Tensor | None, expert: int) -> Tensor | None:
@@ -43,28 +49,32 @@ def moe_forward(
     activation: str,
     keep_pre: bool,
 ) -> tuple[Tensor, Tensor]:
-    curve, scratch = decode(activation), Scratch()
-    if 0 < max(counts.tolist(), default=0) <= FEW_ROWS:
+    curve, heights = decode(activation), counts.tolist()
+    if 0 < max(heights, default=0) <= FEW_ROWS:
         return few_rows_forward(x, weights, (w_in, w_out, b_in, b_out), counts, route_of_row, curve, keep_pre)
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()
-    y = in_huge_pages(x.new_empty(x.shape, dtype=torch.float32)).zero_()
     kept = in_huge_pages(x.new_empty((tokens.shape[0], w_in.shape[1]) if keep_pre else (0,)))
-    for expert, count, pieces in _experts(counts, offsets):
-        if count == 0:
-            continue
-        dtype = product_dtype(x.dtype, count)
-        first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
-        for piece in pieces:
-            index = tokens[piece]
-            pre = kept[piece] if keep_pre else scratch.empty("pre", x.dtype, index.shape[0], w_in.shape[1])
-            scratch.linear(scratch.select("rows", x, index, dtype), first.T, _of(b_in, expert), out=pre)
-            hidden = activate(scratch.cast("pre", pre, torch.float32), curve).mul_(scale[piece])
-            out = scratch.empty("rows", torch.float32, index.shape[0], x.shape[1])
-            scratch.linear(hidden, second.T, None, out=out)
-            if b_out is not None:
-                out.addcmul_(scale[piece], b_out[expert])
-            y.index_add_(0, index, out)
+    pieces = _pieces(heights, offsets)
+
+    def lane(experts: list[int], scratch: Scratch) -> Tensor:
+        y = _token_sums(x)
+        for expert in filter(heights.__getitem__, experts):
+            dtype = product_dtype(x.dtype, heights[expert])
+            first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
+            for piece in pieces[expert]:
+                index = tokens[piece]
+                pre = kept[piece] if keep_pre else scratch.empty("pre", x.dtype, index.shape[0], w_in.shape[1])
+                scratch.linear(scratch.select("rows", x, index, dtype), first.T, _of(b_in, expert), out=pre)
+                hidden = activate(scratch.cast("pre", pre, torch.float32), curve).mul_(scale[piece])
+                out = scratch.empty("rows", torch.float32, index.shape[0], x.shape[1])
+                scratch.linear(hidden, second.T, None, out=out)
+                if b_out is not None:
+                    out.addcmul_(scale[piece], b_out[expert])
+                y.index_add_(0, index, out)
+        return y
+
+    y = functools.reduce(Tensor.add_, over_experts(lane, heights, w_in.shape[1] * w_in.shape[2]))
     if keep_pre:
         kept.index_fill_(0, (tokens < 0).nonzero()[:, 0], 0)
     return y.to(x.dtype), kept
@@ -92,53 +102,61 @@ def moe_backward(
     dx, d_weights, dw_in, dw_out, db_in, db_out = (
         in_huge_pages(grad) if need else None for grad, need in zip(grads, needs, strict=True)
     )
-    curve, scratch = decode(activation), Scratch()
+    curve, heights = decode(activation), counts.tolist()
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()
     dots = torch.empty_like(scale)
-    dx_sum = None if dx is None else scratch.like("dx", dx, torch.float32).zero_()
-    for expert, count, pieces in _experts(counts, offsets):
-        # Nothing here is a matrix-vector product, whatever the count, so the few-rows rule does not apply.
-        dtype = product_dtype(x.dtype, _PIECE_ROWS)
-        sums = [_ExpertSum(scratch, f"sum{i}", _of(g, expert)) for i, g in enumerate((dw_in, dw_out, db_in, db_out))]
-        if count:
-            first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
-        for piece in pieces:
-            index, factor = tokens[piece], scale[piece]
-            height = index.shape[0]
-            if pre is None or dw_in is not None:
-                rows = scratch.select("rows", x, index, dtype)
-            if pre is None:
-                piece_pre = scratch.empty("pre", x.dtype, height, w_in.shape[1])
-                scratch.linear(rows, first.T, _of(b_in, expert), out=piece_pre)
-            else:
-                piece_pre = pre[piece]
-            grad = scratch.select("dy", dy, index, dtype)
-            d_hidden = scratch.empty("d_hidden", torch.float32, height, w_out.shape[2])
-            scratch.linear(grad, second, None, out=d_hidden)
-            d_pre = scratch.empty("d_pre", torch.float32, height, w_in.shape[1])
-            hidden = activate_backward(
-                d_hidden * factor, scratch.cast("pre", piece_pre, torch.float32), curve, d_pre=d_pre
-            )
-            if d_weights is not None:
-                torch.sum(d_hidden.mul_(hidden), 1, keepdim=True, out=dots[piece])
-                if b_out is not None:
-                    dots[piece].addmm_(grad.float(), b_out[expert, :, None].float())
-            if dw_in is not None:
-                sums[0].add_product(scratch.cast("d_pre", d_pre, dtype).T, rows)
-            if dw_out is not None:
-                sums[1].add_product(grad.T, scratch.cast("hidden", hidden.mul_(factor), dtype))
-            if db_in is not None:
-                sums[2].add_product(torch.ones_like(factor).T, d_pre)
-            if db_out is not None:
-                sums[3].add_product(factor.T, grad.float())
-            if dx_sum is not None:
-                d_rows = scratch.empty("rows", torch.float32, height, x.shape[1])
-                dx_sum.index_add_(0, index, scratch.linear(d_pre, first, None, out=d_rows))
-        for total in sums:
-            total.store()
-    if dx is not None and dx_sum is not None:
-        dx.copy_(dx_sum)
+    # Nothing here is a matrix-vector product, whatever the count, so the few-rows rule does not apply.
+    dtype = product_dtype(x.dtype, _PIECE_ROWS)
+    pieces = _pieces(heights, offsets)
+
+    def lane(experts: list[int], scratch: Scratch) -> Tensor | None:
+        dx_sum = None if dx is None else _token_sums(x)
+        for expert in experts:
+            sums = [
+                _ExpertSum(scratch, f"sum{i}", _of(g, expert)) for i, g in enumerate((dw_in, dw_out, db_in, db_out))
+            ]
+            if heights[expert]:
+                first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
+            for piece in pieces[expert]:
+                index, factor = tokens[piece], scale[piece]
+                height = index.shape[0]
+                if pre is None or dw_in is not None:
+                    rows = scratch.select("rows", x, index, dtype)
+                if pre is None:
+                    piece_pre = scratch.empty("pre", x.dtype, height, w_in.shape[1])
+                    scratch.linear(rows, first.T, _of(b_in, expert), out=piece_pre)
+                else:
+                    piece_pre = pre[piece]
+                grad = scratch.select("dy", dy, index, dtype)
+                d_hidden = scratch.empty("d_hidden", torch.float32, height, w_out.shape[2])
+                scratch.linear(grad, second, None, out=d_hidden)
+                d_pre = scratch.empty("d_pre", torch.float32, height, w_in.shape[1])
+                hidden = activate_backward(
+                    d_hidden * factor, scratch.cast("pre", piece_pre, torch.float32), curve, d_pre=d_pre
+                )
+                if d_weights is not None:
+                    torch.sum(d_hidden.mul_(hidden), 1, keepdim=True, out=dots[piece])
+                    if b_out is not None:
+                        dots[piece].addmm_(grad.float(), b_out[expert, :, None].float())
+                if dw_in is not None:
+                    sums[0].add_product(scratch.cast("d_pre", d_pre, dtype).T, rows)
+                if dw_out is not None:
+                    sums[1].add_product(grad.T, scratch.cast("hidden", hidden.mul_(factor), dtype))
+                if db_in is not None:
+                    sums[2].add_product(torch.ones_like(factor).T, d_pre)
+                if db_out is not None:
+                    sums[3].add_product(factor.T, grad.float())
+                if dx_sum is not None:
+                    d_rows = scratch.empty("rows", torch.float32, height, x.shape[1])
+                    dx_sum.index_add_(0, index, scratch.linear(d_pre, first, None, out=d_rows))
+            for total in sums:
+                total.store()
+        return dx_sum
+
+    dx_sums: list[Any] = over_experts(lane, heights, w_in.shape[1] * w_in.shape[2])
+    if dx is not None:
+        dx.copy_(functools.reduce(Tensor.add_, dx_sums))
     if d_weights is not None:
         d_weights.copy_(take(dots, row_of_route)[..., 0])
     return grads
