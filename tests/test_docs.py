@@ -1,8 +1,11 @@
 """Runs the examples in the README and the manual, and follows their links."""
 
+import os
 import pathlib
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -17,9 +20,16 @@ def blocks(page):
 
 
 def run_script(rank, path):
-    for name, value in runpy.run_path(str(path)).items():
-        if name.startswith("test_") and callable(value):
-            value()
+    runpy.run_path(str(path))
+
+
+def record_and_pass(path):
+    """As the page says: record the snapshots, and then they pass."""
+    before = path.read_text()
+    for accept in ({"EXPECTTEST_ACCEPT": "1"}, {"EXPECTTEST_ACCEPT": ""}):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), **accept}
+        subprocess.run([sys.executable, "-m", "pytest", "-q", path.name], env=environment, check=True)
+    assert path.read_text() != before
 
 
 @pytest.mark.parametrize(
@@ -30,7 +40,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     on_ranks = [block for block in blocks(page) if block.startswith("# on each rank")]
     (tmp_path / "one.py").write_text("\n".join(block for block in blocks(page) if block not in on_ranks))
-    run_script(0, tmp_path / "one.py")
+    if "def test_" in (tmp_path / "one.py").read_text():
+        record_and_pass(tmp_path / "one.py")
+    else:
+        run_script(0, tmp_path / "one.py")
     if on_ranks:
         (tmp_path / "two.py").write_text("\n".join([f"import os; os.chdir({str(tmp_path)!r})", *on_ranks]))
         run_ranks(2, run_script, tmp_path / "two.py")
