@@ -1,6 +1,7 @@
 """``python -m bench``: check, time, and write a table, JSON and a chart."""
 
 import argparse
+import os
 import pathlib
 import sys
 import time
@@ -35,6 +36,7 @@ def main(argv: list[str]) -> int:
 
         return tune.main(args.tune) or 0
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs each start and stop
     started = time.perf_counter()
     suite = Suite(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick)
     args.out.mkdir(parents=True, exist_ok=True)

@@ -84,8 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.granite", description=__doc__)
     parser.add_argument("--prefill-tokens", type=int, default=128)
     parser.add_argument("--train-tokens", type=int, default=32)
-    parser.add_argument("--train-layers", type=int, default=2, help="the last layers, whose experts are trained")
-    parser.add_argument("--decode-steps", type=int, default=20)
+    parser.add_argument("--train-layers", type=int, default=24, help="the last layers, whose experts are trained")
+    parser.add_argument("--decode-steps", type=int, default=200)
     parser.add_argument("--repeats", type=int, default=3, help="of the prefill and of the fine-tuning step")
     args = parser.parse_args()
     for name, value in vars(args).items():

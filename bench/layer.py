@@ -26,7 +26,7 @@ def training(suite: Suite) -> Iterator[Result]:
     """A training step, with the compiled contenders, memory and compile time."""
     cpu = [Shape(2048, 768, 256), Shape(2048, 1024, 512), Shape(256, 1024, 512, dtype=BF16)]
     for shape in suite.pick(quick=_TINY, cpu=cpu, gpu=_GPU):
-        makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, compiled=not suite.quick)}
+        makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, shape.dtype, compiled=not suite.quick)}
         if not suite.quick:
             makers[f"{OURS}, compiled"] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)
         yield _contest(suite, "layer", shape, makers, train=True, memory=True)
@@ -37,7 +37,7 @@ def sizes(suite: Suite) -> Iterator[Result]:
     tokens, dim, hidden, dtype = suite.pick(
         quick=(32, 32, 16, BF16), cpu=(1024, 768, 256, torch.float32), gpu=(16384, 2048, 768, BF16)
     )
-    makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, compiled=False)}
+    makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, dtype, compiled=False)}
     for routing in ("uniform", "skewed"):
         yield _contest(suite, "sizes", Shape(tokens, dim, hidden, dtype=dtype, routing=routing), makers, train=True)
     for count in suite.pick(quick=[1], cpu=[128, 16, 1], gpu=[4096, 256, 16, 1]):
@@ -94,7 +94,7 @@ def _contest(
         passes.append(("forward ms", work.forward, bound_forward))  # type: ignore[arg-type]
     for column, method, fastest in passes:
         runs = {name: functools.partial(method, layer) for name, layer in layers.items()}
-        for name, ms in suite.race({**runs, "bound": fastest}, 24 if column == "ms" and memory else 4).items():
+        for name, ms in suite.race({**runs, "bound": fastest}, 45 if column == "ms" and memory else 5).items():
             result.rows[name][column] = ms
     for name, row in result.rows.items():
         row["GFLOP/s"] = shape.forward_flops * (3 if train else 1) / row["ms"] / 1e6

@@ -1,15 +1,18 @@
 """How time and memory are measured."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ep_ops.cli.check import relative_error
+from ep_ops.lowering.cpu import lanes
 
 Run = Callable[[], object]
 MIB = 2**20
@@ -40,15 +43,19 @@ class Suite:
     def race(self, runs: Mapping[str, Run], budget: float = 10.0) -> dict[str, float]:
         """Each contender's median time in ms, over 3 to 15 rounds as ``budget`` seconds allow.
 
-        They take turns, so that a slow spell of the machine falls on all of them.
+        They take turns, so that a slow spell of the machine falls on all of them. The order is shuffled, because each
+        leaves the caches and the allocator in a state of its own. One that takes over 5 s is timed only twice.
         """
         warm = {name: self.seconds(run) for name, run in runs.items()}
         repeats = {name: 1 if self.quick else max(min(int(0.03 / took), 200), 1) for name, took in warm.items()}
-        one_round = sum(warm[name] * repeats[name] for name in runs)
-        samples: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(1 if self.quick else max(min(int(budget / one_round), 15), 3)):
-            for name, run in runs.items():
-                samples[name].append(self.seconds(run, repeats[name]))
+        slow = {name for name, took in warm.items() if took > 5}
+        one_round = sum(warm[name] * repeats[name] for name in runs if name not in slow) or budget
+        samples = {name: [warm[name]] if name in slow else [] for name in runs}
+        shuffler = random.Random(0)
+        for turn in range(1 if self.quick else max(min(int(budget / one_round), 15), 3)):
+            for name in shuffler.sample(list(runs), len(runs)):
+                if turn == 0 or name not in slow:
+                    samples[name].append(self.seconds(runs[name], repeats[name]))
         return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
     def peak_mib(self, run: Run) -> float:
@@ -58,7 +65,11 @@ class Suite:
             before = torch.cuda.memory_allocated()
             run()
             return (torch.cuda.max_memory_allocated() - before) / MIB
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        # The profiler sees this thread only, so the lanes run here, in turn. Each keeps its memory until all are done.
+        with (
+            mock.patch.object(lanes, "side_by_side", lambda calls: [call() for call in calls]),
+            torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile,
+        ):
             run()
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         live = peak = 0

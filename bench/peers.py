@@ -58,10 +58,11 @@ def _sonic(shape: Shape) -> Layer:
     return layer
 
 
-def peers(on_gpu: bool, compiled: bool) -> dict[str, Callable[[Shape], Layer]]:
+def peers(on_gpu: bool, dtype: torch.dtype, compiled: bool) -> dict[str, Callable[[Shape], Layer]]:
     makers: dict[str, Callable[[Shape], Layer]] = {"transformers": _transformers}
     if compiled:
         makers["transformers, compiled"] = lambda shape: torch.compile(_transformers(shape), dynamic=False)
+    if compiled and dtype == torch.bfloat16:  # F.grouped_mm compiles in no other dtype
         makers["sort + F.grouped_mm, compiled"] = lambda shape: torch.compile(_sorted_rows, dynamic=False)
     else:
         makers["sort + F.grouped_mm"] = lambda shape: _sorted_rows
