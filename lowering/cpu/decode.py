@@ -1,4 +1,4 @@
-"""The plan and the expert layer when each expert has a few rows at most, as in decoding.
+"""The plan and the expert layer for a few tokens, as in decoding.
 
 Each weight that streams past evicts the interpreter from the cache, which makes every small op slow. So here all the
 experts share each step but the products.
@@ -9,11 +9,14 @@ import itertools
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, product_dtype
 from ep_ops.lowering.reference import plan
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
 
 _FEW_ROUTES = 128  # up to here, Python's lists beat the general sort's three dozen ops
+_MOST_ROWS = 256  # all of them are in memory at once
+_LARGE_WEIGHT = 2**17  # elements, from which a weight evicts the interpreter
 
 
 def sort_routes(
@@ -34,6 +37,11 @@ def sort_routes(
         torch.tensor(row_of_route, dtype=torch.int32, device="cpu").view(ids.shape),
         torch.tensor(route_of_row, dtype=torch.int32, device="cpu"),
     )
+
+
+def has_few_rows(counts: list[int], w_in: Tensor) -> bool:
+    most = max(counts, default=0)
+    return most > 0 and (most <= FEW_ROWS or (sum(counts) <= _MOST_ROWS and w_in[0].numel() >= _LARGE_WEIGHT))
 
 
 def few_rows_forward(
@@ -72,6 +80,10 @@ def _product(rows: Tensor, weight: Tensor, busy: dict[int, int]) -> Tensor:
         for vector, matrix, result in zip(rows.unbind(), matrices, out.unbind(), strict=True):
             torch.mv(matrix, vector, out=result)
         return out
+    scratch = Scratch()
     for a, b, c in zip(rows.split_with_sizes(heights), matrices, out.split_with_sizes(heights), strict=True):
-        torch.mm(a, b.T, out=c)
+        if len(a) <= FEW_ROWS:
+            torch.mm(a, b.T, out=c)
+        else:
+            scratch.linear(a, scratch.cast("weight", b, product_dtype(a.dtype, len(a))).T, None, out=c)
     return out

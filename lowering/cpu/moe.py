@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.cpu.decode import few_rows_forward
+from ep_ops.lowering.cpu.decode import few_rows_forward, has_few_rows
 from ep_ops.lowering.cpu.lanes import over_experts
 from ep_ops.lowering.cpu.pages import in_huge_pages
-from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, product_dtype
+from ep_ops.lowering.cpu.products import Scratch, product_dtype
 from ep_ops.lowering.reference.activation import activate, activate_backward
 from ep_ops.lowering.reference.rows import take, token_of_row, weight_of_row
 from ep_ops.meta import fakes, sizes
@@ -50,7 +50,7 @@ def moe_forward(
     keep_pre: bool,
 ) -> tuple[Tensor, Tensor]:
     curve, heights = decode(activation), counts.tolist()
-    if 0 < max(heights, default=0) <= FEW_ROWS:
+    if has_few_rows(heights, w_in):
         return few_rows_forward(x, weights, (w_in, w_out, b_in, b_out), counts, route_of_row, curve, keep_pre)
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()

@@ -1,9 +1,12 @@
 """The CPU's shortcuts for a few tokens, against the general kernels and the per-token loop."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from ep_ops.lowering import cpu, reference
+from ep_ops.lowering.cpu.decode import has_few_rows
 from tests.support.oracle import assert_near, fused, make_case
 
 
@@ -21,3 +24,14 @@ def test_small_plans(shape, lowest):
 def test_few_rows(tokens, experts, holes, align, dtype):
     case = make_case(tokens, E=experts, K=3, dtype=dtype, bias=True, holes=holes)
     assert_near(case.run(fused, plan={"align": align}), case.expected(), dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [12, 100])
+def test_a_small_batch_on_large_weights(poisoned_memory, tokens, dtype):
+    case = make_case(tokens, D=512, F=256, E=6, K=3, dtype=dtype, bias=True, holes=False)
+    case.ids[case.ids == 0] = 1
+    case.ids[0, 0] = 0
+    assert has_few_rows(case.ids.flatten().bincount().tolist(), case.tensors["w_in"]) == (tokens == 12)
+    wide = dataclasses.replace(case, tensors={name: tensor.double() for name, tensor in case.tensors.items()})
+    assert_near(case.run(fused), wide.run(fused), dtype)  # fp64 runs on the reference
