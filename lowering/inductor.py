@@ -101,10 +101,12 @@ def _register(ops: list[tuple[torch._ops.OpOverload, Kernel]]) -> None:
 
 
 def _lower_in_order(call: Kernel, *args: Any) -> Any:
-    # Inductor means to chain ordered ops, but files each link under a name that its scheduler never looks up. It then
-    # orders them to save memory, which ranks with different shapes may do differently. No fallback: they would hang.
+    # Inductor means to chain ordered ops, but older ones file each link under a name that the scheduler never looks
+    # up. It then orders them to save memory, which ranks with different shapes may do differently, and they hang.
     from torch._inductor.virtualized import V
 
+    if not hasattr(V.graph, "additional_star_deps"):  # that table went when torch mended the chain
+        return call(*args)
     previous, first = V.graph.effectful_ops.get(torch.library.EffectType.ORDERED), len(V.graph.operations)
     result = call(*args)
     for operation in V.graph.operations[first:]:

@@ -38,6 +38,7 @@ def interpret() -> Iterator[None]:
         backend("triton"),
         target.pretend(gpu),
         stub_driver(gpu),
+        _gpu_options_on_cpu(),
         exact_numerics(),
         guarded_memory(),
         np.errstate(all="ignore"),  # a GPU does not warn of an overflow either
@@ -48,6 +49,25 @@ def interpret() -> Iterator[None]:
         mock.patch.object(JITFunction, "__call__", _call),
         mock.patch.object(JITFunction, "__get__", _bind, create=True),
         mock.patch.object(CachingAutotuner, "run", _launch_from_inductor),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _gpu_options_on_cpu() -> Iterator[None]:
+    """From torch 2.15, Inductor checks a launch's options with the Triton backend of the tensors' device."""
+    from torch._dynamo.device_interface import CpuInterface
+    from torch._inductor.runtime import triton_helpers
+    from triton.runtime import driver
+
+    options_for = getattr(triton_helpers, "get_backend_options_for_target", None)
+    if options_for is None:
+        yield
+        return
+    on_gpu = functools.partial(options_for, driver.active.get_current_target())
+    with (
+        mock.patch.object(CpuInterface, "raise_if_triton_unavailable", lambda device=None: None),
+        mock.patch.object(triton_helpers, "get_backend_options_for_target", lambda _, *rest: on_gpu(*rest)),
     ):
         yield
 

@@ -1,6 +1,7 @@
 """Reads the launches and calls out of Inductor's generated source."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,26 @@ _KINDS = {"poi": "pointwise", "red": "reduction", "per": "reduction", "tem": "te
 
 def kernel_sources(source: str) -> dict[str, str]:
     """The source of each hand-written Triton kernel, by the name that the wrapper launches it under."""
-    kernels = {}
-    for statement in ast.parse(source).body:
+    kernels, body = {}, ast.parse(source).body
+    for index, statement in enumerate(body):
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(attr="triton"), [_, ast.Constant(str(text))])):
                 if "user_autotune" in text:
                     kernels[name] = text
+            case ast.FunctionDef(name, decorator_list=[ast.Call(ast.Attribute(attr="user_autotune")), *_]):
+                kernels[name] = _defined_in_place(body, index)
     return kernels
+
+
+def _defined_in_place(body: list[ast.stmt], index: int) -> str:
+    """From torch 2.16 a kernel is no string: it stands in the wrapper, between its imports and its helpers."""
+
+    def is_helper(node: ast.stmt) -> bool:
+        return isinstance(node, ast.FunctionDef) and list(map(ast.unparse, node.decorator_list)) == ["triton.jit"]
+
+    imports = itertools.takewhile(lambda node: isinstance(node, (ast.Import, ast.ImportFrom)), body[index - 1 :: -1])
+    parts = [*reversed(list(imports)), body[index], *itertools.takewhile(is_helper, body[index + 1 :])]
+    return "\n".join(map(ast.unparse, parts)) + "\n"
 
 
 def launch_lines(source: str) -> list[str]:

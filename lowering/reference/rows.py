@@ -1,4 +1,7 @@
-"""Row movers as pointwise expressions over gathers, which Inductor fuses with their neighbours."""
+"""Row movers as pointwise expressions over gathers, which Inductor fuses with their neighbours.
+
+They never write ``[:, ...]``: that is a slice, which the Inductor of torch 2.11 cannot take of a data-dependent size.
+"""
 
 import torch
 from torch import Tensor
@@ -39,10 +42,10 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
 def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     total = widen(fakes.gather_sum(rows, weights, row_of_route, route_of_row).zero_())
     for slot in range(row_of_route.shape[1]):
-        index = row_of_route[:, slot]
+        index = row_of_route[..., slot]
         term = widen(take(rows, index))
         if weights is not None:
-            term = term * torch.where(index >= 0, weights[:, slot], 0)[:, None]
+            term = term * torch.where(index >= 0, weights[..., slot], 0)[..., None]
         total = total + term
     return total.to(rows.dtype)
 
@@ -54,5 +57,5 @@ def weighted_put(
     d_rows = (widen(gather(dy, row_of_route, route_of_row)) * weight_of_row(weights, route_of_row)).to(dy.dtype)
     if rows is None:
         return d_rows, weights.new_empty(0)
-    dots = (widen(take(rows, row_of_route)) * widen(dy)[:, None]).sum(-1)
+    dots = (widen(take(rows, row_of_route)) * widen(dy).unsqueeze(1)).sum(-1)
     return d_rows, torch.where(row_of_route >= 0, dots, 0).to(weights.dtype).contiguous()

@@ -33,8 +33,9 @@ def _no_stray_warnings():
         yield
     for logger in loggers:
         logger.removeHandler(handler)
-    # torch says this of every selective checkpoint.
-    assert [text for text in records if "context_fn is passed" not in text] + [str(w.message) for w in caught] == []
+    # torch says the first of every selective checkpoint, and its CUDA build the second on a machine with no GPU.
+    records = [text for text in records if "context_fn is passed" not in text and "No CUDA runtime" not in text]
+    assert records + [str(w.message) for w in caught] == []
 
 
 def counted(function, **options):
@@ -54,11 +55,12 @@ def test_five_routings_make_one_graph(layer):
 
 @both_forms
 def test_any_number_of_tokens_makes_one_dynamic_graph(layer):
-    compiled, counter = counted(layer, dynamic=True)
-    for tokens in (13, 2, 4, 24, 300):
-        case = make_case(T=tokens, bias=True)
-        assert_near(case.run(compiled, plan=PLAN), case.expected())
-    assert counter.frame_count == 1
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    # Not a count of the backend's calls: on a cold cache, torch 2.11 restarts its first trace to fix a float.
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (13, 2, 4, 24, 300):
+            case = make_case(T=tokens, bias=True)
+            assert_near(case.run(compiled, plan=PLAN), case.expected())
 
 
 def test_an_activation_with_numbers_under_dynamic_shapes():
@@ -189,7 +191,8 @@ def test_export_save_and_load(layer, strict):
     case, tokens = make_case(), {0: torch.export.Dim.DYNAMIC}
     inputs = (case.ids, case.tensors["x"], case.tensors["weights"])
     loaded = reloaded(torch.export.export(Layer(layer), inputs, dynamic_shapes=(tokens,) * 3, strict=strict))
-    check_module(loaded, loaded if strict else torch.compile(loaded, fullgraph=True), tokens=7)
+    dynamic = True if torch.__version__ < "2.12" else None  # a limit that docs/compile.md states
+    check_module(loaded, loaded if strict else torch.compile(loaded, fullgraph=True, dynamic=dynamic), tokens=7)
 
 
 def test_export_takes_and_returns_a_plan():

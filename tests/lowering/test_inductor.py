@@ -79,7 +79,7 @@ def test_the_gradient_of_a_sum():
 @pytest.mark.versions
 def test_cuda_code_launches_the_kernels_and_copies_nothing(mutation_log):
     forward, backward = generated_source(Call(fused, layer()), "sm_90")
-    assert re.search(r"grouped_gemm_kernel_\d+\.run\(", forward) and "device_str='cuda'" in forward
+    assert re.search(r"grouped_gemm_kernel_\d+\.run\(", forward) and "= empty_strided_cuda(" in forward
     assert re.search(r"grouped_wgrad_kernel_\d+\.run\(", backward) and "make_tensor_descriptor" in backward
     # A kernel that Inductor thinks mutates its inputs gets clones of them, written by kernels of Inductor's own.
     assert len(re.findall(r"triton_poi\w+\.run\(", backward)) == 1  # the routing weights' gradient, [T, K]
