@@ -39,10 +39,7 @@ class _Printer:
             op, args = operation(node)
             value = node.meta.get("val")
             if node.op == "output":
-                results = [
-                    self._show(result) for result in node.args[0] if result is not None and not _is_token(result)
-                ]
-                lines.append(f"return {', '.join(results)}")
+                lines.append(f"return {', '.join(self._results(node))}")
             elif _is_token(node) or _is_size_check(node):
                 continue
             elif isinstance(value, (torch.SymInt, torch.SymBool)) and not hasattr(op, "_schema"):
@@ -60,6 +57,15 @@ class _Printer:
             else:
                 lines.append(self._call(node))
         return lines
+
+    def _results(self, output: Any) -> list[str]:
+        shown: list[str] = []
+        for result in output.args[0]:
+            # Whether torch saves a size once or twice depends on what it has traced before.
+            is_size = isinstance(result, Node) and isinstance(result.meta.get("val"), torch.SymInt)
+            if result is not None and not _is_token(result) and not (is_size and self._show(result) in shown):
+                shown.append(self._show(result))
+        return shown
 
     def _call(self, node: Node) -> str:
         op, args = operation(node)
