@@ -88,11 +88,14 @@ def test_cuda_code_launches_the_kernels_and_copies_nothing(mutation_log):
 
 
 @pytest.mark.versions
-def test_exchanges_keep_their_order():
+@pytest.mark.parametrize(
+    ("form", "options"), [(fused, {}), (composed, {}), (fused, {"fp8": "blockwise"})], ids=["fused", "composed", "fp8"]
+)
+def test_a_dropless_layer_lowers_for_a_gpu_with_its_exchanges_in_order(form, options):
     with pretend_world(4) as group:
-        options = {"experts": 64, "plan": {"group": group}}
-        graphs = capture(fused, *layer(4096, 1024, 512, 16, 4), stage="lowered", target="sm_90", kwargs=options)
-        traced = capture(fused, *layer(4096, 1024, 512, 16, 4), kwargs=options)
+        options = {"experts": 64, "plan": {"group": group}, **options}
+        graphs = capture(form, *layer(4096, 1024, 512, 16, 4), stage="lowered", target="sm_90", kwargs=options)
+        traced = capture(form, *layer(4096, 1024, 512, 16, 4), kwargs=options)
     exchanges = re.compile(r"ep_ops\.(\w+_exchange)")
     assert exchanges.findall(str(graphs)) == exchanges.findall(str(traced)) != []
 
