@@ -55,7 +55,9 @@ class Layer:
         operands = (ep_ops.dispatch(self.x, plan), self.w_in.mT, self.b_in)
         return with_gradients(lambda rows, w, b: ep_ops.grouped_mm(rows, w, plan.offsets, bias=b), *operands)
 
-    def fused(self, activation: ep_ops.Activation, *, bias: bool, recompute: bool = False) -> list[Tensor]:
+    def fused(
+        self, activation: ep_ops.Activation, *, bias: bool, recompute: bool = False, compiled: bool = False
+    ) -> list[Tensor]:
         width = self.hidden * (2 if activation.gated else 1)
 
         def layer(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *biases: Tensor) -> Tensor:
@@ -65,7 +67,8 @@ class Layer:
             )
 
         biases = (self.b_in[:, :width], self.b_out) if bias else ()
-        return with_gradients(layer, self.x, self.weights, self.w_in[:, :width], self.w_out, *biases)
+        run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
+        return with_gradients(run, self.x, self.weights, self.w_in[:, :width], self.w_out, *biases)
 
 
 def checks(device: torch.device, small: bool) -> Iterator[Check]:
@@ -80,6 +83,9 @@ def checks(device: torch.device, small: bool) -> Iterator[Check]:
             yield Check(f"grouped_mm  {size}", precision, layer.product, limit)
             yield Check(f"fused_moe swiglu  {size}", precision, swiglu, limit)
         if precision == "bf16":
+            if not small:  # Inductor launches the kernels through code of its own
+                compiled = functools.partial(swiglu, compiled=True)
+                yield Check(f"fused_moe swiglu, compiled  {size}", precision, compiled, limit, swiglu)
             for name, activation in _ACTIVATIONS.items():
                 variant = functools.partial(layer.fused, activation, bias=True, recompute=name == "gelu")
                 yield Check(f"fused_moe {name}, bias  {size}", precision, variant, limit)

@@ -51,7 +51,7 @@ def _layers(rank, splits, transport):
     return results
 
 
-@pytest.mark.parametrize("splits", [[(5, 8), (6, 0), (0, 3), (1, 64)], [(3, 0, 7, 2)]], ids=["2 ranks", "4 ranks"])
+@pytest.mark.parametrize("splits", [[(5, 8), (6, 0), (0, 3), (1, 256)], [(3, 0, 7, 2)]], ids=["2 ranks", "4 ranks"])
 def test_ranks_match_one_process_with_the_same_bits_on_every_transport(splits):
     first, *others = (run_ranks(len(splits[0]), _layers, splits, transport) for transport in TRANSPORTS)
     for other in others:

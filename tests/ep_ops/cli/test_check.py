@@ -13,6 +13,7 @@ def test_every_kernel_passes(capsys, flags):
     assert main(["check", *flags]) == 0
     table = capsys.readouterr().out
     assert table.endswith(" passed, 0 failed\n") and ("triton" in table) == ("--interpret" in flags)
+    assert ("compiled" in table) == ("--interpret" not in flags)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ V2 = {**GROUPS, "group_score": "max", "renormalize": False}
 
 
 def modeling(model):
-    pytest.importorskip("transformers")
     return importlib.import_module(f"transformers.models.{model}.modeling_{model}")
 
 
