@@ -54,14 +54,8 @@ def make_plan(
     if group is not None:
         group = process_group(group)
         return _exchange_plan(topk_ids, num_experts, align, pad_empty, group, capacity_factor, max_tokens, transport)
-    rows = _rows(topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
+    rows = checks.padded_rows(topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
     return Plan(*plan_ops.sort_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
-
-
-def _rows(routes: int, experts: int, align: int, pad_empty: bool) -> int:
-    rows = sizes.max_rows(routes, experts, align, pad_empty)
-    checks.row_count("With its padding, topk_ids", rows)
-    return rows
 
 
 def _exchange_plan(
@@ -89,11 +83,12 @@ def _exchange_plan(
     )
     checks.even_experts(num_experts, ranks)  # after the reports, so that one rank's odd count fails on all of them
     if routes_per_rank is None or tokens_per_rank is None:
-        received, routes = exchange_ops.received_sizes(splits)
+        received, rows = exchange_ops.received_sizes(splits, num_experts // ranks, align, pad_empty)
+        torch._check(rows % align == 0)
     else:
-        splits, received, routes = None, ranks * tokens_per_rank, ranks * routes_per_rank
+        splits, received = None, ranks * tokens_per_rank
+        rows = checks.padded_rows(ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
     exchange = Exchange(slot_of_token, token_of_slot, splits, received, group.group_name, transport, backend)
-    rows = _rows(routes, num_experts // ranks, align, pad_empty)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         exchange.send(shifted_ids) - 1, source_ends, num_experts, group.rank(), align, pad_empty, rows, backend
     )
@@ -122,7 +117,7 @@ def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool,
     rank, ranks = group.rank(), group.size()
     checks.even_experts(num_experts, ranks)
     source_ends = (torch.arange(ranks, device=ids.device) >= rank) * ids.shape[0]
-    rows = _rows(ids.shape[0] * ids.shape[1], num_experts // ranks, align, pad_empty)
+    rows = checks.padded_rows(ids.shape[0] * ids.shape[1], num_experts // ranks, align, pad_empty)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         ids, source_ends, num_experts, rank, align, pad_empty, rows, current_backend()
     )

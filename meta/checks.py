@@ -64,6 +64,13 @@ def same_dtype_and_device(name: str, value: Tensor, other_name: str, other: Tens
         )
 
 
+def padded_rows(routes: int, experts: int, align: int, pad_empty: bool) -> int:
+    """A plan's R, if it is within the limit."""
+    rows = sizes.max_rows(routes, experts, align, pad_empty)
+    row_count("With its padding, topk_ids", rows)
+    return rows
+
+
 def row_count(name: str, rows: int) -> None:
     if statically_known_true(rows > sizes.MAX_ROWS):
         raise ValueError(f"{name} needs {rows} rows, but the limit is {sizes.MAX_ROWS}. Split the batch.")

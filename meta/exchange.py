@@ -39,8 +39,11 @@ def exchange_reports(report: Tensor, tokens_per_rank: int | None) -> tuple[Tenso
     return report.new_empty(ranks), splits
 
 
-def received_sizes(splits: Tensor) -> tuple[int, int]:
-    """The numbers of tokens and routes received, which only the data knows."""
+def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) -> tuple[int, int]:
+    """The number of tokens received, and R, which only the data knows.
+
+    R is a symbol of its own. From a formula of the routes, Inductor cannot recover their number in the backward graph.
+    """
     context = torch.library.get_ctx()
     return context.new_dynamic_size(min=sizes.MIN_ROUTED_SIZE), context.new_dynamic_size(min=sizes.MIN_ROUTED_SIZE)  # type: ignore[return-value]
 

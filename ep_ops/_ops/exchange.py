@@ -26,7 +26,9 @@ exchange_reports = define_ordered(
     reports.exchange_reports,
 )
 received_sizes = define_call(
-    "received_sizes(Tensor splits) -> (SymInt, SymInt)", exchange.received_sizes, reports.received_sizes
+    "received_sizes(Tensor splits, int experts, int align, bool pad_empty) -> (SymInt, SymInt)",
+    exchange.received_sizes,
+    reports.received_sizes,
 )
 start_exchange = define_ordered(
     f"start_exchange(Tensor x, str terms, {_ORDER}) -> Tensor", lambda x, *rest: exchange.ticket(x), transfer.start

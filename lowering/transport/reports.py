@@ -42,10 +42,11 @@ def exchange_reports(
     return arrived[:, 0].cumsum(0), torch.stack([host[0, :, 0], host[1, :, 0], host[1, :, 1]])
 
 
-def received_sizes(splits: Tensor) -> tuple[int, int]:
+def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) -> tuple[int, int]:
     _, tokens, routes = splits.sum(1).tolist()
     checks.row_count("This rank's share of the routes", routes)
-    return max(tokens, sizes.MIN_ROUTED_SIZE), max(routes, sizes.MIN_ROUTED_SIZE)
+    rows = checks.padded_rows(max(routes, sizes.MIN_ROUTED_SIZE), experts, align, pad_empty)
+    return max(tokens, sizes.MIN_ROUTED_SIZE), rows
 
 
 def _check(culprits: list[int], tokens: list[int], num_experts: int, max_tokens: int | None) -> None:
