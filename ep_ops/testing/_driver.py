@@ -1,7 +1,7 @@
 """A Triton driver for a GPU that is not there: enough to specialize and compile a launch, not to run it."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+import contextlib
+from collections.abc import Iterator
 from unittest import mock
 
 import triton
@@ -26,6 +26,30 @@ class _StubDriver:
         return 0
 
 
-def stub_driver(target: Target) -> AbstractContextManager[Any]:
+@contextlib.contextmanager
+def stub_driver(target: Target) -> Iterator[None]:
     """Make Triton believe that ``target`` is the current device."""
-    return mock.patch.object(triton.runtime.driver, "_active", _StubDriver(target))
+    _forget_the_device()
+    try:
+        with mock.patch.object(triton.runtime.driver, "_active", _StubDriver(target)):
+            yield
+    finally:
+        _forget_the_device()
+
+
+def _forget_the_device() -> None:
+    """Inductor asks each of these once a process. Left alone, a pretended GPU would key and tune real compiles."""
+    from torch._inductor import codecache, utils
+    from torch._inductor.runtime.hints import DeviceProperties
+    from torch.utils._triton import triton_backend, triton_hash_with_backend
+
+    for question in (
+        codecache.CacheBase.get_system,
+        DeviceProperties.create,
+        triton_backend,
+        triton_hash_with_backend,
+        utils.get_max_num_sms,
+        utils.is_big_gpu,
+    ):
+        if hasattr(question, "cache_clear"):
+            question.cache_clear()

@@ -31,7 +31,6 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
     """Answer every question about ``cuda:0`` as ``gpu`` would."""
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import scheduler
-    from torch._inductor.runtime.hints import DeviceProperties
 
     from ep_ops.testing._driver import stub_driver
 
@@ -56,7 +55,6 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
     def describe(*_: Any, **__: Any) -> Any:
         return properties
 
-    forget = DeviceProperties.create.cache_clear
     with (
         target.pretend(gpu),
         stub_driver(gpu),
@@ -67,11 +65,7 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
         mock.patch.object(CudaInterface.Worker, "get_device_properties", staticmethod(describe)),
         mock.patch.object(scheduler, "has_triton", lambda: True),
     ):
-        forget()
-        try:
-            yield
-        finally:
-            forget()
+        yield
 
 
 @contextlib.contextmanager

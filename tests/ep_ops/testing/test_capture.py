@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from torch._inductor.codecache import CacheBase
 
 import ep_ops
 from ep_ops.testing import capture, pretend_world
@@ -41,7 +42,11 @@ def test_a_module_on_the_meta_device():
     assert "ep_ops.moe" not in str(graphs) and "TMA" not in str(graphs)
 
 
+@pytest.mark.versions
 def test_the_fake_gpu_goes_away():
+    CacheBase.get_system.cache_clear()
+    capture(fused, *arguments(), stage="lowered", target="sm_80")
+    assert "sm_80" not in str(CacheBase.get_system())  # part of the key of every later compile
     capture(lambda x: x * torch.tensor([1.0, 2.0, 3.0]), torch.ones(3), stage="lowered", target="gfx942")
     assert torch.version.hip is None or torch.cuda.is_available()
     assert "on the CPU" in ep_ops.explain(fused, *arguments())
