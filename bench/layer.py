@@ -94,7 +94,8 @@ def _contest(
         passes.append(("forward ms", work.forward, bound_forward))  # type: ignore[arg-type]
     for column, method, fastest in passes:
         runs = {name: functools.partial(method, layer) for name, layer in layers.items()}
-        for name, ms in suite.race({**runs, "bound": fastest}, 45 if column == "ms" and memory else 5).items():
+        headline = column == "ms" and memory
+        for name, ms in suite.race({**runs, "bound": fastest}, 45 if headline else 5, steady=headline).items():
             result.rows[name][column] = ms
     for name, row in result.rows.items():
         row["GFLOP/s"] = shape.forward_flops * (3 if train else 1) / row["ms"] / 1e6

@@ -40,22 +40,23 @@ class Suite:
         self._wait()
         return (time.perf_counter() - started) / repeats
 
-    def race(self, runs: Mapping[str, Run], budget: float = 10.0) -> dict[str, float]:
+    def race(self, runs: Mapping[str, Run], budget: float = 10.0, *, steady: bool = False) -> dict[str, float]:
         """Each contender's median time in ms, over 3 to 15 rounds as ``budget`` seconds allow.
 
-        They take turns, so that a slow spell of the machine falls on all of them. The order is shuffled, because each
-        leaves the caches and the allocator in a state of its own. One that takes over 5 s is timed only twice.
+        They take turns, in a shuffled order, so that a slow spell of the machine falls on all of them. One that takes
+        over 5 s is timed only twice. With ``steady``, a turn is one call to settle and two that count, as in a training
+        loop: a virtual machine hands memory that lay free during the others' turns back to its host.
         """
         warm = {name: self.seconds(run) for name, run in runs.items()}
         repeats = {name: 1 if self.quick else max(min(int(0.03 / took), 200), 1) for name, took in warm.items()}
         slow = {name for name, took in warm.items() if took > 5}
-        one_round = sum(warm[name] * repeats[name] for name in runs if name not in slow) or budget
-        samples = {name: [warm[name]] if name in slow else [] for name in runs}
+        samples = {name: [warm[name], self.seconds(runs[name])] if name in slow else [] for name in runs}
+        others, calls = [name for name in runs if name not in slow], 3 if steady else 1
+        one_round = calls * sum(warm[name] * repeats[name] for name in others) or budget
         shuffler = random.Random(0)
-        for turn in range(1 if self.quick else max(min(int(budget / one_round), 15), 3)):
-            for name in shuffler.sample(list(runs), len(runs)):
-                if turn == 0 or name not in slow:
-                    samples[name].append(self.seconds(runs[name], repeats[name]))
+        for _ in range(1 if self.quick else max(min(int(budget / one_round), 15), 3)):
+            for name in shuffler.sample(others, len(others)):
+                samples[name] += [self.seconds(runs[name], repeats[name]) for _ in range(calls)][-2:]
         return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
     def peak_mib(self, run: Run) -> float:
