@@ -1,24 +1,38 @@
 PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
+NEWEST := .venv-newest
 TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
+VERSIONS := -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
 
-.PHONY: demo test test-slow test-oldest test-pretrained lint bench
+.PHONY: demo test test-slow test-oldest test-newest test-gpu test-pretrained lint bench
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 test: $(VENV)/.tools
-	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained"
+	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained and not gpu"
 
 test-slow: $(VENV)/.tools $(TITAN)
-	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained"
+	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained and not gpu"
 	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan
 
 test-oldest: $(OLDEST)/.tools
-	python=$(OLDEST)/bin/python; $(PYTEST) -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
+	python=$(OLDEST)/bin/python; $(PYTEST) $(VERSIONS)
+
+test-newest:
+	test -x $(NEWEST)/bin/python || $(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade torch -r requirements/test.txt
+	$(NEWEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
+	python=$(NEWEST)/bin/python; $(PYTEST) $(VERSIONS)
+
+# On the machine's own torch, which fits its driver. The caching allocator would hide an overrun from the sanitizer.
+test-gpu:
+	$(PYTHON) -m ep_ops check --device cuda
+	$(PYTHON) -m pytest -m gpu tests/gpu
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m ep_ops check --device cuda
 
 test-pretrained: $(VENV)/.tools
 	$(VENV)/bin/python -m pytest -m pretrained -s tests/ep_ops/integrations

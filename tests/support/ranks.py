@@ -12,6 +12,7 @@ import traceback
 import warnings
 
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 
 # Ranks fork from a server that has already imported all this, so they start in milliseconds.
@@ -27,13 +28,17 @@ class RankFailure(AssertionError):
     pass
 
 
-def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()):
-    """``[function(rank, *args) for each rank]``. Ranks in ``may_die`` may exit without a result, which gives None."""
+def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=(), forked=True):
+    """``[function(rank, *args) for each rank]``. Ranks in ``may_die`` may exit without a result, which gives None.
+
+    Ranks that use a GPU cannot be ``forked``.
+    """
+    context = _context if forked else multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder:
-        pipes = [_context.Pipe(duplex=False) for _ in range(world)]
+        pipes = [context.Pipe(duplex=False) for _ in range(world)]
         setup = (world, f"file://{folder}/store", group_timeout, dict(os.environ))
         processes = [
-            _context.Process(target=_rank_main, args=(rank, *setup, pipes[rank][1], function, args), daemon=False)
+            context.Process(target=_rank_main, args=(rank, *setup, pipes[rank][1], function, args), daemon=False)
             for rank in range(world)
         ]
         try:
