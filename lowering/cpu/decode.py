@@ -9,7 +9,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, product_dtype
+from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, weight_dtype
 from ep_ops.lowering.reference import plan
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
@@ -76,14 +76,15 @@ def few_rows_forward(
 def _product(rows: Tensor, weight: Tensor, busy: dict[int, int]) -> Tensor:
     out, heights = rows.new_empty(rows.shape[0], weight.shape[1]), list(busy.values())
     matrices = [weight[expert] for expert in busy]  # all the views first, so that nothing runs between two products
-    if len(busy) == rows.shape[0]:
+    if len(busy) == rows.shape[0] and weight_dtype(1, matrices[0].T) == rows.dtype:
         for vector, matrix, result in zip(rows.unbind(), matrices, out.unbind(), strict=True):
             torch.mv(matrix, vector, out=result)
         return out
     scratch = Scratch()
     for a, b, c in zip(rows.split_with_sizes(heights), matrices, out.split_with_sizes(heights), strict=True):
-        if len(a) <= FEW_ROWS:
-            torch.mm(a, b.T, out=c)
+        right = b.T
+        if weight_dtype(a.shape[0], right) == a.dtype:
+            torch.mm(a, right, out=c)
         else:
-            scratch.linear(a, scratch.cast("weight", b, product_dtype(a.dtype, len(a))).T, None, out=c)
+            scratch.linear(a, scratch.cast("weight", right, torch.float32), None, out=c)
     return out

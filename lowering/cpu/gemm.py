@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ep_ops.lowering.cpu.lanes import over_experts
 from ep_ops.lowering.cpu.pages import in_huge_pages
-from ep_ops.lowering.cpu.products import Scratch, product_dtype
+from ep_ops.lowering.cpu.products import Scratch, product_dtype, weight_dtype
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 
@@ -18,7 +18,7 @@ def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | Non
         for group in groups:
             start, end = ranges[group]
             if end > start:
-                dtype = product_dtype(rows.dtype, end - start) if out_dtype == rows.dtype else torch.float32
+                dtype = weight_dtype(end - start, weight[group]) if out_dtype == rows.dtype else torch.float32
                 matrix = scratch.cast("weight", weight[group], dtype)
                 scratch.linear(rows[start:end], matrix, None if bias is None else bias[group], out=out[start:end])
 
@@ -30,7 +30,7 @@ def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | Non
 def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     ranges = group_ranges(offsets, a.shape[0])
     out = in_huge_pages(fakes.grouped_wgrad(a, b, offsets))
-    dtype = product_dtype(a.dtype, a.shape[1])
+    dtype = product_dtype(a.dtype)
 
     def lane(groups: list[int], scratch: Scratch) -> None:
         for group in groups:

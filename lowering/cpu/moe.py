@@ -60,15 +60,15 @@ def moe_forward(
     def lane(experts: list[int], scratch: Scratch) -> Tensor:
         y = _token_sums(x)
         for expert in filter(heights.__getitem__, experts):
-            dtype = product_dtype(x.dtype, heights[expert])
-            first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
+            first = scratch.weight("w_in", w_in[expert].T, heights[expert])
+            second = scratch.weight("w_out", w_out[expert].T, heights[expert])
             for piece in pieces[expert]:
                 index = tokens[piece]
                 pre = kept[piece] if keep_pre else scratch.empty("pre", x.dtype, index.shape[0], w_in.shape[1])
-                scratch.linear(scratch.select("rows", x, index, dtype), first.T, _of(b_in, expert), out=pre)
+                scratch.linear(scratch.select("rows", x, index, first.dtype), first, _of(b_in, expert), out=pre)
                 hidden = activate(scratch.cast("pre", pre, torch.float32), curve).mul_(scale[piece])
                 out = scratch.empty("rows", torch.float32, index.shape[0], x.shape[1])
-                scratch.linear(hidden, second.T, None, out=out)
+                scratch.linear(hidden, second, None, out=out)
                 if b_out is not None:
                     out.addcmul_(scale[piece], b_out[expert])
                 y.index_add_(0, index, out)
@@ -106,8 +106,7 @@ def moe_backward(
     tokens = token_of_row(row_of_route, route_of_row).long()
     scale = weight_of_row(weights, route_of_row).float()
     dots = torch.empty_like(scale)
-    # Nothing here is a matrix-vector product, whatever the count, so the few-rows rule does not apply.
-    dtype = product_dtype(x.dtype, _PIECE_ROWS)
+    dtype = product_dtype(x.dtype)
     pieces = _pieces(heights, offsets)
 
     def lane(experts: list[int], scratch: Scratch) -> Tensor | None:

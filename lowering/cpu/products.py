@@ -17,9 +17,14 @@ def _has_instructions(dtype: torch.dtype) -> bool:
     return any(capabilities.get(flag, False) for flag in flags.get(dtype, ()))
 
 
-def product_dtype(dtype: torch.dtype, rows: int) -> torch.dtype:
-    """The dtype to multiply ``rows`` rows in. Without bf16 instructions, fp32 is many times faster."""
-    return dtype if rows <= FEW_ROWS or _has_instructions(dtype) else torch.float32
+def product_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype to multiply in. Without 16-bit instructions, fp32 is many times faster."""
+    return dtype if _has_instructions(dtype) else torch.float32
+
+
+def weight_dtype(rows: int, weight: Tensor) -> torch.dtype:
+    """The dtype for ``rows`` rows times ``weight``. Torch vectorizes 16-bit sums only over adjacent elements."""
+    return weight.dtype if rows <= FEW_ROWS and weight.stride(0) == 1 else product_dtype(weight.dtype)
 
 
 class Scratch:
@@ -47,6 +52,10 @@ class Scratch:
     def cast(self, name: str, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         """``matrix`` in ``dtype``."""
         return matrix if matrix.dtype == dtype else self.like(name, matrix, dtype).copy_(matrix)
+
+    def weight(self, name: str, matrix: Tensor, rows: int) -> Tensor:
+        """``matrix`` in the dtype in which ``rows`` rows are fastest to multiply by it."""
+        return self.cast(name, matrix, weight_dtype(rows, matrix))
 
     def select(self, name: str, source: Tensor, index: Tensor, dtype: torch.dtype) -> Tensor:
         """``source[index]`` in ``dtype``."""

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from ep_ops.lowering import cpu, reference
+from ep_ops.lowering.cpu import products
 from ep_ops.lowering.cpu.decode import has_few_rows
-from tests.support.oracle import assert_near, fused, make_case
+from tests.support.oracle import assert_near, composed, fused, make_case
 
 
 @pytest.mark.parametrize("lowest", [-1, 0])
@@ -35,3 +36,20 @@ def test_a_small_batch_on_large_weights(poisoned_memory, tokens, dtype):
     assert has_few_rows(case.ids.flatten().bincount().tolist(), case.tensors["w_in"]) == (tokens == 12)
     wide = dataclasses.replace(case, tensors={name: tensor.double() for name, tensor in case.tensors.items()})
     assert_near(case.run(fused), wide.run(fused), dtype)  # fp64 runs on the reference
+
+
+@pytest.mark.parametrize("layer", [fused, composed])
+@pytest.mark.parametrize("transposed", [False, True], ids=["[out, in]", "[in, out]"])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_few_rows_are_widened_only_where_torch_is_slow(monkeypatch, tokens, layer, transposed):
+    monkeypatch.setattr(products, "_has_instructions", lambda dtype: False)
+    case = make_case(tokens, E=2, K=1, dtype=torch.bfloat16, bias=True, holes=False)
+    if transposed:
+        case.tensors.update({name: case.tensors[name].mT.contiguous().mT for name in ("w_in", "w_out")})
+    assert_near(case.run(layer), case.expected(), torch.bfloat16)
+    dtypes, mm = set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda a, b, out: dtypes.add(b.dtype) or mm(a, b, out=out))
+    with torch.no_grad():
+        layer(case.ids, **case.tensors)
+    assert (torch.float32 in dtypes) == transposed
+    assert not transposed or torch.bfloat16 not in dtypes
