@@ -9,13 +9,14 @@ import itertools
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, weight_dtype
+from ep_ops.lowering.cpu.products import FEW_ROWS, Scratch, product_dtype, weight_dtype
 from ep_ops.lowering.reference import plan
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
 
 _FEW_ROUTES = 128  # up to here, Python's lists beat the general sort's three dozen ops
 _MOST_ROWS = 256  # all of them are in memory at once
+_MOST_16_BIT_ROWS = 1024  # where the processor multiplies in 16 bits, the other steps weigh more
 _LARGE_WEIGHT = 2**17  # elements, from which a weight evicts the interpreter
 
 
@@ -41,7 +42,8 @@ def sort_routes(
 
 def has_few_rows(counts: list[int], w_in: Tensor) -> bool:
     most = max(counts, default=0)
-    return most > 0 and (most <= FEW_ROWS or (sum(counts) <= _MOST_ROWS and w_in[0].numel() >= _LARGE_WEIGHT))
+    limit = _MOST_ROWS if product_dtype(w_in.dtype) == torch.float32 else _MOST_16_BIT_ROWS
+    return most > 0 and (most <= FEW_ROWS or (sum(counts) <= limit and w_in[0].numel() >= _LARGE_WEIGHT))
 
 
 def few_rows_forward(
@@ -76,7 +78,9 @@ def few_rows_forward(
 def _product(rows: Tensor, weight: Tensor, busy: dict[int, int]) -> Tensor:
     out, heights = rows.new_empty(rows.shape[0], weight.shape[1]), list(busy.values())
     matrices = [weight[expert] for expert in busy]  # all the views first, so that nothing runs between two products
-    if len(busy) == rows.shape[0] and weight_dtype(1, matrices[0].T) == rows.dtype:
+    # With 16-bit instructions, torch's mv is up to twice as slow as its mm of one row.
+    by_vector = product_dtype(rows.dtype) == torch.float32 and weight_dtype(1, matrices[0].T) == rows.dtype
+    if by_vector and len(busy) == rows.shape[0]:
         for vector, matrix, result in zip(rows.unbind(), matrices, out.unbind(), strict=True):
             torch.mv(matrix, vector, out=result)
         return out

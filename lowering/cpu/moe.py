@@ -113,7 +113,8 @@ def moe_backward(
         dx_sum = None if dx is None else _token_sums(x)
         for expert in experts:
             sums = [
-                _ExpertSum(scratch, f"sum{i}", _of(g, expert)) for i, g in enumerate((dw_in, dw_out, db_in, db_out))
+                _ExpertSum(scratch, f"sum{i}", _of(grad, expert), len(pieces[expert]))
+                for i, grad in enumerate((dw_in, dw_out, db_in, db_out))
             ]
             if heights[expert]:
                 first, second = scratch.cast("w_in", w_in[expert], dtype), scratch.cast("w_out", w_out[expert], dtype)
@@ -164,15 +165,16 @@ def moe_backward(
 class _ExpertSum:
     """One expert's gradient: a sum of products over its pieces, in fp32, and zero if there are none."""
 
-    def __init__(self, scratch: Scratch, name: str, out: Tensor | None) -> None:
-        self._scratch, self._name = scratch, name
+    def __init__(self, scratch: Scratch, name: str, out: Tensor | None, pieces: int) -> None:
+        self._scratch, self._name, self._pieces = scratch, name, pieces
         self._out = out if out is None or out.dim() == 2 else out[None]
         self._total: Tensor | None = None
 
     def add_product(self, a: Tensor, b: Tensor) -> None:
         assert self._out is not None
         if self._total is None:
-            self._total = self._scratch.linear(a, b, None, out=self._scratch.like(self._name, self._out, torch.float32))
+            total = self._out if self._pieces == 1 else self._scratch.like(self._name, self._out, torch.float32)
+            self._total = self._scratch.linear(a, b, None, out=total)
         elif a.dtype == torch.float32:
             self._total.addmm_(a, b)
         else:

@@ -11,6 +11,12 @@ from ep_ops.lowering.cpu.decode import has_few_rows
 from tests.support.oracle import assert_near, composed, fused, make_case
 
 
+@pytest.fixture(params=[False, True], ids=["widened", "native bf16"])
+def native(request, monkeypatch):
+    monkeypatch.setattr(products, "_has_instructions", lambda dtype: request.param)
+    return request.param
+
+
 @pytest.mark.parametrize("lowest", [-1, 0])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (16, 8), (17, 8), (0, 2)], ids=str)
 def test_small_plans(shape, lowest):
@@ -22,18 +28,19 @@ def test_small_plans(shape, lowest):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("align", [1, 4])
 @pytest.mark.parametrize(("tokens", "experts", "holes"), [(1, 64, False), (1, 2, False), (3, 8, True)])
-def test_few_rows(tokens, experts, holes, align, dtype):
+def test_few_rows(native, tokens, experts, holes, align, dtype):
     case = make_case(tokens, E=experts, K=3, dtype=dtype, bias=True, holes=holes)
     assert_near(case.run(fused, plan={"align": align}), case.expected(), dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [12, 100])
-def test_a_small_batch_on_large_weights(poisoned_memory, tokens, dtype):
+def test_a_small_batch_on_large_weights(poisoned_memory, native, tokens, dtype):
     case = make_case(tokens, D=512, F=256, E=6, K=3, dtype=dtype, bias=True, holes=False)
     case.ids[case.ids == 0] = 1
     case.ids[0, 0] = 0
-    assert has_few_rows(case.ids.flatten().bincount().tolist(), case.tensors["w_in"]) == (tokens == 12)
+    few = tokens == 12 or (native and dtype == torch.bfloat16)
+    assert has_few_rows(case.ids.flatten().bincount().tolist(), case.tensors["w_in"]) == few
     wide = dataclasses.replace(case, tensors={name: tensor.double() for name, tensor in case.tensors.items()})
     assert_near(case.run(fused), wide.run(fused), dtype)  # fp64 runs on the reference
 
