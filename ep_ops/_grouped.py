@@ -70,8 +70,7 @@ def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = F
     The number of padded rows depends on shapes alone. It is a multiple of ``align``, and may exceed the last offset.
     """
     _check_padding("rows", rows, offsets, align)
-    padded_rows = sizes.max_rows(rows.shape[0], offsets.shape[0], align, pad_empty)
-    checks.row_count("With its padding, rows", padded_rows)
+    padded_rows = checks.padded_rows("rows", rows.shape[0], offsets.shape[0], align, pad_empty)
     backend = current_backend()
     padded_offsets, padded_of_row, row_of_padded = index_padding(
         offsets, rows.shape[0], padded_rows, align, pad_empty, backend

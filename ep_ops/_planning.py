@@ -54,7 +54,7 @@ def make_plan(
     if group is not None:
         group = process_group(group)
         return _exchange_plan(topk_ids, num_experts, align, pad_empty, group, capacity_factor, max_tokens, transport)
-    rows = checks.padded_rows(topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
+    rows = checks.padded_rows("topk_ids", topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
     return Plan(*plan_ops.sort_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
 
 
@@ -87,7 +87,7 @@ def _exchange_plan(
         torch._check(rows % align == 0)
     else:
         splits, received = None, ranks * tokens_per_rank
-        rows = checks.padded_rows(ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
+        rows = checks.padded_rows("topk_ids", ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
     exchange = Exchange(slot_of_token, token_of_slot, splits, received, group.group_name, transport, backend)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         exchange.send(shifted_ids) - 1, source_ends, num_experts, group.rank(), align, pad_empty, rows, backend
@@ -117,7 +117,7 @@ def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool,
     rank, ranks = group.rank(), group.size()
     checks.even_experts(num_experts, ranks)
     source_ends = (torch.arange(ranks, device=ids.device) >= rank) * ids.shape[0]
-    rows = checks.padded_rows(ids.shape[0] * ids.shape[1], num_experts // ranks, align, pad_empty)
+    rows = checks.padded_rows("topk_ids", ids.shape[0] * ids.shape[1], num_experts // ranks, align, pad_empty)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         ids, source_ends, num_experts, rank, align, pad_empty, rows, current_backend()
     )

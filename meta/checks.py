@@ -64,10 +64,10 @@ def same_dtype_and_device(name: str, value: Tensor, other_name: str, other: Tens
         )
 
 
-def padded_rows(routes: int, experts: int, align: int, pad_empty: bool) -> int:
-    """A plan's R, if it is within the limit."""
-    rows = sizes.max_rows(routes, experts, align, pad_empty)
-    row_count("With its padding, topk_ids", rows)
+def padded_rows(name: str, routes: int, groups: int, align: int, pad_empty: bool) -> int:
+    """The rows that ``name`` needs once its groups are padded, if that is within the limit."""
+    rows = sizes.max_rows(routes, groups, align, pad_empty)
+    row_count(f"With its padding, {name}", rows)
     return rows
 
 

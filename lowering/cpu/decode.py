@@ -86,9 +86,5 @@ def _product(rows: Tensor, weight: Tensor, busy: dict[int, int]) -> Tensor:
         return out
     scratch = Scratch()
     for a, b, c in zip(rows.split_with_sizes(heights), matrices, out.split_with_sizes(heights), strict=True):
-        right = b.T
-        if weight_dtype(a.shape[0], right) == a.dtype:
-            torch.mm(a, right, out=c)
-        else:
-            scratch.linear(a, scratch.cast("weight", right, torch.float32), None, out=c)
+        scratch.linear(a, scratch.weight("weight", b.T, a.shape[0]), None, out=c)
     return out

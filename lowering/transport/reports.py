@@ -45,7 +45,7 @@ def exchange_reports(
 def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) -> tuple[int, int]:
     _, tokens, routes = splits.sum(1).tolist()
     checks.row_count("This rank's share of the routes", routes)
-    rows = checks.padded_rows(max(routes, sizes.MIN_ROUTED_SIZE), experts, align, pad_empty)
+    rows = checks.padded_rows("topk_ids", max(routes, sizes.MIN_ROUTED_SIZE), experts, align, pad_empty)
     return max(tokens, sizes.MIN_ROUTED_SIZE), rows
 
 

@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ep_ops
 from ep_ops.lowering import select
-from ep_ops.lowering.cpu import products
 from tests.conftest import on_backend
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case, per_token
 
@@ -131,9 +130,7 @@ def test_the_same_bits_on_every_run(backend, layer):
     torch.testing.assert_close(case.run(layer), case.run(layer), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("native", [False, True], ids=["widened", "native bf16"])
-def test_cpu_experts_with_more_rows_than_one_piece(monkeypatch, native):
-    monkeypatch.setattr(products, "_has_instructions", lambda dtype: native)
+def test_cpu_experts_with_more_rows_than_one_piece(native):
     case = make_case(T=1500, D=8, F=8, E=2, K=3, dtype=torch.bfloat16, bias=True)
     with ep_ops.backend("reference"):
         want = case.run(fused)

@@ -11,12 +11,6 @@ from ep_ops.lowering.cpu.decode import has_few_rows
 from tests.support.oracle import assert_near, composed, fused, make_case
 
 
-@pytest.fixture(params=[False, True], ids=["widened", "native bf16"])
-def native(request, monkeypatch):
-    monkeypatch.setattr(products, "_has_instructions", lambda dtype: request.param)
-    return request.param
-
-
 @pytest.mark.parametrize("lowest", [-1, 0])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (16, 8), (17, 8), (0, 2)], ids=str)
 def test_small_plans(shape, lowest):
