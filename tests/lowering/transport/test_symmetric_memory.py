@@ -126,11 +126,12 @@ def test_exchanges_are_right_and_bounded_mode_never_involves_the_host(tmp_path):
     run_ranks(3, _exchanges, tmp_path)
 
 
-def _layers(rank, folder):
+def _layers(rank, folder, compiled):
     case = make_case(T=4 + rank, D=8, F=8, E=1, dtype=torch.bfloat16, seed=rank)
     case.ids = torch.where(case.ids < 0, -1, torch.arange(2))
     with as_on_gpus(folder):
-        for layer, bound in ((fused, {"capacity_factor": 1.0, "max_tokens": 5}), (composed, {})):
+        for form, bound in ((fused, {"capacity_factor": 1.0, "max_tokens": 5}), (composed, {})):
+            layer = torch.compile(form, fullgraph=True) if compiled else form
             got, want = (
                 case.run(layer, experts=2, plan={"group": dist.group.WORLD, "transport": transport, **bound})
                 for transport in ("one_sided", "collective")
@@ -138,8 +139,9 @@ def _layers(rank, folder):
             torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
-def test_a_layer_has_the_bits_of_the_collective(tmp_path):
-    run_ranks(2, _layers, tmp_path)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
+def test_a_layer_has_the_bits_of_the_collective(tmp_path, compiled):
+    run_ranks(2, _layers, tmp_path, compiled)
 
 
 def _refusals(rank, folder):
