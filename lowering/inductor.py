@@ -8,14 +8,18 @@ import hashlib
 import pathlib
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import scratch
-from ep_ops.lowering.inlining import Kernel, inline_form
+from ep_ops.lowering import scratch, values
+from ep_ops.lowering.inlining import Kernel, inline_form, is_capturable
 from ep_ops.lowering.select import select
+
+# Given an op's arguments by name, whether its kernel works from values on the host.
+ReadsHost = Callable[[dict[str, Any]], bool]
 
 _waiting: list[tuple[torch._ops.OpOverload, Kernel]] = []
 
@@ -25,9 +29,9 @@ def lower(op: torch._ops.OpOverload) -> None:
     _waiting.append((op, functools.partial(_lower, op)))
 
 
-def lower_in_order(op: torch._ops.OpOverload) -> None:
+def lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost) -> None:
     """Keep ``op``, which has an ordered effect, behind the one before it in Inductor's schedule."""
-    _waiting.append((op, _lower_in_order))
+    _waiting.append((op, functools.partial(_lower_in_order, op, reads_host)))
 
 
 def on_trace() -> None:
@@ -100,11 +104,24 @@ def _register(ops: list[tuple[torch._ops.OpOverload, Kernel]]) -> None:
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
 
 
-def _lower_in_order(call: Kernel, *args: Any) -> Any:
+def _forbid_cuda_graphs(op: torch._ops.OpOverload) -> None:
+    # For the whole graph, since a partition could end between an exchange's start and its finish. The tag
+    # cudagraph_unsafe would not serve anyway: it holds for all arguments, and an ordered op's wrapper hides it.
+    from torch._inductor.virtualized import V
+
+    V.graph.disable_cudagraphs_reason = (
+        f"{op.name()} works from values on the host. Of ep_ops, a CUDA graph can hold the Triton kernels on one rank "
+        "and in bounded mode (capacity_factor=), but not dropless mode, all_to_all_2d, replicas or the reference."
+    )
+
+
+def _lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost, call: Kernel, *args: Any) -> Any:
     # Inductor means to chain ordered ops, but older ones file each link under a name that the scheduler never looks
     # up. It then orders them to save memory, which ranks with different shapes may do differently, and they hang.
     from torch._inductor.virtualized import V
 
+    if reads_host({argument.name: value for argument, value in zip(op._schema.arguments, args, strict=True)}):
+        _forbid_cuda_graphs(op)
     if not hasattr(V.graph, "additional_star_deps"):  # that table went when torch mended the chain
         return call(*args)
     previous, first = V.graph.effectful_ops.get(torch.library.EffectType.ORDERED), len(V.graph.operations)
@@ -124,14 +141,18 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
         from torch._inductor.virtualized import V
 
         require_exact_strides = ExternKernel.require_exact_strides
-        values: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+        arguments: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
         trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
+        asserts = config.assert_indirect_indexing and not torch.version.hip  # or Triton compiles without assertions
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
 
-    *fakes, override = values
+    *fakes, override = arguments
     choice = select(op._opname, fakes, override)
+    on_gpu = fakes[0].device.type != "cpu"
+    if on_gpu and not is_capturable(choice.kernel):
+        _forbid_cuda_graphs(op)
     form = inline_form(choice.kernel)
     if form is None or not _keyed:
         return call(*args)
@@ -141,6 +162,9 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
         form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))
     live = [i for i, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
     graph = trace(form, fakes, live)
+    if on_gpu and not asserts:
+        for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
+            node.target = values.opaque_assert
     inputs = list(args)
     if choice.backend == "triton":
         # The launches now hold these strides as numbers, so Inductor may no longer choose others.

@@ -1,4 +1,4 @@
-"""How a kernel tells the Inductor lowering that it can be traced into the graph."""
+"""How a kernel tells the Inductor lowering that it can be traced into the graph, or captured in a CUDA graph."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ Kernel = Callable[..., Any]
 K = TypeVar("K", bound=Kernel)
 
 _forms: dict[Kernel, Kernel] = {}
+_capturable: set[Kernel] = set()
 
 
 def inlined(kernel: K) -> K:
@@ -28,3 +29,14 @@ def inlined_as(form: Kernel) -> Callable[[K], K]:
 def inline_form(kernel: Kernel) -> Kernel | None:
     """What to trace in place of ``kernel``, or None if it stays a call."""
     return _forms.get(kernel)
+
+
+def capturable(kernel: K) -> K:
+    """Mark a kernel that stays a call, but reads no tensor value on the host."""
+    _capturable.add(kernel)
+    return kernel
+
+
+def is_capturable(kernel: Kernel) -> bool:
+    """Whether a CUDA graph may hold ``kernel``."""
+    return kernel in _capturable or kernel in _forms

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ep_ops.meta import checks
 
+MAX_MESSAGE_BYTES = 254  # CUDA refuses a longer message, even if the assertion holds
+
 
 def host_can_read(tensor: Tensor) -> bool:
     """Whether reading ``tensor`` costs no device sync. A tensor that is being traced has no values at all."""
@@ -13,7 +15,14 @@ def host_can_read(tensor: Tensor) -> bool:
 
 def assert_on_device(ok: Tensor, message: str) -> None:
     """Fail without a host read if the one element of ``ok`` is zero."""
-    torch._assert_async(ok, message)
+    torch._assert_async(ok, message.encode()[:MAX_MESSAGE_BYTES].decode(errors="ignore"))
+
+
+# The same assertion as a call, for where Inductor would compile it away. The declared write keeps it in the graph.
+_library = torch.library.Library("ep_ops", "FRAGMENT")
+_library.define("opaque_assert(Tensor(a!) ok, str message) -> ()", tags=(torch.Tag.flexible_layout,))
+_library.impl("opaque_assert", assert_on_device, "CompositeExplicitAutograd")
+opaque_assert: torch._ops.OpOverload = torch.ops.ep_ops.opaque_assert.default
 
 
 def valid_ids(ids: Tensor, num_experts: int) -> Tensor:

@@ -19,11 +19,17 @@ _ORDER = (
 )
 _SHUFFLE = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 
+
+def _has_splits(arguments: dict[str, Any]) -> bool:
+    return arguments["splits"] is not None
+
+
 exchange_reports = define_ordered(
     "exchange_reports(Tensor report, SymInt tokens, int top_k, int num_experts, float? capacity_factor,"
     " int? max_tokens, int? tokens_per_rank, str transport, str group) -> (Tensor, Tensor)",
     lambda report, *rest: exchange.exchange_reports(report, rest[5]),
     reports.exchange_reports,
+    lambda arguments: arguments["tokens_per_rank"] is None,
 )
 received_sizes = define_call(
     "received_sizes(Tensor splits, int experts, int align, bool pad_empty) -> (SymInt, SymInt)",
@@ -31,13 +37,17 @@ received_sizes = define_call(
     reports.received_sizes,
 )
 start_exchange = define_ordered(
-    f"start_exchange(Tensor x, str terms, {_ORDER}) -> Tensor", lambda x, *rest: exchange.ticket(x), transfer.start
+    f"start_exchange(Tensor x, str terms, {_ORDER}) -> Tensor",
+    lambda x, *rest: exchange.ticket(x),
+    transfer.start,
+    _has_splits,
 )
 start_combine = define_ordered(
     f"start_combine(Tensor rows, Tensor? weights, Tensor row_of_route, Tensor route_of_row, str terms, {_ORDER})"
     " -> Tensor",
     lambda rows, *rest: exchange.ticket(rows),
     transfer.start_combine,
+    _has_splits,
 )
 finish_exchange = define_ordered(
     f"finish_exchange(Tensor ticket, Tensor? after, int width, ScalarType dtype, {_ORDER}) -> Tensor",
@@ -45,6 +55,7 @@ finish_exchange = define_ordered(
         ticket, slots, received, back, width, dtype
     ),
     transfer.finish,
+    _has_splits,
 )
 plan_shuffle = define_ordered(
     f"plan_shuffle(Tensor splits, SymInt rows, SymInt out_rows, int align, bool pad_empty, str group) -> {_SHUFFLE}",

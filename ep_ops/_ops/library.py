@@ -36,11 +36,16 @@ def define_call(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any
     return op
 
 
-def define_ordered(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any]) -> torch._ops.OpOverload:
-    """An op that communicates: the compiler may not drop, merge, reorder or repeat it."""
+def define_ordered(
+    schema: str, fake: Callable[..., Any], kernel: Callable[..., Any], reads_host: inductor.ReadsHost = lambda _: True
+) -> torch._ops.OpOverload:
+    """An op that communicates: the compiler may not drop, merge, reorder or repeat it.
+
+    No CUDA graph holds a call for whose arguments ``reads_host`` is true.
+    """
     op = define_call(schema, fake, kernel)
     effects.keep_in_order(LIBRARY, op)
-    inductor.lower_in_order(op)
+    inductor.lower_in_order(op, reads_host)
     return op
 
 

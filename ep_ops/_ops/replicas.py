@@ -8,7 +8,10 @@ from ep_ops._ops.library import define_ordered, differentiate
 from ep_ops.lowering.transport import replicas
 
 all_reduce = define_ordered(
-    "all_reduce(Tensor part, str group) -> Tensor", lambda part, group: part.new_empty(part.shape), replicas.all_reduce
+    "all_reduce(Tensor part, str group) -> Tensor",
+    lambda part, group: part.new_empty(part.shape),
+    replicas.all_reduce,
+    lambda _: False,
 )
 
 # Every rank holds the same sum and the same gradient of it, which is the gradient of each part.

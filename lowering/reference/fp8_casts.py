@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_ops.lowering.fp8_hardware import on_device
+from ep_ops.lowering.inlining import capturable
 from ep_ops.meta import fp8_blocks, fp8_fakes
 from ep_ops.meta.fp8_recipe import DTYPES, MIN_AMAX, Cast
 
@@ -66,10 +67,12 @@ def dequantize(
     return values.mT if flip else values
 
 
+@capturable
 def fp8_quantize(x: Tensor, casts: str) -> tuple[Tensor, Tensor]:
     return quantize(x, *on_device(casts, x.device))
 
 
+@capturable
 def fp8_dequantize(data: Tensor, scale: Tensor, casts: str, dtype: torch.dtype) -> Tensor:
     values = dequantize(data, scale, on_device(casts, data.device)[0])
     return fp8_fakes.fp8_dequantize(data, scale, casts, dtype).copy_(values)

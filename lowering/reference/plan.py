@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import routing, values
+from ep_ops.lowering.inlining import capturable
 from ep_ops.lowering.routing import invert
 from ep_ops.meta import checks, fakes, sizes
 
 
+@capturable
 def sort_routes(
     ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -22,10 +24,11 @@ def sort_routes(
     return _counts(ends), offsets, row_of_route.view(ids.shape), invert(row_of_route, rows)
 
 
-plan_sends = functools.partial(routing.plan_sends, sort_routes)
-plan_received = functools.partial(routing.plan_received, sort_routes)
+plan_sends = capturable(functools.partial(routing.plan_sends, sort_routes))
+plan_received = capturable(functools.partial(routing.plan_received, sort_routes))
 
 
+@capturable
 def index_padding(
     offsets: Tensor, rows: int, padded_rows: int, align: int, pad_empty: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -27,7 +27,12 @@ class Schedule:
 def group_range(offsets, group, groups, rows):
     """A group's start and end, and the raw end. Even from bad offsets, they lie in order inside the rows."""
     raw_start = tl.load(offsets + group - 1, mask=(group > 0) & (group <= groups), other=0)
-    raw_end = tl.where(group < groups, tl.load(offsets + group, mask=group < groups, other=0), rows)
+    return _clamped_range(raw_start, tl.load(offsets + group, mask=group < groups, other=0), group, groups, rows)
+
+
+@triton.jit
+def _clamped_range(raw_start, raw_end, group, groups, rows):
+    raw_end = tl.where(group < groups, raw_end, rows)
     start = tl.where(group <= groups, tl.minimum(tl.maximum(raw_start, 0), rows), rows)
     return start.to(tl.int32), tl.minimum(tl.maximum(raw_end, start), rows).to(tl.int32), raw_end
 
@@ -35,17 +40,22 @@ def group_range(offsets, group, groups, rows):
 @triton.jit
 def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr, BM: tl.constexpr, BG: tl.constexpr):
     """A program writes the tiles of BG groups. The last one, which has counted them all, writes the totals."""
+    # Inductor takes every pointer for written that reaches a store's address through a call, and then captures no
+    # CUDA graph. So the offsets are loaded here, not by group_range.
     first_group = tl.program_id(0) * BG
     earlier = 0
     faults = 0
     for first in range(0, first_group, 128):
         other = first + tl.arange(0, 128)
-        other_start, other_end, other_raw_end = group_range(offsets, other, E, rows)
+        before = tl.load(offsets + other - 1, mask=(other > 0) & (other <= E), other=0)
+        after = tl.load(offsets + other, mask=other < E, other=0)
+        other_start, other_end, other_raw_end = _clamped_range(before, after, other, E, rows)
         earlier += tl.sum(tl.where(other < first_group, tl.cdiv(other_end - other_start, BM), 0), 0)
         faults += tl.sum((other_end != other_raw_end).to(tl.int32), 0)
 
     group = first_group + tl.arange(0, BG)
-    start, end, raw_end = group_range(offsets, group, E, rows)
+    raw_start = tl.load(offsets + group - 1, mask=(group > 0) & (group <= E), other=0)
+    start, end, raw_end = _clamped_range(raw_start, tl.load(offsets + group, mask=group < E, other=0), group, E, rows)
     count = tl.cdiv(end - start, BM)
     first_tile = earlier + tl.cumsum(count, 0) - count
     for first_place in range(0, tl.max(count, 0), 32):
