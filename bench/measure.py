@@ -6,13 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ep_ops.cli.check import relative_error
-from ep_ops.lowering.cpu import lanes
 
 Run = Callable[[], object]
 MIB = 2**20
@@ -66,11 +64,7 @@ class Suite:
             before = torch.cuda.memory_allocated()
             run()
             return (torch.cuda.max_memory_allocated() - before) / MIB
-        # The profiler sees this thread only, so the lanes run here, in turn. Each keeps its memory until all are done.
-        with (
-            mock.patch.object(lanes, "side_by_side", lambda calls: [call() for call in calls]),
-            torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile,
-        ):
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             run()
         events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         live = peak = 0

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import fp8_hardware, target
+from ep_ops.lowering.cpu import build, library
 from ep_ops.lowering.inlining import Kernel
 
 BACKENDS = ("triton", "cpu", "reference")
@@ -72,6 +73,10 @@ def _choose(op: str, device: torch.device, fp64: bool, override: str, pretended:
         if device.type == "cuda":
             warnings.warn(f"ep_ops: {op} runs its slow reference kernel, because an input is float64.", stacklevel=2)
         backend, reason = "reference", "only the reference computes in float64"
+    if backend == "cpu" and (obstacle := library.obstacle()):
+        backend, reason = "reference", obstacle
+    elif backend == "cpu":
+        reason += f"; C++ compiled for {build.host_isa()}"
     kernel = getattr(importlib.import_module(f"ep_ops.lowering.{backend}"), op, None)
     if kernel is None:
         kernel = getattr(importlib.import_module("ep_ops.lowering.reference"), op)

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 import ep_ops
-from ep_ops.lowering.cpu import products
 
 
 def on_backend(name):
@@ -14,13 +13,6 @@ def backend(request):
     """Runs the test once on each backend; Triton's kernels go through the interpreter."""
     with on_backend(request.param):
         yield request.param
-
-
-@pytest.fixture(params=[False, True], ids=["widened", "native bf16"])
-def native(request, monkeypatch):
-    """Runs the test as on a processor without 16-bit instructions, and as on one with them."""
-    monkeypatch.setattr(products, "_has_instructions", lambda dtype: request.param)
-    return request.param
 
 
 @pytest.fixture(autouse=True)

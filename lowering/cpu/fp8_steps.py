@@ -9,7 +9,6 @@ from ep_ops.lowering import fp8_layer
 from ep_ops.lowering.cpu import rows as movers
 from ep_ops.lowering.reference import fp8_casts
 from ep_ops.lowering.reference.fp8_steps import ReferenceSteps
-from ep_ops.meta import fakes
 from ep_ops.meta.fp8_recipe import Cast
 
 
@@ -19,15 +18,9 @@ def _look_up(data: Tensor, dtype: torch.dtype) -> Tensor:
     return table.index_select(0, data.reshape(-1).int()).view(data.shape)
 
 
-def _gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    # A CPU only emulates FP8, so it rounds as a GPU does, whatever that costs.
-    out = fakes.gather_sum(rows, weights, row_of_route, route_of_row)
-    return movers.sum_rows(rows, weights, row_of_route, out=out, ties_to_even=True)
-
-
 class CpuSteps(ReferenceSteps):
     gather = staticmethod(movers.gather)
-    gather_sum = staticmethod(_gather_sum)
+    gather_sum = staticmethod(movers.gather_sum)
     weighted_put = staticmethod(movers.weighted_put)
 
     def dequantize(self, data: Tensor, scale: Tensor, cast: Cast) -> Tensor:

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.cpu import rows as cpu_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +51,5 @@ class SendOrder:
         slots, tokens = self.slot_of_token, self.token_of_slot
         if slots.shape[1] == 1:  # nothing to add, so this serves any dtype, bit for bit
             return select.run("gather", partials, tokens[:, None], slots[:, 0], self.backend)
-        choice = select.select("gather_sum", [partials], self.backend)
-        if choice.backend != "cpu":
-            return choice.kernel(partials, None, slots, tokens)
-        # A sum of two or three bf16 values is often a tie, so rounding those one way would bias every layer's output.
-        out = partials.new_empty(slots.shape[0], partials.shape[1])
-        return cpu_rows.sum_rows(partials, None, slots, out=out, ties_to_even=True)
+        total: Tensor = select.run("gather_sum", partials, None, slots, tokens, self.backend)
+        return total

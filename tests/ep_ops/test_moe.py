@@ -130,7 +130,7 @@ def test_the_same_bits_on_every_run(backend, layer):
     torch.testing.assert_close(case.run(layer), case.run(layer), rtol=0, atol=0)
 
 
-def test_cpu_experts_with_more_rows_than_one_piece(native):
+def test_cpu_experts_with_more_rows_than_one_block():
     case = make_case(T=1500, D=8, F=8, E=2, K=3, dtype=torch.bfloat16, bias=True)
     with ep_ops.backend("reference"):
         want = case.run(fused)

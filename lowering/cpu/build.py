@@ -1,0 +1,113 @@
+"""Compiles C++ for this processor, once, into a cache on disk.
+
+Inductor's builder would do, but importing it and compiling against ``at::vec`` cost an eager call many seconds more.
+"""
+
+import ctypes
+import hashlib
+import os
+import pathlib
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Sequence
+
+import filelock
+import torch
+
+SOURCES = pathlib.Path(__file__).with_name("csrc")
+
+# Without contraction, only an explicit fma is one, so the bits do not depend on what the compiler inlines or unrolls.
+FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden")
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
+ISA_FLAGS = {"AVX2": _AVX2, "AVX-512": _AVX512, "AVX-512 with bf16": (*_AVX512, "-mavx512bf16"), "NEON": ()}
+
+
+class BuildError(Exception):
+    """The library cannot be had. The message says why, as a clause."""
+
+
+def host_isa() -> str:
+    """A key of ``ISA_FLAGS``. It follows torch's own choice, which ``ATEN_CPU_CAPABILITY`` can lower."""
+    if platform.machine().lower() in ("aarch64", "arm64"):
+        return "NEON"
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return "AVX-512 with bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "AVX-512"
+    if capability == "AVX2":
+        return "AVX2"
+    raise BuildError(f"they need AVX2, AVX-512 or NEON, and torch runs this processor as {capability}")
+
+
+def cache_folder() -> pathlib.Path:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ep_ops")
+    return pathlib.Path(os.environ.get("EP_OPS_CACHE_DIR") or default)
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def cache_key(source: pathlib.Path, flags: Sequence[str]) -> str:
+    """Hosts may share a home folder, so the key also covers the system that a library is linked for."""
+    system = (platform.system(), platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr((compiler(), tuple(flags), system)).encode())
+    for path in (source, *sorted(SOURCES.glob("*.h"))):
+        digest.update(path.read_bytes())
+    return f"{source.stem}-{digest.hexdigest()[:24]}"
+
+
+def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
+    """The library of ``source``, which may include the headers in ``csrc``."""
+    flags, folder = (*FLAGS, *isa_flags), cache_folder()
+    path = folder / f"{cache_key(source, flags)}.so"
+    try:
+        return _load_cached(source, flags, path)
+    except OSError as error:
+        obstacle = f"{folder} ({error.strerror or error})"
+    try:
+        with tempfile.TemporaryDirectory() as spare:
+            library = _load_cached(source, flags, pathlib.Path(spare, path.name))
+    except OSError as error:
+        raise BuildError(f"they can be kept neither in {obstacle} nor in a temporary folder ({error})") from None
+    warnings.warn(
+        f"ep_ops cannot keep its CPU kernels in {obstacle}, so each process compiles them again. "
+        "Set EP_OPS_CACHE_DIR to a folder that you can write.",
+        stacklevel=2,
+    )
+    return library
+
+
+def _load_cached(source: pathlib.Path, flags: Sequence[str], path: pathlib.Path) -> ctypes.CDLL:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Ranks that start together wait for the first. The system frees the lock if its holder is killed, and the
+        # library gets its name only when it is whole.
+        with filelock.FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                for leftover in path.parent.glob(f"{path.stem}.draft*"):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                with tempfile.TemporaryDirectory(prefix=f"{path.stem}.draft", dir=path.parent) as folder:
+                    draft = pathlib.Path(folder, path.name)
+                    _compile(source, flags, draft)
+                    with draft.open("rb") as file:
+                        os.fsync(file.fileno())
+                    draft.replace(path)
+    return ctypes.CDLL(str(path))
+
+
+def _compile(source: pathlib.Path, flags: Sequence[str], out: pathlib.Path) -> None:
+    command = [*compiler(), *flags, "-shared", f"-I{SOURCES}", str(source), "-o", str(out)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(
+            f"the C++ compiler {command[0]!r} cannot be run ({error.strerror}); install g++ or clang++, or set CXX"
+        ) from None
+    if done.returncode != 0:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        raise BuildError(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[-1])}")

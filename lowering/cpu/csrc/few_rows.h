@@ -1,0 +1,127 @@
+// The product of a few rows, as in decoding. It is bound by memory, so it reads the weight once, where it lies.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "pack.h"
+
+namespace ep_ops {
+
+constexpr int64_t kFewRows = 2 * int64_t{kDotRows};
+constexpr int kStreams = 4;  // distant rows that are read together: one stream alone does not reach the bandwidth
+
+inline int64_t few_rows_stride(int64_t depth) { return round_up(depth, kLineWords) + kLineWords; }
+
+inline bool suits_few_rows(const Operand& weight, int64_t rows, int64_t depth) {
+  const int64_t limit = weight.by_depth ? kFewRows / 2 : kFewRows;
+  return rows <= limit && weight.matrix.dense() && rows * few_rows_stride(depth) <= Workspace::kRowWords;
+}
+
+struct Streams {
+  const char* weights[kStreams];
+  float* sums[kStreams];
+  int64_t ahead;  // bytes from a weight to the one to prefetch
+};
+
+// Each stream's row of the weight, dotted with the packed rows from `first` on.
+template <Dtype Source, int Rows>
+void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_t depth) {
+  constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize;
+  const int64_t stride = few_rows_stride(depth);
+  const float* rows = packed + first * stride;
+  Vec total[Rows][kStreams] = {};
+  const auto step = [&](int64_t k, auto weights_of) __attribute__((always_inline)) {
+    EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const Vec weights = weights_of(streams.weights[s] + k * kSize);
+      EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = fma(load(rows + i * stride + k), weights, total[i][s]);
+    }
+  };
+  int64_t k = 0;
+  for (; k + kLine <= depth; k += kLine) {
+    EP_UNROLL for (const char* weights : streams.weights) {
+      prefetch(bit_cast<uintptr_t>(weights) + k * kSize + streams.ahead);
+    }
+    EP_UNROLL for (int j = 0; j < kLine; j += kLanes) step(k + j, [](const char* at) { return load_as(Source, at); });
+  }
+  EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+    EP_UNROLL for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] = sum(total[i][s]);
+  }
+  for (; k < depth; k += kLanes) {
+    for (int s = 0; s < kStreams; ++s) {
+      const Vec weights = load_each(Source, streams.weights[s] + k * kSize, kSize, depth - k);
+      for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(load(rows + i * stride + k) * weights);
+    }
+  }
+}
+
+template <Dtype Source, int... Less>
+constexpr auto dots_by_height(std::integer_sequence<int, Less...> /*heights*/) {
+  return std::array{&dot_tile<Source, Less + 1>...};
+}
+
+// A weight [columns, depth].
+template <Dtype Source>
+void dot_columns(const Product& p, Workspace& space) {
+  static constexpr auto kTiles = dots_by_height<Source>(std::make_integer_sequence<int, kDotRows>{});
+  const int64_t columns = p.partner != 0 ? 2 * p.count : p.count, each = cdiv(columns, kStreams);
+  float unused[kFewRows * kStrip];  // for a stream that has run out, and reads the last column again
+  Streams streams{{}, {}, p.b.matrix.row_stride};
+  for (int64_t step = 0; step < each; ++step) {
+    for (int s = 0; s < kStreams; ++s) {
+      const int64_t index = least(s * each + step, columns - 1), half = index >= p.count ? 1 : 0;
+      const int64_t j = index - half * p.count, run = p.partner != 0 ? j / kRun * 2 + half : j / kRun;
+      streams.weights[s] = p.b.matrix.at(p.column(run) + j % kRun, 0);
+      streams.sums[s] = s * each + step < columns ? space.run_sums(run) + j % kRun : unused;
+    }
+    for (int64_t i = 0; i < p.rows; i += kDotRows) {
+      kTiles[least(kDotRows, p.rows - i) - 1](streams, space.rows, i, p.depth);
+    }
+  }
+}
+
+// A weight [depth, columns]. Each step adds a few of its rows, scaled, to the sums.
+template <Dtype Source>
+void add_scaled_rows(const Product& p, Workspace& space) {
+  constexpr int64_t kSize = float_size(Source), kDepths = 8;
+  const Matrix weight = p.b.matrix;
+  const int64_t stride = few_rows_stride(p.depth), rows = p.rows;
+  for (int64_t k = 0; k < p.depth; k += kDepths) {
+    const int64_t depths = least(kDepths, p.depth - k);
+    for (int64_t run = 0; run < p.runs(); ++run) {
+      const int64_t width = p.width(run);
+      const char* source = weight.at(k, p.column(run));
+      for (int64_t j = 0; j < width; j += kLanes, source += kLanes * kSize) {
+        Vec weights[kDepths];
+        const bool whole = depths == kDepths && j + kLanes <= width;
+        EP_UNROLL for (int64_t d = 0; d < kDepths; ++d) {
+          const char* at = source + least(d, depths - 1) * weight.row_stride;
+          weights[d] = whole ? load_as(Source, at) : load_each(Source, at, kSize, d < depths ? width - j : 0);
+          prefetch(bit_cast<uintptr_t>(at) + kDepths * weight.row_stride);
+        }
+        for (int64_t i = 0; i < rows; ++i) {
+          float* target = space.run_sums(run) + i * kStrip + j;
+          Vec total = k == 0 ? Vec{} : load(target);
+          const float* factors = space.rows + i * stride + k;
+          EP_UNROLL for (int64_t d = 0; d < kDepths; ++d) {
+            total = fma(splat(d < depths ? factors[d] : 0.F), weights[d], total);
+          }
+          store(target, total);
+        }
+      }
+    }
+  }
+}
+
+inline void multiply_few_rows(const Product& p, Workspace& space) {
+  pack_lines<false>(p.a.matrix, p.rows, p.depth, space.rows, few_rows_stride(p.depth));
+  with_dtype(p.b.matrix.dtype, [&](auto dtype) {
+    if (p.b.by_depth) {
+      add_scaled_rows<dtype>(p, space);
+    } else {
+      dot_columns<dtype>(p, space);
+    }
+  });
+}
+
+}  // namespace ep_ops

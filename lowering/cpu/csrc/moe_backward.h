@@ -1,0 +1,129 @@
+// The fused layer's backward pass. It needs neither the experts' results nor their gradient as [R, D]: a routing
+// weight's gradient is <dy @ w_out, activation>, and the weight itself scales the narrow side of each product.
+#pragma once
+
+#include "group_sum.h"
+#include "grouped_wgrad.h"
+#include "layer.h"
+#include "token_sums.h"
+
+namespace ep_ops {
+
+// What backward keeps for a wave's rows, from some row on.
+struct WaveRows {
+  Matrix pre, d_pre, scaled_hidden;
+  Matrix dots;  // each strip's part of a routing weight's gradient
+
+  WaveRows from(int64_t row) const { return {pre.from(row), d_pre.from(row), scaled_hidden.from(row), dots.from(row)}; }
+};
+
+// The sums are dy @ w_out.
+class Differentiate final : public Epilogue {
+ public:
+  Differentiate(const Layer& layer, const WaveRows& kept, const float* scales)
+      : layer_(layer), kept_(kept), scales_(scales) {}
+
+  void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
+    const Activation activation = layer_.activation;
+    for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
+      const GatedRow pre(kept_.pre, i, activation.layout, layer_.hidden(), column, count);
+      const GatedRow d_pre(kept_.d_pre, i, activation.layout, layer_.hidden(), column, count);
+      const Row scaled_hidden = kept_.scaled_hidden.row(i, column, count);
+      const float scale = scales_[i];
+      Vec dot{};
+      for (int64_t j = 0; j < count; j += kLanes) {
+        Vec gate, up;
+        pre.get(j, gate, up);
+        const Activated hidden = activate(activation, gate, up);
+        const Vec d_hidden = load(sums + j), grad = d_hidden * scale;
+        d_pre.set(j, grad * hidden.by_gate, grad * hidden.by_up);
+        scaled_hidden.set(j, hidden.value * scale);
+        dot += first_lanes(d_hidden * hidden.value, count - j);
+      }
+      store(kept_.dots.at(i, column / kStrip), sum(dot));
+    }
+  }
+
+  void announce(Prefetches& list, int64_t rows, int64_t column, int64_t count) const override {
+    GatedRow::announce(list, kept_.pre, rows, layer_.activation.layout, layer_.hidden(), column, count);
+  }
+
+ private:
+  const Layer& layer_;
+  WaveRows kept_;
+  const float* scales_;
+};
+
+// A gradient that is absent is not computed. Without `pre`, the first product is computed again.
+struct MoeBackward {
+  Layer layer;
+  Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;
+
+  void run() const {
+    const int64_t wide = layer.wide(), hidden = dw_out ? layer.hidden() : 0, strips = cdiv(layer.hidden(), kStrip);
+    const int64_t again = pre ? 0 : wide;
+    const Routes routes = layer.routes(wide + hidden + again);
+    const Buffer<float> d_pre(routes.most_rows * wide), scaled_hidden(routes.most_rows * hidden);
+    const Buffer<float> dots(routes.most_rows * strips), recomputed(routes.most_rows * again);
+    WaveRows kept{dense_matrix(recomputed.data(), layer.x.dtype, wide), dense_matrix(d_pre.data(), Dtype::kF32, wide),
+                  dw_out ? dense_matrix(scaled_hidden.data(), Dtype::kF32, hidden) : Matrix{},
+                  dense_matrix(dots.data(), Dtype::kF32, strips)};
+    Tensor w_in_back = layer.w_in;
+    std::swap(w_in_back.size[1], w_in_back.size[2]);
+    std::swap(w_in_back.stride[1], w_in_back.stride[2]);
+    const TokenSums token_sums(dx, routes, layer.policy);
+    if (d_weights) std::fill_n(d_weights.data, d_weights.bytes(), 0);
+
+    for (const Wave& wave : routes.waves) {
+      const int32_t* tokens = routes.tokens.data() + wave.start;
+      const Matrix x_rows = layer.x.matrix().gathered(tokens), dy_rows = dy.matrix().gathered(tokens);
+      if (pre) {
+        kept.pre = pre.matrix().from(wave.start);
+      } else {
+        project_in(layer, routes, wave, kept.pre, {});
+      }
+      differentiate(routes, wave, dy_rows, kept);
+      if (d_weights) routing_gradient(wave, dy_rows, kept.dots, strips);
+      if (dw_out) weight_gradient(wave.groups, wave.start, dy_rows, kept.scaled_hidden, dw_out, layer.policy);
+      if (dw_in) weight_gradient(wave.groups, wave.start, kept.d_pre, x_rows, dw_in, layer.policy);
+      if (db_in) sum_groups(wave.groups, wave.start, kept.d_pre, nullptr, db_in);
+      if (db_out) sum_groups(wave.groups, wave.start, dy_rows, routes.scales.data() + wave.start, db_out);
+      if (dx) token_sums.add(wave, kept.d_pre, w_in_back, {}, nullptr);
+    }
+    token_sums.finish();
+  }
+
+  void differentiate(const Routes& routes, const Wave& wave, const Matrix& dy_rows, const WaveRows& kept) const {
+    const auto extent = [&](const Group& group) { return Extent{group.count, layer.hidden(), layer.dim()}; };
+    Blocks(wave.groups, extent).run([&](const Block& block) {
+      const Group& group = block.group;
+      const int64_t row = group.start + block.row, in_wave = row - wave.start;
+      const Operand right = Operand::of(layer.w_out.expert(group.expert).transposed());
+      const Method method = layer.policy.for_rows(layer.x.dtype, right, group.count, layer.dim());
+      multiply({{dy_rows.from(in_wave)}, right, block.rows, layer.dim(), block.column, block.columns, method},
+               Differentiate(layer, kept.from(in_wave), &routes.scales[row]));
+    });
+  }
+
+  // <dy @ w_out, activation> + <dy, b_out>, the first term from its parts in `dots`.
+  void routing_gradient(const Wave& wave, const Matrix& dy_rows, const Matrix& dots, int64_t strips) const {
+    const int64_t columns = layer.b_out ? layer.dim() : 0;
+    const Matrix by_route = dense_matrix(d_weights.data, d_weights.dtype, 1), routes = layer.route_of_row.matrix();
+    over_rows(wave.rows, 4 * columns, [&](int64_t first, int64_t end) {
+      for (const Group& group : wave.groups) {
+        const Row bias = layer.b_out.matrix().row(group.expert, 0, columns);
+        const int64_t start = group.start - wave.start;
+        for (int64_t i = most(start, first); i < least(start + group.count, end); ++i) {
+          const Row grad = dy_rows.row(i, 0, columns);
+          Vec with_bias{};
+          for (int64_t j = 0; j < columns; j += kLanes) with_bias = fma(grad.get(j), bias.get(j), with_bias);
+          float total = sum(with_bias);
+          for (int64_t strip = 0; strip < strips; ++strip) total += dots.scalar(i, strip);
+          by_route.set_scalar(routes.integer(wave.start + i), 0, total);
+        }
+      }
+    });
+  }
+};
+
+}  // namespace ep_ops

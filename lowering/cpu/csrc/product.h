@@ -1,0 +1,120 @@
+// One block of a matrix product, as a task describes it, and the memory in which a thread computes it.
+#pragma once
+
+#include "runtime.h"
+
+namespace ep_ops {
+
+constexpr int kPanel = kTileVectors * kLanes;  // the columns of a tile
+constexpr int kRun = 64;                       // adjacent columns that are fetched together
+constexpr int kStrip = 2 * kRun;               // the columns that an epilogue gets at once
+constexpr int kLineWords = kCacheLine / 4;
+
+static_assert(kRun % kPanel == 0 && kBlockColumns % kStrip == 0 && kBlockRows % kTileRows == 0);
+
+// A factor of a product. A line is a row of the left factor, or a column of the right one.
+struct Operand {
+  Matrix matrix;
+  bool by_depth = false;  // the matrix is [depth, lines], not [lines, depth]
+
+  // A weight [lines, depth], seen so that its rows are dense if either way makes them so.
+  static Operand of(const Matrix& weight) {
+    const bool turn = !weight.dense() && weight.transposed().dense();
+    return {turn ? weight.transposed() : weight, turn};
+  }
+
+  Operand from(int64_t line, int64_t depth = 0) const {
+    return {by_depth ? matrix.from(depth, line) : matrix.from(line, depth), by_depth};
+  }
+};
+
+enum class Method {
+  kTiles,    // in fp32
+  kPairs,    // with bf16 instructions
+  kFewRows,  // bound by reading the weight
+  kTorch,    // by torch's own GEMM
+};
+
+// `rows` lines of a times lines [first, first + count) of b. The sums reach the epilogue in strips of two runs. With
+// `partner`, a strip's second run lies that many columns after its first, as up lies after gate; otherwise it follows.
+struct Product {
+  Operand a, b;
+  int64_t rows, depth, first, count;
+  Method method;
+  int64_t partner = 0;
+
+  int64_t strip_step() const { return partner != 0 ? kRun : kStrip; }
+  int64_t strips() const { return cdiv(count, strip_step()); }
+  int64_t runs() const { return partner != 0 ? 2 * strips() : cdiv(count, kRun); }
+  int64_t offset(int64_t run) const { return (partner != 0 ? run / 2 : run) * kRun; }
+  int64_t column(int64_t run) const { return first + offset(run) + run % 2 * partner; }
+  int64_t width(int64_t run) const { return least(kRun, count - offset(run)); }
+};
+
+// Addresses to prefetch, a few at a time, behind the multiply-adds. An entry stands for two cache lines.
+class Prefetches {
+ public:
+  static constexpr int kCapacity = 4096;
+
+  void clear() { size_ = 0; }
+  int size() const { return size_; }
+  const uintptr_t* data() const { return entries_; }
+
+  void add(const Matrix& matrix, int64_t rows, int64_t columns) {
+    if (!matrix || !matrix.dense()) return;
+    int size = size_;
+    for (int64_t i = 0; i < rows; ++i) {
+      const auto start = bit_cast<uintptr_t>(matrix.at(i, 0));
+      const uintptr_t end = start + columns * matrix.column_stride;
+      for (uintptr_t at = start - start % kCacheLine; at < end && size < kCapacity; at += uintptr_t{2} * kCacheLine) {
+        entries_[size++] = at;
+      }
+    }
+    size_ = size;
+  }
+
+  void add(const Operand& operand, int64_t lines, int64_t depth) {
+    add(operand.matrix, operand.by_depth ? depth : lines, operand.by_depth ? lines : depth);
+  }
+
+ private:
+  uintptr_t entries_[kCapacity + 1] = {};
+  int size_ = 0;
+};
+
+// What becomes of a product's sums.
+class Epilogue {
+ public:
+  // `sums` is [rows, kStrip]. It holds `count` columns from `column` on and, from kRun on, any partners of theirs.
+  virtual void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const = 0;
+  // Names the memory that the same call of finish will touch.
+  virtual void announce(Prefetches& list, int64_t rows, int64_t column, int64_t count) const = 0;
+
+ protected:
+  ~Epilogue() = default;
+};
+
+inline void finish_strip(const Product& product, const Epilogue& epilogue, const float* sums, int64_t strip) {
+  const int64_t offset = strip * product.strip_step();
+  epilogue.finish(sums, product.rows, product.first + offset, least(product.strip_step(), product.count - offset));
+}
+
+// Under a megabyte for each thread, whatever the sizes. A thread keeps it, which spares each call its page faults.
+struct Workspace {
+  static constexpr int64_t kRowStride = kBlockDepth + kLineWords;  // a power of two would crowd a few cache sets
+  static constexpr int64_t kRowWords = kBlockRows * kRowStride, kStripWords = int64_t{kBlockRows} * kStrip;
+
+  alignas(kCacheLine) float rows[kRowWords];
+  alignas(kCacheLine) float panel[kBlockDepth * kPanel];
+  alignas(kCacheLine) float sums[kBlockColumns / kStrip * kStripWords];
+  Prefetches prefetches;
+
+  float* run_sums(int64_t run) { return sums + run / 2 * kStripWords + run % 2 * kRun; }
+
+  static Workspace& of_thread() {
+    thread_local const auto workspace = std::make_unique<Workspace>();
+    return *workspace;
+  }
+};
+
+}  // namespace ep_ops

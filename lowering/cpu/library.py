@@ -1,0 +1,119 @@
+"""Calls the compiled kernels. ``csrc/entry.h`` is the other side."""
+
+import ctypes
+import enum
+import functools
+import pathlib
+import struct
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.cpu import build
+
+Argument = Tensor | int | float | None
+
+# The fields of `Torch` in csrc/runtime.h.
+_TORCH_FUNCTIONS = (
+    "torch_parallel_for",
+    "torch_get_num_threads",
+    "aoti_torch_empty_strided",
+    "aoti_torch_create_tensor_from_blob",
+    "aoti_torch_get_data_ptr",
+    "aoti_torch_delete_tensor_object",
+    "aoti_torch_cpu_mm_out",
+    "aoti_torch_dtype_float32",
+    "aoti_torch_dtype_bfloat16",
+    "aoti_torch_device_type_cpu",
+)
+_DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
+_OTHER_DTYPE = 6
+_TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
+_ABSENT = bytes(_TENSOR.size)
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    BAD_INDEX = 1
+    NO_MEMORY = 2
+    TORCH_FAILED = 3
+    BAD_CALL = 4
+
+
+def torch_functions() -> "ctypes.Array[ctypes.c_void_p]":
+    name = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}.get(sys.platform, "libtorch_cpu.so")
+    try:
+        own = ctypes.CDLL(str(pathlib.Path(torch.__file__).with_name("lib") / name))
+        addresses = [ctypes.cast(getattr(own, function), ctypes.c_void_p) for function in _TORCH_FUNCTIONS]
+    except (OSError, AttributeError) as error:
+        raise build.BuildError(f"this torch lacks the C interface that they call ({error})") from None
+    return (ctypes.c_void_p * len(addresses))(*addresses)
+
+
+def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
+    """The library of ``source``, bound to this process's torch."""
+    functions, library = torch_functions(), build.load(source, isa_flags)
+    library.bind_torch(functions)
+    return library
+
+
+@functools.cache
+def kernels() -> ctypes.CDLL:
+    return load(build.SOURCES / "kernels.cpp", build.ISA_FLAGS[build.host_isa()])
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why the kernels cannot run in this process, if they cannot. The first call compiles them, or warns."""
+    try:
+        kernels()
+    except build.BuildError as error:
+        warnings.warn(f"ep_ops runs its slow reference kernels in place of its CPU kernels: {error}.", stacklevel=2)
+        return f"the CPU kernels are missing: {error}"
+    return None
+
+
+def call(name: str, *arguments: Argument, explain: Callable[[], object] | None = None) -> None:
+    """Run a kernel on the fields of its struct, in order. None is an absent tensor.
+
+    If the kernel refuses an index, ``explain`` checks the same values in Python, and raises the error that names it.
+    """
+    status = run(getattr(kernels(), name), arguments)
+    if status == Status.OK:
+        return
+    if status == Status.BAD_INDEX:
+        if explain is not None:
+            explain()
+        raise ValueError(f"The plan's tensors do not fit each other or the operands of {name}. Use it as it was made.")
+    if status == Status.NO_MEMORY:
+        raise torch.OutOfMemoryError(f"There is not enough memory for the temporary buffers of ep_ops.{name}.")
+    raise RuntimeError(f"The CPU kernel of ep_ops.{name} failed with {Status(status).name}.")
+
+
+def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
+    """The :class:`Status` of one call."""
+    packed = b"".join(map(_pack, arguments))
+    return kernel(packed, ctypes.c_int64(len(packed)))
+
+
+def _pack(argument: Argument) -> bytes:
+    if argument is None:
+        return _ABSENT
+    if not isinstance(argument, Tensor):
+        return (_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument)
+    address, shape, ones = argument.data_ptr(), argument.shape, (1,) * (3 - argument.dim())
+    if not argument.is_cpu or (0 not in shape and not argument.untyped_storage().data_ptr()):
+        raise ValueError(
+            f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
+            "If FSDP manages it, call the module instead of using its parameters directly."
+        )
+    dtype = _DTYPES.get(argument.dtype, _OTHER_DTYPE)
+    return _TENSOR.pack(address, dtype, argument.element_size(), *shape, *ones, *argument.stride(), *ones)
+
+
+def dense_rows(rows: Tensor) -> Tensor:
+    """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
+    return rows if rows.stride(1) == 1 else rows.contiguous()

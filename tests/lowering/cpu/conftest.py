@@ -1,0 +1,57 @@
+import functools
+import os
+import shlex
+
+import pytest
+import torch
+
+from ep_ops.lowering.cpu import build, gemm, library
+
+HOST = build.host_isa()
+# name: (flags, whether bf16 goes to torch's GEMM)
+VARIANTS = {HOST: (build.ISA_FLAGS[HOST], False), "torch's GEMM": (build.ISA_FLAGS[HOST], True)}
+if HOST.startswith("AVX-512"):
+    VARIANTS["AVX2"] = (build.ISA_FLAGS["AVX2"], False)
+if HOST == "AVX-512 with bf16":
+    VARIANTS["AVX-512"] = (build.ISA_FLAGS["AVX-512"], False)
+else:
+    VARIANTS["emulated bf16 instructions"] = ((*build.ISA_FLAGS[HOST], "-DEP_OPS_EMULATE_PAIRS"), False)
+
+
+@functools.cache
+def built(flags):
+    """EP_OPS_TEST_FLAGS lets another test run these under a sanitizer."""
+    return library.load(build.SOURCES / "kernels.cpp", (*flags, *shlex.split(os.environ.get("EP_OPS_TEST_FLAGS", ""))))
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(request, monkeypatch):
+    """Runs the test on every form of the kernels that this processor can run."""
+    flags, torch_gemm = VARIANTS[request.param]
+    monkeypatch.setattr(library, "kernels", lambda: built(flags))
+    monkeypatch.setattr(gemm, "has_amx", lambda: torch_gemm)
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """``threads(n)`` sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def poisoned_results(monkeypatch):
+    """Results start as NaN. Deterministic mode would do that too, but it also changes the choice of kernels."""
+    new_empty, strided = torch.Tensor.new_empty, torch.Tensor.new_empty_strided
+
+    def poisoned(make):
+        def allocate(*args, **kwargs):
+            tensor = make(*args, **kwargs)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else -7)
+
+        return allocate
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned(new_empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", poisoned(strided))
