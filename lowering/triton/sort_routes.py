@@ -21,10 +21,10 @@ _MAX_CHUNKS = 512  # about four programs for each multiprocessor
 
 
 @triton.jit
-def _load_buckets(ids, route, routes, E: tl.constexpr):
+def _buckets(loaded_ids, inside, E: tl.constexpr):
     """Each route's column of the table: its expert, E for a bad id, or -1 for no route."""
-    inside = route < routes
-    expert = tl.load(ids + route, mask=inside, other=0).to(tl.int64)
+    # The caller loads the ids. Inductor would take a pointer passed here for written, and capture no CUDA graph.
+    expert = loaded_ids.to(tl.int64)
     return tl.where(inside, tl.where((expert < -1) | (expert >= E), E, expert), -1).to(tl.int32)
 
 
@@ -42,7 +42,7 @@ def count_routes_kernel(
 
     for step in range(0, chunk_size, BLOCK):
         route = chunk * chunk_size + step + lane
-        bucket = _load_buckets(ids, route, routes, E)
+        bucket = _buckets(tl.load(ids + route, mask=route < routes, other=0), route < routes, E)
         # Comparing the block with itself costs the same for any number of experts.
         # `other` is a route's lane where the buckets are equal, and at least BLOCK elsewhere.
         other = ((bucket * BLOCK + lane)[:, None] - (bucket * BLOCK)[None, :]).to(tl.uint32)
@@ -100,7 +100,7 @@ def place_routes_kernel(
     BLOCK: tl.constexpr,
 ):
     route = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    expert = _load_buckets(ids, route, routes, E)
+    expert = _buckets(tl.load(ids + route, mask=route < routes, other=0), route < routes, E)
     routed = (expert >= 0) & (expert < E)
     row = tl.load(offsets + expert - 1, mask=routed & (expert > 0), other=0)
     row += tl.load(chunk_starts + route // chunk_size * (E + 1) + expert, mask=routed, other=0)
