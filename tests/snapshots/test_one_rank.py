@@ -126,14 +126,14 @@ count_routes_kernel[min(512, 1 + s0 // 32)](E=32, BLOCK=128, num_warps=4, num_st
 scan_chunks_kernel[5](E=32, BC=128, BE=8)
 lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[(511 + 4 * s0) // 512](E=32, BLOCK=512)
-inductor.pointwise(sort_routes)
+ep_ops.opaque_assert
 gather_kernel[s0, 2](K=4, D=2048, BR=4, BD=1024)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm_transpose)
+ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 12 * (s0 // 32) + 12 * min(33, 4 * s0))](E=32, N=1536, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 inductor.pointwise(mul_silu_split)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm_transpose)
+ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
 inductor.reduction(sum)
@@ -143,12 +143,12 @@ inductor.reduction(sum)
 weighted_put_kernel[s0](K=4, D=2048, BK=4, BD=1024)
 zero_padding_kernel[(31 + 4 * s0) // 32](D=2048, BR=32, BD=128)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm)
+ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 6 * (s0 // 32) + 6 * min(33, 4 * s0))](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 grouped_wgrad_kernel[3072](E=32, M=2048, N=768, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
 inductor.pointwise(cat_mul_silu_silu_backward_split)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm)
+ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=1536, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 grouped_wgrad_kernel[6144](E=32, M=1536, N=2048, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
