@@ -109,7 +109,10 @@ def _forbid_cuda_graphs(op: torch._ops.OpOverload) -> None:
     # cudagraph_unsafe would not serve anyway: it holds for all arguments, and an ordered op's wrapper hides it.
     from torch._inductor.virtualized import V
 
-    V.graph.disable_cudagraphs_reason = (
+    graph = V.graph
+    while hasattr(graph, "parent"):  # Inductor asks only the outermost graph, not a branch or a nested region
+        graph = graph.parent
+    graph.disable_cudagraphs_reason = (
         f"{op.name()} works from values on the host. Of ep_ops, a CUDA graph can hold the Triton kernels on one rank "
         "and in bounded mode (capacity_factor=), but not dropless mode, all_to_all_2d, replicas or the reference."
     )
@@ -134,16 +137,9 @@ def _lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost, call: Kern
 
 def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
     try:
-        from torch._inductor import config
-        from torch._inductor.ir import ExternKernel
-        from torch._inductor.lowering import process_subgraph_nodes
-        from torch._inductor.runtime.runtime_utils import cache_dir
         from torch._inductor.virtualized import V
 
-        require_exact_strides = ExternKernel.require_exact_strides
         arguments: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
-        trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
-        asserts = config.assert_indirect_indexing and not torch.version.hip  # or Triton compiles without assertions
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
@@ -152,7 +148,20 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
     choice = select(op._opname, fakes, override)
     on_gpu = fakes[0].device.type != "cpu"
     if on_gpu and not is_capturable(choice.kernel):
-        _forbid_cuda_graphs(op)
+        _forbid_cuda_graphs(op)  # before the hooks that inlining needs, so that it holds without them
+    try:
+        from torch._inductor import config
+        from torch._inductor.ir import ExternKernel
+        from torch._inductor.lowering import process_subgraph_nodes
+        from torch._inductor.runtime.runtime_utils import cache_dir
+
+        require_exact_strides = ExternKernel.require_exact_strides
+        trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
+        asserts = config.assert_indirect_indexing and not torch.version.hip  # or Triton compiles without assertions
+    except (ImportError, AttributeError) as error:
+        _warn_opaque(error)
+        return call(*args)
+
     form = inline_form(choice.kernel)
     if form is None or not _keyed:
         return call(*args)
