@@ -1,11 +1,12 @@
 """Replays a call, forward and backward, on fake GPU tensors, with each ep_ops op running its real eager code.
 
-That shows what an eager step on a GPU would launch, and where it would wait for the device.
+That shows what an eager step on a GPU would launch, where it would wait for the device, and what CUDA would refuse.
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -20,15 +21,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ep_ops.lowering.target import Target
 from ep_ops.lowering.transport import agreement, groups
 from ep_ops.meta.sizes import MIN_ROUTED_SIZE
+from ep_ops.testing import _cuda_rules
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, retarget
 from ep_ops.testing._tracing import Call, aot_graphs, operation, with_dynamo
 
-
-class _CopyToHost(Exception):
-    pass
+_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
-_READS = (_CopyToHost, fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+@dataclasses.dataclass
+class HostUse:
+    """The ops that involve the host, each as ``"op in forward"`` or ``"op in backward"``. No CUDA graph holds one."""
+
+    reads: list[str] = dataclasses.field(default_factory=list)  # wait for a device value
+    inputs: list[str] = dataclasses.field(default_factory=list)  # take a host tensor, or copy one to the device
 
 
 def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
@@ -47,40 +52,63 @@ def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
     return graphs, copies
 
 
-def replay(graphs: list[GraphModule], gpu: Target) -> list[str]:
-    """Run ``graphs``, and name each op that reads a device value. The caller decides what a Triton launch does."""
-    reads = []
+@contextlib.contextmanager
+def on_fake_tensors(gpu: Target, *, strict: bool = False) -> Iterator["Device"]:
+    """Run eager code as on ``gpu``, under CUDA's rules. The caller decides what a valid Triton launch does.
+
+    With ``strict``, an ATen op that the rules do not cover is refused too.
+    """
+    from triton.runtime.jit import JITFunction
+
+    run = JITFunction.run
+
+    def checked_run(kernel: Any, *args: Any, grid: Any, **options: Any) -> Any:
+        _cuda_rules.check_launch(kernel.__name__, grid, dict(zip(kernel.arg_names, args, strict=False)) | options, gpu)
+        return run(kernel, *args, grid=grid, **options)
+
     with (
         fake_gpu(gpu),
+        mock.patch.object(JITFunction, "run", checked_run),
         mock.patch.object(groups, "is_pretended", lambda group: True),  # so that a real group hears nothing of this
         mock.patch.object(agreement, "is_new", lambda group, terms: False),  # a steady step, not the first
         torch.no_grad(),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         _HostIsReal(),
-        _NoCopyToHost(),
+        Device(strict) as device,
     ):
+        yield device
+
+
+def replay(graphs: list[GraphModule], gpu: Target, *, strict: bool = False) -> HostUse:
+    """Run ``graphs``. CUDA's rules apply inside ep_ops' ops and, with ``strict``, to the ATen ops between them."""
+    use = HostUse()
+    with on_fake_tensors(gpu, strict=strict) as device:
         for graph, direction in zip(graphs, ("forward", "backward"), strict=False):
             moved, devices = retarget(graph, GPU)
-            runner = _Runner(moved)
             nodes = moved.graph.find_nodes(op="placeholder")
-            runner.run(*(_stand_in(node.meta["val"], where) for node, where in zip(nodes, devices, strict=True)))
-            reads += [f"{name} in {direction}" for name in runner.reads]
-    return reads
+            inputs = [_stand_in(node.meta["val"], where) for node, where in zip(nodes, devices, strict=True)]
+            _Runner(moved, device, use, direction).run(*inputs)
+    return use
+
+
+def without_launches() -> contextlib.AbstractContextManager[Any]:
+    """Make every Triton launch do nothing."""
+    from triton.runtime.jit import JITFunction
+
+    return mock.patch.object(JITFunction, "run", lambda *args, **options: None)
 
 
 def host_reads(call: Call, gpu: Target) -> list[str]:
     """Each op of ``call`` that would make the host wait for ``gpu``, as ``"op in forward"`` or ``"op in backward"``."""
-    from triton.runtime.jit import JITFunction
-
     graphs, copies = trace(call)
-    with mock.patch.object(JITFunction, "run", lambda *args, **options: None):
-        return copies + replay(graphs, gpu)
+    with without_launches():
+        return copies + replay(graphs, gpu).reads
 
 
 class _Runner(torch.fx.Interpreter):
-    def __init__(self, graph: GraphModule) -> None:
+    def __init__(self, graph: GraphModule, device: "Device", use: HostUse, direction: str) -> None:
         super().__init__(graph)
-        self.reads: list[str] = []
+        self.device, self.use, self.direction = device, use, direction
 
     def run_node(self, node: Node) -> Any:
         if node.op != "call_function":
@@ -89,11 +117,21 @@ class _Runner(torch.fx.Interpreter):
         if op is torch.ops.aten._assert_scalar.default:  # a stand-in size need not meet what is assumed of a real one
             return None
         args, kwargs = torch.fx.node.map_arg((args, node.kwargs), self.env.__getitem__)
-        own = getattr(op, "namespace", None) == "ep_ops"
+        own, device = getattr(op, "namespace", None) == "ep_ops", self.device
+        device.enforcing, device.read, device.uploaded = own or device.strict, False, False
         try:
             result = _kernel_of(op)(*args) if own else op(*args, **kwargs)
-        except _READS:
-            self.reads.append(str(op).removesuffix(".default"))
+        except Exception as error:
+            # After a read, an op works from made-up values, which its own checks may reject.
+            if isinstance(error, _cuda_rules.Refused) or not device.read:
+                raise
+            result = None
+        name = f"{str(op).removesuffix('.default')} in {self.direction}"
+        if device.uploaded or (own and any(isinstance(arg, Tensor) and not arg.is_cuda for arg in args)):
+            self.use.inputs.append(name)
+        if device.read:
+            self.use.reads.append(name)
+            device.enforcing = False
             if not own:
                 return pytree.tree_map(lambda value: _stand_in(value, GPU), node.meta["val"])
             result = pytree.tree_map_only(Tensor, lambda value: _stand_in(value, value.device), op(*args))
@@ -135,10 +173,29 @@ class _HostIsReal(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-class _NoCopyToHost(TorchDispatchMode):
+class Device(TorchDispatchMode):
+    """Checks each ATen call, and notes what crosses to or from the host. A read gives zeros, so that code goes on."""
+
+    def __init__(self, strict: bool) -> None:
+        super().__init__()
+        self.strict, self.enforcing = strict, True
+        self.read = self.uploaded = False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        source = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.copy_.default: 1}.get(func)
-        if source is not None and getattr(args[source], "is_cuda", False) and not result.is_cuda:
-            raise _CopyToHost
-        return result
+        if self.enforcing and func.namespace == "aten":
+            _cuda_rules.check_call(func, args, kwargs or {}, strict=self.strict)
+        try:
+            result = func(*args, **(kwargs or {}))
+        except _NEEDS_VALUES:
+            self.read = True
+            if func is torch.ops.aten._local_scalar_dense.default:
+                return 0
+            raise
+        copied = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.copy_.default: 1}.get(func)
+        if copied is None or not isinstance(args[copied], Tensor) or args[copied].is_cuda == result.is_cuda:
+            return result
+        if result.is_cuda:
+            self.uploaded = True
+            return result
+        self.read = True
+        return _stand_in(result, result.device) if func is torch.ops.aten._to_copy.default else result
