@@ -1,6 +1,7 @@
 """Inductor's generated source for a call, on any target, without compiling or running it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,16 +18,27 @@ _SETTINGS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    source: str
+    graph: Any  # Inductor's GraphLowering, after it has generated the source
+
+
 def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[str]:
     """The source of the forward graph and, if a gradient is needed, of the backward one."""
+    return [part.source for part in lower(call, target, dynamic=dynamic)]
+
+
+def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
+    """The forward graph and, if a gradient is needed, the backward one."""
     from torch._inductor import config
 
     gpu = None if target == "cpu" else known_target(target)
-    sources: list[str] = []
+    parts: list[Lowered] = []
 
     def generate(graph: GraphModule, **kind: bool) -> None:
         with contextlib.nullcontext() if gpu is None else fake_gpu(gpu):
-            sources.append(_generate(graph, torch.device("cpu") if gpu is None else GPU, **kind))
+            parts.append(_generate(graph, torch.device("cpu") if gpu is None else GPU, **kind))
 
     def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
         # This pass replaces every result on the meta device with an empty tensor.
@@ -36,10 +48,10 @@ def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[
 
     with config.patch(_SETTINGS):
         with_dynamo(call, visit, dynamic=dynamic)
-    return sources
+    return parts
 
 
-def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool) -> str:
+def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool) -> Lowered:
     """The steps of Inductor's own ``codegen_and_compile``, up to the source."""
     from torch._guards import detect_fake_mode
     from torch._inductor import compile_fx
@@ -68,4 +80,4 @@ def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is
         )
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*inputs)
-            return str(lowering.codegen()[0].value)
+            return Lowered(str(lowering.codegen()[0].value), lowering)
