@@ -12,7 +12,7 @@ struct MultiplyAdds {
     constexpr int kChains = 12;  // more than the latency times the units, on any processor
     const int64_t threads = threads_for(1e18);
     std::atomic<float> result{0};
-    run_tasks(threads, threads, [&](int64_t task) {
+    run_tasks({threads, threads, [&](int64_t task) {
       Vec chains[kChains];
       EP_UNROLL for (int64_t i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(i + task));
       for (int64_t step = steps; step > 0; --step) {
@@ -21,7 +21,7 @@ struct MultiplyAdds {
       Vec total{};
       EP_UNROLL for (const Vec& chain : chains) total += chain;
       result = sum(total);
-    });
+    }});
     out.as<float>()[0] = result;
     out.as<float>()[1] = static_cast<float>(threads * steps * kChains * kLanes * 2);
   }
@@ -35,7 +35,7 @@ struct Read {
 
   void run() const {
     const int64_t streams = memory.size[1], bytes = memory.size[2] * memory.element_size, lead = ahead;
-    run_tasks(memory.size[0], threads_for(1e18), [&](int64_t piece) {
+    run_tasks({memory.size[0], threads_for(1e18), [&](int64_t piece) {
       const Matrix rows = memory.expert(piece);
       Bits total{};
       for (int64_t at = 0; at < bytes; at += kCacheLine) {
@@ -48,7 +48,7 @@ struct Read {
       int32_t all = 0;
       for (int i = 0; i < kLanes; ++i) all += static_cast<int32_t>(total[i]);
       out.as<int32_t>()[piece] = all;
-    });
+    }});
   }
 };
 

@@ -53,47 +53,38 @@ struct Extent {
   double cost() const { return product_cost(rows, partnered ? 2 * columns : columns, depth); }
 };
 
-class Blocks {
- public:
-  template <class ExtentOf>
-  Blocks(const Groups& groups, ExtentOf extent_of) {
-    double total = 0;
-    for (const Group& group : groups) total += extent_of(group).cost();
-    threads_ = threads_for(total);
-    // With the largest first, and several for each thread, the threads end close together.
-    const double largest = threads_ == 1 ? total : total / static_cast<double>(4 * threads_);
-    for (const Group& group : groups) add(group, extent_of(group), largest);
-    std::stable_sort(blocks_.begin(), blocks_.end(), [](const Block& a, const Block& b) { return a.cost > b.cost; });
+// Columns are cut at whole strips, so that an epilogue's partial sums do not depend on the threads.
+inline void add_blocks(std::vector<Block>& blocks, const Group& group, const Extent& extent, double largest) {
+  if (extent.rows == 0 || extent.columns == 0) return;
+  const int64_t unit = extent.partnered ? kRun : kStrip, strips = cdiv(extent.columns, unit);
+  int64_t down = cdiv(extent.rows, kBlockRows), across = cdiv(strips, kBlockColumns / kStrip);
+  while (extent.cost() > largest * static_cast<double>(down * across)) {
+    const bool tall = extent.rows / down >= 2 * kRowsPerWeight, wide = across < strips;
+    if (!tall && !wide) break;
+    ++(wide && (!tall || strips * kStrip / across >= extent.rows / down) ? across : down);
   }
-
-  template <class Body>
-  void run(const Body& body) const {
-    run_tasks(static_cast<int64_t>(blocks_.size()), threads_, [&](int64_t task) { body(blocks_[task]); });
-  }
-
- private:
-  // Columns are cut at whole strips, so that an epilogue's partial sums do not depend on the threads.
-  void add(const Group& group, const Extent& extent, double largest) {
-    if (extent.rows == 0 || extent.columns == 0) return;
-    const int64_t unit = extent.partnered ? kRun : kStrip, strips = cdiv(extent.columns, unit);
-    int64_t down = cdiv(extent.rows, kBlockRows), across = cdiv(strips, kBlockColumns / kStrip);
-    while (extent.cost() > largest * static_cast<double>(down * across)) {
-      const bool tall = extent.rows / down >= 2 * kRowsPerWeight, wide = across < strips;
-      if (!tall && !wide) break;
-      ++(wide && (!tall || strips * kStrip / across >= extent.rows / down) ? across : down);
-    }
-    for (int64_t j = 0; j < across; ++j) {
-      const int64_t column = cut(extent.columns, unit, across, j);
-      const int64_t columns = cut(extent.columns, unit, across, j + 1) - column;
-      for (int64_t i = 0; i < down; ++i) {
-        const int64_t row = cut(extent.rows, kTileRows, down, i), rows = cut(extent.rows, kTileRows, down, i + 1) - row;
-        blocks_.push_back({group, row, rows, column, columns, product_cost(rows, columns, extent.depth)});
-      }
+  for (int64_t j = 0; j < across; ++j) {
+    const int64_t column = cut(extent.columns, unit, across, j);
+    const int64_t columns = cut(extent.columns, unit, across, j + 1) - column;
+    for (int64_t i = 0; i < down; ++i) {
+      const int64_t row = cut(extent.rows, kTileRows, down, i), rows = cut(extent.rows, kTileRows, down, i + 1) - row;
+      blocks.push_back({group, row, rows, column, columns, product_cost(rows, columns, extent.depth)});
     }
   }
+}
 
-  std::vector<Block> blocks_;
-  int64_t threads_ = 1;
-};
+// A task for each block. With the largest first, and several for each thread, the threads end close together.
+inline Tasks block_tasks(const Groups& groups, const std::function<Extent(const Group&)>& extent_of,
+                         std::function<void(const Block&)> body) {
+  double total = 0;
+  for (const Group& group : groups) total += extent_of(group).cost();
+  const int64_t threads = threads_for(total);
+  const double largest = threads == 1 ? total : total / static_cast<double>(4 * threads);
+  const auto blocks = std::make_shared<std::vector<Block>>();
+  for (const Group& group : groups) add_blocks(*blocks, group, extent_of(group), largest);
+  std::stable_sort(blocks->begin(), blocks->end(), [](const Block& a, const Block& b) { return a.cost > b.cost; });
+  return {static_cast<int64_t>(blocks->size()), threads,
+          [blocks, body = std::move(body)](int64_t task) { body((*blocks)[task]); }};
+}
 
 }  // namespace ep_ops

@@ -13,6 +13,7 @@
 namespace ep_ops {
 
 constexpr int kStepsPerPrefetch = 4;
+constexpr int kTwoTiles = 2 * kTileRows;  // rows that come by depth are packed this many side by side, in fewer stores
 
 // A tile's share of the prefetches. Its position counts 256ths of an entry, which spreads them evenly.
 struct Cursor {
@@ -32,7 +33,7 @@ void multiply_tile(const float* a, const float* b, int64_t words, float* sums, b
         total[i][j] = Pairs ? fma_pairs(left, right[j], total[i][j]) : fma(left, right[j], total[i][j]);
       }
     }
-    a += ByDepth ? kTileRows : 1;
+    a += ByDepth ? kTwoTiles : 1;
     b += kPanel;
   };
   Cursor ahead = cursor;
@@ -86,9 +87,8 @@ class Gemm {
 
  private:
   static constexpr int64_t kPiece = kBlockDepth * kPerWord<Pairs>;
-  static constexpr int64_t kTileWords = kTileRows * Workspace::kRowStride;
 
-  int64_t piece_words() const { return tiles_ * kTileWords; }
+  int64_t piece_words() const { return round_up(p_.rows, kTwoTiles) * Workspace::kRowStride; }
   int64_t piece_depth(int64_t k) const { return least(kPiece, p_.depth - k); }
   float* packed(int64_t k) const { return space_.rows + k / kPiece * piece_words(); }
   bool ends_strip(int64_t run) const { return run % 2 == 1 || run + 1 == p_.runs(); }
@@ -96,7 +96,7 @@ class Gemm {
   void pack_rows(int64_t k, float* out) const {
     const Matrix source = p_.a.from(0, k).matrix;
     if (p_.a.by_depth) {
-      pack_depths<Pairs, kTileRows>(source, p_.rows, piece_depth(k), out, kTileWords);
+      pack_depths<Pairs, kTwoTiles>(source, p_.rows, piece_depth(k), out, kTwoTiles * Workspace::kRowStride);
     } else {
       pack_lines<Pairs>(source, p_.rows, piece_depth(k), out, Workspace::kRowStride);
     }
@@ -127,14 +127,15 @@ class Gemm {
     const int64_t width = p_.width(run), words = cdiv(piece_depth(k), kPerWord<Pairs>);
     const int64_t slots = most(cdiv(width, kPanel) * tiles_ * (words / kStepsPerPrefetch), 1);
     const Prefetches& list = space_.prefetches;
-    Cursor cursor{list.data(), 0, least((int64_t{list.size()} << 8) / slots, 256)};
+    Cursor cursor{list.data(), 0, least((list.size() << 8) / slots, 256)};
     for (int64_t j = 0; j < width; j += kPanel) {
       pack_panel<Pairs>(p_.b.from(p_.column(run) + j, k), least(kPanel, width - j), piece_depth(k), space_.panel);
       for (int64_t tile = 0, i = 0; tile < tiles_; ++tile) {
         // Heights are even where they can be, because a tile of one or two rows waits for its own sums.
         const int64_t height = p_.a.by_depth ? kTileRows : p_.rows / tiles_ + (tile < p_.rows % tiles_ ? 1 : 0);
         const auto multiply = p_.a.by_depth ? multiply_tile<Pairs, true, kTileRows> : kTiles[height - 1];
-        multiply(rows + i * Workspace::kRowStride, space_.panel, words, sums + i * kStrip + j, k > 0, cursor);
+        const int64_t beside = p_.a.by_depth ? i % kTwoTiles : 0;
+        multiply(rows + (i - beside) * Workspace::kRowStride + beside, space_.panel, words, sums + i * kStrip + j, k > 0, cursor);
         i += height;
       }
     }

@@ -6,12 +6,13 @@
 namespace ep_ops {
 
 // Row `origin` of the groups is row 0 of `rows`, and of `scales` if there are any.
-inline void sum_groups(const Groups& groups, int64_t origin, const Matrix& rows, const float* scales, const Tensor& out) {
+inline Tasks sum_groups(const Groups& groups, int64_t origin, const Matrix& rows, const float* scales, const Tensor& out) {
+  if (!out) return {};
   constexpr int64_t kPiece = 256;  // a long sum loses fewer digits in two levels
   const int64_t width = out.size[1], strips = cdiv(width, kStrip);
   double cost = 0;
   for (const Group& group : groups) cost += static_cast<double>((group.count + 1) * width) / 2;
-  run_tasks(static_cast<int64_t>(groups.size()) * strips, threads_for(cost), [&](int64_t task) {
+  const auto body = [=](int64_t task) {
     const Group& group = groups[task / strips];
     const int64_t column = task % strips * kStrip, count = least(kStrip, width - column);
     const int64_t start = group.start - origin, end = start + group.count;
@@ -27,13 +28,14 @@ inline void sum_groups(const Groups& groups, int64_t origin, const Matrix& rows,
     }
     const Row result = out.matrix().row(group.expert, column, count);
     for (int64_t j = 0; j < count; j += kLanes) result.set(j, total[j / kLanes]);
-  });
+  };
+  return {static_cast<int64_t>(groups.size()) * strips, threads_for(cost), body};
 }
 
 struct GroupSum {
   Tensor rows, offsets, out;
 
-  void run() const { sum_groups(groups_of(offsets, rows.size[0]), 0, rows.matrix(), nullptr, out); }
+  void run() const { run_tasks(sum_groups(groups_of(offsets, rows.size[0]), 0, rows.matrix(), nullptr, out)); }
 };
 
 }  // namespace ep_ops

@@ -7,14 +7,14 @@
 namespace ep_ops {
 
 // Row `origin` of the groups is row 0 of `a` and of `b`.
-inline void weight_gradient(const Groups& groups, int64_t origin, Matrix a, Matrix b, Tensor out, const Policy& policy) {
+inline Tasks weight_gradient(const Groups& groups, int64_t origin, Matrix a, Matrix b, Tensor out, const Policy& policy) {
+  if (!out) return {};
   if (out.stride[2] != 1 && out.stride[1] == 1) {  // a transposed result is the product the other way round
     std::swap(a, b);
-    std::swap(out.size[1], out.size[2]);
-    std::swap(out.stride[1], out.stride[2]);
+    out = out.transposed();
   }
   const auto extent = [&](const Group& group) { return Extent{out.size[1], out.size[2], group.count}; };
-  Blocks(groups, extent).run([&](const Block& block) {
+  return block_tasks(groups, extent, [=](const Block& block) {
     const Group& group = block.group;
     const Operand left{a.from(group.start - origin, block.row), true}, right{b.from(group.start - origin), true};
     multiply({left, right, block.rows, group.count, block.column, block.columns, policy.for_many(out.dtype)},
@@ -26,7 +26,7 @@ struct GroupedWgrad {
   Policy policy;
   Tensor a, b, offsets, out;
 
-  void run() const { weight_gradient(groups_of(offsets, a.size[0]), 0, a.matrix(), b.matrix(), out, policy); }
+  void run() const { run_tasks(weight_gradient(groups_of(offsets, a.size[0]), 0, a.matrix(), b.matrix(), out, policy)); }
 };
 
 }  // namespace ep_ops

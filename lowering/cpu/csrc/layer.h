@@ -100,11 +100,11 @@ class Activate final : public Epilogue {
 };
 
 // The first product of a wave, gathering the tokens as it packs them. `pre` and `hidden` start at the wave's first row.
-inline void project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre, const Matrix& hidden) {
+inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre, const Matrix& hidden) {
   const bool stacked = layer.activation.layout == GateLayout::kStacked;
   const int64_t columns = stacked ? layer.hidden() : layer.wide(), partner = stacked ? layer.hidden() : 0;
   const auto extent = [&](const Group& group) { return Extent{group.count, columns, layer.dim(), stacked}; };
-  Blocks(wave.groups, extent).run([&](const Block& block) {
+  return block_tasks(wave.groups, extent, [&layer, &routes, &wave, pre, hidden, partner](const Block& block) {
     const Group& group = block.group;
     const int64_t row = group.start + block.row;
     const Operand left{layer.x.matrix().gathered(&routes.tokens[row])};

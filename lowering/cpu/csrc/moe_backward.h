@@ -68,9 +68,6 @@ struct MoeBackward {
     WaveRows kept{dense_matrix(recomputed.data(), layer.x.dtype, wide), dense_matrix(d_pre.data(), Dtype::kF32, wide),
                   dw_out ? dense_matrix(scaled_hidden.data(), Dtype::kF32, hidden) : Matrix{},
                   dense_matrix(dots.data(), Dtype::kF32, strips)};
-    Tensor w_in_back = layer.w_in;
-    std::swap(w_in_back.size[1], w_in_back.size[2]);
-    std::swap(w_in_back.stride[1], w_in_back.stride[2]);
     const TokenSums token_sums(dx, routes, layer.policy);
     if (d_weights) std::fill_n(d_weights.data, d_weights.bytes(), 0);
 
@@ -80,29 +77,29 @@ struct MoeBackward {
       if (pre) {
         kept.pre = pre.matrix().from(wave.start);
       } else {
-        project_in(layer, routes, wave, kept.pre, {});
+        run_tasks(project_in(layer, routes, wave, kept.pre, {}));
       }
       differentiate(routes, wave, dy_rows, kept);
       if (d_weights) routing_gradient(wave, dy_rows, kept.dots, strips);
-      if (dw_out) weight_gradient(wave.groups, wave.start, dy_rows, kept.scaled_hidden, dw_out, layer.policy);
-      if (dw_in) weight_gradient(wave.groups, wave.start, kept.d_pre, x_rows, dw_in, layer.policy);
-      if (db_in) sum_groups(wave.groups, wave.start, kept.d_pre, nullptr, db_in);
-      if (db_out) sum_groups(wave.groups, wave.start, dy_rows, routes.scales.data() + wave.start, db_out);
-      if (dx) token_sums.add(wave, kept.d_pre, w_in_back, {}, nullptr);
+      run_together({token_sums.add(wave, kept.d_pre, layer.w_in.transposed(), {}, nullptr),
+                    weight_gradient(wave.groups, wave.start, kept.d_pre, x_rows, dw_in, layer.policy),
+                    weight_gradient(wave.groups, wave.start, dy_rows, kept.scaled_hidden, dw_out, layer.policy),
+                    sum_groups(wave.groups, wave.start, kept.d_pre, nullptr, db_in),
+                    sum_groups(wave.groups, wave.start, dy_rows, routes.scales.data() + wave.start, db_out)});
     }
     token_sums.finish();
   }
 
   void differentiate(const Routes& routes, const Wave& wave, const Matrix& dy_rows, const WaveRows& kept) const {
     const auto extent = [&](const Group& group) { return Extent{group.count, layer.hidden(), layer.dim()}; };
-    Blocks(wave.groups, extent).run([&](const Block& block) {
+    run_tasks(block_tasks(wave.groups, extent, [&](const Block& block) {
       const Group& group = block.group;
       const int64_t row = group.start + block.row, in_wave = row - wave.start;
       const Operand right = Operand::of(layer.w_out.expert(group.expert).transposed());
       const Method method = layer.policy.for_rows(layer.x.dtype, right, group.count, layer.dim());
       multiply({{dy_rows.from(in_wave)}, right, block.rows, layer.dim(), block.column, block.columns, method},
                Differentiate(layer, kept.from(in_wave), &routes.scales[row]));
-    });
+    }));
   }
 
   // <dy @ w_out, activation> + <dy, b_out>, the first term from its parts in `dots`.

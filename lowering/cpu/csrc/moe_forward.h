@@ -11,14 +11,20 @@ struct MoeForward {
   Tensor y, pre;  // pre may be absent
 
   void run() const {
-    const Routes routes = layer.routes(layer.hidden());
-    const Buffer<float> room(routes.most_rows * layer.hidden());
-    const Matrix hidden = dense_matrix(room.data(), Dtype::kF32, layer.hidden());
+    // One wave's few long sums run beside the next wave's many short first products, so two waves have room.
+    const int64_t width = layer.hidden();
+    const Routes routes = layer.routes(2 * width);
+    const int64_t rooms = routes.waves.size() > 1 ? 2 : 1;
+    const Buffer<float> room(rooms * routes.most_rows * width);
     const TokenSums sums(y, routes, layer.policy);
+    Tasks earlier_sums;
+    int64_t turn = 0;
     for (const Wave& wave : routes.waves) {
-      project_in(layer, routes, wave, pre.matrix().from(wave.start), hidden);
-      sums.add(wave, hidden, layer.w_out, layer.b_out.matrix(), routes.scales.data());
+      const Matrix hidden = dense_matrix(room.data(), Dtype::kF32, width).from(turn++ % rooms * routes.most_rows);
+      run_together({earlier_sums, project_in(layer, routes, wave, pre.matrix().from(wave.start), hidden)});
+      earlier_sums = sums.add(wave, hidden, layer.w_out, layer.b_out.matrix(), routes.scales.data());
     }
+    run_tasks(earlier_sums);
     sums.finish();
     if (pre) zero_padding(routes.groups);
   }
@@ -30,9 +36,7 @@ struct MoeForward {
       std::fill_n(pre.data + written * row_bytes, (group.start - written) * row_bytes, 0);
       written = group.start + group.count;
     }
-    over_rows(pre.size[0] - written, row_bytes, [&](int64_t first, int64_t end) {
-      std::fill_n(pre.data + (written + first) * row_bytes, (end - first) * row_bytes, 0);
-    });
+    zero_rows(pre.data + written * row_bytes, pre.size[0] - written, row_bytes);
   }
 };
 

@@ -9,6 +9,9 @@ namespace ep_ops {
 template <bool Pairs>
 constexpr int kPerWord = Pairs ? 2 : 1;
 
+// A block's first span has had no time to be prefetched, so the copy asks for its own rows a little ahead.
+constexpr int64_t kRowsAhead = 4;
+
 // The words of a row that runs along the depth, from element `at` on.
 template <bool Pairs>
 EP_INLINE Vec words_along(const Row& row, int64_t at) {
@@ -36,7 +39,11 @@ void pack_lines(const Matrix& source, int64_t lines, int64_t depth, float* out, 
     for (int64_t i = 0; i < lines; ++i) {
       const Row row{source.at(i, 0), dtype, source.column_stride, depth};
       float* target = out + i * stride;
-      for (int64_t k = 0; k < whole; k += kStep) store(target + k, load_as(dtype, row.data + k * float_size(dtype)));
+      const auto ahead = bit_cast<uintptr_t>(source.at(least(i + kRowsAhead, lines - 1), 0));
+      for (int64_t k = 0; k < whole; k += kStep) {
+        prefetch(ahead + k * float_size(dtype));
+        store(target + k, load_as(dtype, row.data + k * float_size(dtype)));
+      }
       for (int64_t k = whole; k < depth; k += kStep) store(target + k / kPerWord<Pairs>, words_along<Pairs>(row, k));
     }
   });
@@ -56,7 +63,9 @@ void pack_depths(const Matrix& source, int64_t lines, int64_t depth, float* out,
       const bool has_next = Pairs && k + 1 < depth;
       const Row next{has_next ? from.at(k + 1, 0) : nullptr, dtype, from.column_stride, has_next ? lines : 0};
       float* target = out + k / kPerWord<Pairs> * Width;
+      const auto ahead = bit_cast<uintptr_t>(from.at(least(k + kRowsAhead, depth - 1), 0));
       for (int64_t tile = 0; tile < whole; ++tile, target += stride) {
+        if constexpr (Width != kPanel) prefetch(ahead + tile * Width * float_size(dtype));
         EP_UNROLL for (int j = 0; j < Width; j += kLanes) {
           store(target + j, load_as(dtype, row.data + (tile * Width + j) * float_size(dtype)));
         }

@@ -1,6 +1,8 @@
 // One block of a matrix product, as a task describes it, and the memory in which a thread computes it.
 #pragma once
 
+#include <cstdlib>
+
 #include "runtime.h"
 
 namespace ep_ops {
@@ -10,7 +12,7 @@ constexpr int kRun = 64;                       // adjacent columns that are fetc
 constexpr int kStrip = 2 * kRun;               // the columns that an epilogue gets at once
 constexpr int kLineWords = kCacheLine / 4;
 
-static_assert(kRun % kPanel == 0 && kBlockColumns % kStrip == 0 && kBlockRows % kTileRows == 0);
+static_assert(kRun % kPanel == 0 && kBlockColumns % kStrip == 0 && kBlockRows % (2 * kTileRows) == 0);
 
 // A factor of a product. A line is a row of the left factor, or a column of the right one.
 struct Operand {
@@ -54,23 +56,22 @@ struct Product {
 // Addresses to prefetch, a few at a time, behind the multiply-adds. An entry stands for two cache lines.
 class Prefetches {
  public:
-  static constexpr int kCapacity = 4096;
+  static constexpr int64_t kCapacity = 4096, kEntryBytes = 2 * int64_t{kCacheLine};
 
   void clear() { size_ = 0; }
-  int size() const { return size_; }
+  int64_t size() const { return size_; }
   const uintptr_t* data() const { return entries_; }
 
   void add(const Matrix& matrix, int64_t rows, int64_t columns) {
     if (!matrix || !matrix.dense()) return;
-    int size = size_;
-    for (int64_t i = 0; i < rows; ++i) {
-      const auto start = bit_cast<uintptr_t>(matrix.at(i, 0));
-      const uintptr_t end = start + columns * matrix.column_stride;
-      for (uintptr_t at = start - start % kCacheLine; at < end && size < kCapacity; at += uintptr_t{2} * kCacheLine) {
-        entries_[size++] = at;
-      }
+    const Matrix source = matrix;  // a copy, which the stores cannot alias
+    const int64_t each = cdiv(columns * source.column_stride, kEntryBytes);
+    uintptr_t* entry = entries_ + size_;
+    for (int64_t i = 0, end = least(rows, (kCapacity - size_) / most(each, 1)); i < end; ++i) {
+      const auto start = bit_cast<uintptr_t>(source.at(i, 0));
+      for (int64_t j = 0; j < each; ++j) *entry++ = start + j * kEntryBytes;
     }
-    size_ = size;
+    size_ = entry - entries_;
   }
 
   void add(const Operand& operand, int64_t lines, int64_t depth) {
@@ -79,7 +80,7 @@ class Prefetches {
 
  private:
   uintptr_t entries_[kCapacity + 1] = {};
-  int size_ = 0;
+  int64_t size_ = 0;
 };
 
 // What becomes of a product's sums.
@@ -99,7 +100,7 @@ inline void finish_strip(const Product& product, const Epilogue& epilogue, const
   epilogue.finish(sums, product.rows, product.first + offset, least(product.strip_step(), product.count - offset));
 }
 
-// Under a megabyte for each thread, whatever the sizes. A thread keeps it, which spares each call its page faults.
+// One huge page for each thread, whatever the sizes. A thread keeps it, which spares each call its page faults.
 struct Workspace {
   static constexpr int64_t kRowStride = kBlockDepth + kLineWords;  // a power of two would crowd a few cache sets
   static constexpr int64_t kRowWords = kBlockRows * kRowStride, kStripWords = int64_t{kBlockRows} * kStrip;
@@ -112,8 +113,17 @@ struct Workspace {
   float* run_sums(int64_t run) { return sums + run / 2 * kStripWords + run % 2 * kRun; }
 
   static Workspace& of_thread() {
-    thread_local const auto workspace = std::make_unique<Workspace>();
+    thread_local const std::unique_ptr<Workspace, void (*)(void*)> workspace{allocate(), std::free};
     return *workspace;
+  }
+
+  // In one huge page, it spreads evenly over the cache's sets.
+  static Workspace* allocate() {
+    static_assert(sizeof(Workspace) <= kHugePage);
+    void* page = std::aligned_alloc(kHugePage, kHugePage);
+    require(page != nullptr, Status::kNoMemory);
+    prefer_huge_pages(page, kHugePage);
+    return new (page) Workspace();
   }
 };
 

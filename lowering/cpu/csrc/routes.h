@@ -50,7 +50,7 @@ class Routes {
   // Threads wait for each other a few times a wave, and its memory is fresh for the first wave only. An expert is never
   // split, so that its weights' gradients are written once.
   void cut_into_waves(int64_t row_words) {
-    constexpr int64_t kWaveWords = int64_t{1} << 21, kRowsPerThread = 128;
+    constexpr int64_t kWaveWords = int64_t{1} << 22, kRowsPerThread = 128;
     const int64_t limit = most(kWaveWords / most(row_words, 1), kRowsPerThread * threads_for(1e18));
     for (const Group& group : groups) {
       const int64_t end = group.start + group.count;

@@ -1,8 +1,12 @@
 // Threads, memory and errors. The first two are torch's own, through its stable C interface.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "tensor.h"
 
@@ -33,6 +37,18 @@ inline Torch torch;
 
 using TensorHandle = std::unique_ptr<void, int32_t (*)(void*)>;
 
+constexpr int64_t kHugePage = int64_t{1} << 21;
+
+// Advice for memory that is about to be written in full. Filling fresh 4 KiB pages spends two thirds of its time in
+// page faults.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  const int64_t skipped = round_up(bit_cast<int64_t>(data), kHugePage) - bit_cast<int64_t>(data);
+  const int64_t whole = (bytes - skipped) / kHugePage * kHugePage;
+  if (whole > 0) madvise(static_cast<char*>(data) + skipped, whole, MADV_HUGEPAGE);
+#endif
+}
+
 // Uninitialized 32-bit elements for one call, from torch's allocator, so that its profiler counts them.
 template <class T>
 class Buffer {
@@ -47,6 +63,7 @@ class Buffer {
     require(failed == 0, Status::kNoMemory);
     tensor_.reset(handle);
     torch.get_data_ptr(handle, &data_);
+    prefer_huge_pages(data_, 4 * count);
   }
 
   T* data() const { return static_cast<T*>(data_); }
@@ -65,47 +82,60 @@ inline int64_t threads_for(double cost) {
   return static_cast<int64_t>(std::clamp<double>(cost / kLeastForThread, 1, threads));
 }
 
-struct TaskQueue {
-  int64_t count;
-  const void* body;
-  void (*call)(const void*, int64_t);
-  std::atomic<int64_t> next{0};
-  std::atomic<Status> status{Status::kOk};
+// Calls of body(0) to body(count - 1), which are worth `threads` threads. No two may write the same element.
+struct Tasks {
+  int64_t count = 0, threads = 1;
+  std::function<void(int64_t)> body;
+};
 
-  static void work(int64_t /*begin*/, int64_t /*end*/, void* self) {
-    auto& queue = *static_cast<TaskQueue*>(self);
+// Runs independent batches of tasks. Whichever thread is free takes the next task, so the long ones should come first.
+inline void run_together(const std::vector<Tasks>& batches) {
+  struct Queue {
+    const std::vector<Tasks>& batches;
+    std::atomic<int64_t> next{0};
+    std::atomic<Status> status{Status::kOk};
+  } queue{batches};
+  const auto work = [](int64_t /*begin*/, int64_t /*end*/, void* shared) {
+    auto& queue = *static_cast<Queue*>(shared);
     try {
-      for (int64_t task = queue.next++; task < queue.count; task = queue.next++) queue.call(queue.body, task);
+      int64_t task = queue.next++, first = 0;
+      for (const Tasks& batch : queue.batches) {
+        for (; task < first + batch.count; task = queue.next++) batch.body(task - first);
+        first += batch.count;
+      }
     } catch (Status status) {
       queue.status = status;
     } catch (const std::bad_alloc&) {
       queue.status = Status::kNoMemory;
     }
+  };
+  int64_t count = 0, threads = 1;
+  for (const Tasks& batch : batches) {
+    count += batch.count;
+    threads = most(threads, batch.threads);
   }
-
-  void run(int64_t threads) {
-    if (least(threads, count) <= 1) {
-      work(0, 0, this);
-    } else {
-      require(torch.parallel_for(0, least(threads, count), 1, work, this) == 0, Status::kTorchFailed);
-    }
-    require(status == Status::kOk, status);
+  if (least(threads, count) <= 1) {
+    work(0, 0, &queue);
+  } else {
+    require(torch.parallel_for(0, least(threads, count), 1, work, &queue) == 0, Status::kTorchFailed);
   }
-};
-
-// Calls body(task) for each task. Whichever thread is free takes the next one, so no two may write the same element.
-template <class Body>
-void run_tasks(int64_t count, int64_t threads, const Body& body) {
-  TaskQueue{count, &body, [](const void* self, int64_t task) { (*static_cast<const Body*>(self))(task); }}.run(threads);
+  require(queue.status == Status::kOk, queue.status);
 }
+
+inline void run_tasks(Tasks tasks) { run_together({std::move(tasks)}); }
 
 // Calls body(first, end) over ranges of rows, for work that is bound by memory. The ranges are long, so that two
 // threads seldom wait for the same fresh huge page.
-template <class Body>
-void over_rows(int64_t rows, int64_t row_bytes, const Body& body) {
+inline void over_rows(int64_t rows, int64_t row_bytes, const std::function<void(int64_t, int64_t)>& body) {
   const int64_t threads = threads_for(static_cast<double>(rows) * static_cast<double>(row_bytes + 64) / 8);
   const int64_t step = most(cdiv(rows, threads == 1 ? 1 : 4 * threads), 1);
-  run_tasks(cdiv(rows, step), threads, [&](int64_t task) { body(task * step, least((task + 1) * step, rows)); });
+  run_tasks({cdiv(rows, step), threads, [&](int64_t task) { body(task * step, least((task + 1) * step, rows)); }});
+}
+
+inline void zero_rows(char* data, int64_t rows, int64_t row_bytes) {
+  over_rows(rows, row_bytes, [&](int64_t first, int64_t end) {
+    std::fill_n(data + first * row_bytes, (end - first) * row_bytes, 0);
+  });
 }
 
 }  // namespace ep_ops

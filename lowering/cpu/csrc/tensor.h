@@ -64,6 +64,14 @@ EP_INLINE Vec first_lanes(Vec values, int64_t count) {
 }
 
 inline __attribute__((noinline)) Vec load_each(Dtype dtype, const char* data, int64_t stride, int64_t count) {
+#if defined(__AVX512F__)
+  if (stride == float_size(dtype)) {
+    const auto mask = static_cast<__mmask16>((1U << least(count, kLanes)) - 1);
+    if (dtype == Dtype::kF32) return _mm512_maskz_loadu_ps(mask, data);
+    const __m256i halves = _mm256_maskz_loadu_epi16(mask, data);
+    return load_as(dtype, &halves);
+  }
+#endif
   char packed[sizeof(Vec)] = {};
   for (int64_t i = 0; i < least(count, kLanes); ++i) {
     if (dtype == Dtype::kF32) {
@@ -170,6 +178,8 @@ struct Tensor {
   Matrix expert(int64_t index) const {
     return {data + index * stride[0] * element_size, dtype, stride[1] * element_size, stride[2] * element_size};
   }
+
+  Tensor transposed() const { return {data, dtype, element_size, {size[0], size[2], size[1]}, {stride[0], stride[2], stride[1]}}; }
 
   // For results, which are contiguous.
   template <class T>

@@ -46,17 +46,16 @@ class TokenSums {
         width_(out.size[1]),
         room_(out.dtype == Dtype::kF32 || !out ? 0 : out.size[0] * width_),
         totals_(dense_matrix(out.dtype == Dtype::kF32 ? out.as<float>() : room_.data(), Dtype::kF32, width_)) {
-    over_rows(out ? out.size[0] : 0, totals_.row_stride, [&](int64_t first, int64_t end) {
-      std::fill_n(totals_.at(first, 0), (end - first) * totals_.row_stride, 0);
-    });
+    if (out) zero_rows(totals_.data, out.size[0], totals_.row_stride);
   }
 
   // Adds (rows @ weight[expert].T + bias[expert]) * scales. `rows` is the wave's own, and `weight` is [e, D, depth].
-  void add(const Wave& wave, const Matrix& rows, const Tensor& weight, const Matrix& bias, const float* scales) const {
+  Tasks add(const Wave& wave, const Matrix& rows, const Tensor& weight, const Matrix& bias, const float* scales) const {
+    if (!out_) return {};
     const int64_t depth = weight.size[2];
     const Division division = divide(wave, depth);
     const std::vector<int64_t> bounds = token_bounds(wave, division.ranges);
-    run_tasks(division.slabs * division.ranges, division.threads, [&](int64_t task) {
+    const auto body = [this, &wave, rows, weight, bias, scales, depth, division, bounds](int64_t task) {
       const int64_t slab = task % division.slabs, range = task / division.slabs;
       const int64_t column = cut(width_, division.unit, division.slabs, slab);
       const int64_t columns = cut(width_, division.unit, division.slabs, slab + 1) - column;
@@ -74,7 +73,8 @@ class TokenSums {
                               scales != nullptr ? scales + row : nullptr));
         }
       }
-    });
+    };
+    return {division.slabs * division.ranges, division.threads, body};
   }
 
   void finish() const {
