@@ -6,6 +6,8 @@ TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
 VERSIONS := -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
+CPP := lowering/cpu/csrc/kernels.cpp bench/limits.cpp tests/lowering/cpu/emulated.cpp
+TIDY_ISA := $(if $(filter x86_64,$(shell uname -m)),-march=cooperlake)
 
 .PHONY: demo test test-slow test-oldest test-newest test-gpu test-pretrained lint bench
 
@@ -41,6 +43,8 @@ lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	clang-format --dry-run --Werror $(CPP) lowering/cpu/csrc/*.h
+	clang-tidy --quiet $(CPP) -- -std=c++17 -Ilowering/cpu/csrc $(TIDY_ISA)
 
 bench: $(VENV)/.tools
 	$(VENV)/bin/python -m bench

@@ -112,3 +112,13 @@ def verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor], limit: floa
     error = relative_error(got, want)
     if error > limit:
         raise WrongResult(f"{name} is off by {error:.2g}, and the limit is {limit:.2g}")
+
+
+def reason(error: Exception) -> str:
+    """Why a peer is skipped, in a line."""
+    if isinstance(error, ModuleNotFoundError):
+        return f"{error.name} is not installed"
+    lines = str(error).strip().splitlines()
+    return (
+        f"{type(error).__name__}: {next((line for line in lines if 'Error' in line), lines[0])[-120:] if lines else ''}"
+    )

@@ -76,15 +76,17 @@ def run(suite: Suite) -> Iterator[Result]:
             got, want = (runs[who]() for who in ("ep_ops", "torch"))
             verify(title, got if index else [got], want if index else [want], LIMITS[shape.dtype])
             if traffic:
-                runs["copy"] = _copy(traffic[index], suite.device)
+                runs |= _copies(traffic[index], suite)
             times = suite.race(runs, 2)
             table = {who: {"ms": ms} for who, ms in times.items()}
             for row in table.values() if traffic else ():
                 row |= {"GB/s": traffic[index] / row["ms"] / 1e6, "% of copy": 100 * times["copy"] / row["ms"]}
+                if "fresh copy" in times:
+                    row["% of fresh copy"] = 100 * times["fresh copy"] / row["ms"]
             yield Result("ops", f"{title}, {shape}", table)
 
 
-def _copy(traffic: int, device: torch.device) -> Run:
-    """A copy that reads and writes ``traffic`` bytes in all, between buffers that are already there."""
-    source, target = (torch.ones(traffic // 2, dtype=torch.uint8, device=device) for _ in range(2))
-    return functools.partial(target.copy_, source)
+def _copies(traffic: int, suite: Suite) -> dict[str, Run]:
+    """Copies that read and write ``traffic`` bytes in all. A CPU's results, unlike a GPU's, go to fresh pages."""
+    source, target = (torch.ones(traffic // 2, dtype=torch.uint8, device=suite.device) for _ in range(2))
+    return {"copy": functools.partial(target.copy_, source)} | ({} if suite.on_gpu else {"fresh copy": source.clone})

@@ -15,10 +15,12 @@ from ep_ops.fp8 import QuantizedTensor, Recipe, _layer, _wire
 from ep_ops.fp8._functions import check_result_dtype
 from ep_ops.fp8._operands import Tokens, as_tokens, for_checks, recipe_for
 from ep_ops.meta import checks
-from ep_ops.meta.activation import Activation, encode
+from ep_ops.meta.activation import NAMES, Activation, encode
 
 Layer = Callable[[Tensor], Tensor]
 ActivationLike = str | Activation | Layer
+
+_NAMED = {name: Activation(name) for name in NAMES}
 
 
 def fused_moe(
@@ -122,7 +124,7 @@ def run_layer(
 def resolve_activation(activation: ActivationLike) -> Activation | Layer:
     """An ``activation`` argument, with a name turned into its :class:`Activation`."""
     if isinstance(activation, str):
-        return Activation(activation)
+        return _NAMED[activation] if activation in _NAMED else Activation(activation)
     if not isinstance(activation, Activation) and not callable(activation):
         raise TypeError(f"activation must be a name, an Activation or a callable, but it is {activation!r}.")
     return activation

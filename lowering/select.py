@@ -46,7 +46,7 @@ def observe(observer: Callable[[Choice], None]) -> Iterator[None]:
 def select(op: str, args: Sequence[Any], override: str) -> Choice:
     """Pick the kernel of ``op`` for ``args``. ``override`` is a backend's name, or ``"auto"``."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    fp64 = any(tensor.dtype == torch.float64 for tensor in tensors)
+    fp64 = torch.float64 in [tensor.dtype for tensor in tensors]
     choice = _choose(op, tensors[0].device, fp64, override, target.pretended())
     if op.startswith("fp8_"):
         casts = next(arg for arg in args if isinstance(arg, str))

@@ -93,4 +93,5 @@ def test_an_install_runs_the_job_from_elsewhere(tmp_path, through):
     found = run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=str(site)).split()
     assert all(path.startswith(str(site)) for path in found)
     job = ("-m", "ep_ops", "train", "--device", "cpu", "--eager", "--steps", "2")
-    assert "step 2/2" in run(sys.executable, *job, cwd=tmp_path, PYTHONPATH=str(site))
+    output = run(sys.executable, *job, cwd=tmp_path, PYTHONPATH=str(site))
+    assert "step 2/2" in output and "compiled C++" in output

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import select
+from ep_ops.lowering.cpu import build
 from ep_ops.nn import Experts
 
 
@@ -50,7 +51,8 @@ class Report:
         with select.observe(lambda choice: ops[choice.backend].add(choice.op)):
             yield
         for backend, names in ops.items():
-            self.say(f"kernels  {backend}: {', '.join(sorted(names))}")
+            how = f" (compiled C++, {build.host_isa()})" if backend == "cpu" else ""
+            self.say(f"kernels  {backend}: {', '.join(sorted(names))}{how}")
         if not ops:
             self.say("kernels  triton, already selected and inlined in the cached graph")
 

@@ -83,21 +83,31 @@ def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
 
 
 def _load_cached(source: pathlib.Path, flags: Sequence[str], path: pathlib.Path) -> ctypes.CDLL:
-    if not path.exists():
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Ranks that start together wait for the first. The system frees the lock if its holder is killed, and the
-        # library gets its name only when it is whole.
+        # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
         with filelock.FileLock(path.with_suffix(".lock")):
-            if not path.exists():
+            if not _is_whole(path):
                 for leftover in path.parent.glob(f"{path.stem}.draft*"):
                     shutil.rmtree(leftover, ignore_errors=True)
                 with tempfile.TemporaryDirectory(prefix=f"{path.stem}.draft", dir=path.parent) as folder:
                     draft = pathlib.Path(folder, path.name)
                     _compile(source, flags, draft)
-                    with draft.open("rb") as file:
-                        os.fsync(file.fileno())
+                    path.with_suffix(".sha256").write_bytes(_checksum(draft))
                     draft.replace(path)
     return ctypes.CDLL(str(path))
+
+
+def _checksum(path: pathlib.Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(path: pathlib.Path) -> bool:
+    """Loading a library that was cut short, as by a full disk or a crash, would end the process."""
+    try:
+        return path.with_suffix(".sha256").read_bytes() == _checksum(path)
+    except FileNotFoundError:
+        return False
 
 
 def _compile(source: pathlib.Path, flags: Sequence[str], out: pathlib.Path) -> None:

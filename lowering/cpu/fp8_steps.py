@@ -1,4 +1,4 @@
-"""The reference's FP8 steps, with the CPU's row movers and a faster way to widen bytes."""
+"""The reference's FP8 steps, with the CPU's GEMM and row movers, and a faster way to widen bytes."""
 
 import functools
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import fp8_layer
+from ep_ops.lowering.cpu import gemm
 from ep_ops.lowering.cpu import rows as movers
 from ep_ops.lowering.reference import fp8_casts
 from ep_ops.lowering.reference.fp8_steps import ReferenceSteps
@@ -18,7 +19,12 @@ def _look_up(data: Tensor, dtype: torch.dtype) -> Tensor:
     return table.index_select(0, data.reshape(-1).int()).view(data.shape)
 
 
+def _matmul(rows: Tensor, matrix: Tensor) -> Tensor:
+    return gemm.grouped_mm(rows, matrix[None], torch.tensor([rows.shape[0]], device="cpu"), None, rows.dtype)
+
+
 class CpuSteps(ReferenceSteps):
+    matmul = staticmethod(_matmul)
     gather = staticmethod(movers.gather)
     gather_sum = staticmethod(movers.gather_sum)
     weighted_put = staticmethod(movers.weighted_put)

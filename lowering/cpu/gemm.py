@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu.library import call, dense_rows
-from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 
@@ -24,14 +23,14 @@ def policy(out_dtype: torch.dtype) -> tuple[bool, bool]:
 
 
 def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    out = in_huge_pages(fakes.grouped_mm(rows, weight, offsets, bias, out_dtype))
+    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
     explain = functools.partial(group_ranges, offsets, rows.shape[0])
     call("grouped_mm", *policy(out_dtype), dense_rows(rows), weight, offsets, bias, out, explain=explain)
     return out
 
 
 def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    out = in_huge_pages(fakes.grouped_wgrad(a, b, offsets))
+    out = fakes.grouped_wgrad(a, b, offsets)
     explain = functools.partial(group_ranges, offsets, a.shape[0])
     call("grouped_wgrad", *policy(out.dtype), dense_rows(a), dense_rows(b), offsets, out, explain=explain)
     return out

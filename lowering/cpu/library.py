@@ -33,6 +33,7 @@ _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4
 _OTHER_DTYPE = 6
 _TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
 _ABSENT = bytes(_TENSOR.size)
+_ONES = ((1, 1, 1), (1, 1), (1,), ())  # by a tensor's dimensions: the sizes and strides that it lacks
 
 
 class Status(enum.IntEnum):
@@ -82,7 +83,7 @@ def call(name: str, *arguments: Argument, explain: Callable[[], object] | None =
     If the kernel refuses an index, ``explain`` checks the same values in Python, and raises the error that names it.
     """
     status = run(getattr(kernels(), name), arguments)
-    if status == Status.OK:
+    if not status:
         return
     if status == Status.BAD_INDEX:
         if explain is not None:
@@ -94,24 +95,25 @@ def call(name: str, *arguments: Argument, explain: Callable[[], object] | None =
 
 
 def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
-    """The :class:`Status` of one call."""
-    packed = b"".join(map(_pack, arguments))
-    return kernel(packed, ctypes.c_int64(len(packed)))
-
-
-def _pack(argument: Argument) -> bytes:
-    if argument is None:
-        return _ABSENT
-    if not isinstance(argument, Tensor):
-        return (_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument)
-    address, shape, ones = argument.data_ptr(), argument.shape, (1,) * (3 - argument.dim())
-    if not argument.is_cpu or (0 not in shape and not argument.untyped_storage().data_ptr()):
-        raise ValueError(
-            f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
-            "If FSDP manages it, call the module instead of using its parameters directly."
-        )
-    dtype = _DTYPES.get(argument.dtype, _OTHER_DTYPE)
-    return _TENSOR.pack(address, dtype, argument.element_size(), *shape, *ones, *argument.stride(), *ones)
+    """The :class:`Status` of one call. This is one flat loop, because a one-token layer waits for it."""
+    fields = []
+    for argument in arguments:
+        if argument is None:
+            fields.append(_ABSENT)
+        elif isinstance(argument, (int, float)):
+            fields.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
+        else:
+            address, shape, dtype = argument.data_ptr(), argument.shape, argument.dtype
+            offset = argument.storage_offset() * dtype.itemsize
+            if not argument.is_cpu or (address <= offset and 0 not in shape):
+                raise ValueError(
+                    f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
+                    "If FSDP manages it, call the module instead of using its parameters directly."
+                )
+            ones, code = _ONES[len(shape)], _DTYPES.get(dtype, _OTHER_DTYPE)
+            fields.append(_TENSOR.pack(address, code, dtype.itemsize, *shape, *ones, *argument.stride(), *ones))
+    packed = b"".join(fields)
+    return kernel(packed, len(packed))
 
 
 def dense_rows(rows: Tensor) -> Tensor:

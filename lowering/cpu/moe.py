@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ep_ops.lowering.cpu.gemm import policy
 from ep_ops.lowering.cpu.library import call, dense_rows
-from ep_ops.lowering.cpu.pages import in_huge_pages
 from ep_ops.meta import fakes
 from ep_ops.meta.activation import decode
 
@@ -41,7 +40,7 @@ def moe_forward(
     operands = (weights, w_in, w_out, b_in, b_out, counts, offsets)
     y, pre = fakes.moe_forward(x, *operands, row_of_route, route_of_row, activation, keep_pre)
     layer = (*policy(x.dtype), *_activation_fields(activation), dense_rows(x), *operands, route_of_row)
-    call("moe_forward", *layer, in_huge_pages(y), in_huge_pages(pre) if keep_pre else None)
+    call("moe_forward", *layer, y, pre if keep_pre else None)
     return y, pre
 
 
@@ -65,6 +64,6 @@ def moe_backward(
     operands = (weights, w_in, w_out, b_in, b_out, counts, offsets)
     grads = fakes.moe_backward(dy, pre, x, *operands, row_of_route, route_of_row, activation, needs, transposed)
     layer = (*policy(x.dtype), *_activation_fields(activation), dense_rows(x), *operands, route_of_row)
-    wanted = (in_huge_pages(grad) if need else None for grad, need in zip(grads, needs, strict=True))
+    wanted = (grad if need else None for grad, need in zip(grads, needs, strict=True))
     call("moe_backward", *layer, dense_rows(dy), pre, *wanted)
     return grads

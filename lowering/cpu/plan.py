@@ -15,7 +15,7 @@ def sort_routes(
     ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     layout = fakes.sort_routes(ids, groups, align, pad_empty, rows)
-    wide = ids if ids.dtype == torch.int32 else ids.long()
+    wide = ids if ids.dtype in (torch.int32, torch.int64) else ids.long()
     call("sort_routes", align, pad_empty, wide, *layout, explain=lambda: values.valid_ids(ids, groups))
     return layout
 

@@ -19,6 +19,7 @@ class ReferenceSteps(Steps):
     gather_sum = staticmethod(movers.gather_sum)
     group_sum = staticmethod(gemm.group_sum)
     grouped_mm = staticmethod(gemm.grouped_mm)
+    matmul = staticmethod(gemm.matmul)
     weighted_put = staticmethod(movers.weighted_put)
 
     @functools.cached_property
@@ -48,7 +49,7 @@ class ReferenceSteps(Steps):
         out.zero_()
         for group, (start, end) in enumerate(self._ranges):
             if end > start:
-                product = left[start:end] @ self.dequantize(b.data[group], b.scale[group], b.cast).T
+                product = self.matmul(left[start:end], self.dequantize(b.data[group], b.scale[group], b.cast).T)
                 out[start:end] = product if bias is None else product + bias[group]
         return out
 
@@ -68,7 +69,8 @@ class ReferenceSteps(Steps):
         pre, route_of_row = self._rows(source.values, None), source.routes.route_of_row
         padding = (route_of_row < 0)[:, None]
         if source.weights is None or source.d_hidden is None:
-            return activate(pre, source.activation).masked_fill_(padding, 0), None
+            hidden = movers.batch_invariant(functools.partial(activate, activation=source.activation), pre)
+            return hidden.masked_fill_(padding, 0), None
         weight, d_hidden = movers.weight_of_row(source.weights, route_of_row).float(), source.d_hidden.float()
         if source.kind == "hidden":
             hidden = activate(pre, source.activation)

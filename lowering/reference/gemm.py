@@ -3,16 +3,20 @@
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.reference.rows import widen
+from ep_ops.lowering.reference.rows import batch_invariant, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
+
+
+def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
+    return batch_invariant(lambda some: some @ matrix, rows)
 
 
 def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_()
     for group, (start, end) in enumerate(group_ranges(offsets, rows.shape[0])):
         if end > start:
-            product = widen(rows[start:end]) @ widen(weight[group])
+            product = matmul(widen(rows[start:end]), widen(weight[group]))
             out[start:end] = product if bias is None else product + bias[group]
     return out
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ep_ops.lowering.reference.activation import activate, activate_backward
 from ep_ops.lowering.reference.gemm import group_sum, grouped_mm, grouped_wgrad
-from ep_ops.lowering.reference.rows import gather, gather_sum, weighted_put, widen
+from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, weighted_put, widen
 from ep_ops.meta import fakes
 from ep_ops.meta.activation import decode
 
@@ -25,7 +25,7 @@ def moe_forward(
     keep_pre: bool,
 ) -> tuple[Tensor, Tensor]:
     pre = grouped_mm(gather(x, row_of_route, route_of_row), w_in.mT, offsets, b_in, x.dtype)
-    hidden = activate(widen(pre), decode(activation))
+    hidden = batch_invariant(lambda some: activate(some, decode(activation)), widen(pre))
     out = grouped_mm(hidden, w_out.mT, offsets, b_out, hidden.dtype)
     return gather_sum(out, weights, row_of_route, route_of_row).to(x.dtype), pre if keep_pre else x.new_empty(0)
 

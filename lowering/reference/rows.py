@@ -3,6 +3,8 @@
 They never write ``[:, ...]``: that is a slice, which the Inductor of torch 2.11 cannot take of a data-dependent size.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -14,6 +16,13 @@ from ep_ops.meta import fakes
 def widen(tensor: Tensor) -> Tensor:
     """``tensor`` in the dtype that sums run in: fp32, or fp64 for fp64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def batch_invariant(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """``function(rows)``. In deterministic mode it goes row by row: torch's kernels round by shape and by alignment."""
+    if not torch.are_deterministic_algorithms_enabled() or rows.shape[0] == 0:
+        return function(rows)
+    return torch.cat([function(row.clone(memory_format=torch.contiguous_format)) for row in rows.split(1)])
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:

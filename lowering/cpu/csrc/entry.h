@@ -6,12 +6,12 @@
 #define EP_EXPORT extern "C" __attribute__((visibility("default")))
 
 #define EP_KERNEL(name, Kernel) \
-  EP_EXPORT ep_ops::Status name(const void* arguments, int64_t bytes) { return ep_ops::enter<Kernel>(arguments, bytes); }
+  EP_EXPORT ep_ops::Status name(const void* arguments, int bytes) { return ep_ops::enter<Kernel>(arguments, bytes); }
 
 namespace ep_ops {
 
 template <class Kernel>
-Status enter(const void* arguments, int64_t bytes) {
+Status enter(const void* arguments, int bytes) {
   try {
     require(bytes == sizeof(Kernel), Status::kBadCall);
     load<Kernel>(arguments).run();

@@ -8,26 +8,25 @@
 
 namespace ep_ops {
 
-constexpr int64_t kFewRows = 2 * int64_t{kDotRows};
+constexpr int64_t kFewRows = 3 * int64_t{kDotRows};
 constexpr int kStreams = 4;  // distant rows that are read together: one stream alone does not reach the bandwidth
 
 inline int64_t few_rows_stride(int64_t depth) { return round_up(depth, kLineWords) + kLineWords; }
 
 inline bool suits_few_rows(const Operand& weight, int64_t rows, int64_t depth) {
-  const int64_t limit = weight.by_depth ? kFewRows / 2 : kFewRows;
+  const int64_t limit = weight.by_depth ? kDotRows : kFewRows;
   return rows <= limit && weight.matrix.dense() && rows * few_rows_stride(depth) <= Workspace::kRowWords;
 }
 
 struct Streams {
   const char* weights[kStreams];
   float* sums[kStreams];
-  int64_t ahead;  // bytes from a weight to the one to prefetch
 };
 
 // Each stream's row of the weight, dotted with the packed rows from `first` on.
 template <Dtype Source, int Rows>
 void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_t depth) {
-  constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize;
+  constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kLead = 8 * kCacheLine;
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
   Vec total[Rows][kStreams] = {};
@@ -40,7 +39,7 @@ void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
     EP_UNROLL for (const char* weights : streams.weights) {
-      prefetch(bit_cast<uintptr_t>(weights) + k * kSize + streams.ahead);
+      prefetch<kToFirstLevel>(bit_cast<uintptr_t>(weights) + k * kSize + kLead);
     }
     EP_UNROLL for (int j = 0; j < kLine; j += kLanes) step(k + j, [](const char* at) { return load_as(Source, at); });
   }
@@ -50,7 +49,8 @@ void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_
   for (; k < depth; k += kLanes) {
     for (int s = 0; s < kStreams; ++s) {
       const Vec weights = load_each(Source, streams.weights[s] + k * kSize, kSize, depth - k);
-      for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(load(rows + i * stride + k) * weights);
+      for (int i = 0; i < Rows; ++i)
+        streams.sums[s][(first + i) * kStrip] += sum(load(rows + i * stride + k) * weights);
     }
   }
 }
@@ -66,7 +66,7 @@ void dot_columns(const Product& p, Workspace& space) {
   static constexpr auto kTiles = dots_by_height<Source>(std::make_integer_sequence<int, kDotRows>{});
   const int64_t columns = p.partner != 0 ? 2 * p.count : p.count, each = cdiv(columns, kStreams);
   float unused[kFewRows * kStrip];  // for a stream that has run out, and reads the last column again
-  Streams streams{{}, {}, p.b.matrix.row_stride};
+  Streams streams{};
   for (int64_t step = 0; step < each; ++step) {
     for (int s = 0; s < kStreams; ++s) {
       const int64_t index = least(s * each + step, columns - 1), half = index >= p.count ? 1 : 0;
@@ -80,34 +80,31 @@ void dot_columns(const Product& p, Workspace& space) {
   }
 }
 
-// A weight [depth, columns]. Each step adds a few of its rows, scaled, to the sums.
-template <Dtype Source>
-void add_scaled_rows(const Product& p, Workspace& space) {
-  constexpr int64_t kSize = float_size(Source), kDepths = 8;
-  const Matrix weight = p.b.matrix;
-  const int64_t stride = few_rows_stride(p.depth), rows = p.rows;
-  for (int64_t k = 0; k < p.depth; k += kDepths) {
-    const int64_t depths = least(kDepths, p.depth - k);
-    for (int64_t run = 0; run < p.runs(); ++run) {
-      const int64_t width = p.width(run);
-      const char* source = weight.at(k, p.column(run));
-      for (int64_t j = 0; j < width; j += kLanes, source += kLanes * kSize) {
-        Vec weights[kDepths];
-        const bool whole = depths == kDepths && j + kLanes <= width;
-        EP_UNROLL for (int64_t d = 0; d < kDepths; ++d) {
-          const char* at = source + least(d, depths - 1) * weight.row_stride;
-          weights[d] = whole ? load_as(Source, at) : load_each(Source, at, kSize, d < depths ? width - j : 0);
-          prefetch(bit_cast<uintptr_t>(at) + kDepths * weight.row_stride);
-        }
-        for (int64_t i = 0; i < rows; ++i) {
-          float* target = space.run_sums(run) + i * kStrip + j;
-          Vec total = k == 0 ? Vec{} : load(target);
-          const float* factors = space.rows + i * stride + k;
-          EP_UNROLL for (int64_t d = 0; d < kDepths; ++d) {
-            total = fma(splat(d < depths ? factors[d] : 0.F), weights[d], total);
-          }
-          store(target, total);
-        }
+// Adds `Depths` rows of a weight [depth, columns], from row k on and scaled, to the sums.
+template <Dtype Source, int Depths>
+void add_scaled_rows(const Product& p, Workspace& space, int64_t k) {
+  constexpr int64_t kSize = float_size(Source), kLead = 16;
+  const int64_t stride = few_rows_stride(p.depth), rows = p.rows, row_stride = p.b.matrix.row_stride;
+  for (int64_t run = 0; run < p.runs(); ++run) {
+    const int64_t width = p.width(run);
+    const char* source = p.b.matrix.at(k, p.column(run));
+    float* const sums = space.run_sums(run);
+    for (int64_t j = 0; j < width; j += kLanes, source += kLanes * kSize) {
+      Vec weights[Depths];
+      if (j * kSize % kCacheLine == 0) {
+        EP_UNROLL for (int d = 0; d < Depths; ++d) prefetch(bit_cast<uintptr_t>(source) + (d + kLead) * row_stride);
+      }
+      if (j + kLanes <= width) {
+        EP_UNROLL for (int d = 0; d < Depths; ++d) weights[d] = load_as(Source, source + d * row_stride);
+      } else {
+        EP_UNROLL for (int d = 0; d < Depths; ++d) weights[d] =
+            load_each(Source, source + d * row_stride, kSize, width - j);
+      }
+      for (int64_t i = 0; i < rows; ++i) {
+        Vec total = k == 0 ? Vec{} : load(sums + i * kStrip + j);
+        EP_UNROLL for (int d = 0; d < Depths; ++d) total =
+            fma(splat(space.rows[i * stride + k + d]), weights[d], total);
+        store(sums + i * kStrip + j, total);
       }
     }
   }
@@ -117,7 +114,9 @@ inline void multiply_few_rows(const Product& p, Workspace& space) {
   pack_lines<false>(p.a.matrix, p.rows, p.depth, space.rows, few_rows_stride(p.depth));
   with_dtype(p.b.matrix.dtype, [&](auto dtype) {
     if (p.b.by_depth) {
-      add_scaled_rows<dtype>(p, space);
+      int64_t k = 0;
+      for (; k + kStreams <= p.depth; k += kStreams) add_scaled_rows<dtype, kStreams>(p, space, k);
+      for (; k < p.depth; ++k) add_scaled_rows<dtype, 1>(p, space, k);
     } else {
       dot_columns<dtype>(p, space);
     }

@@ -135,7 +135,8 @@ class Gemm {
         const int64_t height = p_.a.by_depth ? kTileRows : p_.rows / tiles_ + (tile < p_.rows % tiles_ ? 1 : 0);
         const auto multiply = p_.a.by_depth ? multiply_tile<Pairs, true, kTileRows> : kTiles[height - 1];
         const int64_t beside = p_.a.by_depth ? i % kTwoTiles : 0;
-        multiply(rows + (i - beside) * Workspace::kRowStride + beside, space_.panel, words, sums + i * kStrip + j, k > 0, cursor);
+        multiply(rows + (i - beside) * Workspace::kRowStride + beside, space_.panel, words, sums + i * kStrip + j,
+                 k > 0, cursor);
         i += height;
       }
     }

@@ -6,7 +6,8 @@
 namespace ep_ops {
 
 // Row `origin` of the groups is row 0 of `rows`, and of `scales` if there are any.
-inline Tasks sum_groups(const Groups& groups, int64_t origin, const Matrix& rows, const float* scales, const Tensor& out) {
+inline Tasks sum_groups(const Groups& groups, int64_t origin, const Matrix& rows, const float* scales,
+                        const Tensor& out) {
   if (!out) return {};
   constexpr int64_t kPiece = 256;  // a long sum loses fewer digits in two levels
   const int64_t width = out.size[1], strips = cdiv(width, kStrip);

@@ -11,6 +11,7 @@ struct GroupedMm {
   Tensor rows, weight, offsets, bias, out;
 
   void run() const {
+    prefer_huge_pages({out});
     const int64_t depth = weight.size[1], width = weight.size[2];
     const Groups groups = groups_of(offsets, rows.size[0]);
     const auto extent = [&](const Group& group) { return Extent{group.count, width, depth}; };

@@ -1,4 +1,5 @@
-// out[group] = a[rows of the group].T @ b[the same rows]. One task owns a block of the result, and adds its rows in order.
+// out[group] = a[rows of the group].T @ b[the same rows]. One task owns a block of the result, and adds its rows in
+// order.
 #pragma once
 
 #include "blocks.h"
@@ -7,7 +8,8 @@
 namespace ep_ops {
 
 // Row `origin` of the groups is row 0 of `a` and of `b`.
-inline Tasks weight_gradient(const Groups& groups, int64_t origin, Matrix a, Matrix b, Tensor out, const Policy& policy) {
+inline Tasks weight_gradient(const Groups& groups, int64_t origin, Matrix a, Matrix b, Tensor out,
+                             const Policy& policy) {
   if (!out) return {};
   if (out.stride[2] != 1 && out.stride[1] == 1) {  // a transposed result is the product the other way round
     std::swap(a, b);
@@ -26,7 +28,10 @@ struct GroupedWgrad {
   Policy policy;
   Tensor a, b, offsets, out;
 
-  void run() const { run_tasks(weight_gradient(groups_of(offsets, a.size[0]), 0, a.matrix(), b.matrix(), out, policy)); }
+  void run() const {
+    prefer_huge_pages({out});
+    run_tasks(weight_gradient(groups_of(offsets, a.size[0]), 0, a.matrix(), b.matrix(), out, policy));
+  }
 };
 
 }  // namespace ep_ops

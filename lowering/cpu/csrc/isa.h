@@ -29,7 +29,7 @@ namespace ep_ops {
 // the second-level cache, which holds 1 MiB or more beside AVX-512, and as little as 512 KiB elsewhere.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4, kDotRows = 6;
-constexpr int kBlockRows = 264, kBlockColumns = 384, kBlockDepth = 256;
+constexpr int kBlockRows = 264, kBlockColumns = 512, kBlockDepth = 256;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDotRows = 3;
 constexpr int kBlockRows = 144, kBlockColumns = 256, kBlockDepth = 256;
@@ -66,9 +66,12 @@ EP_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-// Into the second-level cache. A prefetch never faults, so the address may lie outside every tensor.
+constexpr int kToFirstLevel = 3, kToSecondLevel = 2;
+
+// A prefetch never faults, so the address may lie outside every tensor.
+template <int Level = kToSecondLevel>
 EP_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(bit_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(bit_cast<const void*>(address), 0, Level);
 }
 
 #if defined(__AVX512F__)

@@ -100,7 +100,8 @@ class Activate final : public Epilogue {
 };
 
 // The first product of a wave, gathering the tokens as it packs them. `pre` and `hidden` start at the wave's first row.
-inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre, const Matrix& hidden) {
+inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre,
+                        const Matrix& hidden) {
   const bool stacked = layer.activation.layout == GateLayout::kStacked;
   const int64_t columns = stacked ? layer.hidden() : layer.wide(), partner = stacked ? layer.hidden() : 0;
   const auto extent = [&](const Group& group) { return Extent{group.count, columns, layer.dim(), stacked}; };

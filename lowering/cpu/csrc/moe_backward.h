@@ -60,6 +60,7 @@ struct MoeBackward {
   Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;
 
   void run() const {
+    prefer_huge_pages({dx, dw_in, dw_out});
     const int64_t wide = layer.wide(), hidden = dw_out ? layer.hidden() : 0, strips = cdiv(layer.hidden(), kStrip);
     const int64_t again = pre ? 0 : wide;
     const Routes routes = layer.routes(wide + hidden + again);

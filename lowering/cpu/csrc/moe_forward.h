@@ -11,6 +11,7 @@ struct MoeForward {
   Tensor y, pre;  // pre may be absent
 
   void run() const {
+    prefer_huge_pages({y, pre});
     // One wave's few long sums run beside the next wave's many short first products, so two waves have room.
     const int64_t width = layer.hidden();
     const Routes routes = layer.routes(2 * width);

@@ -14,7 +14,8 @@ struct Wave {
 class Routes {
  public:
   // `row_words` is what a wave keeps for each row.
-  Routes(const Tensor& weights, const Tensor& counts, const Tensor& offsets, const Tensor& route_of_row, int64_t row_words)
+  Routes(const Tensor& weights, const Tensor& counts, const Tensor& offsets, const Tensor& route_of_row,
+         int64_t row_words)
       : groups(groups_of(offsets, route_of_row.size[0])), tokens(route_of_row.size[0]), scales(route_of_row.size[0]) {
     require(counts.size[0] == offsets.size[0], Status::kBadIndex);
     for (Group& group : groups) {

@@ -15,6 +15,7 @@ struct Gather {
   void run() const {
     const int64_t row_bytes = out.size[1] * out.element_size;
     if (row_bytes == 0) return;
+    prefer_huge_pages({out});
     const Matrix tokens = x.matrix(), routes = route_of_row.matrix();
     over_rows(out.size[0], row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
@@ -33,6 +34,7 @@ struct Gather {
 // out[token] = the sum of rows[row_of_route[token]] * weights[token], in slot order. The rows are dense.
 struct GatherSum {
   Tensor rows, weights, row_of_route, out;
+  int64_t fresh;  // out has just been allocated
 
   struct Term {
     const char* row;
@@ -40,6 +42,7 @@ struct GatherSum {
   };
 
   void run() const {
+    if (fresh != 0) prefer_huge_pages({out});
     const int64_t top_k = row_of_route.size[1];
     const Matrix index = row_of_route.matrix();
     require(!weights || (weights.size[0] == out.size[0] && weights.size[1] == top_k), Status::kBadIndex);
@@ -50,7 +53,8 @@ struct GatherSum {
         for (int64_t slot = 0; slot < top_k; ++slot) {
           const int64_t row = index.integer(token, slot);
           require(row < rows.size[0], Status::kBadIndex);
-          if (row >= 0) terms.push_back({rows.matrix().at(row, 0), weights ? weights.matrix().scalar(token, slot) : 1.F});
+          if (row >= 0)
+            terms.push_back({rows.matrix().at(row, 0), weights ? weights.matrix().scalar(token, slot) : 1.F});
         }
         with_dtype(rows.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
       }
@@ -87,6 +91,7 @@ struct WeightedPut {
   void run() const {
     const int64_t width = dy.size[1], top_k = weights.size[1], row_bytes = width * d_rows.element_size;
     require(weights.size[0] == dy.size[0] && (!rows || rows.size[0] == d_rows.size[0]), Status::kBadIndex);
+    prefer_huge_pages({d_rows});
     if (rows) std::fill_n(d_weights.data, d_weights.bytes(), 0);
     over_rows(d_rows.size[0], row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {

@@ -49,6 +49,13 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int6
 #endif
 }
 
+// The allocator mostly serves smaller results from memory that it has already touched.
+inline void prefer_huge_pages(std::initializer_list<Tensor> results) {
+  for (const Tensor& result : results) {
+    if (result.bytes() >= 4 * kHugePage) prefer_huge_pages(result.data, result.bytes());
+  }
+}
+
 // Uninitialized 32-bit elements for one call, from torch's allocator, so that its profiler counts them.
 template <class T>
 class Buffer {
@@ -133,9 +140,8 @@ inline void over_rows(int64_t rows, int64_t row_bytes, const std::function<void(
 }
 
 inline void zero_rows(char* data, int64_t rows, int64_t row_bytes) {
-  over_rows(rows, row_bytes, [&](int64_t first, int64_t end) {
-    std::fill_n(data + first * row_bytes, (end - first) * row_bytes, 0);
-  });
+  over_rows(rows, row_bytes,
+            [&](int64_t first, int64_t end) { std::fill_n(data + first * row_bytes, (end - first) * row_bytes, 0); });
 }
 
 }  // namespace ep_ops

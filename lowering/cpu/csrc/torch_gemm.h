@@ -48,7 +48,8 @@ inline void multiply_by_torch(const Product& p, Workspace& space) {
         for (int64_t i = 0; i < p.rows; ++i) {
           const Row row = result.row(i, p.offset(run), p.width(run));
           float* sums = space.run_sums(run) + i * kStrip;
-          for (int64_t j = 0; j < row.size; j += kLanes) store(sums + j, k == 0 ? row.get(j) : row.get(j) + load(sums + j));
+          for (int64_t j = 0; j < row.size; j += kLanes)
+            store(sums + j, k == 0 ? row.get(j) : row.get(j) + load(sums + j));
         }
       }
     }

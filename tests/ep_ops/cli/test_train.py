@@ -60,7 +60,7 @@ def test_two_compiled_ranks_follow_one_process(here):
     assert want[20] < want[1] - 1
     output = finish(start("--ep", 2))
     assert_follows(losses(output), want)
-    assert "pydoc_data.topics" in output and re.search(r"kernels  cpu: .*moe_forward", output)
+    assert "pydoc_data.topics" in output and re.search(r"kernels  cpu: .*moe_forward.*compiled C\+\+", output)
     assert re.search(r"tokens/s  expert load \d", output)
 
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch._inductor.codecache import CacheBase
 
 import ep_ops
+from ep_ops.lowering.cpu import build
 from ep_ops.testing import capture, pretend_world
 from tests.support.oracle import composed, fused, make_case
 
@@ -71,8 +72,9 @@ def test_bad_arguments():
 def test_explain():
     args = arguments()
     rows = [re.split(r"\s{2,}", line) for line in ep_ops.explain(torch.compile(composed), *args).splitlines()]
-    assert ["forward", "grouped_mm", "2", "cpu", "the tensors are on the CPU"] in rows
-    assert ["backward", "grouped_wgrad", "2", "cpu", "the tensors are on the CPU"] in rows
+    why = f"the tensors are on the CPU; C++ compiled for {build.host_isa()}"
+    assert ["forward", "grouped_mm", "2", "cpu", why] in rows
+    assert ["backward", "grouped_wgrad", "2", "cpu", why] in rows
     assert all(tensor.grad is None for tensor in args)
     assert "only the reference computes in float64" in ep_ops.explain(fused, *arguments(dtype=torch.float64))
     with ep_ops.testing.interpret(), torch.no_grad():

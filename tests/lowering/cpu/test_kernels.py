@@ -175,5 +175,5 @@ def test_a_weight_whose_memory_was_freed_is_an_error():
     """FSDP frees a parameter's storage between uses."""
     weight = torch.ones(3, 4, 4)[1:]
     weight.untyped_storage().resize_(0)
-    with pytest.raises((ValueError, RuntimeError), match="no memory|not allocated"):
+    with pytest.raises((ValueError, RuntimeError), match=r"no memory|not allocated"):
         cpu.grouped_mm(torch.ones(2, 4), weight, torch.tensor([1, 2]), None, torch.float32)

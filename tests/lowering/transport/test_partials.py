@@ -1,11 +1,10 @@
-"""The sums on either side of the way back, on CPU, where they take shortcuts for speed."""
+"""The sums on either side of the way back, on CPU."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops.lowering.cpu import rows as cpu_rows
 from ep_ops.lowering.transport import partials
 from tests.support.oracle import TOLERANCE, assert_near
 from tests.support.ranks import TRANSPORTS, run_ranks
@@ -19,8 +18,7 @@ def summed(rows, weights, index, backend="cpu", count=None):
 
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("dtype", list(TOLERANCE), ids=str)
-def test_a_prefix_of_the_sums_is_written_in_pieces(backend, dtype, weighted, monkeypatch):
-    monkeypatch.setattr(cpu_rows, "_PIECE", 16)
+def test_a_prefix_of_the_sums_is_written(backend, dtype, weighted):
     rows, index = torch.randn(20, 10).to(dtype), torch.randint(-1, 20, (30, 3))
     weights = torch.randn(30, 3, dtype=torch.promote_types(dtype, torch.float32)) if weighted else torch.ones(30, 3)
     want = (rows.double()[index] * (weights * (index >= 0))[..., None]).sum(1)

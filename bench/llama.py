@@ -1,0 +1,77 @@
+"""llama.cpp's expert layer as a peer: a graph of ggml, its tensor library, which llama-cpp-python ships."""
+
+import ctypes
+import importlib.util
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TYPES = {torch.float32: 0, torch.int32: 26, torch.bfloat16: 30}
+
+
+class _Memory(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+class _Plan(ctypes.Structure):
+    # Only the first two fields are ours to set. The rest is room for those that each release adds.
+    _fields_ = (("work_size", ctypes.c_size_t), ("work", ctypes.c_void_p), ("rest", ctypes.c_byte * 240))
+
+
+class Ggml:
+    """Builds the graph that llama.cpp builds for a layer of SwiGLU experts. Its activations are fp32."""
+
+    def __init__(self, size: int) -> None:
+        """``size`` bytes hold every tensor, the weights' copies included."""
+        package = importlib.util.find_spec("llama_cpp")
+        if package is None or not package.submodule_search_locations:
+            raise ModuleNotFoundError(name="llama-cpp-python")
+        folder = pathlib.Path(next(iter(package.submodule_search_locations)), "lib")
+        self._base, self._cpu = (ctypes.CDLL(str(min(folder.glob(f"libggml-{part}.*")))) for part in ("base", "cpu"))
+        if not (self._cpu.ggml_cpu_has_avx2() or self._cpu.ggml_cpu_has_neon()):
+            raise RuntimeError("this llama-cpp-python has no vector code; build it for this processor")
+        self._cpu.ggml_cpu_init()
+        self._cpu.ggml_graph_plan.restype = _Plan
+        self._memory = torch.empty(size, dtype=torch.uint8)
+        self._context = self._call("init", _Memory(size, self._memory.data_ptr(), False))
+
+    def _call(self, name: str, *arguments: Any) -> ctypes.c_void_p:
+        function = getattr(self._base, f"ggml_{name}")
+        function.restype = ctypes.c_void_p
+        return ctypes.c_void_p(function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments)))
+
+    def _node(self, name: str, *arguments: Any) -> ctypes.c_void_p:
+        return self._call(name, self._context, *arguments)
+
+    def _values(self, node: ctypes.c_void_p, like: Tensor) -> Tensor:
+        start = (self._call("get_data", node).value or 0) - self._memory.data_ptr()
+        return self._memory[start : start + like.nbytes].view(like.dtype).view(like.shape)
+
+    def tensor(self, values: Tensor) -> ctypes.c_void_p:
+        sizes = (ctypes.c_int64 * values.dim())(*reversed(values.shape))
+        node = self._node("new_tensor", _TYPES[values.dtype], values.dim(), sizes)
+        self._values(node, values).copy_(values)
+        return node
+
+    def layer(self, ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Callable[[], Tensor]:
+        (tokens, dim), top_k, experts = x.shape, ids.shape[1], self.tensor(ids.int())
+        pre = self._node("mul_mat_id", self.tensor(w_in), self.tensor(x.float()[:, None]), experts)
+        rows = self._node("mul_mat_id", self.tensor(w_out), self._node("swiglu", pre), experts)
+        rows = self._node("mul", rows, self.tensor(weights.float()[..., None]))
+        total, *others = (self._node("view_2d", rows, dim, tokens, 4 * top_k * dim, 4 * k * dim) for k in range(top_k))
+        for other in others:
+            total = self._node("add", total, other)
+        graph = self._node("new_graph")
+        self._call("build_forward_expand", graph, total)
+        plan = self._cpu.ggml_graph_plan(graph, torch.get_num_threads(), None)
+        plan.work = self._call("get_data", self.tensor(torch.zeros(plan.work_size // 4 + 1)))
+        result = self._values(total, x.float())
+
+        def run() -> Tensor:
+            self._cpu.ggml_graph_compute(graph, ctypes.byref(plan))
+            return result
+
+        return run

@@ -1,0 +1,44 @@
+// Runs one kernel in a process without torch, so that an emulator can run another processor's build.
+// Usage: emulated LIBRARY KERNEL FILE ADDRESS BYTES. The file starts with BYTES of arguments, whose pointers count
+// from ADDRESS. The exit status is the kernel's.
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "runtime.h"
+
+int main(int /*count*/, char** words) {
+  using ep_ops::bit_cast;
+  ep_ops::Torch torch{};
+  torch.parallel_for = [](int64_t begin, int64_t end, int64_t, void (*work)(int64_t, int64_t, void*), void* context) {
+    work(begin, end, context);
+    return 0;
+  };
+  torch.get_num_threads = [](uint32_t* threads) {
+    *threads = 3;
+    return 0;
+  };
+  torch.empty_strided = [](int64_t, const int64_t* size, const int64_t*, int32_t, int32_t, int32_t, void** handle) {
+    *handle = std::malloc(4 * *size);
+    return 0;
+  };
+  torch.get_data_ptr = [](void* handle, void** data) {
+    *data = handle;
+    return 0;
+  };
+  torch.delete_tensor = [](void* handle) {
+    std::free(handle);
+    return 0;
+  };
+  torch.dtype_float32 = torch.device_type_cpu = [] { return 0; };
+
+  void* library = dlopen(words[1], RTLD_NOW);
+  const int file = open(words[3], O_RDWR);
+  void* address = bit_cast<void*>(std::strtoull(words[4], nullptr, 10));
+  if (library == nullptr || file < 0) return 100;
+  if (mmap(address, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) != address) return 101;
+  bit_cast<void (*)(const ep_ops::Torch*)>(dlsym(library, "bind_torch"))(&torch);
+  return bit_cast<int (*)(const void*, int)>(dlsym(library, words[2]))(address, std::atoi(words[5]));
+}

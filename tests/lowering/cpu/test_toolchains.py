@@ -1,0 +1,115 @@
+"""Every instruction set compiles with no warning, NEON runs in an emulator, and AddressSanitizer finds nothing.
+
+These need an x86-64 host with the packages that ``.ci/run`` installs.
+"""
+
+import os
+import pathlib
+import struct
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ep_ops
+from ep_ops.lowering.cpu import build, gemm, library
+from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
+from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
+
+pytestmark = pytest.mark.slow
+
+HERE = pathlib.Path(__file__).parent
+KERNELS = build.SOURCES / "kernels.cpp"
+STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
+ARM = "aarch64-linux-gnu"
+
+
+def compile_strictly(compiler, source, out, *flags):
+    command = [*compiler, *build.FLAGS, *STRICT, *flags, f"-I{build.SOURCES}", source, "-o", out]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    return out
+
+
+@pytest.mark.parametrize(
+    ("isa", "instruction"), [("AVX2", "vfmadd231ps"), ("AVX-512", "%zmm31"), ("AVX-512 with bf16", "vdpbf16ps")]
+)
+def test_gcc_compiles_each_x86_form(tmp_path, isa, instruction):
+    code = compile_strictly(["g++"], KERNELS, tmp_path / "code.s", "-S", *build.ISA_FLAGS[isa]).read_text()
+    assert instruction in code and ("%zmm" in code) == (isa != "AVX2")
+
+
+@pytest.mark.parametrize("isa", build.ISA_FLAGS)
+def test_clang_accepts_each_form(tmp_path, isa):
+    target = [f"--target={ARM}", f"-I/usr/{ARM}/include"] if isa == "NEON" else []
+    compile_strictly(["clang++", *target], KERNELS, tmp_path / "none", "-fsyntax-only", *build.ISA_FLAGS[isa])
+
+
+def test_clangs_build_gives_the_same_bits(monkeypatch):
+    case = make_case(T=70, D=90, F=70, E=5, dtype=torch.bfloat16, bias=True)
+    want = case.run(fused)
+    monkeypatch.setenv("CXX", "clang++")
+    other = library.load(KERNELS, build.ISA_FLAGS[build.host_isa()])
+    monkeypatch.setattr(library, "kernels", lambda: other)
+    torch.testing.assert_close(case.run(fused), want, rtol=0, atol=0)
+
+
+@pytest.fixture
+def neon(tmp_path, monkeypatch):
+    """Each kernel call goes to the NEON build under qemu, with its tensors' storages in a file."""
+    kernels = compile_strictly([f"{ARM}-g++"], KERNELS, tmp_path / "kernels.so", "-shared")
+    runner = compile_strictly([f"{ARM}-g++"], HERE / "emulated.cpp", tmp_path / "emulated")
+    path, base, pack = tmp_path / "memory", 2**37, library.run
+
+    def run(kernel, arguments):
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.numel()]
+        storages = [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in tensors]
+        header, memory, places = pack(lambda packed, size: packed, arguments), bytearray(4096), []
+        for tensor, storage in zip(tensors, storages, strict=True):
+            places.append(len(memory))
+            moved = base + len(memory) + tensor.data_ptr() - storage.data_ptr()
+            header = header.replace(struct.pack("Q", tensor.data_ptr()), struct.pack("Q", moved), 1)
+            memory += storage.numpy().tobytes() + bytes(-len(storage) % 64)
+        path.write_bytes(header + memory[len(header) :])
+        command = ["qemu-aarch64", "-L", f"/usr/{ARM}", runner, kernels, kernel.__name__, path, base, len(header)]
+        status = subprocess.run(list(map(str, command))).returncode
+        memory = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
+        for storage, place in zip(storages, places, strict=True):
+            storage.copy_(memory[place : place + len(storage)])
+        return status
+
+    monkeypatch.setattr(library, "run", run)
+    monkeypatch.setattr(gemm, "has_amx", lambda: False)
+
+
+def test_neon_in_an_emulator(neon):
+    for shape, dtype, activation, layout in (
+        (SHAPES["one token"], torch.bfloat16, "swiglu", "dense"),
+        (SHAPES["every height of few rows"], torch.float16, "relu2", "transposed"),
+        (SHAPES["several pieces in a span"], torch.bfloat16, "geglu", "dense"),
+        ({"T": 230, "D": 270, "F": 21, "E": 1, "K": 1, "holes": False}, torch.float32, GPT_OSS, "dense"),
+    ):
+        case = make_case(**shape, dtype=dtype, activation=activation, bias=True)
+        with ep_ops.backend("reference"):
+            want = in_fp64(case)
+        for layer in (fused, composed) if activation == "swiglu" else (fused,):
+            assert_near(stored(case, layout).run(layer, plan={"align": 4}), want, dtype)
+
+
+def test_address_sanitizer_finds_nothing():
+    """The kernel tests again, bad ids and offsets included, on builds that check each access."""
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")  # the first intercepts the second's exceptions
+    ]
+    environment = {
+        "CXX": "g++",
+        "EP_OPS_TEST_FLAGS": "-O1 -fsanitize=address",
+        "LD_PRELOAD": " ".join(runtimes),
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    tests = [HERE / "test_kernels.py", f"{HERE / 'test_threads.py'}::test_the_bits_do_not_depend_on_the_threads"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", *tests]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
