@@ -46,8 +46,9 @@ def observe(observer: Callable[[Choice], None]) -> Iterator[None]:
 def select(op: str, args: Sequence[Any], override: str) -> Choice:
     """Pick the kernel of ``op`` for ``args``. ``override`` is a backend's name, or ``"auto"``."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    fp64 = torch.float64 in [tensor.dtype for tensor in tensors]
-    choice = _choose(op, tensors[0].device, fp64, override, target.pretended())
+    dtypes = frozenset([tensor.dtype for tensor in tensors])
+    results = frozenset([arg for arg in args if type(arg) is torch.dtype])
+    choice = _choose(op, tensors[0].device, dtypes, results, override, target.pretended())
     if op.startswith("fp8_"):
         casts = next(arg for arg in args if isinstance(arg, str))
         choice = _with_fp8_method(choice, casts, fp8_hardware.gpu_of(tensors[0].device), target.pretended() is None)
@@ -63,17 +64,26 @@ def run(op: str, *args: Any) -> Any:
 
 
 @functools.cache
-def _choose(op: str, device: torch.device, fp64: bool, override: str, pretended: target.Target | None) -> Choice:
+def _choose(
+    op: str,
+    device: torch.device,
+    dtypes: frozenset[torch.dtype],
+    results: frozenset[torch.dtype],
+    override: str,
+    pretended: target.Target | None,
+) -> Choice:
     if override == "auto":
         backend, reason = _default_backend(device)
     else:
         _check_override(override, device, pretended)
         backend, reason = override, f"the backend is set to {override!r}"
-    if fp64 and backend != "reference":
+    if torch.float64 in dtypes and backend != "reference":
         if device.type == "cuda":
             warnings.warn(f"ep_ops: {op} runs its slow reference kernel, because an input is float64.", stacklevel=2)
         backend, reason = "reference", "only the reference computes in float64"
-    if backend == "cpu" and (obstacle := library.obstacle()):
+    if backend == "cpu" and (dtype := library.unsupported_dtype(op, dtypes | results)):
+        backend, reason = "reference", f"only the reference computes in {str(dtype).removeprefix('torch.')}"
+    elif backend == "cpu" and (obstacle := library.obstacle()):
         backend, reason = "reference", obstacle
     elif backend == "cpu":
         reason += f"; C++ compiled for {build.host_isa()}"

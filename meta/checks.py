@@ -37,15 +37,8 @@ def integral(name: str, value: Tensor, dims: str) -> None:
         raise ValueError(f"{name} has dtype {value.dtype}; use an integer dtype.")
 
 
-def _are_plain(a: int, b: int) -> bool:
-    """Whether two sizes can be compared directly, at a fraction of the cost. To Dynamo, a symbol is an int too."""
-    return type(a) is int and type(b) is int and not is_dynamo_compiling()
-
-
 def integer(name: str, value: int, low: int, high: int) -> None:
     """``value`` is an int in ``[low, high]``."""
-    if _are_plain(value, high) and low <= value <= high:
-        return
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, but it is a {type(value).__name__}.")
     if guard_or_false(value < low) or statically_known_true(value > high):
@@ -54,7 +47,8 @@ def integer(name: str, value: int, low: int, high: int) -> None:
 
 def size(name: str, got: int, what: str, expected: int, source: str) -> None:
     """``name`` has ``expected`` of ``what``, which ``source`` dictates. Sizes may depend on the routing."""
-    if _are_plain(got, expected) and got == expected:
+    # Plain ints cost a fraction of the symbolic checks. To Dynamo, a symbol is an int too.
+    if not is_dynamo_compiling() and type(got) is int and type(expected) is int and got == expected:
         return
     if guard_or_false(got != expected):
         raise ValueError(f"{name} has {got} {what}, but {source} {expected}.")

@@ -9,7 +9,6 @@ import os
 import pathlib
 import platform
 import shlex
-import shutil
 import subprocess
 import tempfile
 import warnings
@@ -25,6 +24,7 @@ FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
 ISA_FLAGS = {"AVX2": _AVX2, "AVX-512": _AVX512, "AVX-512 with bf16": (*_AVX512, "-mavx512bf16"), "NEON": ()}
+_LONGEST_WAIT = 300  # seconds, for another process's compile
 
 
 class BuildError(Exception):
@@ -45,7 +45,7 @@ def host_isa() -> str:
 
 def cache_folder() -> pathlib.Path:
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ep_ops")
-    return pathlib.Path(os.environ.get("EP_OPS_CACHE_DIR") or default)
+    return pathlib.Path(os.environ.get("EP_OPS_CACHE_DIR") or default).absolute()
 
 
 def compiler() -> list[str]:
@@ -67,8 +67,8 @@ def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
     path = folder / f"{cache_key(source, flags)}.so"
     try:
         return _load_cached(source, flags, path)
-    except OSError as error:
-        obstacle = f"{folder} ({error.strerror or error})"
+    except (OSError, NotImplementedError) as error:  # the second from a file system without locks
+        obstacle = f"{folder} ({getattr(error, 'strerror', None) or error})"
     try:
         with tempfile.TemporaryDirectory() as spare:
             library = _load_cached(source, flags, pathlib.Path(spare, path.name))
@@ -86,15 +86,12 @@ def _load_cached(source: pathlib.Path, flags: Sequence[str], path: pathlib.Path)
     if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
-        with filelock.FileLock(path.with_suffix(".lock")):
+        with filelock.FileLock(path.with_suffix(".lock"), timeout=_LONGEST_WAIT):
             if not _is_whole(path):
-                for leftover in path.parent.glob(f"{path.stem}.draft*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                with tempfile.TemporaryDirectory(prefix=f"{path.stem}.draft", dir=path.parent) as folder:
-                    draft = pathlib.Path(folder, path.name)
-                    _compile(source, flags, draft)
-                    path.with_suffix(".sha256").write_bytes(_checksum(draft))
-                    draft.replace(path)
+                draft = path.with_suffix(".draft")
+                draft.write_bytes(_compile(source, flags))
+                path.with_suffix(".sha256").write_bytes(_checksum(draft))
+                draft.replace(path)
     return ctypes.CDLL(str(path))
 
 
@@ -110,14 +107,17 @@ def _is_whole(path: pathlib.Path) -> bool:
         return False
 
 
-def _compile(source: pathlib.Path, flags: Sequence[str], out: pathlib.Path) -> None:
-    command = [*compiler(), *flags, "-shared", f"-I{SOURCES}", str(source), "-o", str(out)]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    except OSError as error:
-        raise BuildError(
-            f"the C++ compiler {command[0]!r} cannot be run ({error.strerror}); install g++ or clang++, or set CXX"
-        ) from None
-    if done.returncode != 0:
-        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        raise BuildError(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[-1])}")
+def _compile(source: pathlib.Path, flags: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        out = pathlib.Path(folder, "library.so")
+        command = [*compiler(), *flags, "-shared", f"-I{SOURCES}", str(source), "-o", str(out)]
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        except OSError as error:
+            raise BuildError(
+                f"the C++ compiler {command[0]!r} cannot be run ({error.strerror}); install g++ or clang++, or set CXX"
+            ) from None
+        if done.returncode != 0:
+            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+            raise BuildError(f"{command[0]} failed: {next((line for line in lines if 'error' in line), lines[-1])}")
+        return out.read_bytes()

@@ -7,7 +7,7 @@ import pathlib
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ _TORCH_FUNCTIONS = (
 )
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
 _OTHER_DTYPE = 6
+_ONLY_COPY = ("gather",)  # the kernels that take it
 _TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
 _ABSENT = bytes(_TENSOR.size)
 _ONES = ((1, 1, 1), (1, 1), (1,), ())  # by a tensor's dimensions: the sizes and strides that it lacks
@@ -77,6 +78,12 @@ def obstacle() -> str | None:
     return None
 
 
+def unsupported_dtype(op: str, dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
+    """One of ``dtypes`` that the kernel of ``op`` cannot compute in. The FP8 ops convert their own bytes."""
+    numbers = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
+    return None if op in _ONLY_COPY or op.startswith("fp8_") else next((d for d in numbers if d not in _DTYPES), None)
+
+
 def call(name: str, *arguments: Argument, explain: Callable[[], object] | None = None) -> None:
     """Run a kernel on the fields of its struct, in order. None is an absent tensor.
 
@@ -111,6 +118,8 @@ def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
                     "If FSDP manages it, call the module instead of using its parameters directly."
                 )
             ones, code = _ONES[len(shape)], _DTYPES.get(dtype, _OTHER_DTYPE)
+            if code == _OTHER_DTYPE and kernel.__name__ not in _ONLY_COPY:
+                raise ValueError(f"The CPU kernel of ep_ops.{kernel.__name__} takes no {dtype}.")
             fields.append(_TENSOR.pack(address, code, dtype.itemsize, *shape, *ones, *argument.stride(), *ones))
     packed = b"".join(fields)
     return kernel(packed, len(packed))

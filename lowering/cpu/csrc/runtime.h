@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cfenv>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -101,9 +102,14 @@ inline void run_together(const std::vector<Tasks>& batches) {
     const std::vector<Tasks>& batches;
     std::atomic<int64_t> next{0};
     std::atomic<Status> status{Status::kOk};
+    std::fenv_t mode{};  // the caller's: torch.set_flush_denormal reaches no other thread, and any may take a task
   } queue{batches};
+  std::fegetenv(&queue.mode);
   const auto work = [](int64_t /*begin*/, int64_t /*end*/, void* shared) {
     auto& queue = *static_cast<Queue*>(shared);
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&queue.mode);
     try {
       int64_t task = queue.next++, first = 0;
       for (const Tasks& batch : queue.batches) {
@@ -115,6 +121,7 @@ inline void run_together(const std::vector<Tasks>& batches) {
     } catch (const std::bad_alloc&) {
       queue.status = Status::kNoMemory;
     }
+    std::fesetenv(&own);
   };
   int64_t count = 0, threads = 1;
   for (const Tasks& batch : batches) {

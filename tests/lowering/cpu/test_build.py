@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 
+import filelock
 import pytest
 import torch
 
@@ -57,7 +58,7 @@ def test_a_rank_that_is_killed_midway_blocks_and_spoils_nothing(source):
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
             deadline = time.monotonic() + 120
-            while not (drafts := list(build.cache_folder().glob("*.draft*/*.so"))):
+            while not runs(source):
                 assert time.monotonic() < deadline and first.poll() is None
                 time.sleep(0.05)
             second = pool.submit(answer, 0, source)
@@ -67,7 +68,7 @@ def test_a_rank_that_is_killed_midway_blocks_and_spoils_nothing(source):
             first.wait()
             hold.unlink()
         assert second.result(120) == 1
-    assert len(runs(source)) == 2 and not drafts[0].parent.exists()
+    assert answer(0, source) == 1 and len(runs(source)) == 2
 
 
 def test_the_key_covers_the_source_the_headers_the_flags_and_the_compiler(source, monkeypatch, tmp_path):
@@ -96,6 +97,24 @@ def test_a_cache_that_cannot_be_written_costs_a_warning_and_no_speed(source, mon
     with pytest.warns(UserWarning, match=r"below a file \(Not a directory\).*EP_OPS_CACHE_DIR") as caught:
         assert answer(0, source) == 1
     assert len(caught) == 1
+
+
+def test_a_full_disk_or_a_lock_that_is_never_freed_does_the_same(source, monkeypatch):
+    build.cache_folder().mkdir()
+    path = build.cache_folder() / build.cache_key(source, (*build.FLAGS, "-DANSWER=1"))
+    path.with_suffix(".draft").symlink_to("/dev/full")
+    with pytest.warns(UserWarning, match="No space left"):
+        assert answer(0, source) == 1
+    monkeypatch.setattr(build, "_LONGEST_WAIT", 0.1)
+    with filelock.FileLock(path.with_suffix(".lock")), pytest.warns(UserWarning, match="could not be acquired"):
+        assert answer(0, source) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_in_the_current_folder(source, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    monkeypatch.setenv("EP_OPS_CACHE_DIR", ".")
+    assert [answer(0, source), answer(0, source), len(runs(source))] == [1, 1, 1]
 
 
 @pytest.fixture

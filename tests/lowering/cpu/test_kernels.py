@@ -177,3 +177,19 @@ def test_a_weight_whose_memory_was_freed_is_an_error():
     weight.untyped_storage().resize_(0)
     with pytest.raises((ValueError, RuntimeError), match=r"no memory|not allocated"):
         cpu.grouped_mm(torch.ones(2, 4), weight, torch.tensor([1, 2]), None, torch.float32)
+
+
+def test_float64_results_and_gradients_of_narrower_operands():
+    rows, weight, offsets = torch.ones(2, 3), torch.ones(1, 3, 2), torch.tensor([2])
+    assert ep_ops.grouped_mm(rows, weight, offsets, out_dtype=torch.float64).tolist() == [[3, 3], [3, 3]]
+    bias = torch.zeros(1, 2, dtype=torch.float64, requires_grad=True)
+    ep_ops.grouped_mm(rows, weight, offsets, bias=bias).sum().backward()
+    assert bias.grad.tolist() == [[2, 2]]
+
+
+def test_no_kernel_takes_another_dtype_for_one_of_its_own():
+    plan, x = ep_ops.make_plan(torch.tensor([[0, 1], [1, -1]]), 2), torch.ones(2, 3, dtype=torch.complex64)
+    ep_ops.dispatch(x.requires_grad_(), plan).backward(torch.full((4, 3), 1 + 2j))
+    assert x.grad.tolist() == [[2 + 4j] * 3, [1 + 2j] * 3]
+    with pytest.raises(ValueError, match=r"gather_sum takes no torch\.float8_e4m3fn"):
+        cpu.gather_sum(torch.ones(4, 3).to(torch.float8_e4m3fn), None, plan._row_of_route, plan._route_of_row)

@@ -62,7 +62,12 @@ def test_every_product_has_work_for_64_threads(threads, team_sizes, kind, tokens
     case.ids = routed(kind, tokens, 2)
     threads(64)
     case.run(fused)
-    assert team_sizes.count(64) == 6
+    assert team_sizes.count(64) == 4  # the last three products of backward share a queue
+    for name in ("x", "w_in", "w_out"):  # so each is also taken alone
+        y = fused(case.ids, **case.tensors | {name: case.tensors[name].detach().requires_grad_()})
+        team_sizes.clear()
+        y.backward(case.dy)
+        assert team_sizes.count(64) == 2
 
 
 def test_one_token_has_work_for_64_threads(threads, team_sizes):
@@ -74,14 +79,14 @@ def test_one_token_has_work_for_64_threads(threads, team_sizes):
 
 def test_temporary_memory_grows_with_neither_the_threads_nor_the_rows(threads):
     def extra_mib(tokens, count):
-        case = make_case(tokens, D=256, F=256, E=32, K=8, holes=False)
+        case = make_case(tokens, D=32, F=256, E=32, K=8, holes=False)
         plan, (x, *rest) = ep_ops.make_plan(case.ids, 32), case.tensors.values()
         threads(count)
         return Suite(torch.device("cpu"), True).peak_mib(lambda: ep_ops.fused_moe(x, plan, *rest)) - x.nbytes / 2**20
 
-    small = extra_mib(1024, 1)
-    assert 4 < small < 8.5  # the activations of a wave, which the profiler sees
-    assert max(extra_mib(1024, 64), extra_mib(4096, 64)) < 8.5
+    # The activations of two waves, which the profiler sees, and two numbers for each row. All rows would take 64 MiB.
+    for tokens, count in ((4096, 1), (4096, 64), (8192, 64)):
+        assert 8 < extra_mib(tokens, count) <= 16 + tokens * 8 * 8 / 2**20
 
 
 def test_calls_from_several_threads_at_once(threads):
@@ -90,3 +95,15 @@ def test_calls_from_several_threads_at_once(threads):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda case: case.run(fused), cases))
     torch.testing.assert_close(together, [case.run(fused) for case in cases], rtol=0, atol=0)
+
+
+def test_every_thread_flushes_subnormal_numbers_if_the_caller_does(threads):
+    threads(2)
+    operands = torch.full((4096, 64), 1e-21), torch.full((1, 64, 256), 1e-21), torch.tensor([4096])
+    assert ep_ops.grouped_mm(*operands).view(torch.int32).all()
+    try:
+        assert torch.set_flush_denormal(True)
+        flushed = ep_ops.grouped_mm(*operands)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed.view(torch.int32).any() and ep_ops.grouped_mm(*operands).view(torch.int32).all()

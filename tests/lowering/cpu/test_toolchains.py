@@ -3,6 +3,7 @@
 These need an x86-64 host with the packages that ``.ci/run`` installs.
 """
 
+import functools
 import os
 import pathlib
 import struct
@@ -65,7 +66,11 @@ def neon(tmp_path, monkeypatch):
     def run(kernel, arguments):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.numel()]
         storages = [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in tensors]
-        header, memory, places = pack(lambda packed, size: packed, arguments), bytearray(4096), []
+        header, memory, places = (
+            pack(functools.wraps(kernel)(lambda packed, size: packed), arguments),
+            bytearray(4096),
+            [],
+        )
         for tensor, storage in zip(tensors, storages, strict=True):
             places.append(len(memory))
             moved = base + len(memory) + tensor.data_ptr() - storage.data_ptr()
