@@ -18,11 +18,11 @@ from ep_ops.lowering.triton.gather import gather
 from ep_ops.lowering.triton.gather_sum import gather_sum
 from ep_ops.lowering.triton.gemm import grouped_mm
 from ep_ops.lowering.triton.group_sum import group_sum
-from ep_ops.lowering.triton.launch import typical
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
+from ep_ops.lowering.triton.tiles import row_tile
 from ep_ops.lowering.triton.weighted_put import weighted_put
 from ep_ops.meta.fp8_recipe import Cast
-from ep_ops.meta.sizes import MAX_ROWS, static
+from ep_ops.meta.sizes import static
 
 
 class TritonSteps(Steps):
@@ -36,9 +36,7 @@ class TritonSteps(Steps):
         super().__init__(offsets, rows, check=check)
         self._groups = static(offsets.shape[0])
         self._schedules: dict[int, Schedule] = {}
-        # wgmma needs 64 rows. Below 16 rows a group, reading the weights is the whole cost.
-        per_group = typical(rows, MAX_ROWS) // max(self._groups, 1)
-        self._height = 16 if per_group <= 16 else 64 if per_group <= 64 else 128
+        self._height = row_tile(torch.uint8, rows, self._groups)
 
     def _schedule(self, height: int) -> Schedule:
         if height not in self._schedules:

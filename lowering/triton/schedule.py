@@ -77,7 +77,7 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
 def make_schedule(like: Tensor, offsets: Tensor, rows: int, *, check: bool, height: int | None = None) -> Schedule:
     """The schedule for operands of ``like``'s dtype. ``check`` asserts the offsets, which a plan's do not need."""
     groups = sizes.static(offsets.shape[0])
-    height = height or row_tile(like, rows, groups)
+    height = height or row_tile(like.dtype, rows, groups)
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
     ok = totals.new_empty(1) if check else None

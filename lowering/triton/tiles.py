@@ -32,10 +32,15 @@ def _fit(size: int, largest: int, smallest: int = 16) -> int:
     return max(min(next_power_of_2(size), largest), smallest)
 
 
-def row_tile(like: Tensor, rows: int, groups: int) -> int:
-    """BM, which all the products over one set of groups share, so that one schedule serves them."""
-    per_group = typical(rows, _MANY_ROWS) // max(groups, 1)
-    if like.dtype == torch.float32:
+def row_tile(dtype: torch.dtype, rows: int, groups: int) -> int:
+    """BM, which all the products over one set of groups share, so that one schedule serves them.
+
+    The tile decides the order of a sum. So in deterministic mode, where a token's result must have the same bits in
+    any batch, it does not depend on ``rows``.
+    """
+    invariant = torch.are_deterministic_algorithms_enabled()
+    per_group = _MANY_ROWS if invariant else typical(rows, _MANY_ROWS) // max(groups, 1)
+    if dtype == torch.float32:
         return _fit(per_group, 64)
     # wgmma needs 64 rows. Below 16 rows a group, reading the weights is the whole cost and a small tile wastes least.
     return 16 if per_group <= 16 else _fit(per_group, 128, 64)

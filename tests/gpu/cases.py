@@ -10,9 +10,9 @@ from tests.support.oracle import composed, fused, make_case
 LAYERS = {"fused": fused, "composed": composed, "fp8": functools.partial(fused, fp8="blockwise")}
 
 
-def case_on(device, seed=0, **sizes):
-    """In bf16. ``sizes`` hold on a GPU; a rehearsal takes small ones."""
-    case = make_case(**(sizes if device.type == "cuda" else {}), dtype=torch.bfloat16, seed=seed)
+def case_on(device, seed=0, dtype=torch.bfloat16, **sizes):
+    """``sizes`` hold on a GPU; a rehearsal takes small ones."""
+    case = make_case(**(sizes if device.type == "cuda" else {}), dtype=dtype, seed=seed)
     tensors = {name: tensor.to(device) for name, tensor in case.tensors.items()}
     return dataclasses.replace(case, ids=case.ids.to(device), tensors=tensors, dy=case.dy.to(device))
 
