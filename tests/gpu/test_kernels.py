@@ -42,14 +42,27 @@ def test_rows_past_2_31_elements(device, name):
             assert_near(got[key].float() / copies, want[key], torch.bfloat16, key)
 
 
-def _bad_id(rank, device):
+def _bad_id(rank, device, options):
+    def counts(ids):
+        return ep_ops.make_plan(ids, 4).counts
+
+    run = counts if options is None else torch.compile(counts, fullgraph=True, options=options)
+    assert run(torch.tensor([[0, 3]], device=device)).tolist() == [1, 0, 0, 1]
     with pytest.raises((ValueError, RuntimeError), match=r"topk_ids|device-side assert"):
-        ep_ops.make_plan(torch.tensor([[0, 4]], device=device), 4).counts.tolist()
+        run(torch.tensor([[0, 4]], device=device)).tolist()
 
 
-def test_a_bad_id_stops_the_process(device):
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param(None, id="eager"),
+        pytest.param({}, id="compiled", marks=pytest.mark.slow),
+        pytest.param({"assert_indirect_indexing": False}, id="without Inductor's assertions", marks=pytest.mark.slow),
+    ],
+)
+def test_a_bad_id_stops_the_process(device, options):
     """In a process of its own, since a failed assertion leaves the GPU unusable."""
-    run_ranks(1, _bad_id, device, forked=device.type == "cpu")
+    run_ranks(1, _bad_id, device, options, forked=device.type == "cpu")
 
 
 @pytest.mark.slow
