@@ -47,7 +47,8 @@ def main(argv: list[str]) -> int:
         for result in SECTIONS[name](suite):
             results.append(result)
             print(report.table(result), flush=True)
-    report.write(args.out, machine, results)
+            report.write(args.out, machine, results)  # each time, so that an interrupted run keeps what it has
+    report.draw(args.out, machine, results)
     print(f"Wrote {args.out} in {time.perf_counter() - started:.0f} s.")
     return 0
 

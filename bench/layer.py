@@ -3,12 +3,13 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 import ep_ops
 from bench import peers
-from bench.measure import Result, Suite, saved_mib, verify
+from bench.measure import Result, Run, Suite, saved_mib, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 BF16 = torch.bfloat16
@@ -97,6 +98,8 @@ def _contest(
         headline = column == "ms" and memory
         for name, ms in suite.race({**runs, "bound": fastest}, 45 if headline else 5, steady=headline).items():
             result.rows[name][column] = ms
+    if suite.on_gpu and not train:
+        _time_replays(suite, work, layers, bound_forward, result)
     for name, row in result.rows.items():
         row["GFLOP/s"] = shape.forward_flops * (3 if train else 1) / row["ms"] / 1e6
         row["% of bound"] = 100 * result.rows["bound"]["ms"] / row["ms"]
@@ -109,6 +112,36 @@ def _contest(
         elements = shape.tokens * (shape.dim + shape.top_k * 2 * shape.hidden)
         result.rows["bound"]["saved MiB"] = elements * shape.dtype.itemsize / 2**20
     return result
+
+
+def _time_replays(suite: Suite, work: Workload, layers: dict[str, Layer], bound: Run, result: Result) -> None:
+    """Adds each contender's time in a CUDA graph. Without one, a small batch times the host and not the GPU."""
+    replays = {"bound": _captured(bound)[0]}
+    for name, layer in layers.items():
+        try:
+            replay, outputs = _captured(functools.partial(work.infer, layer))
+            verify(name, outputs, work.infer(layer), LIMITS[work.shape.dtype])
+            replays[name] = replay
+        except Exception as error:
+            if name.startswith(OURS):
+                raise
+            result.skipped[f"{name} in a CUDA graph"] = _reason(error)
+    for name, ms in suite.race(replays, 2).items():
+        result.rows[name]["graph ms"] = ms
+
+
+def _captured(run: Run) -> tuple[Run, Any]:
+    """A function that replays ``run``, and the outputs of its first replay."""
+    torch.cuda.set_sync_debug_mode("error")  # a host read raises here; inside a capture it would spoil the stream
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = run()
+    graph.replay()
+    return graph.replay, outputs
 
 
 def _reason(error: Exception) -> str:

@@ -57,6 +57,9 @@ def write(folder: pathlib.Path, machine: dict[str, str], results: list[Result]) 
     record = {"machine": machine, "results": [dataclasses.asdict(result) for result in results]}
     (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
     (folder / "results.md").write_text("\n".join([heading(machine), *map(table, results)]))
+
+
+def draw(folder: pathlib.Path, machine: dict[str, str], results: list[Result]) -> None:
     try:
         _chart(folder / "results.png", machine["device"], [result for result in results if len(result.rows) > 1])
     except ModuleNotFoundError as error:
