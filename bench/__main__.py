@@ -8,12 +8,13 @@ import time
 
 import torch
 
-from bench import layer, ops, report, scaling
+from bench import decode, layer, ops, report, scaling
 from bench.measure import Suite
 
 SECTIONS = {
     "layer": layer.training,
     "sizes": layer.sizes,
+    "decode": decode.run,
     "fp8": layer.fp8,
     "ops": ops.run,
     "padding": scaling.padding,

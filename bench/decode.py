@@ -33,7 +33,7 @@ def run(suite: Suite) -> Iterator[Result]:
         yield _contest(suite, dataclasses.replace(shape, tokens=tokens), inputs, reads, size)
 
 
-def _bound(make: Callable[[Shape], Layer], shape: Shape, inputs: Inputs) -> Calls:
+def _in_torch(make: Callable[[Shape], Layer], shape: Shape, inputs: Inputs) -> Calls:
     layer = make(shape)
     return [functools.partial(layer, *arguments) for arguments in inputs]
 
@@ -53,7 +53,7 @@ def _in_turn(calls: Calls) -> None:
 def _contest(suite: Suite, shape: Shape, inputs: Inputs, reads: list[Run], read_bytes: int) -> Result:
     layers = {"ep_ops": lambda _: ours, **peers.peers(on_gpu=False, dtype=shape.dtype, compiled=False)}
     makers: dict[str, Callable[[Shape, Inputs], Calls]] = {
-        name: functools.partial(_bound, make) for name, make in layers.items()
+        name: functools.partial(_in_torch, make) for name, make in layers.items()
     }
     with ep_ops.backend("reference"):
         want = ours(*inputs[0])

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 import ep_ops
-from bench import peers
-from bench.measure import Result, Run, Suite, saved_mib, verify
+from bench import limits, peers
+from bench.measure import Result, Run, Suite, reason, saved_mib, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 BF16 = torch.bfloat16
-OURS = "ep_ops"
+OURS, PEAK = "ep_ops", "FMA peak"
 _TINY = [Shape(32, 32, 16)]
 _GPU = [
     Shape(24576, 1536, 256, 128, dtype=BF16, routing="uniform"),
@@ -82,7 +82,7 @@ def _contest(
         except Exception as error:
             if name.startswith(OURS):
                 raise
-            result.skipped[name] = _reason(error)
+            result.skipped[name] = reason(error)
             continue
         layers[name], result.rows[name] = layer, {"first call s": first_call} if memory else {}
     del want
@@ -94,16 +94,21 @@ def _contest(
     if memory:
         passes.append(("forward ms", work.forward, bound_forward))  # type: ignore[arg-type]
     for column, method, fastest in passes:
-        runs = {name: functools.partial(method, layer) for name, layer in layers.items()}
+        runs: dict[str, Run] = {name: functools.partial(method, layer) for name, layer in layers.items()}
         headline = column == "ms" and memory
-        for name, ms in suite.race({**runs, "bound": fastest}, 45 if headline else 5, steady=headline).items():
+        runs["bound"] = fastest
+        if train and column == "ms" and not suite.on_gpu:
+            runs[PEAK], result.rows[PEAK] = limits.multiply_adds(3 * shape.forward_flops), {}
+        for name, ms in suite.race(runs, 45 if headline else 5, steady=headline).items():
             result.rows[name][column] = ms
     if suite.on_gpu and not train:
         _time_replays(suite, work, layers, bound_forward, result)
     for name, row in result.rows.items():
         row["GFLOP/s"] = shape.forward_flops * (3 if train else 1) / row["ms"] / 1e6
         row["% of bound"] = 100 * result.rows["bound"]["ms"] / row["ms"]
-        if memory:
+        if PEAK in result.rows:
+            row["% of peak"] = 100 * result.rows[PEAK]["ms"] / row["ms"]
+        if "forward ms" in row:
             row["backward ms"] = row["ms"] - row["forward ms"]
         if memory and name in layers:
             row["saved MiB"] = saved_mib(functools.partial(work.forward, layers[name]), (work.w_in, work.w_out))
@@ -125,7 +130,7 @@ def _time_replays(suite: Suite, work: Workload, layers: dict[str, Layer], bound:
         except Exception as error:
             if name.startswith(OURS):
                 raise
-            result.skipped[f"{name} in a CUDA graph"] = _reason(error)
+            result.skipped[f"{name} in a CUDA graph"] = reason(error)
     for name, ms in suite.race(replays, 2).items():
         result.rows[name]["graph ms"] = ms
 
@@ -142,12 +147,3 @@ def _captured(run: Run) -> tuple[Run, Any]:
         outputs = run()
     graph.replay()
     return graph.replay, outputs
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, ModuleNotFoundError):
-        return f"{error.name} is not installed"
-    lines = str(error).strip().splitlines()
-    return (
-        f"{type(error).__name__}: {next((line for line in lines if 'Error' in line), lines[0])[-120:] if lines else ''}"
-    )

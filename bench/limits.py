@@ -23,7 +23,7 @@ def multiply_adds(flops: float) -> Callable[[], object]:
         assert library.run(_library().multiply_adds, (steps, out)) == library.Status.OK
 
     run(1)
-    return functools.partial(run, round(flops / out[1].item()))
+    return functools.partial(run, max(round(flops / out[1].item()), 1))
 
 
 def reads(size: int) -> list[Callable[[], object]]:

@@ -11,6 +11,8 @@ import torch
 import ep_ops
 from bench.measure import Result
 
+_LIMITS = ("bound", "FMA peak", "copy", "fresh copy")
+
 
 def describe_machine(device: torch.device) -> dict[str, str]:
     cpu = torch.cpu.get_capabilities()
@@ -76,8 +78,7 @@ def _chart(path: pathlib.Path, title: str, results: list[Result]) -> None:
     for axes, result in zip(panels, results, strict=True):
         names, relative = list(result.rows), _relative_times(result)
         colours = [
-            "#1f6fb2" if name.startswith("ep_ops") else "#d5d5d5" if name in ("bound", "copy") else "#8a8a8a"
-            for name in names
+            "#1f6fb2" if name.startswith("ep_ops") else "#d5d5d5" if name in _LIMITS else "#8a8a8a" for name in names
         ]
         bars = axes.barh(names, [row["ms"] for row in result.rows.values()], color=colours)
         axes.bar_label(
