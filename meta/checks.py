@@ -39,6 +39,8 @@ def integral(name: str, value: Tensor, dims: str) -> None:
 
 def integer(name: str, value: int, low: int, high: int) -> None:
     """``value`` is an int in ``[low, high]``."""
+    if not is_dynamo_compiling() and type(value) is int and low <= value <= high:
+        return
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, but it is a {type(value).__name__}.")
     if guard_or_false(value < low) or statically_known_true(value > high):

@@ -51,8 +51,8 @@ def define_ordered(
 
 def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
     # The public functions have already cast what autocast should. A kernel's own fp32 products must stay fp32.
-    device = args[0].device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    device = "cpu" if args[0].is_cpu else args[0].device.type
+    if (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return kernel(*args)
     return kernel(*args)

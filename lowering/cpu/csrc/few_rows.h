@@ -19,38 +19,43 @@ inline bool suits_few_rows(const Operand& weight, int64_t rows, int64_t depth) {
 }
 
 struct Streams {
-  const char* weights[kStreams];
+  char* weights[kStreams];
   float* sums[kStreams];
 };
+
+template <Dtype Source>
+constexpr bool kDotsPairs = kHasPairs && (Source == Dtype::kBf16);
 
 // Each stream's row of the weight, dotted with the packed rows from `first` on.
 template <Dtype Source, int Rows>
 void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_t depth) {
-  constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kLead = 8 * kCacheLine;
+  constexpr bool kPairs = kDotsPairs<Source>;
+  constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kStep = kLanes * kPerWord<kPairs>;
+  constexpr int64_t kLead = 16 * int64_t{kCacheLine};
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
   Vec total[Rows][kStreams] = {};
-  const auto step = [&](int64_t k, auto weights_of) __attribute__((always_inline)) {
-    EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const Vec weights = weights_of(streams.weights[s] + k * kSize);
-      EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = fma(load(rows + i * stride + k), weights, total[i][s]);
-    }
+  const auto times = [&](int64_t row, int64_t k, Vec weights, Vec plus) __attribute__((always_inline)) {
+    return fma_words<kPairs>(load(rows + row * stride + (k >> (kPairs ? 1 : 0))), weights, plus);
   };
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
-    EP_UNROLL for (const char* weights : streams.weights) {
-      prefetch<kToFirstLevel>(bit_cast<uintptr_t>(weights) + k * kSize + kLead);
+    EP_UNROLL for (const char* weights : streams.weights) prefetch(bit_cast<uintptr_t>(weights) + k * kSize + kLead);
+    EP_UNROLL for (int64_t j = 0; j < kLine; j += kStep) {
+      EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+        const char* source = streams.weights[s] + (k + j) * kSize;
+        const Vec weights = kPairs ? load(source) : load_as(Source, source);
+        EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = times(i, k + j, weights, total[i][s]);
+      }
     }
-    EP_UNROLL for (int j = 0; j < kLine; j += kLanes) step(k + j, [](const char* at) { return load_as(Source, at); });
   }
   EP_UNROLL for (int s = 0; s < kStreams; ++s) {
     EP_UNROLL for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] = sum(total[i][s]);
   }
-  for (; k < depth; k += kLanes) {
+  for (; k < depth; k += kStep) {
     for (int s = 0; s < kStreams; ++s) {
-      const Vec weights = load_each(Source, streams.weights[s] + k * kSize, kSize, depth - k);
-      for (int i = 0; i < Rows; ++i)
-        streams.sums[s][(first + i) * kStrip] += sum(load(rows + i * stride + k) * weights);
+      const Vec weights = words_along<kPairs>({streams.weights[s], Source, kSize, depth}, k);
+      for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(times(i, k, weights, Vec{}));
     }
   }
 }
@@ -111,8 +116,9 @@ void add_scaled_rows(const Product& p, Workspace& space, int64_t k) {
 }
 
 inline void multiply_few_rows(const Product& p, Workspace& space) {
-  pack_lines<false>(p.a.matrix, p.rows, p.depth, space.rows, few_rows_stride(p.depth));
   with_dtype(p.b.matrix.dtype, [&](auto dtype) {
+    const auto pack = p.b.by_depth ? pack_lines<false> : pack_lines<kDotsPairs<dtype>>;
+    pack(p.a.matrix, p.rows, p.depth, space.rows, few_rows_stride(p.depth));
     if (p.b.by_depth) {
       int64_t k = 0;
       for (; k + kStreams <= p.depth; k += kStreams) add_scaled_rows<dtype, kStreams>(p, space, k);

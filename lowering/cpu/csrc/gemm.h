@@ -29,9 +29,7 @@ void multiply_tile(const float* a, const float* b, int64_t words, float* sums, b
     EP_UNROLL for (int64_t j = 0; j < kTileVectors; ++j) right[j] = load(b + j * kLanes);
     EP_UNROLL for (int64_t i = 0; i < Rows; ++i) {
       const Vec left = splat(a[ByDepth ? i : i * Workspace::kRowStride]);
-      EP_UNROLL for (int j = 0; j < kTileVectors; ++j) {
-        total[i][j] = Pairs ? fma_pairs(left, right[j], total[i][j]) : fma(left, right[j], total[i][j]);
-      }
+      EP_UNROLL for (int j = 0; j < kTileVectors; ++j) total[i][j] = fma_words<Pairs>(left, right[j], total[i][j]);
     }
     a += ByDepth ? kTwoTiles : 1;
     b += kPanel;

@@ -66,13 +66,8 @@ EP_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-constexpr int kToFirstLevel = 3, kToSecondLevel = 2;
-
-// A prefetch never faults, so the address may lie outside every tensor.
-template <int Level = kToSecondLevel>
-EP_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(bit_cast<const void*>(address), 0, Level);
-}
+// Into the second-level cache. A prefetch never faults, so the address may lie outside every tensor.
+EP_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 2); }
 
 #if defined(__AVX512F__)
 

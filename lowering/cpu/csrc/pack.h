@@ -9,6 +9,11 @@ namespace ep_ops {
 template <bool Pairs>
 constexpr int kPerWord = Pairs ? 2 : 1;
 
+template <bool Pairs>
+EP_INLINE Vec fma_words(Vec a, Vec b, Vec c) {
+  return Pairs ? fma_pairs(a, b, c) : fma(a, b, c);
+}
+
 // A block's first span has had no time to be prefetched, so the copy asks for its own rows a little ahead.
 constexpr int64_t kRowsAhead = 4;
 

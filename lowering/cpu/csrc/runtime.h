@@ -57,13 +57,18 @@ inline void prefer_huge_pages(std::initializer_list<Tensor> results) {
   }
 }
 
-// Uninitialized 32-bit elements for one call, from torch's allocator, so that its profiler counts them.
+// Uninitialized 32-bit elements for one call. They come from torch's allocator, so that its profiler counts them,
+// unless they are so few that making a tensor would take longer than filling it.
 template <class T>
 class Buffer {
  public:
   explicit Buffer(int64_t count) {
     static_assert(sizeof(T) == 4);
-    if (count == 0) return;
+    if (count <= kFew) {
+      few_.reset(new T[count + kCacheLine / 4]);
+      data_ = few_.get() + -bit_cast<uintptr_t>(few_.get()) % kCacheLine / 4;
+      return;
+    }
     const int64_t stride = 1;
     void* handle = nullptr;
     const int32_t failed =
@@ -78,6 +83,9 @@ class Buffer {
   T& operator[](int64_t index) const { return data()[index]; }
 
  private:
+  static constexpr int64_t kFew = 8192;
+
+  std::unique_ptr<T[]> few_;
   TensorHandle tensor_{nullptr, torch.delete_tensor};
   void* data_ = nullptr;
 };
