@@ -31,7 +31,7 @@ template <Dtype Source, int Rows>
 void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_t depth) {
   constexpr bool kPairs = kDotsPairs<Source>;
   constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kStep = kLanes * kPerWord<kPairs>;
-  constexpr int64_t kLead = 16 * int64_t{kCacheLine};
+  constexpr int64_t kLead = 32 * int64_t{kCacheLine};
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
   Vec total[Rows][kStreams] = {};
