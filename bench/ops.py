@@ -1,6 +1,7 @@
 """Each op alone. A row mover stands beside a device copy of as many bytes, and a product beside torch's own."""
 
 import functools
+import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,4 +90,8 @@ def run(suite: Suite) -> Iterator[Result]:
 def _copies(traffic: int, suite: Suite) -> dict[str, Run]:
     """Copies that read and write ``traffic`` bytes in all. A CPU's results, unlike a GPU's, go to fresh pages."""
     source, target = (torch.ones(traffic // 2, dtype=torch.uint8, device=suite.device) for _ in range(2))
-    return {"copy": functools.partial(target.copy_, source)} | ({} if suite.on_gpu else {"fresh copy": source.clone})
+
+    def fresh() -> Tensor:  # not clone(): under 32 MiB, the allocator hands back pages that it has already touched
+        return torch.frombuffer(mmap.mmap(-1, len(source), mmap.MAP_PRIVATE), dtype=torch.uint8).copy_(source)
+
+    return {"copy": functools.partial(target.copy_, source)} | ({} if suite.on_gpu else {"fresh copy": fresh})
