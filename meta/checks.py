@@ -43,7 +43,9 @@ def integer(name: str, value: int, low: int, high: int) -> None:
         return
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, but it is a {type(value).__name__}.")
-    if guard_or_false(value < low) or statically_known_true(value > high):
+    # A guard on a number of rows would narrow the range of an exported program's dynamic sizes, which export refuses.
+    is_true = statically_known_true if high == sizes.MAX_ROWS else guard_or_false
+    if guard_or_false(value < low) or is_true(value > high):
         raise ValueError(f"{name} is {value}; it must be between {low} and {high}.")
 
 

@@ -72,3 +72,14 @@ def test_the_error_names_the_argument(call, message):
     with pytest.raises(Exception) as whole:
         torch.compile(call, backend="eager", fullgraph=True)()
     assert message.replace("'", "") in str(whole.value).replace("\\", "").replace("'", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "top_k", "experts", "align"), [("top-k", 2000, 4, 2), ("num_experts", 2, 2**17, 2), ("align", 2, 4, 2**17)]
+)
+def test_a_limit_holds_for_a_dynamic_size(name, top_k, experts, align):
+    def counts(ids, experts, align):
+        return make_plan(ids, experts, align=align).counts
+
+    with pytest.raises(Exception, match=f"{name}.* must be between"):
+        torch.compile(counts, backend="eager", dynamic=True)(ids.new_zeros(3, top_k), experts, align)
