@@ -40,12 +40,17 @@ def _narrowed(values: Any, scalar: Any) -> Any:
     return TensorHandle(bits.view(f"uint{8 * dtype.itemsize}"), scalar)
 
 
+def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+    """Sums every element in one order. With matmul, BLAS would pick it by the processor and by a row's place."""
+    left, right = (np.ascontiguousarray(_widened(operand).data, total.data.dtype) for operand in (a, b))
+    return TensorHandle(np.einsum("...mk,...kn->...mn", left, right) + total.data, total.dtype.scalar)
+
+
 @contextlib.contextmanager
 def exact_numerics() -> Iterator[None]:
     """Patch the interpreter for the length of the block."""
     plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
-    plain_dot, plain_patch = InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
-    plain_patch_core = interpreter._patch_lang_core
+    plain_patch, plain_patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
 
     def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
         source = _widened(source)
@@ -56,9 +61,6 @@ def exact_numerics() -> Iterator[None]:
         if result.data.dtype == bool:  # a comparison comes back typed as its operands
             return TensorHandle(result.data, tl.int1)
         return _narrowed(result.data, a.dtype.scalar) if a.dtype.scalar in _NARROW else result
-
-    def dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-        return plain_dot(builder, _widened(a), _widened(b), *rest)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         plain_patch(tensor, scope)
@@ -77,7 +79,7 @@ def exact_numerics() -> Iterator[None]:
             cast_impl=cast,
             create_fp_to_fp=cast,
             binary_op=binary,
-            create_dot=dot,
+            create_dot=_dot,
             get_bf16=lambda builder, value: _narrowed([value], tl.bfloat16),
         ),
         mock.patch.multiple(interpreter, _patch_lang_tensor=patch_tensor, _patch_lang_core=patch_core),

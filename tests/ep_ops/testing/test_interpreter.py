@@ -28,6 +28,13 @@ def put_kernel(source, table, shift):
     tl.store(peer + shift + tl.arange(0, 4), tl.load(source + tl.arange(0, 4)))
 
 
+@triton.jit
+def dot_kernel(a, b, out, ROWS: tl.constexpr, TRANSPOSED: tl.constexpr):
+    rows, lane = tl.arange(0, ROWS)[:, None] * 64, tl.arange(0, 64)
+    right = tl.trans(tl.load(b + lane[:, None] + lane * 64)) if TRANSPOSED else tl.load(b + lane[:, None] * 64 + lane)
+    tl.store(out + rows + lane, tl.dot(tl.load(a + rows + lane), right, input_precision="ieee"))
+
+
 @pytest.mark.parametrize(
     ("loaded", "stored", "shift", "access"), [(9, 8, 0, "load"), (8, 8, -1, "load"), (8, 9, 0, "store")]
 )
@@ -50,6 +57,15 @@ def test_narrow_floats_round_as_in_torch(dtype):
     values, out = torch.randn(256) * 20, torch.zeros(256, dtype=dtype)
     copy_kernel[(1,)](values, out, 256, 256, 0)
     assert torch.equal(out.float(), values.to(dtype).float())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [16, 128])
+def test_a_dot_sums_every_element_in_order(rows, transposed):
+    """Powers of two make each product exact, so the bits depend on the order of the sum alone."""
+    a, b, out = torch.randn(rows, 64), 2.0 ** torch.randint(-3, 4, (64, 64)), torch.empty(rows, 64)
+    dot_kernel[(1,)](a, b, out, rows, transposed)
+    assert torch.equal(out, sum(a[:, k, None] * b[k] for k in range(64)))
 
 
 def test_a_raw_pointer_is_held_to_its_mapping(tmp_path):
