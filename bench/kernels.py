@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import ep_ops
+from bench.audit import Report, audit
 from ep_ops.lowering.target import KNOWN
 from ep_ops.meta.sizes import cdiv
-from ep_ops.testing._audit import Report, audit
 
 DEFAULT_SHAPE = (32768, 4096, 1024, 128, 8)
 _COLUMNS = ("kernel", "tile", "least MiB", "requested MiB", "ratio", "registers", "shared KiB", "programs", "warps")
@@ -58,7 +58,7 @@ def traffic(report: Report) -> tuple[int, int] | None:
         asked["b"] = rows * c["N"] * item * cdiv(c["M"], c["BM"])
     elif report.name == "gather_kernel":
         asked["x"] = size["out"]
-    elif report.name not in ("gather_sum_kernel", "weighted_put_kernel"):
+    elif report.name not in ("gather_sum_kernel", "combine_backward_kernel"):
         return None
     return sum(size.values()), sum(asked.values())
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ep_ops import _replicas
-from ep_ops._exchange import process_group
+from ep_ops import _exchange
+from ep_ops._arguments import process_group
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import sharding
@@ -30,7 +30,7 @@ def _group_names(value: Any) -> list[str]:
     return [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
 
 
-def _wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
+def wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
     # The global shape is given, because from_local would assume that every rank has as many tokens as this one.
     strides = [1]
     for size in reversed(shape[1:]):
@@ -68,7 +68,7 @@ def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
 def placed_tokens(y: Tensor, plan: Plan) -> Tensor:
     """``y``, placed as the plan's ids were."""
     assert plan._all_tokens is not None
-    return _wrap(y, plan._mesh, plan._placements, (plan._all_tokens.shape[0], y.shape[1]))
+    return wrap(y, plan._mesh, plan._placements, (plan._all_tokens.shape[0], y.shape[1]))
 
 
 def token_groups(x: Any) -> tuple[str, ...]:
@@ -81,7 +81,7 @@ def token_groups(x: Any) -> tuple[str, ...]:
 
 def like_tokens(local: Tensor, x: Any) -> Tensor:
     """``local [..., n]``, with the leading dimensions and placements of ``x [..., D]``."""
-    return _wrap(local, x.device_mesh, x.placements, (*x.shape[:-1], local.shape[-1]))
+    return wrap(local, x.device_mesh, x.placements, (*x.shape[:-1], local.shape[-1]))
 
 
 def flat_tokens(x: Any) -> Tensor:
@@ -91,7 +91,7 @@ def flat_tokens(x: Any) -> Tensor:
     tokens = 1
     for size in x.shape[:-1]:
         tokens *= size
-    return _wrap(x.to_local().flatten(0, -2), x.device_mesh, placements, (tokens, x.shape[-1]))
+    return wrap(x.to_local().flatten(0, -2), x.device_mesh, placements, (tokens, x.shape[-1]))
 
 
 def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor:
@@ -100,12 +100,12 @@ def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tens
         if not all(placement.is_replicate() for placement in parameter.placements):
             raise ValueError(f"{name} has placements {parameter.placements}; it must be replicated.")
         parameter = parameter.to_local()
-    return _replicas.share(parameter, over)
+    return _exchange.copy_to_groups(parameter, over)
 
 
 def _counted_once(bias: Tensor, mesh: Any, dim: int) -> Tensor:
-    """A bias for partial sums: each rank adds its share, and gets the whole gradient."""
-    return _replicas.share(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
+    """A bias for partial sums: each rank adds its fraction, and gets the whole gradient."""
+    return _exchange.copy_to_groups(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
 
 
 def _check_together(operands: dict[str, Any], first: str) -> None:
@@ -114,7 +114,7 @@ def _check_together(operands: dict[str, Any], first: str) -> None:
             raise ValueError(f"{first} and {name} must both be DTensors on one mesh, or both be plain tensors.")
 
 
-def local_product(
+def local_grouped_mm(
     rows: Any, weight: Any, offsets: Any, bias: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
     """The local operands of ``grouped_mm``, and the function that turns the local product into its result."""
@@ -127,7 +127,9 @@ def local_product(
     _check_together({name: operand for name, operand in together.items() if operand is not None}, "weight")
     mesh, names = weight.device_mesh, _group_names(weight)
     splits = [
-        sharding.product(rows.placements[i] if placed_rows else None, p, None if bias is None else bias.placements[i])
+        sharding.grouped_mm(
+            rows.placements[i] if placed_rows else None, p, None if bias is None else bias.placements[i]
+        )
         for i, p in enumerate(weight.placements)
     ]
     columns = tuple(name for name, split in zip(names, splits, strict=True) if split is Split.COLUMNS)
@@ -139,13 +141,13 @@ def local_product(
 
     def finish(out: Tensor) -> Tensor:
         if not placed_rows:
-            return _replicas.sum_parts(out, inner)
+            return _exchange.sum_over_groups(out, inner)
         placements = [
             Shard(1) if s is Split.COLUMNS else Partial() if s is Split.INNER else Replicate() for s in splits
         ]
-        return _wrap(out, mesh, placements, (rows.shape[0], weight.shape[2]))
+        return wrap(out, mesh, placements, (rows.shape[0], weight.shape[2]))
 
-    local_rows = _replicas.share(rows.to_local() if placed_rows else rows, columns)
+    local_rows = _exchange.copy_to_groups(rows.to_local() if placed_rows else rows, columns)
     return local_rows, weight.to_local(), offsets, local_bias, finish
 
 
@@ -170,11 +172,11 @@ def local_experts(
             if "b_out" in local:
                 local["b_out"] = _counted_once(local["b_out"], mesh, dim)
             if isinstance(activation, Activation) and activation.gated and not activation.interleaved:
-                local |= {name: _paired_halves(given[name], dim) for name in ("w_in", "b_in") if name in given}
-    # Replicas that see different tokens of one DTensor each hold a part of the gradient.
-    replicas = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
-    over = tuple(group for group in replicas if _splits(plan, group))
-    local = {name: _replicas.share(operand, over) for name, operand in local.items()}
+                local |= {name: _gate_and_up(given[name], dim) for name in ("w_in", "b_in") if name in given}
+    # Copies that see different tokens of one DTensor each hold a part of the gradient.
+    replicated = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
+    over = tuple(group for group in replicated if _splits(plan, group))
+    local = {name: _exchange.copy_to_groups(operand, over) for name, operand in local.items()}
     return local["w_in"], local["w_out"], local.get("b_in"), local.get("b_out"), tuple(hidden_groups)
 
 
@@ -197,10 +199,10 @@ def _check_hidden_split(hidden: int, ranks: int, activation: object, twice: bool
         raise ValueError("Where the weights are sharded along F, topk_ids and x must be Replicate(), not Shard(0).")
 
 
-def _paired_halves(stacked: Any, dim: int) -> Tensor:
-    """This rank's slice of F from both halves of ``[e, 2F, ...]``.
+def _gate_and_up(stacked: Any, dim: int) -> Tensor:
+    """This rank's slice of F from the gate and the up part of ``[e, 2F, ...]``.
 
-    ``Shard(1)`` gives the first ranks gates only, so this costs an all-gather. Interleaved halves need none.
+    ``Shard(1)`` gives the first ranks gates only, so this costs an all-gather. An interleaved gate needs none.
     """
     mesh = stacked.device_mesh
     gathered = [Replicate() if i == dim else placement for i, placement in enumerate(stacked.placements)]

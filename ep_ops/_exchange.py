@@ -1,113 +1,159 @@
-"""Moving tokens between ranks, differentiably."""
+"""Moving tensors between ranks, differentiably: tokens by a plan's exchange, and partial sums over whole groups.
+
+A ``header``, if one is given, is compared with every other rank's before anything moves.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops._ops.exchange import finish_exchange, opposite_order, save_order, start_combine, start_exchange
+from ep_ops._arguments import needs_grad
+from ep_ops._ops.exchange import all_reduce, finish_exchange, start_exchange
+from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.operands import Operand
 
 
-def is_dtensor(value: object) -> bool:
-    """Tells a DTensor without importing its package, which is slow to load."""
-    return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
+def send(exchange: Exchange, x: Tensor, header: list[str] | None = None, *, back: bool = False) -> Tensor:
+    """``[T, D] -> [N, D]``: each token to every rank that it chose.
+
+    On the way ``back``, ``[N, D] -> [T, D]``: each partial sum to its token's rank, where they are added in rank order.
+    """
+    handle = start_exchange(x, header or [], back, *exchange)
+    arrived: Tensor = finish_exchange(handle, None, x.shape[1], x.dtype, back, *exchange)
+    return arrived
 
 
-def process_group(group: Any) -> Any:
-    """The process group behind a ``group`` argument."""
-    if isinstance(group, dist.device_mesh.DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(f"group is a {group.ndim}-D DeviceMesh. Pass the experts' dimension, as in mesh['ep'].")
-        return group.get_group()
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group or a 1-D DeviceMesh, but it is a {type(group).__name__}.")
-    return group
+def send_tokens(
+    exchange: Exchange, x: Operand, header: list[str], work: Callable[[Tensor], Tensor] | None
+) -> tuple[Operand, Tensor | None]:
+    """The tokens that this rank receives, and ``work(x)``, done while they are in flight, forward and backward.
+
+    Quantized tokens travel as bytes and scales, and their gradient comes back in their own dtype. The received
+    ``tensor`` is then zeros that take no memory: it is there to get that gradient.
+    """
+    tokens, scale, result = x.tensor, None, None
+    if x.format is not None and x.scale is not None:
+        scale = (
+            _from_exponents(send(exchange, _exponents(x.scale), header))
+            if x.format.pow2
+            else send(exchange, x.scale, header)
+        )
+        header = []
+    payload = tokens if x.data is None else x.data
+    width, dtype = payload.shape[1], payload.dtype
+    if work is None:
+        arrived = send(exchange, payload, header)
+        if x.data is None:
+            return Operand(arrived), None
+        values = _Received.apply(tokens, *exchange)
+    elif needs_grad(tokens):
+        handle, held = _Start.apply(tokens, x.data, header, *exchange)
+        values, result, *data = _Finish.apply(handle, work(held), width, dtype, tokens.dtype, *exchange)
+        arrived = data[0] if data else values
+    else:  # backward has no exchange to hide
+        handle = start_exchange(payload, header, False, *exchange)
+        result = work(_after(tokens, handle))
+        values = arrived = finish_exchange(handle, result.detach(), width, dtype, False, *exchange)
+        values = values if x.data is None else _zeros(arrived, tokens.dtype)
+    return Operand(values, x.format, None if x.data is None else arrived, scale), result
 
 
-def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+def _exponents(scale: Tensor) -> Tensor:
+    """A power of two as its e8m0 byte."""
+    return (scale.view(torch.int32) >> 23).to(torch.uint8)
 
 
-class Exchange(NamedTuple):
-    """The two directions of one plan. ``terms``, if given, are checked against every other rank's first."""
-
-    slot_of_token: Tensor
-    token_of_slot: Tensor
-    splits: Tensor | None
-    received: int
-    group: str
-    transport: str
-    backend: str
-
-    def send(self, x: Tensor, terms: str = "") -> Tensor:
-        """``[T, D] -> [N, D]``: each token to every rank that it chose."""
-        return self._run(x, terms, back=False)
-
-    def send_back(self, partials: Tensor, terms: str = "") -> Tensor:
-        """``[N, D] -> [T, D]``: each partial sum to its token's rank, where they are added in rank order."""
-        return self._run(partials, terms, back=True)
-
-    def combine(self, rows: Tensor, weights: Tensor | None, index: tuple[Tensor, Tensor], terms: str) -> Tensor:
-        """``send_back`` of each received token's weighted ``rows``, which are summed straight into the buffer."""
-        order = self._order(back=True)
-        ticket = start_combine(rows, weights, *index, terms, *order)
-        y: Tensor = finish_exchange(ticket, None, rows.shape[1], rows.dtype, *order)
-        return y
-
-    def send_during(self, x: Tensor, terms: str, work: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
-        """``send(x), work(x)``, with the work done while the tokens are in flight, forward and backward."""
-        order = self._order(back=False)
-        if not needs_grad(x):  # then backward has no exchange to hide
-            ticket = start_exchange(x, terms, *order)
-            result = work(_after(x, ticket))
-            return finish_exchange(ticket, result.detach(), x.shape[1], x.dtype, *order), result
-        ticket, held = _Start.apply(x, terms, *order)
-        arrived, result = _Finish.apply(ticket, work(held), x.shape[1], x.dtype, *order)
-        return arrived, result
-
-    def _order(self, *, back: bool) -> tuple[Any, ...]:
-        where = (self.group, self.transport, self.backend)
-        return (self.slot_of_token, self.token_of_slot, self.splits, self.received, back, *where)
-
-    def _run(self, x: Tensor, terms: str, *, back: bool) -> Tensor:
-        order = self._order(back=back)
-        arrived: Tensor = finish_exchange(start_exchange(x, terms, *order), None, x.shape[1], x.dtype, *order)
-        return arrived
+def _from_exponents(exponents: Tensor) -> Tensor:
+    # The top bit of the mantissa turns the two ends of the range into 2**-127 and NaN.
+    bits = exponents.int()
+    return (bits << 23 | ((bits == 0) | (bits == 255)).int() << 22).view(torch.float32)
 
 
-def _after(value: Tensor, ticket: Tensor) -> Tensor:
-    """``value``, which a compiler cannot use before the exchange has started: a ticket is 1, but it cannot know."""
-    return value * ticket if torch.compiler.is_compiling() else value.view_as(value)
+def _zeros(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return like.new_zeros((), dtype=dtype).expand(like.shape)
+
+
+def _after(value: Tensor, handle: Tensor) -> Tensor:
+    """``value``, which a compiler cannot use before the exchange has started: a handle is 1, but it cannot know."""
+    return value * handle if torch.compiler.is_compiling() else value.view_as(value)
+
+
+# These are no ops of their own, because each returns a view of an input, or nothing real, which an op may not.
+_NO_GRADIENTS = (None,) * len(Exchange._fields)
+
+
+class _Received(torch.autograd.Function):
+    """Stands for the tokens whose bytes have arrived. Backward sends their gradient home."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *exchange: Any) -> Tensor:
+        ctx.exchange = exchange
+        return x.new_zeros(()).expand(Exchange(*exchange).received, x.shape[1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return send(Exchange(*ctx.exchange), grad, back=True), *_NO_GRADIENTS
 
 
 class _Start(torch.autograd.Function):
-    """Starts the exchange ahead of the work. Backward finishes the opposite one behind the work's gradient."""
+    """Starts ``x``, or its bytes, on their way ahead of the work. Backward awaits the gradient behind the work's."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, terms: str, *order: Any) -> tuple[Tensor, Tensor]:
-        save_order(ctx, order)
-        ticket = start_exchange(x, terms, *order)
-        return ticket, _after(x, ticket)
+    def forward(ctx: Any, x: Tensor, data: Tensor | None, header: list[str], *exchange: Any) -> tuple[Tensor, Tensor]:
+        ctx.exchange = exchange
+        handle = start_exchange(x if data is None else data, header, False, *exchange)
+        return handle, _after(x, handle)
 
     @staticmethod
-    def backward(ctx: Any, ticket: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arrived = finish_exchange(ticket, grad.detach(), grad.shape[1], grad.dtype, *opposite_order(ctx))
-        return arrived + grad, *[None] * (1 + len(ctx.order))
+    def backward(ctx: Any, handle: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+        home = finish_exchange(handle, grad.detach(), grad.shape[1], grad.dtype, True, *ctx.exchange)
+        return home + grad, None, None, *_NO_GRADIENTS
 
 
 class _Finish(torch.autograd.Function):
-    """Finishes the exchange behind the work. Backward starts the opposite one ahead of the work's gradient."""
+    """Awaits the tokens behind the work. Backward starts their gradient home ahead of the work's.
+
+    It returns the tokens in ``dtype``, the work's result and, if what was ``sent`` has another dtype, those bytes.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, ticket: Tensor, result: Tensor, width: int, dtype: torch.dtype, *order: Any
-    ) -> tuple[Tensor, Tensor]:
-        save_order(ctx, order)
-        return finish_exchange(ticket, result, width, dtype, *order), result.view_as(result)
+        ctx: Any, handle: Tensor, result: Tensor, width: int, sent: torch.dtype, dtype: torch.dtype, *exchange: Any
+    ) -> tuple[Tensor, ...]:
+        ctx.exchange = exchange
+        arrived = finish_exchange(handle, result, width, sent, False, *exchange)
+        if sent == dtype:
+            return arrived, result.view_as(result)
+        return _zeros(arrived, dtype), result.view_as(result), arrived
 
     @staticmethod
-    def backward(ctx: Any, d_arrived: Tensor, d_result: Tensor) -> tuple[Tensor | None, ...]:
-        ticket = start_exchange(d_arrived, "", *opposite_order(ctx))
-        return ticket, _after(d_result, ticket.detach()), *[None] * (2 + len(ctx.order))
+    def backward(ctx: Any, d_tokens: Tensor, d_result: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        handle = start_exchange(d_tokens, [], True, *ctx.exchange)
+        return handle, _after(d_result, handle.detach()), None, None, None, *_NO_GRADIENTS
+
+
+def copy_to_groups(value: Tensor, groups: tuple[str, ...]) -> Tensor:
+    """``value``, which every rank of ``groups`` uses for its part of the work. Its gradient is summed over them."""
+    for group in groups:
+        value = _CopyToGroup.apply(value, group)
+    return value
+
+
+def sum_over_groups(part: Tensor, groups: tuple[str, ...]) -> Tensor:
+    """The sum of every rank's ``part``. Each part's gradient is the sum's."""
+    for group in groups:
+        part = all_reduce(part, group)
+    return part
+
+
+class _CopyToGroup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return all_reduce(grad, ctx.group), None

@@ -3,16 +3,15 @@
 import torch
 from torch import Tensor
 
-from ep_ops._autocast import autocast
+from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._backend import current_backend
-from ep_ops._exchange import is_dtensor
 from ep_ops._ops import gemm
 from ep_ops._ops.plan import index_padding
 from ep_ops._ops.rows import gather
-from ep_ops.fp8 import QuantizedTensor, Recipe, _products
-from ep_ops.fp8._functions import check_result_dtype
-from ep_ops.fp8._operands import as_weight, for_checks, recipe_for
-from ep_ops.meta import checks, sizes
+from ep_ops.fp8._tensor import as_operand, recipe_for
+from ep_ops.meta import checks, fp8_recipe, sizes
+from ep_ops.meta.fp8_recipe import Recipe
+from ep_ops.meta.operands import Operand
 
 
 def grouped_mm(
@@ -33,35 +32,22 @@ def grouped_mm(
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
         from ep_ops import _dtensor
 
-        rows, weight, offsets, bias, finish = _dtensor.local_product(rows, weight, offsets, bias)
+        rows, weight, offsets, bias, finish = _dtensor.local_grouped_mm(rows, weight, offsets, bias)
         return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype, fp8=fp8))
-    if fp8 is not None or isinstance(weight, QuantizedTensor):
-        return _fp8_grouped_mm(autocast(rows), weight, offsets, autocast(bias), out_dtype, fp8)
-    rows, weight, bias = autocast(rows), autocast(weight), autocast(bias)
-    checks.grouped_mm(rows, weight, offsets, bias)
+    recipe = recipe_for(fp8, weight, transposed=True)
+    rows, weight, bias = autocast(rows), autocast(weight) if recipe is None else weight, autocast(bias)
+    checks.grouped_mm(rows, weight, offsets, bias, recipe is not None)
     out_dtype = rows.dtype if out_dtype is None else out_dtype
-    checks.float_dtype("out_dtype", out_dtype)
-    out: Tensor = gemm.grouped_mm(rows, weight, offsets, bias, out_dtype, current_backend())
-    return out
-
-
-def _fp8_grouped_mm(
-    rows: Tensor,
-    weight: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    fp8: str | Recipe | None,
-) -> Tensor:
-    checks.floating("rows", rows, "R, in")
-    checks.grouped_mm(rows, for_checks("weight", weight, rows), offsets, bias)
-    out_dtype = rows.dtype if out_dtype is None else out_dtype
-    check_result_dtype("The dtype of rows", rows.dtype)
-    check_result_dtype("out_dtype", out_dtype)
-    stored = weight.mT  # as nn.Linear stores it, with the inner dimension last
-    recipe = recipe_for(fp8, stored)
-    assert recipe is not None
-    return _products.grouped_mm(rows, as_weight(stored, recipe), offsets, bias, out_dtype, recipe)
+    if recipe is None:
+        checks.float_dtype("out_dtype", out_dtype)
+        return gemm.multiply(Operand(rows), Operand(weight), offsets, bias, out_dtype, current_backend())
+    checks.fp8_result_dtype("The dtype of rows", rows.dtype)
+    checks.fp8_result_dtype("out_dtype", out_dtype)
+    left, right = (
+        Operand(rows, fp8_recipe.activations(recipe)),
+        as_operand(weight, fp8_recipe.weights(recipe).transposed()),
+    )
+    return gemm.multiply(left, right, offsets, bias, out_dtype, current_backend(), fp8_recipe.gradients(recipe))
 
 
 def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = False) -> tuple[Tensor, Tensor]:

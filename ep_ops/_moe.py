@@ -1,24 +1,23 @@
 """``fused_moe``: dispatch, both expert products, the activation and combine."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from ep_ops import _replicas, _tokens
-from ep_ops._autocast import autocast
+from ep_ops import _exchange, _tokens
+from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._exchange import is_dtensor, needs_grad
-from ep_ops._ops import moe
+from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
-from ep_ops.fp8 import QuantizedTensor, Recipe, _layer, _wire
-from ep_ops.fp8._functions import check_result_dtype
-from ep_ops.fp8._operands import Tokens, as_tokens, for_checks, recipe_for
-from ep_ops.meta import checks
-from ep_ops.meta.activation import NAMES, Activation, encode
+from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
+from ep_ops.meta import checks, formats, fp8_recipe
+from ep_ops.meta.activation import NAMES, Activation
+from ep_ops.meta.exchange import pack_header
+from ep_ops.meta.fp8_recipe import Recipe
+from ep_ops.meta.operands import Layer, Operand
 
-Layer = Callable[[Tensor], Tensor]
-ActivationLike = str | Activation | Layer
+Function = Callable[[Tensor], Tensor]
+ActivationLike = str | Activation | Function
 
 _NAMED = {name: Activation(name) for name in NAMES}
 
@@ -35,7 +34,7 @@ def fused_moe(
     b_out: Tensor | None = None,
     fp8: str | Recipe | None = None,
     recompute: bool = False,
-    shared: Layer | None = None,
+    shared: Function | None = None,
 ) -> Tensor:
     """``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``, for ``x [T, D]``.
 
@@ -65,8 +64,8 @@ def run_layer(
     activation: ActivationLike,
     fp8: str | Recipe | None,
     recompute: bool,
-    shared: Layer | None,
-    cached: _layer.Cached,
+    shared: Function | None,
+    cached: tuple[Copies | None, Copies | None],
 ) -> Tensor:
     """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any."""
     activation = resolve_activation(activation)
@@ -84,68 +83,70 @@ def run_layer(
     b_in, b_out = autocast(b_in), autocast(b_out)
     checks.float_dtype("x", x.dtype)
     if recipe is None:
-        shapes = w_in, w_out = autocast(w_in), autocast(w_out)
+        w_in, w_out = autocast(w_in), autocast(w_out)
     else:
-        check_result_dtype("The dtype of x", x.dtype)
-        shapes = for_checks("w_in", w_in, x), for_checks("w_out", w_out, x)
-    checks.expert_weights(x, *shapes, b_in, b_out, activation.gated if isinstance(activation, Activation) else None)
+        checks.fp8_result_dtype("The dtype of x", x.dtype)
+    gated = activation.gated if isinstance(activation, Activation) else None
+    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, recipe is not None)
     checks.local_experts("w_in", w_in, plan.offsets.shape[0], plan._ranks)
 
-    def experts(tokens: Any, scales: Tensor) -> Tensor:
-        source = _replicas.share(tokens if recipe is None else tokens.source, split)
-        operands = (_replicas.share(scales, split), w_in, w_out, b_in, b_out)
-        if recipe is None:
-            part = _local_layer((source, *operands), plan, activation, recompute)
-        else:
-            tokens = Tokens(source, tokens.data, tokens.scale)
-            part = _layer.local_layer(tokens, operands, plan, activation, recompute, recipe, cached)
-        return _replicas.sum_parts(part, split)
-
-    split = (*_tokens.replicas_of(plan), *hidden_groups)
-    tokens: Any = x if recipe is None else as_tokens(x, recipe)
-    exchange = _tokens.exchange_of(plan)
-    if exchange is None:
-        y = experts(tokens, weights)
-        return _tokens.placed(y if shared is None else y + shared(x), plan)
-    trained = [w for w in (w_in, w_out) if not isinstance(w, QuantizedTensor)]
-    terms = (
-        f"the call=fused_moe; fp8={_layer.terms(recipe)}; the dtype of topk_weights={weights.dtype}; "
-        f"whether x needs a gradient={needs_grad(x)}; whether topk_weights needs a gradient={needs_grad(weights)}; "
-        f"whether the experts need gradients={needs_grad(*trained, b_in, b_out)}"
-    )
+    backend, tokens, first, second, grad_format = current_backend(), Operand(x), Operand(w_in), Operand(w_out), None
     if recipe is not None:
-        tokens, extra = _wire.send(tokens, exchange, recipe, terms, shared)
+        tokens, grad_format = gemm.quantized(x, fp8_recipe.activations(recipe), backend), fp8_recipe.gradients(recipe)
+        first, second = [
+            as_operand(w, fp8_recipe.weights(recipe), c) for w, c in zip((w_in, w_out), cached, strict=True)
+        ]
+    trained = needs_grad(first.tensor, second.tensor, b_in, b_out)
+    exchange, extra = plan._exchange(backend), None
+    if exchange is not None:
+        fields: dict[str, object] = {
+            "fp8": None if recipe is None else f"{recipe.name} in {fp8_recipe.activations(recipe).element}",
+            "the dtype of topk_weights": weights.dtype,
+            "whether x needs a gradient": needs_grad(x),
+            "whether topk_weights needs a gradient": needs_grad(weights),
+            "whether the experts need gradients": trained,
+        }
+        if recipe is not None:  # the header travels with the scales, which do not show these
+            fields |= {"the dtype of x": x.dtype, "the width of x": x.shape[1]}
+        tokens, extra = _exchange.send_tokens(exchange, tokens, pack_header("fused_moe", fields), shared)
+        weights = _exchange.send(exchange, weights)
+
+    split = (*plan._same_tokens, *hidden_groups)  # these ranks each compute a partial sum
+    if split:
+        tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
+        weights = _exchange.copy_to_groups(weights, split)
+    known = activation if isinstance(activation, Activation) else _NAMED["swiglu"]  # a callable replaces it
+    layer = Layer(tokens, weights, first, second, b_in, b_out, plan._routes, known, grad_format)
+    training = trained or needs_grad(tokens.tensor, weights)
+    if isinstance(activation, Activation):
+        y, _ = moe.fused(layer, training and not recompute, backend)
+    elif training and recompute:
+        from torch.utils.checkpoint import checkpoint
+
+        y = checkpoint(_with_callable, layer, activation, plan._exchanges, backend, use_reentrant=False)
     else:
-        tokens, extra = (exchange.send(x, terms), None) if shared is None else exchange.send_during(x, terms, shared)
-    y = exchange.send_back(experts(tokens, exchange.send(weights)))
+        y = _with_callable(layer, activation, plan._exchanges, backend)
+    y = _exchange.sum_over_groups(y, split)
+
+    if exchange is not None:
+        y = _exchange.send(exchange, y, back=True)
+    elif shared is not None:
+        extra = shared(x)
     return _tokens.placed(y if extra is None else y + extra, plan)
 
 
-def resolve_activation(activation: ActivationLike) -> Activation | Layer:
+def _with_callable(layer: Layer, activation: Function, exchanged: bool, backend: str) -> Tensor:
+    x = layer.x
+    if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
+        values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
+        layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
+    return moe.unfused(layer, activation, backend)
+
+
+def resolve_activation(activation: ActivationLike) -> Activation | Function:
     """An ``activation`` argument, with a name turned into its :class:`Activation`."""
     if isinstance(activation, str):
         return _NAMED[activation] if activation in _NAMED else Activation(activation)
     if not isinstance(activation, Activation) and not callable(activation):
         raise TypeError(f"activation must be a name, an Activation or a callable, but it is {activation!r}.")
     return activation
-
-
-def _local_layer(
-    operands: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
-    plan: Plan,
-    activation: Activation | Layer,
-    recompute: bool,
-) -> Tensor:
-    layout = (plan.offsets, plan._row_of_route, plan._route_of_row)
-    backend = current_backend()
-    y: Tensor
-    if isinstance(activation, Activation):
-        keep_pre = needs_grad(*operands) and not recompute
-        y, _ = moe.moe_forward(*operands, plan.counts, *layout, encode(activation), keep_pre, backend)
-    elif recompute and needs_grad(*operands):
-        from torch.utils.checkpoint import checkpoint
-
-        y = checkpoint(moe.unfused, *operands, *layout, activation, backend, use_reentrant=False)
-    else:
-        y = moe.unfused(*operands, *layout, activation, backend)
-    return y

@@ -5,7 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from ep_ops.lowering.compat import pytree
+from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.operands import Routes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,8 +35,8 @@ class Plan:
     # When tokens are exchanged:
     _transport: str = "auto"
     _dropped: Tensor | None = None
-    _slot_of_token: Tensor | None = None
-    _token_of_slot: Tensor | None = None
+    _send_of_token: Tensor | None = None
+    _token_of_send: Tensor | None = None
     _splits: Tensor | None = None  # on the host, and only in dropless mode
 
     # From DTensor ids:
@@ -58,7 +61,7 @@ class Plan:
 
     @property
     def dropped(self) -> Tensor:
-        """``[]``, this rank's routes lost to capacity. Slots of -1 are not counted."""
+        """``[]``, this rank's routes lost to capacity. Ids of -1 are not counted."""
         return self.counts.new_zeros(()) if self._dropped is None else self._dropped
 
     @property
@@ -70,10 +73,40 @@ class Plan:
     def _ranks(self) -> int:
         return 1 if self._recv_counts is None else self._recv_counts.shape[1]
 
+    @property
+    def _routes(self) -> Routes:
+        return Routes(self.counts, self.offsets, self._row_of_route, self._route_of_row)
+
+    @property
+    def _exchanges(self) -> bool:
+        """Whether tokens cross ranks."""
+        return self._send_of_token is not None
+
+    @property
+    def _is_bounded(self) -> bool:
+        return self._exchanges and self._splits is None
+
+    @property
+    def _same_tokens(self) -> tuple[str, ...]:
+        """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
+        return () if self._group is None or self._exchanges else (self._group,)
+
+    def _exchange(self, backend: str) -> Exchange | None:
+        if self._group is None or self._send_of_token is None or self._token_of_send is None:
+            return None
+        received = self._row_of_route.shape[0]
+        return Exchange(
+            self._send_of_token, self._token_of_send, self._splits, received, self._group, self._transport, backend
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update({_RENAMED.get(name, name): value for name, value in state.items()})
+
     def __repr__(self) -> str:
         return f"Plan(counts={self.counts}, offsets={self.offsets}, num_rows={self.num_rows}, ranks={self._ranks})"
 
 
+_RENAMED = {"_slot_of_token": "_send_of_token", "_token_of_slot": "_token_of_send"}  # since the first release
 _STATIC = ("_group", "_transport", "_mesh", "_placements")
 _TENSORS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in _STATIC)
 

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._backend import current_backend
-from ep_ops._exchange import Exchange, is_dtensor, process_group
+from ep_ops._exchange import send
 from ep_ops._ops import exchange as exchange_ops
 from ep_ops._ops import plan as plan_ops
 from ep_ops._plan import Plan
+from ep_ops.lowering import compat
+from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
+from ep_ops.meta.exchange import Exchange
 
 
 def make_plan(
@@ -25,7 +29,7 @@ def make_plan(
     max_tokens: int | None = None,
     transport: str = "auto",
 ) -> Plan:
-    """Sort the routes ``topk_ids [T, K]`` by local expert, then source rank, token and slot.
+    """Sort the routes ``topk_ids [T, K]`` by local expert, then source rank, token and top-k position.
 
     Args:
         topk_ids: expert ids in any integer dtype; -1 is no route.
@@ -40,7 +44,7 @@ def make_plan(
     """
     checks.routing(topk_ids, num_experts, align)
     checks.capacity(capacity_factor, max_tokens, group is not None or is_dtensor(topk_ids))
-    checks.transport(transport)
+    check_transport(transport)
     if is_dtensor(topk_ids):
         from ep_ops import _dtensor
 
@@ -75,7 +79,7 @@ def _exchange_plan(
         capacity_factor = float(capacity_factor)
         routes_per_rank = sizes.route_capacity(capacity_factor, max_tokens, top_k, ranks)
         tokens_per_rank = sizes.token_capacity(routes_per_rank, max_tokens)
-    shifted_ids, slot_of_token, token_of_slot, report, dropped = plan_ops.plan_sends(
+    shifted_ids, send_of_token, token_of_send, report, dropped = plan_ops.plan_sends(
         ids, num_experts, ranks, routes_per_rank, tokens_per_rank, backend
     )
     source_ends, splits = exchange_ops.exchange_reports(
@@ -88,14 +92,14 @@ def _exchange_plan(
     else:
         splits, received = None, ranks * tokens_per_rank
         rows = checks.padded_rows("topk_ids", ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
-    exchange = Exchange(slot_of_token, token_of_slot, splits, received, group.group_name, transport, backend)
+    exchange = Exchange(send_of_token, token_of_send, splits, received, group.group_name, transport, backend)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
-        exchange.send(shifted_ids) - 1, source_ends, num_experts, group.rank(), align, pad_empty, rows, backend
+        send(exchange, shifted_ids) - 1, source_ends, num_experts, group.rank(), align, pad_empty, rows, backend
     )
     if splits is not None and not torch.compiler.is_compiling():
         # Otherwise a compiled function that takes this plan would specialize on the first routing's sizes.
-        torch._dynamo.decorators.mark_unbacked(row_of_route, 0)
-        torch._dynamo.decorators.mark_unbacked(route_of_row, 0)
+        compat.mark_rows_unbacked(row_of_route)
+        compat.mark_rows_unbacked(route_of_row)
     return Plan(
         counts,
         offsets,
@@ -106,8 +110,8 @@ def _exchange_plan(
         _kept=shifted_ids > 0,
         _transport=transport,
         _dropped=dropped,
-        _slot_of_token=slot_of_token,
-        _token_of_slot=token_of_slot,
+        _send_of_token=send_of_token,
+        _token_of_send=token_of_send,
         _splits=splits,
     )
 

@@ -4,11 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ep_ops._arguments import needs_grad, process_group
 from ep_ops._backend import current_backend
-from ep_ops._exchange import Exchange, needs_grad, process_group
+from ep_ops._exchange import send
 from ep_ops._ops.exchange import plan_shuffle, plan_unshuffle
 from ep_ops._ops.rows import gather
+from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
+from ep_ops.meta.exchange import Exchange, pack_header
 
 
 def all_to_all_2d(
@@ -30,11 +33,11 @@ def all_to_all_2d(
     group = _check("rows", rows, "splits", splits, group, out_rows, transport)
     checks.integer("align", align, 1, sizes.MAX_ALIGN)
     backend = current_backend()
-    out_splits, out_offsets, host_splits, order, out_of_received, received_of_out = plan_shuffle(
+    out_splits, out_offsets, host_splits, identity, out_of_received, received_of_out = plan_shuffle(
         splits, rows.shape[0], out_rows, align, pad_empty, group.group_name
     )
-    exchange = Exchange(order[:, None], order, host_splits, out_rows, group.group_name, transport, backend)
-    received = exchange.send(rows, f"the call=all_to_all_2d; whether rows needs a gradient={needs_grad(rows)}")
+    exchange = Exchange(identity[:, None], identity, host_splits, out_rows, group.group_name, transport, backend)
+    received = send(exchange, rows, pack_header("all_to_all_2d", {"whether rows needs a gradient": needs_grad(rows)}))
     return gather(received, out_of_received[:, None], received_of_out, backend), out_splits, out_offsets
 
 
@@ -47,13 +50,13 @@ def all_to_all_2d_inverse(
     checks.same_device("out_offsets", out_offsets, "out", out)
     checks.size("out_offsets", out_offsets.shape[0], "entries", out_splits.shape[0], "out_splits has")
     backend = current_backend()
-    splits, _, host_splits, order, out_of_received, received_of_out = plan_unshuffle(
+    splits, _, host_splits, identity, out_of_received, received_of_out = plan_unshuffle(
         out_splits, out_offsets, out.shape[0], out_rows, group.group_name
     )
-    exchange = Exchange(order[:, None], order, host_splits, out.shape[0], group.group_name, transport, backend)
+    exchange = Exchange(identity[:, None], identity, host_splits, out.shape[0], group.group_name, transport, backend)
     received = gather(out, received_of_out[:, None], out_of_received, backend)
-    terms = f"the call=all_to_all_2d_inverse; whether out needs a gradient={needs_grad(out)}"
-    return exchange.send_back(received, terms), splits
+    header = pack_header("all_to_all_2d_inverse", {"whether out needs a gradient": needs_grad(out)})
+    return send(exchange, received, header, back=True), splits
 
 
 def _check(name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Any, out_rows: int, transport: str) -> Any:
@@ -61,7 +64,7 @@ def _check(name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Any
     checks.integral(splits_name, splits, "W * e")
     checks.same_device(splits_name, splits, name, rows)
     checks.integer("out_rows", out_rows, 0, sizes.MAX_ROWS)
-    checks.transport(transport)
+    check_transport(transport)
     group = process_group(group)
     if splits.shape[0] == 0 or splits.shape[0] % group.size() != 0:
         raise ValueError(

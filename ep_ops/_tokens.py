@@ -2,22 +2,24 @@
 
 from torch import Tensor
 
-from ep_ops import _replicas
+from ep_ops import _exchange
+from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._exchange import Exchange, is_dtensor, needs_grad
+from ep_ops._ops.exchange import finish_exchange, start_combine
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan
 from ep_ops.meta import checks
+from ep_ops.meta.exchange import pack_header
 
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copy each token to its rows, ``[T, D] -> [R, D]``, on its experts' ranks. Padding rows are zeros."""
     x = local_tokens("x", x, plan, "T, D")
-    exchange = exchange_of(plan)
+    exchange = plan._exchange(current_backend())
     if exchange is None:
-        x = _replicas.share(x, replicas_of(plan))
+        x = _exchange.copy_to_groups(x, plan._same_tokens)
     else:
-        x = exchange.send(x, f"the call=dispatch; whether x needs a gradient={needs_grad(x)}")
+        x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     rows: Tensor = gather(x, plan._row_of_route, plan._route_of_row, current_backend())
     return rows
 
@@ -31,16 +33,19 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
     weights = None if topk_weights is None else local_weights(topk_weights, plan)
-    exchange, index = exchange_of(plan), (plan._row_of_route, plan._route_of_row)
+    exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
     if exchange is None:
-        weights = None if weights is None else _replicas.share(weights, replicas_of(plan))
+        weights = None if weights is None else _exchange.copy_to_groups(weights, plan._same_tokens)
         y = gather_sum(rows, weights, *index, current_backend())
-        return placed(_replicas.sum_parts(y, replicas_of(plan)), plan)
+        return placed(_exchange.sum_over_groups(y, plan._same_tokens), plan)
     if weights is not None:
-        terms = f"the call=combine with topk_weights; whether topk_weights needs a gradient={needs_grad(weights)}"
-        weights = exchange.send(weights, terms)
-    terms = f"the call=combine; whether the result needs a gradient={needs_grad(rows, weights)}"
-    return placed(exchange.combine(rows, weights, index, terms), plan)
+        header = pack_header(
+            "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(weights)}
+        )
+        weights = _exchange.send(exchange, weights, header)
+    header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, weights)})
+    handle = start_combine(rows, weights, *index, header, *exchange)  # it sums straight into the transport's buffer
+    return placed(finish_exchange(handle, None, rows.shape[1], rows.dtype, True, *exchange), plan)
 
 
 def check_plan(plan: object) -> None:
@@ -65,7 +70,7 @@ def local_weights(topk_weights: Tensor, plan: Plan) -> Tensor:
     """This rank's routing weights, checked against the plan."""
     weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
     checks.float_dtype("topk_weights", weights.dtype)
-    checks.size("topk_weights", weights.shape[1], "slots", plan._routing_shape[1], "topk_ids had")
+    checks.size("topk_weights", weights.shape[1], "columns", plan._routing_shape[1], "topk_ids had")
     return weights
 
 
@@ -76,24 +81,3 @@ def placed(y: Tensor, plan: Plan) -> Tensor:
     from ep_ops import _dtensor
 
     return _dtensor.placed_tokens(y, plan)
-
-
-def exchange_of(plan: Plan) -> Exchange | None:
-    """How the plan's tokens cross ranks, if they do."""
-    if plan._group is None or plan._slot_of_token is None or plan._token_of_slot is None:
-        return None
-    received = plan._row_of_route.shape[0]
-    return Exchange(
-        plan._slot_of_token,
-        plan._token_of_slot,
-        plan._splits,
-        received,
-        plan._group,
-        plan._transport,
-        current_backend(),
-    )
-
-
-def replicas_of(plan: Plan) -> tuple[str, ...]:
-    """The plan's group, if its ranks all hold the same tokens."""
-    return (plan._group,) if plan._group is not None and plan._slot_of_token is None else ()

@@ -14,22 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import scratch, values
-from ep_ops.lowering.inlining import Kernel, inline_form, is_capturable
+from ep_ops.lowering import compat, values
+from ep_ops.lowering.compat import Op
+from ep_ops.lowering.registry import Call
 from ep_ops.lowering.select import select
 
-# Given an op's arguments by name, whether its kernel works from values on the host.
-ReadsHost = Callable[[dict[str, Any]], bool]
+Kernel = Callable[..., Any]
 
-_waiting: list[tuple[torch._ops.OpOverload, Kernel]] = []
-
-
-def lower(op: torch._ops.OpOverload) -> None:
-    """Give ``op`` a lowering, as soon as Inductor is in use."""
-    _waiting.append((op, functools.partial(_lower, op)))
+_waiting: list[tuple[Op, Kernel]] = []
 
 
-def lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost) -> None:
+def lower(op: Op, bind: Callable[..., Call]) -> None:
+    """Give ``op`` a lowering, as soon as Inductor is in use. ``bind`` takes its arguments."""
+    _waiting.append((op, functools.partial(_lower, op, bind)))
+
+
+def lower_in_order(op: Op, reads_host: Callable[..., bool]) -> None:
     """Keep ``op``, which has an ordered effect, behind the one before it in Inductor's schedule."""
     _waiting.append((op, functools.partial(_lower_in_order, op, reads_host)))
 
@@ -46,7 +46,7 @@ def on_trace() -> None:
     if _waiting and "torch._inductor.compile_fx" in sys.modules:
         ops = _waiting.copy()
         _waiting.clear()
-        scratch.provide()  # now, because code from a warm cache runs without any lowering
+        compat.provide_scratch()  # now, because code from a warm cache runs without any lowering
         try:
             _register(ops)
         except (ImportError, AttributeError, TypeError) as error:
@@ -96,7 +96,7 @@ def _warn_opaque(error: Exception) -> None:
         )
 
 
-def _register(ops: list[tuple[torch._ops.OpOverload, Kernel]]) -> None:
+def _register(ops: list[tuple[Op, Kernel]]) -> None:
     from torch._inductor import lowering
 
     for op, rule in ops:
@@ -104,7 +104,7 @@ def _register(ops: list[tuple[torch._ops.OpOverload, Kernel]]) -> None:
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
 
 
-def _forbid_cuda_graphs(op: torch._ops.OpOverload) -> None:
+def _forbid_cuda_graphs(op: Op) -> None:
     # For the whole graph, since a partition could end between an exchange's start and its finish. The tag
     # cudagraph_unsafe would not serve anyway: it holds for all arguments, and an ordered op's wrapper hides it.
     from torch._inductor.virtualized import V
@@ -118,12 +118,12 @@ def _forbid_cuda_graphs(op: torch._ops.OpOverload) -> None:
     )
 
 
-def _lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost, call: Kernel, *args: Any) -> Any:
+def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args: Any) -> Any:
     # Inductor means to chain ordered ops, but older ones file each link under a name that the scheduler never looks
     # up. It then orders them to save memory, which ranks with different shapes may do differently, and they hang.
     from torch._inductor.virtualized import V
 
-    if reads_host({argument.name: value for argument, value in zip(op._schema.arguments, args, strict=True)}):
+    if reads_host(*args):
         _forbid_cuda_graphs(op)
     if not hasattr(V.graph, "additional_star_deps"):  # that table went when torch mended the chain
         return call(*args)
@@ -135,19 +135,19 @@ def _lower_in_order(op: torch._ops.OpOverload, reads_host: ReadsHost, call: Kern
     return result
 
 
-def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
+def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
     try:
         from torch._inductor.virtualized import V
 
-        arguments: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
+        fakes: Any = torch.fx.node.map_arg(V.graph.current_node.args, lambda node: node.meta["val"])
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
 
-    *fakes, override = arguments
-    choice = select(op._opname, fakes, override)
+    bound = bind(*fakes)
+    choice = select(compat.op_name(op), fakes, bound.backend, bound.formats, bound.activation)
     on_gpu = fakes[0].device.type != "cpu"
-    if on_gpu and not is_capturable(choice.kernel):
+    if on_gpu and not (choice.kernel.capturable or choice.kernel.inline):
         _forbid_cuda_graphs(op)  # before the hooks that inlining needs, so that it holds without them
     try:
         from torch._inductor import config
@@ -162,10 +162,10 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
         _warn_opaque(error)
         return call(*args)
 
-    form = inline_form(choice.kernel)
-    if form is None or not _keyed:
+    if not choice.kernel.inline or not _keyed:
         return call(*args)
-    if timed and choice.backend == "triton":
+    form: Kernel = functools.partial(_bound, choice.kernel.traced or choice.kernel.run, bind)
+    if timed and choice.backend == "triton" and not bound.formats:
         from ep_ops.lowering.triton.autotune import fastest_form
 
         form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))
@@ -181,6 +181,10 @@ def _lower(op: torch._ops.OpOverload, call: Kernel, *args: Any) -> Any:
             if isinstance(fakes[i], Tensor):
                 inputs[i] = require_exact_strides(inputs[i], fakes[i].stride())
     return process_subgraph_nodes(graph, [inputs[i] for i in live])
+
+
+def _bound(kernel: Kernel, bind: Callable[..., Call], *args: Any) -> Any:
+    return kernel(*bind(*args).operands)
 
 
 def _tracer() -> Kernel:

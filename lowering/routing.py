@@ -1,12 +1,31 @@
-"""Both halves of a plan across ranks, as index arithmetic around a backend's own ``sort_routes``."""
+"""Index arithmetic in plain PyTorch: the router's discrete steps, and a plan across ranks around a backend's sort."""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from ep_ops.lowering import values
-from ep_ops.lowering.inlining import Kernel
 from ep_ops.meta import sizes
+
+Sort = Callable[[Tensor, int, int, bool, int], tuple[Tensor, Tensor, Tensor, Tensor]]
+
+_tracker = ModuleTracker()
+
+
+def stable_topk(keys: Tensor, k: int) -> Tensor:
+    # Not topk: which of two equal keys that returns depends on the device, the shape and the release.
+    return keys.sort(dim=-1, descending=True, stable=True).indices[..., :k].clone(memory_format=torch.contiguous_format)
+
+
+def checked_replay(ids: Tensor, num_experts: int) -> Tensor:
+    return values.valid_ids(ids, num_experts, "replay").clone(memory_format=torch.contiguous_format)
+
+
+def unless_recomputing(counts: Tensor) -> Tensor:
+    return counts.new_zeros(counts.shape) if _tracker.is_bw else counts.clone(memory_format=torch.contiguous_format)
 
 
 def invert(index: Tensor, size: int) -> Tensor:
@@ -17,7 +36,7 @@ def invert(index: Tensor, size: int) -> Tensor:
 
 
 def plan_sends(
-    sort_routes: Kernel,
+    sort_routes: Sort,
     ids: Tensor,
     num_experts: int,
     ranks: int,
@@ -42,15 +61,15 @@ def plan_sends(
     # A token goes to a rank once. Sorting its ranks finds the repeats, and fixes the order of the partial sums.
     destination = rank_of_route.int().sort(1).values
     destination = destination.masked_fill(destination == F.pad(destination, (1, 0), value=-1)[:, :-1], -1)
-    packed = sizes.send_slots(ids.shape[0], sizes.static(ids.shape[1]), ranks, None)
-    tokens, ends, slot_of_token, token_of_slot = sort_routes(destination, ranks, 1, False, packed)
+    packed = sizes.max_sends(ids.shape[0], sizes.static(ids.shape[1]), ranks, None)
+    tokens, ends, send_of_token, token_of_send = sort_routes(destination, ranks, 1, False, packed)
     if tokens_per_rank is not None:
-        place = _place_in_group(slot_of_token, destination, ends - tokens)
+        place = _place_in_group(send_of_token, destination, ends - tokens)
         fits = (place >= 0) & (place < tokens_per_rank)  # T > max_tokens is an error, but only after the report
-        slot_of_token = torch.where(fits, destination * tokens_per_rank + place, -1).int()
-        token_of_slot = invert(slot_of_token.flatten(), ranks * tokens_per_rank)
+        send_of_token = torch.where(fits, destination * tokens_per_rank + place, -1).int()
+        token_of_send = invert(send_of_token.flatten(), ranks * tokens_per_rank)
     report = torch.stack([tokens, routes, culprit.expand(ranks)], 1)
-    return (ids + 1).int(), slot_of_token, token_of_slot, report, dropped
+    return (ids + 1).int(), send_of_token, token_of_send, report, dropped
 
 
 def _place_in_group(position: Tensor, group: Tensor, starts: Tensor) -> Tensor:
@@ -59,7 +78,7 @@ def _place_in_group(position: Tensor, group: Tensor, starts: Tensor) -> Tensor:
 
 
 def plan_received(
-    sort_routes: Kernel,
+    sort_routes: Sort,
     ids: Tensor,
     source_ends: Tensor,
     num_experts: int,
@@ -73,7 +92,7 @@ def plan_received(
     local = local.masked_fill((local < 0) | (local >= experts), -1)
     counts, offsets, row_of_route, route_of_row = sort_routes(local, experts, align, pad_empty, rows)
 
-    # Rows ascend by (expert, route), with padding last in its group, so a search counts each source's share.
+    # Rows ascend by (expert, route), with padding last in its group, so a search counts each source's rows.
     span = ids.numel() + 1
     expert_of_row = torch.searchsorted(offsets, torch.arange(rows, dtype=torch.int32, device=ids.device), right=True)
     keys = expert_of_row * span + torch.where(route_of_row < 0, span - 1, route_of_row)

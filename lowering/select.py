@@ -1,33 +1,56 @@
-"""The one place that picks an op's kernel, for eager calls and for the Inductor lowering alike.
-
-A backend is a package (``triton``, ``cpu``, ``reference``) that exports its kernels under their ops' names.
-"""
+"""The one place that picks a kernel: for eager calls, for the Inductor lowering and for the transports."""
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import fp8_hardware, target
-from ep_ops.lowering.cpu import build, library
-from ep_ops.lowering.inlining import Kernel
+from ep_ops.lowering import target
+from ep_ops.lowering.cpu import build
+from ep_ops.lowering.registry import Formats, Kernel, Signature, Test
+from ep_ops.lowering.target import Method
 
-BACKENDS = ("triton", "cpu", "reference")
+
+class Backend(NamedTuple):
+    """The package ``ep_ops.lowering.<name>``, which lists its ``KERNELS``. It is imported only once it can run."""
+
+    obstacle: Test  # why it cannot run on this device
+    detail: Callable[[Signature], str] = lambda _: ""  # for ``explain``
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
+def _triton_obstacle(call: Signature) -> str | None:
+    if call.gpu is None:
+        hint = "; on CPU, ep_ops.testing.interpret() runs them" * (call.device.type == "cpu")
+        return f"the Triton kernels need a CUDA or ROCm device, and the tensors are on {call.device.type}{hint}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if not call.gpu.is_amd and call.gpu.capability < 80:
+        return f"the Triton kernels need sm_80 or newer, and this GPU is {call.gpu.name}"
+    return None
+
+
+# "auto" takes the first that can run.
+BACKENDS = {
+    "cpu": Backend(
+        lambda call: None if call.device.type == "cpu" else f"the tensors are on {call.device}",
+        lambda call: f"; C++ compiled for {build.host_isa()}",
+    ),
+    "triton": Backend(_triton_obstacle),
+    "reference": Backend(lambda call: None),
+}
+
+
+class Choice(NamedTuple):
     op: str
     backend: str
     reason: str
-    kernel: Kernel
+    kernel: Any  # a Kernel, or for an exchange its transport
 
 
 _observers: list[Callable[[Choice], None]] = []
@@ -43,91 +66,84 @@ def observe(observer: Callable[[Choice], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-def select(op: str, args: Sequence[Any], override: str) -> Choice:
-    """Pick the kernel of ``op`` for ``args``. ``override`` is a backend's name, or ``"auto"``."""
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    dtypes = frozenset([tensor.dtype for tensor in tensors])
-    results = frozenset([arg for arg in args if type(arg) is torch.dtype])
-    choice = _choose(op, tensors[0].device, dtypes, results, override, target.pretended())
-    if op.startswith("fp8_"):
-        casts = next(arg for arg in args if isinstance(arg, str))
-        choice = _with_fp8_method(choice, casts, fp8_hardware.gpu_of(tensors[0].device), target.pretended() is None)
+def announce(choice: Choice) -> Choice:
     for observer in _observers:
         observer(choice)
     return choice
 
 
-def run(op: str, *args: Any) -> Any:
-    """Run ``op`` now. Its last argument is the backend override."""
-    *operands, override = args
-    return select(op, operands, override).kernel(*operands)
+def select(op: str, args: Sequence[Any], override: str, formats: Formats = (), activation: str | None = None) -> Choice:
+    """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
+    dtypes = [arg.dtype if isinstance(arg, Tensor) else arg for arg in args if isinstance(arg, (Tensor, torch.dtype))]
+    device = args[0].device
+    return announce(
+        _choose(op, Signature(device, target.gpu_of(device), frozenset(dtypes), formats, activation), override)
+    )
+
+
+def run(op: str, *operands: Any, backend: str) -> Any:
+    """Run ``op``'s kernel now, without the dispatcher."""
+    return select(op, operands, backend).kernel.run(*operands)
+
+
+def only(backend: str, op: str, reason: str) -> Callable[..., Any]:
+    """A kernel that no other backend has, whatever the override says."""
+    (kernel,) = kernels(backend, op)
+    return announce(Choice(op, backend, reason, kernel)).kernel.run
+
+
+def kernels(backend: str, op: str) -> list[Kernel]:
+    return [kernel for kernel in importlib.import_module(f"ep_ops.lowering.{backend}").KERNELS if kernel.op == op]
 
 
 @functools.cache
-def _choose(
-    op: str,
-    device: torch.device,
-    dtypes: frozenset[torch.dtype],
-    results: frozenset[torch.dtype],
-    override: str,
-    pretended: target.Target | None,
-) -> Choice:
-    if override == "auto":
-        backend, reason = _default_backend(device)
-    else:
-        _check_override(override, device, pretended)
-        backend, reason = override, f"the backend is set to {override!r}"
-    if torch.float64 in dtypes and backend != "reference":
-        if device.type == "cuda":
-            warnings.warn(f"ep_ops: {op} runs its slow reference kernel, because an input is float64.", stacklevel=2)
-        backend, reason = "reference", "only the reference computes in float64"
-    if backend == "cpu" and (dtype := library.unsupported_dtype(op, dtypes | results)):
-        backend, reason = "reference", f"only the reference computes in {str(dtype).removeprefix('torch.')}"
-    elif backend == "cpu" and (obstacle := library.obstacle()):
-        backend, reason = "reference", obstacle
-    elif backend == "cpu":
-        reason += f"; C++ compiled for {build.host_isa()}"
-    kernel = getattr(importlib.import_module(f"ep_ops.lowering.{backend}"), op, None)
-    if kernel is None:
-        kernel = getattr(importlib.import_module("ep_ops.lowering.reference"), op)
-        backend, reason = "reference", f"plain PyTorch serves this op on the {backend} backend too"
-    return Choice(op, backend, reason, kernel)
+def _choose(op: str, call: Signature, override: str) -> Choice:
+    backend, reason = _backend_for(call, override)
+    refusals = []
+    for kernel in kernels(backend, op):
+        if (refusal := kernel.refusal(call)) is None:
+            return Choice(op, backend, reason + BACKENDS[backend].detail(call) + _method(op, backend, call), kernel)
+        refusals.append(refusal)
+    # The kernel that came nearest knows the real obstacle.
+    _, reason = max(refusals, default=(0, f"plain PyTorch serves this op on the {backend} backend too"))
+    if refusals and call.device.type != "cpu":
+        warnings.warn(f"ep_ops: {op} runs its slow reference kernel: {reason}.", stacklevel=2)
+    (kernel,) = kernels("reference", op)
+    return Choice(op, "reference", reason + _method(op, "reference", call), kernel)
 
 
-@functools.cache
-def _with_fp8_method(choice: Choice, casts: str, gpu: target.Target | None, real: bool) -> Choice:
-    """``choice``, with a reason that also says how its quantized values are multiplied."""
-    method, emulated = fp8_hardware.describe(choice.op, casts, choice.backend, gpu)
-    if emulated and real and choice.backend == "triton":
-        warnings.warn(f"ep_ops: {choice.op} gains no speed from FP8: {method}.", stacklevel=2)
-    return dataclasses.replace(choice, reason=f"{choice.reason}; {method}")
+def _backend_for(call: Signature, override: str) -> tuple[str, str]:
+    if override != "auto":
+        if obstacle := BACKENDS[override].obstacle(call):
+            raise ValueError(f"The backend is set to {override!r}, but {obstacle}. Use 'auto' or 'reference'.")
+        return override, f"the backend is set to {override!r}"
+    backend = next(name for name, each in BACKENDS.items() if each.obstacle(call) is None)
+    if backend == "reference":
+        obstacle = _triton_obstacle(call)
+        warnings.warn(f"ep_ops runs its slow reference kernels on {call.device}: {obstacle}.", stacklevel=2)
+        return backend, str(obstacle)
+    where = "the CPU" if backend == "cpu" else call.device.type if call.gpu is None else f"a GPU, {call.gpu.name}"
+    return backend, f"the tensors are on {where}"
 
 
-def _default_backend(device: torch.device) -> tuple[str, str]:
-    if device.type == "cpu":
-        return "cpu", "the tensors are on the CPU"
-    obstacle = _triton_obstacle(device)
-    if obstacle is None:
-        return "triton", f"the tensors are on a GPU, {target.target_of(device).name}"
-    warnings.warn(f"ep_ops runs its slow reference kernels on {device}: {obstacle}.", stacklevel=2)
-    return "reference", obstacle
-
-
-def _triton_obstacle(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return f"the Triton kernels need a CUDA or ROCm device, and the tensors are on {device.type}"
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    gpu = target.target_of(device)
-    if not gpu.is_amd and gpu.capability < 80:
-        return f"the Triton kernels need sm_80 or newer, and this GPU is {gpu.name}"
-    return None
-
-
-def _check_override(backend: str, device: torch.device, pretended: target.Target | None) -> None:
-    if backend == "cpu" and device.type != "cpu":
-        raise ValueError(f"The backend is set to 'cpu', but the tensors are on {device}. Use 'triton' or 'reference'.")
-    if backend == "triton" and pretended is None and (obstacle := _triton_obstacle(device)):
-        raise ValueError(
-            f"The backend is set to 'triton', but {obstacle}. On CPU, ep_ops.testing.interpret() runs these kernels."
-        )
+def _method(op: str, backend: str, call: Signature) -> str:
+    """How the quantized values are multiplied. It warns if a GPU misses its FP8 matrix instructions."""
+    gpu, settled = call.gpu, [[target.settled(fmt, call.gpu) for fmt in formats] for formats in call.formats]
+    names = " and ".join(dict.fromkeys(fmt.element for formats in settled for fmt in formats))
+    gemms = [formats for formats in settled if len(formats) == 2]
+    if not gemms:
+        return f"; the values are {names}" if names else ""
+    if backend != "triton" or gpu is None:
+        return f"; the quantized {names} values are multiplied in higher precision, fp32"
+    slow = "so the quantized values are multiplied in higher precision"
+    words = {
+        Method.SCALED: f"{names} on the FP8 scaled dot",
+        Method.NATIVE: f"{names} on FP8 matrix instructions, promoted to fp32 at each block",
+        Method.WIDENED: f"{gpu.name} cannot multiply {names}, {slow}, fp16",
+        Method.DEQUANTIZED: f"an operand's blocks do not run along the inner dimension in multiples of 32, {slow}",
+    }
+    used = dict.fromkeys(target.method(a, b, gpu) for a, b in gemms)
+    how = "; ".join(words[method] for method in used)
+    if Method.WIDENED in used or Method.DEQUANTIZED in used:
+        warnings.warn(f"ep_ops: {op} gains no speed from FP8: {how}.", stacklevel=2)
+    return f"; {how}"

@@ -1,12 +1,13 @@
-"""What the kernels need to know about a device, which may be a pretended one."""
+"""What the kernels need to know about a GPU: its limits, and how it multiplies two quantized operands."""
 
-import contextlib
 import dataclasses
+import enum
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from ep_ops.meta.formats import DEVICE_E4M3, WHOLE, Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,33 +53,61 @@ KNOWN = {
     )
 }
 
-_pretended: Target | None = None
-
-
-@contextlib.contextmanager
-def pretend(target: Target) -> Iterator[None]:
-    """Let Triton kernels be chosen and tiled for ``target``, whatever device the tensors are on."""
-    global _pretended
-    previous, _pretended = _pretended, target
-    try:
-        yield
-    finally:
-        _pretended = previous
-
-
-def pretended() -> Target | None:
-    return _pretended
-
-
-def target_of(device: torch.device) -> Target:
-    """The GPU that Triton kernels on ``device`` are built for."""
-    return _pretended or _real_target(device)
-
 
 @functools.cache
-def _real_target(device: torch.device) -> Target:
+def query(device: torch.device) -> Target | None:
+    """Ask the driver. The test tools replace this one function to pretend a GPU, so call it through :func:`gpu_of`."""
+    if device.type != "cuda":
+        return None
     properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
     if torch.version.hip:
         return Target(properties.gcnArchName.split(":")[0], properties.multi_processor_count, 64 * 1024)
     name = f"sm_{properties.major}{properties.minor}"
     return Target(name, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def gpu_of(device: torch.device) -> Target | None:
+    return query(device)
+
+
+def target_of(device: torch.device) -> Target:
+    """The GPU that Triton kernels on ``device`` are built for."""
+    gpu = query(device)
+    assert gpu is not None, device
+    return gpu
+
+
+class Method(enum.Enum):
+    SCALED = "scaled"  # the matrix instruction applies the scales itself
+    NATIVE = "native"  # FP8 matrix instructions, promoted to fp32 and scaled at each block
+    WIDENED = "widened"  # the same, on the values widened to fp16, which holds them exactly
+    DEQUANTIZED = "dequantized"  # a scale changes inside one instruction, so scales are applied first
+
+
+def native_elements(gpu: Target | None) -> tuple[str, ...]:
+    """The FP8 types that ``gpu`` converts to and multiplies in hardware."""
+    if gpu is None:
+        return ()
+    if gpu.name == "gfx942":
+        return ("e4m3fnuz", "e5m2fnuz")
+    return ("e4m3fn", "e5m2") if gpu.capability >= 89 or gpu.name.startswith(("gfx95", "gfx12")) else ()
+
+
+def inner_step(a: Format, b: Format) -> int | None:
+    """The longest stretch of the inner dimension, in whole matrix instructions, over which no scale changes."""
+    blocks = [fmt.columns for fmt in (a, b) if fmt.columns != WHOLE]
+    return next((step for step in (128, 64, 32) if all(block % step == 0 for block in blocks)), None)
+
+
+def method(a: Format, b: Format, gpu: Target) -> Method:
+    if inner_step(a, b) is None:
+        return Method.DEQUANTIZED
+    if not {a.element, b.element} <= set(native_elements(gpu)):
+        return Method.WIDENED
+    has_scaled_dot = gpu.capability >= 100 or gpu.name.startswith("gfx95")
+    return Method.SCALED if has_scaled_dot and all(c.pow2 and c.columns == 32 for c in (a, b)) else Method.NATIVE
+
+
+def settled(fmt: Format, gpu: Target | None) -> Format:
+    """``fmt``, with the device's own e4m3 filled in."""
+    return fmt._replace(element=(*native_elements(gpu), "e4m3fn")[0]) if fmt.element == DEVICE_E4M3 else fmt

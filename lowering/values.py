@@ -22,19 +22,19 @@ def assert_on_device(ok: Tensor, message: str) -> None:
 _library = torch.library.Library("ep_ops", "FRAGMENT")
 _library.define("opaque_assert(Tensor(a!) ok, str message) -> ()", tags=(torch.Tag.flexible_layout,))
 _library.impl("opaque_assert", assert_on_device, "CompositeExplicitAutograd")
-opaque_assert: torch._ops.OpOverload = torch.ops.ep_ops.opaque_assert.default
+opaque_assert = torch.ops.ep_ops.opaque_assert.default
 
 
-def valid_ids(ids: Tensor, num_experts: int) -> Tensor:
+def valid_ids(ids: Tensor, num_experts: int, name: str = "topk_ids") -> Tensor:
     """``ids [T, K]`` as int64. A bad id is an error; where that comes late, the id acts as -1 until then."""
     ids = ids.long()
-    bad = (ids < -1) | (ids >= num_experts)
+    bad, message = (ids < -1) | (ids >= num_experts), checks.bad_id_message(num_experts, name)
     if not host_can_read(ids):
-        assert_on_device(~bad.any(), checks.bad_id_message(num_experts))
+        assert_on_device(~bad.any(), message)
         return ids.masked_fill(bad, -1)
     if bad.any():
-        token, slot = bad.nonzero()[0].tolist()
-        raise ValueError(f"{checks.bad_id_message(num_experts)}: topk_ids[{token}, {slot}] is {int(ids[token, slot])}.")
+        token, k = bad.nonzero()[0].tolist()
+        raise checks.BadId(f"{message}: {name}[{token}, {k}] is {int(ids[token, k])}.")
     return ids
 
 

@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 
-NAMES = ("swiglu", "geglu", "relu2", "gelu")
+# Each name's function, and whether it has a gate. A kernel lists the functions that it knows, and is given no other.
+_KINDS = {"swiglu": ("silu", True), "geglu": ("gelu", True), "relu2": ("relu2", False), "gelu": ("gelu", False)}
+NAMES = tuple(_KINDS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,16 @@ class Activation:
     @property
     def gated(self) -> bool:
         """Whether the input is twice as wide as the output."""
-        return self.name in ("swiglu", "geglu")
+        return _KINDS[self.name][1]
+
+
+def function_of(activation: Activation) -> str:
+    """The function that is applied to the gate, or without one to the input."""
+    return _KINDS[activation.name][0] + ("_tanh" if activation.approximate == "tanh" else "")
+
+
+def gate_layout(activation: Activation) -> str:
+    return "interleaved" if activation.interleaved else "stacked" if activation.gated else "none"
 
 
 def encode(activation: Activation) -> str:

@@ -8,7 +8,6 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from ep_ops.meta import sizes
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-TRANSPORTS = ("auto", "collective", "one_sided")
 
 
 def tensor(name: str, value: object, dims: str) -> None:
@@ -28,6 +27,11 @@ def floating(name: str, value: Tensor, dims: str) -> None:
 def float_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in FLOATS:
         raise ValueError(f"{name} has dtype {dtype}; use bfloat16, float16, float32 or float64.")
+
+
+def fp8_result_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(f"{name} is {dtype}, but FP8 GEMMs sum in fp32. Use bfloat16, float16 or float32.")
 
 
 def integral(name: str, value: Tensor, dims: str) -> None:
@@ -64,9 +68,10 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
         raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}. Move them together.")
 
 
-def same_dtype_and_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+def multiplies(name: str, value: Tensor, other_name: str, other: Tensor, quantized: bool) -> None:
+    """The weight ``value`` can multiply ``other``. It is quantized from whichever dtype it has."""
     same_device(name, value, other_name, other)
-    if value.dtype != other.dtype:
+    if not quantized and value.dtype != other.dtype:
         raise ValueError(
             f"{name} has dtype {value.dtype}, but {other_name} has {other.dtype}. Cast one, or use torch.autocast."
         )
@@ -107,11 +112,6 @@ def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: b
         raise ValueError(f"capacity_factor is {capacity_factor}; it must be positive and finite, or None.")
 
 
-def transport(name: str) -> None:
-    if name not in TRANSPORTS:
-        raise ValueError(f"transport is {name!r}; use one of {TRANSPORTS}.")
-
-
 def even_experts(num_experts: int, ranks: int) -> None:
     if num_experts % ranks != 0:
         raise ValueError(f"num_experts is {num_experts}, which does not divide evenly over {ranks} ranks.")
@@ -136,10 +136,10 @@ def bias(name: str, value: Tensor | None, weight_name: str, weight: Tensor, widt
         size(name, value.shape[1], "columns", width, f"the output width of {weight_name} is")
 
 
-def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | None) -> None:
+def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | None, quantized: bool) -> None:
     floating("rows", rows, "R, in")
     floating("weight", weight, "e, in, out")
-    same_dtype_and_device("weight", weight, "rows", rows)
+    multiplies("weight", weight, "rows", rows, quantized)
     groups("rows", rows, offsets)
     size("weight", weight.shape[0], "experts", offsets.shape[0], "the length of offsets is")
     size("weight [e, in, out]", weight.shape[1], "input features", rows.shape[1], "the width of rows is")
@@ -159,13 +159,19 @@ def local_experts(name: str, weight: Tensor, experts: int, ranks: int) -> None:
 
 
 def expert_weights(
-    x: Tensor, w_in: Tensor, w_out: Tensor, b_in: Tensor | None, b_out: Tensor | None, gated: bool | None
+    x: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    gated: bool | None,
+    quantized: bool,
 ) -> None:
     """The weights of ``fused_moe``. ``gated`` is None for a callable, whose output width is not known yet."""
     floating("w_in", w_in, "e, 2F, D")
     floating("w_out", w_out, "e, D, F")
-    same_dtype_and_device("w_in", w_in, "x", x)
-    same_dtype_and_device("w_out", w_out, "x", x)
+    multiplies("w_in", w_in, "x", x, quantized)
+    multiplies("w_out", w_out, "x", x, quantized)
     size("w_in [e, 2F, D]", w_in.shape[2], "input features", x.shape[1], "the width of x is")
     size("w_out", w_out.shape[0], "experts", w_in.shape[0], "w_in has")
     size("w_out [e, D, F]", w_out.shape[1], "output features", x.shape[1], "the width of x is")
@@ -176,8 +182,12 @@ def expert_weights(
     bias("b_out", b_out, "w_out", w_out, w_out.shape[1])
 
 
-def bad_id_message(num_experts: int) -> str:
-    return f"topk_ids holds an id that is neither -1 nor in [0, {num_experts})"
+class BadId(ValueError):
+    """An expert id is out of range."""
+
+
+def bad_id_message(num_experts: int, name: str = "topk_ids") -> str:
+    return f"{name} holds an id that is neither -1 nor in [0, {num_experts})"
 
 
 BAD_OFFSETS_MESSAGE = "offsets must not be negative, decrease, or pass the last row"

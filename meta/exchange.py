@@ -1,9 +1,12 @@
-"""Fake implementations of the ops that plan and make exchanges between ranks.
+"""What describes an exchange between ranks, and the fake implementations of the ops that plan and make one.
 
-A *slot* is a place in a rank's send order: by destination rank, then token. ``slot_of_token [T, K]`` lists a token's
-slots in rank order, with -1 between them; ``token_of_slot`` is its inverse, as flat indices. The pair works like
-``row_of_route`` and ``route_of_row``, so the row movers pack and sum the exchanged tokens too.
+A *send* is one token's trip to one rank. A rank's sends are ordered by destination, then token.
+``send_of_token [T, K]`` lists a token's sends in rank order, with -1 between them; ``token_of_send`` is its inverse, as
+flat indices. The pair works like ``row_of_route`` and ``route_of_row``, so the row movers serve exchanges too.
 """
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +17,41 @@ from ep_ops.meta.sizes import static
 REPORT_FIELDS = 3  # for each destination: tokens, routes, and one bad id or else -1
 
 
+class Exchange(NamedTuple):
+    """How a plan's tokens cross ranks, in both directions. These are the last arguments of every exchange op."""
+
+    send_of_token: Tensor
+    token_of_send: Tensor
+    splits: Tensor | None  # on the host: tokens sent, then received, by rank. None in bounded mode
+    received: int  # N, which may exceed what arrives; the rest is zeros
+    group: str
+    transport: str
+    backend: str
+
+
+EXCHANGE_SCHEMA = (
+    "Tensor send_of_token, Tensor token_of_send, Tensor? splits, SymInt received, str group, str transport, str backend"
+)
+
+
+def pack_header(call: str, fields: Mapping[str, object]) -> list[str]:
+    """What all ranks must agree on, as an op argument: each name, then its value. Errors show both as they are."""
+    return [text for name, value in {"the call": call, **fields}.items() for text in (name, f"{value}")]
+
+
+def unpack_header(header: Sequence[str]) -> dict[str, str]:
+    return dict(zip(header[::2], header[1::2], strict=True))
+
+
 def plan_sends(
     ids: Tensor, num_experts: int, ranks: int, routes_per_rank: int | None, tokens_per_rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The kept ids plus one (so zeros are no route), ``slot_of_token``, ``token_of_slot``, the report, ``dropped``."""
+    """The kept ids plus one (so zeros are no route), ``send_of_token``, ``token_of_send``, the report, ``dropped``."""
     tokens, top_k = ids.shape[0], static(ids.shape[1])
     return (
         ids.new_empty((tokens, top_k), dtype=torch.int32),
         ids.new_empty((tokens, top_k), dtype=torch.int32),
-        ids.new_empty(sizes.send_slots(tokens, top_k, ranks, tokens_per_rank), dtype=torch.int32),
+        ids.new_empty(sizes.max_sends(tokens, top_k, ranks, tokens_per_rank), dtype=torch.int32),
         ids.new_empty((ranks, REPORT_FIELDS), dtype=torch.int64),
         ids.new_empty((), dtype=torch.int64),
     )
@@ -39,7 +68,7 @@ def exchange_reports(report: Tensor, tokens_per_rank: int | None) -> tuple[Tenso
     return report.new_empty(ranks), splits
 
 
-def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) -> tuple[int, int]:
+def received_sizes() -> tuple[int, int]:
     """The number of tokens received, and R, which only the data knows.
 
     R is a symbol of its own. From a formula of the routes, Inductor cannot recover their number in the backward graph.
@@ -57,21 +86,21 @@ def plan_received(
     return *layout, ids.new_empty((num_experts // ranks, ranks), dtype=torch.int64)
 
 
-def ticket(x: Tensor) -> Tensor:
-    """Stands for an exchange in flight. Its value is 1."""
+def start_exchange(x: Tensor) -> Tensor:
+    """The handle of an exchange in flight. Its value is 1."""
     static(x.shape[1])
     return x.new_empty((), dtype=torch.float32)
 
 
-def arrival(like: Tensor, slot_of_token: Tensor, received: int, back: bool, width: int, dtype: torch.dtype) -> Tensor:
+def finish_exchange(handle: Tensor, width: int, dtype: torch.dtype, back: bool, exchange: Exchange) -> Tensor:
     """The received tokens ``[N, D]`` or, on the way back, this rank's own ``[T, D]``."""
-    return like.new_empty((slot_of_token.shape[0] if back else received, width), dtype=dtype)
+    return handle.new_empty((exchange.send_of_token.shape[0] if back else exchange.received, width), dtype=dtype)
 
 
 def plan_shuffle(splits: Tensor, ranks: int, packed_rows: int, spread_rows: int) -> tuple[Tensor, ...]:
     """The layout of ``all_to_all_2d``, in either direction.
 
-    Returns the splits from the other side, ``out_offsets``, the host's ``splits [2, W]``, the identity send order of
+    Returns the splits from the other side, ``out_offsets``, the host's ``splits [2, W]``, the identity map of
     ``packed_rows`` rows, and both maps between the received order and the expert-major one.
     """
     cells = static(splits.shape[0])

@@ -6,6 +6,9 @@ Kernels call these to get their output buffers, so the two cannot disagree on a 
 import torch
 from torch import Tensor
 
+from ep_ops.meta import formats
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Layer, Needs, Operand
 from ep_ops.meta.sizes import static
 
 
@@ -40,22 +43,35 @@ def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route
     return rows.new_empty(row_of_route.shape[0], static(rows.shape[1]))
 
 
-def weighted_put(
-    dy: Tensor, rows: Tensor | None, weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
+def combine_backward(
+    dy: Tensor, rows: Tensor | None, topk_weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of ``gather_sum``: ``d_rows [R, D]``, and ``d_weights [T, K]`` or, without ``rows``, ``[0]``."""
-    return gather(dy, row_of_route, route_of_row), weights.new_empty((0,) if rows is None else weights.shape)
+    return gather(dy, row_of_route, route_of_row), topk_weights.new_empty((0,) if rows is None else topk_weights.shape)
 
 
-def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+def quantize(x: Tensor, fmt: Format, shape: tuple[int, ...] | None = None) -> tuple[Tensor, Tensor]:
+    """Contiguous bytes and scales, for ``x [M, N]`` or ``[e, M, N]``, or for another ``shape``."""
+    *outer, width = x.shape if shape is None else shape
+    shape = (*outer, static(width))
+    scales = formats.scale_shape(shape, (fmt.rows, fmt.columns))
+    return x.new_empty(shape, dtype=torch.uint8), x.new_empty(scales, dtype=torch.float32)
+
+
+def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
+    return data.new_empty(data.shape, dtype=dtype)
+
+
+def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     """``out [R, out]``."""
-    _, _, width = map(static, weight.shape)
-    return rows.new_empty((rows.shape[0], width), dtype=out_dtype)
+    _, _, width = map(static, weight.tensor.shape)
+    return rows.tensor.new_empty((rows.tensor.shape[0], width), dtype=out_dtype)
 
 
-def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    """``[e, M, N]``: each group's ``a.T @ b``."""
-    return a.new_empty(static(offsets.shape[0]), static(a.shape[1]), static(b.shape[1]))
+def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """``[e, M, N]``: each group's ``a.T @ b``. The formats are those of ``a.T`` and ``b.T``, within a group."""
+    shape = static(offsets.shape[0]), static(a.tensor.shape[1]), static(b.tensor.shape[1])
+    return a.tensor.new_empty(shape, dtype=out_dtype)
 
 
 def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -63,56 +79,29 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     return rows.new_empty((static(offsets.shape[0]), static(rows.shape[1])), dtype=out_dtype)
 
 
-def moe_forward(
-    x: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    counts: Tensor,
-    offsets: Tensor,
-    row_of_route: Tensor,
-    route_of_row: Tensor,
-    activation: str,
-    keep_pre: bool,
-) -> tuple[Tensor, Tensor]:
+def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     """``y [T, D]``, and the pre-activation ``[R, 2F]`` or, without ``keep_pre``, ``[0]``."""
-    for size in (*w_in.shape, *w_out.shape, row_of_route.shape[1]):
+    x, w_in, routes = layer.x.tensor, layer.w_in.tensor, layer.routes
+    for size in (*w_in.shape, *layer.w_out.tensor.shape, routes.row_of_route.shape[1]):
         static(size)
-    return x.new_empty(x.shape), x.new_empty((route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
+    return x.new_empty(x.shape), x.new_empty((routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
 
 
 def moe_backward(
-    dy: Tensor,
-    pre: Tensor | None,
-    x: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    counts: Tensor,
-    offsets: Tensor,
-    row_of_route: Tensor,
-    route_of_row: Tensor,
-    activation: str,
-    needs: list[bool],
-    transposed: list[bool],
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
-    """The gradients of x, weights, w_in, w_out, b_in and b_out; ``[0]`` for each that ``needs`` leaves out.
-
-    ``transposed`` says which of the two weights are stored transposed. A gradient in its weight's layout saves
-    autograd a copy.
-    """
-
-    def gradient(of: Tensor | None, needed: bool, flip: bool) -> Tensor:
-        if of is None or not needed:
-            return x.new_empty(0)
-        if flip:
-            _, height, width = of.shape
-            return of.new_empty_strided(of.shape, (max(height * width, 1), 1, max(height, 1)))
-        return of.new_empty(of.shape)
-
+    """The gradients that ``needs`` names, and ``[0]`` for the others. ``transposed`` is of w_in and w_out."""
+    inputs = (dy, layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out)
     flips = (False, False, *transposed, False, False)
-    return tuple(map(gradient, (x, weights, w_in, w_out, b_in, b_out), needs, flips))
+    return tuple(
+        gradient(of, flip) if need and of is not None else dy.new_empty(0)
+        for of, need, flip in zip(inputs, needs, flips, strict=True)
+    )
+
+
+def gradient(of: Tensor, transposed: bool) -> Tensor:
+    """Contiguous, or stored transposed as its weight is, which saves autograd a copy."""
+    if not transposed:
+        return of.new_empty(of.shape)
+    _, height, width = of.shape
+    return of.new_empty_strided(of.shape, (max(height * width, 1), 1, max(height, 1)))

@@ -5,8 +5,12 @@ redistribute operands to fit a rule, and offsets that are sliced or gathered giv
 """
 
 import enum
+from collections.abc import Sequence
 
-from torch.distributed.tensor import Placement, Replicate, Shard
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from ep_ops.meta import formats
+from ep_ops.meta.formats import WHOLE
 
 
 class Split(enum.Enum):
@@ -33,7 +37,7 @@ def tokens_are_split(name: str, placement: Placement) -> bool:
     return shard_dim(placement) == 0
 
 
-def product(rows: Placement | None, weight: Placement, bias: Placement | None) -> Split:
+def grouped_mm(rows: Placement | None, weight: Placement, bias: Placement | None) -> Split:
     """The rule of ``grouped_mm``. None stands for a plain tensor, or for no bias."""
     rules = {  # the weight's dimension: the split, and the dimensions that it needs of rows and of bias
         None: (Split.NOTHING, None, None),
@@ -72,3 +76,39 @@ def experts(placements: dict[str, Placement], is_plan_group: bool) -> Split:
         f"On {where}, {got}. Expert weights must be Shard(0) on the plan's group. On any other mesh dimension they are "
         "Replicate(), or sharded along F: w_in and b_in Shard(1), w_out Shard(2), b_out Replicate()."
     )
+
+
+def shared_block_dim(placement: Placement, shape: Sequence[int], block: formats.Block, pieces: int) -> int | None:
+    """The rule of ``quantize``, where the sharded dimension falls into ``pieces`` over the whole mesh.
+
+    Returns that dimension if one block spans it, so that the ranks must agree on its largest value.
+    """
+    dim = shard_dim(placement)
+    if dim == -1:
+        raise ValueError(f"x has placement {placement}; fp8.quantize supports Replicate() and Shard(dim).")
+    along = 1 if dim is None or pieces == 1 else formats.per_dim(block, len(shape))[dim]
+    if dim is None or along == 1:
+        return None
+    if shape[dim] % (pieces * abs(along)) != 0:
+        raise ValueError(
+            f"x has size {shape[dim]} in dimension {dim}, and {pieces} shards of it would cut the blocks {block}. "
+            f"Make the size a multiple of {pieces * abs(along)}, or replicate x."
+        )
+    return dim if along == WHOLE else None
+
+
+def mm(a: Placement, b: Placement) -> Placement:
+    """The rule of ``mm``: the placement of ``a @ b``."""
+    rules: dict[tuple[int | None, int | None], Placement] = {
+        (None, None): Replicate(),
+        (0, None): Shard(0),
+        (None, 1): Shard(1),
+        (1, 0): Partial(),
+    }
+    placement = rules.get((shard_dim(a), shard_dim(b)))
+    if placement is None:
+        raise ValueError(
+            f"fp8.mm got a and b placed as {a} and {b}. It supports both Replicate(); Shard(0), Replicate(); "
+            "Replicate(), Shard(1) (column-parallel); and Shard(1), Shard(0) (row-parallel)."
+        )
+    return placement

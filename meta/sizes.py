@@ -57,8 +57,8 @@ def token_capacity(routes: int, max_tokens: int) -> int:
     return min(routes, max_tokens)
 
 
-def send_slots(tokens: int, top_k: int, ranks: int, tokens_per_rank: int | None) -> int:
-    """The length of the send order: a token goes once to each rank that it chose."""
+def max_sends(tokens: int, top_k: int, ranks: int, tokens_per_rank: int | None) -> int:
+    """The most sends of a rank: a token goes once to each rank that it chose."""
     return tokens * min(top_k, ranks) if tokens_per_rank is None else ranks * tokens_per_rank
 
 

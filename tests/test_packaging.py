@@ -1,8 +1,10 @@
 """What gets installed, what gets imported, and in which direction."""
 
 import ast
+import graphlib
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -43,6 +45,53 @@ def test_imports_run_one_way(folder):
         if layer_of(name) > FOLDERS.index(folder)
     ]
     assert upward == []
+
+
+def modules():
+    """Each module's name, and its source."""
+    for folder in FOLDERS:
+        for path in sources(folder):
+            parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
+            yield ".".join(parts if folder == "ep_ops" else ["ep_ops", *parts]), path.read_text()
+
+
+def import_graph(texts):
+    """Imports inside functions count too. A name that is no module stands for the module that it comes from."""
+    graph = {}
+    for module, text in texts.items():
+        names = {name if name in texts else name.rpartition(".")[0] for name in imports(text)}
+        graph[module] = names & texts.keys()
+    return graph
+
+
+def test_no_import_cycle():
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(import_graph({"a": "from b import f", "b": "def f():\n import a"})).prepare()
+    graph = import_graph(dict(modules()))
+    assert "ep_ops.fp8._tensor" in graph["ep_ops._moe"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_reference_imports_no_other_backends_code():
+    allowed = ("ep_ops.meta", *(f"ep_ops.lowering.{name}" for name in ("reference", "registry", "target", "values")))
+    graph = import_graph(dict(modules()))
+    used = {name for module in graph if module.startswith("ep_ops.lowering.reference") for name in graph[module]}
+    assert used and [name for name in used if not name.startswith(allowed)] == []
+
+
+def test_private_names_of_torch_stay_in_their_modules():
+    private = re.compile(
+        r"\b(?:torch|dist|triton)(?:\.\w+)*\._(?!_|check\b|assert_async\b|default\b)\w+|\._(?:schema|opname)\b"
+    )
+    users = {name for name, text in modules() if private.search(text) and not name.startswith("ep_ops.testing")}
+    assert users == {
+        "ep_ops.fp8._tensor",  # tensor subclasses
+        "ep_ops.fp8._tensor_ops",
+        "ep_ops.lowering.compat",
+        "ep_ops.lowering.inductor",
+        "ep_ops.lowering.transport.groups",
+        "ep_ops.lowering.transport.one_sided.symmetric_memory",
+    }
 
 
 def test_every_package_is_listed_for_the_wheel():

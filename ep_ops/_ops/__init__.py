@@ -1,5 +1,9 @@
-"""The ``torch.library`` ops: schemas and autograd formulas. Their names and schemas are private."""
+"""The ``torch.library`` ops, with their autograd and FLOP formulas. Importing this registers them all.
 
-from ep_ops._ops import flops
+They are private, but exported programs store the names of one-rank ops and of their arguments. So a released schema
+only gains optional arguments at its end, or stays in ``released.py``.
+"""
 
-__all__ = ["flops"]
+from ep_ops._ops import exchange, gemm, moe, plan, released, rows
+
+__all__ = ["exchange", "gemm", "moe", "plan", "released", "rows"]

@@ -1,21 +1,87 @@
-"""Grouped products. Each one's gradient is made of the others, so they differentiate to any order."""
+"""The grouped GEMMs and the casts. On plain operands each gradient is made of the others, to any order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from ep_ops._ops.library import define, differentiate
-from ep_ops.meta import fakes
+from ep_ops._ops.library import Gradients, Saved, arguments_of, define, differentiate, refuse_gradient
+from ep_ops.lowering.compat import Op
+from ep_ops.lowering.registry import Call
+from ep_ops.meta import fakes, formats, operands
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Operand
 
-grouped_mm = define(
-    "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend) -> Tensor",
-    fakes.grouped_mm,
+FIRST_ORDER_ONLY = "An FP8 GEMM has no second derivative. Use create_graph=False, or fp8=None."
+
+
+def _bind_quantize(args: Any) -> Call:
+    fmt = formats.decode(args.format)
+    return Call((args.x, fmt), args.backend, ((fmt,),))
+
+
+def _bind_dequantize(args: Any) -> Call:
+    fmt = formats.decode(args.format)
+    return Call((args.data, args.scale, fmt, args.dtype), args.backend, ((fmt,),))
+
+
+def _bind_grouped_mm(args: Any) -> Call:
+    rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
+    sides = () if rows.format is None or weight.format is None else ((rows.format, weight.format.transposed()),)
+    return Call((rows, weight, args.offsets, args.bias, args.out_dtype), args.backend, sides)
+
+
+def _bind_grouped_wgrad(args: Any) -> Call:
+    a, b = operands.read(args, "a"), operands.read(args, "b")
+    sides = () if a.format is None or b.format is None else ((a.format, b.format),)
+    return Call((a, b, args.offsets, args.out_dtype or args.a.dtype), args.backend, sides)
+
+
+quantize = define("quantize(Tensor x, str format, str backend) -> (Tensor, Tensor)", fakes.quantize, _bind_quantize)
+dequantize = define(
+    "dequantize(Tensor data, Tensor scale, str format, ScalarType dtype, str backend) -> Tensor",
+    fakes.dequantize,
+    _bind_dequantize,
 )
-grouped_wgrad = define("grouped_wgrad(Tensor a, Tensor b, Tensor offsets, str backend) -> Tensor", fakes.grouped_wgrad)
+grouped_mm = define(
+    "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend, "
+    f'{operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="") -> Tensor',
+    fakes.grouped_mm,
+    _bind_grouped_mm,
+)
+grouped_wgrad = define(
+    'grouped_wgrad(Tensor a, Tensor b, Tensor offsets, str backend, str a_format="", str b_format="", '
+    "ScalarType? out_dtype=None) -> Tensor",
+    fakes.grouped_wgrad,
+    _bind_grouped_wgrad,
+)
 group_sum = define(
     "group_sum(Tensor rows, Tensor offsets, ScalarType out_dtype, str backend) -> Tensor", fakes.group_sum
 )
+
+
+def quantized(x: Tensor, fmt: Format, backend: str) -> Operand:
+    """``x``, quantized now."""
+    return Operand(x, fmt, *quantize(x.detach(), formats.encode(fmt), backend))
+
+
+def multiply(
+    rows: Operand,
+    weight: Operand,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    backend: str,
+    grad_format: Format | None = None,
+) -> Tensor:
+    """``grouped_mm`` of two operands. Quantized ones have a gradient only with a ``grad_format``."""
+    optional = {**operands.flatten("rows", rows), **operands.flatten("weight", weight)}
+    if grad_format is not None:
+        optional["grad_format"] = formats.encode(grad_format)
+    out: Tensor = grouped_mm(rows.tensor, weight.tensor, offsets, bias, out_dtype, backend, **optional)
+    return out
 
 
 def is_transposed(weight: Tensor) -> bool:
@@ -23,51 +89,94 @@ def is_transposed(weight: Tensor) -> bool:
     return bool(weight.stride(1) == 1 and weight.stride(2) != 1)
 
 
-def _save_grouped_mm(
-    ctx: Any, output: Tensor, rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, *rest: Any
-) -> None:
-    ctx.save_for_backward(rows if weight.requires_grad else None, weight if rows.requires_grad else None, offsets)
-    ctx.dtype, ctx.transposed = rows.dtype, is_transposed(weight)
-    ctx.bias_dtype = None if bias is None else bias.dtype
+def check_quantized_backward(grad_format: str) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(FIRST_ORDER_ONLY)
+    if not grad_format:
+        raise RuntimeError("This program was exported when FP8 layers had no gradients. Export it again to train it.")
 
 
-def _grouped_mm_backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    rows, weight, offsets = ctx.saved_tensors
-    grad = d_out.to(ctx.dtype)
-    d_rows = d_weight = d_bias = None
-    if ctx.needs_input_grad[0]:
-        d_rows = grouped_mm(grad, weight.mT, offsets, None, ctx.dtype, ctx.backend)
-    if ctx.needs_input_grad[1] and ctx.transposed:
-        d_weight = grouped_wgrad(grad, rows, offsets, ctx.backend).mT
-    elif ctx.needs_input_grad[1]:
-        d_weight = grouped_wgrad(rows, grad, offsets, ctx.backend)
-    if ctx.needs_input_grad[3]:
-        d_bias = group_sum(d_out, offsets, ctx.bias_dtype, ctx.backend)
-    return d_rows, d_weight, None, d_bias
+def _save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
+    saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
+    saved |= {
+        "rows_dtype": args.rows.dtype,
+        "weight_dtype": args.weight.dtype,
+        "transposed": is_transposed(args.weight),
+    }
+    saved |= {"bias_dtype": None if args.bias is None else args.bias.dtype}
+    if args.weight.requires_grad:
+        saved["rows"] = args.rows
+    if args.rows.requires_grad:
+        saved |= {"weight": args.weight, **operands.flatten("weight", operands.read(args, "weight").for_backward())}
+    return saved
 
 
-def _save_grouped_wgrad(ctx: Any, output: Tensor, *inputs: Any) -> None:
-    ctx.save_for_backward(*inputs[:3])
-
-
-def _grouped_wgrad_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    a, b, offsets = ctx.saved_tensors
-    return (
-        grouped_mm(b, grad.mT, offsets, None, a.dtype, ctx.backend),
-        grouped_mm(a, grad, offsets, None, b.dtype, ctx.backend),
+def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
+    if saved.rows_format:
+        check_quantized_backward(saved.grad_format)
+    grad = (
+        Operand(d_out, formats.decode(saved.grad_format)) if saved.rows_format else Operand(d_out.to(saved.rows_dtype))
     )
+    offsets, backend, found = saved.offsets, saved.backend, {}
+    if "rows" in saved.needs:
+        found["rows"] = multiply(
+            grad, operands.read(saved, "weight").transposed(), offsets, None, saved.rows_dtype, backend
+        )
+    if "weight" in saved.needs:
+        sides = [(saved.rows, saved.rows_format), (grad.tensor, saved.grad_format)]
+        (a, a_format), (b, b_format) = reversed(sides) if saved.transposed else sides
+        optional = (a_format, b_format, saved.weight_dtype) if a_format else ()
+        d_weight = grouped_wgrad(a, b, offsets, backend, *optional)
+        found["weight"] = d_weight.mT if saved.transposed else d_weight
+    if "bias" in saved.needs:
+        found["bias"] = group_sum(d_out, offsets, saved.bias_dtype, backend)
+    return {**found}
 
 
-def _save_group_sum(ctx: Any, output: Tensor, rows: Tensor, offsets: Tensor, *rest: Any) -> None:
-    ctx.save_for_backward(offsets)
-    ctx.rows, ctx.dtype = rows.shape[0], rows.dtype
+def _grouped_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
+    if saved.a_format:
+        raise RuntimeError(FIRST_ORDER_ONLY)
+    return {
+        "a": grouped_mm(saved.b, grad.mT, saved.offsets, None, saved.a.dtype, saved.backend),
+        "b": grouped_mm(saved.a, grad, saved.offsets, None, saved.b.dtype, saved.backend),
+    }
 
 
-def _group_sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    ones = torch.ones(ctx.rows, 1, dtype=grad.dtype, device=grad.device)
-    return (grouped_mm(ones, grad[:, None], *ctx.saved_tensors, None, ctx.dtype, ctx.backend),)
+def _save_group_sum(args: Any, result: Tensor) -> dict[str, Any]:
+    return {"offsets": args.offsets, "height": args.rows.shape[0], "dtype": args.rows.dtype, "backend": args.backend}
 
 
-differentiate(grouped_mm, _grouped_mm_backward, _save_grouped_mm)
-differentiate(grouped_wgrad, _grouped_wgrad_backward, _save_grouped_wgrad)
-differentiate(group_sum, _group_sum_backward, _save_group_sum)
+def _group_sum_backward(saved: Saved, grad: Tensor) -> Gradients:
+    ones = torch.ones(saved.height, 1, dtype=grad.dtype, device=grad.device)
+    return {"rows": grouped_mm(ones, grad[:, None], saved.offsets, None, saved.dtype, saved.backend)}
+
+
+differentiate(grouped_mm, _save_grouped_mm, _grouped_mm_backward)
+differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward)
+differentiate(group_sum, _save_group_sum, _group_sum_backward)
+for _cast in (quantize, dequantize):
+    refuse_gradient(_cast, "Quantized values and their scales have no gradient.")
+
+
+def count_flops(op: Op, formula: Callable[[Any], int]) -> None:
+    """For ``FlopCounterMode``, and for the partitioner under ``activation_memory_budget``.
+
+    A formula counts the rows that are really multiplied, which means reading a tensor. A traced tensor has no values,
+    and there it counts the most rows that the shapes allow.
+    """
+    register = register_flop_formula(op.overloadpacket, get_raw=True)
+    register(lambda *args, out_val=None, **named: formula(arguments_of(op)(*args, **named)))
+
+
+def has_values(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def _grouped_rows(rows: Tensor, offsets: Tensor) -> int:
+    return int(offsets[-1]) if has_values(offsets) and offsets.numel() else rows.shape[0]
+
+
+count_flops(
+    grouped_mm, lambda args: 2 * _grouped_rows(args.rows, args.offsets) * args.weight.shape[1] * args.weight.shape[2]
+)
+count_flops(grouped_wgrad, lambda args: 2 * _grouped_rows(args.a, args.offsets) * args.a.shape[1] * args.b.shape[1])

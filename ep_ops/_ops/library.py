@@ -1,12 +1,16 @@
 """Defines an op from its schema, its fake implementation and its autograd formula."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ep_ops.lowering import effects, inductor, select
+from ep_ops.lowering import compat, inductor, select
+from ep_ops.lowering.compat import Op
+from ep_ops.lowering.registry import Call
 
 LIBRARY = torch.library.Library("ep_ops", "DEF")
 
@@ -14,43 +18,76 @@ LIBRARY = torch.library.Library("ep_ops", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 
-def define(schema: str, fake: Callable[..., Any]) -> torch._ops.OpOverload:
-    """An op that runs the kernel that selection picks. ``schema`` ends with ``str backend``, which ``fake`` omits."""
-    name = schema.partition("(")[0]
-    op = define_call(schema, lambda *args: fake(*args[:-1]), functools.partial(select.run, name))
-    inductor.lower(op)
+def declare(schema: str) -> Op:
+    op: Op = getattr(torch.ops.ep_ops, LIBRARY.define(schema, tags=_TAGS)).default
     return op
 
 
-def define_call(schema: str, fake: Callable[..., Any], kernel: Callable[..., Any]) -> torch._ops.OpOverload:
-    """An op with one kernel, which stays a call under Inductor."""
+@functools.cache
+def arguments_of(op: Op) -> Any:
+    """The named tuple of ``op``'s arguments. The dispatcher leaves out trailing defaults, and this puts them back."""
+    arguments = compat.schema_arguments(op)
+    defaults = [argument.default_value for argument in arguments if argument.has_default_value()]
+    return collections.namedtuple("Arguments", [argument.name for argument in arguments], defaults=defaults)
 
-    def traced(*args: Any) -> Any:
-        inductor.on_trace()
-        return fake(*args)
 
-    name = LIBRARY.define(schema, tags=_TAGS)
-    LIBRARY.impl(name, functools.partial(_call_kernel, kernel), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ep_ops::{name}", traced, lib=LIBRARY)
-    op: torch._ops.OpOverload = getattr(torch.ops.ep_ops, name).default
+def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | None = None) -> Op:
+    """An op that runs the kernel that selection picks.
+
+    ``fake`` and the kernels take the operands that ``bind`` makes of the named arguments. By default those are the
+    arguments themselves, but for the last, ``backend``.
+    """
+    op = declare(schema)
+    name, arguments = compat.op_name(op), arguments_of(op)
+
+    def bound(*args: Any) -> Call:
+        return Call(args[:-1], args[-1]) if bind is None else bind(arguments(*args))
+
+    def run(*args: Any) -> Any:
+        call = bound(*args)
+        return select.select(name, args, call.backend, call.formats, call.activation).kernel.run(*call.operands)
+
+    _implement(op, lambda *args: fake(*bound(*args).operands), run)
+    inductor.lower(op, bound)
+    return op
+
+
+def define_call(schema: str, fake: Callable[[Any], Any], kernel: Callable[[Any], Any]) -> Op:
+    """An op with one kernel, which stays a call under Inductor. Both functions take the named arguments."""
+    op = declare(schema)
+    arguments = arguments_of(op)
+    _implement(op, lambda *args: fake(arguments(*args)), lambda *args: kernel(arguments(*args)))
     return op
 
 
 def define_ordered(
-    schema: str, fake: Callable[..., Any], kernel: Callable[..., Any], reads_host: inductor.ReadsHost = lambda _: True
-) -> torch._ops.OpOverload:
+    schema: str,
+    fake: Callable[[Any], Any],
+    kernel: Callable[[Any], Any],
+    reads_host: Callable[[Any], bool] = lambda _: True,
+) -> Op:
     """An op that communicates: the compiler may not drop, merge, reorder or repeat it.
 
     No CUDA graph holds a call for whose arguments ``reads_host`` is true.
     """
     op = define_call(schema, fake, kernel)
-    effects.keep_in_order(LIBRARY, op)
-    inductor.lower_in_order(op, reads_host)
+    compat.keep_in_order(LIBRARY, op)
+    inductor.lower_in_order(op, lambda *args: reads_host(arguments_of(op)(*args)))
     return op
 
 
+def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+    def traced(*args: Any) -> Any:
+        inductor.on_trace()
+        return fake(*args)
+
+    LIBRARY.impl(op, functools.partial(_without_autocast, kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(op, traced, lib=LIBRARY)
+
+
+@compat.hidden_from_dynamo
 def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
-    # The public functions have already cast what autocast should. A kernel's own fp32 products must stay fp32.
+    # The public functions have already cast what autocast should. A kernel's own fp32 GEMMs must stay fp32.
     device = "cpu" if args[0].is_cpu else args[0].device.type
     if (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
@@ -58,30 +95,64 @@ def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
     return kernel(*args)
 
 
-def _hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    # After a graph break, Dynamo would compile the Python of an eagerly called kernel. torch.compiler.disable prevents
-    # that too, but it imports Dynamo and adds to every call.
-    try:
-        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+class Saved:
+    """What a formula's ``save`` returned, as attributes, and in ``needs`` the arguments that want a gradient."""
 
-        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    except (ImportError, TypeError):
-        return torch.compiler.disable(function)
-    return function
+    def __init__(self, ctx: Any, needs: set[str]) -> None:
+        self.__dict__.update(ctx.values, needs=needs, _ctx=ctx)
+
+    def __getattr__(self, name: str) -> Any:
+        # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
+        if name not in self._ctx.names:
+            raise AttributeError(name)
+        self.__dict__.update(zip(self._ctx.names, self._ctx.saved_tensors, strict=True))
+        return self.__dict__[name]
 
 
-_call_kernel = _hidden_from_dynamo(_without_autocast)
+Gradients = dict[str, Tensor | None]  # by argument
 
 
-def differentiate(op: torch._ops.OpOverload, backward: Callable[..., Any], save: Callable[..., None]) -> None:
-    """Register ``op``'s autograd formula. ``save(ctx, output, *inputs)`` keeps what ``backward`` needs."""
+def differentiate(
+    op: Op, save: Callable[[Any, Any], dict[str, Any]], backward: Callable[..., Gradients], *, first_only: bool = False
+) -> None:
+    """Register ``op``'s autograd formula: ``save(arguments, result)``, then ``backward(saved, *gradients)``.
 
-    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.backend = inputs[-1]  # backward uses the forward's choice
-        save(ctx, output, *inputs)
+    With ``first_only``, only the first result has a gradient. This is ``torch.library.register_autograd`` without its
+    walk of the schema at each call, which takes 40 us for 13 arguments and 120 us for 24.
+    """
+    arguments = arguments_of(op)
 
-    def padded(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        leading = backward(ctx, *grads)
-        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+        result = compat.below_autograd(op, keyset, args)
+        kept = save(arguments(*args), result)
+        ctx.names = [name for name, value in kept.items() if isinstance(value, Tensor)]
+        ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
+        ctx.values = kept
+        if first_only:
+            ctx.mark_non_differentiable(*result[1:])
+            ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
+        return result
 
-    torch.library.register_autograd(op, padded, setup_context=setup, lib=LIBRARY)
+    def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        wanted = dict(zip(arguments._fields, ctx.needs_input_grad[1:], strict=False))
+        saved = Saved(ctx, {name for name, need in wanted.items() if need})
+        found = {} if grads[0] is None else backward(saved, *(grads[:1] if first_only else grads))
+        return None, *(found.get(name) if need else None for name, need in wanted.items())
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(compat.hidden_from_dynamo(gradients))}
+    formula = type(f"ep_ops_{compat.op_name(op)}_", (torch.autograd.Function,), methods)
+    LIBRARY.impl(op, functools.partial(_with_autograd, op, formula), "Autograd", with_keyset=True)
+
+
+@compat.hidden_from_dynamo
+def _with_autograd(op: Op, formula: Any, keyset: Any, *args: Any) -> Any:
+    return formula.apply(keyset, *args) if compat.needs_graph(args) else compat.below_autograd(op, keyset, args)
+
+
+def refuse_gradient(op: Op, message: str) -> None:
+    """For an op of floats that has no derivative. torch's default would give zeros, with a warning."""
+
+    def backward(*_: Any) -> Gradients:
+        raise RuntimeError(message)
+
+    differentiate(op, lambda *_: {}, backward)

@@ -1,4 +1,4 @@
-"""The fused expert layer on one rank: one op forward, one op backward."""
+"""The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
 import functools
 from collections.abc import Callable
@@ -7,79 +7,128 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._ops.gemm import grouped_mm, is_transposed
-from ep_ops._ops.library import define, differentiate
+from ep_ops._ops import gemm
+from ep_ops._ops.library import Gradients, Saved, define, differentiate, refuse_gradient
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.activation import activate
+from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes
-from ep_ops.meta.activation import decode
+from ep_ops.meta.activation import function_of
+from ep_ops.meta.operands import LAYER_SCHEMA, Layer, Needs, Operand, flatten_layer, read_layer
 
-_LAYER = (
-    "Tensor x, Tensor weights, Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, "
-    "Tensor counts, Tensor offsets, Tensor row_of_route, Tensor route_of_row, str activation"
+
+def _bind_forward(args: Any) -> Call:
+    layer = read_layer(args)
+    x, w_in, w_out = layer.x.format, layer.w_in.format, layer.w_out.format
+    sides = ((x, w_in), (x, w_out)) if x and w_in and w_out else ()
+    return Call((layer, args.keep_pre), args.backend, sides, function_of(layer.activation))
+
+
+def _bind_backward(args: Any) -> Call:
+    layer = read_layer(args)
+    x, grad, w_in, w_out = (
+        layer.x.format,
+        layer.grad_format,
+        layer.w_in.for_backward().format,
+        layer.w_out.for_backward().format,
+    )
+    sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
+    operands = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
+    return Call(operands, args.backend, sides, function_of(layer.activation))
+
+
+moe_forward = define(
+    "moe_forward({}, bool keep_pre, str backend, {}) -> (Tensor, Tensor)".format(*LAYER_SCHEMA),
+    fakes.moe_forward,
+    _bind_forward,
 )
-
-moe_forward = define(f"moe_forward({_LAYER}, bool keep_pre, str backend) -> (Tensor, Tensor)", fakes.moe_forward)
 moe_backward = define(
-    f"moe_backward(Tensor dy, Tensor? pre, {_LAYER}, bool[] needs, bool[] transposed, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "moe_backward(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)".format(*LAYER_SCHEMA),
     fakes.moe_backward,
+    _bind_backward,
 )
+_TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out")  # the arguments that ``Needs`` is about
 
 
-def unfused(
-    x: Tensor,
-    weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
-    b_in: Tensor | None,
-    b_out: Tensor | None,
-    offsets: Tensor,
-    row_of_route: Tensor,
-    route_of_row: Tensor,
-    activation: Callable[[Tensor], Tensor],
-    backend: str,
-) -> Tensor:
-    """The same layer from the separate ops, for any activation."""
-    pre = grouped_mm(gather(x, row_of_route, route_of_row, backend), w_in.mT, offsets, b_in, x.dtype, backend)
+def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
+    required, optional = flatten_layer(layer)
+    y, pre = moe_forward(*required, keep_pre, backend, **optional)
+    return y, pre
+
+
+def fused_backward(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
+) -> list[Tensor]:
+    required, optional = flatten_layer(layer)
+    return list(moe_backward(dy, pre, *required, needs, transposed, backend, **optional))
+
+
+def unfused(layer: Layer, activation: Callable[[Tensor], Tensor], backend: str) -> Tensor:
+    """The layer with ``activation`` in place of its own. ``layer.x.tensor`` must hold the tokens' values."""
+    x, offsets, dtype = layer.x, layer.routes.offsets, layer.x.tensor.dtype
+    index = (layer.routes.row_of_route, layer.routes.route_of_row, backend)
+    values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]
+    assert values is not None
+    rows = Operand(values, x.format, data, scale)
+    pre = gemm.multiply(rows, layer.w_in.transposed(), offsets, layer.b_in, dtype, backend, layer.grad_format)
     hidden = activation(pre)
     checks.floating("the result of activation", hidden, "R, F")
     checks.size("The result of activation", hidden.shape[0], "rows", pre.shape[0], "its input has")
-    checks.size("The result of activation", hidden.shape[1], "columns", w_out.shape[2], "w_out's F is")
-    out = grouped_mm(hidden.to(x.dtype), w_out.mT, offsets, b_out, x.dtype, backend)
-    y: Tensor = gather_sum(out, weights, row_of_route, route_of_row, backend)
+    checks.size("The result of activation", hidden.shape[1], "columns", layer.w_out.tensor.shape[2], "w_out's F is")
+    hidden = hidden.to(dtype)
+    if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
+        hidden = hidden.masked_fill((layer.routes.route_of_row < 0)[:, None], 0)
+    rows = Operand(hidden, x.format)
+    out = gemm.multiply(rows, layer.w_out.transposed(), offsets, layer.b_out, dtype, backend, layer.grad_format)
+    y: Tensor = gather_sum(out, layer.topk_weights, *index)
     return y
 
 
-def _save(ctx: Any, output: tuple[Tensor, Tensor], *inputs: Any) -> None:
-    *tensors, ctx.activation, keep_pre, _ = inputs
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # or autograd would allocate zeros as large as the pre-activation
-    ctx.save_for_backward(output[1] if keep_pre else None, *tensors)
+def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
+    # Quantized tokens are kept as bytes only.
+    return {
+        "pre": result[1] if args.keep_pre else None,
+        **args._asdict(),
+        "x": args.x if args.x_data is None else args.x_data,
+    }
 
 
-def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return ()
-    pre, *tensors = ctx.saved_tensors
-    needs = list(ctx.needs_input_grad[:6])
+def _backward(saved: Saved, dy: Tensor) -> Gradients:
+    layer, needs = read_layer(saved), [name in saved.needs for name in _TRAINED]
+    if saved.x_format:
+        gemm.check_quantized_backward(saved.grad_format)
     if torch.is_grad_enabled():
-        return _differentiable_backward(ctx, dy, tensors, needs)
-    transposed = [is_transposed(weight) for weight in tensors[2:4]]
-    grads = moe_backward(dy, pre, *tensors, ctx.activation, needs, transposed, ctx.backend)
-    return tuple(grad if need else None for grad, need in zip(grads, needs, strict=True))
+        return _differentiable_backward(saved, dy)
+    transposed = [gemm.is_transposed(saved.w_in), gemm.is_transposed(saved.w_out)]
+    return dict(zip(_TRAINED, fused_backward(layer, dy, saved.pre, needs, transposed, saved.backend), strict=True))
 
 
-def _differentiable_backward(ctx: Any, dy: Tensor, tensors: list[Any], needs: list[bool]) -> tuple[Tensor | None, ...]:
+def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     """Under ``create_graph=True``, go through the separate ops, whose gradients have gradients."""
     # Fresh views, so that an input computed from another (routing weights from x) gets only its own gradient.
-    inputs = [tensor.view_as(tensor) if need else tensor for tensor, need in zip(tensors, needs, strict=False)]
-    activation = functools.partial(activate, activation=decode(ctx.activation))
-    arguments: list[Any] = [*inputs, *tensors[7:], activation, ctx.backend]
-    y = unfused(*arguments)
-    wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
-    grads = iter(torch.autograd.grad(y, wanted, dy, create_graph=True))
-    return tuple(next(grads) if need else None for need in needs)
+    inputs = {name: getattr(saved, name).view_as(getattr(saved, name)) for name in _TRAINED if name in saved.needs}
+    vars(saved).update(inputs)
+    layer = read_layer(saved)
+    y = unfused(layer, functools.partial(activate, activation=layer.activation), saved.backend)
+    return dict(zip(inputs, torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True), strict=True))
 
 
-differentiate(moe_forward, _backward, _save)
+differentiate(moe_forward, _save, _backward, first_only=True)
+refuse_gradient(moe_backward, "A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
+
+
+def _flops(args: Any, first: int, second: int) -> int:
+    """Of ``first`` GEMMs as large as the first, and ``second`` as the second, over the real rows."""
+    rows = args.route_of_row
+    real = int((rows >= 0).sum()) if gemm.has_values(rows) else torch.sym_min(args.row_of_route.numel(), rows.shape[0])
+    return 2 * real * args.w_in.shape[2] * (first * args.w_in.shape[1] + second * args.w_out.shape[2])
+
+
+def _backward_flops(args: Any) -> int:
+    needs = Needs(*args.needs)
+    return _flops(args, needs.x + needs.w_in + (args.pre is None), 1 + needs.w_out)
+
+
+gemm.count_flops(moe_forward, lambda args: _flops(args, 1, 1))
+gemm.count_flops(moe_backward, _backward_flops)

@@ -1,6 +1,10 @@
-"""Ops that compute indices. Their inputs and outputs are integers, so they have no gradients."""
+"""Ops that compute indices and counts. Their results are integers, so they have no gradients."""
 
-from ep_ops._ops.library import define
+import torch
+from torch import Tensor
+
+from ep_ops._ops.library import LIBRARY, define, define_call
+from ep_ops.lowering import compat, routing
 from ep_ops.meta import exchange, fakes
 
 sort_routes = define(
@@ -23,3 +27,29 @@ plan_received = define(
     " str backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     exchange.plan_received,
 )
+
+# The indices of the k largest keys of the last dimension, best first. Of two equal keys the earlier wins.
+stable_topk = define_call(
+    "stable_topk(Tensor keys, SymInt k) -> Tensor",
+    lambda args: args.keys.new_empty(*args.keys.shape[:-1], args.k, dtype=torch.int64),
+    lambda args: routing.stable_topk(*args),
+)
+# A backward graph is fused differently, so scores that it recomputes may round differently and choose other experts.
+compat.never_recompute(LIBRARY, stable_topk)
+
+checked_replay = define_call(
+    "checked_replay(Tensor ids, int num_experts) -> Tensor",
+    lambda args: args.ids.new_empty(args.ids.shape, dtype=torch.int64),
+    lambda args: routing.checked_replay(*args),
+)
+# An op, so that the question is asked when a compiled block runs inside a checkpoint, not when it is traced.
+unless_recomputing = define_call(
+    "unless_recomputing(Tensor counts) -> Tensor",
+    lambda args: args.counts.new_empty(args.counts.shape),
+    lambda args: routing.unless_recomputing(*args),
+)
+
+
+def count_once(total: Tensor, counts: Tensor) -> None:
+    """Add ``counts`` to ``total``, unless this forward pass is a checkpoint's recomputation."""
+    total.add_(unless_recomputing(counts))

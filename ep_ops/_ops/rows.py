@@ -4,53 +4,50 @@ from typing import Any
 
 from torch import Tensor
 
-from ep_ops._ops.library import define, differentiate
+from ep_ops._ops.library import Gradients, Saved, define, differentiate
 from ep_ops.meta import fakes
 
 _INDEX = "Tensor row_of_route, Tensor route_of_row, str backend"
 
 gather = define(f"gather(Tensor x, {_INDEX}) -> Tensor", fakes.gather)
 gather_sum = define(f"gather_sum(Tensor rows, Tensor? weights, {_INDEX}) -> Tensor", fakes.gather_sum)
-weighted_put = define(
-    f"weighted_put(Tensor dy, Tensor? rows, Tensor weights, {_INDEX}) -> (Tensor, Tensor)", fakes.weighted_put
+combine_backward = define(
+    f"combine_backward(Tensor dy, Tensor? rows, Tensor topk_weights, {_INDEX}) -> (Tensor, Tensor)",
+    fakes.combine_backward,
 )
 
 
-def _save_gather(ctx: Any, output: Tensor, x: Tensor, *rest: Any) -> None:
-    ctx.save_for_backward(*rest[:2])
+def _save_index(args: Any, result: object = None) -> dict[str, Any]:
+    # Every formula keeps the backend, so that backward uses the forward's choice.
+    return {"row_of_route": args.row_of_route, "route_of_row": args.route_of_row, "backend": args.backend}
 
 
-def _gather_backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor]:
-    return (gather_sum(d_rows, None, *ctx.saved_tensors, ctx.backend),)
+def _index(saved: Saved) -> tuple[Tensor, Tensor, str]:
+    return saved.row_of_route, saved.route_of_row, saved.backend
 
 
-def save_gather_sum(ctx: Any, output: Tensor, rows: Tensor, weights: Tensor | None, *rest: Any) -> None:
-    # Only the weights' gradient needs the rows.
-    ctx.save_for_backward(rows if weights is not None and weights.requires_grad else None, weights, *rest[:2])
+def save_gather_sum(args: Any, result: Tensor) -> dict[str, Any]:
+    trained = args.weights is not None and args.weights.requires_grad  # only their gradient needs the rows
+    return {"rows": args.rows if trained else None, "weights": args.weights, **_save_index(args)}
 
 
-def gather_sum_backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None]:
-    rows, weights, *index = ctx.saved_tensors
-    if weights is None:
-        return gather(dy, *index, ctx.backend), None
-    d_rows, d_weights = weighted_put(dy, rows, weights, *index, ctx.backend)
-    return d_rows, None if rows is None else d_weights
+def gather_sum_backward(saved: Saved, dy: Tensor) -> Gradients:
+    if saved.weights is None:
+        return {"rows": gather(dy, *_index(saved))}
+    d_rows, d_weights = combine_backward(dy, saved.rows, saved.weights, *_index(saved))
+    return {"rows": d_rows, "weights": d_weights}
 
 
-def _save_weighted_put(ctx: Any, output: tuple[Tensor, Tensor], *inputs: Any) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _second_order(saved: Saved, by_rows: Tensor, by_weights: Tensor) -> Gradients:
+    index = _index(saved)
+    d_dy = gather_sum(by_rows, saved.topk_weights, *index)
+    _, d_weights = combine_backward(saved.dy, by_rows, saved.topk_weights, *index)
+    if saved.rows is None:
+        return {"dy": d_dy, "topk_weights": d_weights}
+    d_rows, _ = combine_backward(saved.dy, None, by_weights, *index)
+    return {"dy": d_dy + gather_sum(saved.rows, by_weights, *index), "rows": d_rows, "topk_weights": d_weights}
 
 
-def _weighted_put_backward(ctx: Any, by_rows: Tensor, by_weights: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    dy, rows, weights, *index = ctx.saved_tensors
-    d_dy = gather_sum(by_rows, weights, *index, ctx.backend)
-    _, d_weights = weighted_put(dy, by_rows, weights, *index, ctx.backend)
-    if rows is None:
-        return d_dy, None, d_weights
-    d_rows, _ = weighted_put(dy, None, by_weights, *index, ctx.backend)
-    return d_dy + gather_sum(rows, by_weights, *index, ctx.backend), d_rows, d_weights
-
-
-differentiate(gather, _gather_backward, _save_gather)
-differentiate(gather_sum, gather_sum_backward, save_gather_sum)
-differentiate(weighted_put, _weighted_put_backward, _save_weighted_put)
+differentiate(gather, _save_index, lambda saved, d_rows: {"x": gather_sum(d_rows, None, *_index(saved))})
+differentiate(gather_sum, save_gather_sum, gather_sum_backward)
+differentiate(combine_backward, lambda args, _: args._asdict(), _second_order)

@@ -1,27 +1,5 @@
 """The command line. Its flags are public; its Python names are not."""
 
-import argparse
-import sys
 
-from ep_ops.cli import check, train_options
-from ep_ops.cli.errors import UsageError
-
-
-def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m ep_ops", description="Mixture-of-Experts ops for PyTorch.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module, summary in (
-        ("train", train_options, "train a small MoE language model"),
-        ("check", check, "verify every kernel on this machine's device"),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
-    try:
-        return int(vars(args).pop("run")(args))
-    except UsageError as error:
-        print(f"ep_ops {args.command}: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+class UsageError(Exception):
+    """A mistake in the flags, or in a file that they name. It is reported without a traceback."""

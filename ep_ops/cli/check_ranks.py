@@ -10,8 +10,7 @@ from torch import Tensor
 
 import ep_ops
 from ep_ops._backend import current_backend
-from ep_ops.cli.check import Check, with_gradients
-from ep_ops.cli.check_core import LIMITS
+from ep_ops.cli.check_kernels import LIMITS, Check, with_gradients
 
 _LOCAL_EXPERTS, _TOP_K = 2, 3
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from ep_ops.cli.errors import UsageError
+from ep_ops.cli import UsageError
 from ep_ops.cli.model import ModelShape
 
 FORMAT = 1

@@ -2,19 +2,19 @@
 
 import contextlib
 import datetime
-import multiprocessing
-import multiprocessing.connection
+import logging
 import os
+import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.multiprocessing as mp
 
-from ep_ops.cli.errors import UsageError
+from ep_ops.cli import UsageError
 
 _TIMEOUT = datetime.timedelta(minutes=10)  # one rank may compile while the others wait
 
@@ -55,47 +55,30 @@ def _joined(kind: str, local_rank: int, **rendezvous: Any) -> Iterator[torch.dev
 
 
 def _spawn(world: int, kind: str, function: Callable[..., int], args: tuple[Any, ...]) -> int:
-    context = multiprocessing.get_context("spawn")
     threads = max(torch.get_num_threads() // world, 1)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it would list each rank that it ends
     with tempfile.TemporaryDirectory() as folder:
-        setup = (world, threads, kind, f"file://{folder}/store", function, args)
-        running = [context.Process(target=_rank_main, args=(rank, *setup), name=str(rank)) for rank in range(world)]
         try:
-            for process in running:
-                process.start()
-            while running:
-                multiprocessing.connection.wait([process.sentinel for process in running])
-                for process in [process for process in running if process.exitcode is not None]:
-                    running.remove(process)
-                    if process.exitcode and process.exitcode < 0:
-                        print(f"ep_ops: rank {process.name} was ended by signal {-process.exitcode}.", file=sys.stderr)
-                    if process.exitcode:
-                        return max(process.exitcode, 1)
-            return 0
-        finally:
-            for process in running:
-                if process.pid is not None:
-                    process.kill()
-                    process.join()
+            # On Linux the ranks end with this process, so a killed job cannot train on under the one that resumes it.
+            mp.start_processes(_rank_main, (world, threads, kind, f"file://{folder}/store", function, args), world)
+        except mp.ProcessExitedException as error:
+            if error.signal_name:
+                print(f"ep_ops: rank {error.error_index} was ended by {error.signal_name}.", file=sys.stderr)
+            return max(error.exit_code, 1)
+        except mp.ProcessRaisedException as error:
+            print(error, file=sys.stderr)
+            return 1
+    return 0
 
 
 def _rank_main(
     rank: int, world: int, threads: int, kind: str, store: str, function: Callable[..., int], args: tuple[Any, ...]
 ) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL
+    )  # the parent's death sends this, and Python would wait out a collective
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(threads)
-    try:
-        with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
-            status = function(device, *args)
-    except KeyboardInterrupt:
-        status = 130
+    with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
+        status = function(device, *args)
     sys.exit(status)
-
-
-def _exit_with_parent() -> None:
-    # Otherwise a killed job's ranks would train on, and write checkpoints under the job that resumes it.
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

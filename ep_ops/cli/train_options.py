@@ -1,15 +1,15 @@
-"""The flags of ``train``, and every check that can be made before a rank starts."""
+"""The flags of ``train`` and the text that they name, with every check that can be made before a rank starts."""
 
 import argparse
+import io
 import math
 import pathlib
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from ep_ops.cli import ranks
-from ep_ops.cli.errors import UsageError
-from ep_ops.cli.text import read_text
-from ep_ops.meta.checks import TRANSPORTS
+from ep_ops.cli import UsageError, ranks
+from ep_ops.lowering import transport
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ep", "ranks that divide the experts (default: 1, or under torchrun all that --fsdp leaves)", type=count)
     add("--fsdp", "ranks that shard each expert; above 1, FSDP2 shards the rest over all ranks", type=count, default=1)
     add("--capacity-factor", "bound the exchange, and drop what overflows (default: dropless)", type=amount)
-    add("--transport", "how tokens cross ranks", choices=TRANSPORTS, default="auto")
+    add("--transport", "how tokens cross ranks", choices=transport.names(), default="auto")
     add = section("checkpoints")
     add("--checkpoint-dir", "save here, and resume from here, on any number of ranks", type=pathlib.Path, metavar="DIR")
     add("--checkpoint-every", "steps between checkpoints", type=count, default=50)
@@ -91,3 +91,39 @@ def run(args: argparse.Namespace) -> int:
     text, source = read_text(args.data, args.encoding, args.seq_len + 1)
     resume = checkpoints.latest(args.checkpoint_dir, train.model_shape(args)) if args.checkpoint_dir else None
     return ranks.run_on_ranks(world, kind, train.train, args, text, source, resume)
+
+
+def read_text(path: pathlib.Path | None, encoding: str | None, least: int) -> tuple[bytes, str]:
+    """The text as UTF-8 with plain newlines, and where it came from. With no ``path``, Python's language reference."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        text, source = "\n".join(topics[name] for name in sorted(topics)), "pydoc_data.topics"
+    else:
+        text, source = _read_file(path, encoding)
+    data = unicodedata.normalize("NFC", text.lstrip("\ufeff")).encode()
+    if len(data) < least:
+        raise UsageError(
+            f"{source} is too short: it has {len(data)} bytes of text, and one sequence needs {least}. "
+            "Give more text, or lower --seq-len."
+        )
+    return data, source
+
+
+def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
+    import chardet
+
+    try:
+        raw = path.read_bytes()
+        encoding = named or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"]
+        if encoding is None:
+            raise UsageError(f"{path} does not look like text. If it is, name its encoding with --encoding.")
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+    except OSError as error:
+        reason = "the file does not exist" if isinstance(error, FileNotFoundError) else error.strerror
+        raise UsageError(f"cannot read --data {path}: {reason}.") from error
+    except LookupError as error:
+        raise UsageError(f"--encoding {named} is not a text encoding that Python knows.") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not valid {encoding}: {error}. Name its encoding with --encoding.") from error
+    return text, f"{path} ({encoding if named else f'detected as {encoding}; --encoding overrides it'})"

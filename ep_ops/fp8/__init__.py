@@ -1,6 +1,6 @@
 """FP8: quantized tensors, their product, the recipes that ``fp8=`` takes, and the weight cache."""
 
-from ep_ops._ops import fp8_flops as _flops  # noqa: F401  (registers the formulas)
+from ep_ops.fp8 import _tensor_ops  # noqa: F401  (it fills QuantizedTensor's table of aten ops)
 from ep_ops.fp8._cache import cache_weights
 from ep_ops.fp8._functions import mm, quantize
 from ep_ops.fp8._tensor import QuantizedTensor

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from ep_ops._exchange import is_dtensor
-from ep_ops._exporting import is_exporting
-from ep_ops.fp8._operands import Copies, make_copies
-from ep_ops.fp8._tensor import QuantizedTensor
+from ep_ops._arguments import is_dtensor
+from ep_ops._backend import current_backend
+from ep_ops._ops import gemm
+from ep_ops.fp8._tensor import Copies, QuantizedTensor
+from ep_ops.lowering.compat import is_exporting
+from ep_ops.meta import formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
@@ -39,7 +41,8 @@ class WeightCache:
             local = _local(name, weight)
             if isinstance(local, QuantizedTensor):
                 return self.clear()
-            copies = make_copies(local, recipe)
+            how = formats.encode(fp8_recipe.weights(recipe)), current_backend()  # as each direction would for itself
+            copies = Copies(*gemm.quantize(local, *how), *(part.mT for part in gemm.quantize(local.mT, *how)))
             if self.copies is not None and self.weight is weight and _forms(self.copies) == _forms(copies):
                 for old, new in zip(self.copies, copies, strict=True):
                     old.copy_(new)  # in place, because a CUDA graph holds the addresses
@@ -86,14 +89,6 @@ def _local(name: str, weight: Any) -> Tensor:
     return weight.to_local().detach()
 
 
-def check_not_fsdp(module: nn.Module) -> None:
-    if getattr(module, "_is_fsdp_managed_module", False):
-        raise RuntimeError(
-            "The FP8 cache does not work under fully_shard: it would hold on to the gathered weights that FSDP frees. "
-            "Leave out refresh_fp8_cache(), and each forward pass quantizes them; or keep the experts out of FSDP."
-        )
-
-
 def _outdate(optimizer: Optimizer, *_: Any) -> None:
     stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]} if _caches else ()
     for cache in _caches:
@@ -120,13 +115,14 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
 
     Returns a handle, whose ``remove()`` stops the refreshing.
     """
-    from ep_ops.nn import Experts
-
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, but it is a {type(optimizer).__name__}.")
-    modules = [module for module in model.modules() if isinstance(module, Experts) and module.fp8 is not None]
+    owners: list[Any] = [
+        each for each in model.modules() if any(isinstance(v, WeightCache) for v in vars(each).values())
+    ]
+    modules = [module for module in owners if module.fp8 is not None]
     if not modules:
         raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
     for module in modules:

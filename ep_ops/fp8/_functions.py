@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
-from ep_ops._exchange import is_dtensor
-from ep_ops._ops import fp8 as ops
-from ep_ops.fp8._tensor import QuantizedTensor, cast_of
-from ep_ops.meta import checks, fp8_blocks, fp8_recipe
-from ep_ops.meta.fp8_recipe import Cast
+from ep_ops._ops import gemm
+from ep_ops.fp8._tensor import QuantizedTensor, format_of, frozen
+from ep_ops.lowering.transport import groups
+from ep_ops.meta import checks, formats
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Operand
 
 
 def quantize(
@@ -30,31 +32,29 @@ def quantize(
     if x.dim() < 2:
         raise ValueError(f"x must have shape [..., M, N], but it has {x.dim()} dimensions.")
     checks.float_dtype("x", x.dtype)
-    fp8_recipe.check_dtype("dtype", dtype)
-    block = fp8_blocks.checked(block)
-    cast = Cast(fp8_recipe.FORMATS[dtype], block[0], block[1], bool(pow2_scale))
+    formats.check_dtype("dtype", dtype)
+    block = formats.checked(block)
+    fmt = Format(formats.ELEMENTS[dtype], block[0], block[1], bool(pow2_scale))
     if is_dtensor(x):
-        from ep_ops.fp8 import _sharded
-
-        return _sharded.quantize(x, cast)
-    return wrap(*quantize_parts(x, cast), cast, x.dtype)
+        return _sharded_quantize(x, fmt)
+    return _wrap(*_parts(x, fmt), fmt, x.dtype)
 
 
-def quantize_parts(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
+def _parts(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     """The bytes and scales of ``x``, in its memory order: FP8 matrix instructions care which dimension is inner."""
     x = x.detach()
     flip = x.stride(-2) == 1 and x.stride(-1) != 1
     if flip:
-        x, cast = x.mT, cast.transposed()
-    data, scale = ops.quantize(x.flatten(0, -3) if x.dim() > 3 else x, fp8_recipe.encode(cast), current_backend())
+        x, fmt = x.mT, fmt.transposed()
+    data, scale = gemm.quantize(x.flatten(0, -3) if x.dim() > 3 else x, formats.encode(fmt), current_backend())
     if x.dim() > 3:
         data, scale = data.unflatten(0, x.shape[:-2]), scale.unflatten(0, x.shape[:-2])
     return (data.mT, scale.mT) if flip else (data, scale)
 
 
-def wrap(data: Tensor, scale: Tensor, cast: Cast, dtype: torch.dtype) -> QuantizedTensor:
-    qdata = data.view(fp8_recipe.DTYPES[cast.format])
-    return QuantizedTensor(qdata, scale, (cast.rows, cast.columns), dtype=dtype, pow2_scale=cast.pow2)
+def _wrap(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> QuantizedTensor:
+    qdata = data.view(formats.DTYPES[fmt.element])
+    return QuantizedTensor(qdata, scale, (fmt.rows, fmt.columns), dtype=dtype, pow2_scale=fmt.pow2)
 
 
 def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -64,9 +64,7 @@ def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tens
     is innermost in memory, as in ``quantize(weight, block).mT``.
     """
     if is_dtensor(a) or is_dtensor(b):
-        from ep_ops.fp8 import _sharded
-
-        return _sharded.mm(a, b, out_dtype)
+        return _sharded_mm(a, b, out_dtype)
     if not isinstance(a, QuantizedTensor) or not isinstance(b, QuantizedTensor):
         name, value = ("b", b) if isinstance(a, QuantizedTensor) else ("a", a)
         raise TypeError(f"{name} must be a QuantizedTensor, but it is a {type(value).__name__}. Use fp8.quantize.")
@@ -75,14 +73,43 @@ def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tens
     checks.same_device("b", b, "a", a)
     checks.size("b", b.shape[0], "rows", a.shape[1], "the width of a is")
     checks.row_count("a", a.shape[0])
-    check_result_dtype("out_dtype", out_dtype)
+    checks.fp8_result_dtype("out_dtype", out_dtype)
     one_group = a.scale.new_full((1,), a.shape[0], dtype=torch.int32)
-    operands = (a.qdata.view(torch.uint8), a.scale, b.qdata.view(torch.uint8).mT[None], b.scale.mT[None])
-    casts = fp8_recipe.encode(cast_of(a), cast_of(b).transposed())
-    out: Tensor = ops.grouped_mm(*operands, one_group, None, casts, out_dtype, current_backend())
-    return out
+    data, scale, fmt = b.qdata.view(torch.uint8)[None], b.scale[None], format_of(b)
+    return gemm.multiply(frozen(a), Operand(data, fmt, data, scale), one_group, None, out_dtype, current_backend())
 
 
-def check_result_dtype(name: str, dtype: torch.dtype) -> None:
-    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
-        raise ValueError(f"{name} is {dtype}, but FP8 products sum in fp32. Use bfloat16, float16 or float32.")
+def _sharded_quantize(x: Any, fmt: Format) -> Tensor:
+    """Each rank's part of what one process would compute."""
+    from ep_ops import _dtensor
+    from ep_ops.meta import sharding
+
+    mesh, local = x.device_mesh, x.to_local().detach()
+    shape = local.shape
+    for mesh_dim, placement in enumerate(x.placements):
+        pieces = 1
+        for other_dim, other in enumerate(x.placements):
+            pieces *= mesh.size(other_dim) if other == placement else 1
+        dim = sharding.shared_block_dim(placement, x.shape, (fmt.rows, fmt.columns), pieces)
+        if dim is not None and local.numel() > 0:
+            # The largest magnitude on any rank joins the block as one more element, and so sets its scale.
+            largest = local.abs().amax(dim, keepdim=True).double().nan_to_num(torch.inf, torch.inf)
+            largest = groups.functional_collective("all_reduce", largest, "max", mesh.get_group(mesh_dim).group_name)
+            local = torch.cat([local, largest.to(local.dtype)], dim)
+    data, scale = _parts(local, fmt)
+    data = data[..., : shape[-2], : shape[-1]].contiguous()
+    return _dtensor.wrap(_wrap(data, scale.contiguous(), fmt, x.dtype), mesh, x.placements, tuple(x.shape))
+
+
+def _sharded_mm(a: Any, b: Any, out_dtype: torch.dtype) -> Tensor:
+    from ep_ops import _dtensor
+    from ep_ops.meta import sharding
+
+    if not is_dtensor(a) or not is_dtensor(b) or a.device_mesh != b.device_mesh:
+        raise ValueError("a and b must both be DTensors on one mesh, or both be plain QuantizedTensors.")
+    checks.tensor("a", a, "M, K")
+    checks.tensor("b", b, "K, N")
+    checks.size("b", b.shape[0], "rows", a.shape[1], "the width of a is")
+    placements = [sharding.mm(left, right) for left, right in zip(a.placements, b.placements, strict=True)]
+    out = mm(a.to_local(), b.to_local(), out_dtype=out_dtype)
+    return _dtensor.wrap(out, a.device_mesh, placements, (a.shape[0], b.shape[1]))

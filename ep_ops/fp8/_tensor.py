@@ -1,18 +1,21 @@
 """``QuantizedTensor``: FP8 values with their scales."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
-from ep_ops._exchange import is_dtensor
-from ep_ops._ops import fp8 as ops
-from ep_ops.meta import checks, fp8_blocks, fp8_recipe
-from ep_ops.meta.fp8_recipe import Cast
+from ep_ops._ops import gemm
+from ep_ops.meta import checks, formats, fp8_recipe
+from ep_ops.meta.formats import Format
+from ep_ops.meta.fp8_recipe import Recipe
+from ep_ops.meta.operands import Operand
 
 FORMAT_VERSION = 1
+HANDLERS: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}  # by aten op; _tensor_ops.py fills it
 
 
 class QuantizedTensor(Tensor):
@@ -44,7 +47,7 @@ class QuantizedTensor(Tensor):
         dtype: torch.dtype = torch.float32,
         pow2_scale: bool = False,
     ) -> "QuantizedTensor":
-        block = fp8_blocks.checked(block)
+        block = formats.checked(block)
         _check_parts(qdata, scale, block)
         checks.float_dtype("A QuantizedTensor", dtype)
         pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
@@ -60,7 +63,7 @@ class QuantizedTensor(Tensor):
         data, scale = self.qdata.view(torch.uint8), self.scale
         if self.dim() == 1:
             data, scale = data[None], scale[None]
-        values: Tensor = ops.dequantize(data, scale, fp8_recipe.encode(cast_of(self)), dtype, current_backend())
+        values: Tensor = gemm.dequantize(data, scale, formats.encode(format_of(self)), dtype, current_backend())
         return values[0] if self.dim() == 1 else values
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -73,7 +76,7 @@ class QuantizedTensor(Tensor):
         # Bytes and plain values only, so that the stored form depends on nothing private, here or in torch.
         state = {
             "qdata": self.qdata.view(torch.uint8),
-            "format": fp8_recipe.FORMATS[self.qdata.dtype],
+            "format": formats.ELEMENTS[self.qdata.dtype],
             "scale": self.scale,
             "block": self.block,
             "dtype": self.dtype,
@@ -94,9 +97,17 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from ep_ops.fp8._tensor_ops import dispatch
-
-        return dispatch(op, types, args, kwargs or {})
+        if any(hasattr(kind, "device_mesh") for kind in types):
+            return NotImplemented  # a DTensor unwraps first
+        if op.name() in HANDLERS:
+            return HANDLERS[op.name()](op, args, kwargs or {})
+        result = op.decompose(*args, **kwargs or {})  # in inference mode, ops such as reshape arrive whole
+        if result is NotImplemented:
+            raise NotImplementedError(
+                f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm "
+                "or fused_moe."
+            )
+        return result
 
 
 def assemble(
@@ -111,8 +122,40 @@ def assemble(
     return self
 
 
-def cast_of(q: QuantizedTensor) -> Cast:
-    return Cast(fp8_recipe.FORMATS[q.qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
+def format_of(q: QuantizedTensor) -> Format:
+    return Format(formats.ELEMENTS[q.qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
+
+
+def frozen(q: QuantizedTensor) -> Operand:
+    data = q.qdata.view(torch.uint8)
+    return Operand(data, format_of(q), data, q.scale)
+
+
+class Copies(NamedTuple):
+    """A weight's cached bytes and scales, as in :class:`Operand`."""
+
+    data: Tensor
+    scale: Tensor
+    backward_data: Tensor
+    backward_scale: Tensor
+
+
+def as_operand(weight: Tensor, fmt: Format, cached: Copies | None = None) -> Operand:
+    """A weight in the recipe's ``fmt``, unless it comes quantized."""
+    return (
+        frozen(weight)
+        if isinstance(weight, QuantizedTensor)
+        else Operand(weight, fmt, *(() if cached is None else cached))
+    )
+
+
+def recipe_for(fp8: str | Recipe | None, *weights: Tensor, transposed: bool = False) -> Recipe | None:
+    """The recipe that was asked for, or else the one that a quantized weight ``[e, out, in]`` implies."""
+    recipe = fp8_recipe.resolve(fp8)
+    for weight in weights:
+        if recipe is None and isinstance(weight, QuantizedTensor):
+            recipe = fp8_recipe.implied(format_of(weight).transposed() if transposed else format_of(weight))
+    return recipe
 
 
 def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
@@ -121,13 +164,13 @@ def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
             raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
         if is_dtensor(part):
             raise ValueError(f"{name} is a DTensor. Build the local QuantizedTensor, then use DTensor.from_local.")
-    fp8_recipe.check_dtype("The dtype of qdata", qdata.dtype)
+    formats.check_dtype("The dtype of qdata", qdata.dtype)
     if not scale.is_floating_point():
         raise ValueError(f"scale has dtype {scale.dtype}; use float32. View exponent bytes as torch.float8_e8m0fnu.")
     checks.same_device("scale", scale, "qdata", qdata)
     if qdata.dim() == 0:
         raise ValueError("qdata must have shape [..., M, N], but it has no dimensions.")
-    expected = fp8_blocks.scale_shape(qdata.shape, block)
+    expected = formats.scale_shape(qdata.shape, block)
     if tuple(scale.shape) != expected:
         raise ValueError(
             f"scale has shape {tuple(scale.shape)}, but qdata {tuple(qdata.shape)} with block {block} needs {expected}."
@@ -141,7 +184,7 @@ def _load(version: int, state: dict[str, Any]) -> Tensor:
             f"This QuantizedTensor is stored in format {version}, but this ep_ops reads format {FORMAT_VERSION}. "
             "Upgrade ep_ops."
         )
-    qdata = state["qdata"].view(fp8_recipe.DTYPES[state["format"]])
+    qdata = state["qdata"].view(formats.DTYPES[state["format"]])
     q = QuantizedTensor(qdata, state["scale"], state["block"], dtype=state["dtype"], pow2_scale=state["pow2_scale"])
     return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
 

@@ -1,5 +1,6 @@
 """The aten ops that a ``QuantizedTensor`` supports: each acts on the bytes and on the scales alike."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,30 +9,17 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
-from ep_ops.fp8._tensor import QuantizedTensor, assemble
-from ep_ops.meta import checks, fp8_blocks
+from ep_ops.fp8._tensor import HANDLERS, QuantizedTensor, assemble
+from ep_ops.lowering.transport import groups
+from ep_ops.meta import checks, formats
 
 aten = torch.ops.aten
-_handlers: dict[str, Callable[..., Any]] = {}
 
 
-def dispatch(op: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if any(hasattr(kind, "device_mesh") for kind in types):
-        return NotImplemented  # a DTensor unwraps first
-    handler = _handlers.get(op.name())
-    if handler is not None:
-        result = handler(op, *args, **kwargs)
-        return _as_view(op, args, kwargs, result) if op.is_view else result
-    result = op.decompose(*args, **kwargs)  # in inference mode, ops such as reshape arrive whole
-    if result is NotImplemented:
-        raise NotImplementedError(
-            f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm or "
-            "fused_moe."
-        )
-    return result
-
-
-def _as_view(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+def _run(handler: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = handler(op, *args, **kwargs)
+    if not op.is_view:
+        return result
     if torch.is_inference_mode_enabled() and not args[0].is_inference():
         with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor, even in inference mode
             result = tree_map_only(QuantizedTensor, lambda q: _like(q, q.qdata, q.scale), result)
@@ -40,7 +28,8 @@ def _as_view(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
 
 def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        _handlers.update(dict.fromkeys((name if "::" in name else f"aten::{name}" for name in names), handler))
+        for name in names:
+            HANDLERS[name if "::" in name else f"aten::{name}"] = functools.partial(_run, handler)
         return handler
 
     return register
@@ -57,7 +46,7 @@ def _bytes(q: QuantizedTensor) -> Tensor:
 
 
 def _blocks(q: QuantizedTensor) -> list[int]:
-    return list(fp8_blocks.per_dim(q.block, q.dim()))
+    return list(formats.per_dim(q.block, q.dim()))
 
 
 @_handles("detach", "alias", "clone", "_pin_memory")
@@ -102,8 +91,8 @@ def _check_alike(action: str, tensors: Sequence[Any]) -> None:
 
 
 def _reshaped(q: QuantizedTensor, qdata: Tensor) -> Tensor:
-    block = fp8_blocks.after_view(q.shape, qdata.shape, q.block)
-    return _like(q, qdata, q.scale.reshape(fp8_blocks.scale_shape(qdata.shape, block)), block)
+    block = formats.after_view(q.shape, qdata.shape, q.block)
+    return _like(q, qdata, q.scale.reshape(formats.scale_shape(qdata.shape, block)), block)
 
 
 @_handles("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
@@ -121,7 +110,7 @@ def _permute(op: Any, q: QuantizedTensor, *args: Any) -> Tensor:
         order[first], order[second] = order[second], order[first]
     blocks = [_blocks(q)[dim] for dim in order]
     if any(block != 1 for block in blocks[:-2]):
-        raise fp8_blocks.cut(f"Ordering the dimensions as {tuple(order)}", q.block)
+        raise formats.cut(f"Ordering the dimensions as {tuple(order)}", q.block)
     return _like(q, qdata, op(q.scale, *args), blocks)
 
 
@@ -129,7 +118,7 @@ def _permute(op: Any, q: QuantizedTensor, *args: Any) -> Tensor:
 def _select(op: Any, q: QuantizedTensor, dim: int, index: int) -> Tensor:
     blocks = _blocks(q)
     if blocks.pop(dim) != 1 or not blocks:
-        raise fp8_blocks.cut(f"Indexing dimension {dim}", q.block)
+        raise formats.cut(f"Indexing dimension {dim}", q.block)
     return _like(q, op(q.qdata, dim, index), op(q.scale, dim, index), blocks)
 
 
@@ -139,9 +128,9 @@ def _slice(op: Any, q: QuantizedTensor, dim: int = 0, start: Any = None, end: An
     if block == 1:
         return _like(q, qdata, op(q.scale, dim, start, end, step))
     start, end, _ = slice(start, end).indices(q.shape[dim])
-    scales = fp8_blocks.after_slice(q.shape[dim], start, max(start, end), step, block)
+    scales = formats.after_slice(q.shape[dim], start, max(start, end), step, block)
     if scales is None:
-        raise fp8_blocks.cut(f"Slicing [{start}:{end}:{step}] from dimension {dim}", q.block)
+        raise formats.cut(f"Slicing [{start}:{end}:{step}] from dimension {dim}", q.block)
     return _like(q, qdata, op(q.scale, dim, scales.start, scales.stop))
 
 
@@ -162,22 +151,22 @@ def _unbind(op: Any, q: QuantizedTensor, dim: int = 0) -> list[Tensor]:
 @_handles("index_select")
 def _index_select(op: Any, q: QuantizedTensor, dim: int, index: Tensor) -> Tensor:
     if _blocks(q)[dim] != 1:
-        raise fp8_blocks.cut(f"Indexing dimension {dim}", q.block)
+        raise formats.cut(f"Indexing dimension {dim}", q.block)
     return _like(q, op(_bytes(q), dim, index).view(q.qdata.dtype), op(q.scale, dim, index))
 
 
 @_handles("index.Tensor")
 def _index(op: Any, q: QuantizedTensor, indices: list[Tensor | None]) -> Tensor:
     if len(indices) > q.dim() - 2 and (len(indices) == q.dim() or _blocks(q)[-2] != 1):
-        raise fp8_blocks.cut(f"Indexing dimension {len(indices) - 1}", q.block)
+        raise formats.cut(f"Indexing dimension {len(indices) - 1}", q.block)
     return _like(q, op(_bytes(q), indices).view(q.qdata.dtype), op(q.scale, indices))
 
 
 def _joined(q: QuantizedTensor, lengths: list[int], dim: int) -> list[int]:
     blocks = _blocks(q)
-    along = fp8_blocks.after_join(lengths, blocks[dim])
+    along = formats.after_join(lengths, blocks[dim])
     if along is None:
-        raise fp8_blocks.cut(f"Joining lengths {lengths} along dimension {dim}", q.block)
+        raise formats.cut(f"Joining lengths {lengths} along dimension {dim}", q.block)
     blocks[dim] = along
     return blocks
 
@@ -201,8 +190,9 @@ def _stack(op: Any, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
 @_handles("_c10d_functional::all_gather_into_tensor")
 def _all_gather(op: Any, q: QuantizedTensor, ranks: int, group: str) -> Tensor:
     blocks = _joined(q, [q.shape[0]] * ranks, 0)
-    wait = torch.ops._c10d_functional.wait_tensor
-    data, scale = (wait(op(part.contiguous(), ranks, group)) for part in (_bytes(q), q.scale))
+    data, scale = (
+        groups.functional_collective("all_gather_into_tensor", part, ranks, group) for part in (_bytes(q), q.scale)
+    )
     return _like(q, data.view(q.qdata.dtype), scale, blocks)
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_ops._exporting import is_exporting
-from ep_ops._moe import ActivationLike, Layer, resolve_activation, run_layer
-from ep_ops._ops.counting import count_once
+from ep_ops._arguments import is_dtensor
+from ep_ops._moe import ActivationLike, Function, resolve_activation, run_layer
+from ep_ops._ops.plan import count_once
 from ep_ops.fp8 import Recipe
-from ep_ops.fp8._cache import WeightCache, check_not_fsdp
+from ep_ops.fp8._cache import WeightCache
+from ep_ops.lowering.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
-from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
 
 
@@ -75,7 +75,7 @@ class Experts(nn.Module):
         for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
             for parameter in (weight, bias):
                 if parameter is not None:
-                    init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
+                    _init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:
@@ -87,7 +87,12 @@ class Experts(nn.Module):
         recipe = fp8_recipe.resolve(self.fp8)
         if recipe is None:
             raise ValueError("refresh_fp8_cache() needs a recipe, but this module has fp8=None.")
-        check_not_fsdp(self)
+        if is_under_fsdp(self):
+            raise RuntimeError(
+                "The FP8 cache does not work under fully_shard: it would hold on to the gathered weights that FSDP "
+                "frees. Leave out refresh_fp8_cache(), and each forward pass quantizes them; or keep the experts out "
+                "of FSDP."
+            )
         self._in_cache.refresh("w_in", self.w_in, recipe)
         self._out_cache.refresh("w_out", self.w_out, recipe)
 
@@ -107,7 +112,7 @@ class Experts(nn.Module):
         topk_ids: Tensor,
         topk_weights: Tensor,
         *,
-        shared: Layer | None = None,
+        shared: Function | None = None,
         return_plan: bool = False,
     ) -> Any:
         """``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]`` give ``y [T, D]``.
@@ -118,7 +123,7 @@ class Experts(nn.Module):
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
         if not is_exporting():
             count_once(self.recv_counts, plan.recv_counts)
-            if plan._slot_of_token is not None and plan._splits is None:
+            if plan._is_bounded:
                 count_once(self.dropped, plan.dropped)
         w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)
         b_in, b_out = (None if b is None else self._layout.operand(self, b, plan) for b in (self.b_in, self.b_out))
@@ -146,3 +151,43 @@ class Experts(nn.Module):
         if was_meta:
             self.reset_counts()
         return self
+
+
+@torch.no_grad()
+def _init_experts_(parameter: Tensor, bound: float, expert_of_slot: list[int] | None = None) -> None:
+    """Fill ``parameter [E, ...]``, or one whose slots hold the experts ``expert_of_slot``, from ``U(-bound, bound)``.
+
+    Each expert has a generator of its own, seeded by its id and by one draw from torch's CPU generator. So ranks that
+    share a seed get different experts, and the very weights that one process would.
+    """
+    if parameter.is_meta:
+        return
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    local, owned = _local_part(parameter)
+    generator = torch.Generator(local.device)
+    for place, slot in enumerate(owned[0].tolist()):
+        expert = slot if expert_of_slot is None else expert_of_slot[slot]
+        if expert < 0:
+            local[place] = 0
+            continue
+        values = torch.empty(parameter.shape[1:], dtype=torch.float32, device=local.device)
+        values.uniform_(-bound, bound, generator=generator.manual_seed(seed + expert))
+        for dim, index in enumerate(owned[1:]):
+            if index.shape[0] != values.shape[dim]:
+                values = values.index_select(dim, index)
+        local[place] = values
+
+
+def _local_part(parameter: Any) -> tuple[Tensor, list[Tensor]]:
+    """This rank's shard, and for each dimension the global indices that it holds."""
+    indices = [torch.arange(size, device=parameter.device) for size in parameter.shape]
+    if not is_dtensor(parameter):
+        return parameter, indices
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    def owned(dim: int, index: Tensor) -> Tensor:
+        placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in parameter.placements]
+        shaped = index.view([-1 if d == dim else 1 for d in range(parameter.dim())])
+        return distribute_tensor(shaped, parameter.device_mesh, placements, src_data_rank=None).to_local().flatten()
+
+    return parameter.to_local(), [owned(dim, index) for dim, index in enumerate(indices)]

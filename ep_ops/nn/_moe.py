@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_ops._exchange import is_dtensor
-from ep_ops._moe import ActivationLike, Layer
+from ep_ops._arguments import is_dtensor
+from ep_ops._moe import ActivationLike, Function
 from ep_ops.fp8 import Recipe
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
@@ -108,7 +108,7 @@ class MoE(nn.Module):
             y = y + shared(local.flatten(0, -2))
         return _dtensor.like_tokens(y.view(local.shape), x)
 
-    def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Layer | None:
+    def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Function | None:
         shared = self.shared
         if shared is None:
             return None

@@ -9,12 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops._exchange import is_dtensor, process_group
-from ep_ops._exporting import is_exporting
-from ep_ops._ops.choosing import checked_replay
-from ep_ops._ops.counting import count_once
+from ep_ops._arguments import is_dtensor, process_group
+from ep_ops._ops.plan import checked_replay, count_once
+from ep_ops.lowering.compat import is_exporting
 from ep_ops.meta import checks, sizes
-from ep_ops.nn import _choice, _losses
+from ep_ops.nn import _routing
 from ep_ops.nn._tokens import local_part, whole, without_padding
 
 
@@ -185,7 +184,7 @@ class Router(nn.Module):
             plain = self.selection_bias is None and self.top_groups == self.expert_groups
             keys = logits.detach() if plain else self._scores(logits.detach())  # logits neither underflow nor saturate
             keys = keys if self.selection_bias is None else keys + self.selection_bias
-            chosen = _choice.choose(keys, self.top_k, self.expert_groups, self.top_groups, self.group_score)
+            chosen = _routing.choose(keys, self.top_k, self.expert_groups, self.top_groups, self.group_score)
         else:
             replay = local_part("replay", replay, x, self.top_k).reshape(tokens, self.top_k)
             chosen = checked_replay(replay, self.num_experts)
@@ -203,17 +202,17 @@ class Router(nn.Module):
         ids = chosen
         if self.expert_capacity_factor is not None:
             merit = self._scores(logits.detach()).gather(1, index) if self.drop_by == "score" else None
-            over = _choice.over_capacity(chosen, merit, self.num_experts, self.expert_capacity_factor)
+            over = _routing.over_capacity(chosen, merit, self.num_experts, self.expert_capacity_factor)
             ids = chosen.masked_fill(over, -1)
         if mask is not None or replay is not None or self.expert_capacity_factor is not None:
             weights = weights.masked_fill(ids < 0, 0)
         if self.counts is not None and self.training and not is_exporting():
-            count_once(self.counts, _losses.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
+            count_once(self.counts, _routing.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
 
         ids, weights, chosen, logits, log_scores = (
             value.view(*leading, value.shape[1]) for value in (ids, weights, chosen, logits, log_scores)
         )
-        balance, z = self._losses(logits, log_scores, chosen, mask, _losses.Spread(sequence, batch, *self._replicas))
+        balance, z = self._losses(logits, log_scores, chosen, mask, _routing.Spread(sequence, batch, *self._replicas))
         return Routing(ids, weights, balance + z, balance, z, chosen, logits)
 
     def _logits(self, x: Tensor, over: tuple[str, ...]) -> Tensor:
@@ -229,15 +228,15 @@ class Router(nn.Module):
         return logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
 
     def _losses(
-        self, logits: Tensor, log_scores: Tensor, chosen: Tensor, mask: Tensor | None, spread: _losses.Spread
+        self, logits: Tensor, log_scores: Tensor, chosen: Tensor, mask: Tensor | None, spread: _routing.Spread
     ) -> tuple[Tensor, Tensor]:
         real = logits.new_ones(logits.shape[:-1]) if mask is None else mask.view(logits.shape[:-1]).to(logits.dtype)
         balance, z = logits.new_zeros(()), logits.new_zeros(())
         if self.balance_loss:
-            shares = log_scores.softmax(-1)
-            balance = self.balance_loss * _losses.balance_loss(shares, chosen, real, self.per_sequence, spread)
+            probabilities = log_scores.softmax(-1)
+            balance = self.balance_loss * _routing.balance_loss(probabilities, chosen, real, self.per_sequence, spread)
         if self.z_loss:
-            z = self.z_loss * _losses.z_loss(logits, real, spread)
+            z = self.z_loss * _routing.z_loss(logits, real, spread)
         return balance, z
 
     def _checked_top_groups(self, groups: int, top_groups: int | None) -> int:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops._moe import Layer
+from ep_ops._moe import Function
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
 from ep_ops.nn._tokens import whole
@@ -21,7 +21,7 @@ class SharedExpert(nn.Module):
         self,
         dim: int,
         hidden_dim: int,
-        activation: Activation | Layer,
+        activation: Activation | Function,
         bias: bool,
         gate: bool,
         device: torch.device | str | None,

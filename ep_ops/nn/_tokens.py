@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._exchange import is_dtensor
+from ep_ops._arguments import is_dtensor
 from ep_ops.meta import checks
 
 

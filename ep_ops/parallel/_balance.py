@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.nn import Experts
 from ep_ops.parallel import _shards, _solver, _state
 from ep_ops.parallel._layout import Sharded
@@ -89,8 +90,7 @@ def _by_name(placements: Any, layers: Mapping[str, object]) -> dict[str, ExpertP
 def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement, optimizers: list[Optimizer]) -> None:
     layer, old = f"the layer {name!r}" if name else "the layer", layout.placement
     mesh = experts.w_in.device_mesh
-    # fully_shard marks what it manages, and has no public way to ask.
-    if getattr(experts, "_is_fsdp_managed_module", False) and mesh.ndim == layout.mesh_dims:
+    if is_under_fsdp(experts) and mesh.ndim == layout.mesh_dims:
         raise ValueError(f"FSDP has gathered {layer}. Pass the model that holds its FSDP unit, or reshard() that.")
     seen = {placement}
     for dim in range(mesh.ndim):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ep_ops.lowering.transport.experts import holders
+from ep_ops.lowering.placement import holders
 from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ep_ops import _dtensor
-from ep_ops._ops.placing import sum_replicas
+from ep_ops._ops.exchange import sum_replicas
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops.meta import checks
@@ -96,15 +96,15 @@ class Sharded(Layout):
                 max_tokens=self.max_tokens,
                 transport=self.transport,
             )
-        except ValueError as error:
-            if self.num_slots == num_experts or checks.bad_id_message(self.num_slots) not in str(error):
+        except checks.BadId:
+            if self.num_slots == num_experts:
                 raise
-            raise ValueError(f"On some rank, {checks.bad_id_message(num_experts)}.") from None
+            raise checks.BadId(f"On some rank, {checks.bad_id_message(num_experts)}.") from None
 
     def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
         # Replicated tokens have one loss, which is its own mean.
-        averaged = self.grad_reduce == "mean" and plan._slot_of_token is not None
+        averaged = self.grad_reduce == "mean" and plan._exchanges
         spare = self.num_slots > self.num_experts
         operand: Tensor = parameter
         if plan._ranks == 1 or not parameter.requires_grad or not (averaged or spare):

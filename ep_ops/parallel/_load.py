@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ep_ops._exchange import process_group
-from ep_ops.lowering.transport.experts import holders
+from ep_ops._arguments import process_group
+from ep_ops.lowering.placement import holders
 from ep_ops.nn import Experts
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement, peak_over_mean

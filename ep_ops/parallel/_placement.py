@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.transport.experts import holders
+from ep_ops.lowering.placement import holders
 from ep_ops.meta import checks, sizes
 from ep_ops.parallel import _solver
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ep_ops.lowering.transport import experts
-from ep_ops.lowering.transport.experts import Order
+from ep_ops.lowering import placement
+from ep_ops.lowering.placement import Order
 
 
 def logical_order(num_experts: int, ranks: int) -> tuple[tuple[int, ...], ...]:
@@ -53,7 +53,7 @@ def reordered(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> Any
     local = tensor.to_local().to(device if device.type == "meta" else mesh.device_type)  # it may be offloaded
     for dim in _dividing(tensor)[:-1]:
         local = _gathered(local, len(before[rank]), tensor.device_mesh.get_group(dim))
-    local = experts.reorder(local, before, after, mesh.get_group())
+    local = placement.reorder(local, before, after, mesh.get_group())
     mine = held_slots(tensor, len(after[rank]))
     if len(mine) != len(local):
         local = local[mine.start : mine.stop].clone()

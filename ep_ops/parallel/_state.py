@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ep_ops.lowering.transport.experts import Order
+from ep_ops.lowering.placement import Order
 from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 

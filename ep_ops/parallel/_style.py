@@ -6,6 +6,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks
 from ep_ops.nn import Experts, MoE, Router
 from ep_ops.parallel import _state
@@ -40,7 +41,7 @@ class ExpertParallel(ParallelStyle):
     ) -> None:
         super().__init__()
         checks.capacity(capacity_factor, max_tokens, has_group=True)
-        checks.transport(transport)
+        check_transport(transport)
         if grad_reduce not in ("mean", "sum"):
             raise ValueError(f"grad_reduce is {grad_reduce!r}; use 'mean' or 'sum'.")
         self.capacity_factor, self.max_tokens, self.transport = capacity_factor, max_tokens, transport

@@ -1,9 +1,13 @@
-"""``capture``: a call's graphs, as text for snapshot tests."""
+"""``capture``: a call's graphs, as text for snapshot tests, on one rank or in a pretended world of any size."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch.distributed as dist
+
+from ep_ops.meta import checks
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._fake_gpu import known_target
 from ep_ops.testing._launches import launch_lines
@@ -49,3 +53,23 @@ def capture(
     else:
         with_dynamo(call, lambda *traced: parts.extend(graph_lines(aot_graphs(*traced))), dynamic=dynamic)
     return Graphs(*renumber_symbols(["".join(f"{line}\n" for line in lines) for lines in parts]))
+
+
+@contextlib.contextmanager
+def pretend_world(size: int, *, rank: int = 0) -> Iterator["dist.ProcessGroup"]:
+    """Act as ``rank`` of ``size`` ranks, and yield the default group.
+
+    No data moves, so shapes and graphs are right inside the block, and values mean nothing.
+    """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    checks.integer("size", size, 1, 2**20)
+    checks.integer("rank", rank, 0, size - 1)
+    if dist.is_initialized():
+        raise RuntimeError("This process already has a default process group. Use that, or destroy it first.")
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        assert dist.group.WORLD is not None
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()

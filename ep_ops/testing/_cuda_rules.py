@@ -56,7 +56,7 @@ DTYPES: dict[str, frozenset[torch.dtype] | None] = {
         ("searchsorted", _REAL),  # Bucketization.cu
         ("arange", _REAL),  # RangeFactories.cu
         ("repeat_interleave", frozenset({torch.int32, torch.int64})),  # Repeat.cu, whose operand is the repeats
-        ("index index_select masked_fill", _STANDARD),  # IndexKernel.cu, Indexing.cu
+        ("index index_put index_select masked_fill", _STANDARD),  # IndexKernel.cu, Indexing.cu
         ("gather scatter scatter_add", _STANDARD),  # ScatterGatherKernel.cu
         ("mm addmm", _FLOATS | _COMPLEX),  # Blas.cpp
     )

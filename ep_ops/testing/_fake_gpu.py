@@ -1,10 +1,11 @@
-"""A GPU that is not there, for torch and Inductor, and graphs moved onto it."""
+"""A GPU that is not there, for ep_ops, Triton, torch and Inductor, and graphs moved onto it."""
 
 import contextlib
 import copy
 import ctypes
 import pathlib
 import types
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ep_ops.lowering import target
+from ep_ops.lowering import select, target
 from ep_ops.lowering.target import Target
 from ep_ops.testing._tracing import operation, own_arguments
 
@@ -27,12 +28,24 @@ def known_target(name: str) -> Target:
 
 
 @contextlib.contextmanager
+def pretend(gpu: Target) -> Iterator[None]:
+    """Let kernels be chosen and tiled for ``gpu``, whatever device the tensors are on."""
+    # Nothing is timed here, so FP8's speed is not worth a warning. The real choices, made afresh, must still give it.
+    with mock.patch.object(target, "query", lambda device: gpu), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "ep_ops: .* gains no speed from FP8")
+        try:
+            yield
+        finally:
+            select._choose.cache_clear()
+
+
+@contextlib.contextmanager
 def fake_gpu(gpu: Target) -> Iterator[None]:
     """Answer every question about ``cuda:0`` as ``gpu`` would."""
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import scheduler
 
-    from ep_ops.testing._driver import stub_driver
+    from ep_ops.lowering.triton import tuning
 
     major, minor = (9, 4) if gpu.is_amd else divmod(gpu.capability, 10)
     properties = types.SimpleNamespace(
@@ -56,10 +69,12 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
         return properties
 
     with (
-        target.pretend(gpu),
+        pretend(gpu),
         stub_driver(gpu),
         _device_guard(),
         mock.patch.multiple(torch.cuda, get_device_properties=describe, current_device=lambda: 0),
+        mock.patch.multiple(torch.cuda, _exchange_device=lambda index: 0, _maybe_exchange_device=lambda index: 0),
+        mock.patch.object(tuning, "can_time", lambda device: False),
         mock.patch.object(torch.version, "hip", "7.0.0" if gpu.is_amd else None),
         mock.patch.object(CudaInterface, "get_device_properties", staticmethod(describe)),
         mock.patch.object(CudaInterface.Worker, "get_device_properties", staticmethod(describe)),
@@ -134,3 +149,52 @@ def _is_host_input(node: Node) -> bool:
         own_arguments(user).get("splits") is node and not operation(user)[0]._opname.startswith("plan_")
         for user in node.users
     )
+
+
+class _StubDriver:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        if self._target.is_amd:
+            return GPUTarget("hip", self._target.name, 64)
+        return GPUTarget("cuda", self._target.capability, 32)
+
+    def get_current_device(self) -> str:
+        return self._target.name  # Triton keys its compiled kernels by this, so targets stay apart
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+@contextlib.contextmanager
+def stub_driver(target: Target) -> Iterator[None]:
+    """Make Triton believe that ``target`` is the current device."""
+    import triton
+
+    _forget_the_device()
+    try:
+        with mock.patch.object(triton.runtime.driver, "_active", _StubDriver(target)):
+            yield
+    finally:
+        _forget_the_device()
+
+
+def _forget_the_device() -> None:
+    """Inductor asks each of these once a process. Left alone, a pretended GPU would key and tune real compiles."""
+    from torch._inductor import codecache, utils
+    from torch._inductor.runtime.hints import DeviceProperties
+    from torch.utils._triton import triton_backend, triton_hash_with_backend
+
+    for question in (
+        codecache.CacheBase.get_system,
+        DeviceProperties.create,
+        triton_backend,
+        triton_hash_with_backend,
+        utils.get_max_num_sms,
+        utils.is_big_gpu,
+    ):
+        if hasattr(question, "cache_clear"):
+            question.cache_clear()

@@ -28,7 +28,7 @@ def interpret() -> Iterator[None]:
     from triton import knobs
     from triton.runtime.jit import JITFunction
 
-    from ep_ops.testing._driver import stub_driver
+    from ep_ops.testing._fake_gpu import pretend, stub_driver
     from ep_ops.testing._memory import guarded_memory
     from ep_ops.testing._numerics import exact_numerics
 
@@ -36,7 +36,7 @@ def interpret() -> Iterator[None]:
     gpu = dataclasses.replace(target.KNOWN["sm_90"], processors=3)
     with (
         backend("triton"),
-        target.pretend(gpu),
+        pretend(gpu),
         stub_driver(gpu),
         _gpu_options_on_cpu(),
         exact_numerics(),

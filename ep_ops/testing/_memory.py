@@ -118,7 +118,7 @@ def guarded_memory() -> Iterator[None]:
 
     def select_poisoned(*args: Any) -> select.Choice:
         choice = plain_select(*args)
-        return dataclasses.replace(choice, kernel=_with_poison(choice.kernel))
+        return choice._replace(kernel=dataclasses.replace(choice.kernel, run=_with_poison(choice.kernel.run)))
 
     with (
         mock.patch.multiple(interpreter.GridExecutor, _init_args_hst=begin, _restore_args_dev=lambda *args: None),

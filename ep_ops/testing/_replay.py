@@ -69,8 +69,8 @@ def on_fake_tensors(gpu: Target, *, strict: bool = False) -> Iterator["Device"]:
     with (
         fake_gpu(gpu),
         mock.patch.object(JITFunction, "run", checked_run),
-        mock.patch.object(groups, "is_pretended", lambda group: True),  # so that a real group hears nothing of this
-        mock.patch.object(agreement, "is_new", lambda group, terms: False),  # a steady step, not the first
+        mock.patch.object(groups, "moves_data", lambda group: False),  # so that a real group hears nothing of this
+        mock.patch.object(agreement, "is_new", lambda group, header: False),  # a steady step, not the first
         torch.no_grad(),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         _HostIsReal(),

@@ -71,8 +71,18 @@ class _Printer:
         op, args = operation(node)
         title = str(op).removesuffix(".default") if hasattr(op, "_schema") else op.__name__
         named = own_arguments(node)
-        # A group's name depends on how many came before it, and the terms only repeat the other arguments.
-        shown = [name if name in ("group", "terms") else self._show(arg) for name, arg in named.items()]
+        # A group's name depends on how many came before it, and the header only repeats the other arguments.
+        optional = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()} if named else {}
+        shown = [
+            name if name in ("group", "header") else self._show(arg)
+            for name, arg in named.items()
+            if name not in optional
+        ]
+        shown += [
+            f"{name}={self._show(named[name])}"
+            for name, default in optional.items()
+            if named.get(name, default) != default
+        ]
         shown = shown or [self._show(arg) for arg in args]
         shown += [f"{key}={self._show(arg)}" for key, arg in node.kwargs.items() if key not in _NOISE]
         value = node.meta.get("val")

@@ -1,26 +1,35 @@
 """Kernels for the CPU: C++ in ``csrc``, compiled on first use, and the functions that call it."""
 
-from ep_ops.lowering.cpu.fp8_steps import fp8_grouped_mm, fp8_grouped_wgrad, fp8_moe_backward, fp8_moe_forward
-from ep_ops.lowering.cpu.gemm import group_sum, grouped_mm, grouped_wgrad
-from ep_ops.lowering.cpu.moe import moe_backward, moe_forward
-from ep_ops.lowering.cpu.plan import index_padding, plan_received, plan_sends, sort_routes
-from ep_ops.lowering.cpu.rows import gather, gather_sum, weighted_put
+import functools
 
-__all__ = [
-    "fp8_grouped_mm",
-    "fp8_grouped_wgrad",
-    "fp8_moe_backward",
-    "fp8_moe_forward",
-    "gather",
-    "gather_sum",
-    "group_sum",
-    "grouped_mm",
-    "grouped_wgrad",
-    "index_padding",
-    "moe_backward",
-    "moe_forward",
-    "plan_received",
-    "plan_sends",
-    "sort_routes",
-    "weighted_put",
+from ep_ops.lowering import layer, routing
+from ep_ops.lowering.cpu import kernels, library, steps
+from ep_ops.lowering.reference import rows as pointwise
+from ep_ops.lowering.registry import Kernel, Signature, activations, elements, no_float64, unquantized
+from ep_ops.meta.formats import DEVICE_E4M3, DTYPES
+
+
+def _built(signature: Signature) -> str | None:
+    return library.obstacle()
+
+
+_ANY = (library.computes_in, activations(kernels.FUNCTIONS), _built)
+_PLAIN = (unquantized, *_ANY)
+
+KERNELS = [
+    Kernel("sort_routes", kernels.sort_routes, _ANY),
+    Kernel("index_padding", kernels.index_padding, _ANY),
+    Kernel("plan_sends", functools.partial(routing.plan_sends, kernels.sort_routes), _ANY),
+    Kernel("plan_received", functools.partial(routing.plan_received, kernels.sort_routes), _ANY),
+    # Under Inductor the row movers take the reference's pointwise form, which fuses with its neighbours.
+    Kernel("gather", kernels.gather, (no_float64, _built), inline=True, traced=pointwise.gather),
+    Kernel("gather_sum", kernels.gather_sum, _ANY, inline=True, traced=pointwise.gather_sum),
+    Kernel("combine_backward", kernels.combine_backward, _ANY, inline=True, traced=pointwise.combine_backward),
+    Kernel("gather_sum_into", kernels.sum_rows, _ANY),
+    Kernel("group_sum", kernels.group_sum, _ANY),
+    Kernel("grouped_mm", kernels.grouped_mm, _PLAIN),
+    Kernel("grouped_wgrad", kernels.grouped_wgrad, _PLAIN),
+    Kernel("moe_forward", kernels.moe_forward, _PLAIN),
+    Kernel("moe_backward", kernels.moe_backward, _PLAIN),
+    *layer.kernels(steps.CpuSteps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
 ]

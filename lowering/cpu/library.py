@@ -7,12 +7,13 @@ import pathlib
 import struct
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu import build
+from ep_ops.lowering.registry import Signature
 
 Argument = Tensor | int | float | None
 
@@ -78,10 +79,10 @@ def obstacle() -> str | None:
     return None
 
 
-def unsupported_dtype(op: str, dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
-    """One of ``dtypes`` that the kernel of ``op`` cannot compute in. The FP8 ops convert their own bytes."""
-    numbers = (dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex)
-    return None if op in _ONLY_COPY or op.startswith("fp8_") else next((d for d in numbers if d not in _DTYPES), None)
+def computes_in(signature: Signature) -> str | None:
+    """The test of a kernel that does arithmetic, where a copy would take any dtype."""
+    others = [d for d in signature.dtypes if (d.is_floating_point or d.is_complex) and d not in _DTYPES]
+    return f"only the reference computes in {str(others[0]).removeprefix('torch.')}" if others else None
 
 
 def call(name: str, *arguments: Argument, explain: Callable[[], object] | None = None) -> None:

@@ -1,29 +1,13 @@
-"""Plain PyTorch kernels for any device: the oracle that the other backends are held to."""
+"""Plain PyTorch kernels for any device, dtype and format. The other backends are compared with these."""
 
-from ep_ops.lowering.reference.fp8_casts import fp8_dequantize, fp8_quantize
-from ep_ops.lowering.reference.fp8_steps import fp8_grouped_mm, fp8_grouped_wgrad, fp8_moe_backward, fp8_moe_forward
-from ep_ops.lowering.reference.gemm import group_sum, grouped_mm, grouped_wgrad
-from ep_ops.lowering.reference.moe import moe_backward, moe_forward
-from ep_ops.lowering.reference.plan import index_padding, plan_received, plan_sends, sort_routes
-from ep_ops.lowering.reference.rows import gather, gather_sum, weighted_put
+from ep_ops.lowering.reference import casts, gemm, plan, rows
+from ep_ops.lowering.registry import Kernel
 
-__all__ = [
-    "fp8_dequantize",
-    "fp8_grouped_mm",
-    "fp8_grouped_wgrad",
-    "fp8_moe_backward",
-    "fp8_moe_forward",
-    "fp8_quantize",
-    "gather",
-    "gather_sum",
-    "group_sum",
-    "grouped_mm",
-    "grouped_wgrad",
-    "index_padding",
-    "moe_backward",
-    "moe_forward",
-    "plan_received",
-    "plan_sends",
-    "sort_routes",
-    "weighted_put",
+KERNELS = [
+    *(Kernel(run.__name__, run, inline=True) for run in (rows.gather, rows.gather_sum, rows.combine_backward)),
+    *(Kernel(run.__name__, run, capturable=True) for run in (casts.quantize, casts.dequantize)),
+    *(Kernel(run.__name__, run, capturable=True) for run in (plan.sort_routes, plan.index_padding)),
+    *(Kernel(run.__name__, run, capturable=True) for run in (plan.plan_sends, plan.plan_received)),
+    *(Kernel(run.__name__, run) for run in (gemm.grouped_mm, gemm.grouped_wgrad, gemm.group_sum)),
+    *(Kernel(run.__name__, run) for run in (gemm.moe_forward, gemm.moe_backward, rows.gather_sum_into)),
 ]

@@ -1,30 +1,31 @@
-"""Grouped products as a loop over groups. It reads the offsets on the host."""
+"""The grouped GEMMs as a loop over groups, which reads the offsets on the host, and the layer as the chain rule."""
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.reference.rows import batch_invariant, widen
+from ep_ops.lowering.reference.activation import activate, activate_backward
+from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
+from ep_ops.meta.operands import Layer, Needs, Operand
 
 
-def matmul(rows: Tensor, matrix: Tensor) -> Tensor:
-    return batch_invariant(lambda some: some @ matrix, rows)
-
-
-def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_()
-    for group, (start, end) in enumerate(group_ranges(offsets, rows.shape[0])):
+def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    out, left = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_(), multiplied(rows)
+    for group, (start, end) in enumerate(group_ranges(offsets, out.shape[0])):
         if end > start:
-            product = matmul(widen(rows[start:end]), widen(weight[group]))
-            out[start:end] = product if bias is None else product + bias[group]
+            right = multiplied(weight, group)
+            sums = batch_invariant(lambda some, right=right: some @ right, left[start:end])  # type: ignore[misc]
+            out[start:end] = sums if bias is None else sums + bias[group]
     return out
 
 
-def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    out = fakes.grouped_wgrad(a, b, offsets)
-    for group, (start, end) in enumerate(group_ranges(offsets, a.shape[0])):
-        out[group] = widen(a[start:end]).T @ widen(b[start:end])
+def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    out = fakes.grouped_wgrad(a, b, offsets, out_dtype)
+    for group, (start, end) in enumerate(group_ranges(offsets, a.tensor.shape[0])):
+        left, right = (multiplied(Operand(side.tensor[start:end].T, side.format)) for side in (a, b))
+        out[group] = left @ right.T
     return out
 
 
@@ -33,3 +34,57 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     for group, (start, end) in enumerate(group_ranges(offsets, rows.shape[0])):
         out[group] = widen(rows[start:end]).sum(0)
     return out
+
+
+def _by_row(layer: Layer, tokens: Operand) -> Operand:
+    """The values of ``tokens`` that are multiplied, for each row."""
+    return Operand(gather(multiplied(tokens), layer.routes.row_of_route, layer.routes.route_of_row))
+
+
+def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a GEMM's result inside the layer. What is quantized next depends on its rounding."""
+    return torch.promote_types(dtype, torch.float32) if layer.x.format is None else dtype
+
+
+def _pre(layer: Layer, dtype: torch.dtype) -> Tensor:
+    return grouped_mm(_by_row(layer, layer.x), layer.w_in.transposed(), layer.routes.offsets, layer.b_in, dtype)
+
+
+def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
+    routes, dtype = layer.routes, layer.x.tensor.dtype
+    pre = _pre(layer, dtype)
+    hidden = Operand(batch_invariant(lambda some: activate(some, layer.activation), widen(pre)), layer.x.format)
+    out = grouped_mm(hidden, layer.w_out.transposed(), routes.offsets, layer.b_out, _between(layer, dtype))
+    y = gather_sum(out, layer.topk_weights, routes.row_of_route, routes.route_of_row)
+    return y.to(dtype), pre if keep_pre else pre.new_empty(0)
+
+
+def moe_backward(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
+) -> tuple[Tensor, ...]:
+    _, offsets, row_of_route, route_of_row = layer.routes
+    x_format, grad_format, between = layer.x.format, layer.grad_format, _between(layer, dy.dtype)
+    pre = widen(_pre(layer, dy.dtype) if pre is None else pre)
+    real, weight = (route_of_row >= 0)[:, None], take(layer.topk_weights.reshape(-1, 1), route_of_row).to(pre.dtype)
+    dy_rows = _by_row(layer, Operand(dy)).tensor
+
+    # y = sum(weight * (hidden @ w_out.T + b_out)). The weight stays off dy, whose scales would otherwise follow it.
+    d_hidden = widen(grouped_mm(Operand(dy_rows, grad_format), layer.w_out.for_backward(), offsets, None, between))
+    hidden = activate(pre, layer.activation)
+    d_weight = (d_hidden * hidden).sum(1, keepdim=True)
+    if layer.b_out is not None:
+        d_weight += grouped_mm(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
+    weighted = Operand(torch.where(real, weight * hidden, 0), x_format)
+    d_pre = Operand(torch.where(real, activate_backward(weight * d_hidden, pre, layer.activation), 0), grad_format)
+    computed = (
+        gather_sum(
+            grouped_mm(d_pre, layer.w_in.for_backward(), offsets, None, between), None, row_of_route, route_of_row
+        ),
+        take(d_weight, row_of_route)[..., 0],
+        grouped_wgrad(d_pre, Operand(_by_row(layer, layer.x).tensor, x_format), offsets, pre.dtype),
+        grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
+        group_sum(d_pre.tensor, offsets, pre.dtype),
+        group_sum(weight * dy_rows, offsets, pre.dtype),
+    )
+    grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
+    return tuple(grad.copy_(value) if need else grad for grad, value, need in zip(grads, computed, needs, strict=True))

@@ -1,17 +1,13 @@
 """Where each route's row lies, by a stable sort and index arithmetic."""
 
-import functools
-
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering import routing, values
-from ep_ops.lowering.inlining import capturable
-from ep_ops.lowering.routing import invert
+from ep_ops.lowering import values
 from ep_ops.meta import checks, fakes, sizes
 
 
-@capturable
 def sort_routes(
     ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -21,14 +17,9 @@ def sort_routes(
     ends = torch.searchsorted(keys, torch.arange(groups, dtype=torch.int32, device=ids.device), right=True)
     offsets, row_of_sorted = _spread(ends, keys, align, pad_empty)
     row_of_route = torch.empty_like(row_of_sorted).scatter_(0, routes, row_of_sorted)
-    return _counts(ends), offsets, row_of_route.view(ids.shape), invert(row_of_route, rows)
+    return _counts(ends), offsets, row_of_route.view(ids.shape), _inverse(row_of_route, rows)
 
 
-plan_sends = capturable(functools.partial(routing.plan_sends, sort_routes))
-plan_received = capturable(functools.partial(routing.plan_received, sort_routes))
-
-
-@capturable
 def index_padding(
     offsets: Tensor, rows: int, padded_rows: int, align: int, pad_empty: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,7 +38,49 @@ def index_padding(
         values.assert_on_device((ends == offsets).all(), checks.BAD_OFFSETS_MESSAGE)
         values.assert_on_device(padded_offsets[-1] <= padded_rows, short)
         padded_of_row = padded_of_row.masked_fill(padded_of_row >= padded_rows, -1)
-    return padded_offsets, padded_of_row, invert(padded_of_row, padded_rows)
+    return padded_offsets, padded_of_row, _inverse(padded_of_row, padded_rows)
+
+
+def plan_sends(
+    ids: Tensor, num_experts: int, ranks: int, routes_per_rank: int | None, tokens_per_rank: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    ids, peers, (tokens, top_k) = ids.long(), torch.arange(ranks, device=ids.device), ids.shape
+    least, most = F.pad(ids.flatten(), (0, 1)).aminmax()
+    bad_id = torch.where(least < -1, least, torch.where(most >= num_experts, most, -1))
+    chosen = ((ids // sizes.cdiv(num_experts, ranks))[..., None] == peers) & (ids < num_experts)[..., None]  # [T, K, W]
+    kept = chosen
+    if routes_per_rank is not None:
+        kept = chosen & (chosen.flatten(0, 1).cumsum(0).view(chosen.shape) <= routes_per_rank)
+    sent = kept.any(1)
+    counts, earlier = sent.sum(0), sent.cumsum(0) - 1
+    if tokens_per_rank is None:
+        sends = torch.where(sent, counts.cumsum(0) - counts + earlier, -1)
+    else:
+        sends = torch.where(sent & (earlier < tokens_per_rank), peers * tokens_per_rank + earlier, -1)
+    send_of_token = F.pad(sends, (top_k, 0), value=-1).sort(1).values[:, ranks:].int().contiguous()
+    token_of_send = _inverse(send_of_token.flatten(), sizes.max_sends(tokens, top_k, ranks, tokens_per_rank))
+    report = torch.stack([counts, kept.sum((0, 1)), bad_id.expand(ranks)], 1)
+    shifted = torch.where(kept.any(2), ids + 1, 0).int().contiguous()
+    return shifted, send_of_token, token_of_send, report, chosen.sum() - kept.sum()
+
+
+def plan_received(
+    ids: Tensor, source_ends: Tensor, num_experts: int, rank: int, align: int, pad_empty: bool, rows: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    ids, ranks = values.valid_ids(ids, num_experts), source_ends.shape[0]
+    experts = num_experts // ranks
+    local = torch.where(ids // experts == rank, ids % experts, -1)
+    source = (torch.arange(ids.shape[0], device=ids.device)[:, None] >= source_ends[:-1]).sum(1, keepdim=True)
+    cells = ((local + 1) * ranks + source).flatten()
+    recv_counts = ids.new_zeros((experts + 1) * ranks).scatter_add_(0, cells, torch.ones_like(cells))
+    return *sort_routes(local, experts, align, pad_empty, rows), recv_counts[ranks:].view(experts, ranks).clone()
+
+
+def _inverse(index: Tensor, size: int) -> Tensor:
+    """``out[index[i]] = i``, and -1 elsewhere."""
+    inverse = index.new_full((size + 1,), -1)  # an index of -1 writes the spare last element
+    inverse[index] = torch.arange(index.shape[0], dtype=index.dtype, device=index.device)
+    return inverse[:size]
 
 
 def _counts(ends: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ep_ops.lowering.inlining import inlined
 from ep_ops.meta import fakes
 
 
@@ -32,39 +31,31 @@ def take(source: Tensor, index: Tensor) -> Tensor:
     return torch.where((index >= 0)[..., None], source[index.clamp(min=0)], source.new_zeros(())).contiguous()
 
 
-def token_of_row(row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    """Each row's token, or -1."""
-    return route_of_row // max(row_of_route.shape[1], 1)
-
-
-def weight_of_row(weights: Tensor, route_of_row: Tensor) -> Tensor:
-    """``[R, 1]``: each row's routing weight, or zero."""
-    return take(weights.reshape(-1, 1), route_of_row)
-
-
-@inlined
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    return take(x, token_of_row(row_of_route, route_of_row))
+    return take(x, route_of_row // max(row_of_route.shape[1], 1))
 
 
-@inlined
-def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    total = widen(fakes.gather_sum(rows, weights, row_of_route, route_of_row).zero_())
-    for slot in range(row_of_route.shape[1]):
-        index = row_of_route[..., slot]
+def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    total = widen(fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row).zero_())
+    for choice in range(row_of_route.shape[1]):
+        index = row_of_route[..., choice]
         term = widen(take(rows, index))
-        if weights is not None:
-            term = term * torch.where(index >= 0, weights[..., slot], 0)[..., None]
+        if topk_weights is not None:
+            term = term * torch.where(index >= 0, topk_weights[..., choice], 0)[..., None]
         total = total + term
     return total.to(rows.dtype)
 
 
-@inlined
-def weighted_put(
-    dy: Tensor, rows: Tensor | None, weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
+def gather_sum_into(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
+    return out.copy_(gather_sum(rows, topk_weights, row_of_route, row_of_route))
+
+
+def combine_backward(
+    dy: Tensor, rows: Tensor | None, topk_weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
 ) -> tuple[Tensor, Tensor]:
-    d_rows = (widen(gather(dy, row_of_route, route_of_row)) * weight_of_row(weights, route_of_row)).to(dy.dtype)
+    by_row = widen(gather(dy, row_of_route, route_of_row))
+    d_rows = (by_row * take(topk_weights.reshape(-1, 1), route_of_row)).to(dy.dtype)
     if rows is None:
-        return d_rows, weights.new_empty(0)
+        return d_rows, topk_weights.new_empty(0)
     dots = (widen(take(rows, row_of_route)) * widen(dy).unsqueeze(1)).sum(-1)
-    return d_rows, torch.where(row_of_route >= 0, dots, 0).to(weights.dtype).contiguous()
+    return d_rows, torch.where(row_of_route >= 0, dots, 0).to(topk_weights.dtype).contiguous()

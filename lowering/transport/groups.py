@@ -1,4 +1,9 @@
-"""Process groups by name. An op's arguments and a plan can hold a name, but not a group."""
+"""Process groups by name, their collectives, and the private names of torch that those need.
+
+An op's arguments and a plan can hold a name, but not a group.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -13,17 +18,48 @@ def resolve(name: str) -> "dist.ProcessGroup":
         raise RuntimeError(f"The plan's process group {name!r} no longer exists. Make a new plan.") from error
 
 
-def is_pretended(group: "dist.ProcessGroup") -> bool:
-    """Whether this is torch's fake group, whose collectives move no data."""
-    return str(dist.get_backend(group)) == "fake"
+def moves_data(group: "dist.ProcessGroup") -> bool:
+    """False for torch's fake group. Its collectives leave their results unwritten, and those here never do."""
+    return str(dist.get_backend(group)) != "fake"
 
 
 def swap(table: Tensor, group: "dist.ProcessGroup") -> Tensor:
     """Send row r of ``table [W, n]`` to rank r, and return the rows that arrive, by source."""
-    arrived = table.clone()  # a pretended group leaves this as it is: every peer is then a mirror
-    if not is_pretended(group):
+    arrived = table.clone()  # a fake group leaves this as it is: every peer is then a mirror
+    if moves_data(group):
         dist.all_to_all_single(arrived, table, group=group)
     return arrived
+
+
+def all_to_all(
+    arrived: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int], group: "dist.ProcessGroup"
+) -> Callable[[], object]:
+    """Start moving contiguous rows, as bytes because gloo knows few dtypes. Returns the function that waits."""
+    if not moves_data(group) or sent.shape[1] == 0:
+        return arrived.zero_
+    work = dist.all_to_all_single(_bytes(arrived), _bytes(sent), incoming, outgoing, group=group, async_op=True)
+    assert work is not None
+    return work.wait
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    return rows.view(-1).view(torch.uint8).view(rows.shape[0], rows.shape[1] * rows.element_size())
+
+
+def all_reduce(part: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """The sum, in at least fp32."""
+    wide = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
+    total = part.new_empty(part.shape, dtype=wide).copy_(part)
+    if moves_data(group):
+        dist.all_reduce(total, group=group)
+    return total.to(part.dtype)
+
+
+def functional_collective(name: str, part: Tensor, *args: object) -> Tensor:
+    """One of torch's traceable collectives, waited for. The last of ``args`` is a group's name."""
+    collectives = torch.ops._c10d_functional
+    result: Tensor = collectives.wait_tensor(getattr(collectives, name)(part.contiguous(), *args))
+    return result
 
 
 def timeout(group: "dist.ProcessGroup", device: torch.device) -> float:

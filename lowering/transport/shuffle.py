@@ -1,7 +1,7 @@
 """The layout of ``all_to_all_2d``: rank-major rows on one side, aligned expert-major rows on the other.
 
 The collective needs its splits on the host, so both directions read the device twice: once to agree on the size of
-``splits``, and once for their values and every rank's verdict.
+``splits``, and once for their values and every rank's check of them.
 """
 
 import torch
@@ -45,8 +45,8 @@ def plan_unshuffle(
 
 def _swap_splits(call: str, table: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
     """Host copies of ``table [W, e]``, and of what every source has for this rank."""
-    terms = f"the call={call}; the number of splits={table.numel()}"
-    agreement.agree(group, terms, table, read=agreement.is_new(group, terms))
+    header = {"the call": call, "the number of splits": table.numel()}
+    agreement.agree(group, header, table, read=agreement.is_new(group, header))
     table = table.long().contiguous()
     sent, arrived = torch.stack([table, groups.swap(table, group)]).cpu()
     return sent, arrived

@@ -1,31 +1,27 @@
 """Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all."""
 
-from ep_ops.lowering.triton.fp8_quantize import fp8_quantize
-from ep_ops.lowering.triton.fp8_steps import fp8_grouped_mm, fp8_grouped_wgrad, fp8_moe_backward, fp8_moe_forward
-from ep_ops.lowering.triton.gather import gather
-from ep_ops.lowering.triton.gather_sum import gather_sum
-from ep_ops.lowering.triton.gemm import grouped_mm
-from ep_ops.lowering.triton.group_sum import group_sum
-from ep_ops.lowering.triton.moe import moe_backward, moe_forward
-from ep_ops.lowering.triton.sort_routes import plan_received, plan_sends, sort_routes
-from ep_ops.lowering.triton.weighted_put import weighted_put
-from ep_ops.lowering.triton.wgrad import grouped_wgrad
+import functools
 
-__all__ = [
-    "fp8_grouped_mm",
-    "fp8_grouped_wgrad",
-    "fp8_moe_backward",
-    "fp8_moe_forward",
-    "fp8_quantize",
-    "gather",
-    "gather_sum",
-    "group_sum",
-    "grouped_mm",
-    "grouped_wgrad",
-    "moe_backward",
-    "moe_forward",
-    "plan_received",
-    "plan_sends",
-    "sort_routes",
-    "weighted_put",
+from ep_ops.lowering import layer, routing
+from ep_ops.lowering.registry import Kernel, activations, elements, no_float64, unquantized
+from ep_ops.lowering.triton import activation, fp8_numbers, fp8_quantize, peer, rows, sort, steps, wgrad
+
+_FP8, _ACTIVATIONS = elements(fp8_numbers.ELEMENTS), activations(activation.FUNCTIONS)
+_inline = functools.partial(Kernel, supports=(no_float64,), inline=True)
+
+KERNELS = [
+    _inline("sort_routes", sort.sort_routes),
+    _inline("plan_sends", functools.partial(routing.plan_sends, sort.sort_routes)),
+    _inline("plan_received", functools.partial(routing.plan_received, sort.sort_routes)),
+    _inline("gather", rows.gather),
+    _inline("gather_sum", rows.gather_sum),
+    _inline("combine_backward", rows.combine_backward),
+    _inline("group_sum", wgrad.group_sum),
+    _inline("quantize", fp8_quantize.quantize, supports=(_FP8, no_float64)),
+    *layer.kernels(steps.PlainSteps, (unquantized, no_float64, _ACTIVATIONS), inline=True),
+    *layer.kernels(steps.Fp8Steps, (_FP8, no_float64, _ACTIVATIONS), inline=True),
+    # For the transports.
+    Kernel("gather_sum_into", rows.sum_rows, (no_float64,)),
+    Kernel("peer_put", peer.peer_put),
+    Kernel("peer_get", peer.peer_get),
 ]

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,16 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
-from ep_ops.lowering import target
-from ep_ops.lowering.inlining import Kernel
+from ep_ops.lowering import compat, target
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.sort_routes import sort_routes
+from ep_ops.lowering.triton.sort import sort_routes
 from ep_ops.lowering.triton.tiles import Tile
 from ep_ops.lowering.triton.tma import is_aligned, weight_layout
 from ep_ops.lowering.values import assert_on_device
 from ep_ops.meta import checks
+
+Kernel = Callable[..., Any]
 
 _TUNED = ("grouped_mm", "grouped_wgrad", "moe_forward", "moe_backward")
 _BY_TOKEN = ("x", "dy", "weights", "row_of_route")
@@ -31,8 +31,8 @@ _ROWS_PER_GROUP = 512  # where the number of rows is symbolic
 
 
 def timer_for(device: torch.device) -> tuning.Timer | None:
-    """What times launches on ``device``; None if it is no real GPU, or results must not depend on timings."""
-    if device.type != "cuda" or target.pretended() is not None or torch.are_deterministic_algorithms_enabled():
+    """What times launches on ``device``, if anything may."""
+    if not tuning.can_time(device):
         return None
 
     def timer(run: Any) -> float:
@@ -42,24 +42,25 @@ def timer_for(device: torch.device) -> tuning.Timer | None:
     return timer
 
 
-def fastest_form(op: torch._ops.OpOverload, form: Kernel, fakes: Sequence[Any], folder: pathlib.Path) -> Kernel:
+def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: pathlib.Path) -> Kernel:
     """What to trace for ``op``: ``form`` with its best tiles, or torch's own product if that is faster."""
-    name, device = op._opname, fakes[0].device
+    name, device = compat.op_name(op), fakes[0].device
     timer = timer_for(device)
     if name not in _TUNED or timer is None:
         return form
-    specs = _specs({argument.name: fake for argument, fake in zip(op._schema.arguments, fakes, strict=False)})
+    args = {argument.name: fake for argument, fake in zip(compat.schema_arguments(op), fakes, strict=False)}
+    specs = _specs(args)
     if specs is None:
         return form
-    with_torch = name == "grouped_mm" and _suits_torch(*fakes)
+    with_torch = name == "grouped_mm" and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
     key = repr((name, specs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    verdict = _recall(path)
-    if verdict is None:
-        with _disable_current_modes(), torch.no_grad():
-            verdict = _compete(form, _examples(specs, device), timer, with_torch)
-        _remember(path, *verdict)
-    winners, torch_wins = verdict
+    result = _recall(path)
+    if result is None:
+        with compat.outside_tracing(), torch.no_grad():
+            result = _compete(form, _examples(specs, device), timer, with_torch)
+        _remember(path, *result)
+    winners, torch_wins = result
     return torch_grouped_mm if torch_wins else _with_tiles(form, winners)
 
 
@@ -138,7 +139,7 @@ def _examples(specs: dict[str, Any], device: torch.device) -> list[Any]:
     return list(args.values())
 
 
-def _suits_torch(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:
+def _suits_torch(rows: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:
     """Whether ``F.grouped_mm`` has a real kernel for this. Elsewhere it refuses, or reads the offsets on the host."""
     groups, depth, width = map(int, weight.shape)
     return (
@@ -153,8 +154,8 @@ def _suits_torch(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | N
     )
 
 
-def torch_grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: None, out_dtype: torch.dtype) -> Tensor:
-    """``F.grouped_mm``, which trusts its offsets and leaves the tail unwritten, held to ep_ops' promises."""
+def torch_grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, *unused: object) -> Tensor:
+    """``F.grouped_mm``, which trusts its offsets and leaves the tail unwritten, made to keep ep_ops' promises."""
     ends = offsets.clamp(0, rows.shape[0]).cummax(0).values
     assert_on_device((ends == offsets).all(), checks.BAD_OFFSETS_MESSAGE)
     live = torch.arange(rows.shape[0], device=rows.device) < ends[-1]

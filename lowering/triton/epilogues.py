@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.triton.activation import curve_and_slope, gated_and_slopes
+from ep_ops.lowering.triton.activation import gated_and_derivatives, value_and_derivative
 
 
 @triton.jit
@@ -47,8 +47,8 @@ def activate_tile(
     in_group,
     tile_n,
     N: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
@@ -58,17 +58,17 @@ def activate_tile(
     BN: tl.constexpr = acc.shape[1]
     rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
     # A wide tile and its temporaries fit in the registers only slice by slice.
-    WIDEST: tl.constexpr = 128 if HALVES == "stacked" else 64 if HALVES == "interleaved" else 32
+    WIDEST: tl.constexpr = 128 if GATE == "stacked" else 64 if GATE == "interleaved" else 32
     if BN > WIDEST:
-        if HALVES == "stacked":
+        if GATE == "stacked":
             quarters = tl.permute(tl.reshape(rounded, [BM, 2, 2, BN // 4]), [0, 1, 3, 2])
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
         else:
             left, right = column_halves(rounded)
-        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
-        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
     else:
-        _activate_slice(rounded, pre, hidden, row, in_group, tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+        _activate_slice(rounded, pre, hidden, row, in_group, tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
 
 
 @triton.jit
@@ -80,30 +80,30 @@ def _activate_slice(
     in_group,
     tile_n,
     N: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
 ):
     BM: tl.constexpr = rounded.shape[0]
     BN: tl.constexpr = rounded.shape[1]
-    if pre is not None and HALVES != "stacked":
+    if pre is not None and GATE != "stacked":
         store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
-    if HALVES == "none":
-        value, _ = curve_and_slope(rounded.to(tl.float32), CURVE, ALPHA)
+    if GATE == "none":
+        value, _ = value_and_derivative(rounded.to(tl.float32), FUNCTION, ALPHA)
         store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
     else:
         # Either way, one thread already holds a gate value and its up value, so the split moves no data.
         first = tile_n * (BN // 2)
-        if HALVES == "interleaved":
+        if GATE == "interleaved":
             gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
         else:
             gate, up = column_halves(rounded)
             if pre is not None:
                 store_tile(pre, gate, row, in_group, first, N // 2, N)
                 store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
-        value, _, _ = gated_and_slopes(gate.to(tl.float32), up.to(tl.float32), CURVE, ALPHA, LIMIT, UP_BIAS)
+        value, _, _ = gated_and_derivatives(gate.to(tl.float32), up.to(tl.float32), FUNCTION, ALPHA, LIMIT, UP_BIAS)
         store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
 
 
@@ -119,33 +119,33 @@ def differentiate_tile(
     routed,
     first,
     F: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
 ):
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
-    Returns this tile's share of each routing weight's gradient, ``<dy @ w_out, activation>``.
+    Returns this tile's partial sum of each routing weight's gradient, ``<dy @ w_out, activation>``.
     """
     BN: tl.constexpr = d_hidden.shape[1]
     if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
         left, right = column_halves(d_hidden)
-        share = differentiate_tile(
+        dot = differentiate_tile(
             left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
         )  # fmt: skip
-        share += differentiate_tile(
+        dot += differentiate_tile(
             right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2,
-            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
         )  # fmt: skip
     else:
-        share = _differentiate_slice(
+        dot = _differentiate_slice(
             d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-            F, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
         )  # fmt: skip
-    return share
+    return dot
 
 
 @triton.jit
@@ -160,8 +160,8 @@ def _differentiate_slice(
     routed,
     first,
     F: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
@@ -169,19 +169,23 @@ def _differentiate_slice(
     BM: tl.constexpr = d_hidden.shape[0]
     BN: tl.constexpr = d_hidden.shape[1]
     grad = d_hidden * weight[:, None]
-    if HALVES == "none":
-        hidden, slope = curve_and_slope(load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), CURVE, ALPHA)
-        store_tile(d_pre, grad * slope, row, in_group, first, F, F)
+    if GATE == "none":
+        hidden, derivative = value_and_derivative(
+            load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), FUNCTION, ALPHA
+        )
+        store_tile(d_pre, grad * derivative, row, in_group, first, F, F)
     else:
-        if HALVES == "interleaved":
+        if GATE == "interleaved":
             gate, up = tl.split(tl.reshape(load_tile(pre, row, routed, 2 * first, 2 * BN, 2 * F, 2 * F), [BM, BN, 2]))
         else:
             gate = load_tile(pre, row, routed, first, BN, F, 2 * F)
             up = load_tile(pre + F, row, routed, first, BN, F, 2 * F)
-        hidden, by_gate, by_up = gated_and_slopes(gate.to(tl.float32), up.to(tl.float32), CURVE, ALPHA, LIMIT, UP_BIAS)
+        hidden, by_gate, by_up = gated_and_derivatives(
+            gate.to(tl.float32), up.to(tl.float32), FUNCTION, ALPHA, LIMIT, UP_BIAS
+        )
         d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
         d_up = (grad * by_up).to(d_pre.dtype.element_ty)
-        if HALVES == "interleaved":
+        if GATE == "interleaved":
             store_tile(d_pre, tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN]), row, in_group, 2 * first, 2 * F, 2 * F)
         else:
             store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)

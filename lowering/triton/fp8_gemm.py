@@ -1,20 +1,77 @@
 """The grouped FP8 GEMM: persistent, with a left operand whose bytes and scales may be gathered as they are loaded."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.fp8_layer import Operand, Routes
-from ep_ops.lowering.target import target_of
+from ep_ops.lowering.quantized_steps import Quantized
+from ep_ops.lowering.target import Method, Target, inner_step, method, target_of
 from ep_ops.lowering.triton.epilogues import store_tile
-from ep_ops.lowering.triton.fp8_dot import block_dot, dot_options, scaled_dot, unscaled_dot
 from ep_ops.lowering.triton.fp8_numbers import from_bytes, typed
-from ep_ops.lowering.triton.gemm import banded_tile
+from ep_ops.lowering.triton.gemm import Gather, banded_tile
 from ep_ops.lowering.triton.launch import launch, strides
 from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.meta.fp8_recipe import WHOLE
+from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
+
+
+@triton.jit
+def unscaled_dot(left, right, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, METHOD: tl.constexpr):
+    """``acc + left @ right``, for values that share their scales."""
+    if METHOD == "native":
+        # Hopper's FP8 instructions accumulate in about 14 bits, so each step's sum is promoted to fp32.
+        result = tl.dot(left, right, acc, max_num_imprecise_acc=left.shape[1])
+    else:
+        result = tl.dot(from_bytes(left, A_FORMAT), from_bytes(right, B_FORMAT), acc)
+    return result
+
+
+@triton.jit
+def block_dot(left, right, scale, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, METHOD: tl.constexpr):
+    """``acc + scale * (left @ right)``."""
+    if METHOD == "native":
+        partial = tl.dot(left, right)
+    else:
+        partial = tl.dot(from_bytes(left, A_FORMAT), from_bytes(right, B_FORMAT))
+    return tl.fma(partial, tl.broadcast_to(scale, acc.shape), acc)
+
+
+@triton.jit
+def scaled_dot(left, a_scale, right, b_scale, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr):
+    """The hardware applies ``a_scale [BM, BK / 32]`` and ``b_scale [BN, BK / 32]``, given as their exponents."""
+    a_exponent = (a_scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    b_exponent = (b_scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+    A: tl.constexpr = "e4m3" if A_FORMAT == "e4m3fn" else "e5m2"
+    B: tl.constexpr = "e4m3" if B_FORMAT == "e4m3fn" else "e5m2"
+    return tl.dot_scaled(left, a_exponent, A, right, b_exponent, B, acc)
+
+
+def dot_options(a: Format, b: Format, gpu: Target, m: int, n: int) -> dict[str, Any]:
+    """The constants of a product whose tiles have ``m`` rows and whose result has ``n`` columns."""
+    how = method(a, b, gpu)
+    k = 128 if how is Method.SCALED else inner_step(a, b) or 32
+    # Promotion holds a second accumulator, which rules out 256 columns. Widening holds both operands in registers.
+    widest = 64 if m == 16 or how is Method.DEQUANTIZED else 128
+    k = min(k, 64) if how is Method.WIDENED else k
+    n = widest if how is Method.SCALED else max(min(triton.next_power_of_2(n), widest), 32)
+    stages = max(min(4 if k > 32 else 6, (gpu.shared_memory - 2 * m * n) // ((m + n) * k)), 2)
+    stages = 2 if gpu.is_amd else stages
+    return {
+        "A_FORMAT": a.element,
+        "B_FORMAT": b.element,
+        "METHOD": how.value,
+        "A_INNER": 0 if a.columns == WHOLE else a.columns,
+        "B_INNER": 0 if b.columns == WHOLE else b.columns,
+        "BM": m,
+        "BN": n,
+        "BK": k,
+        "STAGES": stages,
+        "num_warps": 8 if m == 128 else 4,
+        "num_stages": stages,
+    }
 
 
 @triton.jit
@@ -128,26 +185,32 @@ def fp8_gemm_kernel(
 
 
 def fp8_gemm(
-    a: Operand, b: Operand, schedule: Schedule, bias: Tensor | None, routes: Routes | None, out: Tensor, zero_tail: bool
+    a: Quantized,
+    b: Quantized,
+    schedule: Schedule,
+    bias: Tensor | None,
+    gathered: Gather | None,
+    out: Tensor,
+    zero_tail: bool,
 ) -> Tensor:
-    """See ``Steps.product``."""
+    """See ``QuantizedSteps.quantized_gemm``."""
+    route_of_row, top_k = gathered or (None, 1)
     groups, width, depth = map(static, b.data.shape)
     gpu = target_of(out.device)
-    options = dot_options(a.cast, b.cast, gpu, schedule.height, width)
+    options = dot_options(a.format, b.format, gpu, schedule.height, width)
     resident = gpu.processors * (1 if schedule.height == 128 else 2)
     launch(
         fp8_gemm_kernel,
         (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, options["BN"]), resident),),
-        *(a.data, a.scale, b.data, b.scale, bias, out, schedule.tiles, schedule.totals),
-        None if routes is None else routes.route_of_row.contiguous(),
+        *(a.data, a.scale, b.data, b.scale, bias, out, schedule.tiles, schedule.totals, route_of_row),
         *(*a.data.stride(), *a.scale.stride(), *b.data.stride(), *b.scale.stride(), *strides(bias, 2)),
         E=groups,
         N=width,
         K=depth,
-        TOP_K=1 if routes is None else max(static(routes.row_of_route.shape[1]), 1),
+        TOP_K=max(top_k, 1),
         ZERO_TAIL=int(zero_tail),
-        A_OUTER=0 if a.cast.rows == WHOLE else a.cast.rows,
-        B_OUTER=0 if b.cast.rows == WHOLE else b.cast.rows,
+        A_OUTER=0 if a.format.rows == WHOLE else a.format.rows,
+        B_OUTER=0 if b.format.rows == WHOLE else b.format.rows,
         **options,
     )
     return out

@@ -6,18 +6,20 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.fp8_hardware import gpu_of, native_formats
-from ep_ops.meta.fp8_recipe import DTYPES, MIN_AMAX, Cast
+from ep_ops.lowering.target import gpu_of, native_elements
+from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, Format
+
+ELEMENTS = (DEVICE_E4M3, "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")  # those of to_bytes and from_bytes
 
 
-def cast_options(cast: Cast, device: torch.device) -> dict[str, Any]:
+def format_options(fmt: Format, device: torch.device) -> dict[str, Any]:
     """The constants that tell a kernel how to quantize."""
-    largest = torch.finfo(DTYPES[cast.format]).max
+    largest = torch.finfo(DTYPES[fmt.element]).max
     return {
-        "FORMAT": cast.format,
-        "NATIVE": cast.format in native_formats(gpu_of(device)),
+        "FORMAT": fmt.element,
+        "NATIVE": fmt.element in native_elements(gpu_of(device)),
         "LARGEST": largest,
-        "MAX_FACTOR": 0.0 if cast.pow2 else largest / MIN_AMAX,
+        "MAX_FACTOR": 0.0 if fmt.pow2 else largest / MIN_AMAX,
     }
 
 

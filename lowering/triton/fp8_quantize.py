@@ -4,12 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.fp8_hardware import on_device
-from ep_ops.lowering.inlining import inlined
-from ep_ops.lowering.triton.fp8_numbers import cast_options, factor_and_scale, magnitude, to_bytes
+from ep_ops.lowering.target import gpu_of, settled
+from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, magnitude, to_bytes
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.meta import fp8_blocks, fp8_fakes
-from ep_ops.meta.fp8_recipe import WHOLE, Cast
+from ep_ops.meta import fakes, formats
+from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -94,25 +93,26 @@ def fp8_quantize_kernel(
                 tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT, NATIVE), mask=there)
 
 
-def _tile(cast: Cast, width: int, blocks: int, transposed: bool) -> tuple[int, int, int]:
+def _tile(fmt: Format, width: int, blocks: int, transposed: bool) -> tuple[int, int, int]:
     """Rows, blocks across, and columns of each block. A transposing tile is square, so that both sides coalesce."""
-    span = 512 if cast.rows == 1 and not transposed else 128
+    span = 512 if fmt.rows == 1 and not transposed else 128
     columns = min(triton.next_power_of_2(width), span)
     across = min(triton.next_power_of_2(max(blocks, 1)), span // columns)
-    if cast.rows == 1:
+    if fmt.rows == 1:
         return 64 if transposed else min(4096 // (across * columns), 128), across, columns
-    return 64 if cast.rows == WHOLE or cast.rows > 128 else triton.next_power_of_2(cast.rows), across, columns
+    return 64 if fmt.rows == WHOLE or fmt.rows > 128 else triton.next_power_of_2(fmt.rows), across, columns
 
 
-def quantize(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
-    data, scales = fp8_fakes.quantized(x, x.shape, cast)
+def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    fmt = settled(fmt, gpu_of(x.device))
+    data, scales = fakes.quantize(x, fmt)
     x = x if x.dim() == 3 else x[None]
     matrices, rows, columns = x.shape[0], x.shape[1], static(x.shape[2])
-    width = min(fp8_blocks.extent(columns, cast.columns), max(columns, 1))
-    blocks = fp8_blocks.count(columns, cast.columns)
-    m, across, n = _tile(cast, width, blocks, transposed=x.stride(2) != 1)
-    height = m if cast.rows == 1 else fp8_blocks.extent(rows, cast.rows)
-    down = fp8_blocks.count(rows, m if cast.rows == 1 else cast.rows)
+    width = min(formats.extent(columns, fmt.columns), max(columns, 1))
+    blocks = formats.count(columns, fmt.columns)
+    m, across, n = _tile(fmt, width, blocks, transposed=x.stride(2) != 1)
+    height = m if fmt.rows == 1 else formats.extent(rows, fmt.rows)
+    down = formats.count(rows, m if fmt.rows == 1 else fmt.rows)
     launch(
         fp8_quantize_kernel,
         (matrices * down * cdiv(blocks, across),),
@@ -120,17 +120,12 @@ def quantize(x: Tensor, cast: Cast) -> tuple[Tensor, Tensor]:
         N=columns,
         WIDTH=width,
         BLOCKS=blocks,
-        EACH_ROW=cast.rows == 1,
-        ONE_TILE=width <= n and 0 < cast.rows <= m,
-        **cast_options(cast, x.device),
+        EACH_ROW=fmt.rows == 1,
+        ONE_TILE=width <= n and 0 < fmt.rows <= m,
+        **format_options(fmt, x.device),
         BM=m,
         BB=across,
         BN=n,
         num_warps=8 if m * across * n > 4096 else 4,
     )
     return data, scales
-
-
-@inlined
-def fp8_quantize(x: Tensor, casts: str) -> tuple[Tensor, Tensor]:
-    return quantize(x, *on_device(casts, x.device))

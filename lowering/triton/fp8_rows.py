@@ -1,33 +1,26 @@
 """Computes a matrix of grouped rows tile by tile, and quantizes it along rows, along columns, or both at once.
 
 The column form is stored transposed, as ``[row tile, column, 128]``, because FP8 matrix instructions need the inner
-dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment.
+dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment. Its
+scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ep_ops.lowering.fp8_layer import Operand, Quantized, Source
+from ep_ops.lowering.layer import Forms
+from ep_ops.lowering.quantized_steps import Quantized, Source
 from ep_ops.lowering.triton.activation import activation_options
-from ep_ops.lowering.triton.fp8_numbers import cast_options, factor_and_scale, magnitude, to_bytes
+from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, magnitude, to_bytes
 from ep_ops.lowering.triton.fp8_sources import d_pre_tile, hidden_tile, load_columns, rows_tile
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.meta import fp8_fakes
-from ep_ops.meta.fp8_recipe import WHOLE, Cast
+from ep_ops.meta import fakes
+from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
 
 EDGE = 128  # a tile's columns and, for the column form, its rows: every recipe's block divides it
-
-
-class Columns(NamedTuple):
-    data: Tensor  # [row tiles, C, EDGE]
-    scale: Tensor  # [row tiles * blocks a tile, C]; a whole group's scale is repeated for each of its tiles
-    cast: Cast
 
 
 @triton.jit
@@ -97,7 +90,7 @@ def fp8_rows_kernel(
     values,
     value_scales,
     route_of_row,
-    weights,
+    topk_weights,
     d_hidden,
     tiles,
     totals,
@@ -119,8 +112,8 @@ def fp8_rows_kernel(
     NATIVE: tl.constexpr,
     LARGEST: tl.constexpr,
     MAX_FACTOR: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
@@ -140,20 +133,20 @@ def fp8_rows_kernel(
         else:
             route = tl.load(route_of_row + row, mask=in_group, other=-1)
             token, routed = (route // TOP_K).to(tl.int64), route >= 0
-        if weights is not None:
-            weight = tl.load(weights + route, mask=routed, other=0.0).to(tl.float32)
+        if topk_weights is not None:
+            weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
 
         if KIND == "rows":
             tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
         elif KIND == "hidden":
-            tile = hidden_tile(values, row, routed, first, C, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+            tile = hidden_tile(values, row, routed, first, C, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
             if extra is not None:
-                share = tl.sum(tile * load_columns(d_hidden, row, routed, column, C, C).to(tl.float32), 1)
-                tl.store(extra + row * TILES_N + tile_n, share, mask=in_group)
-            if weights is not None:
+                dot = tl.sum(tile * load_columns(d_hidden, row, routed, column, C, C).to(tl.float32), 1)
+                tl.store(extra + row * TILES_N + tile_n, dot, mask=in_group)
+            if topk_weights is not None:
                 tile *= weight[:, None]
         else:
-            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
             if extra is not None:
                 tl.store(extra + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
 
@@ -175,37 +168,37 @@ def fp8_rows_kernel(
 
 
 def quantize_source(
-    source: Source, schedule: Schedule, groups: int, rows: Cast | None, columns: Cast | None, extra: bool
-) -> Quantized:
-    """See ``Steps.quantize_source``. For ``columns``, the schedule's tiles must be ``EDGE`` rows high."""
-    cast = rows or columns or Cast("e5m2", 1, EDGE, False)  # with neither form, nothing is cast
-    assert rows in (None, cast) and columns in (None, cast) and (columns is None or schedule.height == EDGE)
+    source: Source, schedule: Schedule, groups: int, fmt: Format, rows: bool, columns: bool, extra: bool
+) -> Forms:
+    """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's tiles must be ``EDGE`` rows high."""
+    fmt = fmt if rows or columns else Format("e5m2", 1, EDGE, False)  # nothing is cast, so one kernel serves all
+    assert not columns or schedule.height == EDGE
     values, value_scales = source.values, None
-    if isinstance(values, Operand):
-        assert values.cast == cast
+    if isinstance(values, Quantized):
+        assert values.format == fmt
         value_scales = values.scale.contiguous()
         values = values.data
     elif source.kind != "rows":
         values = values.contiguous()
-    halved = source.kind == "hidden" and source.activation is not None and source.activation.gated
-    width, capacity = static(values.shape[1]) // (2 if halved else 1), schedule.tiles.shape[0]
-    tiles_n, whole = max(cdiv(width, EDGE), 1), cast.columns == WHOLE
+    gated = source.kind == "hidden" and source.activation is not None and source.activation.gated
+    width, capacity = static(values.shape[1]) // (2 if gated else 1), schedule.tiles.shape[0]
+    tiles_n, whole = max(cdiv(width, EDGE), 1), fmt.columns == WHOLE
 
     by_rows = by_columns = more = row_amax = column_amax = None
-    if rows is not None:
-        by_rows = Operand(*fp8_fakes.quantized(values, (schedule.rows, width), rows), rows)
+    if rows:
+        by_rows = Quantized(*fakes.quantize(values, fmt, (schedule.rows, width)), fmt)
         row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole else None
-    if columns is not None:
-        blocks = capacity * (1 if whole else EDGE // cast.columns)
+    if columns:
+        blocks = capacity * (1 if whole else EDGE // fmt.columns)
         data = values.new_empty((capacity, width, EDGE), dtype=torch.uint8)
-        by_columns = Columns(data, values.new_empty((blocks, width), dtype=torch.float32), columns)
+        by_columns = Quantized(data, values.new_empty((blocks, width), dtype=torch.float32), fmt)
         column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole else None
     if extra:
         more = values.new_empty((schedule.rows, tiles_n if source.kind == "hidden" else width), dtype=torch.float32)
 
     route_of_row = None if source.routes is None else source.routes.route_of_row.contiguous()
-    weights = None if source.weights is None else source.weights.contiguous()
-    inputs = (values, value_scales, route_of_row, weights, source.d_hidden, schedule.tiles, schedule.totals)
+    topk_weights = None if source.topk_weights is None else source.topk_weights.contiguous()
+    inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, schedule.tiles, schedule.totals)
     outputs = (*(by_rows or (None, None))[:2], *(by_columns or (None, None))[:2], more)
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
@@ -217,13 +210,11 @@ def quantize_source(
             TOP_K=1 if source.routes is None else max(static(source.routes.row_of_route.shape[1]), 1),
             KIND=source.kind,
             MEASURE=measure,
-            BLOCK=0 if whole else cast.columns,
-            **cast_options(cast, values.device),
+            BLOCK=0 if whole else fmt.columns,
+            **format_options(fmt, values.device),
             **activation_options(source.activation),
             BM=schedule.height,
             TILES_N=tiles_n,
             num_warps=8 if schedule.height >= 64 else 4,
         )
-    if more is not None and source.kind == "hidden":
-        more = more.sum(1, keepdim=True)
-    return Quantized(by_rows, by_columns, more)
+    return Forms(by_rows, by_columns, more)

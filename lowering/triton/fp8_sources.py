@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.triton.activation import curve_and_slope, gated_and_slopes
+from ep_ops.lowering.triton.activation import gated_and_derivatives, value_and_derivative
 from ep_ops.lowering.triton.fp8_numbers import from_bytes
 
 
@@ -34,9 +34,9 @@ def rows_tile(
 
 
 @triton.jit
-def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, HALVES: tl.constexpr):
+def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
     """Both inputs of ``COUNT`` features from ``first`` on."""
-    if HALVES == "interleaved":
+    if GATE == "interleaved":
         pairs = load_columns(pre, row, wanted, 2 * first + tl.arange(0, 2 * COUNT), 2 * F, 2 * F)
         gate, up = tl.split(tl.reshape(pairs, [row.shape[0], COUNT, 2]))
     else:
@@ -52,19 +52,19 @@ def hidden_tile(
     wanted,
     first,
     F: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
 ):
     """128 columns of the activation. Every activation of zeros is zero, so what is not loaded stays zero."""
-    if HALVES == "none":
+    if GATE == "none":
         x = load_columns(pre, row, wanted, first + tl.arange(0, 128), F, F)
-        hidden, _ = curve_and_slope(x.to(tl.float32), CURVE, ALPHA)
+        hidden, _ = value_and_derivative(x.to(tl.float32), FUNCTION, ALPHA)
     else:
-        gate, up = gate_and_up(pre, row, wanted, first, 128, F, HALVES)
-        hidden, _, _ = gated_and_slopes(gate, up, CURVE, ALPHA, LIMIT, UP_BIAS)
+        gate, up = gate_and_up(pre, row, wanted, first, 128, F, GATE)
+        hidden, _, _ = gated_and_derivatives(gate, up, FUNCTION, ALPHA, LIMIT, UP_BIAS)
     return hidden
 
 
@@ -77,31 +77,33 @@ def d_pre_tile(
     wanted,
     first,
     C: tl.constexpr,
-    CURVE: tl.constexpr,
-    HALVES: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
     LIMIT: tl.constexpr,
     UP_BIAS: tl.constexpr,
 ):
     """128 columns of the gradient of ``pre [R, C]``."""
     column = first + tl.arange(0, 128)
-    F: tl.constexpr = C if HALVES == "none" else C // 2
-    if HALVES == "none":
-        _, slope = curve_and_slope(load_columns(pre, row, wanted, column, C, C).to(tl.float32), CURVE, ALPHA)
-        d_pre = load_columns(d_hidden, row, wanted, column, F, F).to(tl.float32) * weight[:, None] * slope
-    elif HALVES == "interleaved":
-        gate, up = gate_and_up(pre, row, wanted, first // 2, 64, F, HALVES)
-        _, by_gate, by_up = gated_and_slopes(gate, up, CURVE, ALPHA, LIMIT, UP_BIAS)
+    F: tl.constexpr = C if GATE == "none" else C // 2
+    if GATE == "none":
+        _, derivative = value_and_derivative(
+            load_columns(pre, row, wanted, column, C, C).to(tl.float32), FUNCTION, ALPHA
+        )
+        d_pre = load_columns(d_hidden, row, wanted, column, F, F).to(tl.float32) * weight[:, None] * derivative
+    elif GATE == "interleaved":
+        gate, up = gate_and_up(pre, row, wanted, first // 2, 64, F, GATE)
+        _, by_gate, by_up = gated_and_derivatives(gate, up, FUNCTION, ALPHA, LIMIT, UP_BIAS)
         grad = load_columns(d_hidden, row, wanted, first // 2 + tl.arange(0, 64), F, F).to(tl.float32) * weight[:, None]
         d_pre = tl.reshape(tl.join(grad * by_gate, grad * by_up), [row.shape[0], 128])
     else:
-        # A block may straddle the two halves, so each column finds its own feature.
+        # A block may straddle gate and up, so each column finds its own feature.
         feature = column % (F if F > 0 else 1)
         mask = wanted[:, None] & (column < C)[None, :]
         gates = pre + row[:, None] * C + feature[None, :]
         gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
         up = tl.load(gates + F, mask=mask, other=0.0).to(tl.float32)
-        _, by_gate, by_up = gated_and_slopes(gate, up, CURVE, ALPHA, LIMIT, UP_BIAS)
+        _, by_gate, by_up = gated_and_derivatives(gate, up, FUNCTION, ALPHA, LIMIT, UP_BIAS)
         grad = tl.load(d_hidden + row[:, None] * F + feature[None, :], mask=mask, other=0.0).to(tl.float32)
         d_pre = grad * weight[:, None] * tl.where((column < F)[None, :], by_gate, by_up)
     return d_pre

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_ops.lowering.quantized_steps import Quantized
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton.epilogues import store_tile
-from ep_ops.lowering.triton.fp8_dot import block_dot, dot_options, scaled_dot, unscaled_dot
+from ep_ops.lowering.triton.fp8_gemm import block_dot, dot_options, scaled_dot, unscaled_dot
 from ep_ops.lowering.triton.fp8_numbers import typed
-from ep_ops.lowering.triton.fp8_rows import Columns
 from ep_ops.lowering.triton.gemm import banded_tile
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.schedule import Schedule, group_range
@@ -87,10 +87,10 @@ def fp8_wgrad_kernel(
     store_tile(out, acc, group.to(tl.int64) * M + m, m < M, tile_n * BN, N, N)
 
 
-def fp8_weight_gradient(a: Columns, b: Columns, offsets: Tensor, schedule: Schedule, out: Tensor) -> Tensor:
-    """See ``Steps.weight_gradient``. ``schedule`` is the one that laid out both operands."""
-    groups, height, width = map(static, out.shape)
-    options = dot_options(a.cast, b.cast, target_of(out.device), 128, width)
+def fp8_weight_gradient(a: Quantized, b: Quantized, offsets: Tensor, schedule: Schedule, out: Tensor) -> Tensor:
+    """Written to ``out``'s memory as a contiguous ``[e, M, N]``. ``schedule`` is the one that laid out both sides."""
+    groups, height, width = static(out.shape[0]), static(a.data.shape[1]), static(b.data.shape[1])
+    options = dot_options(a.format, b.format, target_of(out.device), 128, width)
     launch(
         fp8_wgrad_kernel,
         (groups * cdiv(height, options["BM"]) * cdiv(width, options["BN"]),),

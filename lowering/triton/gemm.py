@@ -1,22 +1,29 @@
 """The one grouped GEMM loop: persistent, with an optionally gathered left operand and a choice of epilogue."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.inlining import inlined
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.activation import activation_options
 from ep_ops.lowering.triton.epilogues import activate_tile, differentiate_tile, store_tile, tile_columns
-from ep_ops.lowering.triton.launch import launch, row_major, strides
-from ep_ops.lowering.triton.schedule import Schedule, make_schedule
+from ep_ops.lowering.triton.launch import launch, strides
+from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
 from ep_ops.lowering.triton.tma import describe_weights, load_weights, weight_layout
-from ep_ops.meta import fakes
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sizes import cdiv, static
+
+
+class Gather(NamedTuple):
+    """Says that an operand holds tokens, and that its rows are gathered as they are loaded."""
+
+    route_of_row: Tensor  # contiguous
+    top_k: int
 
 
 @triton.jit
@@ -38,7 +45,7 @@ def grouped_gemm_kernel(
     totals,
     route_of_row,
     pre,
-    weights,
+    topk_weights,
     scaled_hidden,
     dots,
     stride_a_m,
@@ -59,14 +66,14 @@ def grouped_gemm_kernel(
     EPILOGUE: tl.constexpr = "store",
     ZERO_TAIL: tl.constexpr = 0,
     PRECISION: tl.constexpr = "ieee",
-    CURVE: tl.constexpr = "none",
-    HALVES: tl.constexpr = "none",
+    FUNCTION: tl.constexpr = "none",
+    GATE: tl.constexpr = "none",
     ALPHA: tl.constexpr = 1.0,
     LIMIT: tl.constexpr = 0.0,
     UP_BIAS: tl.constexpr = 0.0,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
-    PAIRED: tl.constexpr = EPILOGUE == "activate" and HALVES == "stacked"
+    PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
     if TMA != "none":
         blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, TMA)
     tiles_m = tl.load(totals + ZERO_TAIL)
@@ -103,15 +110,15 @@ def grouped_gemm_kernel(
             shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
-            activate_tile(acc, pre, out, row, in_group, tile_n, N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS)
+            activate_tile(acc, pre, out, row, in_group, tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
         elif EPILOGUE == "differentiate":
-            weight = tl.load(weights + route, mask=routed, other=0.0).to(tl.float32)
-            share = differentiate_tile(
+            weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
+            dot = differentiate_tile(
                 acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN,
-                N, CURVE, HALVES, ALPHA, LIMIT, UP_BIAS,
+                N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
             )  # fmt: skip
             if dots is not None:
-                tl.store(dots + row * TILES_N + tile_n, share, mask=in_group)
+                tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
         else:
             store_tile(out, acc, row, in_group, tile_n * BN, N, N)
 
@@ -134,35 +141,33 @@ def grouped_gemm(
     *,
     out: Tensor,
     bias: Tensor | None = None,
-    gathered: tuple[Tensor, int] | None = None,
+    gathered: Gather | None = None,
     zero_tail: bool = False,
     epilogue: str = "store",
     activation: Activation | None = None,
     pre: Tensor | None = None,
-    weights: Tensor | None = None,
+    topk_weights: Tensor | None = None,
     scaled_hidden: Tensor | None = None,
     dots: Tensor | None = None,
 ) -> Tensor:
     """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``.
 
-    With ``gathered = (route_of_row, top_k)``, ``a`` holds tokens, and rows are gathered as they are loaded.
-
     - ``"store"``: ``out`` is the product.
     - ``"activate"``: ``out`` is its activation, and ``pre``, if given, the product.
     - ``"differentiate"``: the product is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
-      activation times ``weights``, and ``dots [R, column tiles]`` sums to the gradient of ``weights``.
+      activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
     """
     groups, depth, width = map(static, b.shape)
     route_of_row, top_k = gathered or (None, 1)
-    curve = activation_options(activation)
-    paired = epilogue == "activate" and curve["HALVES"] == "stacked"
+    constants = activation_options(activation)
+    paired = epilogue == "activate" and constants["GATE"] == "stacked"
 
     def run(tile: Tile, dots: Tensor | None) -> None:
         resident = target_of(a.device).processors * tile.per_processor
         launch(
             grouped_gemm_kernel,
             (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
-            *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, weights, scaled_hidden, dots),
+            *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, topk_weights, scaled_hidden, dots),
             *(*a.stride(), *b.stride(), *strides(bias, 2)),
             E=groups,
             N=width,
@@ -172,7 +177,7 @@ def grouped_gemm(
             EPILOGUE=epilogue,
             ZERO_TAIL=int(zero_tail),
             PRECISION=dot_precision(a),
-            **curve,
+            **constants,
             **tile.options(),
         )
 
@@ -183,10 +188,3 @@ def grouped_gemm(
     tuning.offer(_site(b, schedule, epilogue), a, tile, trial)
     run(tile, dots)
     return out
-
-
-@inlined
-def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
-    schedule = make_schedule(rows, offsets, rows.shape[0], check=True)
-    return grouped_gemm(row_major(rows), weight, schedule, out=out, bias=bias, zero_tail=True)

@@ -7,8 +7,6 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering.target import pretended
-
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """``kernel[grid](*args, **options)`` on the device of the first argument, and that device's current stream."""
@@ -16,7 +14,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         return
     if get_proxy_mode() is not None:
         torch.library.wrap_triton(kernel)[grid](*map(_settled, args), **options)
-    elif args[0].is_cuda and pretended() is None:
+    elif args[0].is_cuda:
         with torch.cuda.device(args[0].device):  # Triton launches on the current device, wherever the pointers lead
             kernel[grid](*args, **options)
     else:
@@ -33,7 +31,7 @@ def strides(tensor: Tensor | None, dims: int) -> tuple[int, ...]:
     return (0,) * dims if tensor is None else tensor.stride()
 
 
-def typical(size: Any, unknown: int) -> int:
+def size_hint(size: Any, unknown: int) -> int:
     """A value of ``size`` to choose tiles by: itself, or if it is symbolic its known bound, up to ``unknown``.
 
     Not the first call's value: one graph serves every size, and small tiles cost a large call more than the reverse.
@@ -42,8 +40,3 @@ def typical(size: Any, unknown: int) -> int:
         return int(size)
     powers = (2**exponent for exponent in range(unknown.bit_length()))
     return next((bound for bound in powers if statically_known_true(size <= bound)), unknown)
-
-
-def row_major(rows: Tensor) -> Tensor:
-    """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
-    return rows if statically_known_true(rows.stride(1) == 1) else rows.contiguous()

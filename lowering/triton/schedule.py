@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.tiles import row_tile
 from ep_ops.lowering.values import assert_on_device
 from ep_ops.meta import checks, sizes
 
@@ -74,10 +73,9 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
             tl.store(ok, sound.to(tl.int32))
 
 
-def make_schedule(like: Tensor, offsets: Tensor, rows: int, *, check: bool, height: int | None = None) -> Schedule:
-    """The schedule for operands of ``like``'s dtype. ``check`` asserts the offsets, which a plan's do not need."""
+def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool) -> Schedule:
+    """Tiles of ``height`` rows. ``check`` asserts the offsets, which a plan's do not need."""
     groups = sizes.static(offsets.shape[0])
-    height = height or row_tile(like.dtype, rows, groups)
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
     ok = totals.new_empty(1) if check else None

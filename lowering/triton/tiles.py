@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from ep_ops.lowering.target import Target, target_of
-from ep_ops.lowering.triton.launch import typical
+from ep_ops.lowering.triton.launch import size_hint
 
 _MANY_ROWS = 2**20  # stands in for a row count that depends on the routing
 
@@ -39,7 +39,7 @@ def row_tile(dtype: torch.dtype, rows: int, groups: int) -> int:
     any batch, it does not depend on ``rows``.
     """
     invariant = torch.are_deterministic_algorithms_enabled()
-    per_group = _MANY_ROWS if invariant else typical(rows, _MANY_ROWS) // max(groups, 1)
+    per_group = _MANY_ROWS if invariant else size_hint(rows, _MANY_ROWS) // max(groups, 1)
     if dtype == torch.float32:
         return _fit(per_group, 64)
     # wgmma needs 64 rows. Below 16 rows a group, reading the weights is the whole cost and a small tile wastes least.
@@ -66,7 +66,7 @@ def gemm_tile(like: Tensor, m: int, n: int, k: int, *, epilogue: str = "store") 
 
 def wgrad_tile(like: Tensor, m: int, n: int, rows: int, groups: int) -> Tile:
     """The tile of ``[rows, m].T @ [rows, n]``; its k runs over a group's rows."""
-    per_group = typical(rows, _MANY_ROWS) // max(groups, 1)
+    per_group = size_hint(rows, _MANY_ROWS) // max(groups, 1)
     k = _fit(per_group, 64)
     if like.dtype == torch.float32:
         return _fitted(like, Tile(_fit(m, 64), _fit(n, 64), min(k, 32), warps=4, stages=3))

@@ -3,10 +3,9 @@
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering import scratch
+from ep_ops.lowering import compat
 
 
 def is_aligned(tensor: Tensor) -> bool:
@@ -16,13 +15,13 @@ def is_aligned(tensor: Tensor) -> bool:
     inner, *outer = sorted(map(int, tensor.stride()))
     size = tensor.element_size()
     # A traced tensor has only an offset. Inductor keeps the buffers that such offsets count from aligned.
-    start = tensor.storage_offset() * size if isinstance(tensor, FakeTensor) else tensor.data_ptr()
+    start = tensor.storage_offset() * size if isinstance(tensor, compat.FakeTensor) else tensor.data_ptr()
     return inner == 1 and all(stride * size % 16 == 0 for stride in outer) and statically_known_true(start % 16 == 0)
 
 
 def weight_layout(b: Tensor, paired: bool) -> str:
     """How a descriptor can see ``b [e, K, N]``: by its contiguous dimension, or ``"none"`` if it cannot."""
-    if 0 in b.shape or not is_aligned(b) or not scratch.provide():
+    if 0 in b.shape or not is_aligned(b) or not compat.provide_scratch():
         return "none"
     if b.stride(1) == 1:
         return "paired" if paired else "k"

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
@@ -19,6 +20,11 @@ Timings = dict[str, dict[Tile, float]]  # by site; the rule's tile comes first
 
 _winners: contextvars.ContextVar[dict[str, Tile] | None] = contextvars.ContextVar("winners", default=None)
 _sweep: contextvars.ContextVar[tuple[Timer, Timings] | None] = contextvars.ContextVar("sweep", default=None)
+
+
+def can_time(device: torch.device) -> bool:
+    """Whether ``device`` is a GPU, and results may depend on timings."""
+    return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
 
 
 def gpu_timer(run: Callable[[], object]) -> float:

@@ -1,15 +1,17 @@
-"""The grouped weight gradient, ``a.T @ b`` over each group's rows. One program owns a tile, so it needs no atomics."""
+"""Sums over each group's rows, for the gradients of topk_weights and biases. One program owns a tile, so no atomics."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.inlining import inlined
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.epilogues import store_tile
-from ep_ops.lowering.triton.gemm import banded_tile
-from ep_ops.lowering.triton.launch import launch, row_major
+from ep_ops.lowering.triton.gemm import Gather, banded_tile
+from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.schedule import group_range
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, wgrad_tile
 from ep_ops.meta import fakes
@@ -75,24 +77,15 @@ def grouped_wgrad_kernel(
     store_tile(out, acc, group.to(tl.int64) * M + m, m < M, tile_n * BN, N, N)
 
 
-def weight_gradient(
-    a: Tensor,
-    b: Tensor,
-    offsets: Tensor,
-    rows: int,
-    *,
-    out: Tensor,
-    transposed: bool = False,
-    a_routes: Tensor | None = None,
-    b_routes: Tensor | None = None,
-    top_k: int = 1,
-) -> Tensor:
-    """``out [e, M, N]``, contiguous or, if ``transposed``, stored as ``[e, N, M]``.
+class Side(NamedTuple):
+    values: Tensor
+    gathered: Gather | None = None
 
-    An operand that comes with ``route_of_row`` holds tokens, and is gathered as it is loaded.
-    """
-    if transposed:
-        a, b, a_routes, b_routes = b, a, b_routes, a_routes
+
+def weight_gradient(left: Side, right: Side, offsets: Tensor, rows: int, out: Tensor) -> Tensor:
+    """Each group's ``left.T @ right``, written to ``out``'s memory as a contiguous ``[e, M, N]``."""
+    a, b = left.values, right.values
+    (a_routes, a_top_k), (b_routes, b_top_k) = left.gathered or (None, 1), right.gathered or (None, 1)
     groups, height, width = static(offsets.shape[0]), static(a.shape[1]), static(b.shape[1])
     # Triton shares the stages out between the load of the routes and the load that depends on it.
     chained = (a_routes is not None or b_routes is not None) and not target_of(a.device).is_amd
@@ -105,7 +98,7 @@ def weight_gradient(
             E=groups,
             M=height,
             N=width,
-            TOP_K=max(top_k, 1),
+            TOP_K=max(a_top_k, b_top_k, 1),
             PRECISION=dot_precision(a),
             **tile.options() | {"num_stages": 2 * tile.stages - 1 if chained else tile.stages},
         )
@@ -117,6 +110,56 @@ def weight_gradient(
     return out
 
 
-@inlined
-def grouped_wgrad(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    return weight_gradient(row_major(a), row_major(b), offsets, a.shape[0], out=fakes.grouped_wgrad(a, b, offsets))
+@triton.jit
+def group_sum_kernel(
+    values,
+    out,
+    offsets,
+    route_of_row,
+    topk_weights,
+    rows,
+    stride_r,
+    stride_n,
+    E: tl.constexpr,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BR: tl.constexpr,
+    BN: tl.constexpr,
+):
+    group = tl.program_id(0)
+    start, end, _ = group_range(offsets, group, E, rows)
+    column = (tl.program_id(1) * BN + tl.arange(0, BN)).to(tl.int64)
+    total = tl.zeros([BR, BN], tl.float32)
+    for first in range(start, end, BR):
+        row = first + tl.arange(0, BR)
+        piece = load_rows(values + column * stride_n, column < N, route_of_row, row, end, stride_r, TOP_K)
+        if topk_weights is None:
+            total += piece.to(tl.float32)
+        else:
+            route = tl.load(route_of_row + row, mask=row < end, other=-1)
+            weight = tl.load(topk_weights + route, mask=route >= 0, other=0.0).to(tl.float32)
+            total = tl.fma(piece.to(tl.float32), tl.broadcast_to(weight[:, None], [BR, BN]), total)
+    tl.store(out + group.to(tl.int64) * N + column, tl.sum(total, 0), mask=column < N)
+
+
+def sum_groups(
+    values: Tensor, offsets: Tensor, out: Tensor, gathered: Gather | None = None, topk_weights: Tensor | None = None
+) -> Tensor:
+    """Sum rows into ``out [e, N]``; or ``gathered`` tokens, times the contiguous ``topk_weights [T, K]``."""
+    (groups, width), (route_of_row, top_k) = map(static, out.shape), gathered or (None, 1)
+    rows = values.shape[0] if route_of_row is None else route_of_row.shape[0]
+    launch(
+        group_sum_kernel,
+        (groups, cdiv(width, 128)),
+        *(values, out, offsets.contiguous(), route_of_row, topk_weights, rows, *values.stride()),
+        E=groups,
+        N=width,
+        TOP_K=max(top_k, 1),
+        BR=32,
+        BN=128,
+    )
+    return out
+
+
+def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return sum_groups(rows, offsets, fakes.group_sum(rows, offsets, out_dtype))

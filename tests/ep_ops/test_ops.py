@@ -1,20 +1,31 @@
 """The ``torch.library`` ops themselves: schemas, fakes and autograd formulas."""
 
+import contextlib
+import dataclasses
+import io
+import pathlib
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
-from ep_ops._replicas import sum_parts
+from ep_ops._exchange import sum_over_groups
+from ep_ops.lowering import transport
+from ep_ops.meta.exchange import Exchange
 from tests.support.oracle import GPT_OSS, composed, fused, make_case
 from tests.support.ranks import run_ranks
 
+ROOT = pathlib.Path(__file__).parents[2]
+
 
 class Calls(TorchDispatchMode):
-    """Records the first call of each op, with the arguments that the library really gives it."""
+    """Records each op's first call with each set of optional arguments, as the library really makes it."""
 
     def __init__(self):
         super().__init__()
@@ -22,87 +33,160 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "ep_ops":
-            self.first.setdefault(op, args)
+            self.first.setdefault((op, len(args)), args)
         return op(*args, **(kwargs or {}))
 
 
-def opcheck(op, args, **options):
-    differentiable = op._opname != "moe_backward"  # under create_graph, fused_moe takes the separate ops instead
-
-    def leaf(tensor):
-        return tensor.detach().nan_to_num().requires_grad_(differentiable and tensor.is_floating_point())
-
-    torch.library.opcheck(op, pytree.tree_map_only(torch.Tensor, leaf, args), **options)
+def every_op():
+    return {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names() if name.startswith("ep_ops::")}
 
 
-LOCAL_OPS = [
-    "sort_routes",
-    "index_padding",
-    "gather",
-    "gather_sum",
-    "weighted_put",
-    "grouped_mm",
-    "grouped_wgrad",
-    "group_sum",
-    "moe_forward",
-    "moe_backward",
-    "unless_recomputing",
-]
+def has_kernel(op, key):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
-def test_opcheck(backend):
+def opcheck(op, args):
+    named = dict(zip([argument.name for argument in op._schema.arguments], args, strict=False))
+    quantized = any(value for name, value in named.items() if name.endswith("format") or name == "casts")
+    # Under create_graph, fused_moe takes the separate ops instead of its own backward, and FP8 refuses.
+    differentiable = op._opname != "moe_backward" and (not quantized or named.get("grad_format"))
+
+    def leaf(name, value):
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        return value.detach().nan_to_num().requires_grad_(bool(differentiable) and not name.endswith("scale"))
+
+    args = tuple(map(leaf, named, args))
+    torch.library.opcheck(op, args)
+    floats = [
+        any(torch.is_tensor(t) and t.is_floating_point() for t in pytree.tree_leaves(x)) for x in (args, op(*args))
+    ]
+    assert has_kernel(op, "Autograd") or has_kernel(op, "CompositeImplicitAutograd") or not all(floats), op
+
+
+def calls_on_one_rank():
     case = make_case(T=5, D=8, F=4, bias=True)
+    cached = ep_ops.nn.Experts(4, 8, 4, fp8="rowwise")
     with Calls() as calls:
         case.run(fused, plan={"align": 2})
         case.run(composed)
+        case.run(fused, fp8="blockwise")
+        dataclasses.replace(case, activation=lambda pre: pre[:, :4].sin()).run(fused, fp8="mxfp8")
         ep_ops.pad_groups(case.dy, torch.tensor([2, 4]), 4)
-        ep_ops.nn.Experts(4, 8, 4)(case.dy, case.ids, case.tensors["weights"])
-    assert sorted(op._opname for op in calls.first) == sorted(LOCAL_OPS)
-    for op, args in calls.first.items():
+        ep_ops.fp8.quantize(case.dy, (1, 4)).dequantize()
+        cached.refresh_fp8_cache()
+        cached(case.dy, case.ids, case.tensors["weights"].nan_to_num())
+        for replay in (None, case.ids):
+            ep_ops.nn.Router(8, 4, 2)(case.dy, replay=replay)
+    return calls.first
+
+
+@pytest.mark.parametrize("backend", ["reference", "triton"], indirect=True)  # the next test covers the third
+def test_opcheck(backend):
+    for (op, _), args in calls_on_one_rank().items():
         opcheck(op, args)
 
 
 def _opcheck_across_ranks(rank):
     case, group = make_case(T=5, D=8, F=4, E=2), dist.group.WORLD
     with Calls() as calls:
-        case.run(fused, experts=4, plan={"group": group})
+        case.run(composed, experts=4, plan={"group": group})
         out, *layout = ep_ops.all_to_all_2d(case.dy, torch.tensor([2, 3]), group, out_rows=8)
         ep_ops.all_to_all_2d_inverse(out, *layout, group, out_rows=5)
-        sum_parts(case.dy, (group.group_name,))
-    checked = set()
-    for op, args in calls.first.items():
-        # A ticket is spent by its one finish, so that pair cannot be called at will. The next test covers it.
-        if op._opname not in (*LOCAL_OPS, "start_exchange", "finish_exchange"):
+        sum_over_groups(case.dy, (group.group_name,))
+        torch.ops.ep_ops.sum_replicas(case.dy[:2], torch.tensor([[0, 1], [0, 2]]), 0.5, group.group_name)
+    found = {op._opname: (op, args) for (op, _), args in calls.first.items()}
+    finish = found.pop("finish_exchange")[0]
+    for name, (op, args) in found.items():
+        if name.startswith("start_"):
+            _opcheck_an_exchange(op, args, finish)
+        elif op._schema.arguments[-1].name != "backend" or name.startswith("plan_"):
             opcheck(op, args)
-            checked.add(op._opname)
-    return checked
+    return {"finish_exchange", *found}
 
 
-def test_opcheck_across_ranks():
-    expected = {"plan_sends", "exchange_reports", "received_sizes", "plan_received", "plan_shuffle", "plan_unshuffle"}
-    assert run_ranks(2, _opcheck_across_ranks)[0] >= {*expected, "all_reduce"}
+def _opcheck_an_exchange(start, args, finish):
+    """A handle is spent by its one finish, so opcheck cannot call either at will. It gets the pair instead."""
+    (x, *rest), exchange = args, args[-len(Exchange._fields) :]
+    x = torch.randn(x.shape, requires_grad=True)
+    rest = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().nan_to_num(), rest)
+    torch.library.opcheck(start, (x.detach(), *rest))
+    torch.library.opcheck(start, (x, *rest), test_utils=("test_schema", "test_autograd_registration"))
+    where = (x.shape[1], x.dtype, start._opname == "start_combine", *exchange)
+    for test in ("test_autograd_registration", "test_faketensor"):  # each finishes once
+        handle = start(x, *rest)
+        with mock.patch.object(transport, "finish", lambda _, handle=handle, real=transport.finish: real(handle)):
+            torch.library.opcheck(finish, (handle.detach().requires_grad_(), None, *where), test_utils=test)
 
+    def pair(x):
+        return finish(start(x, *rest), None, *where)
 
-def _exchange_pair(rank):
-    with Calls() as calls:
-        ep_ops.dispatch(torch.randn(3, 4), ep_ops.make_plan(torch.randint(2, (3, 2)), 2, group=dist.group.WORLD))
-    start, finish = torch.ops.ep_ops.start_exchange.default, torch.ops.ep_ops.finish_exchange.default
-    order = calls.first[start][2:]
-    x = torch.randn(3, 4, requires_grad=True)
-    torch.library.opcheck(start, (x.detach(), "", *order))
-    for test in ("test_schema", "test_autograd_registration"):
-        torch.library.opcheck(start, (x, "", *order), test_utils=test)
-
-    def exchange(x):
-        return finish(start(x, "", *order), None, 4, x.dtype, *order)
-
-    compiled = torch.compile(exchange, backend="aot_eager", fullgraph=True, dynamic=True)
-    got, want = ([y := run(x), *torch.autograd.grad(y.square().sum(), x)] for run in (compiled, exchange))
+    compiled = torch.compile(pair, backend="aot_eager", fullgraph=True)
+    got, want = ([y := run(x), *torch.autograd.grad(y.square().sum(), x)] for run in (compiled, pair))
     torch.testing.assert_close(got, want)
 
 
-def test_an_exchange_traces_as_it_runs():
-    run_ranks(2, _exchange_pair)
+def test_opcheck_reaches_every_op_of_the_namespace():
+    with Calls() as calls:
+        torch.ops.ep_ops.opaque_assert(torch.ones(1, dtype=torch.bool), "never")
+    with torch.no_grad(), released_calls() as released:
+        for path in (ROOT / "tests/fixtures/release_1").glob("*.pt2"):
+            program = torch.export.load(path)
+            program.module()(*program.example_inputs[0], **program.example_inputs[1])
+    checked = set(run_ranks(2, _opcheck_across_ranks)[0])
+    for (op, _), args in (calls_on_one_rank() | calls.first | released).items():
+        opcheck(op, args)
+        checked.add(op._opname)
+    assert checked == every_op()
+
+
+@contextlib.contextmanager
+def released_calls():
+    """The aliases decompose before a dispatch mode could see them."""
+    found = {}
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, op, types, args=(), kwargs=None):
+            if getattr(op, "namespace", None) == "ep_ops" and has_kernel(op, "CompositeImplicitAutograd"):
+                found.setdefault((op, len(args)), args)
+            return op(*args, **(kwargs or {}))
+
+    with Watch():
+        yield found
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fp8": "rowwise"},
+        {"fp8": "blockwise", "recompute": True},
+        {"fp8": "mxfp8"},
+        {"fp8": ep_ops.fp8.Recipe(grad_dtype=torch.float8_e5m2), "activation": lambda pre: pre[:, :20].tanh()},
+        {"frozen": True},
+        {},
+    ],
+    ids=["rowwise", "blockwise", "mxfp8", "callable", "frozen", "bf16"],
+)
+def test_an_exported_layer_has_eagers_gradients(options, strict):
+    case, options = make_case(dtype=torch.bfloat16), dict(options)
+    frozen = options.pop("frozen", False)
+    experts = ep_ops.nn.Experts(4, 24, 20, bias=True, dtype=torch.bfloat16, **options)
+    if frozen:
+        experts.w_in = torch.nn.Parameter(ep_ops.fp8.quantize(experts.w_in, (1, -1)), requires_grad=False)
+    x, weights = case.tensors["x"].requires_grad_(), case.tensors["weights"].nan_to_num().requires_grad_()
+    program, stored = torch.export.export(experts, (x, case.ids, weights), strict=strict), io.BytesIO()
+
+    def step(module):
+        y = module(x, case.ids, weights)
+        return y, *torch.autograd.grad(y, [x, weights, *(p for p in module.parameters() if p.requires_grad)], case.dy)
+
+    want = step(experts)
+    assert len(want) == 7 - frozen
+    torch.export.save(program, stored)
+    for each in (program, torch.export.load(stored), program.run_decompositions()):
+        torch.testing.assert_close(step(each.module()), want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def _checks(rank, device, transport):
     assert checks
     for each in checks:
         if "CUDA graph" not in each.name:  # gloo cannot be captured
-            _, error, problem = check._measure(each)
+            _, error, problem, _ = check._measure(each)
             assert error <= each.limit, f"{each.name}, {each.precision}: {error:.2g} {problem}"
 
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 import ep_ops
-from ep_ops._ops.placing import sum_replicas
-from ep_ops._replicas import sum_parts
+from ep_ops._exchange import sum_over_groups
+from ep_ops._ops.exchange import sum_replicas
 from ep_ops.testing._tracing import Call
 from tests.lowering.triton.shapes import layer, meta
 from tests.support.oracle import composed, fused
@@ -89,7 +89,7 @@ def float64(group):
 
 
 def summed(group):
-    return Call(lambda part: sum_parts(part, (group.group_name,)), (meta(T, D),))
+    return Call(lambda part: sum_over_groups(part, (group.group_name,)), (meta(T, D),))
 
 
 STEPS = {

@@ -118,9 +118,13 @@ def test_a_missing_hook_still_keeps_the_reference_out(monkeypatch):
 @pytest.fixture
 def forbidding_call(monkeypatch):
     """Arguments of a ``grouped_mm`` that runs here, and whose lowering forbids CUDA graphs as it would on a GPU."""
-    monkeypatch.setattr(
-        inductor, "inline_form", lambda kernel: inductor._forbid_cuda_graphs(torch.ops.ep_ops.grouped_mm.default)
-    )
+    select = inductor.select
+
+    def forbidding(*args):
+        inductor._forbid_cuda_graphs(torch.ops.ep_ops.grouped_mm.default)
+        return select(*args)
+
+    monkeypatch.setattr(inductor, "select", forbidding)
     return torch.ones(3, 4), torch.ones(2, 4, 4), torch.tensor([1, 3], dtype=torch.int32)
 
 

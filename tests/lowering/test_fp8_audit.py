@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import ep_ops
+from bench.audit import audit
 from ep_ops import fp8
-from ep_ops.testing._audit import audit
 from tests.support.oracle import GPT_OSS, fused
 
 INSTRUCTIONS = {"sm_90": r"QGMMA\S*E[45]M[32]", "sm_100": "UTCQMMA", "gfx942": r"v_mfma\w*_fp8", "sm_80": "HMMA"}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import triton.language as tl
 import ep_ops
 from ep_ops import fp8
 from ep_ops.lowering import select, target
+from ep_ops.testing._fake_gpu import pretend
 from tests.ep_ops.fp8.support import E4M3, RECIPES, assert_equal, assert_sqnr, sqnr, wide_range
 from tests.support.oracle import GPT_OSS, fused, make_case
 
@@ -19,7 +21,7 @@ AGREEMENT = 60
 
 
 def on_gpu(name):
-    return target.pretend(dataclasses.replace(target.KNOWN[name], processors=3))
+    return pretend(dataclasses.replace(target.KNOWN[name], processors=3))
 
 
 def agree(case, gpu="sm_90", **options):
@@ -139,7 +141,7 @@ def test_the_lowering_follows_the_target():
         lambda *args: fused(*args, fp8="blockwise"), *_arguments(), stage="lowered", target="gfx942"
     )
     assert (graphs.forward.count("fp8_gemm_kernel"), graphs.backward.count("fp8_wgrad_kernel")) == (2, 2)
-    assert "e4m3fnuz" in graphs.forward and "ep_ops.fp8_" not in str(graphs)
+    assert "e4m3fnuz" in graphs.forward and not re.search(r"ep_ops\.(?!opaque_assert)", str(graphs))
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -1,14 +1,19 @@
 """Kernel selection, and its override."""
 
+import dataclasses
 import types
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ep_ops
-from ep_ops.lowering import select, target
-from tests.support.oracle import composed, fused, make_case
+from ep_ops.lowering import select, target, transport
+from ep_ops.lowering.reference import activation as reference
+from ep_ops.meta import activation
+from tests.support.oracle import assert_near, composed, fused, make_case
+from tests.support.ranks import run_ranks
 
 
 def backends_of(run):
@@ -73,3 +78,54 @@ def test_a_gpu_gets_triton_and_any_fallback_warns():
                 assert select.select("gather", args, "auto").backend == "reference"
         with pytest.raises(ValueError, match="tensors are on cuda:90"):
             select.select("gather", on_device("cuda:90"), "cpu")
+
+
+@pytest.mark.parametrize("fp8", [None, "rowwise"])
+def test_an_activation_that_a_kernel_lacks_runs_on_the_reference(backend, monkeypatch, fp8):
+    monkeypatch.setitem(activation._KINDS, "singlu", ("sin", True))
+    monkeypatch.setattr(activation, "NAMES", tuple(activation._KINDS))
+    monkeypatch.setitem(
+        reference.FUNCTIONS, "sin", reference.Function(lambda x, _: x.sin(), lambda g, x, _: g * x.cos())
+    )
+    case = dataclasses.replace(make_case(), activation=ep_ops.Activation("singlu"))
+    choices = []
+    with select.observe(choices.append):
+        got = case.run(fused, fp8=fp8)
+    layers = [choice for choice in choices if choice.op.startswith("moe_")]
+    assert [choice.backend for choice in layers] == ["reference"] * 2
+    assert backend == "reference" or all("only the reference has sin" in choice.reason for choice in layers)
+    want = dataclasses.replace(case, activation=lambda pre: pre[:, :20].sin() * pre[:, 20:]).run(fused, fp8=fp8)
+    assert_near(got["y"], want["y"])
+
+
+def _explained_exchanges(rank):
+    case = make_case(E=2)
+
+    def rows(name):
+        plan = {"group": dist.group.WORLD, "transport": name}
+        text = ep_ops.explain(composed, case.ids, **case.tensors, experts=4, plan=plan)
+        return {(line.split()[1], line.split()[3]) for line in text.splitlines()}
+
+    assert {("exchange", "one_sided"), ("gather_sum_into", "cpu")} <= rows("auto")
+    assert ("exchange", "collective") in rows("collective")
+    # A transport is one entry of the table.
+    with mock.patch.dict(transport.TRANSPORTS, courier=mock.Mock(wraps=transport.collective)):
+        assert ("exchange", "courier") in rows("courier") and transport.TRANSPORTS["courier"].send_back.called
+
+
+def test_explain_sees_the_transports_and_their_kernels():
+    run_ranks(2, _explained_exchanges)
+
+
+@pytest.mark.parametrize("capacity", [(None, None), (5, 5), (2, 2), (0, 0)])
+@pytest.mark.parametrize("shape", [(9, 3), (9, 5), (0, 2), (4, 0)])
+def test_the_plan_across_ranks_matches_the_references(backend, shape, capacity):
+    def planned(backend):
+        ids = torch.randint(-2, 9, shape, generator=torch.Generator().manual_seed(1))
+        kept, send_of_token, token_of_send, *rest = torch.ops.ep_ops.plan_sends(ids, 8, 4, *capacity, backend)
+        ends = torch.tensor([1, 1, 3, 9]).clamp(max=len(ids))
+        received = torch.ops.ep_ops.plan_received(kept - 1, ends, 8, 1, 2, True, 64, backend)
+        # Where a token's -1s lie among its sends is a kernel's own choice.
+        return kept, send_of_token.sort(1).values, token_of_send // max(shape[1], 1), *rest, *received
+
+    torch.testing.assert_close(planned(backend), planned("cpu" if backend == "reference" else "reference"))

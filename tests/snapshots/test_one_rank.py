@@ -55,13 +55,13 @@ lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[64](E=32, BLOCK=512)
 inductor.pointwise(sort_routes)
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TMA='paired', TOP_K=4, EPILOGUE='activate', ZERO_TAIL=1, CURVE='silu', HALVES='stacked', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TMA='paired', TOP_K=4, EPILOGUE='activate', ZERO_TAIL=1, FUNCTION='silu', GATE='stacked', num_warps=8, num_stages=4)
 grouped_gemm_kernel[132](E=32, N=2048, K=768, BM=128, BN=256, BK=64, TMA='k', num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 
 # backward
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TMA='n', TOP_K=4, EPILOGUE='differentiate', CURVE='silu', HALVES='stacked', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TMA='n', TOP_K=4, EPILOGUE='differentiate', FUNCTION='silu', GATE='stacked', num_warps=8, num_stages=4)
 grouped_wgrad_kernel[1536](E=32, M=2048, N=768, BM=128, BN=256, BK=64, TOP_K=4, num_warps=8, num_stages=7)
 inductor.pointwise(moe_backward)
 gather_sum_kernel[256](K=1, D=1, BT=128, BD=1, UNROLL=1, num_warps=4, num_stages=3)
@@ -85,7 +85,7 @@ lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[1](E=32, BLOCK=512)
 inductor.pointwise(sort_routes)
 schedule_kernel[3](E=32, BM=16, BG=16)
-grouped_gemm_kernel[296](E=32, N=1536, K=2048, BM=16, BN=64, BK=128, TOP_K=4, EPILOGUE='activate', CURVE='silu', HALVES='stacked', num_warps=4, num_stages=4)
+grouped_gemm_kernel[296](E=32, N=1536, K=2048, BM=16, BN=64, BK=128, TOP_K=4, EPILOGUE='activate', FUNCTION='silu', GATE='stacked', num_warps=4, num_stages=4)
 grouped_gemm_kernel[296](E=32, N=2048, K=768, BM=16, BN=64, BK=128, num_warps=4, num_stages=4)
 gather_sum_kernel[4, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 """,
@@ -105,7 +105,7 @@ ep_ops.grouped_mm
 inductor.loops(gather_sum)
 
 # backward
-inductor.loops(weighted_put)
+inductor.loops(combine_backward)
 ep_ops.grouped_mm
 ep_ops.grouped_wgrad
 inductor.loops(mul_silu_silu_backward_split)
@@ -140,7 +140,7 @@ inductor.reduction(sum)
 inductor.reduction(sum)
 
 # backward
-weighted_put_kernel[s0](K=4, D=2048, BK=4, BD=1024)
+combine_backward_kernel[s0](K=4, D=2048, BK=4, BD=1024)
 zero_padding_kernel[(31 + 4 * s0) // 32](D=2048, BR=32, BD=128)
 schedule_kernel[3](E=32, BM=128, BG=16)
 ep_ops.opaque_assert

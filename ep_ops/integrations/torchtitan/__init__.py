@@ -8,7 +8,7 @@ Both take ``capacity_factor``, ``max_tokens`` and ``transport``. Parameters and 
 
 from typing import TYPE_CHECKING, Any
 
-from ep_ops.integrations._require import require
+from ep_ops.integrations import require
 
 # 0.4 rebuilt the MoE layer, and its trainer needs torch 2.15; with an older torch people run 0.3.
 if require("torchtitan", (0, 3)) >= (0, 4) or TYPE_CHECKING:

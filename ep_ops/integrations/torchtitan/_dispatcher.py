@@ -10,7 +10,8 @@ from torch import Tensor
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
-from ep_ops.integrations._require import require
+from ep_ops.integrations import require
+from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
 
 _PACKAGE = "torchtitan.models.common" + (".moe" if require("torchtitan", (0, 3)) >= (0, 4) else "")
@@ -33,7 +34,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             if self.pad_multiple is not None:
                 checks.integer("pad_multiple", self.pad_multiple, 1, sizes.MAX_ALIGN)
             checks.capacity(self.capacity_factor, self.max_tokens, has_group=True)
-            checks.transport(self.transport)
+            check_transport(self.transport)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -15,7 +15,7 @@ from ep_ops.meta.activation import Activation
 
 # The gated Activation's name, alpha and approximation. Types are matched exactly: a subclass may compute anything.
 _SILU, _TANH_GELU = ("swiglu", 1.0, "none"), ("geglu", 1.0, "tanh")
-_CURVES = (
+_FUNCTIONS = (
     (activations.SiLUActivation, _SILU),
     (nn.SiLU, _SILU),
     (activations.QuickGELUActivation, ("swiglu", 1.702, "none")),
@@ -36,31 +36,31 @@ def known_activation(experts: Any) -> Activation | None:
     return None if describe is None else describe(experts)
 
 
-def _curve(act_fn: object) -> tuple[str, float, str] | None:
+def _function(act_fn: object) -> tuple[str, float, str] | None:
     if act_fn is F.silu:
         return _SILU
-    for kind, curve in _CURVES:
+    for kind, function in _FUNCTIONS:
         if type(act_fn) is kind:
-            return curve
+            return function
     return None
 
 
 def _ungated(act_fn: object) -> Activation | None:
     if type(act_fn) is activations.ReLUSquaredActivation:
         return Activation("relu2")
-    curve = _curve(act_fn)
-    return Activation("gelu", approximate=curve[2]) if curve is not None and curve[0] == "geglu" else None
+    function = _function(act_fn)
+    return Activation("gelu", approximate=function[2]) if function is not None and function[0] == "geglu" else None
 
 
 def _gated(act_fn: object, limit: float | None = None) -> Activation | None:
-    curve = _curve(act_fn)
-    if curve is None or (limit is not None and not limit > 0):
+    function = _function(act_fn)
+    if function is None or (limit is not None and not limit > 0):
         return None
-    return Activation(curve[0], alpha=curve[1], limit=limit, approximate=curve[2])
+    return Activation(function[0], alpha=function[1], limit=limit, approximate=function[2])
 
 
 def _shifted(alpha: float, limit: float | None, *, interleaved: bool = False) -> Activation | None:
-    """GPT-OSS's gate: clamped, with a slope in the sigmoid and 1 added to ``up``."""
+    """GPT-OSS's gate: clamped, with a factor in the sigmoid and 1 added to ``up``."""
     if limit is not None and not limit > 0:
         return None
     return Activation("swiglu", alpha=alpha, limit=limit, up_bias=1.0, interleaved=interleaved)
@@ -71,7 +71,7 @@ def _plain(experts: Any) -> Activation | None:
 
 
 def _plain_without_limit(experts: Any) -> Activation | None:
-    """With a limit these clamp after the curve, which no :class:`Activation` does."""
+    """With a limit these clamp after the function, which no :class:`Activation` does."""
     return _gated(experts.act_fn) if experts.limit is None else None
 
 

@@ -10,8 +10,8 @@ from ep_ops._moe import fused_moe
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
+from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations.transformers._activations import known_activation
-from ep_ops.integrations.transformers._fp8 import quantized_weight
 
 NAME = "ep_ops"
 
@@ -57,3 +57,22 @@ def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Te
         weight = quantized_weight(experts, name, dtype)
     bias = getattr(experts, f"{name}_bias").to(weight.dtype) if experts.has_bias else None
     return weight.mT if experts.is_transposed else weight, bias
+
+
+def quantized_weight(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTensor:
+    """The FP8 parameter ``name`` with its scales, standing in for a weight in ``dtype``."""
+    qdata, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
+    if not qdata.is_floating_point():
+        raise NotImplementedError(
+            f"{name} holds packed FP4 values, but experts_implementation='ep_ops' multiplies FP8. "
+            "Use experts_implementation='grouped_mm' or 'deepgemm'."
+        )
+    if experts.activation_scheme != "dynamic":
+        raise NotImplementedError(
+            f"activation_scheme is {experts.activation_scheme!r}, but experts_implementation='ep_ops' computes the "
+            "activations' scales itself. Use experts_implementation='eager' to keep the stored ones."
+        )
+    rows, columns = (-1, -1) if experts.block_size is None else experts.block_size
+    if scale.shape[1] == 2 and (rows == -1 or qdata.shape[1] <= rows):
+        rows = qdata.shape[1] // 2  # gate and up were quantized apart, so even a single block has two scales
+    return QuantizedTensor(qdata, scale, (rows, columns), dtype=dtype)

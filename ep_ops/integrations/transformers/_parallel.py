@@ -12,11 +12,12 @@ from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations.transformers._experts import NAME, expert_of_row, routes, run_experts
+from ep_ops.lowering.transport import groups
 from ep_ops.meta import sizes
 
 
 class ExpertParallel(EPImplementation):
-    """A dropless exchange. The ranks of a tensor-parallel group hold one batch, and each sends its share of it."""
+    """A dropless exchange. The ranks of a tensor-parallel group hold one batch, and each sends its part of it."""
 
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
@@ -31,7 +32,7 @@ class ExpertParallel(EPImplementation):
             plan = _replicated_plan(ids, num_experts, 1, not self._runs_ours(), self.ep_mesh.get_group())
             return self._run(x, plan, weights)
         if self.tp_mesh.size() > 1:
-            x, ids, weights = self._share(x, 0), self._share(ids, -1), self._share(weights, 0)
+            x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
         # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
         y = self._run(x, make_plan(ids, num_experts, pad_empty=not self._runs_ours(), group=self.ep_mesh), weights)
         return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
@@ -48,11 +49,11 @@ class ExpertParallel(EPImplementation):
         out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
         return combine(out, plan, weights)
 
-    def _share(self, value: Tensor, filler: int) -> Tensor:
+    def _own_tokens(self, value: Tensor, filler: int) -> Tensor:
         ranks, tokens = self.tp_mesh.size(), value.shape[0]
         padded = F.pad(value, (0, 0, 0, sizes.cdiv(tokens, ranks) * ranks - tokens), value=filler)
-        share: Tensor = _Split.apply(padded, self.tp_mesh)
-        return share
+        own: Tensor = _Split.apply(padded, self.tp_mesh)
+        return own
 
 
 def _own_part(whole: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -60,10 +61,7 @@ def _own_part(whole: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 def _all_parts(part: Tensor, mesh: DeviceMesh) -> Tensor:
-    functional = torch.ops._c10d_functional
-    pending = functional.all_gather_into_tensor(part.contiguous(), mesh.size(), mesh.get_group().group_name)
-    whole: Tensor = functional.wait_tensor(pending)
-    return whole
+    return groups.functional_collective("all_gather_into_tensor", part, mesh.size(), mesh.get_group().group_name)
 
 
 class _Split(torch.autograd.Function):

@@ -2,17 +2,21 @@
 #pragma once
 
 #include "functions.h"
+#include "runtime.h"
 
 namespace ep_ops {
 
-// In the order of moe.py.
-enum class Function : int64_t { kSilu, kGelu, kGeluTanh, kRelu2 };
+// In the order of kernels.py.
+enum class Function : int64_t { kSilu, kGelu, kGeluTanh, kRelu2, kCount };
 enum class GateLayout : int64_t { kNone, kStacked, kInterleaved };
 
 struct Activation {
   Function function;
   GateLayout layout;
   double alpha, limit, up_bias;  // without a clamp, the limit is infinite
+
+  // Outside the loops, so that `activate` takes no unknown function for its last one.
+  void check() const { require(function < Function::kCount, Status::kBadCall); }
 };
 
 struct Activated {
@@ -23,24 +27,24 @@ struct Activated {
 EP_INLINE Activated activate(const Activation& activation, Vec gate, Vec up) {
   const Vec limit = splat(static_cast<float>(activation.limit));
   const Vec x = gate > limit ? limit : gate;
-  Vec share, slope;  // the function is x * share
+  Vec factor, derivative;  // the function is x * factor
   if (activation.function == Function::kSilu) {
     const Vec scaled = x * static_cast<float>(activation.alpha);
-    share = sigmoid(scaled);
-    slope = share * (1.F + scaled * (1.F - share));
+    factor = sigmoid(scaled);
+    derivative = factor * (1.F + scaled * (1.F - factor));
   } else if (activation.function == Function::kGelu) {
-    share = normal_cdf(x);
-    slope = share + x * 0.39894228F * exp(-0.5F * x * x);
+    factor = normal_cdf(x);
+    derivative = factor + x * 0.39894228F * exp(-0.5F * x * x);
   } else if (activation.function == Function::kGeluTanh) {  // (1 + tanh(u)) / 2 is sigmoid(2 u)
-    share = sigmoid(1.59576912F * x * (1.F + 0.044715F * x * x));
-    slope = share + x * share * (1.F - share) * 1.59576912F * (1.F + 0.134145F * x * x);
+    factor = sigmoid(1.59576912F * x * (1.F + 0.044715F * x * x));
+    derivative = factor + x * factor * (1.F - factor) * 1.59576912F * (1.F + 0.134145F * x * x);
   } else {
-    share = x < 0.F ? Vec{} : x;
-    return {share * share, 2.F * share, Vec{}};
+    factor = x < 0.F ? Vec{} : x;
+    return {factor * factor, 2.F * factor, Vec{}};
   }
-  if (activation.layout == GateLayout::kNone) return {x * share, slope, Vec{}};
-  const Vec factor = (up > limit ? limit : up < -limit ? -limit : up) + static_cast<float>(activation.up_bias);
-  return {x * share * factor, gate > limit ? Vec{} : slope * factor, abs(up) > limit ? Vec{} : x * share};
+  if (activation.layout == GateLayout::kNone) return {x * factor, derivative, Vec{}};
+  const Vec other = (up > limit ? limit : up < -limit ? -limit : up) + static_cast<float>(activation.up_bias);
+  return {x * factor * other, gate > limit ? Vec{} : derivative * other, abs(up) > limit ? Vec{} : x * factor};
 }
 
 }  // namespace ep_ops

@@ -1,4 +1,5 @@
 // The one translation unit, so that the headers are parsed once.
+#include "activate_rows.h"
 #include "entry.h"
 #include "grouped_mm.h"
 #include "moe_backward.h"
@@ -6,6 +7,8 @@
 #include "plan.h"
 #include "rows.h"
 
+EP_KERNEL(activate_rows, ep_ops::ActivateRows)
+EP_KERNEL(combine_backward, ep_ops::CombineBackward)
 EP_KERNEL(gather, ep_ops::Gather)
 EP_KERNEL(gather_sum, ep_ops::GatherSum)
 EP_KERNEL(group_sum, ep_ops::GroupSum)
@@ -15,4 +18,3 @@ EP_KERNEL(index_padding, ep_ops::IndexPadding)
 EP_KERNEL(moe_backward, ep_ops::MoeBackward)
 EP_KERNEL(moe_forward, ep_ops::MoeForward)
 EP_KERNEL(sort_routes, ep_ops::SortRoutes)
-EP_KERNEL(weighted_put, ep_ops::WeightedPut)

@@ -49,6 +49,7 @@ struct Layer {
   int64_t hidden() const { return w_out.size[2]; }
 
   Routes routes(int64_t row_words) const {
+    activation.check();
     require(offsets.size[0] == w_in.size[0] && weights.size[0] == x.size[0], Status::kBadIndex);
     return {weights, counts, offsets, route_of_row, row_words};
   }

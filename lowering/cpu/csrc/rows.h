@@ -31,7 +31,7 @@ struct Gather {
   }
 };
 
-// out[token] = the sum of rows[row_of_route[token]] * weights[token], in slot order. The rows are dense.
+// out[token] = the sum of rows[row_of_route[token]] * weights[token], in top-k order. The rows are dense.
 struct GatherSum {
   Tensor rows, weights, row_of_route, out;
   int64_t fresh;  // out has just been allocated
@@ -50,11 +50,11 @@ struct GatherSum {
       std::vector<Term> terms;
       for (int64_t token = first; token < end; ++token) {
         terms.clear();
-        for (int64_t slot = 0; slot < top_k; ++slot) {
-          const int64_t row = index.integer(token, slot);
+        for (int64_t choice = 0; choice < top_k; ++choice) {
+          const int64_t row = index.integer(token, choice);
           require(row < rows.size[0], Status::kBadIndex);
           if (row >= 0)
-            terms.push_back({rows.matrix().at(row, 0), weights ? weights.matrix().scalar(token, slot) : 1.F});
+            terms.push_back({rows.matrix().at(row, 0), weights ? weights.matrix().scalar(token, choice) : 1.F});
         }
         with_dtype(rows.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
       }
@@ -85,7 +85,7 @@ struct GatherSum {
 };
 
 // The gradients of GatherSum: d_rows[row] = dy[token] * weight and, given the rows, d_weights = <rows[row], dy[token]>.
-struct WeightedPut {
+struct CombineBackward {
   Tensor dy, rows, weights, route_of_row, d_rows, d_weights;
 
   void run() const {
@@ -101,17 +101,17 @@ struct WeightedPut {
           std::fill_n(d_rows.data + row * row_bytes, row_bytes, 0);
           continue;
         }
-        const int64_t token = route / top_k, slot = route % top_k;
+        const int64_t token = route / top_k, choice = route % top_k;
         const Row grad = dy.matrix().row(token, 0, width), values = rows.matrix().row(row, 0, width);
         const Row result = d_rows.matrix().row(row, 0, width);
-        const float weight = weights.matrix().scalar(token, slot);
+        const float weight = weights.matrix().scalar(token, choice);
         Vec dot{};
         for (int64_t j = 0; j < width; j += kLanes) {
           const Vec piece = grad.get(j);
           result.set(j, piece * weight);
           if (values.size > 0) dot = fma(piece, values.get(j), dot);
         }
-        if (rows) d_weights.matrix().set_scalar(token, slot, sum(dot));
+        if (rows) d_weights.matrix().set_scalar(token, choice, sum(dot));
       }
     });
   }

@@ -2,8 +2,11 @@
 
 import pytest
 
-from ep_ops.cli import check, main
+import ep_ops
+from ep_ops.__main__ import main
+from ep_ops.cli import check, check_kernels
 from ep_ops.lowering import cpu, select
+from ep_ops.lowering.registry import Kernel
 
 
 @pytest.mark.parametrize(
@@ -20,11 +23,21 @@ def test_every_kernel_passes(capsys, flags):
     "fault", [lambda out: out * 1.05, lambda out: out / 0 * 0, lambda out: out[1]], ids=["wrong", "NaN", "crash"]
 )
 def test_a_broken_kernel_fails_its_rows(capsys, monkeypatch, fault):
-    original, checks = cpu.grouped_wgrad, check._all_checks
-    monkeypatch.setattr(cpu, "grouped_wgrad", lambda *args: fault(original(*args)))
+    broken = Kernel("grouped_wgrad", lambda *args: fault(cpu.kernels.grouped_wgrad(*args)))
+    monkeypatch.setattr(cpu, "KERNELS", [broken, *cpu.KERNELS])
     monkeypatch.setattr(select, "_choose", select._choose.__wrapped__)
-    monkeypatch.setattr(check, "_SUITES", ["check_core"])
-    monkeypatch.setattr(check, "_all_checks", lambda device, small: checks(device, True))
+    monkeypatch.setattr(check, "_SUITES", [lambda device, small: check_kernels.plain_checks(device, True)])
     assert main(["check", "--device", "cpu"]) == 1
     failed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
     assert failed == ["grouped_mm"] * 3
+
+
+def test_a_row_that_compares_the_reference_with_itself_is_not_counted(capsys, monkeypatch):
+    monkeypatch.setattr(check, "_SUITES", [lambda device, small: check_kernels.fp8_checks(device, True)])
+    assert main(["check", "--device", "cpu"]) == 0
+    table = capsys.readouterr().out
+    assert [line.split()[0] for line in table.splitlines() if "not counted" in line] == ["fp8.quantize"] * 3
+    assert table.endswith("\n9 passed, 0 failed\n")
+    with ep_ops.backend("reference"):
+        main(["check", "--device", "cpu"])
+    assert capsys.readouterr().out.endswith("\n0 passed, 0 failed\n")

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from ep_ops.cli import check, check_ranks
-from ep_ops.lowering.transport import movers
+from ep_ops.lowering.transport.one_sided import movers
 from tests.support.ranks import run_ranks
 
 

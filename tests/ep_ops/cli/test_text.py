@@ -4,8 +4,8 @@ import unicodedata
 
 import pytest
 
-from ep_ops.cli.errors import UsageError
-from ep_ops.cli.text import read_text
+from ep_ops.cli import UsageError
+from ep_ops.cli.train_options import read_text
 
 FRENCH = (
     "Le café était fermé, et l'élève est déjà reparti à la bibliothèque près de la forêt.\nÇa coûte très cher.\n" * 4
@@ -21,6 +21,8 @@ JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取�
         *[(FRENCH, name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")],
         (RUSSIAN, "cp1251"),
         ("Příliš žluťoučký kůň úpěl ďábelské ódy, a všechny děti ve městě četly krásné příběhy.\n" * 4, "cp1250"),
+        ("Każdy ekspert otrzymuje tylko te słowa, które wybrał dla niego router.\n" * 4, "cp1250"),
+        ("It\u2019s a café \u2013 \u201cthe best\u201d, they say \u2013 and a coffee costs €2.\n" * 4, "cp1252"),
         (JAPANESE, "shift_jis"),
     ],
     ids=lambda value: value if len(value) < 12 else "",
@@ -29,7 +31,7 @@ def test_every_way_of_saving_gives_the_same_bytes(tmp_path, text, encoding, newl
     (tmp_path / "a.txt").write_bytes(text.replace("\n", newline).encode(encoding))
     data, source = read_text(tmp_path / "a.txt", None, 10)
     assert data == text.encode()
-    assert ("guess" in source) == (encoding not in ("utf-8", "utf-8-sig", "utf-16", "utf-32"))
+    assert "detected as" in source
 
 
 def test_a_stray_nul_decomposed_accents_and_a_named_encoding(tmp_path):

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from ep_ops.cli import main
+from ep_ops.__main__ import main
 
 ROOT = pathlib.Path(__file__).parents[3]
 # 4 x 13 tokens a step: on four ranks, 13 each.

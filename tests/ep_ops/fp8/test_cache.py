@@ -8,7 +8,7 @@ import torch
 
 import ep_ops
 from ep_ops import fp8
-from ep_ops.lowering.reference import fp8_casts
+from ep_ops.lowering.reference import casts
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
 from tests.support.oracle import make_case
 
@@ -19,18 +19,18 @@ def step(experts, call=None):
     """The output and gradients, and how many times a weight was quantized."""
     x = CASE.tensors["x"].clone().requires_grad_()
     experts.zero_grad()
-    with mock.patch.object(fp8_casts, "_in_blocks", wraps=fp8_casts._in_blocks) as blocks:
+    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as blocks:
         y = (experts if call is None else call)(x, CASE.ids, CASE.tensors["weights"])
         y.backward(CASE.dy)
-    casts = sum(seen.args[0].dim() == 3 for seen in blocks.call_args_list)
-    return {"y": y.detach(), "x": x.grad, "w_in": experts.w_in.grad, "w_out": experts.w_out.grad}, casts
+    count = sum(seen.args[0].dim() == 3 for seen in blocks.call_args_list)
+    return {"y": y.detach(), "x": x.grad, "w_in": experts.w_in.grad, "w_out": experts.w_out.grad}, count
 
 
-def assert_current(experts, casts, call=None):
+def assert_current(experts, count, call=None):
     want, uncached = step(copy.deepcopy(experts))  # a copy starts with no cache
     got, counted = step(experts, call)
     assert_equal(got, want)
-    assert (counted, uncached) == (casts, 4)
+    assert (counted, uncached) == (count, 4)
 
 
 @pytest.mark.parametrize("name", RECIPES)

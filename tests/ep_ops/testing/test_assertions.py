@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import ep_ops
-from ep_ops.lowering.triton import gemm
+from ep_ops.lowering.triton import steps
 from ep_ops.testing import assert_no_graph_break, assert_no_host_read, assert_no_recompile, pretend_world
 from tests.support.oracle import composed, fused, make_case
 
@@ -74,12 +74,12 @@ def test_the_callers_own_reads(fn, culprit):
 
 @pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.cpu])
 def test_a_read_inside_a_kernel(monkeypatch, read):
-    schedule = gemm.make_schedule
+    schedule = steps.make_schedule
 
     def reading(like, offsets, *args, **options):
         getattr(offsets, read.__name__)()
         return schedule(like, offsets, *args, **options)
 
-    monkeypatch.setattr(gemm, "make_schedule", reading)
+    monkeypatch.setattr(steps, "make_schedule", reading)
     with pytest.raises(AssertionError, match=r"grouped_mm in forward.*grouped_mm in backward"):
         assert_no_host_read(composed, *arguments())

@@ -11,8 +11,9 @@ import triton.language as tl
 import ep_ops
 from ep_ops.lowering import values
 from ep_ops.lowering.target import KNOWN
-from ep_ops.lowering.transport import one_sided, partials, pool, pools, symmetric_memory
-from ep_ops.lowering.transport.order import SendOrder
+from ep_ops.lowering.transport import one_sided, protocol
+from ep_ops.lowering.transport.one_sided import pool, symmetric_memory
+from ep_ops.lowering.transport.protocol import Sends
 from ep_ops.testing import _cuda_rules, _replay, assert_no_host_read, pretend_world
 from ep_ops.testing._cuda_rules import Refused
 from ep_ops.testing._fake_gpu import GPU
@@ -71,13 +72,13 @@ def test_the_one_sided_transport_breaks_no_rule(bounded, monkeypatch):
     splits = None if bounded else torch.tensor([[3, 5], [4, 4], [8, 8]])
     with (
         pretend_world(2) as group,
-        mock.patch.object(pools, "connect", FakePeers),
+        mock.patch.object(pool, "connect", FakePeers),
         _replay.without_launches(),
         _replay.on_fake_tensors(KNOWN["sm_90"], strict=True) as device,
     ):
-        order = SendOrder(group, gpu(5, 2, dtype=torch.int32), gpu(8, dtype=torch.int32), splits, 8, "auto")
-        arrived = one_sided.send(gpu(5, 64, dtype=torch.bfloat16), order)()
-        assert one_sided.send_back(partials.copied(arrived), order)().shape == (5, 64)
+        sends = Sends(group, gpu(5, 2, dtype=torch.int32), gpu(8, dtype=torch.int32), splits, 8, "auto")
+        arrived = one_sided.send(gpu(5, 64, dtype=torch.bfloat16), sends)()
+        assert one_sided.send_back(protocol.copied(arrived), sends)().shape == (5, 64)
     assert not device.read and device.uploaded != bounded
 
 
@@ -91,7 +92,7 @@ def test_a_long_message(device):
         torch._assert_async(gpu(2), "")
 
 
-def test_the_ranks_terms_would_be_too_long_for_an_assertion(monkeypatch):
+def test_the_ranks_header_would_be_too_long_for_an_assertion(monkeypatch):
     monkeypatch.setattr(values, "MAX_MESSAGE_BYTES", 1000)
     with pretend_world(2) as group, pytest.raises(Refused, match=r"message has \d{3} bytes"):
         call = STEPS["bounded"](group)

@@ -5,7 +5,7 @@ import shlex
 import pytest
 import torch
 
-from ep_ops.lowering.cpu import build, gemm, library
+from ep_ops.lowering.cpu import build, kernels, library
 
 HOST = build.host_isa()
 # name: (flags, whether bf16 goes to torch's GEMM)
@@ -29,7 +29,7 @@ def variant(request, monkeypatch):
     """Runs the test on every form of the kernels that this processor can run."""
     flags, torch_gemm = VARIANTS[request.param]
     monkeypatch.setattr(library, "kernels", lambda: built(flags))
-    monkeypatch.setattr(gemm, "has_amx", lambda: torch_gemm)
+    monkeypatch.setattr(kernels, "has_amx", lambda: torch_gemm)
     return request.param
 
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import ep_ops
-from ep_ops.lowering import cpu, reference
+from ep_ops.lowering.cpu import kernels as cpu
+from ep_ops.lowering.reference import plan as reference
+from ep_ops.meta.operands import Operand
 from tests.support.oracle import GPT_OSS, activate, assert_near, composed, fused, make_case
 
 pytestmark = pytest.mark.usefixtures("variant", "poisoned_results")
@@ -64,10 +66,10 @@ def test_several_waves_with_idle_experts_and_padding_between():
 
 def test_a_weight_gradient_over_very_many_rows_keeps_its_digits():
     a, b, offsets = torch.rand(200_000, 3), torch.rand(200_000, 5), torch.tensor([200_000])
-    assert_near(cpu.grouped_wgrad(a, b, offsets)[0], a.double().T @ b.double())
+    assert_near(cpu.grouped_wgrad(Operand(a), Operand(b), offsets, a.dtype)[0], a.double().T @ b.double())
     assert_near(cpu.group_sum(a, offsets, torch.float32)[0], a.double().sum(0))
     a, b = a[:5000].bfloat16(), b[:5000].bfloat16()
-    assert_near(cpu.grouped_wgrad(a, b, offsets // 40)[0], a.double().T @ b.double())
+    assert_near(cpu.grouped_wgrad(Operand(a), Operand(b), offsets // 40, a.dtype)[0], a.double().T @ b.double())
 
 
 def test_a_wider_result_is_not_rounded_on_the_way():
@@ -136,7 +138,7 @@ def test_bad_offsets_are_named(offsets):
     rows, offsets = torch.ones(4, 3), torch.tensor(offsets)
     for call in (
         lambda: ep_ops.grouped_mm(rows, torch.ones(2, 3, 5), offsets),
-        lambda: cpu.grouped_wgrad(rows, rows, offsets),
+        lambda: cpu.grouped_wgrad(Operand(rows), Operand(rows), offsets, rows.dtype),
         lambda: cpu.group_sum(rows, offsets, rows.dtype),
         lambda: ep_ops.pad_groups(rows, offsets, 4),
     ):
@@ -165,7 +167,7 @@ def test_the_row_movers_refuse_an_index_past_the_end():
         lambda: cpu.gather(x, index[:, None], index),
         lambda: cpu.gather_sum(x, None, index[:, None], index),
         lambda: cpu.gather_sum(x, torch.ones(1, 1), index[:, None] * 0, index),
-        lambda: cpu.weighted_put(x, x, torch.ones(2, 1), index[:, None], index),
+        lambda: cpu.combine_backward(x, x, torch.ones(2, 1), index[:, None], index),
     ):
         with pytest.raises(ValueError, match="plan's tensors do not fit"):
             call()
@@ -176,7 +178,7 @@ def test_a_weight_whose_memory_was_freed_is_an_error():
     weight = torch.ones(3, 4, 4)[1:]
     weight.untyped_storage().resize_(0)
     with pytest.raises((ValueError, RuntimeError), match=r"no memory|not allocated"):
-        cpu.grouped_mm(torch.ones(2, 4), weight, torch.tensor([1, 2]), None, torch.float32)
+        cpu.grouped_mm(Operand(torch.ones(2, 4)), Operand(weight), torch.tensor([1, 2]), None, torch.float32)
 
 
 def test_float64_results_and_gradients_of_narrower_operands():

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import ep_ops
-from ep_ops.lowering.cpu import build, gemm, library
+from ep_ops.lowering.cpu import build, library
 from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
 
@@ -85,7 +85,7 @@ def neon(tmp_path, monkeypatch):
         return status
 
     monkeypatch.setattr(library, "run", run)
-    monkeypatch.setattr(gemm, "has_amx", lambda: False)
+    monkeypatch.setattr(kernels, "has_amx", lambda: False)
 
 
 def test_neon_in_an_emulator(neon):

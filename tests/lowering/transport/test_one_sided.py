@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
+from ep_ops._exchange import send
 from ep_ops._ops.exchange import finish_exchange, start_exchange
-from ep_ops.lowering.transport import collective, movers
-from ep_ops.lowering.transport.shared_memory import SharedMemory
+from ep_ops.lowering.transport import collective
+from ep_ops.lowering.transport.one_sided import movers
+from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
 from tests.conftest import on_backend
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.oracle import composed, fused, make_case
@@ -36,10 +38,10 @@ def _every_dtype(rank, backend):
         routed = traffic.ids[rank] >= 0
         for dtype in (torch.float8_e4m3fn, torch.bfloat16, torch.int64, torch.complex128):
             bits = torch.randint(256, (tokens[rank], 48), dtype=torch.uint8)
-            home = traffic.exchange.send_back(traffic.exchange.send(bits.view(dtype)))
+            home = send(traffic.exchange, send(traffic.exchange, bits.view(dtype)), back=True)
             assert home.dtype == dtype and torch.equal(home.view(torch.uint8), bits * routed)
     with on_backend(backend):
-        assert traffic.exchange.send(torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
+        assert send(traffic.exchange, torch.empty(tokens[rank], 0)).shape == (traffic.exchange.received, 0)
 
 
 @pytest.mark.versions
@@ -137,23 +139,23 @@ def _stress(rank):
         for step in range(1000):
             which, back, scale = shared.randrange(12), shared.random() < 0.5, 2.0 ** (step % 31)
             traffic, (received, returned) = routings[which], answers[which]
-            order = traffic.exchange._order(back=back)
+            order = (back, *traffic.exchange)
             load = (received * (rank + 1) if back else traffic.x) * scale
             before = usage().leased
-            pending.append((start_exchange(load, "", *order), order, (returned if back else received) * scale))
+            pending.append((start_exchange(load, [], *order), order, (returned if back else received) * scale))
             staged += not back and usage().leased == before
             load.fill_(torch.nan)
             while len(pending) > mine.randrange(6):
-                ticket, order, want = pending.pop(mine.randrange(len(pending)))
+                handle, order, want = pending.pop(mine.randrange(len(pending)))
                 if mine.random() < 0.9:
-                    kept.append((finish_exchange(ticket, None, 64, torch.float32, *order), want))
+                    kept.append((finish_exchange(handle, None, 64, torch.float32, *order), want))
             while len(kept) > 16:
                 assert torch.equal(*kept.pop(mine.randrange(len(kept)))), step
             if step in (299, 999):
                 marks.append((usage().reserved, len(list(pathlib.Path("/proc/self/fd").iterdir()))))
     assert all(torch.equal(*pair) for pair in kept) and 0 < staged < 400
     assert marks[0] == marks[1] and _shared_kibibytes() <= 3 * 2**8 + 64
-    del pending, kept, ticket
+    del pending, kept, handle
     assert usage().leased == 0
 
 
@@ -222,9 +224,9 @@ def _different_plans(rank):
         ep_ops.dispatch(plans[0].x, plans[rank == 2].plan)
     exchange = plans[0].exchange
     with pytest.raises(ValueError, match="direction"):
-        exchange.send_back(plans[0].received()) if rank == 1 else exchange.send(plans[0].x)
+        send(exchange, plans[0].received(), back=True) if rank == 1 else send(exchange, plans[0].x)
     with pytest.raises(ValueError, match="another step"):
-        exchange.send(plans[0].x) if rank == 1 else ep_ops.dispatch(plans[0].x, plans[0].plan)
+        send(exchange, plans[0].x) if rank == 1 else ep_ops.dispatch(plans[0].x, plans[0].plan)
     with pytest.raises(ValueError, match="transport: collective on rank 0, one_sided on ranks 1, 2"):
         transport = "one_sided" if rank else "collective"
         ep_ops.all_to_all_2d(plans[0].x, torch.full((3,), 3), dist.group.WORLD, out_rows=9, transport=transport)

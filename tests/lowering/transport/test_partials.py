@@ -5,14 +5,14 @@ import torch
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops.lowering.transport import partials
+from ep_ops.lowering.transport import protocol
 from tests.support.oracle import TOLERANCE, assert_near
 from tests.support.ranks import TRANSPORTS, run_ranks
 
 
 def summed(rows, weights, index, backend="cpu", count=None):
     out = rows.new_full((count or len(index), rows.shape[1]), torch.nan)
-    partials.summed(rows, weights, index.int(), index.new_zeros(len(rows), dtype=torch.int32), backend).write(out)
+    protocol.summed(rows, weights, index.int(), backend).write(out)
     return out
 
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 import ep_ops
-from ep_ops.lowering.transport.memory import as_integers
-from ep_ops.lowering.triton.peer_get import peer_get
-from ep_ops.lowering.triton.peer_put import peer_put
-from ep_ops.testing._audit import record
+from bench.audit import record
+from ep_ops.lowering.transport.one_sided.memory import as_integers
+from ep_ops.lowering.triton.peer import peer_get, peer_put
 
 
 def compiled(target, dtype, width, ranks, top_k):

@@ -15,7 +15,8 @@ import pytest
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops.lowering.transport import groups, movers, shared_memory
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.one_sided import movers, shared_memory
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.ranks import run_ranks
 

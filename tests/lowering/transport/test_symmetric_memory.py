@@ -13,8 +13,9 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import ep_ops
+from ep_ops._exchange import send
 from ep_ops.lowering import values
-from ep_ops.lowering.transport import pools, symmetric_memory
+from ep_ops.lowering.transport.one_sided import pool, symmetric_memory
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.oracle import composed, fused, make_case
 from tests.support.ranks import run_ranks
@@ -49,19 +50,19 @@ class StandIn:
 
 
 class WithHastyPeers(symmetric_memory.SymmetricMemory):
-    """As soon as the barrier that ends an exchange lets them, the peers overwrite their offers."""
+    """As soon as the barrier that ends an exchange lets them, the peers overwrite their offsets."""
 
-    offers = None
+    offsets = None
 
-    def swap(self, offers):
-        self.offers = None
-        self.offers = super().swap(offers)
-        return self.offers
+    def swap(self, offsets):
+        self.offsets = None
+        self.offsets = super().swap(offsets)
+        return self.offsets
 
     def barrier(self):
         super().barrier()
-        if self.offers is not None:
-            self.offers.zero_()
+        if self.offsets is not None:
+            self.offsets.zero_()
             dist.barrier()
 
 
@@ -72,7 +73,7 @@ def as_on_gpus(folder):
     with (
         ep_ops.testing.interpret(),
         mock.patch.object(symmetric_memory, "symm_mem", stand_in),
-        mock.patch.object(pools, "connect", WithHastyPeers),
+        mock.patch.object(pool, "connect", WithHastyPeers),
         mock.patch.object(torch.cuda, "is_current_stream_capturing", stand_in.capturing),
         mock.patch.object(torch.cuda, "current_stream", lambda device: stand_in.stream),
     ):
@@ -117,7 +118,7 @@ def _exchanges(rank, folder):
 
         first, stand_in.stream = stand_in.stream, mock.Mock()
         stand_in.capturing.return_value = False
-        traffic.exchange.send(traffic.x)
+        send(traffic.exchange, traffic.x)
         stand_in.stream.wait_stream.assert_called_once_with(first)
 
 

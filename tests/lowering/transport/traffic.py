@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops._tokens import exchange_of
+from ep_ops._backend import current_backend
+from ep_ops._exchange import send
 
 
 class Traffic:
@@ -19,10 +20,10 @@ class Traffic:
         bound = {"capacity_factor": self.ranks, "max_tokens": self.capacity} if bounded else {}
         group = dist.group.WORLD
         self.plan = ep_ops.make_plan(self.ids[self.rank], self.ranks, group=group, transport=transport, **bound)
-        self.exchange = exchange_of(self.plan)
+        self.exchange = self.plan._exchange(current_backend())
 
     def received(self):
-        """What ``send(x)`` must give: each source's tokens in order, and zeros in every unused slot."""
+        """What ``send(x)`` must give: each source's tokens in order, and zeros in every unused row."""
         want, start = self.x.new_zeros(self.exchange.received, self.x.shape[1]), 0
         for ids, x in zip(self.ids, self.xs, strict=True):
             mine = x[(ids == self.rank).any(1)]
@@ -39,9 +40,9 @@ class Traffic:
 
     def check(self):
         """Go there and back, and return the received tokens."""
-        received = self.exchange.send(self.x)
+        received = send(self.exchange, self.x)
         assert torch.equal(received, self.received())
-        assert torch.equal(self.exchange.send_back(received * (self.rank + 1)), self.returned())
+        assert torch.equal(send(self.exchange, received * (self.rank + 1), back=True), self.returned())
         return received
 
 

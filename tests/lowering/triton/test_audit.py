@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import ep_ops
+from bench.audit import MODES, audit
 from ep_ops.lowering.target import KNOWN
-from ep_ops.testing._audit import MODES, audit
 from tests.lowering.triton.shapes import layer
 from tests.support.oracle import fused
 
-MOVERS = {"gather_kernel", "gather_sum_kernel", "weighted_put_kernel"}
+MOVERS = {"gather_kernel", "gather_sum_kernel", "combine_backward_kernel"}
 PRODUCTS = {"grouped_gemm_kernel", "grouped_wgrad_kernel"}
 PLANNERS = {"count_routes_kernel", "scan_chunks_kernel", "lay_out_groups_kernel", "place_routes_kernel"}
 GPT_OSS = ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)

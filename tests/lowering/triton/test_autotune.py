@@ -86,10 +86,13 @@ def test_torchs_product_keeps_the_promises():
 
 
 def test_a_damaged_record_is_timed_again(timer, tmp_path):
-    op, args = torch.ops.ep_ops.grouped_wgrad.default, (torch.ones(8, 4), torch.ones(8, 4), torch.tensor([3, 8]))
+    op, args = (
+        torch.ops.ep_ops.grouped_wgrad.default,
+        (torch.ones(8, 4), torch.ones(8, 4), torch.tensor([3, 8]), "triton"),
+    )
     for damage, timed in ((False, True), (True, False), (False, True)):
         timer.calls = 0
-        autotune.fastest_form(op, wgrad.grouped_wgrad, args, tmp_path)
+        autotune.fastest_form(op, op, args, tmp_path)
         assert (timer.calls > 0) == timed
         if damage:
             next(tmp_path.iterdir()).write_text("{")

@@ -10,9 +10,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.runtime import _allocation
 
 import ep_ops
-from ep_ops.lowering import scratch
+from ep_ops.lowering import compat
 from ep_ops.lowering.triton import gemm
-from ep_ops.lowering.triton.launch import typical
+from ep_ops.lowering.triton.launch import size_hint
 from ep_ops.lowering.triton.schedule import make_schedule
 from ep_ops.lowering.triton.tma import weight_layout
 from tests.support.oracle import assert_near, fused, make_case
@@ -50,7 +50,7 @@ def test_scratch_memory_needs_no_allocator_and_respects_the_users(monkeypatch):
     def allocate(users):
         if users is not None:
             triton.set_allocator(users)
-        assert scratch.provide()
+        assert compat.provide_scratch()
         return _allocation._allocator.get()(128, 128, 0)
 
     monkeypatch.setattr(torch, "empty", lambda size, **options: (size, options["device"]))
@@ -63,7 +63,7 @@ def test_schedule(groups):
     counts = torch.randint(0, 40, (groups,))
     counts[groups // 2] = 600  # more tiles than a program writes at once
     ends = [*counts.cumsum(0).tolist(), int(counts.sum()) + 21]
-    schedule = make_schedule(torch.empty(0), torch.tensor(ends[:-1]), ends[-1], check=True, height=16)
+    schedule = make_schedule(torch.tensor(ends[:-1]), ends[-1], 16, check=True)
     spans = enumerate(zip([0, *ends], ends, strict=False))
     want = [[group, first, end] for group, (start, end) in spans for first in range(start, end, 16)]
     assert schedule.totals.tolist() == [len(want) - 2, len(want)]
@@ -73,12 +73,12 @@ def test_schedule(groups):
 @pytest.mark.parametrize("offsets", [[900, 0] * 20, [5] * 39 + [901], [-1] + [5] * 39])
 def test_bad_offsets_fail_and_stay_in_bounds(offsets):
     with pytest.raises(RuntimeError, match="offsets"):
-        make_schedule(torch.empty(0), torch.tensor(offsets), 900, check=True, height=16)
+        make_schedule(torch.tensor(offsets), 900, 16, check=True)
 
 
 def test_a_symbolic_size_is_tiled_by_its_bound_and_not_by_its_first_value():
     environment = ShapeEnv()
     rows = environment.create_symintnode(environment.create_symbol(8, ConstantSource("rows")), hint=8)
-    assert typical(rows, 2**20) == 2**20 and not environment.guards
+    assert size_hint(rows, 2**20) == 2**20 and not environment.guards
     torch._check(rows <= 100)
-    assert typical(rows, 2**20) == 128
+    assert size_hint(rows, 2**20) == 128

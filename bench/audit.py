@@ -1,0 +1,201 @@
+"""Compiles launches for a GPU that is not there, and reports what the machine code uses."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import pathlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime.jit import JITFunction
+
+from ep_ops.lowering.target import Target
+from ep_ops.testing import _replay
+from ep_ops.testing._codegen import generated_source
+from ep_ops.testing._fake_gpu import fake_gpu, known_target, pretend, stub_driver
+from ep_ops.testing._launches import kernel_sources
+from ep_ops.testing._tracing import Call
+
+MODES = ("eager", "static", "dynamic")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One compiled kernel."""
+
+    name: str
+    target: Target
+    constants: dict[str, Any]  # constexpr arguments, and others that are None or 1
+    warps: int
+    stages: int
+    registers: int  # a thread's
+    spilled: int  # bytes a thread
+    shared_memory: int
+    instructions: collections.Counter[str]  # by mnemonic, with modifiers: "LDG.E.128"
+    buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
+    grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
+    operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    def count(self, pattern: str) -> int:
+        return sum(count for name, count in self.instructions.items() if re.match(pattern, name))
+
+    @property
+    def resident(self) -> int:
+        """How many programs fit on one multiprocessor together."""
+        return self.target.resident(self.warps, self.registers, self.shared_memory)
+
+    def faults(self, *, matmul: bool = False, mover: bool = False) -> list[str]:
+        """What is wrong with the kernel. A ``matmul`` and a row ``mover`` must also use the hardware's fast paths."""
+        found = []
+        if self.shared_memory > self.target.shared_memory:
+            found.append(f"needs {self.shared_memory} bytes of shared memory, of {self.target.shared_memory}")
+        if self.spilled:
+            found.append(f"spills {self.spilled} bytes")
+        if matmul:
+            instruction = {"sm_90": "[HQ]GMMA", "sm_100": r"UTC\w*MMA"}.get(self.target.name, "[HQ]MMA|v_mfma")
+            if not self.count(instruction):
+                found.append(f"has no {instruction} instruction")
+            if not self.target.is_amd and (len(self.buffers) < 2 or min(self.buffers) < 2):
+                found.append("does not pipeline the loads of both operands")
+        if mover:
+            wide = "(global|buffer)_{}_dwordx4" if self.target.is_amd else r"{}G\.E\S*\.128"
+            for access in ("load", "store") if self.target.is_amd else ("LD", "ST"):
+                if not self.count(wide.format(access)):
+                    found.append(f"has no 128-bit {access}")
+        return [f"{self} {fault}" for fault in found]
+
+    def __str__(self) -> str:
+        shown = ", ".join(f"{name}={value}" for name, value in self.constants.items() if name.isupper())
+        return f"{self.name}({shown}) on {self.target.name}"
+
+
+def audit(fn: Callable[..., Any], *args: Any, target: str, mode: str = "eager") -> list[Report]:
+    """The distinct hand-written kernels that ``fn(*args)`` launches, forward and backward. Meta tensors will do.
+
+    ``mode`` is ``"eager"``, or ``"static"`` or ``"dynamic"`` for Inductor's launches.
+    """
+    assert mode in MODES, mode
+    call, gpu = Call(fn, args), known_target(target)
+    if mode == "eager":
+        graphs, _ = _replay.trace(call)
+        with record(target) as reports:
+            _replay.replay(graphs, gpu)
+        return reports
+    sources = generated_source(call, target, dynamic=mode == "dynamic")
+    with fake_gpu(gpu):
+        kernels = [_compile_as_inductor(text) for source in sources for text in kernel_sources(source).values()]
+    return [_report(kernel, gpu) for kernel in kernels]
+
+
+@contextlib.contextmanager
+def record(target: str) -> Iterator[list[Report]]:
+    """Compile each launch in the block instead of running it. Call launchers directly, on meta tensors."""
+    gpu, run = known_target(target), JITFunction.run
+    reports: list[Report] = []
+    seen = set()
+
+    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+        kernel = run(function, *map(_pointer, args), grid=grid, warmup=True, **options)
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            operands = {name: arg for name, arg in zip(function.arg_names, args, strict=False) if torch.is_tensor(arg)}
+            reports.append(dataclasses.replace(_report(kernel, gpu), grid=grid, operands=operands))
+
+    with pretend(gpu), stub_driver(gpu), mock.patch.object(JITFunction, "run", compile_only):
+        yield reports
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pointer:
+    """All that Triton asks of a tensor, for one that has no memory."""
+
+    dtype: torch.dtype
+    offset: int
+    size: int
+
+    def data_ptr(self) -> int:
+        return self.offset
+
+    def ptr_range(self) -> int:
+        return self.size
+
+
+def _pointer(arg: Any) -> Any:
+    if not isinstance(arg, torch.Tensor):
+        return arg
+    return _Pointer(arg.dtype, int(arg.storage_offset()) * arg.element_size(), arg.untyped_storage().nbytes())
+
+
+class _Compiled(BaseException):
+    """Stops Inductor between compiling a kernel and loading it onto the device."""
+
+
+def _compile_as_inductor(source: str) -> Any:
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def compile_and_stop(*args: Any, **kwargs: Any) -> None:
+        raise _Compiled(triton.compiler.compile(*args, **kwargs))
+
+    (autotuner,) = (value for value in vars(PyCodeCache.load(source)).values() if isinstance(value, CachingAutotuner))
+    try:
+        with (
+            mock.patch.object(triton, "compile", compile_and_stop),
+            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
+        ):
+            autotuner._precompile_config(autotuner.configs[0])
+    except _Compiled as stop:
+        return stop.args[0]
+    raise AssertionError("Inductor no longer compiles through triton.compile")
+
+
+def _report(kernel: Any, gpu: Target) -> Report:
+    if gpu.is_amd:
+        code = kernel.asm["amdgcn"]
+        registers, spilled = _number(r"\.vgpr_count:", code), _number(r"\.private_segment_fixed_size:", code)
+        mnemonics = re.findall(r"^\t([a-z]\w+)", code, re.MULTILINE)
+    else:
+        usage, code = _disassemble(kernel.asm["cubin"])
+        registers, spilled = _number("REG:", usage), _number("STACK:", usage)
+        mnemonics = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", code)
+    names = kernel.src.fn.arg_names
+    depths = re.findall(r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+    return Report(
+        name=re.sub(r"_\d+$", "", kernel.name),
+        target=gpu,
+        constants={names[path[0]]: value for path, value in sorted(kernel.src.constants.items())},
+        warps=kernel.metadata.num_warps,
+        stages=kernel.metadata.num_stages,
+        registers=registers,
+        spilled=spilled,
+        shared_memory=kernel.metadata.shared,
+        instructions=collections.Counter(mnemonics),
+        buffers=tuple(map(int, depths)),
+    )
+
+
+def _number(label: str, text: str) -> int:
+    match = re.search(rf"{label}\s*(\d+)", text)
+    assert match is not None, f"no {label} in the compiler's output"
+    return int(match[1])
+
+
+@functools.cache
+def _disassemble(cubin: bytes) -> tuple[str, str]:
+    """The resource usage and the machine code, from the tools that come with Triton."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        usage, code = (
+            subprocess.run([tool.path, flag, path], capture_output=True, text=True, check=True).stdout
+            for tool, flag in ((triton.knobs.nvidia.cuobjdump, "-res-usage"), (triton.knobs.nvidia.nvdisasm, "-c"))
+        )
+    return usage, code

@@ -1,0 +1,43 @@
+"""What the public functions ask of their arguments, and do to them, before any op."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+MaybeTensor = TypeVar("MaybeTensor", Tensor, None, Tensor | None)
+_CAST = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def autocast(operand: MaybeTensor) -> MaybeTensor:
+    """An activation, a weight or a bias in the autocast dtype, if autocast is on for its device.
+
+    ``register_autocast`` would cast routing weights and scales too.
+    """
+    if not isinstance(operand, Tensor) or operand.dtype not in _CAST:
+        return operand
+    device = "cpu" if operand.is_cpu else operand.device.type  # the second takes several times as long
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return operand
+    return operand.to(torch.get_autocast_dtype(device))
+
+
+def is_dtensor(value: object) -> bool:
+    """Tells a DTensor without importing its package, which is slow to load."""
+    return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
+
+
+def process_group(group: Any) -> Any:
+    """The process group behind a ``group`` argument."""
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"group is a {group.ndim}-D DeviceMesh. Pass the experts' dimension, as in mesh['ep'].")
+        return group.get_group()
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group or a 1-D DeviceMesh, but it is a {type(group).__name__}.")
+    return group
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

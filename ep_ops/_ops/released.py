@@ -1,0 +1,97 @@
+"""Schemas that exported programs of earlier releases hold. Each decomposes into today's ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._ops import gemm, moe, plan, rows
+from ep_ops._ops.library import LIBRARY, arguments_of, declare
+from ep_ops.meta import activation, formats
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Layer, Operand, Routes
+
+
+def _alias(schema: str, kernel: Callable[[Any], Any]) -> None:
+    op = declare(schema)
+    LIBRARY.impl(op, lambda *args: kernel(arguments_of(op)(*args)), "CompositeImplicitAutograd")
+
+
+def _formats(args: Any) -> list[Format]:
+    return [formats.decode(text) for text in args.casts.split(", ")]
+
+
+def _operand(values: Tensor, scale: Tensor | None, fmt: Format) -> Operand:
+    return Operand(values, fmt, None if scale is None else values, scale)
+
+
+def _layer(
+    args: Any, dtype: torch.dtype, x_format: Format, w_in: Operand, w_out: Operand, grad: Format | None
+) -> Layer:
+    x = Operand(args.x.new_zeros((), dtype=dtype).expand(args.x.shape), x_format, args.x, args.x_scale)
+    routes = Routes(args.offsets, args.offsets, args.row_of_route, args.route_of_row)  # no FP8 kernel reads the counts
+    return Layer(x, args.weights, w_in, w_out, args.b_in, args.b_out, routes, activation.decode(args.activation), grad)
+
+
+def _grouped_mm(args: Any) -> Tensor:
+    a_format, b_format = _formats(args)
+    a, b = _operand(args.a, args.a_scale, a_format), _operand(args.b, args.b_scale, b_format)
+    return gemm.multiply(a, b.transposed(), args.offsets, args.bias, args.dtype, args.backend)
+
+
+def _moe_forward(args: Any) -> tuple[Tensor, Tensor]:
+    x_format, in_format, out_format = _formats(args)
+    w_in, w_out = _operand(args.w_in, args.w_in_scale, in_format), _operand(args.w_out, args.w_out_scale, out_format)
+    return moe.fused(_layer(args, args.dtype, x_format, w_in, w_out, None), args.keep_pre, args.backend)
+
+
+def _moe_backward(args: Any) -> tuple[Tensor, ...]:
+    def weight(back: Tensor, scale: Tensor | None, fmt: Format) -> Operand:  # from its transpose
+        return Operand(back.mT, fmt) if scale is None else _operand(back, scale, fmt).transposed()
+
+    x_format, grad_format, _, in_format, out_format = _formats(args)
+    w_in, w_out = (
+        weight(args.back_in, args.back_in_scale, in_format),
+        weight(args.back_out, args.back_out_scale, out_format),
+    )
+    layer = _layer(args, args.dy.dtype, x_format, w_in, w_out, grad_format)
+    grads = moe.fused_backward(layer, args.dy, args.pre, args.needs, args.transposed, args.backend)
+    flips = (False, False, *args.transposed, False, False)
+    return tuple(grad.mT if need and flip else grad for grad, need, flip in zip(grads, args.needs, flips, strict=True))
+
+
+_INDEX = "Tensor row_of_route, Tensor route_of_row"
+_LAYOUT = f"Tensor? b_in, Tensor? b_out, Tensor offsets, {_INDEX}, str casts, str activation"
+
+_alias("best(Tensor keys, SymInt k) -> Tensor", lambda args: plan.stable_topk(*args))
+_alias(
+    f"weighted_put(Tensor dy, Tensor? rows, Tensor weights, {_INDEX}, str backend) -> (Tensor, Tensor)",
+    lambda args: rows.combine_backward(*args),
+)
+_alias("fp8_quantize(Tensor x, str casts, str backend) -> (Tensor, Tensor)", lambda args: gemm.quantize(*args))
+_alias(
+    "fp8_dequantize(Tensor data, Tensor scale, str casts, ScalarType dtype, str backend) -> Tensor",
+    lambda args: gemm.dequantize(*args),
+)
+_alias(
+    "fp8_grouped_mm(Tensor a, Tensor? a_scale, Tensor b, Tensor? b_scale, Tensor offsets, Tensor? bias, str casts,"
+    " ScalarType dtype, str backend) -> Tensor",
+    _grouped_mm,
+)
+_alias(
+    "fp8_grouped_wgrad(Tensor a, Tensor b, Tensor offsets, str casts, ScalarType dtype, str backend) -> Tensor",
+    lambda args: gemm.grouped_wgrad(args.a, args.b, args.offsets, args.backend, *args.casts.split(", "), args.dtype),
+)
+_alias(
+    "fp8_moe_forward(Tensor x, Tensor x_scale, Tensor weights, Tensor w_in, Tensor? w_in_scale, Tensor w_out,"
+    f" Tensor? w_out_scale, {_LAYOUT}, ScalarType dtype, bool keep_pre, str backend) -> (Tensor, Tensor)",
+    _moe_forward,
+)
+_alias(
+    "fp8_moe_backward(Tensor dy, Tensor? pre, Tensor x, Tensor x_scale, Tensor weights, Tensor? w_in,"
+    " Tensor? w_in_scale, Tensor back_in, Tensor? back_in_scale, Tensor back_out, Tensor? back_out_scale,"
+    f" {_LAYOUT}, bool[] needs, bool[] transposed, ScalarType in_dtype, ScalarType out_dtype, str backend)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _moe_backward,
+)

@@ -1,0 +1,158 @@
+"""The checks of the kernels on one rank, plain and FP8. Their shapes reach each family of tiles."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+import ep_ops
+from ep_ops.lowering.target import gpu_of, settled
+from ep_ops.meta import formats, fp8_recipe
+
+LIMITS = {"fp32": (torch.float32, 1e-5), "bf16": (torch.bfloat16, 1.5e-2), "fp16": (torch.float16, 2e-3)}
+_ACTIVATIONS = {
+    "geglu": ep_ops.Activation("geglu", approximate="tanh"),
+    "relu2": ep_ops.Activation("relu2"),
+    "gelu": ep_ops.Activation("gelu"),
+    "clamped": ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """``run()`` returns outputs and gradients. It runs as selection has it, and ``want()`` runs on the reference."""
+
+    name: str
+    precision: str
+    run: Callable[[], Sequence[Tensor]]
+    limit: float  # of the relative error; 0 asks for equal values
+    want: Callable[[], Sequence[Tensor]] | None = None  # by default, ``run`` again
+
+
+def with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+    """The output, and each input's gradient for a fixed gradient of the output."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    dy = torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(out)
+    return [out.detach(), *torch.autograd.grad(out, leaves, dy)]
+
+
+class Layer:
+    """Seeded inputs of one layer, with ids of -1 and an expert that gets no rows."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, tokens: int, dim: int, hidden: int) -> None:
+        generator = torch.Generator().manual_seed(0)
+
+        def normal(*shape: int, fan_in: int = 1) -> Tensor:
+            return (torch.randn(shape, generator=generator) / fan_in**0.5).to(device, dtype)
+
+        self.experts, self.hidden = 6, hidden
+        self.ids = torch.randint(-1, self.experts - 1, (tokens, 3), generator=generator).to(device)
+        self.weights = torch.rand(tokens, 3, generator=generator).to(device)
+        self.x = normal(tokens, dim)
+        self.w_in, self.b_in = normal(self.experts, 2 * hidden, dim, fan_in=dim), normal(self.experts, 2 * hidden)
+        self.w_out, self.b_out = normal(self.experts, dim, hidden, fan_in=hidden), normal(self.experts, dim)
+
+    def plan(self) -> ep_ops.Plan:
+        return ep_ops.make_plan(self.ids, self.experts, align=8)
+
+    def layout(self) -> list[Tensor]:
+        plan = self.plan()
+        return [plan.counts, plan.offsets, plan.kept, ep_ops.dispatch(self.x, plan)]
+
+    def padding(self) -> list[Tensor]:
+        offsets = torch.tensor([1, 1, len(self.x) - 1], device=self.x.device)
+        padded, padded_offsets = ep_ops.pad_groups(self.x, offsets, 16)
+        return [padded, padded_offsets, ep_ops.unpad_groups(padded, offsets, 16, len(self.x))]
+
+    def round_trip(self) -> list[Tensor]:
+        plan = self.plan()
+        return with_gradients(lambda x, w: ep_ops.combine(ep_ops.dispatch(x, plan), plan, w), self.x, self.weights)
+
+    def gemm(self) -> list[Tensor]:
+        plan = self.plan()
+        operands = (ep_ops.dispatch(self.x, plan), self.w_in.mT, self.b_in)
+        return with_gradients(lambda rows, w, b: ep_ops.grouped_mm(rows, w, plan.offsets, bias=b), *operands)
+
+    def fused(
+        self, activation: ep_ops.Activation, *, bias: bool, recompute: bool = False, compiled: bool = False
+    ) -> list[Tensor]:
+        width = self.hidden * (2 if activation.gated else 1)
+
+        def layer(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *biases: Tensor) -> Tensor:
+            b_in, b_out = biases or (None, None)
+            return ep_ops.fused_moe(
+                x, self.plan(), weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, recompute=recompute
+            )
+
+        biases = (self.b_in[:, :width], self.b_out) if bias else ()
+        run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
+        return with_gradients(run, self.x, self.weights, self.w_in[:, :width], self.w_out, *biases)
+
+
+def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
+    shapes = [(19, 40, 24)] if small else [(3, 256, 128), (150, 100, 52), (700, 768, 640)]
+    for precision, (dtype, limit) in LIMITS.items():
+        for shape in shapes:
+            layer, size = Layer(device, dtype, *shape), "x".join(map(str, shape))
+            swiglu = functools.partial(layer.fused, ep_ops.Activation(), bias=False)
+            yield Check(f"make_plan, dispatch  {size}", precision, layer.layout, 0)
+            yield Check(f"pad_groups, unpad_groups  {size}", precision, layer.padding, 0)
+            yield Check(f"dispatch, combine  {size}", precision, layer.round_trip, limit)
+            yield Check(f"grouped_mm  {size}", precision, layer.gemm, limit)
+            yield Check(f"fused_moe swiglu  {size}", precision, swiglu, limit)
+        if precision == "bf16":
+            if not small:  # Inductor launches the kernels through code of its own
+                compiled = functools.partial(swiglu, compiled=True)
+                yield Check(f"fused_moe swiglu, compiled  {size}", precision, compiled, limit, swiglu)
+            for name, activation in _ACTIVATIONS.items():
+                variant = functools.partial(layer.fused, activation, bias=True, recompute=name == "gelu")
+                yield Check(f"fused_moe {name}, bias  {size}", precision, variant, limit)
+
+
+# A sum in another order tips a few values over to the next FP8 number, so a layer agrees less well than one GEMM.
+# Quantization itself errs by 4e-2 in a GEMM and 7e-2 in a layer.
+_GEMM_LIMIT, _LAYER_LIMIT = 5e-3, 2e-2
+
+
+def _quantized(x: Tensor, recipe: ep_ops.fp8.Recipe) -> list[ep_ops.fp8.QuantizedTensor]:
+    both = [settled(fmt, gpu_of(x.device)) for fmt in (fp8_recipe.activations(recipe), fp8_recipe.weights(recipe))]
+    return [
+        ep_ops.fp8.quantize(x, (fmt.rows, fmt.columns), dtype=formats.DTYPES[fmt.element], pow2_scale=fmt.pow2)
+        for fmt in both
+    ]
+
+
+def _bytes(layer: Layer, recipe: ep_ops.fp8.Recipe) -> list[Tensor]:
+    return [part for q in _quantized(layer.w_in, recipe) for part in (q.qdata.view(torch.uint8), q.scale)]
+
+
+def _gemm(layer: Layer, recipe: ep_ops.fp8.Recipe, frozen: bool) -> list[Tensor]:
+    plan = layer.plan()
+    rows, gemm = (
+        ep_ops.dispatch(layer.x, plan),
+        functools.partial(ep_ops.grouped_mm, offsets=plan.offsets, fp8=recipe),
+    )
+    if frozen:
+        return with_gradients(functools.partial(gemm, weight=_quantized(layer.w_in, recipe)[1].mT), rows)
+    return with_gradients(gemm, rows, layer.w_in.mT)
+
+
+def _fused(layer: Layer, recipe: ep_ops.fp8.Recipe) -> list[Tensor]:
+    def run(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, b_in: Tensor, b_out: Tensor) -> Tensor:
+        return ep_ops.fused_moe(x, layer.plan(), weights, w_in, w_out, b_in=b_in, b_out=b_out, fp8=recipe)
+
+    return with_gradients(run, layer.x, layer.weights, layer.w_in, layer.w_out, layer.b_in, layer.b_out)
+
+
+def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
+    for shape in [(7, 40, 24)] if small else [(3, 256, 128), (150, 100, 52), (700, 768, 640)]:
+        layer, size = Layer(device, torch.bfloat16, *shape), "x".join(map(str, shape))
+        for name in ("rowwise", "blockwise", "mxfp8"):
+            given = (layer, ep_ops.fp8.Recipe(name))
+            yield Check(f"fp8.quantize  {size}", name, functools.partial(_bytes, *given), 0)
+            yield Check(f"grouped_mm  {size}", name, functools.partial(_gemm, *given, False), _GEMM_LIMIT)
+            yield Check(f"grouped_mm, frozen  {size}", name, functools.partial(_gemm, *given, True), _GEMM_LIMIT)
+            yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(_fused, *given), _LAYER_LIMIT)

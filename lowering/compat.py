@@ -1,0 +1,137 @@
+"""The private names of torch's dispatcher, Dynamo, checkpoints and FSDP, and of Triton, that ep_ops needs.
+
+Those of Inductor are in ``inductor.py``, and those of process groups in ``transport/groups.py``.
+"""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor as FakeTensor
+from torch.fx import traceback
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import CheckpointPolicy
+
+Op = torch._ops.OpOverload
+pytree = _pytree
+outside_tracing = _disable_current_modes
+
+
+def op_name(op: Op) -> str:
+    return op._opname
+
+
+def schema_arguments(op: Op) -> list[torch.Argument]:
+    return op._schema.arguments
+
+
+def needs_graph(args: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def below_autograd(op: Op, keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    # After a graph break, Dynamo would compile the Python of an eagerly called kernel. torch.compiler.disable prevents
+    # that too, but it imports Dynamo and adds to every call.
+    try:
+        from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    except (ImportError, TypeError):
+        return torch.compiler.disable(function)
+    return function
+
+
+def is_exporting() -> bool:
+    """``torch.compiler.is_exporting()``, which the Dynamo of torch 2.11 answers with True under any compile."""
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
+
+
+def in_environment(key: object) -> bool:
+    """Whether a variable, given as ``os.environ.encodekey(name)``, is set."""
+    # Dynamo guards on a key's absence from a dict, but not from os.environ itself: setting it would not recompile.
+    return key in os.environ._data  # type: ignore[attr-defined]
+
+
+def mark_rows_unbacked(tensor: torch.Tensor) -> None:
+    """Keep a compiled function that takes ``tensor`` from specializing on its first dimension."""
+    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def keep_in_order(library: torch.library.Library, op: Op) -> None:
+    """Keep the compiler from dropping, merging or reordering ``op``, and a checkpoint from repeating it."""
+    # No fallback for this one: without the effect, Inductor deletes collectives and gradients are silently wrong.
+    library._register_effectful_op(op.name(), torch.library.EffectType.ORDERED)
+    never_recompute(library, op)
+
+
+def never_recompute(library: torch.library.Library, op: Op) -> None:
+    """Have a compiled checkpoint save ``op``'s result, whatever its policy says.
+
+    A checkpoint marks every op inside it for recomputation, and an ordered op cannot be repeated in the backward graph.
+    """
+    try:
+        from torch._subclasses.functional_tensor import FunctionalTensorMode
+        from torch.utils.checkpoint import _CachingTorchDispatchMode
+    except ImportError as error:
+        warnings.warn(f"ep_ops: compiled checkpoints cannot span {op.name()} in this torch ({error}).", stacklevel=1)
+        return
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, _tag_as_saved, lib=library)
+    torch.library.register_torch_dispatch(op, _CachingTorchDispatchMode, _overrule_policy, lib=library)
+
+
+def _tag_as_saved(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """In torch 2.11, a node takes its mark from the tracer's current metadata."""
+    mark = traceback.current_meta.get("recompute")
+    if mark is None:
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    traceback.current_meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    try:
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    finally:
+        traceback.current_meta["recompute"] = mark
+
+
+def _overrule_policy(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """In torch 2.13, the checkpoint's policy marks a node after it is made. An eager one keeps its own policy."""
+    policy = mode.policy_fn
+    if get_proxy_mode() is not None:
+        mode.policy_fn = lambda *_, **__: CheckpointPolicy.MUST_SAVE
+    try:
+        return mode.__torch_dispatch__(op, types, args, kwargs)
+    finally:
+        mode.policy_fn = policy
+
+
+@functools.cache
+def provide_scratch() -> bool:
+    """Give Triton memory for the descriptors that a kernel builds as it starts. False if it has no place for that.
+
+    Triton asks an allocator that is set for each thread, and raises if there is none. Inductor sets one only on a
+    kernel's first launch, so a compiled model would fail on any other thread. This puts torch's allocator in that
+    error's place. An allocator that the user has set stays in place, and is used.
+    """
+    try:
+        from triton.runtime._allocation import NullAllocator
+    except ImportError:
+        return False
+    NullAllocator.__call__ = _allocate
+    return True
+
+
+def _allocate(self: object, size: int, alignment: int, stream: int | None) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.int8, device="cuda")  # aligned to 512 bytes, on the launch's own stream

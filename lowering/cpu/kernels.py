@@ -1,0 +1,131 @@
+"""The functions that call the C++ kernels. Each passes the fields of its kernel's struct, in order."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering import values
+from ep_ops.lowering.cpu.library import Argument, call, dense_rows
+from ep_ops.lowering.reference import plan as reference
+from ep_ops.meta import fakes
+from ep_ops.meta.activation import Activation, function_of, gate_layout
+from ep_ops.meta.operands import Layer, Needs, Operand
+
+# In the order of csrc/activation.h.
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")
+_GATE_LAYOUTS = ("none", "stacked", "interleaved")
+
+
+def sort_routes(
+    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    layout = fakes.sort_routes(ids, groups, align, pad_empty, rows)
+    wide = ids if ids.dtype in (torch.int32, torch.int64) else ids.long()
+    call("sort_routes", align, pad_empty, wide, *layout, explain=lambda: values.valid_ids(ids, groups))
+    return layout
+
+
+def index_padding(
+    offsets: Tensor, rows: int, padded_rows: int, align: int, pad_empty: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = (offsets, rows, padded_rows, align, pad_empty)
+    layout = fakes.index_padding(*arguments)
+    call("index_padding", align, pad_empty, offsets, *layout, explain=lambda: reference.index_padding(*arguments))
+    return layout
+
+
+def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    out = fakes.gather(x, row_of_route, route_of_row)
+    call("gather", dense_rows(x), route_of_row, out, max(row_of_route.shape[1], 1))
+    return out
+
+
+def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    out = fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row)
+    call("gather_sum", dense_rows(rows), topk_weights, row_of_route, out, True)
+    return out
+
+
+def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
+    """``gather_sum`` into ``out``, which may be memory that ranks share."""
+    call("gather_sum", dense_rows(rows), topk_weights, row_of_route, out, False)
+    return out
+
+
+def combine_backward(
+    dy: Tensor, rows: Tensor | None, topk_weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
+) -> tuple[Tensor, Tensor]:
+    d_rows, d_weights = fakes.combine_backward(dy, rows, topk_weights, row_of_route, route_of_row)
+    rows = None if rows is None else dense_rows(rows)
+    call("combine_backward", dense_rows(dy), rows, topk_weights, route_of_row, d_rows, d_weights)
+    return d_rows, d_weights
+
+
+@functools.cache
+def has_amx() -> bool:
+    """Whether torch's bf16 GEMM runs on AMX, which has several times the peak of the vector units."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.backends.mkldnn.is_available()
+
+
+def policy(out_dtype: torch.dtype) -> tuple[bool, bool]:
+    """The fields of ``Policy`` in ``csrc/multiply.h``."""
+    torch_gemm = out_dtype == torch.bfloat16 and has_amx() and bool(torch.backends.mkldnn.enabled)
+    return torch.are_deterministic_algorithms_enabled(), torch_gemm
+
+
+def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
+    explain = functools.partial(values.group_ranges, offsets, out.shape[0])
+    call("grouped_mm", *policy(out_dtype), dense_rows(rows.tensor), weight.tensor, offsets, bias, out, explain=explain)
+    return out
+
+
+def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    out = fakes.grouped_wgrad(a, b, offsets, out_dtype)
+    explain = functools.partial(values.group_ranges, offsets, a.tensor.shape[0])
+    call("grouped_wgrad", *policy(out_dtype), dense_rows(a.tensor), dense_rows(b.tensor), offsets, out, explain=explain)
+    return out
+
+
+def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    out, explain = fakes.group_sum(rows, offsets, out_dtype), lambda: values.group_ranges(offsets, rows.shape[0])
+    call("group_sum", dense_rows(rows), offsets, out, explain=explain)
+    return out
+
+
+@functools.cache
+def _activation_fields(activation: Activation) -> tuple[Argument, ...]:
+    kind = FUNCTIONS.index(function_of(activation)), _GATE_LAYOUTS.index(gate_layout(activation))
+    return *kind, float(activation.alpha), float(activation.limit or math.inf), float(activation.up_bias)
+
+
+def activate(pre: Tensor, activation: Activation, d_hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """In fp32: the activation and, given its gradient, that of ``pre``."""
+    hidden = pre.new_empty((pre.shape[0], pre.shape[1] // (2 if activation.gated else 1)), dtype=torch.float32)
+    d_pre = None if d_hidden is None else hidden.new_empty(pre.shape)
+    call("activate_rows", *_activation_fields(activation), pre, d_hidden, hidden, d_pre)
+    return hidden, d_pre
+
+
+def _layer_fields(layer: Layer) -> tuple[Argument, ...]:
+    x, routes = layer.x.tensor, layer.routes
+    tensors = (dense_rows(x), layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out)
+    settings = (*policy(x.dtype), *_activation_fields(layer.activation))
+    return *settings, *tensors, routes.counts, routes.offsets, routes.route_of_row
+
+
+def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
+    y, pre = fakes.moe_forward(layer, keep_pre)
+    call("moe_forward", *_layer_fields(layer), y, pre if keep_pre else None)
+    return y, pre
+
+
+def moe_backward(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
+) -> tuple[Tensor, ...]:
+    grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
+    wanted = (grad if need else None for grad, need in zip(grads, needs, strict=True))
+    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted)
+    return grads

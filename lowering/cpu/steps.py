@@ -1,0 +1,84 @@
+"""The layer's steps for quantized operands: their values, widened to fp32, through the C++ kernels."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.cpu import kernels
+from ep_ops.lowering.layer import Forms
+from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
+from ep_ops.lowering.reference import casts
+from ep_ops.lowering.values import group_ranges
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Operand, Routes
+
+
+def _look_up(data: Tensor, dtype: torch.dtype) -> Tensor:
+    # torch converts from FP8 one element at a time, with branches. A table is several times faster.
+    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
+    return table.index_select(0, data.reshape(-1).int()).view(data.shape)
+
+
+_widened = functools.partial(casts.values, widen=_look_up)
+
+
+class CpuSteps(QuantizedSteps):
+    gather = staticmethod(kernels.gather)
+    gather_sum = staticmethod(kernels.gather_sum)
+    combine_backward = staticmethod(kernels.combine_backward)
+    group_sum = staticmethod(kernels.group_sum)
+    grouped_mm = staticmethod(kernels.grouped_mm)
+    quantize = staticmethod(casts.quantize)  # this backend has no cast of its own
+
+    @functools.cached_property
+    def _groups(self) -> list[slice]:
+        return [slice(start, end) for start, end in group_ranges(self.offsets, self.rows)]
+
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
+        values, more = self._evaluate(source)
+        down = fmt.transposed()
+        return Forms(
+            Quantized(*self.quantize(values, fmt), fmt) if rows else None,
+            [Quantized(*self.quantize(values[group], down), down) for group in self._groups] if columns else None,
+            more if extra else None,
+        )
+
+    def quantized_gemm(
+        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        left = self._rows(a, routes)
+        out.zero_()
+        for expert, group in enumerate(self._groups):  # one at a time, so that no whole weight is widened
+            if group.stop > group.start:
+                right = Operand(_widened(b.data[expert], b.scale[expert], b.format).T[None])
+                end = torch.tensor([group.stop - group.start], device="cpu")
+                sums = self.grouped_mm(Operand(left[group]), right, end, None, torch.float32)
+                out[group] = sums if bias is None else sums + bias[expert]
+        return out
+
+    def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
+        for expert, (left, right) in enumerate(zip(a, b, strict=True)):
+            out[expert] = _widened(*left).T @ _widened(*right)
+        return out
+
+    def _rows(self, values: Tensor | Quantized, routes: Routes | None) -> Tensor:
+        wide = _widened(*values) if isinstance(values, Quantized) else values.float()
+        return wide if routes is None else self.gather(wide, routes.row_of_route, routes.route_of_row)
+
+    def _evaluate(self, source: Source) -> tuple[Tensor, Tensor | None]:
+        """A source's values, and its ``extra``."""
+        if source.kind == "rows":
+            return self._rows(source.values, source.routes), None
+        assert source.routes is not None and source.activation is not None and isinstance(source.values, Tensor)
+        routes, padding = source.routes, (source.routes.route_of_row < 0)[:, None]
+        if source.topk_weights is None or source.d_hidden is None:
+            return kernels.activate(source.values, source.activation, None)[0].masked_fill_(padding, 0), None
+        per_route, d_hidden = source.topk_weights.float().reshape(-1, 1), source.d_hidden.float()
+        weight = self.gather(per_route, routes.row_of_route.reshape(-1, 1), routes.route_of_row)
+        hidden, d_pre = kernels.activate(
+            source.values, source.activation, d_hidden * weight if source.kind == "d_pre" else None
+        )
+        if d_pre is None:
+            return (hidden * weight).masked_fill_(padding, 0), (d_hidden * hidden).sum(1, keepdim=True)
+        return d_pre.masked_fill_(padding, 0), d_pre

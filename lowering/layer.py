@@ -1,0 +1,139 @@
+"""The GEMM ops and the expert layer, written once over a backend's :class:`Steps`, for plain and quantized operands."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ep_ops.lowering.registry import Kernel, Test
+from ep_ops.meta import fakes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+
+
+class Forms(NamedTuple):
+    """A matrix ``[R, C]`` that the layer computes, in whichever forms were asked for. Their types are the backend's."""
+
+    rows: Any  # the left side of a GEMM
+    columns: Any  # a side of a weight gradient
+    extra: Any  # a plain tensor: see ``Steps.activate_backward``
+
+
+class Steps(abc.ABC):
+    """A backend's kernels, over one set of groups. ``check`` asks for offsets that no plan has vouched for."""
+
+    # The backend's own ops of these names.
+    gather_sum: Callable[..., Tensor]
+    group_sum: Callable[..., Tensor]
+
+    def __init__(self, offsets: Tensor, rows: int, *, check: bool) -> None:
+        self.offsets, self.rows, self.check = offsets, rows, check
+
+    @abc.abstractmethod
+    def gemm(
+        self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        """``a [R, K] @ b [e, K, N]`` by groups. ``a`` is an operand or a ``Forms.rows``; with ``routes``, of tokens."""
+
+    @abc.abstractmethod
+    def columns(self, a: Operand, routes: Routes | None) -> Any:
+        """``a`` as a ``Forms.columns``. With ``routes``, it holds tokens."""
+
+    @abc.abstractmethod
+    def weight_gradient(self, a: Any, b: Any, out: Tensor, transposed: bool) -> Tensor:
+        """Each group's ``a.T @ b``, from two ``Forms.columns``. ``out`` is contiguous, or ``out.mT`` is."""
+
+    @abc.abstractmethod
+    def activate(self, layer: Layer, pre: Tensor | None) -> Any:
+        """The first GEMM's activation, as a ``Forms.rows``. If ``pre`` is given, all of it is written too."""
+
+    @abc.abstractmethod
+    def activate_backward(
+        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
+    ) -> tuple[Forms, Callable[[], Forms]]:
+        """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
+
+        1. The activation times the routing weights. Its ``extra [R, n]`` sums along n to ``<d_hidden, activation>``.
+        2. The gradient of ``pre``. Its ``extra`` is its values.
+        """
+
+    @abc.abstractmethod
+    def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
+        """``[T, K]``: each route's entry of ``dots [R, 1]``, plus ``<dy, b_out>``."""
+
+    @abc.abstractmethod
+    def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        """``[e, D]``: the sum of ``dy`` times the routing weight, over each group's routes."""
+
+    def linear(
+        self, a: Any, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, routes: Routes | None = None
+    ) -> Tensor:
+        """A GEMM whose rows past the last group nothing reads."""
+        return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
+
+
+def row_major(rows: Tensor) -> Tensor:
+    """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
+    return rows if statically_known_true(rows.stride(1) == 1) else rows.contiguous()
+
+
+def grouped_mm(
+    backend: type[Steps], rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
+    return backend(offsets, out.shape[0], check=True).gemm(rows, weight, out, bias, None, True)
+
+
+def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    steps = backend(offsets, a.tensor.shape[0], check=True)
+    left, right = steps.columns(a, None), steps.columns(b, None)
+    return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
+
+
+def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
+    x, routes = layer.x.tensor, layer.routes
+    steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+    pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
+    # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
+    out = steps.linear(steps.activate(layer, pre if keep_pre else None), layer.w_out.transposed(), x.dtype, layer.b_out)
+    return steps.gather_sum(out, layer.topk_weights, routes.row_of_route, routes.route_of_row), pre
+
+
+def moe_backward(
+    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
+) -> tuple[Tensor, ...]:
+    routes, dy, (in_transposed, out_transposed) = layer.routes, row_major(dy), transposed
+    steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+    grad, grads = Operand(dy, layer.grad_format), {}
+    if pre is None:
+        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes)
+
+    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs)
+    if needs.topk_weights:
+        grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
+    if needs.w_out:
+        out = fakes.gradient(layer.w_out.tensor, out_transposed)
+        grads["w_out"] = steps.weight_gradient(steps.columns(grad, routes), hidden.columns, out, out_transposed)
+    del hidden
+    d_pre = make_d_pre()
+    del make_d_pre  # it holds d_hidden
+    if needs.w_in:
+        out = fakes.gradient(layer.w_in.tensor, in_transposed)
+        grads["w_in"] = steps.weight_gradient(d_pre.columns, steps.columns(layer.x, routes), out, in_transposed)
+    if needs.b_in and layer.b_in is not None:
+        grads["b_in"] = steps.group_sum(d_pre.extra, routes.offsets, layer.b_in.dtype)
+    if needs.b_out and layer.b_out is not None:
+        grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
+    if needs.x:
+        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), dy.dtype)
+        grads["x"] = steps.gather_sum(d_rows, None, routes.row_of_route, routes.route_of_row)
+    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in Needs._fields)
+
+
+def kernels(backend: type[Steps], supports: tuple[Test, ...], *, inline: bool = False) -> list[Kernel]:
+    """The four ops, on ``backend``'s steps."""
+    ops = (grouped_mm, grouped_wgrad, moe_forward, moe_backward)
+    return [Kernel(op.__name__, functools.partial(op, backend), supports, inline) for op in ops]

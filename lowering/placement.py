@@ -1,0 +1,78 @@
+"""Whole experts between ranks: to new slots, and the gradients of replicas to one another.
+
+An *order* lists, for each rank, the expert in each of its slots, and -1 for an empty one. Every rank knows it, so
+every rank works out who sends what without a word.
+"""
+
+import collections
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.transport import groups
+
+Order = Sequence[Sequence[int]]
+Transfer = tuple[int, int, int]  # source rank, its slot, destination rank
+
+
+def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
+    """Each expert's ``(rank, slot)`` pairs, by rank. The first is its primary copy."""
+    found = collections.defaultdict(list)
+    for rank, experts in enumerate(order):
+        for slot, expert in enumerate(experts):
+            if expert >= 0:
+                found[expert].append((rank, slot))
+    return dict(found)
+
+
+def reorder(local: Tensor, before: Order, after: Order, group: Any) -> Tensor:
+    """This rank's slots in the order ``after``, each filled from its expert's primary copy, or with zeros."""
+    rank, copies = group.rank(), holders(before)
+    out = local.new_zeros(len(after[rank]), *local.shape[1:])
+    if local.is_meta:
+        return out
+    transfers = [(*copies[expert][0], to) for to, experts in enumerate(after) for expert in experts if expert >= 0]
+    rows = _fetch(local, transfers, group)
+    for slot, expert in enumerate(after[rank]):
+        if expert >= 0:
+            out[slot] = rows[copies[expert][0]]
+    return out
+
+
+def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) -> Tensor:
+    """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits."""
+    group = groups.resolve(group_name)
+    replicated = [copies for copies in holders(order.tolist()).values() if len(copies) > 1]
+    rows = _fetch(grad, [(*copy, to) for copies in replicated for copy in copies for to, _ in copies], group)
+    out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    for copies in replicated:
+        slot = dict(copies).get(group.rank())
+        if slot is not None:
+            out[slot] = sum(rows[copy].to(wide) for copy in copies) * factor
+    return out
+
+
+def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
+    """The slots that ``transfers`` bring this rank, by ``(source rank, slot)``. Only those that change rank travel."""
+    rank, ranks = group.rank(), range(group.size())
+    rows = {(source, slot): local[slot] for source, slot, to in transfers if source == to == rank}
+    if all(source == to for source, _, to in transfers):
+        return rows
+    sent = sorted((to, slot) for source, slot, to in transfers if source == rank != to)
+    expected = sorted((source, slot) for source, slot, to in transfers if to == rank != source)
+    shape, width = local.shape[1:], math.prod(local.shape[1:])
+    outgoing, arrived = local.new_empty(len(sent), *shape), local.new_empty(len(expected), *shape)
+    for place, (_, slot) in enumerate(sent):
+        outgoing[place] = local[slot]
+
+    def splits(pairs: list[tuple[int, int]]) -> list[int]:
+        counts = collections.Counter(peer for peer, _ in pairs)
+        return [counts[peer] for peer in ranks]
+
+    buffers = arrived.view(len(expected), width), outgoing.view(len(sent), width)
+    groups.all_to_all(*buffers, splits(expected), splits(sent), group)()
+    return rows | dict(zip(expected, arrived, strict=True))

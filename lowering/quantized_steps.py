@@ -1,0 +1,115 @@
+"""The layer's steps for quantized operands: what is quantized when, so that every backend rounds the same values."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.layer import Forms, Steps
+from ep_ops.lowering.target import gpu_of, settled
+from ep_ops.meta.activation import Activation
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.sizes import static
+
+
+class Quantized(NamedTuple):
+    """Bytes ``[..., outer, inner]``, their scales, and what they mean on this device."""
+
+    data: Tensor
+    scale: Tensor
+    format: Format
+
+
+class Source(NamedTuple):
+    """A matrix ``[R, C]`` that is computed as it is quantized. With ``routes``, its padding rows are zeros.
+
+    - ``"rows"``: ``values`` itself or, with ``routes``, each row's token.
+    - ``"hidden"``: the activation of ``values``, times each row's routing weight if ``topk_weights`` are given.
+    - ``"d_pre"``: the gradient of the pre-activation ``values``, from ``d_hidden`` times the routing weights.
+    """
+
+    kind: str
+    values: Tensor | Quantized
+    routes: Routes | None = None
+    activation: Activation | None = None
+    topk_weights: Tensor | None = None
+    d_hidden: Tensor | None = None
+
+
+class QuantizedSteps(Steps):
+    # The backend's own ops of these names.
+    gather: Callable[..., Tensor]
+    combine_backward: Callable[..., tuple[Tensor, Tensor]]
+    grouped_mm: Callable[..., Tensor]
+    quantize: Callable[..., tuple[Tensor, Tensor]]
+
+    @abc.abstractmethod
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
+        """Quantize along rows, along each group's columns (``fmt`` is then the transpose's), or both."""
+
+    @abc.abstractmethod
+    def quantized_gemm(
+        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        """As ``gemm``, for ``b [e, N, K]``."""
+
+    def gemm(
+        self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        left = a if isinstance(a, Quantized) else self._quantized(a)
+        return self.quantized_gemm(left, self._quantized(b.transposed()), out, bias, routes, zero_tail)
+
+    def columns(self, a: Operand, routes: Routes | None) -> Any:
+        source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
+        return self._forms(source, a.format, columns=True).columns
+
+    def activate(self, layer: Layer, pre: Tensor | None) -> Any:
+        out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
+        self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
+        return self._forms(Source("hidden", out, layer.routes, layer.activation), layer.x.format, rows=True).rows
+
+    def activate_backward(
+        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
+    ) -> tuple[Forms, Callable[[], Forms]]:
+        d_hidden = self.linear(dy, layer.w_out.for_backward(), dy.tensor.dtype, None, layer.routes)
+        hidden = Source("hidden", pre, layer.routes, layer.activation, layer.topk_weights, d_hidden)
+        d_pre = hidden._replace(kind="d_pre")
+        return (
+            self._forms(hidden, layer.x.format, columns=needs.w_out, extra=needs.topk_weights),
+            lambda: self._forms(d_pre, dy.format, rows=needs.x, columns=needs.w_in, extra=needs.b_in),
+        )
+
+    def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
+        row_of_route, route_of_row = layer.routes.row_of_route, layer.routes.route_of_row
+        if layer.b_out is not None:
+            rows, column = self.gather(dy, row_of_route, route_of_row), layer.b_out.to(dy.dtype)[:, :, None]
+            dots = dots + self.grouped_mm(Operand(rows), Operand(column), self.offsets, None, torch.float32)
+        tokens, top_k = row_of_route.shape[0], static(row_of_route.shape[1])
+        per_route = self.gather_sum(dots, None, row_of_route.reshape(tokens * top_k, 1), route_of_row)
+        return per_route.view(tokens, top_k).to(layer.topk_weights.dtype)
+
+    def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        rows, _ = self.combine_backward(
+            dy, None, layer.topk_weights, layer.routes.row_of_route, layer.routes.route_of_row
+        )
+        return self.group_sum(rows, self.offsets, dtype)
+
+    def _settled(self, fmt: Format | None) -> Format:
+        assert fmt is not None
+        return settled(fmt, gpu_of(self.offsets.device))
+
+    def _quantized(self, operand: Operand) -> Quantized:
+        fmt = self._settled(operand.format)
+        if operand.data is None or operand.scale is None:
+            return Quantized(*self.quantize(operand.tensor, fmt), fmt)
+        return Quantized(operand.data, operand.scale, fmt)
+
+    def _forms(
+        self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, extra: bool = False
+    ) -> Forms:
+        if not (rows or columns or extra):
+            return Forms(None, None, None)
+        return self.quantize_source(source, self._settled(fmt), rows=rows, columns=columns, extra=extra)

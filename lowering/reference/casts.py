@@ -1,0 +1,84 @@
+"""Quantization in plain PyTorch: the definition that the Triton kernels match byte for byte."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep_ops.lowering.target import gpu_of, settled
+from ep_ops.meta import fakes, formats
+from ep_ops.meta.formats import DTYPES, MIN_AMAX, Format
+from ep_ops.meta.operands import Operand
+
+_LEAST_EXPONENT = -127  # of an e8m0 scale
+
+
+def _dtype(fmt: Format, like: Tensor) -> torch.dtype:
+    return DTYPES[settled(fmt, gpu_of(like.device)).element]
+
+
+def _in_blocks(x: Tensor, fmt: Format) -> Tensor:
+    """``[..., M, N] -> [..., blocks, rows, blocks, columns]``, with short edge blocks filled with zeros."""
+    (down, rows), (across, columns) = (
+        (formats.count(size, block), min(formats.extent(size, block), max(size, 1)))
+        for size, block in zip(x.shape[-2:], (fmt.rows, fmt.columns), strict=True)
+    )
+    missing = (0, across * columns - x.shape[-1], 0, down * rows - x.shape[-2])
+    return (F.pad(x, missing) if any(missing) else x).reshape(*x.shape[:-2], down, rows, across, columns)
+
+
+def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
+    return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
+
+
+def _factor_and_scale(amax: Tensor, largest: float, pow2: bool) -> tuple[Tensor, Tensor]:
+    if pow2:
+        mantissa, exponent = torch.frexp(amax / amax.new_full((), largest))
+        exponent = torch.where(mantissa == 0, _LEAST_EXPONENT, exponent - (mantissa == 0.5).int())
+        scale = torch.exp2(exponent.clamp(min=_LEAST_EXPONENT).double())
+        factor, scale = scale.reciprocal().float(), scale.float()
+    else:
+        factor = (largest / amax.double().clamp(min=MIN_AMAX)).float()
+        scale = factor.reciprocal()
+    finite = amax.isfinite()
+    return factor.where(finite, torch.nan), scale.where(finite, torch.nan)
+
+
+def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    data, scales = fakes.quantize(x, fmt)
+    dtype = _dtype(fmt, x)
+    largest = torch.finfo(dtype).max
+    blocks = _in_blocks(x, fmt).float()
+    factor, scale = _factor_and_scale(blocks.abs().amax(-1, keepdim=True).amax(-3, keepdim=True), largest, fmt.pow2)
+    data.view(dtype).copy_(_from_blocks((blocks * factor).clamp_(-largest, largest), x.shape))
+    return data, scales.copy_(scale[..., 0, :, 0])
+
+
+def _convert(data: Tensor, dtype: torch.dtype) -> Tensor:
+    return data.view(dtype).float()
+
+
+def values(
+    data: Tensor, scale: Tensor, fmt: Format, widen: Callable[[Tensor, torch.dtype], Tensor] = _convert
+) -> Tensor:
+    """The values in fp32, in the memory order of ``data``. ``widen`` turns bytes of an FP8 dtype into fp32."""
+    flip = data.stride(-2) == 1 and data.stride(-1) != 1
+    if flip:
+        data, scale, fmt = data.mT, scale.mT, fmt.transposed()
+    blocks = widen(_in_blocks(data, fmt), _dtype(fmt, data))
+    wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
+    return wide.mT if flip else wide
+
+
+def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
+    return fakes.dequantize(data, scale, fmt, dtype).copy_(values(data, scale, fmt))
+
+
+def multiplied(operand: Operand, part: int | slice = slice(None)) -> Tensor:
+    """The values that a GEMM multiplies, in at least fp32. ``part`` indexes the first dimension."""
+    if operand.format is None:
+        return operand.tensor[part].to(torch.promote_types(operand.tensor.dtype, torch.float32))
+    if operand.data is None or operand.scale is None:
+        return values(*quantize(operand.tensor[part], operand.format), operand.format)
+    return values(operand.data[part], operand.scale[part], operand.format)

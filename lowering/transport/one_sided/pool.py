@@ -1,0 +1,189 @@
+"""One rank's buffers for one group: made by the group's first one-sided exchange, and gone with the group.
+
+No rank knows how a peer's pool stands: each exchange says where its buffer is.
+
+The lower half is the *stage*, which one exchange at a time uses and leaves. The upper half is leased out: received
+tokens stay where the peers put them for as long as any tensor refers to them, be it one saved for backward. When that
+half is full, tokens land on the stage and are copied out, so a step may keep any number of them.
+"""
+
+import bisect
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.one_sided.memory import Mismatch, PeerMemory, row_bytes, rows_at
+from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
+from ep_ops.lowering.transport.protocol import Unavailable
+from ep_ops.meta import sizes
+
+GRAIN = 2**16  # memory is committed in whole pages, on any processor
+_ALIGN = 512
+
+
+class Buffer(NamedTuple):
+    place: int
+    rows: Tensor
+    leased: bool
+
+
+class Refusal(NamedTuple):
+    wanted: int  # bytes
+    cause: int  # an errno, or zero for the pool's limit
+
+
+class _Lease(NamedTuple):
+    start: int
+    end: int
+    holder: "weakref.ref[torch.UntypedStorage]"
+
+
+class Pool:
+    def __init__(self, memory: PeerMemory, limit: int) -> None:
+        self.memory, self.limit = memory, limit
+        self.failure: str | None = None  # once set, the ranks are out of step and a peer may still write here
+        self._halves = (memory.origin, memory.origin + limit // 2)
+        self._committed = list(self._halves)  # where each half's real memory ends
+        self._leases: list[_Lease] = []  # by place
+
+    def stage(self, rows: int, like: Tensor) -> Buffer | Refusal:
+        """A buffer that is valid until the next exchange. Its place is a whole number of rows."""
+        size = rows * row_bytes(like)
+        place = sizes.round_up(self._halves[0], row_bytes(like))
+        if size and place + size > self._halves[1]:
+            return Refusal(size, 0)
+        if size and (cause := self._commit(0, place + size)):
+            return Refusal(size, cause)
+        return Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=False)
+
+    def lease(self, rows: int, like: Tensor) -> Buffer | None:
+        """The first gap that fits, until the storage of the buffer's rows dies."""
+        size = sizes.round_up(rows * row_bytes(like), _ALIGN)
+        place = next((start for start, end in self._gaps() if end - start >= size), None)
+        if size == 0 or place is None or self._commit(1, place + size):
+            return None
+        buffer = Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=True)
+        lease = _Lease(place, place + size, weakref.ref(buffer.rows.untyped_storage()))
+        bisect.insort(self._leases, lease, key=lambda each: each.start)
+        return buffer
+
+    def leased(self) -> int:
+        return sum(lease.end - lease.start for lease in self._leases if lease.holder() is not None)
+
+    def reserved(self) -> int:
+        return sum(self._committed) - sum(self._halves) if self.memory.on_host else self.limit
+
+    def close(self) -> None:
+        """Give back all memory that is not leased. The rest goes with the tensors that hold it."""
+        self.memory.close()
+        for start, end in [self._halves, *self._gaps()]:
+            self.memory.release(start, end)
+
+    def _gaps(self) -> list[tuple[int, int]]:
+        self._leases = [lease for lease in self._leases if lease.holder() is not None]
+        starts = [self._halves[1], *(lease.end for lease in self._leases)]
+        ends = [*(lease.start for lease in self._leases), self._halves[0] + self.limit]
+        return list(zip(starts, ends, strict=True))
+
+    def _commit(self, half: int, end: int) -> int:
+        """Back a half up to ``end``. Returns an errno, or zero."""
+        if end > self._committed[half]:
+            end = self._halves[half] + sizes.round_up(end - self._halves[half], GRAIN)
+            try:
+                self.memory.commit(self._committed[half], end)
+            except OSError as error:
+                return error.errno or -1
+            self._committed[half] = end
+        return 0
+
+
+DEFAULT_LIMIT = 2**31
+MIN_LIMIT = 2 * GRAIN
+MAX_LIMIT = 2**40
+
+
+@dataclasses.dataclass
+class GroupPools:
+    limit: int = DEFAULT_LIMIT
+    by_device: dict[torch.device, Pool] = dataclasses.field(default_factory=dict)
+    # Why a device has no pool. Not the exception itself, whose traceback would keep the group alive.
+    obstacles: dict[torch.device, tuple[type[Unavailable], str]] = dataclasses.field(default_factory=dict)
+
+
+_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, GroupPools]" = weakref.WeakKeyDictionary()
+
+
+def of_group(group: "dist.ProcessGroup") -> GroupPools:
+    return _groups.get(group) or _groups.setdefault(group, GroupPools())
+
+
+@contextlib.contextmanager
+def pool_in_use(group: "dist.ProcessGroup", device: torch.device) -> Iterator[Pool]:
+    """This rank's pool, for steps that all ranks take together. A rank that leaves them alone stops the pool."""
+    pool = _pool_for(group, device)
+    if pool.failure is not None:
+        raise RuntimeError(
+            f"An earlier one-sided exchange of this group was cut short ({pool.failure}). "
+            "If every rank is still alive, call ep_ops.free_buffers(group) on all of them to start afresh."
+        )
+    pool.memory.begin(groups.timeout(group, device))
+    try:
+        yield pool
+    except (Unavailable, Mismatch):
+        raise  # all ranks stop at the same step
+    except BaseException as error:
+        pool.failure = repr(error)
+        pool.memory.close()  # the peers need not wait for their timeout
+        raise
+
+
+def swap(header: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """As ``groups.swap``, through the group's shared memory if it has any, which is many times faster than gloo.
+
+    The way does not depend on the call's transport, so ranks that disagree on that still meet.
+    """
+    pool = of_group(group).by_device.get(header.device)
+    if pool is None or not pool.memory.on_host:
+        return groups.swap(header, group)
+    with pool_in_use(group, header.device):
+        return pool.memory.swap(header)
+
+
+def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
+    """The first call is collective, and every rank gets a pool or every rank gets the error."""
+    pools = of_group(group)
+    if device in pools.obstacles:
+        kind, reason = pools.obstacles[device]
+        raise kind(reason)
+    if device not in pools.by_device:
+        try:
+            pools.by_device[device] = Pool(connect(group, pools.limit, device), pools.limit)
+        except Unavailable as error:
+            # Finding out takes collectives, which "auto" must not repeat at every exchange.
+            pools.obstacles[device] = type(error), str(error)
+            raise
+    return pools.by_device[device]
+
+
+def connect(group: "dist.ProcessGroup", size: int, device: torch.device) -> PeerMemory:
+    if device.type == "cpu":
+        return SharedMemory(group, size)
+    if device.type != "cuda":
+        raise Unavailable(f"it serves CPU, CUDA and ROCm tensors, and these are on {device.type}")
+    from ep_ops.lowering.transport.one_sided.symmetric_memory import SymmetricMemory
+
+    return SymmetricMemory(group, size, device)
+
+
+def drop(group: "dist.ProcessGroup", limit: int) -> None:
+    """Drop the group's pools, which no rank may be using. The next exchange makes new ones."""
+    old, _groups[group] = of_group(group), GroupPools(limit)
+    for pool in old.by_device.values():
+        pool.close()

@@ -1,0 +1,221 @@
+"""The CPU provider: one sparse file in ``/dev/shm``, which the ranks of a Linux host all map.
+
+The file has no name. Rank 0 creates it, and the others open it through ``/proc``, which only the same user may do.
+So the kernel frees it with its last process, however that ends.
+"""
+
+import errno
+import hashlib
+import mmap
+import os
+import pathlib
+import select
+import socket
+import struct
+import sys
+import tempfile
+import time
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.groups import name_ranks
+from ep_ops.lowering.transport.one_sided.memory import Mismatch
+from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
+
+FOLDER = "/dev/shm"
+
+_MESSAGE = struct.Struct(
+    "8q"
+)  # how many numbers follow, which also tells a header from a buffer offset; and those numbers
+_Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
+_NOWHERE = (0, 0, 0)
+
+
+class SharedMemory:
+    """Rank r owns the r-th ``size`` bytes of the file. All ranks construct this together, and all fail together."""
+
+    on_host = True
+
+    def __init__(self, group: "dist.ProcessGroup", size: int) -> None:
+        self._rank, self._ranks, self._timeout = group.rank(), group.size(), 0.0
+        self.origin = self._rank * size
+        if len({host for (host,) in _swap([[_host()]] * self._ranks, group)}) > 1:
+            raise AcrossHosts("the ranks are on several hosts, so they share no memory")
+        self._pipes = Pipes()
+        failure, file, inboxes = 0, _NOWHERE, [_NOWHERE] * self._ranks
+        try:
+            file, inboxes = self._create(size)
+        except OSError as error:
+            failure = error.errno or errno.EIO
+        table = _swap([[failure, *file, *inbox] for inbox in inboxes], group)
+        _check([row[0] for row in table], f"create shared memory in {FOLDER}")
+        try:
+            self._attach(size, table)
+        except OSError as error:
+            failure = error.errno or errno.EIO
+        _check([row[0] for row in _swap([[failure]] * self._ranks, group)], f"map the others' memory in {FOLDER}")
+
+    def _create(self, size: int) -> tuple[_Locator, list[_Locator]]:
+        if sys.platform != "linux":
+            raise OSError(errno.ENOSYS, "only Linux has /dev/shm")
+        inboxes = [_NOWHERE if r == self._rank else _locate(self._pipes.listen(r)) for r in range(self._ranks)]
+        if self._rank != 0:
+            return _NOWHERE, inboxes
+        with tempfile.TemporaryFile(dir=FOLDER, prefix="ep_ops-") as file:
+            self._keep(os.dup(file.fileno()))
+        os.ftruncate(self._file, self._ranks * size)
+        return _locate(self._file), inboxes
+
+    def _attach(self, size: int, table: list[list[int]]) -> None:
+        if self._rank != 0:
+            self._keep(_reopen(*table[0][1:4], flags=os.O_RDWR))
+        for peer, row in enumerate(table):
+            if peer != self._rank:
+                self._pipes.connect(peer, _reopen(*row[4:], flags=os.O_WRONLY))
+        self._map = mmap.mmap(self._file, self._ranks * size)
+        self._map.madvise(mmap.MADV_DONTDUMP)  # a core dump would read, and so allocate, all of the sparse file
+        self.storage = torch.frombuffer(self._map, dtype=torch.uint8).untyped_storage()
+        self.addresses = torch.full((self._ranks,), self.storage.data_ptr(), dtype=torch.int64, device="cpu")
+
+    def _keep(self, file: int) -> None:
+        self._file = file
+        weakref.finalize(self, os.close, file)
+
+    def begin(self, timeout: float) -> None:
+        self._timeout = timeout
+
+    def swap(self, table: Tensor) -> Tensor:
+        width = table.shape[1]
+        messages = [_MESSAGE.pack(width, *row, *[0] * (7 - width)) for row in table.tolist()]
+        arrived = [_MESSAGE.unpack(message) for message in self._pipes.swap(messages, self._timeout)]
+        if others := [rank for rank, message in enumerate(arrived) if message[0] != width]:
+            raise Mismatch(
+                f"The ranks disagree: rank {self._rank} is at another step than {name_ranks(others)}, as when only "
+                "some run a backward pass. All ranks must make the same calls in the same order."
+            )
+        return table.new_tensor([message[1 : 1 + width] for message in arrived])
+
+    def barrier(self) -> None:
+        self._pipes.swap([bytes(_MESSAGE.size)] * self._ranks, self._timeout)
+
+    def commit(self, start: int, end: int) -> None:
+        # Touching a page that the file system has no room for is a bus error. Asking first is an OSError.
+        os.posix_fallocate(self._file, start, end - start)
+
+    def release(self, start: int, end: int) -> None:
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            self._map.madvise(mmap.MADV_REMOVE, start, end - start)
+
+    def close(self) -> None:
+        self._pipes.close()
+
+
+def _host() -> int:
+    """Tells hosts apart, even two of one name."""
+    try:
+        boot = pathlib.Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        boot = ""
+    return int.from_bytes(hashlib.blake2b(f"{socket.gethostname()} {boot}".encode(), digest_size=7).digest(), "little")
+
+
+def _locate(descriptor: int) -> _Locator:
+    return os.getpid(), descriptor, os.fstat(descriptor).st_ino % 2**63
+
+
+def _reopen(process: int, descriptor: int, inode: int, *, flags: int) -> int:
+    path = f"/proc/{process}/fd/{descriptor}"
+    if os.stat(path).st_ino % 2**63 != inode:  # in another container, the same number is another process
+        raise OSError(errno.ESRCH, "not the peer's file", path)
+    return os.open(path, flags)
+
+
+def _swap(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
+    return groups.swap(torch.tensor(table, dtype=torch.int64, device="cpu"), group).tolist()
+
+
+def _check(failures: list[int], step: str) -> None:
+    failed = [rank for rank, failure in enumerate(failures) if failure]
+    if failed:
+        raise Unavailable(f"{name_ranks(failed)} cannot {step} ({os.strerror(failures[failed[0]])})")
+
+
+class Pipes:
+    """Signals between the ranks, over one pipe for each ordered pair.
+
+    A waiting rank sleeps in the kernel, so ranks may outnumber cores. A write and the read that sees it also order the
+    two ranks' accesses to shared memory, on any processor. A pipe closes with its writer, so a death is seen at once.
+    """
+
+    def __init__(self) -> None:
+        self._inboxes: dict[int, int] = {}
+        self._outboxes: dict[int, int] = {}
+        self.close = weakref.finalize(self, _close, self._inboxes, self._outboxes)
+        self.close.atexit = False  # another exit handler may still want an exchange
+        _open.add(self)
+
+    def listen(self, peer: int) -> int:
+        """Make the pipe that ``peer`` will write to, and return its descriptor."""
+        self._inboxes[peer], writer = os.pipe()
+        os.close(writer)
+        return self._inboxes[peer]
+
+    def connect(self, peer: int, descriptor: int) -> None:
+        """Take over ``descriptor``, the writing end of the pipe that ``peer`` listens to."""
+        self._outboxes[peer] = descriptor
+
+    def swap(self, messages: list[bytes], timeout: float) -> list[bytes]:
+        """Send ``messages[r]`` to rank r and return what arrives. All are of one size, which a pipe never splits."""
+        if not self.close.alive:
+            raise RuntimeError("ep_ops: a forked process cannot exchange through its parent's process group.")
+        arrived, poll = list(messages), select.poll()
+        for peer, outbox in self._outboxes.items():
+            try:
+                os.write(outbox, messages[peer])
+            except BrokenPipeError:
+                raise _gone(peer) from None
+        waiting = {inbox: peer for peer, inbox in self._inboxes.items()}
+        for inbox in waiting:
+            poll.register(inbox, select.POLLIN)
+        deadline = time.monotonic() + timeout
+        while waiting:
+            left = deadline - time.monotonic()
+            ready = poll.poll(min(max(left, 0), 3600) * 1000)  # poll counts milliseconds in 32 bits
+            if not ready and left <= 0:
+                raise RuntimeError(
+                    f"ep_ops: {name_ranks(sorted(waiting.values()))} did not reach an exchange within the group's "
+                    f"timeout of {timeout:g} s. All ranks must make the same calls in the same order."
+                )
+            for inbox, _ in ready:
+                poll.unregister(inbox)
+                peer = waiting.pop(inbox)
+                arrived[peer] = os.read(inbox, len(messages[peer]))
+                if not arrived[peer]:
+                    raise _gone(peer)
+        return arrived
+
+
+def _gone(peer: int) -> RuntimeError:
+    return RuntimeError(f"ep_ops: rank {peer} left in the middle of an exchange: it has died, or raised an error.")
+
+
+def _close(*ends: dict[int, int]) -> None:
+    for descriptors in ends:
+        while descriptors:
+            os.close(descriptors.popitem()[1])
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a data loader's worker, must not keep the pipes of a dead rank open."""
+    for pipes in list(_open):
+        pipes.close()
+
+
+_open: "weakref.WeakSet[Pipes]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)

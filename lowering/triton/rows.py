@@ -1,0 +1,175 @@
+"""The row movers: gather, weighted gather-sum, and that sum's backward. None needs atomics."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton.launch import launch, strides
+from ep_ops.lowering.triton.tiles import mover_tile
+from ep_ops.meta import fakes
+from ep_ops.meta.sizes import cdiv, static
+
+
+@triton.jit
+def gather_kernel(
+    x, route_of_row, out, rows, stride_t, stride_d, K: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr
+):
+    """``out[r] = x[route_of_row[r] // K]``, and zeros where the route is -1."""
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)  # row * D passes 2**31 at 512k rows of 4096
+    column = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)
+    route = tl.load(route_of_row + row, mask=row < rows, other=-1)
+    source = x + (route // K).to(tl.int64)[:, None] * stride_t + column[None, :] * stride_d
+    values = tl.load(source, mask=(route >= 0)[:, None] & (column < D)[None, :], other=0.0)
+    tl.store(out + row[:, None] * D + column[None, :], values, mask=(row < rows)[:, None] & (column < D)[None, :])
+
+
+def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    if x.is_floating_point() and x.element_size() == 1:  # as bytes: not every GPU has every FP8 type
+        return gather(x.view(torch.uint8), row_of_route, route_of_row).view(x.dtype)
+    out = fakes.gather(x, row_of_route, route_of_row)
+    rows, width = out.shape[0], static(out.shape[1])
+    height, columns = mover_tile(width, 4096)
+    launch(
+        gather_kernel,
+        (cdiv(rows, height), cdiv(width, columns)),
+        *(x, route_of_row.contiguous(), out, rows, *x.stride()),
+        K=max(static(row_of_route.shape[1]), 1),
+        D=width,
+        BR=height,
+        BD=columns,
+    )
+    return out
+
+
+@triton.jit
+def gather_sum_kernel(
+    rows,
+    topk_weights,
+    row_of_route,
+    out,
+    tokens,
+    stride_r,
+    stride_d,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    BT: tl.constexpr,
+    BD: tl.constexpr,
+    UNROLL: tl.constexpr,
+):
+    """One program owns a piece of a token, and adds its rows in top-k order."""
+    token = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)
+    column = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)
+    total = tl.zeros([BT, BD], tl.float32)
+    for choice in tl.range(0, K, loop_unroll_factor=UNROLL):  # unrolled, several rows' loads are in flight at once
+        row = tl.load(row_of_route + token * K + choice, mask=token < tokens, other=-1).to(tl.int64)
+        source = rows + row[:, None] * stride_r + column[None, :] * stride_d
+        values = tl.load(source, mask=(row >= 0)[:, None] & (column < D)[None, :], other=0.0).to(tl.float32)
+        if topk_weights is None:
+            total += values
+        else:
+            weight = tl.load(topk_weights + token * K + choice, mask=row >= 0, other=0.0).to(tl.float32)
+            total = tl.fma(values, tl.broadcast_to(weight[:, None], [BT, BD]), total)
+    tl.store(out + token[:, None] * D + column[None, :], total, mask=(token < tokens)[:, None] & (column < D)[None, :])
+
+
+def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
+    """``gather_sum`` into a contiguous ``out``."""
+    tokens, width, top_k = out.shape[0], static(out.shape[1]), static(row_of_route.shape[1])
+    height, columns = mover_tile(width, 1024)
+    launch(
+        gather_sum_kernel,
+        (cdiv(tokens, height), cdiv(width, columns)),
+        *(rows, None if topk_weights is None else topk_weights.contiguous(), row_of_route.contiguous(), out),
+        *(tokens, *rows.stride()),
+        K=top_k,
+        D=width,
+        BT=height,
+        BD=columns,
+        UNROLL=max(min(top_k, 8), 1),
+        num_warps=128 // target_of(rows.device).warp_size,  # 16 bytes a thread, with AMD's wider warps too
+    )
+    return out
+
+
+def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+    return sum_rows(
+        rows, topk_weights, row_of_route, out=fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row)
+    )
+
+
+@triton.jit
+def combine_backward_kernel(
+    dy,
+    rows,
+    topk_weights,
+    row_of_route,
+    d_rows,
+    d_weights,
+    stride_dy_t,
+    stride_dy_d,
+    stride_r,
+    stride_d,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    BK: tl.constexpr,
+    BD: tl.constexpr,
+):
+    """It goes by token, so ``dy`` is read once rather than K times."""
+    token = tl.program_id(0).to(tl.int64)
+    choice = tl.program_id(1) * BK + tl.arange(0, BK)
+    row = tl.load(row_of_route + token * K + choice, mask=choice < K, other=-1).to(tl.int64)
+    weight = tl.load(topk_weights + token * K + choice, mask=row >= 0, other=0.0).to(tl.float32)
+    dots = tl.zeros([BK, BD], tl.float32)
+    for first in range(0, D, BD):
+        column = (first + tl.arange(0, BD)).to(tl.int64)[None, :]
+        routed = (row >= 0)[:, None] & (column < D)
+        grad = tl.load(dy + token * stride_dy_t + column * stride_dy_d, mask=column < D, other=0.0).to(tl.float32)
+        if rows is not None:
+            values = tl.load(rows + row[:, None] * stride_r + column * stride_d, mask=routed, other=0.0)
+            dots = tl.fma(values.to(tl.float32), tl.broadcast_to(grad, [BK, BD]), dots)
+        tl.store(d_rows + row[:, None] * D + column, grad * weight[:, None], mask=routed)
+    if rows is not None:
+        tl.store(d_weights + token * K + choice, tl.where(row >= 0, tl.sum(dots, 1), 0.0), mask=choice < K)
+
+
+@triton.jit
+def zero_padding_kernel(route_of_row, out, rows, width, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
+    padding = tl.load(route_of_row + row, mask=row < rows, other=0) < 0
+    if tl.sum(padding.to(tl.int32), 0) > 0:
+        for first in range(0, width, BD):  # D again, but not a constant, which LLVM would unroll in full
+            column = (first + tl.arange(0, BD))[None, :]
+            tl.store(out + row[:, None] * D + column, 0.0, mask=padding[:, None] & (column < D))
+
+
+def combine_backward(
+    dy: Tensor, rows: Tensor | None, topk_weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
+) -> tuple[Tensor, Tensor]:
+    d_rows, d_weights = fakes.combine_backward(dy, rows, topk_weights, row_of_route, route_of_row)
+    height, width, top_k = d_rows.shape[0], static(dy.shape[1]), static(row_of_route.shape[1])
+    choices = min(triton.next_power_of_2(max(top_k, 1)), 8)
+    columns = min(mover_tile(width, 4096)[1], 4096 // choices)
+    launch(
+        combine_backward_kernel,
+        (dy.shape[0], cdiv(top_k, choices)),
+        *(dy, rows, topk_weights.contiguous(), row_of_route.contiguous(), d_rows, None if rows is None else d_weights),
+        *(*dy.stride(), *strides(rows, 2)),
+        K=top_k,
+        D=width,
+        BK=choices,
+        BD=columns,
+    )
+    launch(
+        zero_padding_kernel,
+        (cdiv(height, 32),),
+        route_of_row.contiguous(),
+        d_rows,
+        height,
+        width,
+        D=width,
+        BR=32,
+        BD=128,
+    )
+    return d_rows, d_weights

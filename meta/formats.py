@@ -1,0 +1,130 @@
+"""How a quantized operand is stored: its elements, the blocks that share a scale, and which views keep them whole.
+
+Inside ops, quantized values are bytes (uint8) and a :class:`Format` says what they mean. So no traced dtype depends on
+the device, and a GPU that cannot load an FP8 dtype still moves the bytes.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ep_ops.meta import sizes
+
+Block = tuple[int, int]
+
+DTYPES = {
+    "e4m3fn": torch.float8_e4m3fn,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+    "e5m2": torch.float8_e5m2,
+    "e5m2fnuz": torch.float8_e5m2fnuz,
+}
+ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
+DEVICE_E4M3 = "e4m3"  # whichever of the two the device multiplies; the kernel decides
+WHOLE = -1
+MIN_AMAX = 1e-12
+
+
+class Format(NamedTuple):
+    """Values of type ``element``, with a scale for each block of ``rows`` x ``columns``."""
+
+    element: str
+    rows: int
+    columns: int
+    pow2: bool
+
+    def transposed(self) -> "Format":
+        return Format(self.element, self.columns, self.rows, self.pow2)
+
+
+def encode(fmt: Format | None) -> str:
+    """A format as an op argument, such as ``"e4m3fn 1x32 pow2"``. Exported programs store these."""
+    if fmt is None:
+        return ""
+    # operator.index: under dynamic shapes a block may be traced as a symbol, which has no spelling.
+    return f"{fmt.element} {operator.index(fmt.rows)}x{operator.index(fmt.columns)}{' pow2' if fmt.pow2 else ''}"
+
+
+@functools.cache
+def decode(text: str) -> Format:
+    element, block, *pow2 = text.split()
+    rows, columns = block.split("x")
+    return Format(element, int(rows), int(columns), bool(pow2))
+
+
+def check_dtype(name: str, dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in ELEMENTS:
+        raise ValueError(f"{name} is {dtype}; use torch.float8_e4m3fn, _e4m3fnuz, _e5m2 or _e5m2fnuz.")
+
+
+def checked(block: Sequence[int]) -> Block:
+    """A ``block`` argument as a pair of ints."""
+    pair = isinstance(block, (tuple, list)) and len(block) == 2
+    if not pair or any(isinstance(size, bool) or not isinstance(size, (int, torch.SymInt)) for size in block):
+        raise TypeError(f"block must be two ints, such as (1, 128), but it is {block!r}.")
+    rows, columns = operator.index(block[0]), operator.index(block[1])
+    if not all(size == WHOLE or 0 < size <= sizes.MAX_ROWS for size in (rows, columns)):
+        raise ValueError(f"block is ({rows}, {columns}); each size must be positive, or -1 for the whole dimension.")
+    return rows, columns
+
+
+def count(size: int, block: int) -> int:
+    """The blocks along a dimension. The last may be short."""
+    return 1 if block == WHOLE else sizes.cdiv(size, block)
+
+
+def extent(size: int, block: int) -> int:
+    """The length of a block along a dimension."""
+    return torch.sym_max(size, 1) if block == WHOLE else block
+
+
+def per_dim(block: Block, dims: int) -> tuple[int, ...]:
+    """The block's size along each of ``dims`` dimensions. A vector is one row."""
+    return (*[1] * dims, *block)[-dims:]
+
+
+def scale_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    return tuple([count(size, along) for size, along in zip(shape, per_dim(block, len(shape)), strict=True)])
+
+
+def after_view(old: Sequence[int], new: Sequence[int], block: Block) -> Block:
+    """The block of a tensor of shape ``old`` when it is viewed as ``new``. Its scales keep their order."""
+    (old_rows, old_columns), (new_rows, new_columns) = (1, 1, *old)[-2:], (1, 1, *new)[-2:]
+    if len(new) and (old_rows, old_columns) == (new_rows, new_columns):
+        return block
+    rows, columns = extent(old_rows, block[0]), extent(old_columns, block[1])
+    if len(new) and old_columns == new_columns and old_rows % rows == 0 and new_rows % rows == 0:
+        return rows, block[1]
+    if len(new) and (rows == 1 or old_rows == 1) and old_columns % columns == 0 and new_columns % columns == 0:
+        return 1, columns
+    raise cut(f"Viewing shape {tuple(old)} as {tuple(new)}", block)
+
+
+def after_slice(size: int, start: int, end: int, step: int, block: int) -> slice | None:
+    """The scales of ``[start:end:step]`` along a dimension, or None if that would cut a block."""
+    if block == 1:
+        return slice(start, end, step)
+    if step == 1 and start == 0 and end == size:
+        return slice(None)
+    if block == WHOLE or step != 1 or start % block != 0 or (end % block != 0 and end != size):
+        return None
+    return slice(start // block, start // block + count(end - start, block))
+
+
+def after_join(lengths: Sequence[int], block: int) -> int | None:
+    """The block along a dimension once pieces of ``lengths`` are joined along it, or None if no block fits."""
+    if len(lengths) == 1:
+        return block
+    along = extent(lengths[0], block)
+    if block == WHOLE:
+        return along if all(length == along for length in lengths) else None
+    return block if all(length % block == 0 for length in lengths[:-1]) else None
+
+
+def cut(action: str, block: Block) -> ValueError:
+    return ValueError(
+        f"{action} would cut the blocks of a QuantizedTensor with block {block}. Keep to multiples of the block in "
+        "the last two dimensions, or call dequantize() first."
+    )
