@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
@@ -37,6 +38,11 @@ def needs_graph(args: tuple[Any, ...]) -> bool:
 def below_autograd(op: Op, keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def in_joint_graph(tensor: torch.Tensor) -> bool:
+    """Whether AOTAutograd is tracing ``tensor``, so that no autograd will run on the graph that it records."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

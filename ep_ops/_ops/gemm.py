@@ -151,7 +151,11 @@ def _group_sum_backward(saved: Saved, grad: Tensor) -> Gradients:
     return {"rows": grouped_mm(ones, grad[:, None], saved.offsets, None, saved.dtype, saved.backend)}
 
 
-differentiate(grouped_mm, _save_grouped_mm, _grouped_mm_backward)
+def _bytes_only(args: Any) -> Any:
+    return args if args.rows_data is None else args._replace(rows=args.rows_data)
+
+
+differentiate(grouped_mm, _save_grouped_mm, _grouped_mm_backward, in_forward=_bytes_only)
 differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward)
 differentiate(group_sum, _save_group_sum, _group_sum_backward)
 for _cast in (quantize, dequantize):

@@ -113,18 +113,30 @@ Gradients = dict[str, Tensor | None]  # by argument
 
 
 def differentiate(
-    op: Op, save: Callable[[Any, Any], dict[str, Any]], backward: Callable[..., Gradients], *, first_only: bool = False
+    op: Op,
+    save: Callable[[Any, Any], dict[str, Any]],
+    backward: Callable[..., Gradients],
+    *,
+    first_only: bool = False,
+    in_forward: Callable[[Any], Any] | None = None,
 ) -> None:
     """Register ``op``'s autograd formula: ``save(arguments, result)``, then ``backward(saved, *gradients)``.
 
-    With ``first_only``, only the first result has a gradient. This is ``torch.library.register_autograd`` without its
-    walk of the schema at each call, which takes 40 us for 13 arguments and 120 us for 24.
+    This is ``torch.library.register_autograd`` without its walk of the schema at each call, which takes 40 us for 13
+    arguments and 120 us for 24.
+
+    Args:
+        first_only: only the first result has a gradient.
+        in_forward: the arguments, without those that only backward reads. A compiler may then compute these there.
     """
     arguments = arguments_of(op)
 
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+        named = arguments(*args)
+        if in_forward is not None and compat.in_joint_graph(args[0]):
+            args = in_forward(named)
         result = compat.below_autograd(op, keyset, args)
-        kept = save(arguments(*args), result)
+        kept = save(named, result)
         ctx.names = [name for name, value in kept.items() if isinstance(value, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
         ctx.values = kept

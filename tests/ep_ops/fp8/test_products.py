@@ -230,3 +230,11 @@ def test_bad_arguments():
 def test_bad_offsets_are_an_error(backend):
     with pytest.raises((ValueError, RuntimeError), match="offsets must not"):
         ep_ops.grouped_mm(torch.ones(4, 8), torch.ones(2, 8, 8), torch.tensor([3, 9]), fp8="blockwise")
+
+
+def test_a_compiled_callable_saves_the_tokens_and_not_their_rows():
+    case = make_case(T=13, D=24, activation=swiglu)
+    arguments = case.ids, *(tensor.requires_grad_() for tensor in case.tensors.values())
+    graphs = ep_ops.testing.capture(fused, *arguments, kwargs={"activation": swiglu, "fp8": "blockwise"})
+    saved = [line.partition(": ")[2] for line in graphs.backward.splitlines() if " = " not in line]
+    assert "f32[13, 24]" in saved and saved.count("f32[26, 24]") == 1  # the second GEMM's result, for topk_weights
