@@ -18,9 +18,8 @@ from triton.runtime.jit import JITFunction
 
 from ep_ops.lowering.target import Target
 from ep_ops.testing import _replay
-from ep_ops.testing._codegen import generated_source
+from ep_ops.testing._codegen import generated_source, kernel_sources
 from ep_ops.testing._fake_gpu import fake_gpu, known_target, pretend, stub_driver
-from ep_ops.testing._launches import kernel_sources
 from ep_ops.testing._tracing import Call
 
 MODES = ("eager", "static", "dynamic")

@@ -1,8 +1,8 @@
 """A pretrained MoE in bf16, whole: ep_ops' experts against transformers' default, switched in one process.
 
 ``python -m bench.granite`` needs transformers and a 2.7 GB download. Before any timing, both implementations run
-each of three layers on the same tokens and routing, and are held to transformers' loop in fp32. Whole-model logits
-cannot be compared in bf16: one rounding changes a token's experts, and everything after it.
+each of three layers on the same tokens and routing, and are compared with transformers' loop in fp32. Whole-model
+logits cannot be compared in bf16: one rounding changes a token's experts, and everything after it.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Each op alone. A row mover stands beside a device copy of as many bytes, and a product beside torch's own."""
+"""Each op alone. A row mover stands beside a device copy of as many bytes, and a GEMM beside torch's own."""
 
 import functools
 import mmap

@@ -70,9 +70,9 @@ def peers(on_gpu: bool, dtype: torch.dtype, compiled: bool) -> dict[str, Callabl
 
 
 def bound(work: Workload) -> tuple[Callable[[], None], Callable[[], None]]:
-    """The forward pass's two products and the step's six, as balanced ``bmm`` calls into memory that is already there.
+    """The forward pass's two GEMMs and the step's six, as balanced ``bmm`` calls into memory that is already there.
 
-    On CPU they run in fp32 whatever the layer's dtype, since that is the fastest product on every processor but those
+    On CPU they run in fp32 whatever the layer's dtype, since that is the fastest GEMM on every processor but those
     with bf16 instructions.
     """
     shape, device = work.shape, work.x.device

@@ -1,4 +1,4 @@
-"""``python -m bench --tune``: times each product of a training step with other tiles, to show where a rule loses."""
+"""``python -m bench --tune``: times each GEMM of a training step with other tiles, to show where a rule loses."""
 
 import argparse
 import dataclasses
@@ -24,7 +24,7 @@ SHAPES = (
 
 
 def sweep_layer(shape: Sequence[int], dtype: torch.dtype, device: str, timer: tuning.Timer) -> tuning.Timings:
-    """The time of every candidate tile of every product, forward and backward."""
+    """The time of every candidate tile of every GEMM, forward and backward."""
     inputs = layer_inputs(shape, dtype, device)
     with torch.autograd.set_multithreading_enabled(False):  # a sweep sees only its own thread's launches
         return tuning.sweep(lambda: fused_layer(*inputs).backward(torch.randn_like(inputs[1])), timer)
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     gpu, records = target_of(device), []
     print(f"{gpu.name}, {gpu.processors} multiprocessors, {options.dtype}, torch {torch.__version__}\n")
-    print("| T, D, F, E, K | product | rule | ms | best | ms | gain |\n|---|---|---|---|---|---|---|")
+    print("| T, D, F, E, K | GEMM | rule | ms | best | ms | gain |\n|---|---|---|---|---|---|---|")
     for shape in options.shape or SHAPES:
         timings = sweep_layer(shape, getattr(torch, options.dtype), options.device, timer)
         for site, best in tuning.fastest(timings).items():

@@ -117,7 +117,7 @@ def _check_together(operands: dict[str, Any], first: str) -> None:
 def local_grouped_mm(
     rows: Any, weight: Any, offsets: Any, bias: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
-    """The local operands of ``grouped_mm``, and the function that turns the local product into its result."""
+    """The local operands of ``grouped_mm``, and the function that turns the local result into the global one."""
     if isinstance(offsets, DTensor):
         offsets = whole_parameter("offsets", offsets, ())
     placed_rows = isinstance(rows, DTensor)

@@ -1,4 +1,4 @@
-"""Functions on rows that are already grouped: the grouped product, and padding."""
+"""Functions on rows that are already grouped: the grouped GEMM, and padding."""
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ def grouped_mm(
     """Multiply each group of ``rows [R, in]`` by its ``weight [e, in, out]``, and add its ``bias [e, out]``.
 
     ``offsets [e]`` holds each group's inclusive end. Past ``offsets[-1]`` nothing is read, and the result is zeros.
-    With ``fp8``, a recipe or its name, all three products take FP8 operands. A ``weight`` that is a
+    With ``fp8``, a recipe or its name, all three GEMMs take FP8 operands. A ``weight`` that is a
     ``QuantizedTensor`` is frozen, and implies the recipe that matches its block.
     """
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):

@@ -1,4 +1,4 @@
-"""``fused_moe``: dispatch, both expert products, the activation and combine."""
+"""``fused_moe``: dispatch, both expert GEMMs, the activation and combine."""
 
 from collections.abc import Callable
 
@@ -45,7 +45,7 @@ def fused_moe(
             ``[R, 2F]`` to ``[R, F]`` works too, through the separate ops.
         b_in: ``[e, 2F]``.
         b_out: ``[e, D]``.
-        fp8: ``"rowwise"``, ``"blockwise"``, ``"mxfp8"`` or a :class:`ep_ops.fp8.Recipe`. All products then take FP8
+        fp8: ``"rowwise"``, ``"blockwise"``, ``"mxfp8"`` or a :class:`ep_ops.fp8.Recipe`. All GEMMs then take FP8
             operands, and tokens cross ranks as FP8. A weight that is a ``QuantizedTensor`` is frozen, and implies
             the recipe that matches its block.
         recompute: backward keeps the tokens and the pre-activation ``[R, 2F]``; with this, the tokens alone.

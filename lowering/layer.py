@@ -108,21 +108,21 @@ def moe_backward(
     routes, dy, (in_transposed, out_transposed) = layer.routes, row_major(dy), transposed
     steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
     grad, grads = Operand(dy, layer.grad_format), {}
+    dw_in = fakes.gradient(layer.w_in.tensor, in_transposed) if needs.w_in else None
+    dw_out = fakes.gradient(layer.w_out.tensor, out_transposed) if needs.w_out else None
     if pre is None:
         pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes)
 
     hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs)
     if needs.topk_weights:
         grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
-    if needs.w_out:
-        out = fakes.gradient(layer.w_out.tensor, out_transposed)
-        grads["w_out"] = steps.weight_gradient(steps.columns(grad, routes), hidden.columns, out, out_transposed)
+    if dw_out is not None:
+        grads["w_out"] = steps.weight_gradient(steps.columns(grad, routes), hidden.columns, dw_out, out_transposed)
     del hidden
     d_pre = make_d_pre()
     del make_d_pre  # it holds d_hidden
-    if needs.w_in:
-        out = fakes.gradient(layer.w_in.tensor, in_transposed)
-        grads["w_in"] = steps.weight_gradient(d_pre.columns, steps.columns(layer.x, routes), out, in_transposed)
+    if dw_in is not None:
+        grads["w_in"] = steps.weight_gradient(d_pre.columns, steps.columns(layer.x, routes), dw_in, in_transposed)
     if needs.b_in and layer.b_in is not None:
         grads["b_in"] = steps.group_sum(d_pre.extra, routes.offsets, layer.b_in.dtype)
     if needs.b_out and layer.b_out is not None:

@@ -6,13 +6,13 @@ import torch
 
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, ELEMENTS, WHOLE, Format, check_dtype
 
-# The block along a product's inner dimension, and a weight's block along its output features.
+# The block along a GEMM's inner dimension, and a weight's block along its output features.
 _BLOCKS = {"rowwise": (WHOLE, 1), "blockwise": (128, 128), "mxfp8": (32, 1)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How the three products of a layer are quantized.
+    """How the three GEMMs of a layer are quantized.
 
     Args:
         name: ``"rowwise"``, ``"blockwise"`` or ``"mxfp8"``.

@@ -18,9 +18,9 @@ class Split(enum.Enum):
 
     NOTHING = enum.auto()
     EXPERTS = enum.auto()
-    COLUMNS = enum.auto()  # a product's output features
-    INNER = enum.auto()  # the dimension that a product sums over
-    HIDDEN = enum.auto()  # F: the columns of the first product, and the inner dimension of the second
+    COLUMNS = enum.auto()  # a GEMM's output features
+    INNER = enum.auto()  # the dimension that a GEMM sums over
+    HIDDEN = enum.auto()  # F: the columns of the first GEMM, and the inner dimension of the second
 
 
 def shard_dim(placement: Placement) -> int | None:

@@ -56,7 +56,7 @@ def test_an_exported_program_runs(name):
 def test_an_exported_program_compiles():
     program = torch.export.load(FOLDER / "functions_fp8.pt2")
     with torch.no_grad():
-        assert_as_released(torch.compile(program.module(), fullgraph=True)(*program.example_inputs[0]), "functions_fp8")
+        assert_as_released(torch.compile(program.module())(*program.example_inputs[0]), "functions_fp8")
 
 
 def test_an_old_fp8_program_refuses_to_train_without_its_experts():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from ep_ops._ops.library import Gradients, Saved, arguments_of, define, differentiate, refuse_gradient
+from ep_ops._ops.library import Gradients, Saved, arguments_of, define, detach_results, differentiate
 from ep_ops.lowering.compat import Op
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import fakes, formats, operands
@@ -64,7 +64,7 @@ group_sum = define(
 
 def quantized(x: Tensor, fmt: Format, backend: str) -> Operand:
     """``x``, quantized now."""
-    return Operand(x, fmt, *quantize(x.detach(), formats.encode(fmt), backend))
+    return Operand(x, fmt, *quantize(x, formats.encode(fmt), backend))
 
 
 def multiply(
@@ -158,8 +158,8 @@ def _bytes_only(args: Any) -> Any:
 differentiate(grouped_mm, _save_grouped_mm, _grouped_mm_backward, in_forward=_bytes_only)
 differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward)
 differentiate(group_sum, _save_group_sum, _group_sum_backward)
-for _cast in (quantize, dequantize):
-    refuse_gradient(_cast, "Quantized values and their scales have no gradient.")
+detach_results(quantize)
+detach_results(dequantize)
 
 
 def count_flops(op: Op, formula: Callable[[Any], int]) -> None:

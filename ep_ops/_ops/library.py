@@ -103,9 +103,10 @@ class Saved:
 
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
-        if name not in self._ctx.names:
+        if name not in self._ctx.places:
             raise AttributeError(name)
-        self.__dict__.update(zip(self._ctx.names, self._ctx.saved_tensors, strict=True))
+        tensors = self._ctx.saved_tensors
+        self.__dict__.update({key: tensors[place] for key, place in self._ctx.places.items()})
         return self.__dict__[name]
 
 
@@ -137,9 +138,12 @@ def differentiate(
             args = in_forward(named)
         result = compat.below_autograd(op, keyset, args)
         kept = save(named, result)
-        ctx.names = [name for name, value in kept.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
-        ctx.values = kept
+        # A tensor with two names is saved once, or a hook that offloads it would copy it twice.
+        tensors = {id(value): value for value in kept.values() if isinstance(value, Tensor)}
+        ctx.save_for_backward(*tensors.values())
+        places = {key: place for place, key in enumerate(tensors)}
+        ctx.places = {name: places[id(value)] for name, value in kept.items() if id(value) in places}
+        ctx.values = {name: value for name, value in kept.items() if name not in ctx.places}
         if first_only:
             ctx.mark_non_differentiable(*result[1:])
             ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
@@ -158,7 +162,14 @@ def differentiate(
 
 @compat.hidden_from_dynamo
 def _with_autograd(op: Op, formula: Any, keyset: Any, *args: Any) -> Any:
-    return formula.apply(keyset, *args) if compat.needs_graph(args) else compat.below_autograd(op, keyset, args)
+    if formula is not None and compat.needs_graph(args):
+        return formula.apply(keyset, *args)
+    return compat.below_autograd(op, keyset, args)
+
+
+def detach_results(op: Op) -> None:
+    """Keep ``op``'s results off the graph. A ``detach`` before it would not do: ``run_decompositions`` removes that."""
+    LIBRARY.impl(op, functools.partial(_with_autograd, op, None), "Autograd", with_keyset=True)
 
 
 def refuse_gradient(op: Op, message: str) -> None:

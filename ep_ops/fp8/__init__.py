@@ -1,4 +1,4 @@
-"""FP8: quantized tensors, their product, the recipes that ``fp8=`` takes, and the weight cache."""
+"""FP8: quantized tensors, their GEMM, the recipes that ``fp8=`` takes, and the weight cache."""
 
 from ep_ops.fp8 import _tensor_ops  # noqa: F401  (it fills QuantizedTensor's table of aten ops)
 from ep_ops.fp8._cache import cache_weights

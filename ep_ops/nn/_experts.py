@@ -22,7 +22,7 @@ class Experts(nn.Module):
 
     The parameters are ``w_in [E, 2F, D]`` (``[E, F, D]`` without a gate) and ``w_out [E, D, F]``, and with ``bias``,
     ``b_in`` and ``b_out``. A callable ``activation`` takes ``[R, 2F]``. With ``fp8``, a recipe or its name, the
-    products take FP8 operands; the parameters stay as they are.
+    GEMMs take FP8 operands; the parameters stay as they are.
 
     Attributes:
         recv_counts: ``[e, W]``, the rows of each local expert from each rank, summed since :meth:`reset_counts`.

@@ -8,9 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ep_ops.meta import checks
-from ep_ops.testing._codegen import generated_source
+from ep_ops.testing._codegen import generated_source, launch_lines
 from ep_ops.testing._fake_gpu import known_target
-from ep_ops.testing._launches import launch_lines
 from ep_ops.testing._text import graph_lines, renumber_symbols
 from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 

@@ -42,7 +42,7 @@ def _by_row(layer: Layer, tokens: Operand) -> Operand:
 
 
 def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
-    """The dtype of a GEMM's result inside the layer. What is quantized next depends on its rounding."""
+    """The dtype of the rows inside the layer. With quantized operands their rounding is part of the result."""
     return torch.promote_types(dtype, torch.float32) if layer.x.format is None else dtype
 
 
@@ -84,7 +84,7 @@ def moe_backward(
         grouped_wgrad(d_pre, Operand(_by_row(layer, layer.x).tensor, x_format), offsets, pre.dtype),
         grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
         group_sum(d_pre.tensor, offsets, pre.dtype),
-        group_sum(weight * dy_rows, offsets, pre.dtype),
+        group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
     )
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
     return tuple(grad.copy_(value) if need else grad for grad, value, need in zip(grads, computed, needs, strict=True))

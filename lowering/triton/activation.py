@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ep_ops.meta.activation import Activation, function_of, gate_layout
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # those of value_and_derivative
+FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # those of _function
 
 
 def activation_options(activation: Activation | None) -> dict[str, Any]:
@@ -24,8 +24,8 @@ def activation_options(activation: Activation | None) -> dict[str, Any]:
 
 
 @triton.jit
-def value_and_derivative(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
-    """``f(x)`` and ``f'(x)``. The compiler drops whichever the caller does not use."""
+def _function(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
+    """``f(x)`` and ``f'(x)``."""
     if FUNCTION == "silu":
         factor = 1.0 / (1.0 + tl.exp(-ALPHA * x))
         value, derivative = x * factor, factor * (1.0 + ALPHA * x * (1.0 - factor))
@@ -44,10 +44,11 @@ def value_and_derivative(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
 
 
 @triton.jit
-def gated_and_derivatives(
-    gate, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_BIAS: tl.constexpr
-):
-    """The gated activation, and its derivatives by ``gate`` and by ``up``."""
+def activate(gate, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_BIAS: tl.constexpr):
+    """The activation, and its derivatives by ``gate`` and by ``up``. The compiler drops what the caller does not use.
+
+    Without a gate ``up`` is None. The kernels pass the four constants on as one tuple, ``ACTIVATION``.
+    """
     if LIMIT > 0.0:
         gate_cut = gate > LIMIT
         up_cut = tl.abs(up) > LIMIT
@@ -55,10 +56,12 @@ def gated_and_derivatives(
         up = tl.where(up_cut, tl.where(up > 0.0, LIMIT, -LIMIT), up)
     if UP_BIAS != 0.0:
         up += UP_BIAS
-    value, derivative = value_and_derivative(gate, FUNCTION, ALPHA)
-    by_gate = derivative * up
+    value, by_gate = _function(gate, FUNCTION, ALPHA)
     by_up = value
-    if LIMIT > 0.0:
-        by_gate = tl.where(gate_cut, 0.0, by_gate)
-        by_up = tl.where(up_cut, 0.0, by_up)
-    return value * up, by_gate, by_up
+    if up is not None:
+        by_gate *= up
+        if LIMIT > 0.0:
+            by_gate = tl.where(gate_cut, 0.0, by_gate)
+            by_up = tl.where(up_cut, 0.0, by_up)
+        value *= up
+    return value, by_gate, by_up

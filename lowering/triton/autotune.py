@@ -16,9 +16,9 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 
 from ep_ops.lowering import compat, target
 from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.gemm import is_aligned, weight_layout
 from ep_ops.lowering.triton.sort import sort_routes
 from ep_ops.lowering.triton.tiles import Tile
-from ep_ops.lowering.triton.tma import is_aligned, weight_layout
 from ep_ops.lowering.values import assert_on_device
 from ep_ops.meta import checks
 
@@ -43,7 +43,7 @@ def timer_for(device: torch.device) -> tuning.Timer | None:
 
 
 def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: pathlib.Path) -> Kernel:
-    """What to trace for ``op``: ``form`` with its best tiles, or torch's own product if that is faster."""
+    """What to trace for ``op``: ``form`` with its best tiles, or torch's own GEMM if that is faster."""
     name, device = compat.op_name(op), fakes[0].device
     timer = timer_for(device)
     if name not in _TUNED or timer is None:

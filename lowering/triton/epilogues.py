@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.triton.activation import gated_and_derivatives, value_and_derivative
+from ep_ops.lowering.triton.activation import activate
 
 
 @triton.jit
@@ -40,18 +40,7 @@ def column_halves(tile):
 
 @triton.jit
 def activate_tile(
-    acc,
-    pre,
-    hidden,
-    row,
-    in_group,
-    tile_n,
-    N: tl.constexpr,
-    FUNCTION: tl.constexpr,
-    GATE: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
+    acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr
 ):
     """Store the activation of ``acc [BM, BN]`` and, if ``pre`` is given, ``acc`` itself."""
     BM: tl.constexpr = acc.shape[0]
@@ -65,131 +54,78 @@ def activate_tile(
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
         else:
             left, right = column_halves(rounded)
-        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
-        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, GATE, ACTIVATION)
+        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, GATE, ACTIVATION)
     else:
-        _activate_slice(rounded, pre, hidden, row, in_group, tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+        if pre is not None and GATE != "stacked":
+            store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
+        if GATE == "none":
+            value, _, _ = activate(rounded.to(tl.float32), None, *ACTIVATION)
+            store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
+        else:
+            # Either way, one thread already holds a gate value and its up value, so the split moves no data.
+            first = tile_n * (BN // 2)
+            if GATE == "interleaved":
+                gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
+            else:
+                gate, up = column_halves(rounded)
+                if pre is not None:
+                    store_tile(pre, gate, row, in_group, first, N // 2, N)
+                    store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
+            value, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), *ACTIVATION)
+            store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
 
 
 @triton.jit
-def _activate_slice(
-    rounded,
-    pre,
-    hidden,
-    row,
-    in_group,
-    tile_n,
-    N: tl.constexpr,
-    FUNCTION: tl.constexpr,
-    GATE: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
-):
-    BM: tl.constexpr = rounded.shape[0]
-    BN: tl.constexpr = rounded.shape[1]
-    if pre is not None and GATE != "stacked":
-        store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
-    if GATE == "none":
-        value, _ = value_and_derivative(rounded.to(tl.float32), FUNCTION, ALPHA)
-        store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
+def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
+    """Both inputs of ``COUNT`` features from ``first`` on, in fp32."""
+    if GATE == "interleaved":
+        pairs = load_tile(pre, row, wanted, 2 * first, 2 * COUNT, 2 * F, 2 * F)
+        gate, up = tl.split(tl.reshape(pairs, [row.shape[0], COUNT, 2]))
     else:
-        # Either way, one thread already holds a gate value and its up value, so the split moves no data.
-        first = tile_n * (BN // 2)
-        if GATE == "interleaved":
-            gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
-        else:
-            gate, up = column_halves(rounded)
-            if pre is not None:
-                store_tile(pre, gate, row, in_group, first, N // 2, N)
-                store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
-        value, _, _ = gated_and_derivatives(gate.to(tl.float32), up.to(tl.float32), FUNCTION, ALPHA, LIMIT, UP_BIAS)
-        store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
+        gate = load_tile(pre, row, wanted, first, COUNT, F, 2 * F)
+        up = load_tile(pre + F, row, wanted, first, COUNT, F, 2 * F)
+    return gate.to(tl.float32), up.to(tl.float32)
 
 
 @triton.jit
 def differentiate_tile(
-    d_hidden,
-    weight,
-    pre,
-    d_pre,
-    scaled_hidden,
-    row,
-    in_group,
-    routed,
-    first,
-    F: tl.constexpr,
-    FUNCTION: tl.constexpr,
-    GATE: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
-):
+    d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
+    F: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
     Returns this tile's partial sum of each routing weight's gradient, ``<dy @ w_out, activation>``.
     """
+    BM: tl.constexpr = d_hidden.shape[0]
     BN: tl.constexpr = d_hidden.shape[1]
     if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
         left, right = column_halves(d_hidden)
         dot = differentiate_tile(
-            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
-        )  # fmt: skip
+            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first, F, GATE, ACTIVATION
+        )
         dot += differentiate_tile(
-            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2,
-            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
-        )  # fmt: skip
+            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2, F, GATE, ACTIVATION
+        )
     else:
-        dot = _differentiate_slice(
-            d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-            F, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
-        )  # fmt: skip
+        grad = d_hidden * weight[:, None]
+        if GATE == "none":
+            hidden, by_input, _ = activate(
+                load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), None, *ACTIVATION
+            )
+            store_tile(d_pre, grad * by_input, row, in_group, first, F, F)
+        else:
+            gate, up = gate_and_up(pre, row, routed, first, BN, F, GATE)
+            hidden, by_gate, by_up = activate(gate, up, *ACTIVATION)
+            d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
+            d_up = (grad * by_up).to(d_pre.dtype.element_ty)
+            if GATE == "interleaved":
+                pairs = tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN])
+                store_tile(d_pre, pairs, row, in_group, 2 * first, 2 * F, 2 * F)
+            else:
+                store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
+                store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
+        if scaled_hidden is not None:
+            store_tile(scaled_hidden, hidden * weight[:, None], row, in_group, first, F, F)
+        dot = tl.sum(d_hidden * hidden, 1)
     return dot
-
-
-@triton.jit
-def _differentiate_slice(
-    d_hidden,
-    weight,
-    pre,
-    d_pre,
-    scaled_hidden,
-    row,
-    in_group,
-    routed,
-    first,
-    F: tl.constexpr,
-    FUNCTION: tl.constexpr,
-    GATE: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
-):
-    BM: tl.constexpr = d_hidden.shape[0]
-    BN: tl.constexpr = d_hidden.shape[1]
-    grad = d_hidden * weight[:, None]
-    if GATE == "none":
-        hidden, derivative = value_and_derivative(
-            load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), FUNCTION, ALPHA
-        )
-        store_tile(d_pre, grad * derivative, row, in_group, first, F, F)
-    else:
-        if GATE == "interleaved":
-            gate, up = tl.split(tl.reshape(load_tile(pre, row, routed, 2 * first, 2 * BN, 2 * F, 2 * F), [BM, BN, 2]))
-        else:
-            gate = load_tile(pre, row, routed, first, BN, F, 2 * F)
-            up = load_tile(pre + F, row, routed, first, BN, F, 2 * F)
-        hidden, by_gate, by_up = gated_and_derivatives(
-            gate.to(tl.float32), up.to(tl.float32), FUNCTION, ALPHA, LIMIT, UP_BIAS
-        )
-        d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
-        d_up = (grad * by_up).to(d_pre.dtype.element_ty)
-        if GATE == "interleaved":
-            store_tile(d_pre, tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN]), row, in_group, 2 * first, 2 * F, 2 * F)
-        else:
-            store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
-            store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
-    if scaled_hidden is not None:
-        store_tile(scaled_hidden, hidden * weight[:, None], row, in_group, first, F, F)
-    return tl.sum(d_hidden * hidden, 1)

@@ -50,7 +50,7 @@ def scaled_dot(left, a_scale, right, b_scale, acc, A_FORMAT: tl.constexpr, B_FOR
 
 
 def dot_options(a: Format, b: Format, gpu: Target, m: int, n: int) -> dict[str, Any]:
-    """The constants of a product whose tiles have ``m`` rows and whose result has ``n`` columns."""
+    """The constants of a GEMM whose tiles have ``m`` rows and whose result has ``n`` columns."""
     how = method(a, b, gpu)
     k = 128 if how is Method.SCALED else inner_step(a, b) or 32
     # Promotion holds a second accumulator, which rules out 256 columns. Widening holds both operands in registers.

@@ -11,9 +11,9 @@ import triton.language as tl
 
 from ep_ops.lowering.layer import Forms
 from ep_ops.lowering.quantized_steps import Quantized, Source
-from ep_ops.lowering.triton.activation import activation_options
-from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, magnitude, to_bytes
-from ep_ops.lowering.triton.fp8_sources import d_pre_tile, hidden_tile, load_columns, rows_tile
+from ep_ops.lowering.triton.activation import activate, activation_options
+from ep_ops.lowering.triton.epilogues import gate_and_up, load_tile
+from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, from_bytes, magnitude, to_bytes
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.meta import fakes
@@ -21,6 +21,65 @@ from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
 
 EDGE = 128  # a tile's columns and, for the column form, its rows: every recipe's block divides it
+
+
+@triton.jit
+def rows_tile(
+    values, scales, row, wanted, first, stride_r, stride_c, C: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
+):
+    """128 columns of ``values``. With contiguous ``scales``, they are bytes in blocks of ``BLOCK``, or 0 for a row."""
+    column = (first + tl.arange(0, 128)).to(tl.int64)
+    mask = wanted[:, None] & (column < C)[None, :]
+    tile = tl.load(values + row[:, None] * stride_r + column[None, :] * stride_c, mask=mask, other=0)
+    if scales is None:
+        result = tile.to(tl.float32)
+    elif BLOCK == 0:
+        result = from_bytes(tile, FORMAT).to(tl.float32) * tl.load(scales + row, mask=wanted, other=0.0)[:, None]
+    else:
+        BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
+        scale = load_tile(scales, row, wanted, first // BLOCK, 128 // BLOCK, BLOCKS, BLOCKS)
+        blocks = tl.reshape(from_bytes(tile, FORMAT).to(tl.float32), [row.shape[0], 128 // BLOCK, BLOCK])
+        result = tl.reshape(blocks * scale[:, :, None], [row.shape[0], 128])
+    return result
+
+
+@triton.jit
+def hidden_tile(pre, row, wanted, first, F: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr):
+    """128 columns of the activation. Every activation of zeros is zero, so what is not loaded stays zero."""
+    if GATE == "none":
+        hidden, _, _ = activate(load_tile(pre, row, wanted, first, 128, F, F).to(tl.float32), None, *ACTIVATION)
+    else:
+        gate, up = gate_and_up(pre, row, wanted, first, 128, F, GATE)
+        hidden, _, _ = activate(gate, up, *ACTIVATION)
+    return hidden
+
+
+@triton.jit
+def d_pre_tile(
+    pre, d_hidden, weight, row, wanted, first, C: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr
+):
+    """128 columns of the gradient of ``pre [R, C]``."""
+    F: tl.constexpr = C if GATE == "none" else C // 2
+    if GATE == "none":
+        _, by_input, _ = activate(load_tile(pre, row, wanted, first, 128, C, C).to(tl.float32), None, *ACTIVATION)
+        d_pre = load_tile(d_hidden, row, wanted, first, 128, F, F).to(tl.float32) * weight[:, None] * by_input
+    elif GATE == "interleaved":
+        gate, up = gate_and_up(pre, row, wanted, first // 2, 64, F, GATE)
+        _, by_gate, by_up = activate(gate, up, *ACTIVATION)
+        grad = load_tile(d_hidden, row, wanted, first // 2, 64, F, F).to(tl.float32) * weight[:, None]
+        d_pre = tl.reshape(tl.join(grad * by_gate, grad * by_up), [row.shape[0], 128])
+    else:
+        # A block may straddle gate and up, so each column finds its own feature.
+        column = first + tl.arange(0, 128)
+        feature = column % (F if F > 0 else 1)
+        mask = wanted[:, None] & (column < C)[None, :]
+        gates = pre + row[:, None] * C + feature[None, :]
+        gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
+        up = tl.load(gates + F, mask=mask, other=0.0).to(tl.float32)
+        _, by_gate, by_up = activate(gate, up, *ACTIVATION)
+        grad = tl.load(d_hidden + row[:, None] * F + feature[None, :], mask=mask, other=0.0).to(tl.float32)
+        d_pre = grad * weight[:, None] * tl.where((column < F)[None, :], by_gate, by_up)
+    return d_pre
 
 
 @triton.jit
@@ -120,6 +179,7 @@ def fp8_rows_kernel(
     BM: tl.constexpr,
     TILES_N: tl.constexpr,
 ):
+    ACTIVATION: tl.constexpr = (FUNCTION, ALPHA, LIMIT, UP_BIAS)
     tile_m, tile_n = (tl.program_id(0) // TILES_N).to(tl.int64), tl.program_id(0) % TILES_N
     if tile_m < tl.load(totals):
         group = tl.load(tiles + tile_m * 3).to(tl.int64)
@@ -139,14 +199,14 @@ def fp8_rows_kernel(
         if KIND == "rows":
             tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
         elif KIND == "hidden":
-            tile = hidden_tile(values, row, routed, first, C, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+            tile = hidden_tile(values, row, routed, first, C, GATE, ACTIVATION)
             if extra is not None:
-                dot = tl.sum(tile * load_columns(d_hidden, row, routed, column, C, C).to(tl.float32), 1)
+                dot = tl.sum(tile * load_tile(d_hidden, row, routed, first, 128, C, C).to(tl.float32), 1)
                 tl.store(extra + row * TILES_N + tile_n, dot, mask=in_group)
             if topk_weights is not None:
                 tile *= weight[:, None]
         else:
-            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, GATE, ACTIVATION)
             if extra is not None:
                 tl.store(extra + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
 

@@ -1,4 +1,7 @@
-"""The one grouped GEMM loop: persistent, with an optionally gathered left operand and a choice of epilogue."""
+"""The grouped GEMM: one persistent loop, with an optionally gathered left operand and a choice of epilogue.
+
+Where it can, it loads the weights through TMA, which takes their addresses and masks off the threads.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
+from ep_ops.lowering import compat
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.activation import activation_options
@@ -14,9 +19,63 @@ from ep_ops.lowering.triton.epilogues import activate_tile, differentiate_tile, 
 from ep_ops.lowering.triton.launch import launch, strides
 from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
-from ep_ops.lowering.triton.tma import describe_weights, load_weights, weight_layout
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sizes import cdiv, static
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether one dimension is contiguous, and the start and every other stride are positive multiples of 16 bytes."""
+    if not all(map(is_concrete_int, tensor.stride())):
+        return False
+    inner, *outer = sorted(map(int, tensor.stride()))
+    size = tensor.element_size()
+    # A traced tensor has only an offset. Inductor keeps the buffers that such offsets count from aligned.
+    start = tensor.storage_offset() * size if isinstance(tensor, compat.FakeTensor) else tensor.data_ptr()
+    return inner == 1 and all(stride * size % 16 == 0 for stride in outer) and statically_known_true(start % 16 == 0)
+
+
+def weight_layout(b: Tensor, paired: bool) -> str:
+    """How a descriptor can see ``b [e, K, N]``: by its contiguous dimension, or ``"none"`` if it cannot."""
+    if 0 in b.shape or not is_aligned(b) or not compat.provide_scratch():
+        return "none"
+    if b.stride(1) == 1:
+        return "paired" if paired else "k"
+    return "n" if b.stride(2) == 1 and not paired else "none"
+
+
+@triton.jit
+def describe_weights(
+    b,
+    stride_e,
+    stride_k,
+    stride_n,
+    E: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    LAYOUT: tl.constexpr,
+):
+    if LAYOUT == "paired":
+        half = tl.cast(stride_n, tl.int64) * (N // 2)
+        blocks = tl.make_tensor_descriptor(b, [E, 2, N // 2, K], [stride_e, half, stride_n, 1], [1, 2, BN // 2, BK])
+    elif LAYOUT == "k":
+        blocks = tl.make_tensor_descriptor(b, [E, N, K], [stride_e, stride_n, 1], [1, BN, BK])
+    else:
+        blocks = tl.make_tensor_descriptor(b, [E, K, N], [stride_e, stride_k, 1], [1, BK, BN])
+    return blocks
+
+
+@triton.jit
+def load_weights(blocks, group, k, tile_n, BN: tl.constexpr, BK: tl.constexpr, LAYOUT: tl.constexpr):
+    """``[BK, BN]`` of one expert's weight. The hardware fills what lies past an edge with zeros."""
+    if LAYOUT == "paired":
+        tile = tl.trans(tl.reshape(blocks.load([group, 0, tile_n * (BN // 2), k]), [BN, BK]))
+    elif LAYOUT == "k":
+        tile = tl.trans(tl.reshape(blocks.load([group, tile_n * BN, k]), [BN, BK]))
+    else:
+        tile = tl.reshape(blocks.load([group, k, tile_n * BN]), [BK, BN])
+    return tile
 
 
 class Gather(NamedTuple):
@@ -73,6 +132,7 @@ def grouped_gemm_kernel(
     UP_BIAS: tl.constexpr = 0.0,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
+    ACTIVATION: tl.constexpr = (FUNCTION, ALPHA, LIMIT, UP_BIAS)
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
     if TMA != "none":
         blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, TMA)
@@ -110,13 +170,12 @@ def grouped_gemm_kernel(
             shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
-            activate_tile(acc, pre, out, row, in_group, tile_n, N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS)
+            activate_tile(acc, pre, out, row, in_group, tile_n, N, GATE, ACTIVATION)
         elif EPILOGUE == "differentiate":
             weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
             dot = differentiate_tile(
-                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN,
-                N, FUNCTION, GATE, ALPHA, LIMIT, UP_BIAS,
-            )  # fmt: skip
+                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN, N, GATE, ACTIVATION
+            )
             if dots is not None:
                 tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
         else:
@@ -152,9 +211,9 @@ def grouped_gemm(
 ) -> Tensor:
     """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``.
 
-    - ``"store"``: ``out`` is the product.
-    - ``"activate"``: ``out`` is its activation, and ``pre``, if given, the product.
-    - ``"differentiate"``: the product is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
+    - ``"store"``: ``out`` is ``a @ b``.
+    - ``"activate"``: ``out`` is its activation, and ``pre``, if given, ``a @ b``.
+    - ``"differentiate"``: the GEMM is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
       activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
     """
     groups, depth, width = map(static, b.shape)

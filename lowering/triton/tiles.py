@@ -33,7 +33,7 @@ def _fit(size: int, largest: int, smallest: int = 16) -> int:
 
 
 def row_tile(dtype: torch.dtype, rows: int, groups: int) -> int:
-    """BM, which all the products over one set of groups share, so that one schedule serves them.
+    """BM, which all the GEMMs over one set of groups share, so that one schedule serves them.
 
     The tile decides the order of a sum. So in deterministic mode, where a token's result must have the same bits in
     any batch, it does not depend on ``rows``.
@@ -113,6 +113,6 @@ def mover_tile(width: int, elements: int) -> tuple[int, int]:
 
 
 def dot_precision(like: Tensor) -> str:
-    """fp32 products follow torch's own TF32 setting."""
+    """fp32 GEMMs follow torch's own TF32 setting."""
     tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if tf32 and not target_of(like.device).is_amd else "ieee"

@@ -1,6 +1,6 @@
 """Lets timings overrule the tile rules. Nothing here acts outside :func:`sweep` and :func:`using`.
 
-A *site* names one matrix product of an op, such as ``"gemm activate 128x2048x4096"``.
+A *site* names one GEMM of an op, such as ``"gemm activate 128x2048x4096"``.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def winner(site: str) -> Tile | None:
 
 
 def sweep(run: Callable[[], object], timer: Timer) -> Timings:
-    """Call ``run`` once, and time the alternatives of each product that it launches on this thread."""
+    """Call ``run`` once, and time the alternatives of each GEMM that it launches on this thread."""
     timings: Timings = {}
     with _holding(_sweep, (timer, timings)):
         run()
@@ -61,7 +61,7 @@ def sweep(run: Callable[[], object], timer: Timer) -> Timings:
 
 
 def offer(site: str, like: Tensor, tile: Tile, run: Callable[[Tile], None]) -> None:
-    """A launcher offers its product for timing. ``run`` must be safe to repeat."""
+    """A launcher offers its GEMM for timing. ``run`` must be safe to repeat."""
     state = _sweep.get()
     if state is None or site in state[1]:
         return

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ep_ops
-from ep_ops.lowering import select
+from ep_ops.testing._replay import _kernel_of
 from tests.conftest import on_backend
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case, per_token
 
@@ -178,7 +178,7 @@ class Allocations(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "ep_ops":
             with self:
-                return select.run(op._opname, *args)
+                return _kernel_of(op)(*args)
         out = op(*args, **(kwargs or {}))
         if isinstance(out, torch.Tensor) and not any(result.alias_info for result in op._schema.returns):
             self.sizes.append(out.numel())

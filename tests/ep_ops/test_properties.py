@@ -120,7 +120,7 @@ def test_fakes_give_the_real_shapes_and_strides(case, plan, backend, layer):
     with on_backend(backend), torch.no_grad():
         with torch.enable_grad(), Calls() as calls:
             case.run(layer, plan=plan)
-        for op, args in calls.first.items():
+        for (op, _), args in calls.first.items():
             empty = [
                 torch.empty_strided(a.shape, a.stride(), dtype=a.dtype, device="meta") if torch.is_tensor(a) else a
                 for a in args

@@ -9,8 +9,7 @@ from torch._inductor import config
 import ep_ops
 from ep_ops.lowering import values
 from ep_ops.meta import checks
-from ep_ops.testing._codegen import lower
-from ep_ops.testing._launches import launch_lines
+from ep_ops.testing._codegen import launch_lines, lower
 from ep_ops.testing._tracing import Call
 from tests.lowering.triton.shapes import meta
 

@@ -25,7 +25,8 @@ def on_gpu(name):
 
 
 def agree(case, gpu="sm_90", **options):
-    want = case.run(fused, **options)
+    with ep_ops.backend("reference"):
+        want = case.run(fused, **options)
     with ep_ops.testing.interpret(), on_gpu(gpu):
         assert_sqnr(case.run(fused, **options), want, AGREEMENT)
 

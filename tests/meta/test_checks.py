@@ -34,7 +34,7 @@ MISTAKES = [
     (lambda: dispatch(x.to("meta"), plan), "x is on meta, but the plan is on cpu"),
     (lambda: combine(x, plan), "rows has 5 rows, but plan.num_rows is 10"),
     (lambda: combine(rows.long(), plan), "rows has dtype torch.int64"),
-    (lambda: combine(rows, plan, weights[:, :1]), "topk_weights has 1 slots, but topk_ids had 2"),
+    (lambda: combine(rows, plan, weights[:, :1]), "topk_weights has 1 columns, but topk_ids had 2"),
     (lambda: combine(rows, plan, ids), "topk_weights has dtype torch.int64"),
     (lambda: grouped_mm(rows, w_in, offsets), "weight [e, in, out] has 6 input features, but the width of rows is 8"),
     (lambda: grouped_mm(rows, w_out[:2], offsets), "weight has 2 experts, but the length of offsets is 4"),

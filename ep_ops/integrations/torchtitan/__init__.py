@@ -1,6 +1,6 @@
 """ep_ops in torchtitan, as two overrides. Name one of them:
 
-- ``ep_ops.integrations.torchtitan.experts`` replaces the routed experts' products and their token dispatcher.
+- ``ep_ops.integrations.torchtitan.experts`` replaces the routed experts' GEMMs and their token dispatcher.
 - ``ep_ops.integrations.torchtitan.token_dispatcher`` replaces the dispatcher, and keeps any experts.
 
 Both take ``capacity_factor``, ``max_tokens`` and ``transport``. Parameters and checkpoints stay torchtitan's.
@@ -8,7 +8,7 @@ Both take ``capacity_factor``, ``max_tokens`` and ``transport``. Parameters and 
 
 from typing import TYPE_CHECKING, Any
 
-from ep_ops.integrations import require
+from ep_ops.integrations._require import require
 
 # 0.4 rebuilt the MoE layer, and its trainer needs torch 2.15; with an older torch people run 0.3.
 if require("torchtitan", (0, 3)) >= (0, 4) or TYPE_CHECKING:

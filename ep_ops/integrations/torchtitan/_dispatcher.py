@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
-from ep_ops.integrations import require
+from ep_ops.integrations._require import require
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
 
@@ -56,7 +56,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         return y.to(x_TD.dtype)
 
     def _make_plan(self, topk_ids: Tensor) -> Plan:
-        # torchao's quantized products need every group to have rows, which is why it pads.
+        # torchao's quantized GEMMs need every group to have rows, which is why it pads.
         align, mesh = self._align, self.ep_mesh
         if mesh is None:
             return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)

@@ -1,4 +1,4 @@
-"""torchtitan 0.3. It stores gate and up apart, so fusing them would copy both; only the products are replaced."""
+"""torchtitan 0.3. It stores gate and up apart, so fusing them would copy both; only the GEMMs are replaced."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ def _on_ep_ops(kind: Any) -> Any:
         return Experts
     if kind._grouped_mm not in (GroupedExperts._grouped_mm, Experts._grouped_mm):
         raise ValueError(
-            f"The experts are {kind.__name__}, which has products of its own that this override would discard. "
+            f"The experts are {kind.__name__}, which has GEMMs of its own that this override would discard. "
             "Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps them."
         )
 

@@ -53,7 +53,7 @@ class Experts(RoutedExperts):
             for name, linear in (("w13", self.w13._owner), ("w2", self.w2._owner)):
                 if linear.__name__ not in _PLAIN_LINEARS:
                     raise ValueError(
-                        f"{name} is a {linear.__name__}, which has a product of its own that these experts would "
+                        f"{name} is a {linear.__name__}, which has a GEMM of its own that these experts would "
                         "discard. Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps it."
                     )
             if not isinstance(self.token_dispatcher, TokenDispatcher.Config):

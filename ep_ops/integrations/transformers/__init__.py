@@ -1,6 +1,6 @@
 """ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
 
-from ep_ops.integrations import require
+from ep_ops.integrations._require import require
 
 __all__ = ["register"]
 

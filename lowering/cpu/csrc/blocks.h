@@ -1,4 +1,4 @@
-// Cuts the groups' products into blocks, so that every thread has work however the rows are routed.
+// Cuts the groups' GEMMs into blocks, so that every thread has work however the rows are routed.
 #pragma once
 
 #include <vector>
@@ -45,7 +45,7 @@ struct Block {
   double cost;
 };
 
-// The result of one group's product is [rows, columns]. A column with a partner counts once, and costs twice.
+// The result of one group's GEMM is [rows, columns]. A column with a partner counts once, and costs twice.
 struct Extent {
   int64_t rows, columns, depth;
   bool partnered = false;

@@ -1,4 +1,4 @@
-// The product of a few rows, as in decoding. It is bound by memory, so it reads the weight once, where it lies.
+// The GEMM of a few rows, as in decoding. It is bound by memory, so it reads the weight once, where it lies.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// The product of many rows. The rows are packed once for a block, and each panel of the weight just before its use,
+// The GEMM of many rows. The rows are packed once for a block, and each panel of the weight just before its use,
 // while the next one is prefetched. So no weight is ever copied whole.
 //
 // Each sum runs over the depth in order, in pieces of kBlockDepth words, however the work is cut. A row's bits thus

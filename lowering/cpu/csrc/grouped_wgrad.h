@@ -11,7 +11,7 @@ namespace ep_ops {
 inline Tasks weight_gradient(const Groups& groups, int64_t origin, Matrix a, Matrix b, Tensor out,
                              const Policy& policy) {
   if (!out) return {};
-  if (out.stride[2] != 1 && out.stride[1] == 1) {  // a transposed result is the product the other way round
+  if (out.stride[2] != 1 && out.stride[1] == 1) {  // a transposed result is the GEMM with its sides swapped
     std::swap(a, b);
     out = out.transposed();
   }

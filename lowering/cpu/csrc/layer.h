@@ -1,4 +1,4 @@
-// What the fused layer's two passes share: its operands, and the first product with its activation.
+// What the fused layer's two passes share: its operands, and the first GEMM with its activation.
 #pragma once
 
 #include "activation.h"
@@ -100,7 +100,7 @@ class Activate final : public Epilogue {
   Matrix bias_, pre_, hidden_;
 };
 
-// The first product of a wave, gathering the tokens as it packs them. `pre` and `hidden` start at the wave's first row.
+// The first GEMM of a wave, gathering the tokens as it packs them. `pre` and `hidden` start at the wave's first row.
 inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre,
                         const Matrix& hidden) {
   const bool stacked = layer.activation.layout == GateLayout::kStacked;

@@ -1,5 +1,5 @@
 // The fused layer's backward pass. It needs neither the experts' results nor their gradient as [R, D]: a routing
-// weight's gradient is <dy @ w_out, activation>, and the weight itself scales the narrow side of each product.
+// weight's gradient is <dy @ w_out, activation>, and the weight itself scales the narrow side of each GEMM.
 #pragma once
 
 #include "group_sum.h"
@@ -54,7 +54,7 @@ class Differentiate final : public Epilogue {
   const float* scales_;
 };
 
-// A gradient that is absent is not computed. Without `pre`, the first product is computed again.
+// A gradient that is absent is not computed. Without `pre`, the first GEMM is computed again.
 struct MoeBackward {
   Layer layer;
   Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;

@@ -12,7 +12,7 @@ struct MoeForward {
 
   void run() const {
     prefer_huge_pages({y, pre});
-    // One wave's few long sums run beside the next wave's many short first products, so two waves have room.
+    // One wave's few long sums run beside the next wave's many short first GEMMs, so two waves have room.
     const int64_t width = layer.hidden();
     const Routes routes = layer.routes(2 * width);
     const int64_t rooms = routes.waves.size() > 1 ? 2 : 1;

@@ -46,10 +46,10 @@ struct SortRoutes {
     const Matrix choices = ids.matrix();
     const int64_t top_k = ids.size[1], experts = counts.size[0], end = cut(ids.size[0], 1, chunks, chunk + 1);
     for (int64_t token = cut(ids.size[0], 1, chunks, chunk); token < end; ++token) {
-      for (int64_t slot = 0; slot < top_k; ++slot) {
-        const int64_t expert = choices.integer(token, slot);
+      for (int64_t k = 0; k < top_k; ++k) {
+        const int64_t expert = choices.integer(token, k);
         require(-1 <= expert && expert < experts, Status::kBadIndex);
-        body(token * top_k + slot, expert);
+        body(token * top_k + k, expert);
       }
     }
   }

@@ -1,4 +1,4 @@
-// One block of a matrix product, as a task describes it, and the memory in which a thread computes it.
+// One block of a GEMM, as a task describes it, and the memory in which a thread computes it.
 #pragma once
 
 #include <cstdlib>
@@ -14,7 +14,7 @@ constexpr int kLineWords = kCacheLine / 4;
 
 static_assert(kRun % kPanel == 0 && kBlockColumns % kStrip == 0 && kBlockRows % (2 * kTileRows) == 0);
 
-// A factor of a product. A line is a row of the left factor, or a column of the right one.
+// A factor of a GEMM. A line is a row of the left factor, or a column of the right one.
 struct Operand {
   Matrix matrix;
   bool by_depth = false;  // the matrix is [depth, lines], not [lines, depth]
@@ -83,7 +83,7 @@ class Prefetches {
   int64_t size_ = 0;
 };
 
-// What becomes of a product's sums.
+// What becomes of a GEMM's sums.
 class Epilogue {
  public:
   // `sums` is [rows, kStrip]. It holds `count` columns from `column` on and, from kRun on, any partners of theirs.

@@ -5,7 +5,7 @@
 
 namespace ep_ops {
 
-// Consecutive experts that are computed together. What lies between the layer's products exists for one wave at a time.
+// Consecutive experts that are computed together. What lies between the layer's GEMMs exists for one wave at a time.
 struct Wave {
   Groups groups;
   int64_t start = 0, rows = 0;  // padding inside the wave counts

@@ -31,9 +31,9 @@ struct Gather {
   }
 };
 
-// out[token] = the sum of rows[row_of_route[token]] * weights[token], in top-k order. The rows are dense.
+// out[token] = the sum of rows[row_of_route[token]] * topk_weights[token], in top-k order. The rows are dense.
 struct GatherSum {
-  Tensor rows, weights, row_of_route, out;
+  Tensor rows, topk_weights, row_of_route, out;
   int64_t fresh;  // out has just been allocated
 
   struct Term {
@@ -45,7 +45,7 @@ struct GatherSum {
     if (fresh != 0) prefer_huge_pages({out});
     const int64_t top_k = row_of_route.size[1];
     const Matrix index = row_of_route.matrix();
-    require(!weights || (weights.size[0] == out.size[0] && weights.size[1] == top_k), Status::kBadIndex);
+    require(!topk_weights || (topk_weights.size[0] == out.size[0] && topk_weights.size[1] == top_k), Status::kBadIndex);
     over_rows(out.size[0], top_k * out.size[1] * rows.element_size, [&](int64_t first, int64_t end) {
       std::vector<Term> terms;
       for (int64_t token = first; token < end; ++token) {
@@ -54,7 +54,8 @@ struct GatherSum {
           const int64_t row = index.integer(token, choice);
           require(row < rows.size[0], Status::kBadIndex);
           if (row >= 0)
-            terms.push_back({rows.matrix().at(row, 0), weights ? weights.matrix().scalar(token, choice) : 1.F});
+            terms.push_back(
+                {rows.matrix().at(row, 0), topk_weights ? topk_weights.matrix().scalar(token, choice) : 1.F});
         }
         with_dtype(rows.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
       }
@@ -86,11 +87,11 @@ struct GatherSum {
 
 // The gradients of GatherSum: d_rows[row] = dy[token] * weight and, given the rows, d_weights = <rows[row], dy[token]>.
 struct CombineBackward {
-  Tensor dy, rows, weights, route_of_row, d_rows, d_weights;
+  Tensor dy, rows, topk_weights, route_of_row, d_rows, d_weights;
 
   void run() const {
-    const int64_t width = dy.size[1], top_k = weights.size[1], row_bytes = width * d_rows.element_size;
-    require(weights.size[0] == dy.size[0] && (!rows || rows.size[0] == d_rows.size[0]), Status::kBadIndex);
+    const int64_t width = dy.size[1], top_k = topk_weights.size[1], row_bytes = width * d_rows.element_size;
+    require(topk_weights.size[0] == dy.size[0] && (!rows || rows.size[0] == d_rows.size[0]), Status::kBadIndex);
     prefer_huge_pages({d_rows});
     if (rows) std::fill_n(d_weights.data, d_weights.bytes(), 0);
     over_rows(d_rows.size[0], row_bytes, [&](int64_t first, int64_t end) {
@@ -104,7 +105,7 @@ struct CombineBackward {
         const int64_t token = route / top_k, choice = route % top_k;
         const Row grad = dy.matrix().row(token, 0, width), values = rows.matrix().row(row, 0, width);
         const Row result = d_rows.matrix().row(row, 0, width);
-        const float weight = weights.matrix().scalar(token, choice);
+        const float weight = topk_weights.matrix().scalar(token, choice);
         Vec dot{};
         for (int64_t j = 0; j < width; j += kLanes) {
           const Vec piece = grad.get(j);

@@ -1,4 +1,4 @@
-// The product whose rows are added into their tokens: the layer's result, and the tokens' gradient.
+// The GEMM whose rows are added into their tokens: the layer's result, and the tokens' gradient.
 //
 // A task owns some columns of some tokens, and goes through the experts in order. So there are no atomics and no copy
 // of the result for each thread, and a token's terms are added in the same order in any batch.

@@ -1,4 +1,4 @@
-// A block's product by torch's own bf16 GEMM, for processors with AMX, which these kernels do not program themselves.
+// A block's GEMM by torch's own bf16 GEMM, for processors with AMX, which these kernels do not program themselves.
 // The gathers, the epilogues and the division among threads stay the same.
 #pragma once
 

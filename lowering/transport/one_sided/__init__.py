@@ -11,6 +11,7 @@ So a rank touches a peer's memory only where that peer has just asked it to, and
 is complete, on a GPU in stream order, when it has been started: one that is never finished leaves nothing behind.
 """
 
+import dataclasses
 import os
 
 import torch
@@ -18,8 +19,9 @@ from torch import Tensor
 
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.one_sided import movers, shared_memory
+from ep_ops.lowering.transport.one_sided import shared_memory
 from ep_ops.lowering.transport.one_sided.memory import (
+    BY_ADDRESS,
     CAUSE,
     CHECK,
     OFFSET_FIELDS,
@@ -27,8 +29,10 @@ from ep_ops.lowering.transport.one_sided.memory import (
     ROWS,
     WANTED,
     Mismatch,
+    PeerMemory,
     as_integers,
     row_bytes,
+    rows_at,
 )
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, pool_in_use
 from ep_ops.lowering.transport.protocol import Arrival, Partials, Sends, Unavailable
@@ -49,7 +53,7 @@ def send(x: Tensor, sends: Sends) -> Arrival:
         may_lease = pool.memory.on_host or sends.splits is not None
         taken = (pool.lease(sends.received, x) if may_lease else None) or pool.stage(sends.received, x)
         buffer, offsets = _swap_offsets(pool, taken, x, sends, back=False)
-        movers.put(x, sends, pool.memory, offsets[:, PLACE])
+        put(x, sends, pool.memory, offsets[:, PLACE])
         real = offsets[:, ROWS].clone()  # after the barrier, a peer may write its next offset
         pool.memory.barrier()
     arrived = _received(buffer, real, sends, pool.memory.on_host)
@@ -63,7 +67,7 @@ def send_back(partials: Partials, sends: Sends) -> Arrival:
         if isinstance(taken, Buffer):
             partials.write(taken.rows)
         _, offsets = _swap_offsets(pool, taken, like, sends, back=True)
-        total = movers.get(like, sends, pool.memory, offsets[:, PLACE])
+        total = get(like, sends, pool.memory, offsets[:, PLACE])
         pool.memory.barrier()
     return lambda: total
 
@@ -138,3 +142,47 @@ def _received(buffer: Buffer, real: Tensor, sends: Sends, on_host: bool) -> Tens
         copy: Tensor = select.run("gather", buffer.rows, index[:, None], index, backend=sends.backend)
         return copy
     return buffer.rows if buffer.leased else buffer.rows.clone()
+
+
+def put(x: Tensor, sends: Sends, memory: PeerMemory, places: Tensor) -> None:
+    """Write each token of ``x [T, D]`` to every rank that it chose. Unused rows are not touched."""
+    x, top_k = as_integers(x), max(sends.send_of_token.shape[1], 1)
+    outgoing, _ = sends.counts()
+    if _by_kernel(sends, memory):
+        targets, rank = memory.addresses + places, sends.group.rank()
+        kernel = select.only("triton", "peer_put", BY_ADDRESS)
+        kernel(x, sends.token_of_send, sends.bounds(outgoing), targets, top_k, max(outgoing), rank)
+        return
+    tokens = (sends.token_of_send[: sum(outgoing)] // top_k).split(outgoing)
+    real = outgoing if sends.splits is not None else sends.real_sends().tolist()
+    for place, chosen, count in zip(places.tolist(), tokens, real, strict=True):
+        if count:
+            torch.index_select(x, 0, chosen[:count], out=rows_at(memory.storage, place, count, x))
+
+
+def get(like: Tensor, sends: Sends, memory: PeerMemory, places: Tensor) -> Tensor:
+    """``[T, D]``: each token's partial sums, added in rank order as they are read from the peers."""
+    outgoing, _ = sends.counts()
+    bounds, shape = sends.bounds(outgoing), (sends.send_of_token.shape[0], like.shape[1])
+    if _by_kernel(sends, memory):
+        out = like.new_empty(shape)
+        summed = sends.send_of_token.shape[1] != 1
+        kernel = select.only("triton", "peer_get", BY_ADDRESS)
+        kernel(sends.send_of_token, bounds, memory.addresses + places, out if summed else as_integers(out))
+        return out
+
+    # The host sees all ranks' buffers as rows of one table, so the collective's own sum serves, with its bits.
+    size = row_bytes(like)
+    parts = [(place, place + count * size) for place, count in zip(places.tolist(), outgoing, strict=True) if count]
+    if not parts:
+        return like.new_zeros(shape)
+    start, end = parts[0][0], parts[-1][1]  # a kernel may read row 0 for an unused send, so it must be real memory
+    index = sends.send_of_token.long().contiguous()
+    shift = ((places - start) // size - bounds[:-1])[torch.bucketize(index, bounds[1:-1], right=True)]
+    in_table = dataclasses.replace(sends, send_of_token=torch.where(index < 0, index, index + shift))
+    return in_table.sum_partials(rows_at(memory.storage, start, (end - start) // size, like))
+
+
+def _by_kernel(sends: Sends, memory: PeerMemory) -> bool:
+    # On a GPU the places are known only to the device, so the kernels serve every backend.
+    return not memory.on_host or sends.backend == "triton"

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from ep_ops.cli import check, check_ranks
-from ep_ops.lowering.transport.one_sided import movers
+from ep_ops.lowering.transport import one_sided
 from tests.support.ranks import run_ranks
 
 
@@ -16,8 +16,8 @@ def _failures():
 
 def _sound_then_broken(rank):
     assert _failures()[0] == []
-    get = movers.get
-    with mock.patch.object(movers, "get", lambda *args: get(*args).roll(1, 0)):
+    get = one_sided.get
+    with mock.patch.object(one_sided, "get", lambda *args: get(*args).roll(1, 0)):
         failed, names = _failures()
     assert failed == [name for name in names if name.startswith("one_sided")] and 0 < len(failed) < len(names)
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from ep_ops.integrations import require
+from ep_ops.integrations._require import require
 
 
 def test_nothing_optional_loads_until_it_is_used():

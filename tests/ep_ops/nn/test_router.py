@@ -212,8 +212,8 @@ def test_a_compiled_checkpoint_never_chooses_again(options):
         torch.randn(5, D, requires_grad=True),
         stage="aot",
     )
-    assert graphs.forward.count("ep_ops.best") == 3
-    assert "log_sigmoid_forward" in graphs.backward and "ep_ops.best" not in graphs.backward
+    assert graphs.forward.count("ep_ops.stable_topk") == 3
+    assert "log_sigmoid_forward" in graphs.backward and "ep_ops.stable_topk" not in graphs.backward
 
 
 @pytest.mark.parametrize(

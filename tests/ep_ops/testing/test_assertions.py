@@ -76,9 +76,9 @@ def test_the_callers_own_reads(fn, culprit):
 def test_a_read_inside_a_kernel(monkeypatch, read):
     schedule = steps.make_schedule
 
-    def reading(like, offsets, *args, **options):
+    def reading(offsets, *args, **options):
         getattr(offsets, read.__name__)()
-        return schedule(like, offsets, *args, **options)
+        return schedule(offsets, *args, **options)
 
     monkeypatch.setattr(steps, "make_schedule", reading)
     with pytest.raises(AssertionError, match=r"grouped_mm in forward.*grouped_mm in backward"):

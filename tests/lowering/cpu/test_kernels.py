@@ -10,6 +10,8 @@ import ep_ops
 from ep_ops.lowering.cpu import kernels as cpu
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta.operands import Operand
+from tests.ep_ops.fp8.support import assert_sqnr
+from tests.support import oracle
 from tests.support.oracle import GPT_OSS, activate, assert_near, composed, fused, make_case
 
 pytestmark = pytest.mark.usefixtures("variant", "poisoned_results")
@@ -195,3 +197,24 @@ def test_no_kernel_takes_another_dtype_for_one_of_its_own():
     assert x.grad.tolist() == [[2 + 4j] * 3, [1 + 2j] * 3]
     with pytest.raises(ValueError, match=r"gather_sum takes no torch\.float8_e4m3fn"):
         cpu.gather_sum(torch.ones(4, 3).to(torch.float8_e4m3fn), None, plan._row_of_route, plan._route_of_row)
+
+
+@pytest.mark.parametrize("activation", [*map(ep_ops.Activation, ["swiglu", "geglu", "relu2", "gelu"]), GPT_OSS])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_activation_as_a_pass_of_its_own(activation, dtype):
+    pre = (2 * torch.randn(5, 37 * (1 + activation.gated))).to(dtype)
+    wide, d_hidden = pre.double().requires_grad_(), torch.randn(5, 37)
+    want = torch.stack([oracle.activate(row, activation) for row in wide])
+    hidden, d_pre = cpu.activate(pre, activation, d_hidden)
+    assert_near(hidden, want)
+    assert_near(d_pre, torch.autograd.grad(want, wide, d_hidden.double())[0])
+    assert torch.equal(cpu.activate(pre, activation, None)[0], hidden)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])
+def test_an_fp8_layer_against_the_reference(recipe):
+    case = make_case(T=170, D=136, F=72, E=2, bias=True, dtype=torch.bfloat16)
+    got = case.run(fused, fp8=recipe, plan={"align": 8})
+    with ep_ops.backend("reference"):
+        # Quantization itself costs 25 dB. A last bit of difference can tip a value over to the next FP8 number.
+        assert_sqnr(got, case.run(fused, fp8=recipe), 45)

@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_ops
 from ep_ops._exchange import send
 from ep_ops._ops.exchange import finish_exchange, start_exchange
-from ep_ops.lowering.transport import collective
-from ep_ops.lowering.transport.one_sided import movers
+from ep_ops.lowering.transport import groups, one_sided
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
 from tests.conftest import on_backend
 from tests.lowering.transport.traffic import Traffic, usage
@@ -27,7 +26,7 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 def _every_dtype(rank, backend):
     tokens = (5, 0, 9)
-    with on_backend(backend), mock.patch.object(collective, "_all_to_all", side_effect=AssertionError):
+    with on_backend(backend), mock.patch.object(groups, "all_to_all", side_effect=AssertionError):
         for seed, dtype in enumerate(FLOATS):
             for bounded in (False, True):
                 traffic = Traffic(seed, tokens, width=(8, 5)[seed % 2], dtype=dtype, bounded=bounded)
@@ -52,15 +51,15 @@ def test_tokens_go_there_and_back_in_every_dtype_with_no_collective(backend):
 
 def _real_rows_only(rank):
     traffic = Traffic(0, (40, 3), bounded=True)
-    put = movers.put
+    put = one_sided.put
 
     def watched(x, order, memory, places):
         peer = 1 - rank
-        theirs = movers.rows_at(memory.storage, int(places[peer]), 40, x).fill_(7)
+        theirs = one_sided.rows_at(memory.storage, int(places[peer]), 40, x).fill_(7)
         put(x, order, memory, places)
         assert (theirs != 7).any(1).sum() == (traffic.ids[rank] == peer).any(1).sum() < 40
 
-    with mock.patch.object(movers, "put", side_effect=watched) as spy:
+    with mock.patch.object(one_sided, "put", side_effect=watched) as spy:
         received = traffic.check()
     assert spy.call_count == 1 and usage().leased >= received.nbytes  # the result is the buffer itself
 
@@ -133,7 +132,7 @@ def _stress(rank):
     answers = [(traffic.received(), traffic.returned()) for traffic in routings]
     pending, kept, marks, staged = [], [], [], 0
     with (
-        mock.patch.multiple(movers, put=dawdling(movers.put), get=dawdling(movers.get)),
+        mock.patch.multiple(one_sided, put=dawdling(one_sided.put), get=dawdling(one_sided.get)),
         mock.patch.multiple(SharedMemory, swap=dawdling(SharedMemory.swap), barrier=dawdling(SharedMemory.barrier)),
     ):
         for step in range(1000):
@@ -239,9 +238,9 @@ def test_ranks_that_bring_different_plans_all_raise_before_anything_is_written()
 
 def _interrupted(rank):
     traffic = Traffic(0, (9, 9))
-    put = mock.Mock(side_effect=KeyboardInterrupt) if rank else movers.put
+    put = mock.Mock(side_effect=KeyboardInterrupt) if rank else one_sided.put
     expected = pytest.raises(KeyboardInterrupt) if rank else pytest.raises(RuntimeError, match="rank 1 left")
-    with mock.patch.object(movers, "put", put), expected:
+    with mock.patch.object(one_sided, "put", put), expected:
         traffic.check()
     with pytest.raises(RuntimeError, match=r"cut short.*free_buffers"):
         traffic.check()

@@ -15,8 +15,8 @@ import pytest
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.one_sided import movers, shared_memory
+from ep_ops.lowering.transport import groups, one_sided
+from ep_ops.lowering.transport.one_sided import shared_memory
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.ranks import run_ranks
 
@@ -75,7 +75,7 @@ def _killed(rank, folder):
             os.read(reader, 1)
             time.sleep(1)
             os._exit(0)
-        movers.put = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
+        one_sided.put = lambda *args: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(RuntimeError, match=r"rank \d left in the middle of an exchange"):
         traffic.check()
     return os.listdir(folder)

@@ -12,9 +12,9 @@ from triton.runtime import _allocation
 import ep_ops
 from ep_ops.lowering import compat
 from ep_ops.lowering.triton import gemm
+from ep_ops.lowering.triton.gemm import weight_layout
 from ep_ops.lowering.triton.launch import size_hint
 from ep_ops.lowering.triton.schedule import make_schedule
-from ep_ops.lowering.triton.tma import weight_layout
 from tests.support.oracle import assert_near, fused, make_case
 
 INTERLEAVED = ep_ops.Activation("swiglu", alpha=1.702, up_bias=1.0, interleaved=True)

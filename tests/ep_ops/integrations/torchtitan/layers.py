@@ -12,7 +12,7 @@ from torchtitan.config import Configurable
 from torchtitan.config.override import OverrideConfig, apply_overrides
 from torchtitan.models.common import config_utils
 
-from ep_ops.integrations import require
+from ep_ops.integrations._require import require
 
 V04 = require("torchtitan", (0, 3)) >= (0, 4)
 DIM, HIDDEN, EXPERTS, TOP_K = 32, 24, 4, 2  # torchtitan's own products need widths that are multiples of 8

@@ -7,6 +7,7 @@ import torch
 from transformers import FineGrainedFP8Config
 from transformers.integrations import finegrained_fp8
 
+from ep_ops._ops.library import arguments_of
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers.tiny import make_model, make_tokens
 from tests.support.oracle import relative_error
@@ -89,10 +90,9 @@ def test_stored_weights_reach_the_fp8_kernels_uncopied(options):
     experts = experts_of(model)
     with OpLog() as log:
         assert_close_to_plain(step(experts, torch.bfloat16), plain)
-    assert "moe_forward" not in log.calls
-    arguments = [a for name, calls in log.calls.items() if "fp8" in name for call in calls for a in call]
-    addresses = {argument.data_ptr() for argument in arguments if isinstance(argument, torch.Tensor)}
-    assert {experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()} <= addresses
+    (layer,) = (arguments_of(torch.ops.ep_ops.moe_forward.default)(*call) for call in log.calls["moe_forward"])
+    assert layer.w_in_data.data_ptr() == experts.gate_up_proj.data_ptr()
+    assert layer.w_out_data.data_ptr() == experts.down_proj.data_ptr()
 
 
 def test_every_backend(backend):
@@ -121,7 +121,7 @@ def test_every_gate(changes, fused):
     experts_of(plain).register_forward_pre_hook(lambda _, args: (_rounded(args[0]), *args[1:]))
     plain.set_experts_implementation("batched_mm")  # its loop has the gate written in
     assert relative_error(y, step(experts_of(plain))[0]) < 5e-3
-    assert any("moe_forward" in name for name in log.calls) == fused
+    assert ("moe_forward" in log.calls) == fused
 
 
 def test_the_whole_model_compiles_and_generates():
