@@ -25,7 +25,7 @@ def autocast(operand: MaybeTensor) -> MaybeTensor:
 
 def is_dtensor(value: object) -> bool:
     """Tells a DTensor without importing its package, which is slow to load."""
-    return isinstance(value, Tensor) and type(value) is not Tensor and hasattr(value, "device_mesh")
+    return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
 def process_group(group: Any) -> Any:

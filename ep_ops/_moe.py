@@ -1,6 +1,7 @@
 """``fused_moe``: dispatch, both expert GEMMs, the activation and combine."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
+from ep_ops.lowering.compat import pytree
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation
 from ep_ops.meta.exchange import pack_header
@@ -96,7 +98,7 @@ def run_layer(
         first, second = [
             as_operand(w, fp8_recipe.weights(recipe), c) for w, c in zip((w_in, w_out), cached, strict=True)
         ]
-    trained = needs_grad(first.tensor, second.tensor, b_in, b_out)
+    trained = (first.tensor, second.tensor, b_in, b_out)
     exchange, extra = plan._exchange(backend), None
     if exchange is not None:
         fields: dict[str, object] = {
@@ -104,7 +106,7 @@ def run_layer(
             "the dtype of topk_weights": weights.dtype,
             "whether x needs a gradient": needs_grad(x),
             "whether topk_weights needs a gradient": needs_grad(weights),
-            "whether the experts need gradients": trained,
+            "whether the experts need gradients": needs_grad(*trained),
         }
         if recipe is not None:  # the header travels with the scales, which do not show these
             fields |= {"the dtype of x": x.dtype, "the width of x": x.shape[1]}
@@ -117,13 +119,18 @@ def run_layer(
         weights = _exchange.copy_to_groups(weights, split)
     known = activation if isinstance(activation, Activation) else _NAMED["swiglu"]  # a callable replaces it
     layer = Layer(tokens, weights, first, second, b_in, b_out, plan._routes, known, grad_format)
-    training = trained or needs_grad(tokens.tensor, weights)
+    training = needs_grad(tokens.tensor, weights, *trained)
     if isinstance(activation, Activation):
         y, _ = moe.fused(layer, training and not recompute, backend)
     elif training and recompute:
         from torch.utils.checkpoint import checkpoint
 
-        y = checkpoint(_with_callable, layer, activation, plan._exchanges, backend, use_reentrant=False)
+        leaves, tree = pytree.tree_flatten(layer)  # a checkpoint saves, and watches, only the tensors that it can see
+
+        def again(*parts: Any) -> Tensor:
+            return _with_callable(pytree.tree_unflatten(parts, tree), activation, plan._exchanges, backend)
+
+        y = checkpoint(again, *leaves, use_reentrant=False)
     else:
         y = _with_callable(layer, activation, plan._exchanges, backend)
     y = _exchange.sum_over_groups(y, split)

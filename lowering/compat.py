@@ -18,9 +18,14 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
+_Key = torch.DispatchKey
 Op = torch._ops.OpOverload
 pytree = _pytree
 outside_tracing = _disable_current_modes
+_PLAIN_TENSORS = {
+    torch.DispatchKeySet(device).add(autograd).raw_repr()
+    for device, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
+}
 
 
 def op_name(op: Op) -> str:
@@ -35,8 +40,11 @@ def needs_graph(args: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def below_autograd(op: Op, keyset: torch.DispatchKeySet, args: tuple[Any, ...]) -> Any:
+def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Go on with ``op``. If only its ``kernel`` is left, call that: a second dispatch takes several us."""
     with torch._C._AutoDispatchBelowAutograd():
+        if keyset.raw_repr() in _PLAIN_TENSORS:
+            return kernel(*args)
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
 
 

@@ -74,11 +74,10 @@ def announce(choice: Choice) -> Choice:
 
 def select(op: str, args: Sequence[Any], override: str, formats: Formats = (), activation: str | None = None) -> Choice:
     """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
-    dtypes = [arg.dtype if isinstance(arg, Tensor) else arg for arg in args if isinstance(arg, (Tensor, torch.dtype))]
+    dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)] + [arg for arg in args if type(arg) is torch.dtype]
     device = args[0].device
-    return announce(
-        _choose(op, Signature(device, target.gpu_of(device), frozenset(dtypes), formats, activation), override)
-    )
+    choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation)
+    return announce(choice) if _observers else choice
 
 
 def run(op: str, *operands: Any, backend: str) -> Any:
@@ -97,7 +96,8 @@ def kernels(backend: str, op: str) -> list[Kernel]:
 
 
 @functools.cache
-def _choose(op: str, call: Signature, override: str) -> Choice:
+def _choose(op: str, override: str, *signature: Any) -> Choice:
+    call = Signature(*signature)
     backend, reason = _backend_for(call, override)
     refusals = []
     for kernel in kernels(backend, op):

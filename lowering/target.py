@@ -56,7 +56,7 @@ KNOWN = {
 
 @functools.cache
 def query(device: torch.device) -> Target | None:
-    """Ask the driver. The test tools replace this one function to pretend a GPU, so call it through :func:`gpu_of`."""
+    """Ask the driver. The test tools replace this one function to pretend a GPU, so never import it by name."""
     if device.type != "cuda":
         return None
     properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit

@@ -94,8 +94,9 @@ def routing(topk_ids: Tensor, num_experts: int, align: int) -> None:
     integral("topk_ids", topk_ids, "T, K")
     integer("num_experts", num_experts, 1, sizes.MAX_EXPERTS)
     integer("align", align, 1, sizes.MAX_ALIGN)
-    integer("top-k, the second dimension of topk_ids,", topk_ids.shape[1], 0, sizes.MAX_TOP_K)
-    row_count("topk_ids", topk_ids.shape[0] * topk_ids.shape[1])
+    tokens, top_k = topk_ids.shape
+    integer("top-k, the second dimension of topk_ids,", top_k, 0, sizes.MAX_TOP_K)
+    row_count("topk_ids", tokens * top_k)
 
 
 def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: bool) -> None:
@@ -141,9 +142,10 @@ def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | No
     floating("weight", weight, "e, in, out")
     multiplies("weight", weight, "rows", rows, quantized)
     groups("rows", rows, offsets)
-    size("weight", weight.shape[0], "experts", offsets.shape[0], "the length of offsets is")
-    size("weight [e, in, out]", weight.shape[1], "input features", rows.shape[1], "the width of rows is")
-    bias("bias", bias_, "weight", weight, weight.shape[2])
+    experts, depth, width = weight.shape
+    size("weight", experts, "experts", offsets.shape[0], "the length of offsets is")
+    size("weight [e, in, out]", depth, "input features", rows.shape[1], "the width of rows is")
+    bias("bias", bias_, "weight", weight, width)
 
 
 def local_experts(name: str, weight: Tensor, experts: int, ranks: int) -> None:
@@ -172,14 +174,15 @@ def expert_weights(
     floating("w_out", w_out, "e, D, F")
     multiplies("w_in", w_in, "x", x, quantized)
     multiplies("w_out", w_out, "x", x, quantized)
-    size("w_in [e, 2F, D]", w_in.shape[2], "input features", x.shape[1], "the width of x is")
-    size("w_out", w_out.shape[0], "experts", w_in.shape[0], "w_in has")
-    size("w_out [e, D, F]", w_out.shape[1], "output features", x.shape[1], "the width of x is")
+    (experts, wide, in_width), (out_experts, out_width, hidden), width = w_in.shape, w_out.shape, x.shape[1]
+    size("w_in [e, 2F, D]", in_width, "input features", width, "the width of x is")
+    size("w_out", out_experts, "experts", experts, "w_in has")
+    size("w_out [e, D, F]", out_width, "output features", width, "the width of x is")
     if gated is not None:
         source = "a gated activation needs twice w_out's F," if gated else "an ungated activation needs w_out's F,"
-        size("w_in", w_in.shape[1], "output features", w_out.shape[2] * (2 if gated else 1), source)
-    bias("b_in", b_in, "w_in", w_in, w_in.shape[1])
-    bias("b_out", b_out, "w_out", w_out, w_out.shape[1])
+        size("w_in", wide, "output features", hidden * (2 if gated else 1), source)
+    bias("b_in", b_in, "w_in", w_in, wide)
+    bias("b_out", b_out, "w_out", w_out, out_width)
 
 
 class BadId(ValueError):

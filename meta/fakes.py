@@ -82,8 +82,9 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     """``y [T, D]``, and the pre-activation ``[R, 2F]`` or, without ``keep_pre``, ``[0]``."""
     x, w_in, routes = layer.x.tensor, layer.w_in.tensor, layer.routes
-    for size in (*w_in.shape, *layer.w_out.tensor.shape, routes.row_of_route.shape[1]):
-        static(size)
+    if type(x) is not Tensor:  # it is being traced
+        for size in (*w_in.shape, *layer.w_out.tensor.shape, routes.row_of_route.shape[1]):
+            static(size)
     return x.new_empty(x.shape), x.new_empty((routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
 
 

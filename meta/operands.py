@@ -60,7 +60,7 @@ def flatten(name: str, operand: Operand) -> dict[str, Any]:
 
 def read(args: Any, name: str) -> Operand:
     """The operand ``name`` among an op's named arguments."""
-    text = getattr(args, f"{name}_format", "")
+    text = getattr(args, name + "_format", "")
     if not text:
         return Operand(getattr(args, name))
     return Operand(getattr(args, name), formats.decode(text), *(getattr(args, f"{name}_{p}", None) for p in _PARTS))
@@ -101,7 +101,7 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The two parts of ``LAYER_SCHEMA``."""
     x, w_in, w_out = layer.x, layer.w_in, layer.w_out
     tensors = (x.tensor, layer.topk_weights, w_in.tensor, w_out.tensor, layer.b_in, layer.b_out, *layer.routes)
-    optional = {**flatten("x", x), **flatten("w_in", w_in), **flatten("w_out", w_out)}
+    optional = {} if x.format is None else {**flatten("x", x), **flatten("w_in", w_in), **flatten("w_out", w_out)}
     if layer.grad_format is not None:
         optional["grad_format"] = formats.encode(layer.grad_format)
     return (*tensors, activation.encode(layer.activation)), optional

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ LIBRARY = torch.library.Library("ep_ops", "DEF")
 
 # Kernels take any strides, so Inductor need not reproduce the eager ones.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+_kernels: dict[Op, Callable[..., Any]] = {}
 
 
 def declare(schema: str) -> Op:
@@ -44,7 +46,9 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
         return Call(args[:-1], args[-1]) if bind is None else bind(arguments(*args))
 
     def run(*args: Any) -> Any:
-        call = bound(*args)
+        if bind is None:
+            return select.select(name, args, args[-1]).kernel.run(*args[:-1])
+        call = bind(arguments(*args))
         return select.select(name, args, call.backend, call.formats, call.activation).kernel.run(*call.operands)
 
     _implement(op, lambda *args: fake(*bound(*args).operands), run)
@@ -81,7 +85,8 @@ def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> 
         inductor.on_trace()
         return fake(*args)
 
-    LIBRARY.impl(op, functools.partial(_without_autocast, kernel), "CompositeExplicitAutograd")
+    _kernels[op] = functools.partial(_without_autocast, kernel)
+    LIBRARY.impl(op, _kernels[op], "CompositeExplicitAutograd")
     torch.library.register_fake(op, traced, lib=LIBRARY)
 
 
@@ -103,10 +108,10 @@ class Saved:
 
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
-        if name not in self._ctx.places:
+        if name not in self._ctx.id_of:
             raise AttributeError(name)
-        tensors = self._ctx.saved_tensors
-        self.__dict__.update({key: tensors[place] for key, place in self._ctx.places.items()})
+        tensors = dict(zip(self._ctx.ids, self._ctx.saved_tensors, strict=True))
+        self.__dict__.update({each: tensors[key] for each, key in self._ctx.id_of.items()})
         return self.__dict__[name]
 
 
@@ -130,46 +135,46 @@ def differentiate(
         first_only: only the first result has a gradient.
         in_forward: the arguments, without those that only backward reads. A compiler may then compute these there.
     """
-    arguments = arguments_of(op)
+    arguments, kernel = arguments_of(op), _kernels[op]
 
     def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
         named = arguments(*args)
         if in_forward is not None and compat.in_joint_graph(args[0]):
             args = in_forward(named)
-        result = compat.below_autograd(op, keyset, args)
+        result = compat.below_autograd(op, keyset, kernel, args)
         kept = save(named, result)
-        # A tensor with two names is saved once, or a hook that offloads it would copy it twice.
-        tensors = {id(value): value for value in kept.values() if isinstance(value, Tensor)}
+        tensors: dict[int, Tensor] = {}  # one with two names is saved once, or a hook would offload it twice
+        ctx.id_of = {name: id(value) for name, value in kept.items() if value is not None and isinstance(value, Tensor)}
+        for name, key in ctx.id_of.items():
+            tensors[key] = kept.pop(name)
         ctx.save_for_backward(*tensors.values())
-        places = {key: place for place, key in enumerate(tensors)}
-        ctx.places = {name: places[id(value)] for name, value in kept.items() if id(value) in places}
-        ctx.values = {name: value for name, value in kept.items() if name not in ctx.places}
+        ctx.values, ctx.ids = kept, list(tensors)
         if first_only:
             ctx.mark_non_differentiable(*result[1:])
             ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
         return result
 
     def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        wanted = dict(zip(arguments._fields, ctx.needs_input_grad[1:], strict=False))
-        saved = Saved(ctx, {name for name, need in wanted.items() if need})
+        needs = ctx.needs_input_grad[1:]
+        saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
         found = {} if grads[0] is None else backward(saved, *(grads[:1] if first_only else grads))
-        return None, *(found.get(name) if need else None for name, need in wanted.items())
+        return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(compat.hidden_from_dynamo(gradients))}
     formula = type(f"ep_ops_{compat.op_name(op)}_", (torch.autograd.Function,), methods)
-    LIBRARY.impl(op, functools.partial(_with_autograd, op, formula), "Autograd", with_keyset=True)
+    LIBRARY.impl(op, functools.partial(_with_autograd, op, kernel, formula), "Autograd", with_keyset=True)
 
 
 @compat.hidden_from_dynamo
-def _with_autograd(op: Op, formula: Any, keyset: Any, *args: Any) -> Any:
+def _with_autograd(op: Op, kernel: Callable[..., Any], formula: Any, keyset: Any, *args: Any) -> Any:
     if formula is not None and compat.needs_graph(args):
         return formula.apply(keyset, *args)
-    return compat.below_autograd(op, keyset, args)
+    return compat.below_autograd(op, keyset, kernel, args)
 
 
 def detach_results(op: Op) -> None:
     """Keep ``op``'s results off the graph. A ``detach`` before it would not do: ``run_decompositions`` removes that."""
-    LIBRARY.impl(op, functools.partial(_with_autograd, op, None), "Autograd", with_keyset=True)
+    LIBRARY.impl(op, functools.partial(_with_autograd, op, _kernels[op], None), "Autograd", with_keyset=True)
 
 
 def refuse_gradient(op: Op, message: str) -> None:

@@ -112,8 +112,8 @@ def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
             fields.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
         else:
             address, shape, dtype = argument.data_ptr(), argument.shape, argument.dtype
-            offset = argument.storage_offset() * dtype.itemsize
-            if not argument.is_cpu or (address <= offset and 0 not in shape):
+            size = dtype.itemsize
+            if not argument.is_cpu or (address <= argument.storage_offset() * size and 0 not in shape):
                 raise ValueError(
                     f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
                     "If FSDP manages it, call the module instead of using its parameters directly."
@@ -121,7 +121,7 @@ def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
             ones, code = _ONES[len(shape)], _DTYPES.get(dtype, _OTHER_DTYPE)
             if code == _OTHER_DTYPE and kernel.__name__ not in _ONLY_COPY:
                 raise ValueError(f"The CPU kernel of ep_ops.{kernel.__name__} takes no {dtype}.")
-            fields.append(_TENSOR.pack(address, code, dtype.itemsize, *shape, *ones, *argument.stride(), *ones))
+            fields.append(_TENSOR.pack(address, code, size, *shape, *ones, *argument.stride(), *ones))
     packed = b"".join(fields)
     return kernel(packed, len(packed))
 

@@ -28,7 +28,7 @@ def names() -> tuple[str, ...]:
 
 
 def check_transport(name: str) -> None:
-    if name not in names():
+    if name != "auto" and name not in TRANSPORTS:
         raise ValueError(f"transport is {name!r}; use one of {names()}.")
 
 

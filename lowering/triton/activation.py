@@ -47,7 +47,7 @@ def _function(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
 def activate(gate, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_BIAS: tl.constexpr):
     """The activation, and its derivatives by ``gate`` and by ``up``. The compiler drops what the caller does not use.
 
-    Without a gate ``up`` is None. The kernels pass the four constants on as one tuple, ``ACTIVATION``.
+    Without a gate ``up`` is None. The kernels pass the four constants on as one tuple, ``activation``.
     """
     if LIMIT > 0.0:
         gate_cut = gate > LIMIT

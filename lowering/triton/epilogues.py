@@ -39,9 +39,7 @@ def column_halves(tile):
 
 
 @triton.jit
-def activate_tile(
-    acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr
-):
+def activate_tile(acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, activation):
     """Store the activation of ``acc [BM, BN]`` and, if ``pre`` is given, ``acc`` itself."""
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
@@ -54,13 +52,13 @@ def activate_tile(
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
         else:
             left, right = column_halves(rounded)
-        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, GATE, ACTIVATION)
-        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, GATE, ACTIVATION)
+        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, GATE, activation)
+        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, GATE, activation)
     else:
         if pre is not None and GATE != "stacked":
             store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
         if GATE == "none":
-            value, _, _ = activate(rounded.to(tl.float32), None, *ACTIVATION)
+            value, _, _ = activate(rounded.to(tl.float32), None, *activation)
             store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
         else:
             # Either way, one thread already holds a gate value and its up value, so the split moves no data.
@@ -72,7 +70,7 @@ def activate_tile(
                 if pre is not None:
                     store_tile(pre, gate, row, in_group, first, N // 2, N)
                     store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
-            value, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), *ACTIVATION)
+            value, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), *activation)
             store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
 
 
@@ -91,7 +89,7 @@ def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, G
 @triton.jit
 def differentiate_tile(
     d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-    F: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr,
+    F: tl.constexpr, GATE: tl.constexpr, activation,
 ):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
@@ -102,21 +100,21 @@ def differentiate_tile(
     if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
         left, right = column_halves(d_hidden)
         dot = differentiate_tile(
-            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first, F, GATE, ACTIVATION
+            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first, F, GATE, activation
         )
         dot += differentiate_tile(
-            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2, F, GATE, ACTIVATION
+            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2, F, GATE, activation
         )
     else:
         grad = d_hidden * weight[:, None]
         if GATE == "none":
             hidden, by_input, _ = activate(
-                load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), None, *ACTIVATION
+                load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), None, *activation
             )
             store_tile(d_pre, grad * by_input, row, in_group, first, F, F)
         else:
             gate, up = gate_and_up(pre, row, routed, first, BN, F, GATE)
-            hidden, by_gate, by_up = activate(gate, up, *ACTIVATION)
+            hidden, by_gate, by_up = activate(gate, up, *activation)
             d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
             d_up = (grad * by_up).to(d_pre.dtype.element_ty)
             if GATE == "interleaved":

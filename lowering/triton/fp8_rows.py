@@ -44,28 +44,26 @@ def rows_tile(
 
 
 @triton.jit
-def hidden_tile(pre, row, wanted, first, F: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr):
+def hidden_tile(pre, row, wanted, first, F: tl.constexpr, GATE: tl.constexpr, activation):
     """128 columns of the activation. Every activation of zeros is zero, so what is not loaded stays zero."""
     if GATE == "none":
-        hidden, _, _ = activate(load_tile(pre, row, wanted, first, 128, F, F).to(tl.float32), None, *ACTIVATION)
+        hidden, _, _ = activate(load_tile(pre, row, wanted, first, 128, F, F).to(tl.float32), None, *activation)
     else:
         gate, up = gate_and_up(pre, row, wanted, first, 128, F, GATE)
-        hidden, _, _ = activate(gate, up, *ACTIVATION)
+        hidden, _, _ = activate(gate, up, *activation)
     return hidden
 
 
 @triton.jit
-def d_pre_tile(
-    pre, d_hidden, weight, row, wanted, first, C: tl.constexpr, GATE: tl.constexpr, ACTIVATION: tl.constexpr
-):
+def d_pre_tile(pre, d_hidden, weight, row, wanted, first, C: tl.constexpr, GATE: tl.constexpr, activation):
     """128 columns of the gradient of ``pre [R, C]``."""
     F: tl.constexpr = C if GATE == "none" else C // 2
     if GATE == "none":
-        _, by_input, _ = activate(load_tile(pre, row, wanted, first, 128, C, C).to(tl.float32), None, *ACTIVATION)
+        _, by_input, _ = activate(load_tile(pre, row, wanted, first, 128, C, C).to(tl.float32), None, *activation)
         d_pre = load_tile(d_hidden, row, wanted, first, 128, F, F).to(tl.float32) * weight[:, None] * by_input
     elif GATE == "interleaved":
         gate, up = gate_and_up(pre, row, wanted, first // 2, 64, F, GATE)
-        _, by_gate, by_up = activate(gate, up, *ACTIVATION)
+        _, by_gate, by_up = activate(gate, up, *activation)
         grad = load_tile(d_hidden, row, wanted, first // 2, 64, F, F).to(tl.float32) * weight[:, None]
         d_pre = tl.reshape(tl.join(grad * by_gate, grad * by_up), [row.shape[0], 128])
     else:
@@ -76,7 +74,7 @@ def d_pre_tile(
         gates = pre + row[:, None] * C + feature[None, :]
         gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
         up = tl.load(gates + F, mask=mask, other=0.0).to(tl.float32)
-        _, by_gate, by_up = activate(gate, up, *ACTIVATION)
+        _, by_gate, by_up = activate(gate, up, *activation)
         grad = tl.load(d_hidden + row[:, None] * F + feature[None, :], mask=mask, other=0.0).to(tl.float32)
         d_pre = grad * weight[:, None] * tl.where((column < F)[None, :], by_gate, by_up)
     return d_pre
@@ -179,7 +177,6 @@ def fp8_rows_kernel(
     BM: tl.constexpr,
     TILES_N: tl.constexpr,
 ):
-    ACTIVATION: tl.constexpr = (FUNCTION, ALPHA, LIMIT, UP_BIAS)
     tile_m, tile_n = (tl.program_id(0) // TILES_N).to(tl.int64), tl.program_id(0) % TILES_N
     if tile_m < tl.load(totals):
         group = tl.load(tiles + tile_m * 3).to(tl.int64)
@@ -199,14 +196,14 @@ def fp8_rows_kernel(
         if KIND == "rows":
             tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
         elif KIND == "hidden":
-            tile = hidden_tile(values, row, routed, first, C, GATE, ACTIVATION)
+            tile = hidden_tile(values, row, routed, first, C, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
             if extra is not None:
                 dot = tl.sum(tile * load_tile(d_hidden, row, routed, first, 128, C, C).to(tl.float32), 1)
                 tl.store(extra + row * TILES_N + tile_n, dot, mask=in_group)
             if topk_weights is not None:
                 tile *= weight[:, None]
         else:
-            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, GATE, ACTIVATION)
+            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
             if extra is not None:
                 tl.store(extra + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
 

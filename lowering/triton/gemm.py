@@ -132,7 +132,6 @@ def grouped_gemm_kernel(
     UP_BIAS: tl.constexpr = 0.0,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
-    ACTIVATION: tl.constexpr = (FUNCTION, ALPHA, LIMIT, UP_BIAS)
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
     if TMA != "none":
         blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, TMA)
@@ -170,12 +169,13 @@ def grouped_gemm_kernel(
             shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
-            activate_tile(acc, pre, out, row, in_group, tile_n, N, GATE, ACTIVATION)
+            activate_tile(acc, pre, out, row, in_group, tile_n, N, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
         elif EPILOGUE == "differentiate":
             weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
             dot = differentiate_tile(
-                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN, N, GATE, ACTIVATION
-            )
+                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN,
+                N, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS),
+            )  # fmt: skip
             if dots is not None:
                 tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
         else:

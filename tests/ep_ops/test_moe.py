@@ -205,3 +205,16 @@ def test_planning_memory_is_linear_in_routes_and_experts():
     with Allocations() as allocations:
         ep_ops.make_plan(ids, 1024)
     assert max(allocations.sizes) <= ids.numel() + 1024
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("fp8", [None, "rowwise"])
+def test_recompute_with_a_callable(fp8):
+    case = make_case(activation=lambda pre: pre[:, :20].tanh())
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    assert_near(case.run(compiled, fp8=fp8, recompute=True), case.run(fused, fp8=fp8))
+    w_in = case.tensors["w_in"].requires_grad_()
+    y = fused(case.ids, **case.tensors, activation=case.activation, fp8=fp8, recompute=True)
+    w_in.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
