@@ -70,7 +70,7 @@ def _cells(report: Report) -> tuple[object, ...]:
         sizes = " x ".join(str(c[size]) for size in "MNK" if size in c)
         name = " ".join(filter(None, (name, c.get("EPILOGUE"), f"({sizes})")))
     elif name == "gather_sum":
-        name += f" (D = {c['D']}{'' if 'weights' in c else ', weighted'})"
+        name += f" (D = {c['D']}{'' if 'topk_weights' in c else ', weighted'})"
     tile = " x ".join(str(c[edge]) for edge in ("BM", "BR", "BT", "BN", "BK", "BD") if edge in c)
     tile += ", TMA" * (c.get("TMA", "none") != "none")
     mebibytes = ("", "", "") if moved is None else (*(f"{n / 2**20:.0f}" for n in moved), f"{moved[1] / moved[0]:.1f}")

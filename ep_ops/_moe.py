@@ -74,7 +74,7 @@ def run_layer(
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
         return run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached) + shared(x)
     x = autocast(_tokens.local_tokens("x", x, plan, "T, D"))
-    weights = _tokens.local_weights(topk_weights, plan)
+    topk_weights = _tokens.local_weights(topk_weights, plan)
     w_in, w_out, b_in, b_out = parameters
     hidden_groups: tuple[str, ...] = ()  # the groups that F is split over
     if is_dtensor(w_in) or is_dtensor(w_out) or is_dtensor(b_in) or is_dtensor(b_out):
@@ -103,23 +103,23 @@ def run_layer(
     if exchange is not None:
         fields: dict[str, object] = {
             "fp8": None if recipe is None else f"{recipe.name} in {fp8_recipe.activations(recipe).element}",
-            "the dtype of topk_weights": weights.dtype,
+            "the dtype of topk_weights": topk_weights.dtype,
             "whether x needs a gradient": needs_grad(x),
-            "whether topk_weights needs a gradient": needs_grad(weights),
+            "whether topk_weights needs a gradient": needs_grad(topk_weights),
             "whether the experts need gradients": needs_grad(*trained),
         }
         if recipe is not None:  # the header travels with the scales, which do not show these
             fields |= {"the dtype of x": x.dtype, "the width of x": x.shape[1]}
         tokens, extra = _exchange.send_tokens(exchange, tokens, pack_header("fused_moe", fields), shared)
-        weights = _exchange.send(exchange, weights)
+        topk_weights = _exchange.send(exchange, topk_weights)
 
     split = (*plan._same_tokens, *hidden_groups)  # these ranks each compute a partial sum
     if split:
         tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
-        weights = _exchange.copy_to_groups(weights, split)
+        topk_weights = _exchange.copy_to_groups(topk_weights, split)
     known = activation if isinstance(activation, Activation) else _NAMED["swiglu"]  # a callable replaces it
-    layer = Layer(tokens, weights, first, second, b_in, b_out, plan._routes, known, grad_format)
-    training = needs_grad(tokens.tensor, weights, *trained)
+    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, known, grad_format)
+    training = needs_grad(tokens.tensor, topk_weights, *trained)
     if isinstance(activation, Activation):
         y, _ = moe.fused(layer, training and not recompute, backend)
     elif training and recompute:

@@ -32,19 +32,19 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
         raise ValueError("rows is a DTensor, but rows belong to one rank. Pass the plain tensor.")
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
-    weights = None if topk_weights is None else local_weights(topk_weights, plan)
+    topk_weights = None if topk_weights is None else local_weights(topk_weights, plan)
     exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
     if exchange is None:
-        weights = None if weights is None else _exchange.copy_to_groups(weights, plan._same_tokens)
-        y = gather_sum(rows, weights, *index, current_backend())
+        topk_weights = None if topk_weights is None else _exchange.copy_to_groups(topk_weights, plan._same_tokens)
+        y = gather_sum(rows, topk_weights, *index, current_backend())
         return placed(_exchange.sum_over_groups(y, plan._same_tokens), plan)
-    if weights is not None:
+    if topk_weights is not None:
         header = pack_header(
-            "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(weights)}
+            "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(topk_weights)}
         )
-        weights = _exchange.send(exchange, weights, header)
-    header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, weights)})
-    handle = start_combine(rows, weights, *index, header, *exchange)  # it sums straight into the transport's buffer
+        topk_weights = _exchange.send(exchange, topk_weights, header)
+    header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
+    handle = start_combine(rows, topk_weights, *index, header, *exchange)  # it sums straight into the buffer
     return placed(finish_exchange(handle, None, rows.shape[1], rows.dtype, True, *exchange), plan)
 
 
@@ -68,10 +68,10 @@ def local_tokens(name: str, value: Tensor, plan: Plan, dims: str) -> Tensor:
 
 def local_weights(topk_weights: Tensor, plan: Plan) -> Tensor:
     """This rank's routing weights, checked against the plan."""
-    weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
-    checks.float_dtype("topk_weights", weights.dtype)
-    checks.size("topk_weights", weights.shape[1], "columns", plan._routing_shape[1], "topk_ids had")
-    return weights
+    topk_weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
+    checks.float_dtype("topk_weights", topk_weights.dtype)
+    checks.size("topk_weights", topk_weights.shape[1], "columns", plan._routing_shape[1], "topk_ids had")
+    return topk_weights
 
 
 def placed(y: Tensor, plan: Plan) -> Tensor:

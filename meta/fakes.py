@@ -37,7 +37,7 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     return x.new_empty(route_of_row.shape[0], static(x.shape[1]))
 
 
-def gather_sum(rows: Tensor, weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
+def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     """``y [T, D]``: the weighted sum of each token's rows."""
     static(row_of_route.shape[1])
     return rows.new_empty(row_of_route.shape[0], static(rows.shape[1]))

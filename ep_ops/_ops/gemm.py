@@ -98,39 +98,30 @@ def check_quantized_backward(grad_format: str) -> None:
 
 def _save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
     saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
-    saved |= {
-        "rows_dtype": args.rows.dtype,
-        "weight_dtype": args.weight.dtype,
-        "transposed": is_transposed(args.weight),
-    }
-    saved |= {"bias_dtype": None if args.bias is None else args.bias.dtype}
+    saved["dtypes"] = (args.rows.dtype, args.weight.dtype, None if args.bias is None else args.bias.dtype)
     if args.weight.requires_grad:
-        saved["rows"] = args.rows
+        saved |= {"rows": args.rows, "transposed": is_transposed(args.weight)}
     if args.rows.requires_grad:
         saved |= {"weight": args.weight, **operands.flatten("weight", operands.read(args, "weight").for_backward())}
     return saved
 
 
 def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
+    (rows_dtype, weight_dtype, bias_dtype), offsets, backend = saved.dtypes, saved.offsets, saved.backend
     if saved.rows_format:
         check_quantized_backward(saved.grad_format)
-    grad = (
-        Operand(d_out, formats.decode(saved.grad_format)) if saved.rows_format else Operand(d_out.to(saved.rows_dtype))
-    )
-    offsets, backend, found = saved.offsets, saved.backend, {}
+    grad = Operand(d_out, formats.decode(saved.grad_format)) if saved.rows_format else Operand(d_out.to(rows_dtype))
+    found: Gradients = {}
     if "rows" in saved.needs:
-        found["rows"] = multiply(
-            grad, operands.read(saved, "weight").transposed(), offsets, None, saved.rows_dtype, backend
-        )
+        found["rows"] = multiply(grad, operands.read(saved, "weight").transposed(), offsets, None, rows_dtype, backend)
     if "weight" in saved.needs:
         sides = [(saved.rows, saved.rows_format), (grad.tensor, saved.grad_format)]
         (a, a_format), (b, b_format) = reversed(sides) if saved.transposed else sides
-        optional = (a_format, b_format, saved.weight_dtype) if a_format else ()
-        d_weight = grouped_wgrad(a, b, offsets, backend, *optional)
+        d_weight = grouped_wgrad(a, b, offsets, backend, *((a_format, b_format, weight_dtype) if a_format else ()))
         found["weight"] = d_weight.mT if saved.transposed else d_weight
     if "bias" in saved.needs:
-        found["bias"] = group_sum(d_out, offsets, saved.bias_dtype, backend)
-    return {**found}
+        found["bias"] = group_sum(d_out, offsets, bias_dtype, backend)
+    return found
 
 
 def _grouped_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
@@ -176,11 +167,10 @@ def has_values(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-def _grouped_rows(rows: Tensor, offsets: Tensor) -> int:
-    return int(offsets[-1]) if has_values(offsets) and offsets.numel() else rows.shape[0]
+def _flops(rows: Tensor, offsets: Tensor, other_width: int) -> int:
+    grouped = int(offsets[-1]) if has_values(offsets) and offsets.numel() else rows.shape[0]
+    return 2 * grouped * rows.shape[1] * other_width
 
 
-count_flops(
-    grouped_mm, lambda args: 2 * _grouped_rows(args.rows, args.offsets) * args.weight.shape[1] * args.weight.shape[2]
-)
-count_flops(grouped_wgrad, lambda args: 2 * _grouped_rows(args.a, args.offsets) * args.a.shape[1] * args.b.shape[1])
+count_flops(grouped_mm, lambda args: _flops(args.rows, args.offsets, args.weight.shape[2]))
+count_flops(grouped_wgrad, lambda args: _flops(args.a, args.offsets, args.b.shape[1]))

@@ -3,10 +3,11 @@
 import contextlib
 import datetime
 import logging
+import multiprocessing
 import os
-import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,9 +59,11 @@ def _spawn(world: int, kind: str, function: Callable[..., int], args: tuple[Any,
     threads = max(torch.get_num_threads() // world, 1)
     logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it would list each rank that it ends
     with tempfile.TemporaryDirectory() as folder:
+        setup = (world, threads, kind, f"file://{folder}/store", function, args)
+        ranks = mp.start_processes(_rank_main, setup, world, join=False)
         try:
-            # On Linux the ranks end with this process, so a killed job cannot train on under the one that resumes it.
-            mp.start_processes(_rank_main, (world, threads, kind, f"file://{folder}/store", function, args), world)
+            while not ranks.join():
+                pass
         except mp.ProcessExitedException as error:
             if error.signal_name:
                 print(f"ep_ops: rank {error.error_index} was ended by {error.signal_name}.", file=sys.stderr)
@@ -68,17 +71,27 @@ def _spawn(world: int, kind: str, function: Callable[..., int], args: tuple[Any,
         except mp.ProcessRaisedException as error:
             print(error, file=sys.stderr)
             return 1
+        finally:
+            for process in ranks.processes:  # they are still running after a Ctrl-C
+                process.kill()
     return 0
 
 
 def _rank_main(
     rank: int, world: int, threads: int, kind: str, store: str, function: Callable[..., int], args: tuple[Any, ...]
 ) -> None:
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # the parent's death sends this, and Python would wait out a collective
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(threads)
     with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
         status = function(device, *args)
     sys.exit(status)
+
+
+def _exit_with_parent() -> None:
+    # Otherwise a killed job's ranks could train on, and write checkpoints under the job that resumes it. torch ends
+    # them only on Linux, and only once they have finished importing.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

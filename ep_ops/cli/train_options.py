@@ -115,7 +115,7 @@ def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
 
     try:
         raw = path.read_bytes()
-        encoding = named or chardet.detect(raw, max_bytes=len(raw) + 1, prefer_superset=True)["encoding"]
+        encoding = named or chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
         if encoding is None:
             raise UsageError(f"{path} does not look like text. If it is, name its encoding with --encoding.")
         text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()

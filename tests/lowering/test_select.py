@@ -129,3 +129,13 @@ def test_the_plan_across_ranks_matches_the_references(backend, shape, capacity):
         return kept, send_of_token.sort(1).values, token_of_send // max(shape[1], 1), *rest, *received
 
     torch.testing.assert_close(planned(backend), planned("cpu" if backend == "reference" else "reference"))
+
+
+@pytest.mark.versions
+def test_a_plain_call_reaches_its_kernel_in_one_dispatch_and_any_other_goes_on():
+    x, index = torch.ones(2, 3), torch.tensor([1, 0], dtype=torch.int32)
+    gather = torch.ops.ep_ops.gather.default
+    with mock.patch.object(gather, "redispatch", wraps=gather.redispatch) as redispatch:
+        assert torch.equal(gather(x, index[:, None], index, "auto"), x) and not redispatch.called
+        negated = torch.complex(x, x).conj().imag  # a view whose sign the dispatcher still has to apply
+        assert torch.equal(gather(negated, index[:, None], index, "auto"), -x) and redispatch.called

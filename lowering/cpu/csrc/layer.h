@@ -42,7 +42,7 @@ class GatedRow {
 struct Layer {
   Policy policy;
   Activation activation;
-  Tensor x, weights, w_in, w_out, b_in, b_out, counts, offsets, route_of_row;
+  Tensor x, topk_weights, w_in, w_out, b_in, b_out, counts, offsets, route_of_row;
 
   int64_t dim() const { return w_in.size[2]; }
   int64_t wide() const { return w_in.size[1]; }  // 2F, or F without a gate
@@ -50,8 +50,8 @@ struct Layer {
 
   Routes routes(int64_t row_words) const {
     activation.check();
-    require(offsets.size[0] == w_in.size[0] && weights.size[0] == x.size[0], Status::kBadIndex);
-    return {weights, counts, offsets, route_of_row, row_words};
+    require(offsets.size[0] == w_in.size[0] && topk_weights.size[0] == x.size[0], Status::kBadIndex);
+    return {topk_weights, counts, offsets, route_of_row, row_words};
   }
 };
 

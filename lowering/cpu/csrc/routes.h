@@ -14,7 +14,7 @@ struct Wave {
 class Routes {
  public:
   // `row_words` is what a wave keeps for each row.
-  Routes(const Tensor& weights, const Tensor& counts, const Tensor& offsets, const Tensor& route_of_row,
+  Routes(const Tensor& topk_weights, const Tensor& counts, const Tensor& offsets, const Tensor& route_of_row,
          int64_t row_words)
       : groups(groups_of(offsets, route_of_row.size[0])), tokens(route_of_row.size[0]), scales(route_of_row.size[0]) {
     require(counts.size[0] == offsets.size[0], Status::kBadIndex);
@@ -23,7 +23,8 @@ class Routes {
       require(0 <= count && count <= group.count, Status::kBadIndex);
       group.count = count;
     }
-    over_rows(route_of_row.size[0], 0, [&](int64_t first, int64_t end) { read(weights, route_of_row, first, end); });
+    over_rows(route_of_row.size[0], 0,
+              [&](int64_t first, int64_t end) { read(topk_weights, route_of_row, first, end); });
     cut_into_waves(row_words);
   }
 
@@ -35,13 +36,13 @@ class Routes {
 
  private:
   // Within a group the routes must ascend, because threads divide the tokens by searching them.
-  void read(const Tensor& weights, const Tensor& route_of_row, int64_t first, int64_t end) const {
-    const Matrix routes = route_of_row.matrix(), table = weights.matrix();
-    const int64_t top_k = weights.size[1];
+  void read(const Tensor& topk_weights, const Tensor& route_of_row, int64_t first, int64_t end) const {
+    const Matrix routes = route_of_row.matrix(), table = topk_weights.matrix();
+    const int64_t top_k = topk_weights.size[1];
     for (const Group& group : groups) {
       for (int64_t row = most(group.start, first); row < least(group.start + group.count, end); ++row) {
         const int64_t route = routes.integer(row), before = row == group.start ? -1 : routes.integer(row - 1);
-        require(before < route && 0 <= route && route < weights.size[0] * top_k, Status::kBadIndex);
+        require(before < route && 0 <= route && route < topk_weights.size[0] * top_k, Status::kBadIndex);
         tokens[row] = static_cast<int32_t>(route / top_k);
         scales[row] = table.scalar(tokens[row], route - tokens[row] * top_k);
       }
