@@ -125,10 +125,14 @@ def run_layer(
     elif training and recompute:
         from torch.utils.checkpoint import checkpoint
 
-        leaves, tree = pytree.tree_flatten(layer)  # a checkpoint saves, and watches, only the tensors that it can see
+        # A checkpoint watches its arguments for writes, and offloading hooks copy them. Weights' bytes need neither.
+        held = {name: weight for name, weight in (("w_in", first), ("w_out", second)) if weight.data is not None}
+        leaves, tree = pytree.tree_flatten(layer._replace(**dict.fromkeys(held)))  # type: ignore[arg-type]
 
         def again(*parts: Any) -> Tensor:
-            return _with_callable(pytree.tree_unflatten(parts, tree), activation, plan._exchanges, backend)
+            return _with_callable(
+                pytree.tree_unflatten(parts, tree)._replace(**held), activation, plan._exchanges, backend
+            )
 
         y = checkpoint(again, *leaves, use_reentrant=False)
     else:

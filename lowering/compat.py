@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
@@ -38,6 +39,12 @@ def schema_arguments(op: Op) -> list[torch.Argument]:
 
 def needs_graph(args: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def has_tangent(args: tuple[Any, ...]) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    return any(isinstance(arg, torch.Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args)
 
 
 def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Any], args: tuple[Any, ...]) -> Any:

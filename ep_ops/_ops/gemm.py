@@ -96,13 +96,28 @@ def check_quantized_backward(grad_format: str) -> None:
         raise RuntimeError("This program was exported when FP8 layers had no gradients. Export it again to train it.")
 
 
+def save_operand(name: str, operand: Operand) -> dict[str, Any]:
+    """Of one that comes as bytes, only those: a hook that offloads saved tensors would copy the tensor too."""
+    as_bytes = operand.data is not None or operand.backward_data is not None
+    return {name: operand.tensor.dtype if as_bytes else operand.tensor, **operands.flatten(name, operand)}
+
+
+def restore_operand(saved: Saved, name: str) -> None:
+    """Give an operand that was saved as bytes a tensor of its shape and dtype again, which takes no memory."""
+    if isinstance(dtype := getattr(saved, name), torch.dtype):
+        operand = operands.read(saved, name)
+        like = operand.backward_data if operand.data is None else operand.data
+        assert like is not None
+        setattr(saved, name, like if dtype == like.dtype else like.new_empty((), dtype=dtype).expand(like.shape))
+
+
 def _save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
     saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
     saved["dtypes"] = (args.rows.dtype, args.weight.dtype, None if args.bias is None else args.bias.dtype)
     if args.weight.requires_grad:
         saved |= {"rows": args.rows, "transposed": is_transposed(args.weight)}
     if args.rows.requires_grad:
-        saved |= {"weight": args.weight, **operands.flatten("weight", operands.read(args, "weight").for_backward())}
+        saved |= save_operand("weight", operands.read(args, "weight").for_backward())
     return saved
 
 
@@ -113,6 +128,7 @@ def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
     grad = Operand(d_out, formats.decode(saved.grad_format)) if saved.rows_format else Operand(d_out.to(rows_dtype))
     found: Gradients = {}
     if "rows" in saved.needs:
+        restore_operand(saved, "weight")
         found["rows"] = multiply(grad, operands.read(saved, "weight").transposed(), offsets, None, rows_dtype, backend)
     if "weight" in saved.needs:
         sides = [(saved.rows, saved.rows_format), (grad.tensor, saved.grad_format)]

@@ -108,10 +108,9 @@ class Saved:
 
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
-        if name not in self._ctx.id_of:
+        if name not in self._ctx.names:
             raise AttributeError(name)
-        tensors = dict(zip(self._ctx.ids, self._ctx.saved_tensors, strict=True))
-        self.__dict__.update({each: tensors[key] for each, key in self._ctx.id_of.items()})
+        self.__dict__.update(zip(self._ctx.names, self._ctx.saved_tensors, strict=True))
         return self.__dict__[name]
 
 
@@ -143,12 +142,9 @@ def differentiate(
             args = in_forward(named)
         result = compat.below_autograd(op, keyset, kernel, args)
         kept = save(named, result)
-        tensors: dict[int, Tensor] = {}  # one with two names is saved once, or a hook would offload it twice
-        ctx.id_of = {name: id(value) for name, value in kept.items() if value is not None and isinstance(value, Tensor)}
-        for name, key in ctx.id_of.items():
-            tensors[key] = kept.pop(name)
-        ctx.save_for_backward(*tensors.values())
-        ctx.values, ctx.ids = kept, list(tensors)
+        ctx.names = [name for name, value in kept.items() if value is not None and isinstance(value, Tensor)]
+        ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
+        ctx.values = kept
         if first_only:
             ctx.mark_non_differentiable(*result[1:])
             ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
@@ -167,6 +163,8 @@ def differentiate(
 
 @compat.hidden_from_dynamo
 def _with_autograd(op: Op, kernel: Callable[..., Any], formula: Any, keyset: Any, *args: Any) -> Any:
+    if formula is not None and compat.has_tangent(args):  # below autograd it would silently become zero
+        raise NotImplementedError(f"{op.name()} has no forward-mode derivative. Use reverse mode.")
     if formula is not None and compat.needs_graph(args):
         return formula.apply(keyset, *args)
     return compat.below_autograd(op, keyset, kernel, args)

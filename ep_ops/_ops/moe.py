@@ -12,9 +12,9 @@ from ep_ops._ops.library import Gradients, Saved, define, differentiate, refuse_
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.registry import Call
-from ep_ops.meta import checks, fakes
+from ep_ops.meta import checks, fakes, operands
 from ep_ops.meta.activation import function_of
-from ep_ops.meta.operands import LAYER_SCHEMA, Layer, Needs, Operand, flatten_layer, read_layer
+from ep_ops.meta.operands import LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
 
 
 def _bind_forward(args: Any) -> Call:
@@ -33,8 +33,8 @@ def _bind_backward(args: Any) -> Call:
         layer.w_out.for_backward().format,
     )
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
-    operands = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
-    return Call(operands, args.backend, sides, function_of(layer.activation))
+    bound = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
+    return Call(bound, args.backend, sides, function_of(layer.activation))
 
 
 moe_forward = define(
@@ -49,6 +49,8 @@ moe_backward = define(
     _bind_backward,
 )
 _TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out")  # the arguments that ``Needs`` is about
+_OPERANDS = ("x", "w_in", "w_out")
+_ALWAYS_SAVED = ("weights", "b_in", "b_out", *Routes._fields, "activation", "backend", "x_format", "grad_format")
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
@@ -86,21 +88,24 @@ def unfused(layer: Layer, activation: Callable[[Tensor], Tensor], backend: str) 
 
 
 def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
-    # Quantized tokens are kept as bytes only.
-    return {
-        "pre": result[1] if args.keep_pre else None,
-        **args._asdict(),
-        "x": args.x if args.x_data is None else args.x_data,
-    }
+    saved: dict[str, Any] = {"pre": result[1] if args.keep_pre else None}
+    for name in _OPERANDS:
+        operand = operands.read(args, name)
+        if operand.backward_data is not None and (args.keep_pre or name == "w_out"):  # only recomputing reads these
+            operand = operand._replace(data=None, scale=None)
+        saved |= gemm.save_operand(name, operand)
+    saved |= {name: getattr(args, name) for name in _ALWAYS_SAVED}
+    return saved | {"transposed": [gemm.is_transposed(args.w_in), gemm.is_transposed(args.w_out)]}
 
 
 def _backward(saved: Saved, dy: Tensor) -> Gradients:
-    layer, needs = read_layer(saved), [name in saved.needs for name in _TRAINED]
     if saved.x_format:
         gemm.check_quantized_backward(saved.grad_format)
+        for name in _OPERANDS:
+            gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
-    transposed = [gemm.is_transposed(saved.w_in), gemm.is_transposed(saved.w_out)]
+    layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
     return dict(zip(_TRAINED, fused_backward(layer, dy, saved.pre, needs, transposed, saved.backend), strict=True))
 
 

@@ -76,15 +76,14 @@ def moe_backward(
         d_weight += grouped_mm(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
     weighted = Operand(torch.where(real, weight * hidden, 0), x_format)
     d_pre = Operand(torch.where(real, activate_backward(weight * d_hidden, pre, layer.activation), 0), grad_format)
-    computed = (
-        gather_sum(
-            grouped_mm(d_pre, layer.w_in.for_backward(), offsets, None, between), None, row_of_route, route_of_row
-        ),
-        take(d_weight, row_of_route)[..., 0],
-        grouped_wgrad(d_pre, Operand(_by_row(layer, layer.x).tensor, x_format), offsets, pre.dtype),
-        grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
-        group_sum(d_pre.tensor, offsets, pre.dtype),
-        group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
+    w_in = layer.w_in.for_backward()
+    formulas = (
+        lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
+        lambda: take(d_weight, row_of_route)[..., 0],
+        lambda: grouped_wgrad(d_pre, Operand(_by_row(layer, layer.x).tensor, x_format), offsets, pre.dtype),
+        lambda: grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
+        lambda: group_sum(d_pre.tensor, offsets, pre.dtype),
+        lambda: group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
     )
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
-    return tuple(grad.copy_(value) if need else grad for grad, value, need in zip(grads, computed, needs, strict=True))
+    return tuple(grad.copy_(f()) if need else grad for grad, f, need in zip(grads, formulas, needs, strict=True))

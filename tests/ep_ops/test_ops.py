@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import pathlib
 from unittest import mock
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
@@ -228,3 +230,24 @@ def test_flops_without_data_count_every_slot():
     with FlopCounterMode(display=False) as counter:
         fused(case.ids.to("meta"), **{name: t.to("meta") for name, t in case.tensors.items()}, plan={"align": 16})
     assert counter.get_total_flops() == 6 * 13 * 2 * 24 * 20
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("layer", [composed, fused, functools.partial(fused, fp8="rowwise")])
+def test_forward_mode_is_refused_and_never_zero(layer):
+    case = make_case()
+    x = case.tensors.pop("x")
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda x: layer(case.ids, x, **case.tensors), (x,), (torch.ones_like(x),))
+
+
+def test_one_tensor_as_two_arguments_in_nested_checkpoints():
+    case = make_case(D=8, F=4)
+    bias = torch.randn(4, 8, requires_grad=True)
+
+    def layer(b_in, b_out):
+        return fused(case.ids, **case.tensors, b_in=b_in, b_out=b_out)
+
+    nested = checkpoint(lambda b: checkpoint(layer, b, b, use_reentrant=False).sin(), bias, use_reentrant=False)
+    got, want = (torch.autograd.grad(y, bias, case.dy) for y in (nested, layer(bias, bias).sin()))
+    torch.testing.assert_close(got, want)

@@ -10,6 +10,7 @@ import ep_ops
 from ep_ops import fp8
 from ep_ops.lowering.reference import casts
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
+from tests.ep_ops.fp8.test_products import swiglu
 from tests.support.oracle import make_case
 
 CASE = make_case()
@@ -91,3 +92,24 @@ def test_it_needs_a_recipe():
         experts.refresh_fp8_cache()
     with pytest.raises(ValueError, match="with an FP8 recipe"):
         fp8.cache_weights(experts, torch.optim.SGD(experts.parameters()))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("activation", "recompute", "copies"),
+    [("swiglu", False, 2), ("swiglu", True, 3), (swiglu, False, 2), (swiglu, True, 0)],
+)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_backward_saves_only_the_bytes_that_it_multiplies(activation, recompute, copies, frozen):
+    experts = ep_ops.nn.Experts(4, 24, 20, fp8="blockwise", activation=activation, recompute=recompute)
+    if frozen:
+        for name in ("w_in", "w_out"):
+            setattr(experts, name, torch.nn.Parameter(fp8.quantize(getattr(experts, name), (128, 128)), False))
+    want, saved = step(experts)[0], []
+    experts.refresh_fp8_cache()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        y = experts(CASE.tensors["x"].clone().requires_grad_(), CASE.ids, CASE.tensors["weights"])
+    weights = [t.dtype for t in saved if t.dim() == 3 and t.shape[1] > 1]
+    assert weights == [torch.uint8] * (min(copies, 2) if frozen else copies) and torch.equal(y, want["y"])
+    got, _ = step(experts, torch.compile(experts, fullgraph=True, backend="aot_eager"))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
