@@ -64,10 +64,12 @@ def gate_layout(activation: Activation) -> str:
 def encode(activation: Activation) -> str:
     """Spell an activation as one op argument, such as ``"swiglu limit=7.0"``."""
     words = [activation.name]
-    for field, default in (("alpha", 1.0), ("limit", None), ("up_bias", 0.0)):
-        value = getattr(activation, field)
-        if value != default:
-            words.append(f"{field}={float(value)}")
+    if activation.alpha != 1.0:
+        words.append(f"alpha={float(activation.alpha)}")
+    if activation.limit is not None:
+        words.append(f"limit={float(activation.limit)}")
+    if activation.up_bias != 0.0:
+        words.append(f"up_bias={float(activation.up_bias)}")
     if activation.interleaved:
         words.append("interleaved")
     if activation.approximate == "tanh":
