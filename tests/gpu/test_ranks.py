@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops.cli import check, check_ranks
+from ep_ops.cli import check, check_kernels, check_ranks
 from tests.support.oracle import assert_near
 from tests.support.ranks import TRANSPORTS, run_ranks
 
@@ -38,8 +38,10 @@ def _compiled(rank, device, transport, bounded):
         return ep_ops.fused_moe(x, plan, weights, w_in, w_out)
 
     inputs = (layer.x, layer.weights, layer.w_in[layer.local], layer.w_out[layer.local])
-    eager = check.with_gradients(step, *inputs)
-    for got, want in zip(check.with_gradients(torch.compile(step, fullgraph=True), *inputs), eager, strict=True):
+    eager = check_kernels.with_gradients(step, *inputs)
+    for got, want in zip(
+        check_kernels.with_gradients(torch.compile(step, fullgraph=True), *inputs), eager, strict=True
+    ):
         assert_near(got, want, torch.bfloat16)
 
 

@@ -5,7 +5,8 @@ import shlex
 import pytest
 import torch
 
-from ep_ops.lowering.cpu import build, kernels, library
+from ep_ops.lowering.cpu import build, library
+from ep_ops.lowering.cpu import kernels as launchers
 
 HOST = build.host_isa()
 # name: (flags, whether bf16 goes to torch's GEMM)
@@ -29,7 +30,7 @@ def variant(request, monkeypatch):
     """Runs the test on every form of the kernels that this processor can run."""
     flags, torch_gemm = VARIANTS[request.param]
     monkeypatch.setattr(library, "kernels", lambda: built(flags))
-    monkeypatch.setattr(kernels, "has_amx", lambda: torch_gemm)
+    monkeypatch.setattr(launchers, "has_amx", lambda: torch_gemm)
     return request.param
 
 

@@ -15,6 +15,7 @@ import torch
 
 import ep_ops
 from ep_ops.lowering.cpu import build, library
+from ep_ops.lowering.cpu import kernels as launchers
 from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
 
@@ -85,7 +86,7 @@ def neon(tmp_path, monkeypatch):
         return status
 
     monkeypatch.setattr(library, "run", run)
-    monkeypatch.setattr(kernels, "has_amx", lambda: False)
+    monkeypatch.setattr(launchers, "has_amx", lambda: False)
 
 
 def test_neon_in_an_emulator(neon):
