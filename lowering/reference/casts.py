@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta import fakes, formats
 from ep_ops.meta.formats import DTYPES, MIN_AMAX, Format
@@ -78,7 +79,7 @@ def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> 
 def multiplied(operand: Operand, part: int | slice = slice(None)) -> Tensor:
     """The values that a GEMM multiplies, in at least fp32. ``part`` indexes the first dimension."""
     if operand.format is None:
-        return operand.tensor[part].to(torch.promote_types(operand.tensor.dtype, torch.float32))
+        return widen(operand.tensor[part])
     if operand.data is None or operand.scale is None:
         return values(*quantize(operand.tensor[part], operand.format), operand.format)
     return values(operand.data[part], operand.scale[part], operand.format)

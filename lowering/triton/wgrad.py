@@ -1,4 +1,4 @@
-"""Sums over each group's rows, for the gradients of topk_weights and biases. One program owns a tile, so no atomics."""
+"""Sums over each group's rows, for the gradients of weights and biases. One program owns a tile, so no atomics."""
 
 from typing import NamedTuple
 

@@ -19,7 +19,7 @@ inline bool suits_few_rows(const Operand& weight, int64_t rows, int64_t depth) {
 }
 
 struct Streams {
-  char* topk_weights[kStreams];
+  char* weights[kStreams];
   float* sums[kStreams];
 };
 
@@ -35,18 +35,17 @@ void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
   Vec total[Rows][kStreams] = {};
-  const auto times = [&](int64_t row, int64_t k, Vec topk_weights, Vec plus) __attribute__((always_inline)) {
-    return fma_words<kPairs>(load(rows + row * stride + (k >> (kPairs ? 1 : 0))), topk_weights, plus);
+  const auto times = [&](int64_t row, int64_t k, Vec weights, Vec plus) __attribute__((always_inline)) {
+    return fma_words<kPairs>(load(rows + row * stride + (k >> (kPairs ? 1 : 0))), weights, plus);
   };
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
-    EP_UNROLL for (const char* topk_weights : streams.topk_weights)
-        prefetch(bit_cast<uintptr_t>(topk_weights) + k * kSize + kLead);
+    EP_UNROLL for (const char* weights : streams.weights) prefetch(bit_cast<uintptr_t>(weights) + k * kSize + kLead);
     EP_UNROLL for (int64_t j = 0; j < kLine; j += kStep) {
       EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-        const char* source = streams.topk_weights[s] + (k + j) * kSize;
-        const Vec topk_weights = kPairs ? load(source) : load_as(Source, source);
-        EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = times(i, k + j, topk_weights, total[i][s]);
+        const char* source = streams.weights[s] + (k + j) * kSize;
+        const Vec weights = kPairs ? load(source) : load_as(Source, source);
+        EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = times(i, k + j, weights, total[i][s]);
       }
     }
   }
@@ -55,8 +54,8 @@ void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_
   }
   for (; k < depth; k += kStep) {
     for (int s = 0; s < kStreams; ++s) {
-      const Vec topk_weights = words_along<kPairs>({streams.topk_weights[s], Source, kSize, depth}, k);
-      for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(times(i, k, topk_weights, Vec{}));
+      const Vec weights = words_along<kPairs>({streams.weights[s], Source, kSize, depth}, k);
+      for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(times(i, k, weights, Vec{}));
     }
   }
 }
@@ -77,7 +76,7 @@ void dot_columns(const Product& p, Workspace& space) {
     for (int s = 0; s < kStreams; ++s) {
       const int64_t index = least(s * each + step, columns - 1), half = index >= p.count ? 1 : 0;
       const int64_t j = index - half * p.count, run = p.partner != 0 ? j / kRun * 2 + half : j / kRun;
-      streams.topk_weights[s] = p.b.matrix.at(p.column(run) + j % kRun, 0);
+      streams.weights[s] = p.b.matrix.at(p.column(run) + j % kRun, 0);
       streams.sums[s] = s * each + step < columns ? space.run_sums(run) + j % kRun : unused;
     }
     for (int64_t i = 0; i < p.rows; i += kDotRows) {
@@ -96,20 +95,20 @@ void add_scaled_rows(const Product& p, Workspace& space, int64_t k) {
     const char* source = p.b.matrix.at(k, p.column(run));
     float* const sums = space.run_sums(run);
     for (int64_t j = 0; j < width; j += kLanes, source += kLanes * kSize) {
-      Vec topk_weights[Depths];
+      Vec weights[Depths];
       if (j * kSize % kCacheLine == 0) {
         EP_UNROLL for (int d = 0; d < Depths; ++d) prefetch(bit_cast<uintptr_t>(source) + (d + kLead) * row_stride);
       }
       if (j + kLanes <= width) {
-        EP_UNROLL for (int d = 0; d < Depths; ++d) topk_weights[d] = load_as(Source, source + d * row_stride);
+        EP_UNROLL for (int d = 0; d < Depths; ++d) weights[d] = load_as(Source, source + d * row_stride);
       } else {
-        EP_UNROLL for (int d = 0; d < Depths; ++d) topk_weights[d] =
+        EP_UNROLL for (int d = 0; d < Depths; ++d) weights[d] =
             load_each(Source, source + d * row_stride, kSize, width - j);
       }
       for (int64_t i = 0; i < rows; ++i) {
         Vec total = k == 0 ? Vec{} : load(sums + i * kStrip + j);
         EP_UNROLL for (int d = 0; d < Depths; ++d) total =
-            fma(splat(space.rows[i * stride + k + d]), topk_weights[d], total);
+            fma(splat(space.rows[i * stride + k + d]), weights[d], total);
         store(sums + i * kStrip + j, total);
       }
     }

@@ -28,9 +28,8 @@ from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
 
 FOLDER = "/dev/shm"
 
-_MESSAGE = struct.Struct(
-    "8q"
-)  # how many numbers follow, which also tells a header from a buffer offset; and those numbers
+# How many numbers follow, which also tells a header from a buffer offset; and those numbers.
+_MESSAGE = struct.Struct("8q")
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)
 
