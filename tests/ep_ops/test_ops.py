@@ -123,7 +123,7 @@ def _opcheck_an_exchange(start, args, finish):
     def pair(x):
         return finish(start(x, *rest), None, *where)
 
-    compiled = torch.compile(pair, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(pair, backend="aot_eager", fullgraph=True, dynamic=True)
     got, want = ([y := run(x), *torch.autograd.grad(y.square().sum(), x)] for run in (compiled, pair))
     torch.testing.assert_close(got, want)
 
