@@ -13,13 +13,15 @@ from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.select import BACKENDS
 
 
-class _Override:
-    # An attribute, not a ContextVar: Dynamo guards on it, and autograd's threads see it when they recompute.
-    def __init__(self) -> None:
-        self.name: str | None = None
+class _Block:
+    """One ``with`` block. Those of several threads may end in any order, so each takes only itself off the list."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
 
 
-_override = _Override()
+# A global, not a ContextVar: Dynamo guards on it, and autograd's threads see it when they recompute.
+_open_blocks = [_Block(None)]
 _VARIABLE = os.environ.encodekey("EP_OPS_BACKEND")
 
 
@@ -27,26 +29,28 @@ class backend:
     """Context manager that runs every op inside it on one backend: ``"triton"``, ``"cpu"`` or ``"reference"``.
 
     It takes precedence over the ``EP_OPS_BACKEND`` environment variable, and ``"auto"`` restores the selection.
-    It holds for the whole process. A compiled function recompiles when it changes, and a backward pass uses the
-    backend of its forward.
+    It holds for the whole process: of the blocks that are open in any thread, the latest counts. A compiled function
+    recompiles when it changes, and a backward pass uses the backend of its forward.
     """
 
     def __init__(self, name: str) -> None:
         self._name = _checked("backend", name)
-        self._outer: list[str | None] = []
+        self._blocks: list[_Block] = []
 
     def __enter__(self) -> None:
-        self._outer.append(_override.name)
-        _override.name = self._name
+        block = _Block(self._name)
+        self._blocks.append(block)
+        _open_blocks.append(block)
 
     def __exit__(self, *exception: object) -> None:
-        _override.name = self._outer.pop()
+        _open_blocks.remove(self._blocks.pop())
 
 
 def current_backend() -> str:
     """The ``backend`` argument of every op."""
-    if _override.name is not None:
-        return _override.name
+    name = _open_blocks[-1].name
+    if name is not None:
+        return name
     if not compat.in_environment(_VARIABLE):
         return "auto"
     return _checked("EP_OPS_BACKEND", os.environ["EP_OPS_BACKEND"] or "auto")

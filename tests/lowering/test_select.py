@@ -1,6 +1,8 @@
 """Kernel selection, and its override."""
 
+import concurrent.futures
 import dataclasses
+import itertools
 import types
 from unittest import mock
 
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import ep_ops
+from ep_ops._backend import current_backend
 from ep_ops.lowering import select, target, transport
 from ep_ops.lowering.reference import activation as reference
 from ep_ops.meta import activation
@@ -42,6 +45,40 @@ def test_the_context_overrides_the_environment(monkeypatch):
     monkeypatch.setenv("EP_OPS_BACKEND", "fast")
     with pytest.raises(ValueError, match="EP_OPS_BACKEND is 'fast'"):
         case.run(fused)
+
+
+@pytest.mark.parametrize("leaving", list(itertools.permutations(range(3))), ids=str)
+def test_blocks_of_several_threads_may_end_in_any_order(leaving):
+    names = ["reference", "cpu", "reference"]
+    blocks, still_open = [ep_ops.backend(name) for name in names], [0, 1, 2]
+    threads = [concurrent.futures.ThreadPoolExecutor(1) for _ in blocks]
+    for thread, block in zip(threads, blocks, strict=True):
+        thread.submit(block.__enter__).result()
+    for index in leaving:
+        assert current_backend() == names[still_open[-1]]
+        threads[index].submit(blocks[index].__exit__).result()
+        threads[index].shutdown()
+        still_open.remove(index)
+    assert current_backend() == "auto"
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_a_block_inside_a_compiled_function(graph_break):
+    case = make_case()
+
+    def twice():
+        reference = ep_ops.backend("reference")
+        with reference, ep_ops.backend("cpu"), reference:
+            if graph_break:
+                torch._dynamo.graph_break()
+            rows = ep_ops.dispatch(case.dy, plan)
+        return ep_ops.combine(rows, plan)
+
+    plan = ep_ops.make_plan(case.ids, 4)
+    compiled = torch.compile(twice, backend="eager", fullgraph=not graph_break)
+    assert backends_of(compiled) == {"gather": "reference", "gather_sum": "cpu"}
+    assert current_backend() == "auto"
 
 
 def test_backward_uses_the_forwards_backend():
