@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ep_ops.lowering.registry import Kernel, Test
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
 
 
 class Forms(NamedTuple):
@@ -26,7 +26,7 @@ class Steps(abc.ABC):
     """A backend's kernels, over one set of groups. ``check`` asks for offsets that no plan has vouched for."""
 
     # The backend's own ops of these names.
-    gather_sum: Callable[..., Tensor]
+    gather_sum_into: Callable[..., Tensor]
     group_sum: Callable[..., Tensor]
 
     def __init__(self, offsets: Tensor, rows: int, *, check: bool) -> None:
@@ -98,8 +98,10 @@ def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Ten
     steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
     pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
     # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
-    out = steps.linear(steps.activate(layer, pre if keep_pre else None), layer.w_out.transposed(), x.dtype, layer.b_out)
-    return steps.gather_sum(out, layer.topk_weights, routes.row_of_route, routes.route_of_row), pre
+    hidden = steps.activate(layer, pre if keep_pre else None)
+    out = steps.linear(hidden, layer.w_out.transposed(), term_dtype(x.dtype), layer.b_out)
+    del hidden
+    return steps.gather_sum_into(out, layer.topk_weights, routes.row_of_route, x.new_empty(x.shape)), pre
 
 
 def moe_backward(
@@ -128,8 +130,8 @@ def moe_backward(
     if needs.b_out and layer.b_out is not None:
         grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
     if needs.x:
-        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), dy.dtype)
-        grads["x"] = steps.gather_sum(d_rows, None, routes.row_of_route, routes.route_of_row)
+        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype))
+        grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
     return tuple(grads[name] if name in grads else dy.new_empty(0) for name in Needs._fields)
 
 

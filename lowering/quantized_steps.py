@@ -11,7 +11,7 @@ from ep_ops.lowering.layer import Forms, Steps
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
 from ep_ops.meta.sizes import static
 
 
@@ -42,9 +42,14 @@ class Source(NamedTuple):
 class QuantizedSteps(Steps):
     # The backend's own ops of these names.
     gather: Callable[..., Tensor]
+    gather_sum: Callable[..., Tensor]
     combine_backward: Callable[..., tuple[Tensor, Tensor]]
     grouped_mm: Callable[..., Tensor]
     quantize: Callable[..., tuple[Tensor, Tensor]]
+
+    @abc.abstractmethod
+    def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        """As ``quantize``, but the experts that have no rows are neither read nor written."""
 
     @abc.abstractmethod
     def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
@@ -60,7 +65,7 @@ class QuantizedSteps(Steps):
         self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
         left = a if isinstance(a, Quantized) else self._quantized(a)
-        return self.quantized_gemm(left, self._quantized(b.transposed()), out, bias, routes, zero_tail)
+        return self.quantized_gemm(left, self._quantized(b.transposed(), weight=True), out, bias, routes, zero_tail)
 
     def columns(self, a: Operand, routes: Routes | None) -> Any:
         source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
@@ -74,7 +79,7 @@ class QuantizedSteps(Steps):
     def activate_backward(
         self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
     ) -> tuple[Forms, Callable[[], Forms]]:
-        d_hidden = self.linear(dy, layer.w_out.for_backward(), dy.tensor.dtype, None, layer.routes)
+        d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
         hidden = Source("hidden", pre, layer.routes, layer.activation, layer.topk_weights, d_hidden)
         d_pre = hidden._replace(kind="d_pre")
         return (
@@ -101,10 +106,10 @@ class QuantizedSteps(Steps):
         assert fmt is not None
         return settled(fmt, gpu_of(self.offsets.device))
 
-    def _quantized(self, operand: Operand) -> Quantized:
+    def _quantized(self, operand: Operand, *, weight: bool = False) -> Quantized:
         fmt = self._settled(operand.format)
         if operand.data is None or operand.scale is None:
-            return Quantized(*self.quantize(operand.tensor, fmt), fmt)
+            return Quantized(*(self.quantize_weight if weight else self.quantize)(operand.tensor, fmt), fmt)
         return Quantized(operand.data, operand.scale, fmt)
 
     def _forms(

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep_ops.meta import activation, formats
@@ -87,6 +88,11 @@ class Layer(NamedTuple):
     routes: Routes
     activation: Activation
     grad_format: Format | None
+
+
+def term_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a route's term of a token's sum. A term can pass fp16's range, though the weighted sum does not."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 # The first part is the released one, whose names exported programs store. An op's own arguments come between the two.

@@ -10,6 +10,7 @@ from ep_ops.lowering.layer import Forms
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
+from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand, Routes
 
@@ -26,21 +27,30 @@ _widened = functools.partial(casts.values, widen=_look_up)
 class CpuSteps(QuantizedSteps):
     gather = staticmethod(kernels.gather)
     gather_sum = staticmethod(kernels.gather_sum)
+    gather_sum_into = staticmethod(kernels.sum_rows)
     combine_backward = staticmethod(kernels.combine_backward)
     group_sum = staticmethod(kernels.group_sum)
     grouped_mm = staticmethod(kernels.grouped_mm)
     quantize = staticmethod(casts.quantize)  # this backend has no cast of its own
 
     @functools.cached_property
-    def _groups(self) -> list[slice]:
-        return [slice(start, end) for start, end in group_ranges(self.offsets, self.rows)]
+    def _busy(self) -> dict[int, slice]:
+        """The rows of each expert that has any."""
+        ranges = enumerate(group_ranges(self.offsets, self.rows))
+        return {expert: slice(start, end) for expert, (start, end) in ranges if end > start}
+
+    def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        data, scale = fakes.quantize(weight, fmt)
+        for expert in self._busy:
+            data[expert], scale[expert] = self.quantize(weight[expert], fmt)
+        return data, scale
 
     def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
         values, more = self._evaluate(source)
         down = fmt.transposed()
         return Forms(
             Quantized(*self.quantize(values, fmt), fmt) if rows else None,
-            [Quantized(*self.quantize(values[group], down), down) for group in self._groups] if columns else None,
+            [Quantized(*self.quantize(values[own], down), down) for own in self._busy.values()] if columns else None,
             more if extra else None,
         )
 
@@ -49,16 +59,16 @@ class CpuSteps(QuantizedSteps):
     ) -> Tensor:
         left = self._rows(a, routes)
         out.zero_()
-        for expert, group in enumerate(self._groups):  # one at a time, so that no whole weight is widened
-            if group.stop > group.start:
-                right = Operand(_widened(b.data[expert], b.scale[expert], b.format).T[None])
-                end = torch.tensor([group.stop - group.start], device="cpu")
-                sums = self.grouped_mm(Operand(left[group]), right, end, None, torch.float32)
-                out[group] = sums if bias is None else sums + bias[expert]
+        for expert, group in self._busy.items():  # one at a time, so that no whole weight is widened
+            right = Operand(_widened(b.data[expert], b.scale[expert], b.format).T[None])
+            end = torch.tensor([group.stop - group.start], device="cpu")
+            sums = self.grouped_mm(Operand(left[group]), right, end, None, torch.float32)
+            out[group] = sums if bias is None else sums + bias[expert]
         return out
 
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
-        for expert, (left, right) in enumerate(zip(a, b, strict=True)):
+        out.zero_()
+        for expert, left, right in zip(self._busy, a, b, strict=True):
             out[expert] = _widened(*left).T @ _widened(*right)
         return out
 

@@ -8,7 +8,7 @@ from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand
+from ep_ops.meta.operands import Layer, Needs, Operand, term_dtype
 
 
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -43,7 +43,7 @@ def _by_row(layer: Layer, tokens: Operand) -> Operand:
 
 def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
     """The dtype of the rows inside the layer. With quantized operands their rounding is part of the result."""
-    return torch.promote_types(dtype, torch.float32) if layer.x.format is None else dtype
+    return torch.promote_types(dtype, torch.float32) if layer.x.format is None else term_dtype(dtype)
 
 
 def _pre(layer: Layer, dtype: torch.dtype) -> Tensor:

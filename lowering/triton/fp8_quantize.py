@@ -29,6 +29,7 @@ def fp8_quantize_kernel(
     x,
     data,
     scales,
+    offsets,
     rows,
     height,
     programs_down,
@@ -58,39 +59,43 @@ def fp8_quantize_kernel(
     x += matrix * stride_e
     data += matrix * rows * N
 
-    if ONE_TILE:
-        row, column, exists = piece_of_blocks(first, end, block, 0, N, WIDTH, BM, BN)
-        values = tl.load(x + row * stride_m + column * stride_n, mask=exists, other=0.0).to(tl.float32)
-        largest = magnitude(values)
-    else:
-        largest = tl.zeros([BM, BB, BN], tl.int32)
-        for top in range(first, end, BM):
-            for lane in range(0, WIDTH, BN):
-                r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
-                piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
-                largest = tl.maximum(largest, magnitude(piece))
+    wanted = True
+    if offsets is not None:
+        wanted = tl.load(offsets + matrix) != tl.load(offsets + matrix - 1, mask=matrix > 0, other=0)
+    if wanted:
+        if ONE_TILE:
+            row, column, exists = piece_of_blocks(first, end, block, 0, N, WIDTH, BM, BN)
+            values = tl.load(x + row * stride_m + column * stride_n, mask=exists, other=0.0).to(tl.float32)
+            largest = magnitude(values)
+        else:
+            largest = tl.zeros([BM, BB, BN], tl.int32)
+            for top in range(first, end, BM):
+                for lane in range(0, WIDTH, BN):
+                    r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
+                    piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
+                    largest = tl.maximum(largest, magnitude(piece))
 
-    amax = tl.max(largest, 2)
-    if EACH_ROW:
-        factor, scale = factor_and_scale(amax, LARGEST, MAX_FACTOR)
-        own = (first + tl.arange(0, BM))[:, None]
-        tl.store(
-            scales + (matrix * rows + own) * BLOCKS + block[None, :], scale, (own < end) & (block < BLOCKS)[None, :]
-        )
-        factors = factor[:, :, None]
-    else:
-        factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
-        tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
-        factors = factor[None, :, None]
+        amax = tl.max(largest, 2)
+        if EACH_ROW:
+            factor, scale = factor_and_scale(amax, LARGEST, MAX_FACTOR)
+            own = (first + tl.arange(0, BM))[:, None]
+            tl.store(
+                scales + (matrix * rows + own) * BLOCKS + block[None, :], scale, (own < end) & (block < BLOCKS)[None, :]
+            )
+            factors = factor[:, :, None]
+        else:
+            factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
+            tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
+            factors = factor[None, :, None]
 
-    if ONE_TILE:
-        tl.store(data + row * N + column, to_bytes(values * factors, FORMAT, NATIVE), mask=exists)
-    else:
-        for top in range(first, end, BM):
-            for lane in range(0, WIDTH, BN):
-                r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
-                piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
-                tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT, NATIVE), mask=there)
+        if ONE_TILE:
+            tl.store(data + row * N + column, to_bytes(values * factors, FORMAT, NATIVE), mask=exists)
+        else:
+            for top in range(first, end, BM):
+                for lane in range(0, WIDTH, BN):
+                    r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
+                    piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
+                    tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT, NATIVE), mask=there)
 
 
 def _tile(fmt: Format, width: int, blocks: int, transposed: bool) -> tuple[int, int, int]:
@@ -103,7 +108,8 @@ def _tile(fmt: Format, width: int, blocks: int, transposed: bool) -> tuple[int, 
     return 64 if fmt.rows == WHOLE or fmt.rows > 128 else triton.next_power_of_2(fmt.rows), across, columns
 
 
-def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, fmt: Format, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """With contiguous ``offsets [e]``, it skips the matrices whose groups are empty."""
     fmt = settled(fmt, gpu_of(x.device))
     data, scales = fakes.quantize(x, fmt)
     x = x if x.dim() == 3 else x[None]
@@ -116,7 +122,7 @@ def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     launch(
         fp8_quantize_kernel,
         (matrices * down * cdiv(blocks, across),),
-        *(x, data, scales, rows, height, down, *x.stride()),
+        *(x, data, scales, offsets, rows, height, down, *x.stride()),
         N=columns,
         WIDTH=width,
         BLOCKS=blocks,

@@ -25,7 +25,7 @@ def _gather(routes: Routes | None) -> Gather | None:
 
 
 class _Scheduled(Steps):
-    gather_sum = staticmethod(rows.gather_sum)
+    gather_sum_into = staticmethod(rows.sum_rows)
     group_sum = staticmethod(wgrad.group_sum)
 
     def __init__(self, offsets: Tensor, rows: int, *, check: bool) -> None:
@@ -99,9 +99,13 @@ class PlainSteps(_Scheduled):
 
 class Fp8Steps(_Scheduled, QuantizedSteps):
     gather = staticmethod(rows.gather)
+    gather_sum = staticmethod(rows.gather_sum)
     combine_backward = staticmethod(rows.combine_backward)
     grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
     quantize = staticmethod(fp8_quantize.quantize)
+
+    def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        return fp8_quantize.quantize(weight, fmt, self.offsets.contiguous())
 
     def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
         schedule = self.schedule(torch.uint8, fp8_rows.EDGE if columns else None)

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import ctypes
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -95,6 +97,29 @@ def test_calls_from_several_threads_at_once(threads):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         together = list(pool.map(lambda case: case.run(fused), cases))
     torch.testing.assert_close(together, [case.run(fused) for case in cases], rtol=0, atol=0)
+
+
+INTERRUPTED = """
+import signal, torch, ep_ops
+torch.set_num_threads(2)
+signal.signal(signal.SIGALRM, signal.default_int_handler)  # what Ctrl-C runs
+experts, x, ids = ep_ops.nn.Experts(4, 256, 256), torch.randn(2048, 256), torch.randint(4, (2048, 2))
+def step():
+    return torch.autograd.grad(experts(x, ids, torch.ones(2048, 2)).sum(), experts.w_in)[0]
+want = step()
+for delay in range(1, 60, 6):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay / 1000)
+        while True:
+            step()
+    except KeyboardInterrupt:
+        print(torch.equal(step(), want))
+"""
+
+
+def test_an_interrupt_during_a_large_call_is_an_exception_and_the_next_call_is_right():
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "True\n" * 10), done.stderr
 
 
 def test_every_thread_flushes_subnormal_numbers_if_the_caller_does(threads):

@@ -21,6 +21,7 @@ VARIANTS = {
     "64 rows an expert": (fused, layer(1024)),
     "decode": (fused, layer(8, grad=False)),
     "fp32": (fused, layer(4096, 1024, 512, 32, dtype=torch.float32)),
+    "fp16": (fused, layer(dtype=torch.float16)),
     "gpt-oss": (functools.partial(fused, activation=GPT_OSS), layer(16384, 2880, 2880, 32, 4, bias=True)),
     "geglu": (functools.partial(fused, activation="geglu"), layer(dtype=torch.float16, grad=False)),
 }
