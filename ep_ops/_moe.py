@@ -11,6 +11,7 @@ from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
+from ep_ops.lowering import functorch
 from ep_ops.lowering.compat import pytree
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation
@@ -71,6 +72,7 @@ def run_layer(
 ) -> Tensor:
     """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any."""
     activation = resolve_activation(activation)
+    shared = None if shared is None else _checked_shared(shared)
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
         return run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached) + shared(x)
     x = autocast(_tokens.local_tokens("x", x, plan, "T, D"))
@@ -122,7 +124,7 @@ def run_layer(
     training = needs_grad(tokens.tensor, topk_weights, *trained)
     if isinstance(activation, Activation):
         y, _ = moe.fused(layer, training and not recompute, backend)
-    elif training and recompute:
+    elif training and recompute and not functorch.is_active():  # no checkpoint works under torch.func
         from torch.utils.checkpoint import checkpoint
 
         # A checkpoint watches its arguments for writes, and offloading hooks copy them. Weights' bytes need neither.
@@ -144,6 +146,21 @@ def run_layer(
     elif shared is not None:
         extra = shared(x)
     return _tokens.placed(y if extra is None else y + extra, plan)
+
+
+def _checked_shared(shared: Function) -> Function:
+    if not callable(shared):
+        raise TypeError(f"shared must be a function from [T, D] to [T, D], but it is a {type(shared).__name__}.")
+
+    def run(x: Tensor) -> Tensor:
+        result = shared(x)
+        checks.floating("The result of shared", result, "T, D")
+        checks.same_device("The result of shared", result, "x", x)
+        checks.size("The result of shared", result.shape[0], "tokens", x.shape[0], "x has")
+        checks.size("The result of shared", result.shape[1], "columns", x.shape[1], "x has")
+        return result
+
+    return run
 
 
 def _with_callable(layer: Layer, activation: Function, exchanged: bool, backend: str) -> Tensor:

@@ -88,6 +88,7 @@ def test_private_names_of_torch_stay_in_their_modules():
         "ep_ops.fp8._tensor",  # tensor subclasses
         "ep_ops.fp8._tensor_ops",
         "ep_ops.lowering.compat",
+        "ep_ops.lowering.functorch",
         "ep_ops.lowering.inductor",
         "ep_ops.lowering.transport.groups",
         "ep_ops.lowering.transport.one_sided.symmetric_memory",

@@ -162,9 +162,15 @@ def _bytes_only(args: Any) -> Any:
     return args if args.rows_data is None else args._replace(rows=args.rows_data)
 
 
-differentiate(grouped_mm, _save_grouped_mm, _grouped_mm_backward, in_forward=_bytes_only)
-differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward)
-differentiate(group_sum, _save_group_sum, _group_sum_backward)
+differentiate(
+    grouped_mm,
+    _save_grouped_mm,
+    _grouped_mm_backward,
+    in_forward=_bytes_only,
+    linear_in=[{"rows", "bias"}, {"weight", "bias"}],
+)
+differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward, linear_in=[{"a"}, {"b"}])
+differentiate(group_sum, _save_group_sum, _group_sum_backward, linear_in=[{"rows"}])
 detach_results(quantize)
 detach_results(dequantize)
 

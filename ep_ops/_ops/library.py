@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat, inductor, select
+from ep_ops._ops import transforms
+from ep_ops.lowering import compat, functorch, inductor, select
 from ep_ops.lowering.compat import Op
 from ep_ops.lowering.registry import Call
 
@@ -52,15 +53,20 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
         return select.select(name, args, call.backend, call.formats, call.activation).kernel.run(*call.operands)
 
     _implement(op, lambda *args: fake(*bound(*args).operands), run)
+    torch.library.register_vmap(op, transforms.one_by_one(op, lambda *args: fake(*bound(*args).operands)), lib=LIBRARY)
     inductor.lower(op, bound)
     return op
 
 
-def define_call(schema: str, fake: Callable[[Any], Any], kernel: Callable[[Any], Any]) -> Op:
-    """An op with one kernel, which stays a call under Inductor. Both functions take the named arguments."""
+def define_call(
+    schema: str, fake: Callable[[Any], Any], kernel: Callable[[Any], Any], vmap: Callable[..., Any] | None = None
+) -> Op:
+    """An op with one kernel, which stays a call under Inductor. ``fake`` and ``kernel`` take the named arguments."""
     op = declare(schema)
     arguments = arguments_of(op)
     _implement(op, lambda *args: fake(arguments(*args)), lambda *args: kernel(arguments(*args)))
+    rule = vmap or transforms.one_by_one(op, lambda *args: fake(arguments(*args)))
+    torch.library.register_vmap(op, rule, lib=LIBRARY)
     return op
 
 
@@ -74,7 +80,7 @@ def define_ordered(
 
     No CUDA graph holds a call for whose arguments ``reads_host`` is true.
     """
-    op = define_call(schema, fake, kernel)
+    op = define_call(schema, fake, kernel, transforms.refuse_across_ranks)
     compat.keep_in_order(LIBRARY, op)
     inductor.lower_in_order(op, lambda *args: reads_host(arguments_of(op)(*args)))
     return op
@@ -124,6 +130,8 @@ def differentiate(
     *,
     first_only: bool = False,
     in_forward: Callable[[Any], Any] | None = None,
+    linear_in: transforms.LinearIn = (),
+    decomposed: Callable[[Any], Any] | None = None,
 ) -> None:
     """Register ``op``'s autograd formula: ``save(arguments, result)``, then ``backward(saved, *gradients)``.
 
@@ -133,14 +141,17 @@ def differentiate(
     Args:
         first_only: only the first result has a gradient.
         in_forward: the arguments, without those that only backward reads. A compiler may then compute these there.
+        linear_in: what gives the tangent, in forward mode.
+        decomposed: what runs in the op's place in forward mode and under ``torch.func.grad``. An op with neither of
+            these two refuses both, as one that communicates must.
     """
     arguments, kernel = arguments_of(op), _kernels[op]
 
-    def forward(ctx: Any, keyset: Any, *args: Any) -> Any:
+    def forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:
         named = arguments(*args)
         if in_forward is not None and compat.in_joint_graph(args[0]):
             args = in_forward(named)
-        result = compat.below_autograd(op, keyset, kernel, args)
+        result = run(args)
         kept = save(named, result)
         ctx.names = [name for name, value in kept.items() if value is not None and isinstance(value, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
@@ -156,29 +167,43 @@ def differentiate(
         found = {} if grads[0] is None else backward(saved, *(grads[:1] if first_only else grads))
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(compat.hidden_from_dynamo(gradients))}
-    formula = type(f"ep_ops_{compat.op_name(op)}_", (torch.autograd.Function,), methods)
-    LIBRARY.impl(op, functools.partial(_with_autograd, op, kernel, formula), "Autograd", with_keyset=True)
+    def dual_forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:
+        ctx.duals = arguments(*args)
+        ctx.set_materialize_grads(False)  # or jvp would get zeros as large as each weight
+        return forward(ctx, run, *args)
 
+    def jvp(ctx: Any, *_: Any) -> Any:
+        ctx.set_materialize_grads(True)
+        return transforms.tangent(op, linear_in, vars(ctx).pop("duals"))
 
-@compat.hidden_from_dynamo
-def _with_autograd(op: Op, kernel: Callable[..., Any], formula: Any, keyset: Any, *args: Any) -> Any:
-    if formula is not None and compat.has_tangent(args):  # below autograd it would silently become zero
-        raise NotImplementedError(f"{op.name()} has no forward-mode derivative. Use reverse mode.")
-    if formula is not None and compat.needs_graph(args):
-        return formula.apply(keyset, *args)
-    return compat.below_autograd(op, keyset, kernel, args)
+    def function(base: Any, **methods: Callable[..., Any]) -> Any:
+        hidden = {name: staticmethod(compat.hidden_from_dynamo(method)) for name, method in methods.items()}
+        return type(f"ep_ops_{compat.op_name(op)}_", (base,), hidden)
+
+    formula = function(torch.autograd.Function, forward=forward, backward=gradients)
+    dual_formula = function(formula, forward=dual_forward, jvp=jvp)
+
+    def with_autograd(keyset: Any, *args: Any) -> Any:
+        dual = functorch.has_tangent(args)
+        if not dual and not compat.needs_graph(args):
+            return compat.below_autograd(op, keyset, kernel, args)
+        run = functools.partial(compat.below_autograd, op, keyset, kernel)
+        if not dual and not functorch.is_active():
+            return formula.apply(run, *args)
+        transforms.refuse_fp8(arguments(*args))
+        if decomposed is not None:
+            return decomposed(arguments(*args))
+        if not linear_in:
+            transforms.refuse_across_ranks()
+        return functorch.apply_at_this_level(dual_formula if dual else formula, run, *args)
+
+    LIBRARY.impl(op, compat.hidden_from_dynamo(with_autograd), "Autograd", with_keyset=True)
 
 
 def detach_results(op: Op) -> None:
     """Keep ``op``'s results off the graph. A ``detach`` before it would not do: ``run_decompositions`` removes that."""
-    LIBRARY.impl(op, functools.partial(_with_autograd, op, _kernels[op], None), "Autograd", with_keyset=True)
 
+    def detached(keyset: Any, *args: Any) -> Any:
+        return compat.below_autograd(op, keyset, _kernels[op], args)
 
-def refuse_gradient(op: Op, message: str) -> None:
-    """For an op of floats that has no derivative. torch's default would give zeros, with a warning."""
-
-    def backward(*_: Any) -> Gradients:
-        raise RuntimeError(message)
-
-    differentiate(op, lambda *_: {}, backward)
+    LIBRARY.impl(op, compat.hidden_from_dynamo(detached), "Autograd", with_keyset=True)

@@ -1,6 +1,5 @@
 """The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ep_ops._ops import gemm
-from ep_ops._ops.library import Gradients, Saved, define, differentiate, refuse_gradient
+from ep_ops._ops.library import Gradients, Saved, define, differentiate
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.activation import activate
+from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, operands
 from ep_ops.meta.activation import function_of
@@ -82,9 +82,21 @@ def unfused(layer: Layer, activation: Callable[[Tensor], Tensor], backend: str) 
     if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
         hidden = hidden.masked_fill((layer.routes.route_of_row < 0)[:, None], 0)
     rows = Operand(hidden, x.format)
-    out = gemm.multiply(rows, layer.w_out.transposed(), offsets, layer.b_out, dtype, backend, layer.grad_format)
+    term = operands.term_dtype(dtype)
+    out = gemm.multiply(rows, layer.w_out.transposed(), offsets, layer.b_out, term, backend, layer.grad_format)
     y: Tensor = gather_sum(out, layer.topk_weights, *index)
-    return y
+    return y.to(dtype)
+
+
+def _decomposed(args: Any) -> tuple[Tensor, Tensor]:
+    """``moe_forward`` as the separate ops, which have tangents, and gradients of any order."""
+    layer, kept = read_layer(args), []
+
+    def activation(pre: Tensor) -> Tensor:
+        kept.append(pre.detach())
+        return activate(widen(pre), layer.activation)
+
+    return unfused(layer, activation, args.backend), kept[0] if args.keep_pre else args.x.new_empty(0)
 
 
 def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
@@ -113,14 +125,17 @@ def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     """Under ``create_graph=True``, go through the separate ops, whose gradients have gradients."""
     # Fresh views, so that an input computed from another (routing weights from x) gets only its own gradient.
     inputs = {name: getattr(saved, name).view_as(getattr(saved, name)) for name in _TRAINED if name in saved.needs}
-    vars(saved).update(inputs)
-    layer = read_layer(saved)
-    y = unfused(layer, functools.partial(activate, activation=layer.activation), saved.backend)
+    vars(saved).update(inputs, keep_pre=False)
+    y, _ = _decomposed(saved)
     return dict(zip(inputs, torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True), strict=True))
 
 
-differentiate(moe_forward, _save, _backward, first_only=True)
-refuse_gradient(moe_backward, "A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
+def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would give zeros and a warning
+    raise RuntimeError("A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
+
+
+differentiate(moe_forward, _save, _backward, first_only=True, decomposed=_decomposed)
+differentiate(moe_backward, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
 
 
 def _flops(args: Any, first: int, second: int) -> int:

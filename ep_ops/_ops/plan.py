@@ -1,10 +1,12 @@
 """Ops that compute indices and counts. Their results are integers, so they have no gradients."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from ep_ops._ops.library import LIBRARY, define, define_call
-from ep_ops.lowering import compat, routing
+from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call
+from ep_ops.lowering import compat, functorch, routing
 from ep_ops.meta import exchange, fakes
 
 sort_routes = define(
@@ -50,6 +52,22 @@ unless_recomputing = define_call(
 )
 
 
+def _add(args: Any) -> None:
+    args.total.add_(args.counts)
+
+
+def _add_batch(info: Any, dims: tuple[int | None, int | None], total: Tensor, counts: Tensor) -> tuple[None, None]:
+    """One module counts the whole batch. In an ensemble, whose buffers are batched too, each counts its own."""
+    counts = counts.expand(info.batch_size, *counts.shape) if dims[1] is None else counts.movedim(dims[1], 0)
+    add_counts(*((total, counts.sum(0)) if dims[0] is None else (total.movedim(dims[0], 0), counts)))
+    return None, None
+
+
+# For torch.func, which lets no aten op write to a buffer from outside the transform.
+add_counts = define_call("add_counts(Tensor(a!) total, Tensor counts) -> ()", lambda args: None, _add, _add_batch)
+LIBRARY.impl(add_counts, lambda *args: _add(arguments_of(add_counts)(*args)), "Functionalize")
+
+
 def count_once(total: Tensor, counts: Tensor) -> None:
     """Add ``counts`` to ``total``, unless this forward pass is a checkpoint's recomputation."""
-    total.add_(unless_recomputing(counts))
+    (add_counts if functorch.is_active() else Tensor.add_)(total, unless_recomputing(counts))

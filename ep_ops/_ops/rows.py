@@ -48,6 +48,10 @@ def _second_order(saved: Saved, by_rows: Tensor, by_weights: Tensor) -> Gradient
     return {"dy": d_dy + gather_sum(saved.rows, by_weights, *index), "rows": d_rows, "topk_weights": d_weights}
 
 
-differentiate(gather, _save_index, lambda saved, d_rows: {"x": gather_sum(d_rows, None, *_index(saved))})
-differentiate(gather_sum, save_gather_sum, gather_sum_backward)
-differentiate(combine_backward, lambda args, _: args._asdict(), _second_order)
+differentiate(
+    gather, _save_index, lambda saved, d_rows: {"x": gather_sum(d_rows, None, *_index(saved))}, linear_in=[{"x"}]
+)
+differentiate(gather_sum, save_gather_sum, gather_sum_backward, linear_in=[{"rows"}, {"weights"}])
+differentiate(
+    combine_backward, lambda args, _: args._asdict(), _second_order, linear_in=[{"dy"}, {"rows", "topk_weights"}]
+)

@@ -130,6 +130,24 @@ def test_the_same_bits_on_every_run(backend, layer):
     torch.testing.assert_close(case.run(layer), case.run(layer), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("shared", "message"),
+    [
+        (lambda x: x[:, :1], "shared has 1 columns, but x has 24"),
+        (lambda x: x[:1], "shared has 1 tokens, but x has 13"),
+        (lambda x: x[0], r"shared must have shape \[T, D\]"),
+        (lambda x: x[None], r"shared must have shape \[T, D\]"),
+        (lambda x: x.long(), "shared has dtype torch.int64"),
+        (lambda x: 1.0, "shared must be a tensor"),
+        (lambda x: None, "shared must be a tensor"),
+        (torch.ones(13, 24), "shared must be a function"),
+    ],
+)
+def test_a_shared_experts_result_is_never_broadcast_or_dropped(shared, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make_case().run(fused, shared=shared)
+
+
 def test_cpu_experts_with_more_rows_than_one_block():
     case = make_case(T=1500, D=8, F=8, E=2, K=3, dtype=torch.bfloat16, bias=True)
     with ep_ops.backend("reference"):

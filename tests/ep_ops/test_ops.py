@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import io
 import pathlib
 from unittest import mock
@@ -78,6 +77,7 @@ def calls_on_one_rank():
         ep_ops.fp8.quantize(case.dy, (1, 4)).dequantize()
         cached.refresh_fp8_cache()
         cached(case.dy, case.ids, case.tensors["weights"].nan_to_num())
+        torch.func.vmap(ep_ops.nn.Router(8, 4, 2, selection_bias=True))(case.dy[None])
         for replay in (None, case.ids):
             ep_ops.nn.Router(8, 4, 2)(case.dy, replay=replay)
     return calls.first
@@ -230,15 +230,6 @@ def test_flops_without_data_count_every_slot():
     with FlopCounterMode(display=False) as counter:
         fused(case.ids.to("meta"), **{name: t.to("meta") for name, t in case.tensors.items()}, plan={"align": 16})
     assert counter.get_total_flops() == 6 * 13 * 2 * 24 * 20
-
-
-@pytest.mark.versions
-@pytest.mark.parametrize("layer", [composed, fused, functools.partial(fused, fp8="rowwise")])
-def test_forward_mode_is_refused_and_never_zero(layer):
-    case = make_case()
-    x = case.tensors.pop("x")
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        torch.func.jvp(lambda x: layer(case.ids, x, **case.tensors), (x,), (torch.ones_like(x),))
 
 
 def test_one_tensor_as_two_arguments_in_nested_checkpoints():

@@ -1,0 +1,52 @@
+"""The private names of ``torch.func`` and of forward-mode AD that ep_ops needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from ep_ops.lowering.compat import FakeTensor
+
+is_active = torch._C._are_functorch_transforms_active
+forward_mode = forward_ad._set_fwd_grad_enabled
+
+
+def unpack_dual(value: Any) -> tuple[Any, Tensor | None]:
+    """The primal and the tangent of any argument."""
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return value, None
+    primal, tangent = forward_ad.unpack_dual(value, level=0)  # the only level there is
+    return value if tangent is None else primal, tangent
+
+
+# A graph that Dynamo captured enters a dual level without telling forward_ad. So once one exists, every call looks.
+_graphs_have_duals = False
+
+
+def has_tangent(args: tuple[Any, ...]) -> bool:
+    global _graphs_have_duals
+    if not is_active():
+        if forward_ad._current_level >= 0:
+            _graphs_have_duals |= isinstance(args[0], FakeTensor)
+        elif not _graphs_have_duals:
+            return False
+    return any(unpack_dual(arg)[1] is not None for arg in args)
+
+
+def apply_at_this_level(function: Any, run: Callable[..., Any], *args: Any) -> Any:
+    """``function.apply(run, *args)`` from an op's autograd kernel, which a transform calls once for each level.
+
+    Autograd turns both of its modes off inside ``function``. The levels below need them, so ``run`` gets them back.
+    """
+    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    with enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(functools.partial(_in_modes, *modes, run), *args)
+
+
+def _in_modes(reverse: bool, forward: bool, run: Callable[..., Any], *args: Any) -> Any:
+    with torch.set_grad_enabled(reverse), forward_mode(forward):
+        return run(*args)
