@@ -11,13 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ep_ops import _exchange
+from ep_ops import _exchange, _writes
 from ep_ops._arguments import process_group
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sharding import Split
+
+_writes.watch_optimizers()  # here, because the first call with a DTensor may be a compiled one
 
 
 @torch.compiler.assume_constant_result
@@ -140,6 +142,7 @@ def local_grouped_mm(
             local_bias = _counted_once(local_bias, mesh, dim)
 
     def finish(out: Tensor) -> Tensor:
+        _writes.watch_dtensors(out, rows, weight, bias)
         if not placed_rows:
             return _exchange.sum_over_groups(out, inner)
         placements = [

@@ -3,10 +3,12 @@
 Those of Inductor are in ``inductor.py``, and those of process groups in ``transport/groups.py``.
 """
 
+import contextlib
 import functools
+import operator
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,6 +72,69 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     except (ImportError, TypeError):
         return torch.compiler.disable(function)
     return function
+
+
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``torch.compiler.disable``, which imports Dynamo only at the first call."""
+    untraced: Callable[..., Any] = torch._disable_dynamo(function)
+    return untraced
+
+
+def guarded_truth() -> Any:
+    """A property that gives ``bool(self)``, and that compiled code evaluates anew before each call.
+
+    Dynamo traces a getter that is written in Python, and cannot read a version there. One that is written in C it
+    calls as it is, and guards on the result.
+    """
+    return property(operator.truth)
+
+
+def unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """``tensor`` and, for a DTensor, then its local tensor."""
+    local = getattr(tensor, "_local_tensor", None)
+    return [tensor] if local is None else [tensor, local]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes to ``tensor``. One that was made in inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_versions(dtensor: torch.Tensor) -> bool:
+    """Whether a DTensor wraps a plain tensor with memory, and both count their writes."""
+    local = unwrapped(dtensor)[-1]
+    plain = type(local) in (torch.Tensor, torch.nn.Parameter)
+    return plain and not (local.is_meta or local.is_inference() or dtensor.is_inference())
+
+
+def version_counter(tensor: torch.Tensor, data: torch.Tensor | None = None) -> torch.Tensor:
+    """A plain tensor with the version counter of ``tensor``, and the memory of ``data`` or none."""
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+        alias = tensor.detach()
+        alias.data = alias.new_empty(0) if data is None else data
+    return alias
+
+
+def share_version(dtensor: Any) -> None:
+    """Have a DTensor and its local tensor count their writes together."""
+    if not torch.compiler.is_compiling() and has_versions(dtensor):
+        dtensor._local_tensor = version_counter(dtensor, dtensor._local_tensor)
+
+
+@contextlib.contextmanager
+def counting_writes() -> Iterator[None]:
+    """Inside ``__torch_dispatch__``, where neither holds: a write moves a version, and a view shares its base's."""
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        yield
+
+
+def has_step_hooks(optimizer: object) -> bool:
+    """Whether ``optimizer.step`` runs the step hooks, which ``Optimizer.__init__`` arranges for its class."""
+    return getattr(getattr(type(optimizer), "step", None), "hooked", False)
 
 
 def is_exporting() -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import types
 import weakref
 from typing import Any
 
@@ -10,30 +11,38 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops.fp8._tensor import Copies, QuantizedTensor
-from ep_ops.lowering.compat import is_exporting
+from ep_ops.lowering import compat
 from ep_ops.meta import formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
-_tied: "weakref.WeakKeyDictionary[Optimizer, dict[int, Any]]" = weakref.WeakKeyDictionary()  # the modules of each tie
+_tied: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()  # the modules of each tie
+_steps = 0  # of all optimizers
 
 
 class WeightCache:
     """The copies of one weight. Whatever may have changed the weight leaves them unused until the next refresh."""
 
+    is_current = compat.guarded_truth()
+
     def __init__(self) -> None:
         self.clear()
+
+    def __bool__(self) -> bool:
+        """Whether the copies are those of their weight as it is now."""
+        return self.fresh and self.weight is not None and self.stamp == _writes.stamp(self.weight)
 
     def clear(self) -> None:
         """Free the copies."""
         self.copies: Copies | None = None
         self.weight: Tensor | None = None
         self.recipe: Recipe | None = None
-        self.version = 0
+        self.stamp: tuple[Any, ...] = ()
         self.fresh = False
 
     def refresh(self, name: str, weight: Tensor, recipe: Recipe) -> None:
@@ -48,7 +57,7 @@ class WeightCache:
                     old.copy_(new)  # in place, because a CUDA graph holds the addresses
             else:
                 self.copies = copies
-        self.weight, self.recipe, self.version, self.fresh = weight, recipe, _version(weight), True
+        self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, _writes.stamp(weight), True
         _watch_optimizers()
         _caches.add(self)
 
@@ -61,10 +70,9 @@ class WeightCache:
 
     def get(self, weight: Tensor, recipe: Recipe | None) -> Copies | None:
         """The copies, if they are those of ``weight`` as it is now."""
-        if not self.fresh or self.weight is not weight or self.recipe != recipe or is_exporting():
+        if not self.fresh or self.weight is not weight or self.recipe != recipe or compat.is_exporting():
             return None
-        # A traced tensor has no version, so there only the hooks and the module's own methods outdate the copies.
-        return self.copies if torch.compiler.is_compiling() or self.version == _version(weight) else None
+        return self.copies if self.is_current else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()  # a copy of a module starts with no cache
@@ -72,10 +80,6 @@ class WeightCache:
 
 def _forms(copies: Copies) -> list[Any]:
     return [(part.shape, part.device) for part in copies]
-
-
-def _version(weight: Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
 
 
 def _local(name: str, weight: Any) -> Tensor:
@@ -97,7 +101,13 @@ def _outdate(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    global _steps
+    _steps += 1
     _outdate(optimizer)  # again, because the step's closure may have refreshed the cache before the update
+    _refresh_tied(optimizer)
+
+
+def _refresh_tied(optimizer: object) -> None:
     for modules in _tied.get(optimizer, {}).values():
         for module in modules:
             module.refresh_fp8_cache()
@@ -105,20 +115,42 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    # Hooks on every optimizer, because a fused step changes a weight without changing its version.
+    _writes.watch_optimizers()  # first, so that a refresh sees the versions that a step leaves
+    # These hooks cover a weight with no version, and a step that fails halfway or discards the gradients.
     register_optimizer_step_pre_hook(torch.compiler.disable(_outdate))
     register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+
+
+def _refresh_after_step(wrapper: Any) -> None:
+    """For an optimizer that runs no hooks. Those of the one inside it are too early: it may write after that step."""
+    inner = wrapper.step
+    own = getattr(inner, "__self__", None) is wrapper  # if so, a copy of the wrapper must step that copy
+    wraps_optimizer = any(isinstance(value, Optimizer) for value in vars(wrapper).values())
+
+    @functools.wraps(inner)
+    def step(self: Any, *args: Any, **options: Any) -> Any:
+        before = _steps
+        result = inner.__func__(self, *args, **options) if own else inner(*args, **options)
+        if _steps != before or not wraps_optimizer:  # while gradients accumulate, accelerate's step does nothing
+            torch.compiler.disable(_refresh_tied)(self)
+        return result
+
+    vars(wrapper)["step"] = types.MethodType(step, wrapper)  # a proxy may pass setattr on to what it wraps
 
 
 def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     """Call ``refresh_fp8_cache()`` on the FP8 experts of ``model``, now and after each step of ``optimizer``.
 
+    ``optimizer`` may be a wrapper with ``step`` and ``param_groups``, such as accelerate's.
     Returns a handle, whose ``remove()`` stops the refreshing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, but it is a {type(optimizer).__name__}.")
+    if not all(hasattr(optimizer, name) for name in ("step", "param_groups", "__dict__", "__weakref__")):
+        raise TypeError(
+            "optimizer must be a torch.optim.Optimizer, or a wrapper with step and param_groups, but it is a "
+            f"{type(optimizer).__name__}."
+        )
     owners: list[Any] = [
         each for each in model.modules() if any(isinstance(v, WeightCache) for v in vars(each).values())
     ]
@@ -128,6 +160,8 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     for module in modules:
         module.refresh_fp8_cache()
     _watch_optimizers()
+    if optimizer not in _tied and not compat.has_step_hooks(optimizer):
+        _refresh_after_step(optimizer)
     ties = _tied.setdefault(optimizer, collections.OrderedDict())
     handle = RemovableHandle(ties)
     ties[handle.id] = modules

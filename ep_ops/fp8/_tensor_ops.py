@@ -1,5 +1,6 @@
 """The aten ops that a ``QuantizedTensor`` supports: each acts on the bytes and on the scales alike."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from ep_ops.fp8._tensor import HANDLERS, QuantizedTensor, assemble
+from ep_ops.lowering.compat import counting_writes
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, formats
 
@@ -17,7 +19,10 @@ aten = torch.ops.aten
 
 
 def _run(handler: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = handler(op, *args, **kwargs)
+    # A backward pass saves the bytes and scales, so a write to any view of a weight must show on those.
+    aliases = (op.is_view or op is aten.copy_.default) and type(getattr(args[0], "qdata", None)) is Tensor
+    with counting_writes() if aliases else contextlib.nullcontext():
+        result = handler(op, *args, **kwargs)
     if not op.is_view:
         return result
     if torch.is_inference_mode_enabled() and not args[0].is_inference():
@@ -215,5 +220,6 @@ def _distribute(op: Any, outputs: list[QuantizedTensor], *args: Any) -> Any:
         if work is not None:
             torch.distributed.Work.unbox(work).wait()
         for q, values in zip(outputs, arrived, strict=True):
-            part(q).copy_(values)
+            with counting_writes():
+                part(q).copy_(values)
     return outputs, work

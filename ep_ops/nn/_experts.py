@@ -1,7 +1,7 @@
 """The experts of one layer, as a module."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,10 @@ from ep_ops.lowering.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
 from ep_ops.nn._layout import Layout
+from ep_ops.nn._module import StatefulModule
 
 
-class Experts(nn.Module):
+class Experts(StatefulModule):
     """``num_experts`` feed-forward networks, applied by :func:`ep_ops.fused_moe`.
 
     The parameters are ``w_in [E, 2F, D]`` (``[E, F, D]`` without a gate) and ``w_out [E, D, F]``, and with ``bias``,
@@ -34,6 +35,7 @@ class Experts(nn.Module):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
+    _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64}
 
     def __init__(
         self,
@@ -71,11 +73,12 @@ class Experts(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Initialise as ``nn.Linear`` does. For one seed, the weights are the same however they are sharded."""
+        """Initialise as ``nn.Linear`` does, and zero the counts. One seed gives the same weights, however sharded."""
         for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
             for parameter in (weight, bias):
                 if parameter is not None:
                     _init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
+        self.reset_counts()
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:
@@ -103,6 +106,7 @@ class Experts(nn.Module):
 
     def reset_counts(self) -> None:
         """Zero ``recv_counts`` and ``dropped``."""
+        self._repair_buffers()
         self.recv_counts.zero_()
         self.dropped.zero_()
 
@@ -122,6 +126,8 @@ class Experts(nn.Module):
         """
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
         if not is_exporting():
+            if self.recv_counts.device != topk_ids.device:
+                self._repair_buffers(topk_ids.device)
             count_once(self.recv_counts, plan.recv_counts)
             if plan._is_bounded:
                 count_once(self.dropped, plan.dropped)
@@ -131,6 +137,7 @@ class Experts(nn.Module):
         cached = (self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe))
         parameters = (w_in, w_out, b_in, b_out)
         y = run_layer(x, plan, topk_weights, parameters, self.activation, recipe, self.recompute, shared, cached)
+        self._layout.watch(y, x, topk_weights, *parameters)
         return (y, plan) if return_plan else y
 
     def extra_repr(self) -> str:
@@ -143,14 +150,9 @@ class Experts(nn.Module):
         self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
-        # to_empty leaves buffers undefined, and no checkpoint holds these two.
-        was_meta = self.dropped.is_meta
         self._in_cache.clear()
         self._out_cache.clear()
-        super()._apply(fn, recurse)
-        if was_meta:
-            self.reset_counts()
-        return self
+        return super()._apply(fn, recurse)
 
 
 @torch.no_grad()

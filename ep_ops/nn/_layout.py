@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ep_ops import _writes
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 
@@ -16,6 +17,10 @@ class Layout:
     def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
         """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
         return parameter
+
+    def watch(self, result: Tensor, *operands: Tensor | None) -> None:
+        """Have the backward pass of ``result`` fail if what it relies on changes before then."""
+        _writes.watch_dtensors(result, *operands)
 
     def expert_of_slot(self) -> list[int] | None:
         """The expert at each index of the parameters, -1 for an empty slot. None if that is the index itself."""

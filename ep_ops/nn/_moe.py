@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._moe import ActivationLike, Function
 from ep_ops.fp8 import Recipe
@@ -78,7 +79,7 @@ class MoE(nn.Module):
         routing = self.router(x, mask=mask, replay=replay)
         mask = None if mask is None else local_part("mask", mask, x)
         if is_dtensor(x):
-            y = self._on_dtensor(x, routing, mask)
+            y = _writes.watch_dtensors(self._on_dtensor(x, routing, mask), x)
             # torch cannot compile a DTensor result that wants a gradient and then gets none.
             routing = Routing(routing.topk_ids, routing.topk_weights.detach(), *routing[2:])
         else:

@@ -1,19 +1,22 @@
 """Chooses each token's experts."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import sys
+import warnings
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ep_ops import _writes
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
 from ep_ops.lowering.compat import is_exporting
 from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
+from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import local_part, whole, without_padding
 
 
@@ -29,12 +32,13 @@ class Routing(NamedTuple):
     logits: Tensor  # [..., E], fp32; for a DTensor, this rank's part as a plain tensor
 
 
-class Router(nn.Module):
+class Router(StatefulModule):
     """Top-k routing, in fp32 whatever the dtypes and autocast say. Of two equal scores, the lower id wins.
 
     Args:
         score: ``"softmax"`` or ``"sigmoid"`` of the logits.
-        renormalize: make each token's weights sum to 1.
+        renormalize: make each token's weights sum to 1. With ``top_k=1`` that leaves the router no gradient from the
+            model's output, so it warns.
         scale: then multiply them by this.
         logit_bias: add a learnt ``bias`` to the logits.
         selection_bias: add the buffer ``selection_bias`` to the scores that choose, but not to the weights.
@@ -59,6 +63,8 @@ class Router(nn.Module):
     bias: nn.Parameter | None
     selection_bias: Tensor | None
     counts: Tensor | None
+    # In bf16, a step of 0.001 is lost on a bias of 0.5.
+    _BUFFER_DTYPES: ClassVar = {"selection_bias": torch.float32, "counts": torch.int64}
 
     def __init__(
         self,
@@ -100,6 +106,11 @@ class Router(nn.Module):
         self.per_sequence = per_sequence
         # By name, so that the module can be copied and pickled.
         self._replicas = (None, 1) if group is None else (process_group(group).group_name, group.size())
+        if top_k == 1 and renormalize:
+            _warn_caller(
+                "With top_k=1, renormalize=True makes every routing weight the same constant, so the router gets no "
+                "gradient from the model's output. Pass renormalize=False to train it."
+            )
 
         def vector(dtype: torch.dtype | None) -> Tensor:
             return torch.empty(num_experts, device=device, dtype=dtype)
@@ -114,6 +125,7 @@ class Router(nn.Module):
         """Initialise the weight as ``nn.Linear`` does, and zero the biases and the counts."""
         bound = max(self.dim, 1) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
+        self._repair_buffers()
         for vector in (self.bias, self.selection_bias, self.counts):
             if vector is not None:
                 nn.init.zeros_(vector)
@@ -140,6 +152,7 @@ class Router(nn.Module):
         sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.dim == x.dim() - 2)
         batch = tuple(name for name in over if name not in sequence)
         routing = self._route(x, x.to_local(), mask, replay, sequence, batch)  # type: ignore[attr-defined]
+        _writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
         ids, weights, chosen = (_dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))
         return Routing(ids, weights, routing.aux_loss, routing.balance_loss, routing.z_loss, chosen, routing.logits)
@@ -156,6 +169,9 @@ class Router(nn.Module):
         if self.selection_bias is None or self.counts is None:
             raise ValueError("This router has no selection bias to update. Make it with selection_bias=True.")
         _factor("rate", rate)
+        self._repair_buffers()
+        if self.selection_bias.is_meta and not self.counts.is_meta:
+            raise RuntimeError("selection_bias is on the meta device, so it cannot move. Do not offload buffers.")
         if group is not None or (dist.is_available() and dist.is_initialized()):
             dist.all_reduce(self.counts, group=None if group is None else process_group(group))
         self.selection_bias.add_((self.counts.sum() - self.counts * self.num_experts).sign(), alpha=rate)
@@ -177,6 +193,9 @@ class Router(nn.Module):
         leading, tokens = local.shape[:-1], math.prod(local.shape[:-1])
         mask = None if mask is None else local_part("mask", mask, x).reshape(tokens).bool()
         logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), (*sequence, *batch))
+        _writes.watch_dtensors(logits, self.weight)
+        if self.counts is not None and self.counts.device != logits.device and not is_exporting():
+            self._repair_buffers(logits.device)
         # Logarithms of the scores, up to a constant for each token: renormalising these cannot divide 0 by 0.
         log_scores = logits if self.score == "softmax" else F.logsigmoid(logits)
 
@@ -253,16 +272,13 @@ class Router(nn.Module):
             raise ValueError("group_score='top2' needs two experts in a group, but there is one. Use 'max'.")
         return top_groups
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        before = self.selection_bias
-        super()._apply(fn, recurse)
-        if before is not None and self.selection_bias is not None and self.counts is not None:
-            if self.selection_bias.dtype != before.dtype:  # in bf16, a step of 0.001 is lost on a bias of 0.5
-                self.selection_bias = before.to(self.selection_bias.device)
-            if before.is_meta:  # to_empty leaves buffers undefined, and no checkpoint holds the counts
-                self.selection_bias.zero_()
-                self.counts.zero_()
-        return self
+
+def _warn_caller(message: str) -> None:
+    """Warn at the line that built the module, be it a ``Router`` or an ``MoE``."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _one_of(name: str, value: str, *choices: str) -> str:

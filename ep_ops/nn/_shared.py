@@ -4,13 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ep_ops import _writes
 from ep_ops._moe import Function
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.meta.activation import Activation
+from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import whole
 
 
-class SharedExpert(nn.Module):
+class SharedExpert(StatefulModule):
     """``w_in [2F, D]`` and ``w_out [D, F]``, as one of the routed experts; ``w_gate [1, D]`` scales its result."""
 
     w_gate: nn.Parameter | None
@@ -51,7 +53,8 @@ class SharedExpert(nn.Module):
 
         def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             name = "A parameter of the shared expert"
-            return F.linear(rows, whole(weight, name, over), None if bias is None else whole(bias, name, over))
+            out = F.linear(rows, whole(weight, name, over), None if bias is None else whole(bias, name, over))
+            return _writes.watch_dtensors(out, weight)
 
         pre = linear(x, self.w_in, self.b_in)
         hidden = activate(pre, self.activation) if isinstance(self.activation, Activation) else self.activation(pre)

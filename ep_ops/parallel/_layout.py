@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ep_ops import _dtensor
+from ep_ops import _dtensor, _writes
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
@@ -20,6 +20,7 @@ from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
 
 # The layouts that are, or have been, out of logical order. An optimizer and clipping see only parameters.
 _REORDERED: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
+_MOVED = "The experts have moved since this forward pass. Call place_experts and rebalance between steps."
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,14 +44,17 @@ class Sharded(Layout):
         self.first_order = self.placement.slots
         self.logical_order = _shards.logical_order(self.num_experts, self.mesh.size())
         # Not buffers, which to_empty would leave undefined and DDP would broadcast.
-        self.table = lookup_table(self.placement).to(self.mesh.device_type)
-        self.order = torch.tensor(self.placement.slots, device="cpu")
+        with torch.inference_mode(False):  # a later placement writes to them
+            self.table = lookup_table(self.placement).to(self.mesh.device_type)
+            self.order = torch.tensor(self.placement.slots, device="cpu")
         self.mesh_dims = self.module_parameters["w_in"].device_mesh.ndim
         self._stored: dict[str, nn.Parameter] = {}
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        with torch.inference_mode(False):
+            self.table, self.order = self.table.clone(), self.order.clone()
         self._register()
 
     @property
@@ -116,6 +120,11 @@ class Sharded(Layout):
         local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+    def watch(self, result: Tensor, *operands: Tensor | None) -> None:
+        super().watch(result, *operands)
+        # Even where backward holds copies of the weights, as under autocast, their gradients would go to the old slots.
+        _writes.forbid_writes(result, self.order, _MOVED)
 
     def _assign(self, ids: Tensor, turn: int) -> Tensor:
         # Each rank starts at another replica, so that one-token steps spread too.

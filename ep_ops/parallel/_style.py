@@ -73,6 +73,8 @@ class ExpertParallel(ParallelStyle):
         device = experts.w_in.device
         experts.recv_counts = torch.zeros(slots.num_slots // ranks, ranks, dtype=torch.int64, device=device)
         experts.dropped = torch.zeros((), dtype=torch.int64, device=device)
+        experts._repair_buffers()
+        experts._weights_changed()
         options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
         experts._layout = Sharded(device_mesh, *options, slots, experts._parameters)
         _state.watch_module(experts)
@@ -104,14 +106,15 @@ def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
 
 
 def local_state_names(model: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that differ by rank: sharded experts', and routers' counts.
+    """The names of the parameters and buffers that differ by rank: sharded experts' weights, and all counts.
 
     DDP must leave these alone: pass them to ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
     """
     names = []
     for prefix, module in model.named_modules():
-        if isinstance(module, Experts) and isinstance(module._layout, Sharded):
-            names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
+        if isinstance(module, Experts):
+            if isinstance(module._layout, Sharded):
+                names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
             names += [name for name, _ in module.named_buffers(prefix, recurse=False)]
         elif isinstance(module, Router) and module.counts is not None:
             names.append(f"{prefix}.counts" if prefix else "counts")

@@ -1,0 +1,98 @@
+"""The base of the modules here, which keeps their state right however they are built, loaded, cast or moved."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ep_ops import _writes
+from ep_ops._arguments import is_dtensor
+from ep_ops.lowering import compat
+
+Self = TypeVar("Self", bound="StatefulModule")
+
+
+class StatefulModule(nn.Module):
+    """A module whose parameters show when they are written to, and whose buffers are running sums.
+
+    Such a buffer keeps its dtype through every cast, and its values through every move, ``to_empty`` included. It is
+    zeros when it leaves the meta device, and can be updated in any grad mode.
+    """
+
+    _BUFFER_DTYPES: ClassVar[dict[str, torch.dtype]] = {}
+
+    def __init__(self) -> None:
+        super().__init__()
+        _writes.watch_module(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _writes.watch_module(self)
+        self._tensors_replaced()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        _share_versions([self._parameters[name]])
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # A distributed checkpoint loads by writing to the local tensors of these entries.
+        _share_versions(destination.get(prefix + name) for name in self._parameters)
+
+    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*args, **options)
+        self._tensors_replaced()
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._repair_buffers()
+        sums = {id(self._buffers.get(name)) for name in self._BUFFER_DTYPES}
+        super()._apply(lambda tensor: _moved(tensor, fn) if id(tensor) in sums else fn(tensor), recurse)
+        self._tensors_replaced()
+        return self
+
+    def _tensors_replaced(self) -> None:
+        _share_versions(self._parameters.values())
+        self._repair_buffers()
+
+    def _repair_buffers(self, device: torch.device | None = None) -> None:
+        """Give the buffers their dtypes, and memory if the parameters have some: on ``device``, if that is given.
+
+        A forward pass calls this too, because loaders such as accelerate's replace tensors without telling the module.
+        """
+        homes = [p.device for p in self._parameters.values() if p is not None and not p.is_meta]
+        for name, dtype in self._BUFFER_DTYPES.items():
+            buffer = self._buffers.get(name)
+            if buffer is None:
+                continue
+            target = buffer.device if device is None or device.type == "meta" else device
+            target = homes[0] if target.type == "meta" and homes else target
+            read_only = not torch.compiler.is_compiling() and buffer.is_inference()
+            if read_only or buffer.device != target or buffer.dtype != dtype:
+                setattr(self, name, _copy(buffer, target, dtype))
+
+
+def _moved(buffer: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """``buffer`` on the device where ``fn`` puts it."""
+    device = fn(buffer).device
+    return buffer if device == buffer.device else _copy(buffer, device, buffer.dtype)
+
+
+def _copy(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if torch.compiler.is_compiling():  # AOTAutograd cannot trace a change of inference mode
+        return _filled(buffer, device, dtype)
+    with torch.inference_mode(False):
+        return _filled(buffer, device, dtype)
+
+
+def _filled(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if buffer.is_meta:
+        return torch.zeros_like(buffer, device=device, dtype=dtype)
+    return buffer.to(device, dtype, copy=True)
+
+
+def _share_versions(tensors: Iterable[Any]) -> None:
+    """A compiled backward pass holds only the local tensor of a DTensor, so a write to either must show on that."""
+    for tensor in tensors:
+        if is_dtensor(tensor):
+            compat.share_version(tensor)
