@@ -7,6 +7,7 @@ import torch
 from ep_ops._arguments import process_group
 from ep_ops.lowering import transport
 from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport.header import Header, restart_serials
 from ep_ops.lowering.transport.one_sided import pool as pools
 from ep_ops.meta import checks
 
@@ -49,6 +50,7 @@ def _reset(group: Any, call: str, limit: int) -> None:
         if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
             torch.cuda.synchronize(device)
     like = torch.empty(0, device=groups.control_device(group))
-    agreement.agree(group, {"the call": call, "max_bytes": limit}, like, read=True, by_pool=False)
+    agreement.agree(group, Header.of(call, {"max_bytes": limit}), like, read=True, by_pool=False)
     pools.drop(group, limit)
+    restart_serials(group)
     transport.warned.discard(group)

@@ -1,6 +1,6 @@
 """Moving tensors between ranks, differentiably: tokens by a plan's exchange, and partial sums over whole groups.
 
-A ``header``, if one is given, is compared with every other rank's before anything moves.
+The first exchange of a call is given its ``header``, which is compared with every other rank's before anything moves.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep_ops._arguments import needs_grad
 from ep_ops._ops.exchange import all_reduce, finish_exchange, start_exchange
-from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.exchange import Exchange, SameTokens
 from ep_ops.meta.operands import Operand
 
 
@@ -44,10 +44,11 @@ def send_tokens(
     payload = tokens if x.data is None else x.data
     width, dtype = payload.shape[1], payload.dtype
     if work is None:
-        arrived = send(exchange, payload, header)
+        handle = start_exchange(payload, header, False, *exchange)
+        arrived = finish_exchange(handle, None, width, dtype, False, *exchange)
         if x.data is None:
             return Operand(arrived), None
-        values = _Received.apply(tokens, *exchange)
+        values = _Received.apply(tokens, *exchange.backward_of(handle))
     elif needs_grad(tokens):
         handle, held = _Start.apply(tokens, x.data, header, *exchange)
         values, result, *data = _Finish.apply(handle, work(held), width, dtype, tokens.dtype, *exchange)
@@ -122,7 +123,7 @@ class _Finish(torch.autograd.Function):
     def forward(
         ctx: Any, handle: Tensor, result: Tensor, width: int, sent: torch.dtype, dtype: torch.dtype, *exchange: Any
     ) -> tuple[Tensor, ...]:
-        ctx.exchange = exchange
+        ctx.exchange = tuple(Exchange(*exchange).backward_of(handle))
         arrived = finish_exchange(handle, result, width, sent, False, *exchange)
         if sent == dtype:
             return arrived, result.view_as(result)
@@ -134,26 +135,30 @@ class _Finish(torch.autograd.Function):
         return handle, _after(d_result, handle.detach()), None, None, None, *_NO_GRADIENTS
 
 
-def copy_to_groups(value: Tensor, groups: tuple[str, ...]) -> Tensor:
+def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:
     """``value``, which every rank of ``groups`` uses for its part of the work. Its gradient is summed over them."""
     for group in groups:
-        value = _CopyToGroup.apply(value, group)
+        value = _CopyToGroup.apply(value, *_with_identity(group))
     return value
 
 
-def sum_over_groups(part: Tensor, groups: tuple[str, ...]) -> Tensor:
+def sum_over_groups(part: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:
     """The sum of every rank's ``part``. Each part's gradient is the sum's."""
     for group in groups:
-        part = all_reduce(part, group)
+        part = all_reduce(part, *_with_identity(group))
     return part
+
+
+def _with_identity(group: str | SameTokens) -> SameTokens:
+    return SameTokens(group, None) if isinstance(group, str) else group
 
 
 class _CopyToGroup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, group: str) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, value: Tensor, group: str, identity: Tensor | None) -> Tensor:
+        ctx.group, ctx.identity = group, identity
         return value.view_as(value)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return all_reduce(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return all_reduce(grad, ctx.group, ctx.identity, True), None, None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering.compat import pytree
-from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.exchange import Exchange, SameTokens
 from ep_ops.meta.operands import Routes
 
 
@@ -31,6 +31,7 @@ class Plan:
     _group: str | None = None
     _recv_counts: Tensor | None = None
     _kept: Tensor | None = None
+    _identity: Tensor | None = None  # equal on the ranks: a hash of all their ids, or the ids that they share
 
     # When tokens are exchanged:
     _transport: str = "auto"
@@ -87,17 +88,15 @@ class Plan:
         return self._exchanges and self._splits is None
 
     @property
-    def _same_tokens(self) -> tuple[str, ...]:
+    def _same_tokens(self) -> tuple[SameTokens, ...]:
         """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
-        return () if self._group is None or self._exchanges else (self._group,)
+        return () if self._group is None or self._exchanges else (SameTokens(self._group, self._identity),)
 
     def _exchange(self, backend: str) -> Exchange | None:
         if self._group is None or self._send_of_token is None or self._token_of_send is None:
             return None
-        received = self._row_of_route.shape[0]
-        return Exchange(
-            self._send_of_token, self._token_of_send, self._splits, received, self._group, self._transport, backend
-        )
+        sends = self._send_of_token, self._token_of_send, self._splits, self._row_of_route.shape[0]
+        return Exchange(*sends, self._group, self._transport, backend, self._identity)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({_RENAMED.get(name, name): value for name, value in state.items()})

@@ -73,26 +73,36 @@ def _exchange_plan(
     transport: str,
 ) -> Plan:
     """Every token goes once to each rank that it chose, with its ids; that rank then plans for what it received."""
-    backend, ranks, (tokens, top_k) = current_backend(), group.size(), ids.shape
+    backend, ranks, top_k = current_backend(), group.size(), sizes.static(ids.shape[1])
     routes_per_rank = tokens_per_rank = None
+    rows = needed = 0
     if capacity_factor is not None and max_tokens is not None:
         capacity_factor = float(capacity_factor)
         routes_per_rank = sizes.route_capacity(capacity_factor, max_tokens, top_k, ranks)
         tokens_per_rank = sizes.token_capacity(routes_per_rank, max_tokens)
+        rows = sizes.max_rows(ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
+        needed = max(rows, ranks * tokens_per_rank * top_k)  # a received token brings all its ids
+        if needed > sizes.MAX_ROWS:  # allocate nothing, but still report: the other ranks wait for that
+            routes_per_rank = tokens_per_rank = 0
     shifted_ids, send_of_token, token_of_send, report, dropped = plan_ops.plan_sends(
         ids, num_experts, ranks, routes_per_rank, tokens_per_rank, backend
     )
-    source_ends, splits = exchange_ops.exchange_reports(
-        report, tokens, top_k, num_experts, capacity_factor, max_tokens, tokens_per_rank, transport, group.group_name
+    source_ends, splits, identity = exchange_ops.exchange_reports(
+        report, shifted_ids, num_experts, capacity_factor, max_tokens, tokens_per_rank, transport, group.group_name
     )
     checks.even_experts(num_experts, ranks)  # after the reports, so that one rank's odd count fails on all of them
-    if routes_per_rank is None or tokens_per_rank is None:
+    if tokens_per_rank is None:
         received, rows = exchange_ops.received_sizes(splits, num_experts // ranks, align, pad_empty)
         torch._check(rows % align == 0)
+        checks.row_count("This rank's part of topk_ids", received * top_k)
+    elif needed > sizes.MAX_ROWS:
+        raise ValueError(
+            f"max_tokens={max_tokens} with capacity_factor={capacity_factor} needs {needed} rows on each of {ranks} "
+            f"ranks, but the limit is {sizes.MAX_ROWS}. Set max_tokens to the most tokens that one rank has in a call."
+        )
     else:
         splits, received = None, ranks * tokens_per_rank
-        rows = checks.padded_rows("topk_ids", ranks * routes_per_rank, num_experts // ranks, align, pad_empty)
-    exchange = Exchange(send_of_token, token_of_send, splits, received, group.group_name, transport, backend)
+    exchange = Exchange(send_of_token, token_of_send, splits, received, group.group_name, transport, backend, identity)
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         send(exchange, shifted_ids) - 1, source_ends, num_experts, group.rank(), align, pad_empty, rows, backend
     )
@@ -108,6 +118,7 @@ def _exchange_plan(
         _group=group.group_name,
         _recv_counts=recv_counts,
         _kept=shifted_ids > 0,
+        _identity=identity,
         _transport=transport,
         _dropped=dropped,
         _send_of_token=send_of_token,
@@ -125,5 +136,5 @@ def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool,
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
         ids, source_ends, num_experts, rank, align, pad_empty, rows, current_backend()
     )
-    kept = ids.long() >= 0
-    return Plan(counts, offsets, row_of_route, route_of_row, group.group_name, recv_counts, kept)
+    kept, identity = ids.long() >= 0, ids.int() + 1
+    return Plan(counts, offsets, row_of_route, route_of_row, group.group_name, recv_counts, kept, identity)

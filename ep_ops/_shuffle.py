@@ -61,6 +61,7 @@ def all_to_all_2d_inverse(
 
 def _check(name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Any, out_rows: int, transport: str) -> Any:
     checks.tensor(name, rows, "n, D")
+    checks.row_count(name, rows.shape[0])
     checks.integral(splits_name, splits, "W * e")
     checks.same_device(splits_name, splits, name, rows)
     checks.integer("out_rows", out_rows, 0, sizes.MAX_ROWS)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport.header import Header
 
 Order = Sequence[Sequence[int]]
 Transfer = tuple[int, int, int]  # source rank, its slot, destination rank
@@ -35,7 +36,7 @@ def reorder(local: Tensor, before: Order, after: Order, group: Any) -> Tensor:
     if local.is_meta:
         return out
     transfers = [(*copies[expert][0], to) for to, experts in enumerate(after) for expert in experts if expert >= 0]
-    rows = _fetch(local, transfers, group)
+    rows = _fetch("a move of experts", local, transfers, group)
     for slot, expert in enumerate(after[rank]):
         if expert >= 0:
             out[slot] = rows[copies[expert][0]]
@@ -46,7 +47,8 @@ def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) ->
     """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits."""
     group = groups.resolve(group_name)
     replicated = [copies for copies in holders(order.tolist()).values() if len(copies) > 1]
-    rows = _fetch(grad, [(*copy, to) for copies in replicated for copy in copies for to, _ in copies], group)
+    transfers = [(*copy, to) for copies in replicated for copy in copies for to, _ in copies]
+    rows = _fetch("the sum of replicas' gradients", grad, transfers, group)
     out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))
     wide = torch.promote_types(grad.dtype, torch.float32)
     for copies in replicated:
@@ -56,7 +58,7 @@ def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) ->
     return out
 
 
-def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
+def _fetch(call: str, local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
     """The slots that ``transfers`` bring this rank, by ``(source rank, slot)``. Only those that change rank travel."""
     rank, ranks = group.rank(), range(group.size())
     rows = {(source, slot): local[slot] for source, slot, to in transfers if source == to == rank}
@@ -74,5 +76,9 @@ def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[i
         return [counts[peer] for peer in ranks]
 
     buffers = arrived.view(len(expected), width), outgoing.view(len(sent), width)
-    groups.all_to_all(*buffers, splits(expected), splits(sent), group)()
+    placement = f"{hash(tuple(transfers)) % 2**48:012x}"  # unlike strings, ints hash alike in every process
+    header = Header.of(call, {"the placement": placement, "an expert's shape": list(shape), "the dtype": local.dtype})
+    with agreement.in_step(group, header, local):
+        wait = groups.all_to_all(*buffers, splits(expected), splits(sent), group)
+    wait()
     return rows | dict(zip(expected, arrived, strict=True))

@@ -1,5 +1,7 @@
 """Argument checks. They look at shapes, dtypes and devices only, so they run the same eager and traced."""
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -109,7 +111,7 @@ def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: b
         raise ValueError("capacity_factor bounds what ranks send each other, so it needs a group.")
     if max_tokens is None:
         raise ValueError("capacity_factor needs max_tokens, the most tokens on any rank, to size its buffers.")
-    if not 0 < capacity_factor < float("inf"):
+    if not 0 < capacity_factor <= sys.float_info.max:
         raise ValueError(f"capacity_factor is {capacity_factor}; it must be positive and finite, or None.")
 
 

@@ -27,10 +27,24 @@ class Exchange(NamedTuple):
     group: str
     transport: str
     backend: str
+    identity: Tensor | None = None  # [] int64, the plan's: the same on every rank
+    forward_handle: Tensor | None = None  # in a backward pass, that of the exchange which it differentiates
+
+    def backward_of(self, handle: Tensor) -> "Exchange":
+        """The exchange that carries the gradient of the one with ``handle``."""
+        return Exchange(*self[:-1], handle.detach())
+
+
+class SameTokens(NamedTuple):
+    """A group whose ranks hold the same tokens, and each compute a partial sum by one plan."""
+
+    group: str
+    identity: Tensor | None  # the plan's
 
 
 EXCHANGE_SCHEMA = (
-    "Tensor send_of_token, Tensor token_of_send, Tensor? splits, SymInt received, str group, str transport, str backend"
+    "Tensor send_of_token, Tensor token_of_send, Tensor? splits, SymInt received, str group, str transport,"
+    " str backend, Tensor? identity, Tensor? forward_handle"
 )
 
 
@@ -57,15 +71,15 @@ def plan_sends(
     )
 
 
-def exchange_reports(report: Tensor, tokens_per_rank: int | None) -> tuple[Tensor, Tensor]:
-    """``source_ends [W]``, where each rank's tokens end among the received ones, and ``splits [3, W]``.
+def exchange_reports(report: Tensor, tokens_per_rank: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """``source_ends [W]``, where each rank's tokens end among the received ones, ``splits [3, W]``, and the identity.
 
     ``splits`` counts tokens sent, tokens received and routes received, on the host. Bounded mode has no use for it,
     and gets an empty tensor on the device, so that CUDA graphs see no host tensor.
     """
     ranks = static(report.shape[0])
     splits = report.new_empty((3, ranks), device="cpu") if tokens_per_rank is None else report.new_empty(0)
-    return report.new_empty(ranks), splits
+    return report.new_empty(ranks), splits, report.new_empty(())
 
 
 def received_sizes() -> tuple[int, int]:

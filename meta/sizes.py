@@ -49,7 +49,7 @@ def max_row_tiles(rows: int, groups: int, tile: int) -> int:
 
 def route_capacity(capacity_factor: float, max_tokens: int, top_k: int, ranks: int) -> int:
     """In bounded mode, the most routes that one rank sends to another."""
-    return min(math.ceil(capacity_factor * max_tokens * top_k / ranks), max_tokens * top_k)
+    return min(math.ceil(min(capacity_factor, ranks) * max_tokens * top_k / ranks), max_tokens * top_k)
 
 
 def token_capacity(routes: int, max_tokens: int) -> int:

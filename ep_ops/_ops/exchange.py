@@ -11,7 +11,7 @@ from torch import Tensor
 from ep_ops._ops.library import Gradients, Saved, define_call, define_ordered, differentiate
 from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
 from ep_ops.lowering import placement, transport
-from ep_ops.lowering.transport import agreement, groups, protocol, shuffle
+from ep_ops.lowering.transport import agreement, collective, groups, protocol, shuffle
 from ep_ops.meta import exchange as fakes
 from ep_ops.meta.exchange import EXCHANGE_SCHEMA, Exchange
 
@@ -32,8 +32,8 @@ def _start_combine(args: Any) -> Tensor:
 
 
 exchange_reports = define_ordered(
-    "exchange_reports(Tensor report, SymInt tokens, int top_k, int num_experts, float? capacity_factor,"
-    " int? max_tokens, int? tokens_per_rank, str transport, str group) -> (Tensor, Tensor)",
+    "exchange_reports(Tensor report, Tensor ids, int num_experts, float? capacity_factor, int? max_tokens,"
+    " int? tokens_per_rank, str transport, str group) -> (Tensor, Tensor, Tensor)",
     lambda args: fakes.exchange_reports(args.report, args.tokens_per_rank),
     lambda args: agreement.exchange_reports(*args),
     lambda args: args.tokens_per_rank is None,
@@ -78,9 +78,9 @@ plan_unshuffle = define_ordered(
 # Ordered, unlike torch's functional all-reduce. On a rank with no tokens a gradient is a constant, and the compiler
 # would move that rank's all-reduce into the forward pass.
 all_reduce = define_ordered(
-    "all_reduce(Tensor part, str group) -> Tensor",
+    "all_reduce(Tensor part, str group, Tensor? identity=None, bool backward=False) -> Tensor",
     lambda args: args.part.new_empty(args.part.shape),
-    lambda args: groups.all_reduce(args.part, groups.resolve(args.group)),
+    lambda args: collective.all_reduce(*args),
     lambda args: False,
 )
 # As with an exchange, splits is a host tensor that is read at run time: here the placement, [W, slots]. So a new one
@@ -117,7 +117,11 @@ differentiate(
     lambda args, result: save_gather_sum(args, result) | _save_start(args, args.rows, True),
     lambda saved, handle: gather_sum_backward(saved, _returned(saved, handle)),
 )
-differentiate(finish_exchange, lambda args, _: {"exchange": _exchange(args), "back": args.back}, _finish_backward)
+differentiate(
+    finish_exchange,
+    lambda args, _: {"exchange": _exchange(args).backward_of(args.handle), "back": args.back},
+    _finish_backward,
+)
 # Every rank holds the same sum and the same gradient of it, which is the gradient of each part.
 differentiate(all_reduce, lambda *_: {}, lambda saved, grad: {"part": grad})
 differentiate(

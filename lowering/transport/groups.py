@@ -46,13 +46,10 @@ def _bytes(rows: Tensor) -> Tensor:
     return rows.view(-1).view(torch.uint8).view(rows.shape[0], rows.shape[1] * rows.element_size())
 
 
-def all_reduce(part: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """The sum, in at least fp32."""
-    wide = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype
-    total = part.new_empty(part.shape, dtype=wide).copy_(part)
+def all_reduce(total: Tensor, group: "dist.ProcessGroup") -> None:
+    """Sum in place."""
     if moves_data(group):
         dist.all_reduce(total, group=group)
-    return total.to(part.dtype)
 
 
 def functional_collective(name: str, part: Tensor, *args: object) -> Tensor:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import select
+from ep_ops.lowering.transport.header import Header
 
 Arrival = Callable[[], Tensor]  # waits for an exchange, and gives its result
 
@@ -24,7 +25,7 @@ class AcrossHosts(Unavailable):
 
 @dataclasses.dataclass(frozen=True)
 class Sends:
-    """An ``Exchange``, with its process group looked up."""
+    """An ``Exchange``, with its process group looked up, and its header."""
 
     group: "dist.ProcessGroup"
     send_of_token: Tensor
@@ -32,6 +33,7 @@ class Sends:
     splits: Tensor | None
     received: int
     backend: str
+    header: Header = dataclasses.field(default_factory=lambda: Header(()))
 
     def counts(self) -> tuple[list[int], list[int]]:
         """The sends to each destination, and those from each source. In bounded mode, the room for them."""
@@ -88,7 +90,10 @@ def summed(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, back
 
 
 class Transport(Protocol):
-    """A module will do. Every rank makes the same calls, and neither direction reads its input after it returns."""
+    """A module will do. Every rank makes the same calls, and neither direction reads its input after it returns.
+
+    On CPU both directions compare ``sends.header`` with the peers' before rows move, as ``agreement.in_step`` does.
+    """
 
     def refusal(self, like: Tensor, sends: Sends, automatic: bool) -> str | None:
         """Why rows like these should go another way, judged only by what the ranks have agreed on."""

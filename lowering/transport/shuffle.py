@@ -9,9 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_ops.lowering import values
 from ep_ops.lowering.routing import invert
 from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport.header import Header
 from ep_ops.meta import sizes
+
+_FAR = 2**40  # past any row, and yet no sum of splits wraps
 
 
 def plan_shuffle(
@@ -34,7 +38,7 @@ def plan_unshuffle(
     group = groups.resolve(group_name)
     call = "all_to_all_2d_inverse"
     held, returning = _swap_splits(call, out_splits.reshape(-1, group.size()).T, group)
-    starts = out_offsets.cpu().long().reshape(-1, group.size()).T
+    starts = out_offsets.cpu().long().clamp(-_FAR, _FAR).reshape(-1, group.size()).T
     in_order = starts.T.flatten()
     ends = in_order + held.T.flatten()
     least = min(int(held.min()), int((in_order - F.pad(ends, (1, 0))[:-1]).min()))
@@ -45,16 +49,22 @@ def plan_unshuffle(
 
 def _swap_splits(call: str, table: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
     """Host copies of ``table [W, e]``, and of what every source has for this rank."""
-    header = {"the call": call, "the number of splits": table.numel()}
-    agreement.agree(group, header, table, read=agreement.is_new(group, header))
+    header = Header.of(call, {"the number of splits": table.numel()})
+    if not values.host_can_read(table):
+        agreement.agree(group, header, table, read=agreement.is_new(group, header))
     table = table.long().contiguous()
-    sent, arrived = torch.stack([table, groups.swap(table, group)]).cpu()
+    with agreement.in_step(group, header, table):
+        arrived = groups.swap(table, group)
+    sent, arrived = torch.stack([table, arrived]).cpu().clamp(-_FAR, _FAR)
     return sent, arrived
 
 
 def _check_everywhere(call: str, group: "dist.ProcessGroup", like: Tensor, name: str, *facts: int) -> None:
     """Share this rank's facts, so that all ranks raise or none does."""
-    table = groups.swap(like.new_tensor([facts] * group.size(), dtype=torch.int64), group).tolist()
+    numbers = like.new_tensor([facts] * group.size(), dtype=torch.int64)
+    _, host = agreement.agree(group, Header.of(f"the middle of {call}", {}), numbers, read=True, numbers=numbers)
+    assert host is not None
+    table = host[1].tolist()
     for rank, (least, reach, rows, _, _) in enumerate(table):
         if least < 0:
             raise ValueError(f"{call}: {name} on rank {rank} describe a negative or overlapping range of rows.")

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ep_ops
 from ep_ops.lowering import values
@@ -120,6 +121,38 @@ def _as_on_a_gpu(rank):
 
 def test_device_assertions_stand_in_where_the_host_cannot_read():
     run_ranks(2, _as_on_a_gpu)
+
+
+class SmallPlans(TorchDispatchMode):
+    """Stops a plan that is about to allocate room for many tokens."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op is not torch.ops.ep_ops.plan_sends.default or args[4] < 100, f"room for {args[4]} tokens a rank"
+        return op(*args, **(kwargs or {}))
+
+
+def _huge_bounds(rank):
+    def plan(top_k, capacity_factor, max_tokens, **options):
+        ids, bound = torch.zeros(3, top_k).long(), {"capacity_factor": capacity_factor, "max_tokens": max_tokens}
+        with SmallPlans():
+            return ep_ops.make_plan(ids, 2**16, group=dist.group.WORLD, **bound, **options)
+
+    with pytest.raises(ValueError, match=f"max_tokens={2**30} with capacity_factor=1.0 needs {2**32} rows"):
+        plan(2, 1.0, 2**30)
+    with pytest.raises(ValueError, match=f"needs {2**32} rows"):  # the routes fit, but not the ids that travel
+        plan(8, 0.25, 2**28)
+    with pytest.raises(ValueError, match=f"needs {2**31} rows"):
+        plan(1, 1.0, 1000, align=2**16, pad_empty=True)
+    with pytest.raises(ValueError, match=f"max_tokens: 4 on rank 0, {2**30} on rank 1"):
+        plan(2, 1.0, 2**30 if rank else 4)
+    for factor in (float("inf"), float("nan"), 10**400):
+        with pytest.raises(ValueError, match="positive and finite"):
+            plan(2, factor, 4)
+    assert plan(2, 1e308, 4).num_rows == plan(2, 2.0, 4).num_rows == 16
+
+
+def test_bounds_that_cannot_be_met_raise_on_every_rank_before_they_are_allocated():
+    run_ranks(2, _huge_bounds)
 
 
 def _lose_a_peer(rank, how, transport):

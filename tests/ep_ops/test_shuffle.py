@@ -75,11 +75,19 @@ def _errors(rank):
         ep_ops.all_to_all_2d(rows, torch.tensor([1, -rank]), group, out_rows=16)
     with pytest.raises(ValueError, match="number of splits: 2 on rank 0, 4 on rank 1"):
         ep_ops.all_to_all_2d(rows, torch.ones(2 + 2 * rank, dtype=torch.int64), group, out_rows=16)
+    with pytest.raises(ValueError, match="splits on rank 0 reach row"):  # their sum wraps to zero
+        ep_ops.all_to_all_2d(rows, torch.full((4,), 2**62), group, out_rows=16)
+    with pytest.raises(ValueError, match=f"rows needs {2**31} rows"):
+        ep_ops.all_to_all_2d(torch.empty(2**31, 0), torch.tensor([1, 3]), group, out_rows=16)
+    with pytest.raises(ValueError, match=f"out_rows is {2**31}"):
+        ep_ops.all_to_all_2d(rows, torch.tensor([1, 3]), group, out_rows=2**31)
     with pytest.raises(ValueError, match="splits has 3 entries"):
         ep_ops.all_to_all_2d(rows, torch.tensor([1, 1, 1]), group, out_rows=16)
     out, *layout = ep_ops.all_to_all_2d(rows, torch.tensor([1, 3]), group, out_rows=6)
     with pytest.raises(ValueError, match="out_rows is too small: rank 1 needs 4 and has 3"):
         ep_ops.all_to_all_2d_inverse(out, *layout, group, out_rows=4 - rank)
+    with pytest.raises(ValueError, match="out_offsets on rank 0 reach row"):  # the last range's end wraps
+        ep_ops.all_to_all_2d_inverse(out, layout[0], torch.tensor([0, 2**63 - 1]), group, out_rows=4)
     with pytest.raises(ValueError, match="overlapping"):
         ep_ops.all_to_all_2d_inverse(out, layout[0], layout[1] * 0, group, out_rows=4)
 

@@ -31,6 +31,7 @@ def test_max_row_tiles_is_enough():
 def test_route_capacity():
     assert sizes.route_capacity(1.25, 10, 3, 4) == 10  # 9.375, rounded up
     assert sizes.route_capacity(100.0, 10, 3, 4) == 30  # no rank has more routes than this
+    assert sizes.route_capacity(1e308, 10, 3, 4) == 30
 
 
 @pytest.mark.parametrize(

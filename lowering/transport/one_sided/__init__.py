@@ -3,7 +3,7 @@
 Every exchange takes the same four steps, on either provider:
 
 1. The experts' side takes a buffer from its own pool. On the way back, it writes its partial sums there.
-2. The ranks swap buffer offsets, which say where each peer's part of that buffer lies.
+2. The ranks swap buffer offsets, which say where each peer's part of that buffer lies, and with them their headers.
 3. The tokens' side puts its tokens there, or gets its partial sums from there and adds them.
 4. A barrier.
 
@@ -19,12 +19,12 @@ from torch import Tensor
 
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.header import DIGEST, differ
 from ep_ops.lowering.transport.one_sided import shared_memory
 from ep_ops.lowering.transport.one_sided.memory import (
     BY_ADDRESS,
     CAUSE,
     CHECK,
-    OFFSET_FIELDS,
     PLACE,
     ROWS,
     WANTED,
@@ -37,7 +37,7 @@ from ep_ops.lowering.transport.one_sided.memory import (
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, pool_in_use
 from ep_ops.lowering.transport.protocol import Arrival, Partials, Sends, Unavailable
 
-_MISMATCH = "The ranks disagree on the sizes or the direction of an exchange. All must use the same plan in each call."
+_MISMATCH = "ep_ops: the ranks disagree on the plan, the sizes or the direction of an exchange."
 
 
 def refusal(like: Tensor, sends: Sends, automatic: bool) -> str | None:
@@ -75,11 +75,11 @@ def send_back(partials: Partials, sends: Sends) -> Arrival:
 def _swap_offsets(
     pool: Pool, taken: Buffer | Refusal, like: Tensor, sends: Sends, *, back: bool
 ) -> tuple[Buffer, Tensor]:
-    """This rank's buffer and the peers' offsets, if every rank has a buffer and all expect the same sizes."""
+    """This rank's buffer and the peers' offsets, if every rank has a buffer and all make the same exchange."""
     rank, on_host = sends.group.rank(), pool.memory.on_host
     if isinstance(taken, Refusal) and not on_host and sends.splits is None:
         raise _no_room(rank, taken, pool.limit)  # as every rank does: their sizes are equal
-    offsets = like.new_zeros((sends.group.size(), OFFSET_FIELDS), dtype=torch.int64)
+    offsets = sends.header.message(like, sends.group.size(), CAUSE + 1)
     offsets[:, CHECK].fill_(_check_value(sends, row_bytes(like), back))  # a CUDA graph can capture a fill, but no copy
     if isinstance(taken, Refusal):
         offsets[:, WANTED].fill_(taken.wanted)
@@ -88,19 +88,19 @@ def _swap_offsets(
         offsets[:, PLACE] = sends.bounds(sends.counts()[1])[:-1] * row_bytes(like) + taken.place
     if sends.splits is None and not back:
         offsets[:, ROWS] = sends.real_sends()
-    offsets = pool.memory.swap(offsets)
+    digests, offsets = offsets[:, DIGEST], pool.memory.swap(offsets)
 
     if on_host:
         table = offsets.tolist()
-        if sum(entry[CHECK] for entry in table) != 0:
-            raise Mismatch(_MISMATCH)
+        if differ(table) or sum(entry[CHECK] for entry in table) != 0:
+            raise Mismatch
         for peer, entry in enumerate(table):
             if entry[WANTED]:
                 raise _no_room(peer, Refusal(entry[WANTED], entry[CAUSE]), pool.limit)
     if isinstance(taken, Refusal):
         raise _no_room(rank, taken, pool.limit)
     if not on_host:  # these stop the stream before a kernel can follow a bad offset
-        values.assert_on_device(offsets[:, CHECK].sum() == 0, _MISMATCH)
+        values.assert_on_device((offsets[:, CHECK].sum() == 0) & (offsets[:, DIGEST] == digests).all(), _MISMATCH)
         values.assert_on_device(~offsets[:, WANTED].any(), "A peer's pool is too small; see ep_ops.limit_buffers.")
     return taken, offsets
 

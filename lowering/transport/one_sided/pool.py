@@ -156,6 +156,12 @@ def swap(header: Tensor, group: "dist.ProcessGroup") -> Tensor:
         return pool.memory.swap(header)
 
 
+def is_untried(group: "dist.ProcessGroup", device: torch.device) -> bool:
+    """Whether the next exchange on ``device`` will try to make the group's pool."""
+    pools = of_group(group)
+    return device not in pools.by_device and device not in pools.obstacles
+
+
 def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
     """The first call is collective, and every rank gets a pool or every rank gets the error."""
     pools = of_group(group)

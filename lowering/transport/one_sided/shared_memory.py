@@ -29,7 +29,8 @@ from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
 FOLDER = "/dev/shm"
 
 # How many numbers follow, which also tells a header from a buffer offset; and those numbers.
-_MESSAGE = struct.Struct("8q")
+_MOST_NUMBERS = 8
+_MESSAGE = struct.Struct(f"{1 + _MOST_NUMBERS}q")
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)
 
@@ -89,13 +90,10 @@ class SharedMemory:
 
     def swap(self, table: Tensor) -> Tensor:
         width = table.shape[1]
-        messages = [_MESSAGE.pack(width, *row, *[0] * (7 - width)) for row in table.tolist()]
+        messages = [_MESSAGE.pack(width, *row, *[0] * (_MOST_NUMBERS - width)) for row in table.tolist()]
         arrived = [_MESSAGE.unpack(message) for message in self._pipes.swap(messages, self._timeout)]
-        if others := [rank for rank, message in enumerate(arrived) if message[0] != width]:
-            raise Mismatch(
-                f"The ranks disagree: rank {self._rank} is at another step than {name_ranks(others)}, as when only "
-                "some run a backward pass. All ranks must make the same calls in the same order."
-            )
+        if any(message[0] != width for message in arrived):
+            raise Mismatch
         return table.new_tensor([message[1 : 1 + width] for message in arrived])
 
     def barrier(self) -> None:

@@ -219,12 +219,12 @@ def test_the_pool_keeps_to_its_limit():
 
 def _different_plans(rank):
     plans = Traffic(0, (9, 9, 9)), Traffic(1, (9, 9, 9))
-    with pytest.raises(ValueError, match="same plan"):
+    with pytest.raises(ValueError, match=r"the plan: \w+ on ranks 0, 1, \w+ on rank 2"):
         ep_ops.dispatch(plans[0].x, plans[rank == 2].plan)
     exchange = plans[0].exchange
     with pytest.raises(ValueError, match="direction"):
         send(exchange, plans[0].received(), back=True) if rank == 1 else send(exchange, plans[0].x)
-    with pytest.raises(ValueError, match="another step"):
+    with pytest.raises(ValueError, match="the call: dispatch on ranks 0, 2, the middle of a call on rank 1"):
         send(exchange, plans[0].x) if rank == 1 else ep_ops.dispatch(plans[0].x, plans[0].plan)
     with pytest.raises(ValueError, match="transport: collective on rank 0, one_sided on ranks 1, 2"):
         transport = "one_sided" if rank else "collective"

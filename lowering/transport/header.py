@@ -1,0 +1,110 @@
+"""The header of a step that the ranks take together: what they must agree on, and the error that names a difference."""
+
+import collections
+import functools
+import hashlib
+import weakref
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_ops.lowering.transport.groups import name_ranks
+from ep_ops.meta.exchange import pack_header, unpack_header
+
+DIGEST, SERIAL = -2, -1  # the columns that a header adds to a message
+
+_exchanges: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
+class Header(NamedTuple):
+    """Only its digest travels, unless the ranks disagree.
+
+    Attributes:
+        fields: as ``pack_header`` makes them.
+        plan: ``[]`` int64 on the device, the identity of the plan.
+        serial: in a backward pass, the number of the exchange that it differentiates. It tells apart two calls whose
+            routings are equal. Zero is unknown, and agrees with any.
+    """
+
+    fields: tuple[str, ...]
+    plan: Tensor | None = None
+    serial: int = 0
+
+    @classmethod
+    def of(cls, call: str, fields: dict[str, object], plan: Tensor | None = None) -> "Header":
+        return cls(tuple(pack_header(call, fields)), plan)
+
+    @property
+    def digest(self) -> int:
+        """Of the fields alone."""
+        return _digest(self.fields)
+
+    def message(self, like: Tensor, ranks: int, width: int) -> Tensor:
+        """``[ranks, width + 2]`` int64: zeros for the caller to fill, and then this header's columns."""
+        message = like.new_zeros((ranks, width + 2), dtype=torch.int64)
+        digests = message[:, DIGEST].fill_(self.digest)  # a CUDA graph can capture a fill, but no copy from the host
+        if self.plan is not None:
+            digests.add_(self.plan)
+        if self.serial:
+            message[:, SERIAL].fill_(self.serial)
+        return message
+
+    def __str__(self) -> str:
+        return "; ".join(f"{name}={value}" for name, value in unpack_header(self.fields).items())
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(fields: tuple[str, ...]) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=6).digest(), "little")
+
+
+def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
+    """``[]`` int64: a hash of fewer than 2**31 ids and their positions, with no host read. Those of ranks add up."""
+    first = rank * 2**32 + 1
+    spread = torch.arange(first, first + 2 * ids.numel(), 2, device=ids.device) * 0x5851F42D4C957F2D  # this wraps
+    for _ in range(2):  # after one round, small multiples of neighbouring positions still cancel
+        spread = spread * (spread // 2**32 | 1)
+    return (spread * ids.flatten()).sum()
+
+
+def differ(messages: list[list[int]]) -> bool:
+    """Whether the ranks' messages hold different headers."""
+    return len({row[DIGEST] for row in messages}) > 1 or len({row[SERIAL] for row in messages} - {0}) > 1
+
+
+def next_serial(group: "dist.ProcessGroup") -> int:
+    """Count an exchange that all ranks have started."""
+    serial = _exchanges[group] = _exchanges.get(group, 0) + 1
+    return serial
+
+
+def restart_serials(group: "dist.ProcessGroup") -> None:
+    """All ranks call this together after a fault, in which one of them may have missed an exchange."""
+    _exchanges.pop(group, None)
+
+
+def disagreement(group: "dist.ProcessGroup", header: Header) -> ValueError:
+    """The error for headers that differ. All ranks call this together."""
+    restart_serials(group)
+    fields = unpack_header(header.fields)
+    if header.plan is not None:
+        fields["the plan"] = f"{int(header.plan) % 2**32:08x}"
+    if header.serial:
+        fields["the forward call"] = f"exchange {header.serial}"
+    everyone: list[dict[str, str]] = [{}] * group.size()
+    dist.all_gather_object(everyone, fields, group=group)
+    same_call = len({each["the call"] for each in everyone}) == 1
+    clauses = []
+    for name in dict.fromkeys(name for each in everyone for name in each) if same_call else ["the call"]:
+        holders = collections.defaultdict(list)
+        for rank, each in enumerate(everyone):
+            holders[each.get(name)].append(rank)
+        if len(holders) > 1:
+            clauses.append(f"{name}: " + ", ".join(f"{value} on {name_ranks(r)}" for value, r in holders.items()))
+    where = f" in {fields['the call']}" if same_call else ""
+    return ValueError(
+        f"The ranks disagree{where} on {'; and on '.join(clauses) or 'the sizes of an exchange'}. All ranks must make "
+        "the same calls in the same order, forward and backward, with plans from the same call of make_plan."
+    )
