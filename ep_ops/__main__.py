@@ -2,12 +2,19 @@
 
 import argparse
 import sys
+from typing import NoReturn
 
-from ep_ops.cli import UsageError, check, train_options
+from ep_ops.cli import as_job_error, check, train_options
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, where argparse would bury it under the list of all flags."""
+        self.exit(2, f"{self.prog.removeprefix('python -m ')}: {message}. See --help.\n")
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="python -m ep_ops", description="Mixture-of-Experts ops for PyTorch.")
+    parser = _Parser(prog="python -m ep_ops", description="Mixture-of-Experts ops for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module, summary in (
         ("train", train_options, "train a small MoE language model"),
@@ -19,11 +26,14 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     try:
         return int(vars(args).pop("run")(args))
-    except UsageError as error:
-        print(f"ep_ops {args.command}: {error}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
+    except Exception as error:
+        failure = as_job_error(error)
+        if failure is None:
+            raise
+        print(f"ep_ops {args.command}:", *str(failure).splitlines(), file=sys.stderr)
+        return failure.status
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ ranks, with ``run.json`` beside it. It is written under another name and renamed
 """
 
 import dataclasses
-import json
 import pathlib
 import re
 import shutil
 import tempfile
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,41 +18,76 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from ep_ops.cli import UsageError
+from ep_ops.cli import JobError, UsageError, causes, manifest
 from ep_ops.cli.model import ModelShape
 
-FORMAT = 1
+_UNFINISHED = "unfinished-step"
 
 
-def step_of(checkpoint: pathlib.Path) -> int:
-    return int(checkpoint.name.removeprefix("step-"))
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: pathlib.Path
+    step: int
+    has_checksums: bool = True
 
 
-def latest(folder: pathlib.Path, shape: ModelShape) -> pathlib.Path | None:
-    """The checkpoint to resume from, once it is known to fit ``shape`` and that ``folder`` can take more."""
+def latest(folder: pathlib.Path, shape: ModelShape) -> Checkpoint | None:
+    """The checkpoint to resume from, once it is known to be whole, to fit ``shape``, and that more can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(f"cannot write to --checkpoint-dir {folder}: {error.strerror}.") from error
-    found = [path for path in folder.iterdir() if re.fullmatch(r"step-\d+", path.name)]
+    found = {int(match[1]): path for path in folder.iterdir() if (match := re.fullmatch(r"step-(\d+)", path.name))}
     if not found:
         return None
-    checkpoint = max(found, key=step_of)
-    try:
-        run = json.loads((checkpoint / "run.json").read_bytes())
-        if run["format"] != FORMAT:
-            raise UsageError(f"{checkpoint} has format {run['format']}, which needs a newer ep_ops.")
-        saved = {name: run["model"][name] for name in dataclasses.asdict(shape)}
-        cut = [name for name, size in run["files"].items() if (checkpoint / name).stat().st_size != size]
-        if cut:
-            raise ValueError(f"{cut[0]} has changed size")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{checkpoint} is damaged ({error}). Move it away to resume from the one before.") from error
+    step, path = max(found.items())
+    saved, has_checksums = manifest.verify(path, list(dataclasses.asdict(shape)))
     flags = [f"--{name.replace('_', '-')} {value}" for name, value in saved.items() if value != getattr(shape, name)]
     if flags:
-        raise UsageError(f"{checkpoint} holds another model. Pass {' '.join(flags)}, or another --checkpoint-dir.")
-    return checkpoint
+        raise UsageError(f"{path} holds another model. Pass {' '.join(flags)}, or another --checkpoint-dir.")
+    return Checkpoint(path, step, has_checksums)
+
+
+def save(
+    folder: pathlib.Path, step: int, shape: ModelShape, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> Checkpoint:
+    """If it fails on any rank, it raises on all of them and leaves nothing behind."""
+    unfinished, path = folder / _UNFINISHED, folder / f"step-{step}"
+
+    def finish() -> None:
+        manifest.write(unfinished, dataclasses.asdict(shape))
+        unfinished.rename(path)
+
+    try:
+        _on_first_rank(lambda: discard_unfinished(folder))
+        _transfer(dcp.save, _stored(*get_state_dict(model, optimizer)), storage_writer=_Writer(unfinished))
+        _on_first_rank(finish)
+    except OSError as error:
+        discard_unfinished(folder)
+        if dist.is_initialized():
+            dist.barrier()  # the first rank to report a failure has the others ended
+        shared = " Every rank must see the same --checkpoint-dir." if isinstance(error, FileNotFoundError) else ""
+        raise JobError(f"cannot write {path}: {error}.{shared} Earlier checkpoints are untouched.") from error
+    return Checkpoint(path, step)
+
+
+def discard_unfinished(folder: pathlib.Path) -> None:
+    shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
+
+
+def load(checkpoint: Checkpoint, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    path = checkpoint.path
+    model_state, optimizer_state = get_state_dict(model, optimizer)
+    try:
+        _transfer(dcp.load, _stored(model_state, optimizer_state), checkpoint_id=path)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # without checksums, damage to the metadata may show only now
+        raise UsageError(
+            f"cannot load the tensors that {path / '.metadata'} lists ({error}). {manifest.MOVE_AWAY.format(path.name)}"
+        ) from error
+    set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state)
 
 
 def _stored(model_state: dict[str, Any], optimizer_state: dict[str, Any]) -> dict[str, Any]:
@@ -60,30 +95,37 @@ def _stored(model_state: dict[str, Any], optimizer_state: dict[str, Any]) -> dic
     return {"model": model_state, "optimizer": optimizer_state["state"]}
 
 
-def _transfer(operation: Any, state: dict[str, Any], path: pathlib.Path) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is as intended
-        operation(state, checkpoint_id=path)
+def _transfer(operation: Callable[..., object], state: dict[str, Any], **where: Any) -> None:
+    """``dcp.save`` or ``dcp.load``. Every rank raises the error of the first rank that failed."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is as intended
+            operation(state, **where)
+    except dcp.CheckpointException as error:
+        raise error.failures[min(error.failures)][0] from error
 
 
-def save(
-    folder: pathlib.Path, step: int, shape: ModelShape, model: torch.nn.Module, optimizer: torch.optim.Optimizer
-) -> None:
-    first = not dist.is_initialized() or dist.get_rank() == 0
-    unfinished = folder / "unfinished-step"
-    if first:
-        shutil.rmtree(unfinished, ignore_errors=True)
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            # On a full disk torch.save says "unexpected pos", and an error loses its causes on the way to other ranks.
+            for cause in causes(error):
+                if isinstance(cause, OSError):
+                    raise OSError(*cause.args) from error
+            raise
+
+
+def _on_first_rank(action: Callable[[], None]) -> None:
+    """The other ranks wait for it, and raise its ``OSError`` too."""
+    failure: list[OSError | None] = [None]
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            action()
+        except OSError as error:
+            failure[0] = error
     if dist.is_initialized():
-        dist.barrier()
-    _transfer(dcp.save, _stored(*get_state_dict(model, optimizer)), unfinished)
-    if first:
-        files = {path.name: path.stat().st_size for path in sorted(unfinished.iterdir())}
-        run = {"format": FORMAT, "model": dataclasses.asdict(shape), "files": files}
-        (unfinished / "run.json").write_text(json.dumps(run, indent=2) + "\n")
-        unfinished.rename(folder / f"step-{step}")
-
-
-def load(checkpoint: pathlib.Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    model_state, optimizer_state = get_state_dict(model, optimizer)
-    _transfer(dcp.load, _stored(model_state, optimizer_state), checkpoint)
-    set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state)
+        dist.broadcast_object_list(failure)
+    if failure[0] is not None:
+        raise failure[0]

@@ -2,27 +2,35 @@
 
 import contextlib
 import datetime
-import logging
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
-from ep_ops.cli import UsageError
+from ep_ops.cli import JobError, UsageError, as_job_error
 
 _TIMEOUT = datetime.timedelta(minutes=10)  # one rank may compile while the others wait
+_GRACE = 0.5  # seconds
 
 
 def given_world() -> int | None:
     """The number of ranks that torchrun started, if it did."""
     return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+
+
+def local_ranks(world: int) -> int:
+    """How many of ``world`` ranks run on this machine."""
+    return world if given_world() is None else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def device_type(requested: str) -> str:
@@ -33,7 +41,7 @@ def device_type(requested: str) -> str:
 
 def run_on_ranks(world: int, kind: str, function: Callable[..., int], *args: Any) -> int:
     """``function(device, *args)`` on each of ``world`` ranks; the exit status. One rank needs no process group."""
-    here = world if given_world() is None else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    here = local_ranks(world)
     if kind == "cuda" and here > torch.cuda.device_count():
         raise UsageError(f"{here} ranks need a GPU each, and this machine has {torch.cuda.device_count()}.")
     if world == 1:
@@ -56,41 +64,92 @@ def _joined(kind: str, local_rank: int, **rendezvous: Any) -> Iterator[torch.dev
 
 
 def _spawn(world: int, kind: str, function: Callable[..., int], args: tuple[Any, ...]) -> int:
-    threads = max(torch.get_num_threads() // world, 1)
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # it would list each rank that it ends
+    context, threads = multiprocessing.get_context("spawn"), max(torch.get_num_threads() // world, 1)
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
     with tempfile.TemporaryDirectory() as folder:
-        setup = (world, threads, kind, f"file://{folder}/store", function, args)
-        ranks = mp.start_processes(_rank_main, setup, world, join=False)
         try:
-            while not ranks.join():
-                pass
-        except mp.ProcessExitedException as error:
-            if error.signal_name:
-                print(f"ep_ops: rank {error.error_index} was ended by {error.signal_name}.", file=sys.stderr)
-            return max(error.exit_code, 1)
-        except mp.ProcessRaisedException as error:
-            print(error, file=sys.stderr)
-            return 1
+            for rank in range(world):
+                ours, theirs = context.Pipe()
+                setup = (rank, world, threads, kind, f"file://{folder}/store", theirs)
+                process = context.Process(target=_rank_main, args=setup)
+                process.start()
+                theirs.close()
+                processes.append(process)
+                pipes.append(ours)
+            # Not as the process's arguments: start() would wait for ever to hand a long text to a rank that has died.
+            for pipe in pipes:
+                with contextlib.suppress(ConnectionError):
+                    pipe.send((function, args))
+            return _wait(processes, pipes)
         finally:
-            for process in ranks.processes:  # they are still running after a Ctrl-C
-                process.kill()
-    return 0
+            for started in processes:
+                started.kill()
+            for started in processes:
+                started.join()
 
 
-def _rank_main(
-    rank: int, world: int, threads: int, kind: str, store: str, function: Callable[..., int], args: tuple[Any, ...]
-) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _wait(processes: list[BaseProcess], pipes: list[Connection]) -> int:
+    """Each rank answers once: with its exit status, a ``JobError`` or a traceback. Silence means that it died."""
+    statuses, waiting = [], list(pipes)
+    while waiting:
+        ready = wait(waiting)
+        rank = next(rank for rank, pipe in enumerate(pipes) if pipe in ready)
+        waiting.remove(pipes[rank])
+        try:
+            answer = pipes[rank].recv()
+        except (EOFError, OSError):
+            raise _death(rank, processes[rank]) from None
+        if isinstance(answer, int):
+            statuses.append(answer)
+            continue
+        # A rank's death breaks the others' exchanges, and one of them may report that first.
+        sentinels = {processes[peer].sentinel: peer for peer, pipe in enumerate(pipes) if pipe in waiting}
+        dead = wait(sentinels, _GRACE)
+        for sentinel, peer in sentinels.items():
+            if sentinel in dead:
+                raise _death(peer, processes[peer])
+        if isinstance(answer, JobError):
+            raise answer
+        print(f"rank {rank}: {answer}", end="", file=sys.stderr)
+        return 1
+    for rank, process in enumerate(processes):
+        process.join()
+        if process.exitcode != 0:
+            raise _death(rank, process)
+    return max(statuses)
+
+
+def _death(rank: int, process: BaseProcess) -> JobError:
+    process.join()
+    code = process.exitcode or 0
+    if code >= 0:
+        return JobError(f"rank {rank} exited with status {code} before the job was done.")
+    name = {each.value: each.name for each in signal.Signals}.get(-code, f"signal {-code}")
+    hint = ", which is also how the system answers a lack of memory" if name == "SIGKILL" else ""
+    return JobError(f"rank {rank} was ended by {name}{hint}.")
+
+
+def _rank_main(rank: int, world: int, threads: int, kind: str, store: str, pipe: Connection) -> None:
+    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    watcher.start()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches every rank, and only the parent answers it
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(threads)
-    with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
-        status = function(device, *args)
-    sys.exit(status)
+    try:
+        function, args = pipe.recv()
+        with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
+            status = function(device, *args)
+    except Exception as error:
+        with contextlib.suppress(ConnectionError):
+            pipe.send(as_job_error(error) or traceback.format_exc())
+        watcher.join()  # until the parent ends this rank: leaving would fail the others too, and hide the cause
+    else:
+        pipe.send(status)
 
 
 def _exit_with_parent() -> None:
-    # Otherwise a killed job's ranks could train on, and write checkpoints under the job that resumes it. torch ends
-    # them only on Linux, and only once they have finished importing.
+    # Otherwise a killed job's ranks would train on, and write checkpoints under the job that resumes it.
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dataclasses
 import math
-import pathlib
 import random
 import time
 from collections.abc import Iterator
@@ -18,7 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 
-from ep_ops.cli import checkpoints
+from ep_ops.cli import UsageError, checkpoints, manifest
+from ep_ops.cli.checkpoints import Checkpoint
 from ep_ops.cli.model import ModelShape, Transformer
 from ep_ops.lowering import select
 from ep_ops.lowering.cpu import build
@@ -32,7 +32,7 @@ def model_shape(args: argparse.Namespace) -> ModelShape:
     return ModelShape(**{field.name: getattr(args, field.name) for field in dataclasses.fields(ModelShape)})
 
 
-def train(device: torch.device, args: argparse.Namespace, text: bytes, source: str, resume: pathlib.Path | None) -> int:
+def train(device: torch.device, args: argparse.Namespace, text: bytes, source: str, resume: Checkpoint | None) -> int:
     world = args.ep * args.fsdp
     rank = dist.get_rank() if world > 1 else 0
     shape, data = model_shape(args), torch.frombuffer(bytearray(text), dtype=torch.uint8)
@@ -45,14 +45,19 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
     # One group each: an optimizer's batched update cannot mix plain tensors and DTensors.
     optimizer = torch.optim.AdamW([{"params": group} for group in (plain, sharded) if group], lr=args.lr)
-    done = 0
+    done, last = 0, resume
     if resume is not None:
         checkpoints.load(resume, model, optimizer)
-        done = checkpoints.step_of(resume)
-        report.say(f"resumed from {resume}" + (", which has reached --steps" if done >= args.steps else ""))
+        if not _finite(_state(model, optimizer), device):
+            advice = manifest.MOVE_AWAY.format(resume.path.name)
+            raise UsageError(f"{resume.path} holds weights or moments that are not finite. {advice}")
+        done = resume.step
+        report.say(f"resumed from {resume.path}" + (", which has reached --steps" if done >= args.steps else ""))
+        if not resume.has_checksums:
+            report.say(f"{resume.path} has no checksums: only its files' sizes and its tensors' CRCs were checked")
 
-    for step in range(done + 1, args.steps + 1):
-        started = time.perf_counter()
+    def backward(step: int) -> tuple[Tensor, Tensor]:
+        """Leave the clipped gradients of ``step`` in the model. Returns its loss and their norm."""
         batch = _batch(data, args, step).chunk(world)[rank].to(device)
         with report.watching_kernels(first=step == done + 1):
             with torch.autocast(device.type, torch.bfloat16, enabled=args.dtype == "bf16"):
@@ -60,19 +65,42 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
             (loss + balance).backward()
         if world > 1 and plain:
             _average_gradients(plain)
-        clip_grad_norm_(model.parameters(), 1.0)
+        return loss.detach(), clip_grad_norm_(model.parameters(), 1.0)
+
+    ahead = None
+    for step in range(done + 1, args.steps + 1):
+        started = time.perf_counter()
+        loss, _ = ahead or backward(step)
+        ahead = None
         for group in optimizer.param_groups:
             group["lr"] = args.lr * min(step / _WARMUP_STEPS, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         saving = args.checkpoint_dir and (step % args.checkpoint_every == 0 or step == args.steps)
         logging = saving or step % args.log_every == 0 or step in (done + 1, args.steps)
-        if logging and not math.isfinite(report.step(step, loss.detach(), started)):
-            report.say("The loss is no longer finite. Lower --lr.")
-            return 1
+        if logging and not math.isfinite(report.step(step, loss, started)):
+            return report.diverged("The loss is", last)
         if saving:
-            checkpoints.save(args.checkpoint_dir, step, shape, model, optimizer)
+            # Finite weights can be too large to compute with, so they must first get through the next step's batch.
+            ahead = backward(step + 1)
+            if not _finite([*ahead, *_state(model, optimizer)], device):
+                return report.diverged(f"Step {step} is not saved: its weights, or what they compute, are", last)
+            last = checkpoints.save(args.checkpoint_dir, step, shape, model, optimizer)
     return 0
+
+
+def _state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [*model.parameters(), *(value for moments in optimizer.state.values() for value in moments.values())]
+
+
+@torch.no_grad()
+def _finite(tensors: list[Tensor], device: torch.device) -> bool:
+    """Whether ``tensors`` are finite on every rank."""
+    shards = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+    finite = torch.stack([shard.isfinite().all().to(device) for shard in shards]).all().int()
+    if dist.is_initialized():
+        dist.all_reduce(finite, dist.ReduceOp.MIN)
+    return bool(finite)
 
 
 def _distribute(model: Transformer, args: argparse.Namespace, device: torch.device) -> None:
@@ -82,8 +110,9 @@ def _distribute(model: Transformer, args: argparse.Namespace, device: torch.devi
         mesh = init_device_mesh(device.type, (args.fsdp, args.ep), mesh_dim_names=("fsdp", "ep"))
     if args.ep > 1:
         max_tokens = args.batch // world * args.seq_len if args.capacity_factor else None
+        factor = args.capacity_factor and min(args.capacity_factor, args.ep)  # that already has room for every route
         for block in model.blocks:
-            parallelize_module(block.moe, mesh["ep"], ExpertParallel(args.capacity_factor, max_tokens, args.transport))
+            parallelize_module(block.moe, mesh["ep"], ExpertParallel(factor, max_tokens, args.transport))
     if not args.eager:
         # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
         for module in [model] if args.fsdp == 1 else model.blocks:
@@ -123,6 +152,12 @@ class Report:
     def say(self, line: str) -> None:
         if self._rank == 0:
             print(line, flush=True)
+
+    def diverged(self, subject: str, last: Checkpoint | None) -> int:
+        """Say so, and return the exit status."""
+        way_back = f" The job then resumes from {last.path}, or if you move that away, from earlier." if last else ""
+        self.say(f"{subject} no longer finite. Lower --lr.{way_back}")
+        return 1
 
     def start(self, model: torch.nn.Module, source: str, size: int) -> None:
         args = self._args

@@ -1,6 +1,7 @@
 """The flags of ``train`` and the text that they name, with every check that can be made before a rank starts."""
 
 import argparse
+import codecs
 import io
 import math
 import pathlib
@@ -8,15 +9,19 @@ import unicodedata
 from collections.abc import Callable
 from typing import Any
 
-from ep_ops.cli import UsageError, ranks
+from ep_ops.cli import UsageError, memory, ranks
 from ep_ops.lowering import transport
+from ep_ops.meta import sizes
+
+_MAX_LR = 1e38  # AdamW's step is up to 1.6 times the rate, and must fit fp32
+_SEEDS = range(-(2**63), 2**64)  # what torch.manual_seed takes
 
 
 def _positive(kind: type) -> Callable[[str], float]:
     def parse(text: str) -> float:
         value: float = kind(text)
         if not 0 < value < math.inf:
-            raise argparse.ArgumentTypeError(f"must be positive, not {text}")
+            raise argparse.ArgumentTypeError(f"must be positive and finite, not {text}")
         return value
 
     parse.__name__ = kind.__name__  # argparse names the type when it cannot parse a value
@@ -77,6 +82,15 @@ def run(args: argparse.Namespace) -> int:
             given not in (None, world),
             f"--ep {args.ep} x --fsdp {args.fsdp} is {world}, but torchrun started {given} ranks",
         ),
+        (args.experts > sizes.MAX_EXPERTS, f"--experts {args.experts} is more than the limit, {sizes.MAX_EXPERTS}"),
+        (args.top_k > sizes.MAX_TOP_K, f"--top-k {args.top_k} is more than the limit, {sizes.MAX_TOP_K}"),
+        (args.lr > _MAX_LR, f"--lr {args.lr:g} is more than the limit, {_MAX_LR:g}"),
+        (args.seed not in _SEEDS, f"--seed {args.seed} is not between {_SEEDS[0]} and {_SEEDS[-1]}"),
+        (
+            args.batch * args.seq_len * args.top_k > sizes.MAX_ROWS * world,
+            f"--batch {args.batch} x --seq-len {args.seq_len} x --top-k {args.top_k} is more than the limit, "
+            f"{sizes.MAX_ROWS} routes on each rank",
+        ),
         (args.experts % args.ep, f"--experts {args.experts} does not divide evenly over --ep {args.ep}"),
         (args.batch % world, f"--batch {args.batch} does not divide evenly over {world} ranks"),
         (args.top_k > args.experts, f"--top-k {args.top_k} is more than --experts {args.experts}"),
@@ -88,9 +102,15 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"{message}.")
     kind = ranks.device_type(args.device)
     args.dtype = args.dtype or ("bf16" if kind == "cuda" or args.fp8 else "fp32")
+    memory.check(args, kind, ranks.local_ranks(world))
     text, source = read_text(args.data, args.encoding, args.seq_len + 1)
     resume = checkpoints.latest(args.checkpoint_dir, train.model_shape(args)) if args.checkpoint_dir else None
-    return ranks.run_on_ranks(world, kind, train.train, args, text, source, resume)
+    try:
+        return ranks.run_on_ranks(world, kind, train.train, args, text, source, resume)
+    finally:
+        # A rank that dies while saving cannot tidy up. Under torchrun, other ranks may still be writing.
+        if args.checkpoint_dir and given is None:
+            checkpoints.discard_unfinished(args.checkpoint_dir)
 
 
 def read_text(path: pathlib.Path | None, encoding: str | None, least: int) -> tuple[bytes, str]:
@@ -118,7 +138,9 @@ def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
         encoding = named or chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
         if encoding is None:
             raise UsageError(f"{path} does not look like text. If it is, name its encoding with --encoding.")
-        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+        "".encode(encoding)  # refuses codecs that are not for text, such as base64
+        decoder = codecs.getincrementaldecoder(encoding)()
+        text = decoder.decode(raw)  # holds back a last character that is cut short, as `head -c` leaves one
     except OSError as error:
         reason = "the file does not exist" if isinstance(error, FileNotFoundError) else error.strerror
         raise UsageError(f"cannot read --data {path}: {reason}.") from error
@@ -126,4 +148,7 @@ def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
         raise UsageError(f"--encoding {named} is not a text encoding that Python knows.") from error
     except UnicodeError as error:
         raise UsageError(f"{path} is not valid {encoding}: {error}. Name its encoding with --encoding.") from error
-    return text, f"{path} ({encoding if named else f'detected as {encoding}; --encoding overrides it'})"
+    how = encoding if named else f"detected as {encoding}; --encoding overrides it"
+    if decoder.getstate()[0]:
+        how += "; its last character is cut short, and left out"
+    return io.StringIO(text, newline=None).read(), f"{path} ({how})"

@@ -1,61 +1,20 @@
 """``python -m ep_ops train``, as a user runs it."""
 
-import json
-import os
-import pathlib
+import errno
 import re
 import shutil
 import socket
-import subprocess
-import sys
+from unittest import mock
 
 import pytest
+import torch
 
-from ep_ops.__main__ import main
-
-ROOT = pathlib.Path(__file__).parents[3]
-# 4 x 13 tokens a step: on four ranks, 13 each.
-SMALL = ["--device", "cpu", "--layers", "1", "--dim", "32", "--hidden-dim", "24", "--experts", "4", "--batch", "4"]
-SMALL += ["--seq-len", "13", "--steps", "20", "--log-every", "1"]
+from ep_ops.cli import memory, train
+from ep_ops.cli.model import Transformer
+from tests.ep_ops.cli.job import assert_follows, finish, here, losses, refused, start
 
 
-def losses(output):
-    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+)/\d+  loss (\S+)", output)}
-
-
-def start(*flags, launcher=()):
-    command = [sys.executable, *launcher, "-m", "ep_ops", "train", *SMALL, *map(str, flags)]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-    return subprocess.Popen(
-        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def finish(job):
-    try:
-        output, errors = job.communicate(timeout=600)
-    finally:
-        job.kill()
-    assert job.returncode == 0, errors
-    return output
-
-
-@pytest.fixture
-def here(capsys):
-    def train(*flags, status=0):
-        assert main(["train", *SMALL, "--eager", *map(str, flags)]) == status
-        printed = capsys.readouterr()
-        return printed.err if status == 2 else printed.out
-
-    return train
-
-
-def assert_follows(got, want, steps=range(1, 21)):
-    assert list(got) == list(steps)
-    assert got == pytest.approx({step: want[step] for step in steps}, abs=1e-3)
-
-
-def test_two_compiled_ranks_follow_one_process(here):
+def test_two_compiled_ranks_follow_one_process():
     want = losses(here())
     assert want[20] < want[1] - 1
     output = finish(start("--ep", 2))
@@ -65,7 +24,7 @@ def test_two_compiled_ranks_follow_one_process(here):
 
 
 @pytest.mark.slow
-def test_compiled_fsdp_and_bounded_mode_follow_one_process(here):
+def test_compiled_fsdp_and_bounded_mode_follow_one_process():
     want = losses(here())
     assert_follows(losses(finish(start("--ep", 2, "--fsdp", 2))), want)
     output = finish(start("--ep", 2, "--capacity-factor", 2))
@@ -73,7 +32,7 @@ def test_compiled_fsdp_and_bounded_mode_follow_one_process(here):
     assert "dropped 0.0%" in output
 
 
-def test_a_killed_run_resumes_on_other_ranks(here, tmp_path):
+def test_a_killed_run_resumes_on_other_ranks(tmp_path):
     want = losses(here())
     job = start(
         "--eager", "--ep", 2, "--fsdp", 2, "--checkpoint-dir", tmp_path, "--checkpoint-every", 5, "--steps", 10**6
@@ -95,7 +54,7 @@ def test_a_killed_run_resumes_on_other_ranks(here, tmp_path):
     assert "has reached --steps" in here("--checkpoint-dir", tmp_path)
 
 
-def test_under_torchrun_it_joins_the_given_ranks_and_resumes(here, tmp_path):
+def test_under_torchrun_it_joins_the_given_ranks_and_resumes(tmp_path):
     want = losses(here())
     here("--steps", 10, "--checkpoint-dir", tmp_path)
     with socket.socket() as probe:
@@ -112,26 +71,6 @@ def test_under_torchrun_it_joins_the_given_ranks_and_resumes(here, tmp_path):
     assert_follows(losses(output), want, range(11, 21))
 
 
-def test_a_checkpoint_of_format_1_resumes(here, tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/train_format_1", tmp_path, dirs_exist_ok=True)
-    tiny = ("--hidden-dim", 2, "--experts", 2, "--steps", 12)
-    assert_follows(losses(here(*tiny, "--checkpoint-dir", tmp_path)), losses(here(*tiny)), (11, 12))
-
-
-def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(here, tmp_path):
-    saving = ("--checkpoint-dir", tmp_path)
-    here("--steps", 1, *saving)
-    assert "Pass --experts 4" in here("--experts", 8, *saving, status=2)
-    run = tmp_path / "step-1/run.json"
-    original = run.read_text()
-    run.write_text(json.dumps({**json.loads(original), "format": 2}))
-    assert "needs a newer ep_ops" in here(*saving, status=2)
-    run.write_text(original)
-    next(tmp_path.glob("step-1/*.distcp")).write_bytes(b"cut short")
-    assert "is damaged" in here(*saving, status=2)
-    assert run.read_text() == original
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -142,13 +81,80 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(here, tmp_path):
         ("--capacity-factor 1", "needs --ep 2 or more"),
         ("--data nowhere.txt", "cannot read --data nowhere.txt: the file does not exist"),
         ("--data .", "cannot read --data .: Is a directory"),
+        ("--lr 1e39", "--lr 1e+39 is more than the limit"),
+        ("--lr nan", "--lr: must be positive and finite"),
+        ("--steps 0", "--steps: must be positive"),
+        ("--batch many", "--batch: invalid int value"),
+        ("--device tpu", "--device: invalid choice"),
+        ("--bogus", "unrecognized arguments: --bogus"),
+        ("--experts 65537", "--experts 65537 is more than the limit, 65536"),
+        ("--experts 2048 --top-k 1025", "--top-k 1025 is more than the limit, 1024"),
+        (f"--seed {2**64}", f"--seed {2**64} is not between"),
+        (f"--seed {-(2**63) - 1}", f"--seed {-(2**63) - 1} is not between"),
+        (f"--batch {2**40}", f"--batch {2**40} x --seq-len 13 x --top-k 2 is more than the limit"),
+        (f"--seq-len {2**40}", "routes on each rank"),
+        (f"--batch {2**26} --layers 1000", "GB of memory"),
+        (f"--dim {2**26}", "GB of memory"),
+        (f"--dim {2**26} --ep 2", "the 2 ranks of this job need at least"),
+        (f"--hidden-dim {2**40}", "GB of memory"),
+        pytest.param(f"--layers {10**400}", "GB of memory", id="more layers than a float holds"),
+        (f"--fsdp {2**20} --batch {2**20}", f"the {2**20} ranks of this job need at least"),
+        ("--checkpoint-dir /dev/null/a", "cannot write to --checkpoint-dir /dev/null/a: Not a directory"),
     ],
 )
-def test_a_mistake_is_one_plain_line(here, flags, message):
-    error = here(*flags.split(), status=2)
-    assert message in error and error.count("\n") == 1
+def test_a_mistake_is_one_plain_line(flags, message):
+    assert message in refused(*flags.split())
 
 
-def test_a_run_that_diverges_stops_without_saving(here, tmp_path):
-    assert "no longer finite" in here("--lr", 1e30, "--checkpoint-dir", tmp_path, status=1)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    "flags", [f"--seed {2**64 - 1}", f"--seed {-(2**63)}", "--lr 1e-320", "--batch 1 --seq-len 1 --hidden-dim 1"]
+)
+def test_a_flag_at_its_limit_trains(flags):
+    assert 4 < losses(here(*flags.split(), "--steps", 2))[2] < 7
+
+
+def test_the_largest_rate_gets_through_the_warm_up():
+    assert "no longer finite" in here("--lr", 1e38, "--log-every", 20, status=1)
+
+
+@pytest.mark.parametrize("flags", ["", "--dtype bf16", "--fp8 rowwise"])
+def test_the_memory_estimate_is_below_what_a_step_holds(monkeypatch, flags):
+    held = {}
+
+    def keep(tensor):
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    monkeypatch.setattr(memory, "_PROCESS_BYTES", 0)
+    with mock.patch.object(memory, "check") as check, torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        here("--steps", 1, "--batch", 64, "--layers", 2, *flags.split())
+    args = check.call_args.args[0]
+    assert memory.parameter_count(args) == sum(
+        p.numel() for p in Transformer(train.model_shape(args), None).parameters()
+    )
+    assert sum(held.values()) / 4 < memory.least_bytes(*check.call_args.args) < sum(held.values())
+
+
+def _wrapping(cause):
+    error = RuntimeError("the compiler failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (MemoryError(), "this machine is out of memory. Lower --batch"),
+        (torch.OutOfMemoryError(), "the GPU is out of memory. Lower --batch"),
+        (_wrapping(OSError(errno.ENOSPC, "No space left on device", "cache/a.cpp")), "on device: 'cache/a.cpp'"),
+    ],
+    ids=["host memory", "GPU memory", "the compiler's disk"],
+)
+def test_running_out_in_mid_step_is_one_line(error, message):
+    with mock.patch.object(Transformer, "forward", side_effect=error):
+        assert message in refused(status=1)
+
+
+def test_a_bug_keeps_its_traceback():
+    with mock.patch.object(Transformer, "forward", side_effect=_wrapping(KeyError())), pytest.raises(RuntimeError):
+        here()

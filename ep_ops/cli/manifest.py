@@ -1,0 +1,103 @@
+"""A checkpoint's ``run.json``, which describes the model and the files, and the check of those files against it."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import pathlib
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+
+from ep_ops.cli import UsageError
+
+FORMAT = 1  # a reader ignores the keys that it does not know, so the checksums need no new format
+NAME = "run.json"
+MOVE_AWAY = "Move {} away to resume from the checkpoint before."
+_METADATA = ".metadata"
+_KEYS_WITHOUT_CHECKSUMS = {"format", "model", "files"}
+
+
+def write(checkpoint: pathlib.Path, model: dict[str, int]) -> None:
+    # The names come from the metadata, so a rank that wrote to another disk is noticed now, not on resuming.
+    names = sorted({_METADATA, *(record.relative_path for record in _records(checkpoint))})
+    run: dict[str, Any] = {
+        "format": FORMAT,
+        "model": model,
+        "files": {name: (checkpoint / name).stat().st_size for name in names},
+        "sha256": {name: _file_digest(checkpoint / name) for name in names},
+    }
+    run["sha256"][NAME] = _own_digest(run)
+    with (checkpoint / NAME).open("w") as file:
+        file.write(json.dumps(run, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def verify(checkpoint: pathlib.Path, fields: list[str]) -> tuple[dict[str, int], bool]:
+    """The model's ``fields``, and whether the checkpoint has checksums. Raises if a file is not as it was written."""
+    with _blaming(checkpoint / NAME):
+        run = json.loads((checkpoint / NAME).read_bytes())
+        if run["format"] != FORMAT:
+            raise UsageError(f"{checkpoint / NAME} has format {run['format']}, which needs a newer ep_ops.")
+        # Any further key counts, so that damage to the word "sha256" does not switch the check off.
+        has_checksums = set(run) != _KEYS_WITHOUT_CHECKSUMS
+        if has_checksums and run["sha256"][NAME] != _own_digest(run):
+            raise ValueError("its checksum differs")
+        model, sizes = {name: run["model"][name] for name in fields}, dict(run["files"])
+    for name, size in sizes.items():
+        with _blaming(checkpoint / name):
+            found = (checkpoint / name).stat().st_size
+            if found != size:
+                raise ValueError(f"it has {found} bytes, and {NAME} says {size}")
+            if has_checksums and _file_digest(checkpoint / name) != run["sha256"][name]:
+                raise ValueError("its checksum differs")
+    if not has_checksums:
+        _verify_tensors(checkpoint)
+    return model, has_checksums
+
+
+def _verify_tensors(checkpoint: pathlib.Path) -> None:
+    """Each tensor is stored as a zip archive, with a CRC that torch writes but does not read."""
+    with _blaming(checkpoint / _METADATA):
+        places = [(checkpoint / each.relative_path, each.offset, each.length) for each in _records(checkpoint)]
+    for path, offset, length in places:
+        with _blaming(path), path.open("rb") as file:
+            file.seek(offset)
+            if zipfile.ZipFile(io.BytesIO(file.read(length))).testzip() is not None:
+                raise ValueError(f"the tensor at byte {offset} fails its CRC")
+
+
+def _records(checkpoint: pathlib.Path) -> list[Any]:
+    """Where each tensor is stored."""
+    return list(dcp.FileSystemReader(checkpoint).read_metadata().storage_data.values())
+
+
+@contextlib.contextmanager
+def _blaming(path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except PermissionError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
+        raise UsageError(f"{path} is damaged ({reason}). {MOVE_AWAY.format(path.parent.name)}") from error
+
+
+def _file_digest(path: pathlib.Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _own_digest(run: dict[str, Any]) -> str:
+    """Of the values and not the bytes, so that other line ends or indentation are no damage."""
+    others = {name: digest for name, digest in run["sha256"].items() if name != NAME}
+    return hashlib.sha256(json.dumps({**run, "sha256": others}, sort_keys=True).encode()).hexdigest()
