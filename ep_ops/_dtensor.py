@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from ep_ops import _exchange, _writes
 from ep_ops._arguments import process_group
 from ep_ops._plan import Plan
+from ep_ops.lowering.compat import to_local
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
@@ -64,7 +65,7 @@ def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
         raise ValueError(f"{name} has placements {value.placements}, but topk_ids had {plan._placements}.")
     if value.device_mesh != plan._mesh:
         raise ValueError(f"{name} is on another DeviceMesh than topk_ids was.")
-    return value.to_local()
+    return to_local(value)
 
 
 def placed_tokens(y: Tensor, plan: Plan) -> Tensor:
@@ -101,7 +102,7 @@ def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tens
     if isinstance(parameter, DTensor):
         if not all(placement.is_replicate() for placement in parameter.placements):
             raise ValueError(f"{name} has placements {parameter.placements}; it must be replicated.")
-        parameter = parameter.to_local()
+        parameter = to_local(parameter)
     return _exchange.copy_to_groups(parameter, over)
 
 
@@ -150,8 +151,8 @@ def local_grouped_mm(
         ]
         return wrap(out, mesh, placements, (rows.shape[0], weight.shape[2]))
 
-    local_rows = _exchange.copy_to_groups(rows.to_local() if placed_rows else rows, columns)
-    return local_rows, weight.to_local(), offsets, local_bias, finish
+    local_rows = _exchange.copy_to_groups(to_local(rows) if placed_rows else rows, columns)
+    return local_rows, to_local(weight), offsets, local_bias, finish
 
 
 def local_experts(
@@ -161,7 +162,7 @@ def local_experts(
     given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
     given = {name: operand for name, operand in given.items() if operand is not None}
     _check_together(given, "w_in")
-    local = {name: operand.to_local() for name, operand in given.items()}
+    local = {name: to_local(operand) for name, operand in given.items()}
     mesh = w_in.device_mesh
     hidden_groups: list[str] = []
     for dim, group in enumerate(_group_names(w_in)):

@@ -99,6 +99,17 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def to_local(dtensor: Any) -> torch.Tensor:
+    """``dtensor.to_local()``, for a tensor that backward may save.
+
+    If it is written to before then, the error is the one for a plain tensor. torch's would blame a custom Function.
+    """
+    local: torch.Tensor = dtensor.to_local()
+    if not torch.compiler.is_compiling() and local.grad_fn is not None and local._is_view():
+        torch._C._autograd._set_creation_meta(local, torch._C._autograd.CreationMeta.DEFAULT)
+    return local
+
+
 def version(tensor: torch.Tensor) -> int:
     """The count of writes to ``tensor``. One that was made in inference mode keeps none."""
     return 0 if tensor.is_inference() else tensor._version

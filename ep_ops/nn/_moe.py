@@ -10,6 +10,7 @@ from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._moe import ActivationLike, Function
 from ep_ops.fp8 import Recipe
+from ep_ops.lowering.compat import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing
@@ -98,7 +99,7 @@ class MoE(nn.Module):
     def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
         from ep_ops import _dtensor
 
-        over, local = _dtensor.token_groups(x), x.to_local()
+        over, local = _dtensor.token_groups(x), to_local(x)
         if over and self.experts._layout.is_over(x.device_mesh):
             # Each rank has tokens of its own, as with plain tensors, with which the shared expert hides the exchange.
             ids, weights = (value.to_local() for value in routing[:2])  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
-from ep_ops.lowering.compat import is_exporting
+from ep_ops.lowering.compat import is_exporting, to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
@@ -151,7 +151,7 @@ class Router(StatefulModule):
         shards = [placement for placement in x.placements if not placement.is_replicate()]  # type: ignore[attr-defined]
         sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.dim == x.dim() - 2)
         batch = tuple(name for name in over if name not in sequence)
-        routing = self._route(x, x.to_local(), mask, replay, sequence, batch)  # type: ignore[attr-defined]
+        routing = self._route(x, to_local(x), mask, replay, sequence, batch)
         _writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
         ids, weights, chosen = (_dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))

@@ -1,6 +1,7 @@
 """The weight cache changes how often weights are quantized, and nothing else."""
 
 import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -20,10 +21,16 @@ def step(experts, call=None):
     """The output and gradients, and how many times a weight was quantized."""
     x = CASE.tensors["x"].clone().requires_grad_()
     experts.zero_grad()
-    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as blocks:
+    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as forward:
         y = (experts if call is None else call)(x, CASE.ids, CASE.tensors["weights"])
+    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as backward:
         y.backward(CASE.dy)
-    count = sum(seen.args[0].dim() == 3 for seen in blocks.call_args_list)
+    count = sum(
+        any(seen.args[0].untyped_storage() is weight.untyped_storage() for seen in blocks.call_args_list)
+        for blocks in (forward, backward)
+        for weight in (experts.w_in, experts.w_out)
+        if not isinstance(weight, fp8.QuantizedTensor)
+    )
     return {"y": y.detach(), "x": x.grad, "w_in": experts.w_in.grad, "w_out": experts.w_out.grad}, count
 
 
@@ -77,6 +84,64 @@ def test_it_is_never_stale(compiled):
     assert_current(experts, 4, call)
 
 
+class Proxy:
+    def __init__(self, optimizer):
+        vars(self)["optimizer"] = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+    def __setattr__(self, name, value):
+        setattr(self.optimizer, name, value)
+
+
+class Decaying(Proxy):
+    """Writes after the step of the optimizer inside it, in a way that no version shows."""
+
+    def step(self):
+        self.optimizer.step()
+        for weight in self.param_groups[0]["params"]:
+            weight.data.mul_(0.5)
+
+
+def accelerated(optimizer):
+    return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
+
+
+@pytest.mark.parametrize("wrap", [Proxy, Decaying, accelerated])
+def test_a_wrapped_optimizer_refreshes_it(wrap):
+    experts = ep_ops.nn.Experts(4, 24, 20, fp8="rowwise")
+    optimizer = wrap(torch.optim.AdamW(experts.parameters(), lr=0.1, fused=True))
+    handle = fp8.cache_weights(experts, optimizer)
+    for _ in range(2):
+        assert_current(experts, 0)
+        optimizer.step()
+    assert_current(experts, 0)
+    handle.remove()
+    optimizer.step()
+    assert_current(experts, 4)
+
+
+def test_accelerates_optimizer_still_accumulates_schedules_and_copies():
+    experts = ep_ops.nn.Experts(4, 24, 20, fp8="rowwise")
+    optimizer = accelerated(torch.optim.SGD(experts.parameters(), lr=0.1))
+    fp8.cache_weights(experts, optimizer)
+    step(experts)
+    with mock.patch.object(experts, "refresh_fp8_cache") as refresh:
+        with mock.patch.object(optimizer.gradient_state, "sync_gradients", False):
+            optimizer.step()
+        assert refresh.call_count == 0
+        optimizer.step()
+        assert refresh.call_count == 1
+    before = experts.w_in.clone()
+    for twin in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
+        twin.step()
+    assert torch.equal(experts.w_in, before)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)  # it wraps step too
+    optimizer.step()
+    assert_current(experts, 0)
+
+
 def test_an_edit_in_place_or_a_move_outdates_it():
     experts = ep_ops.nn.Experts(4, 24, 20, fp8="rowwise")
     experts.refresh_fp8_cache()
@@ -92,6 +157,8 @@ def test_it_needs_a_recipe():
         experts.refresh_fp8_cache()
     with pytest.raises(ValueError, match="with an FP8 recipe"):
         fp8.cache_weights(experts, torch.optim.SGD(experts.parameters()))
+    with pytest.raises(TypeError, match="or a wrapper with step and param_groups, but it is a list"):
+        fp8.cache_weights(experts, [])
 
 
 @pytest.mark.versions
