@@ -15,7 +15,7 @@ from ep_ops.lowering import compat
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.activation import activation_options
-from ep_ops.lowering.triton.epilogues import activate_tile, differentiate_tile, store_tile, tile_columns
+from ep_ops.lowering.triton.epilogues import activate_tile, column_halves, differentiate_tile, store_tile, tile_columns
 from ep_ops.lowering.triton.launch import launch, strides
 from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
@@ -178,6 +178,10 @@ def grouped_gemm_kernel(
             )  # fmt: skip
             if dots is not None:
                 tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
+        elif out.dtype.element_ty == tl.float32 and BN > 128:  # whole, it would spill on sm_100
+            first_half, second_half = column_halves(acc)
+            store_tile(out, first_half, row, in_group, tile_n * BN, N, N)
+            store_tile(out, second_half, row, in_group, tile_n * BN + BN // 2, N, N)
         else:
             store_tile(out, acc, row, in_group, tile_n * BN, N, N)
 

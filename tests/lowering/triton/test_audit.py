@@ -74,7 +74,7 @@ def test_training_step(target, mode):
     ("variant", "target"),
     [(variant, "sm_90") for variant in VARIANTS]
     + [("decode", target) for target in ("sm_80", "sm_100", "gfx942")]
-    + [("fp32", "gfx942"), ("gpt-oss", "gfx942")],
+    + [("fp16", "sm_100"), ("fp32", "gfx942"), ("gpt-oss", "gfx942")],
 )
 def test_other_shapes_and_activations(variant, target):
     fn, args = VARIANTS[variant]

@@ -38,6 +38,15 @@ def test_wide_tiles_with_ragged_edges(activation, layouts, monkeypatch):
     assert {("activate", 256), ("differentiate", 128)} <= {(each["EPILOGUE"], each["BN"]) for each in launches}
 
 
+def test_a_wide_tile_of_fp32_results(monkeypatch):
+    launches, launch = [], gemm.launch
+    monkeypatch.setattr(gemm, "launch", lambda *args, **options: (launches.append(options), launch(*args, **options)))
+    rows, weight = torch.randn(130, 520).half(), torch.randn(1, 520, 400).half()
+    got = ep_ops.grouped_mm(rows, weight, torch.tensor([130]), out_dtype=torch.float32)
+    assert_near(got, rows.double() @ weight[0].double())
+    assert [options["BN"] for options in launches] == [256]
+
+
 def test_descriptors_only_where_the_hardware_takes_them():
     weight = torch.empty(2, 32, 64, dtype=torch.bfloat16)
     assert [weight_layout(each, False) for each in (weight, weight.mT, weight[:, :, 8:])] == ["n", "k", "n"]
