@@ -91,11 +91,12 @@ def lookup_table(placement: ExpertPlacement) -> Tensor:
     """``[E, 1 + most]``: each expert's number of copies, then their slot ids. Its shape depends on sizes alone."""
     ranks, slots, experts = len(placement.slots), len(placement.slots[0]), placement.num_experts
     most = min(ranks, placement.num_slots - experts + 1)
-    rows = [
-        [len(copies), *[rank * slots + slot for rank, slot in copies], *[0] * (most - len(copies))]
-        for _, copies in sorted(holders(placement.slots).items())
-    ]
-    return torch.tensor(rows, device="cpu")
+    homes = holders(placement.slots)
+    entries = [(expert, 0, len(copies)) for expert, copies in homes.items()]
+    for expert, copies in homes.items():
+        entries += [(expert, column, rank * slots + slot) for column, (rank, slot) in enumerate(copies, 1)]
+    rows, columns, values = torch.tensor(entries, device="cpu").unbind(1)
+    return values.new_zeros(experts, 1 + most).index_put_((rows, columns), values)
 
 
 def assign(ids: Tensor, table: Tensor, num_slots: int, turn: int) -> Tensor:

@@ -1,7 +1,16 @@
 """Packs experts onto ranks by their load. It is deterministic, so ranks that agree on the load agree on the result."""
 
+import bisect
+import collections
 import heapq
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
+
+from ep_ops.lowering.placement import holders
+
+# How many slots one packing may look at in its search for swaps. The first swaps gain most, and the last millionths of
+# the balance could take minutes.
+_SEARCH = 500_000
 
 
 def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
@@ -10,7 +19,10 @@ def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
     held, peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
     while spare:  # equal shares of an expert can fit worse than the whole of it
         spare //= 2
-        leaner, its_peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
+        copies = _copies(load, ranks, spare)
+        if max(sum(load) / ranks, *map(operator.truediv, load, copies)) >= 0.99 * peak:
+            break  # the busiest rank carries at least the mean, and at least the largest share
+        leaner, its_peak = _pack(load, copies, ranks, slots)
         if its_peak < 0.99 * peak:
             held, peak = leaner, its_peak
     return [sorted(experts, key=lambda expert: (expert < 0, expert)) for experts in held]
@@ -21,30 +33,36 @@ def _pack(load: Sequence[float], copies: list[int], ranks: int, slots: int) -> t
     held: list[list[int]] = [[] for _ in range(ranks)]
     totals, share = [0.0] * ranks, {-1: 0.0}
     # Heaviest first, each on the lightest ranks that have room.
+    with_room = [(0.0, 0, rank) for rank in range(ranks)]
     for expert in sorted(range(len(load)), key=lambda expert: -load[expert] / copies[expert]):
-        with_room = [rank for rank in range(ranks) if len(held[rank]) < slots]
-        homes = sorted(with_room, key=lambda rank: (totals[rank], len(held[rank])))[: copies[expert]]
+        homes = [heapq.heappop(with_room)[2] for _ in range(min(copies[expert], len(with_room)))]
         share[expert] = load[expert] / len(homes)
         for rank in homes:
             held[rank].append(expert)
             totals[rank] += share[expert]
+            if len(held[rank]) < slots:
+                heapq.heappush(with_room, (totals[rank], len(held[rank]), rank))
     held = [experts + [-1] * (slots - len(experts)) for experts in held]
-    while _relieve_busiest(held, totals, share):
-        pass
+    searches = max(_SEARCH // slots, 16 * ranks)
+    while searches > 0 and (searched := _relieve_busiest(held, totals, share)):
+        searches -= searched
     return held, max(totals)
 
 
 def closest(new: Sequence[Sequence[int]], old: Sequence[Sequence[int]]) -> list[Sequence[int]]:
     """The sets of ``new``, handed to the ranks that already hold most of them, so that fewer experts travel."""
-    new_sets, old_sets = ([set(experts) - {-1} for experts in order] for order in (new, old))
-    pairs = sorted((-len(a & b), rank, i) for i, a in enumerate(new_sets) for rank, b in enumerate(old_sets))
+    homes = holders(old)
+    common = collections.Counter(
+        (rank, i) for i, experts in enumerate(new) for expert in experts for rank, _ in homes.get(expert, ())
+    )
     given: dict[int, int] = {}
-    taken = set()
-    for _, rank, i in pairs:
-        if rank not in given and i not in taken:
+    left = set(range(len(new)))
+    for rank, i in sorted(common, key=lambda pair: (-common[pair], pair)):
+        if rank not in given and i in left:
             given[rank] = i
-            taken.add(i)
-    return [new[given[rank]] for rank in range(len(old))]
+            left.remove(i)
+    rest = iter(sorted(left))
+    return [new[given[rank] if rank in given else next(rest)] for rank in range(len(old))]
 
 
 def _copies(load: Sequence[float], ranks: int, spare: int) -> list[int]:
@@ -62,23 +80,39 @@ def _copies(load: Sequence[float], ranks: int, spare: int) -> list[int]:
     return copies
 
 
-def _relieve_busiest(held: list[list[int]], totals: list[float], share: dict[int, float]) -> bool:
-    """Make the swap that most lowers the busiest rank's load without passing it on. False if there is none."""
-    busiest = max(range(len(held)), key=totals.__getitem__)
-    peak, swap = totals[busiest] * (1 - 1e-9), None  # the margin keeps rounding from swapping for ever
-    for other, theirs in enumerate(held):
-        for i, given in enumerate(held[busiest]):
-            if given < 0 or given in theirs:
-                continue
-            for j, taken in enumerate(theirs):
-                moved = share[given] - share[taken]
-                after = max(totals[busiest] - moved, totals[other] + moved)
-                if after < peak and (taken < 0 or taken not in held[busiest]):
-                    peak, swap = after, (other, i, j, moved)
-    if swap is None:
-        return False
-    other, i, j, moved = swap
+def _relieve_busiest(held: list[list[int]], totals: list[float], share: dict[int, float]) -> int:
+    """Make the swap that most lowers the busiest rank's load without passing it on.
+
+    Returns the number of ranks that were searched for it, or 0 if there is none.
+    """
+    busiest, searched = max(range(len(held)), key=totals.__getitem__), 0
+    best = (totals[busiest] * (1 - 1e-9), -1, 0, 0)  # the margin keeps rounding from swapping for ever
+    for other in sorted(range(len(held)), key=totals.__getitem__):
+        ideal = (totals[busiest] - totals[other]) / 2
+        if totals[busiest] - ideal > best[0]:
+            break  # even a perfect swap with this rank, or with a busier one, would do worse
+        searched += 1
+        for i, j, moved in _swaps(held[busiest], held[other], share, ideal):
+            best = min(best, (max(totals[busiest] - moved, totals[other] + moved), other, i, j))
+    _, other, i, j = best
+    if other < 0:
+        return 0
+    moved = share[held[busiest][i]] - share[held[other][j]]
     held[busiest][i], held[other][j] = held[other][j], held[busiest][i]
     totals[busiest] -= moved
     totals[other] += moved
-    return True
+    return searched
+
+
+def _swaps(
+    ours: list[int], theirs: list[int], share: dict[int, float], ideal: float
+) -> Iterator[tuple[int, int, float]]:
+    """``(our slot, their slot, load moved)``: for each of our experts, the two swaps that move nearest to ``ideal``."""
+    shared = set(ours).intersection(theirs) - {-1}
+    slot_of = {share[expert]: j for j, expert in reversed(list(enumerate(theirs))) if expert not in shared}
+    shares = sorted(slot_of)
+    for i, given in enumerate(ours):
+        if given >= 0 and given not in shared:
+            above = bisect.bisect(shares, share[given] - ideal)
+            for taken in shares[max(above - 1, 0) : above + 1]:
+                yield i, slot_of[taken], share[given] - taken

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 import statistics
 
 import hypothesis
@@ -41,6 +42,35 @@ def test_the_solver_comes_close_to_the_best_packing():
         assert ExpertPlacement.balanced(load, 2).imbalance(load) <= 1.05 * best
 
 
+@pytest.mark.parametrize("slots", [40, 42, 80])
+@pytest.mark.parametrize("draw", [random.Random.random, lambda generator: generator.lognormvariate(0, 1)])
+def test_thousands_of_experts_are_levelled_with_little_work(monkeypatch, slots, draw):
+    generator, swaps, weighed = random.Random(0), _solver._swaps, []
+    load = [draw(generator) for _ in range(2560)]
+    monkeypatch.setattr(_solver, "_swaps", lambda *args: (weighed.append(swap) or swap for swap in swaps(*args)))
+    assert ExpertPlacement.balanced(load, 64, slots).imbalance(load) < 1.0001
+    assert len(weighed) < 6 * 64 * 40 * 40  # what six swaps cost if each weighs every pair of experts
+
+
+def test_the_search_for_swaps_stops_at_its_budget(monkeypatch):
+    generator, relieve, searched = random.Random(0), _solver._relieve_busiest, []
+    load = [generator.random() for _ in range(2560)]
+    monkeypatch.setattr(_solver, "_SEARCH", 0)
+    monkeypatch.setattr(_solver, "_relieve_busiest", lambda *args: searched.append(relieve(*args)) or searched[-1])
+    assert ExpertPlacement.balanced(load, 128).imbalance(load) < 1.001
+    assert sum(searched) <= 17 * 128 and searched[-1] > 0
+
+
+@hypothesis.settings(deadline=None, derandomize=True, database=None)
+@hypothesis.given(st.lists(st.integers(0, 1000), min_size=6, max_size=24), st.integers(2, 6))
+def test_no_swap_is_left_that_would_relieve_the_busiest_rank(load, ranks):
+    load = load[: len(load) // ranks * ranks]
+    held = [[load[expert] for expert in experts] for experts in ExpertPlacement.balanced(load, ranks).slots]
+    busiest = max(held, key=sum)
+    for other in held:
+        assert not any(0 < given - taken < sum(busiest) - sum(other) for given in busiest for taken in other)
+
+
 def test_replicas_share_an_expert_that_no_rank_could_carry():
     load = [90] + [1] * 7
     assert ExpertPlacement.balanced(load, 4).imbalance(load) > 3.7
@@ -55,6 +85,9 @@ def test_a_slot_stays_empty_where_a_replica_would_do_harm():
 
 def test_ranks_keep_what_they_already_hold():
     assert _solver.closest([[3, 4, 2], [0, 1, 5]], [[0, 1, 2], [3, 4, 5]]) == [[0, 1, 5], [3, 4, 2]]
+    assert _solver.closest([[-1], [1], [0]], [[0], [-1], [1]]) == [[0], [-1], [1]]
+    old = ExpertPlacement.in_order(2560, 64, 42).slots
+    assert tuple(_solver.closest(old[::-1], old)) == old
 
 
 def test_assigned_ids_serve_the_functions():
