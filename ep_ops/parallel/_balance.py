@@ -1,22 +1,27 @@
 """Moves the experts of live modules."""
 
+import collections
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.nn import Experts
-from ep_ops.parallel import _shards, _solver, _state
+from ep_ops.parallel import _optimizers, _shards, _solver
 from ep_ops.parallel._layout import Sharded
-from ep_ops.parallel._load import ExpertLoad, find_experts, measure_load
+from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
+from ep_ops.parallel._move import Move, reserve
 from ep_ops.parallel._placement import ExpertPlacement
+from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._wrappers import Unwrapped, unwrap
 
 Optimizers = Optimizer | Iterable[Optimizer]
+Layers = dict[str, tuple[Experts, Sharded]]
 
 
 def rebalance(
@@ -30,15 +35,16 @@ def rebalance(
     Args:
         min_gain: a layer stays as it is unless its busiest rank would lose more than this fraction of its load.
     """
-    if not 0 <= min_gain < 1:
-        raise ValueError(f"min_gain is {min_gain}; it must be at least 0 and less than 1.")
-    layers, loads, placements = _sharded_layers(model), measure_load(model, group=group), {}
+    layers = _sharded_layers(model)
+    ranks = _ranks(layers, all_ranks(group))
+    ranks.gather(lambda: _check_gain(min_gain))
+    loads, placements = measure_load(model, group=group), {}
     for name in layers:
         load, old = loads[name].by_expert, loads[name].placement
         new = ExpertPlacement.balanced(load, len(old.slots), len(old.slots[0]))
         worthwhile = new.imbalance(load) < (1 - min_gain) * old.imbalance(load)
         placements[name] = ExpertPlacement(_solver.closest(new.slots, old.slots)) if worthwhile else old
-    place_experts(model, placements, optimizers)
+    _place(model, layers, placements, optimizers, ranks)
     return loads
 
 
@@ -47,30 +53,111 @@ def place_experts(
 ) -> None:
     """Move experts, with their gradients and optimizer state, and reset their counts. Nothing recompiles.
 
-    Call it between steps, on every rank that holds them, with the same placements. If it raises, nothing has moved.
+    Call it between steps, on every rank that holds them, with the same placements. If it fails on any of them, it
+    raises on all, and nothing has moved.
 
     Args:
         placements: one for each ``Experts`` to move, by its name in ``model``; or one for all of them.
-        optimizers: their state is checked first, and moves now. Any other optimizer's moves before its next step.
+        optimizers: torch optimizers, or wrappers or containers of them. Their state is checked first, and moves now.
+            Any other optimizer's moves before its next step.
     """
     layers = _sharded_layers(model)
-    placements = _by_name(placements, layers)
-    optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
-    for optimizer in optimizers:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizers must hold torch optimizers, but one is a {type(optimizer).__name__}.")
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
-    for name, placement in placements.items():
-        _check(name, *layers[name], placement, optimizers)
-    for name, placement in placements.items():
-        _move(*layers[name], placement)
-    for optimizer in optimizers:
-        _state.follow(optimizer)
+    _place(model, layers, placements, optimizers, _ranks(layers))
 
 
-def _sharded_layers(model: nn.Module) -> dict[str, tuple[Experts, Sharded]]:
+def _place(model: nn.Module, layers: Layers, placements: Any, optimizers: Any, ranks: Ranks) -> None:
+    """The ranks agree on each stage, and all that a move allocates is allocated before the first write."""
+    job = _Job(model, layers)
+    given, surveys = zip(*ranks.gather(lambda: job.check(placements, optimizers)), strict=True)
+    for name, its in zip(layers, zip(*given, strict=True), strict=True):
+        if len(set(its)) > 1:
+            raise ValueError(
+                f"The ranks gave {len(set(its))} different placements for {_called(name)}; all must give the same."
+            )
+    if len(ranks.gather(lambda: job.prepare(surveys))) > 1:
+        raise ValueError(
+            "The ranks have different tensors to move. All must pass the same optimizers, and have gradients and "
+            "optimizer state for the same experts' parameters."
+        )
+    try:
+        ranks.apply([*job.moves, *job.switches])
+    except Exception:
+        for switch in job.switches:
+            with contextlib.suppress(Exception):  # an FP8 cache that cannot be refreshed stays out of use
+                switch.experts._weights_changed()
+        raise
+    job.state.finish()
+
+
+class _Job:
+    """One rank's part in a placement. Its methods do not communicate, and return what the ranks compare."""
+
+    def __init__(self, model: nn.Module, layers: Layers) -> None:
+        self.model, self.layers = model, layers
+
+    def check(self, placements: Any, optimizers: Any) -> tuple[tuple[int | None, ...], frozenset[int]]:
+        self.placements, inside = _by_name(placements, self.layers), unwrap(optimizers)
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        for name, placement in self.placements.items():
+            _check(name, *self.layers[name], placement)
+        orders = {self.layers[name][1]: placement.slots for name, placement in self.placements.items()}
+        self.state = _optimizers.StateMoves(inside.optimizers, orders)
+        _check_copies(inside, orders, self.model)
+        given = (self.placements.get(name) for name in self.layers)
+        return tuple(None if placement is None else hash(placement.slots) for placement in given), self.state.survey()
+
+    def prepare(self, surveys: Iterable[frozenset[int]]) -> tuple[Any, ...]:
+        self.moves = [*self._weight_moves(), *self.state.plan(surveys)]
+        self.switches = [_Switch(*self.layers[name], placement) for name, placement in self.placements.items()]
+        reserve(self.moves)
+        return tuple(move.describe() for move in self.moves)
+
+    def _weight_moves(self) -> Iterable[Move]:
+        uses = collections.Counter(id(p) for _, layout in self.layers.values() for p in layout.parameters().values())
+        for name, placement in self.placements.items():
+            layout = self.layers[name][1]
+            for key, parameter in layout.parameters().items() if placement != layout.placement else ():
+                if uses[id(parameter)] > 1:
+                    raise ValueError(f"{key} of {_called(name)} is also another layer's, so it cannot move.")
+                for tensor in (parameter, parameter.grad):
+                    if tensor is not None:
+                        yield Move(tensor, layout.placement.slots, placement.slots, layout.mesh)
+
+
+class _Switch:
+    """What follows a layer's weights: where its routes go, its FP8 cache and its counts."""
+
+    def __init__(self, experts: Experts, layout: Sharded, placement: ExpertPlacement) -> None:
+        self.experts, self.layout, self.old, self.new = experts, layout, layout.placement, placement
+        self.counts = experts.recv_counts.clone(), experts.dropped.clone()
+
+    def apply(self) -> None:
+        if self.new != self.old:
+            _optimizers.watch_optimizers()
+            self.layout.adopt(self.new)
+            self.experts._weights_changed()
+        self.experts.reset_counts()
+
+    def undo(self, *, finished: bool) -> None:
+        if self.new != self.old:
+            self.layout.adopt(self.old)
+        self.experts.recv_counts.copy_(self.counts[0])
+        self.experts.dropped.copy_(self.counts[1])
+
+
+def _check_gain(min_gain: float) -> None:
+    if not 0 <= min_gain < 1:
+        raise ValueError(f"min_gain is {min_gain}; it must be at least 0 and less than 1.")
+
+
+def _ranks(layers: Layers, group: Any = None) -> Ranks:
+    weights: list[Any] = [layout.parameters()["w_in"] for _, layout in layers.values()]
+    return Ranks((weight.device_mesh for weight in weights), group)
+
+
+def _sharded_layers(model: nn.Module) -> Layers:
     layers = {name: (e, e._layout) for name, e in find_experts(model).items() if isinstance(e._layout, Sharded)}
     if not layers:
         raise ValueError("model's experts are all on this rank. Apply ExpertParallel first.")
@@ -87,18 +174,14 @@ def _by_name(placements: Any, layers: Mapping[str, object]) -> dict[str, ExpertP
     return {name: given[name] for name in layers if name in given}  # in the model's order, which all ranks share
 
 
-def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement, optimizers: list[Optimizer]) -> None:
-    layer, old = f"the layer {name!r}" if name else "the layer", layout.placement
-    mesh = experts.w_in.device_mesh
-    if is_under_fsdp(experts) and mesh.ndim == layout.mesh_dims:
+def _called(name: str) -> str:
+    return f"the layer {name!r}" if name else "the layer"
+
+
+def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement) -> None:
+    layer, old = _called(name), layout.placement
+    if is_under_fsdp(experts) and experts.w_in.device_mesh.ndim == layout.mesh_dims:
         raise ValueError(f"FSDP has gathered {layer}. Pass the model that holds its FSDP unit, or reshard() that.")
-    seen = {placement}
-    for dim in range(mesh.ndim):
-        answers: list[Any] = [None] * mesh.size(dim)
-        dist.all_gather_object(answers, seen, group=mesh.get_group(dim))
-        seen = seen.union(*answers)
-    if len(seen) > 1:
-        raise ValueError(f"The ranks gave {len(seen)} different placements for {layer}; all must give the same.")
     if _sizes(placement) != _sizes(old):
         raise ValueError(
             f"The placement has {_sizes(placement)}, but {layer} has {_sizes(old)}. "
@@ -108,22 +191,24 @@ def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement,
         _shards.check_movable(f"{key} of {layer}", parameter, old.slots, layout.mesh)
         if parameter.grad is not None:
             _shards.check_movable(f"{key}.grad of {layer}", parameter.grad, old.slots, layout.mesh)
-    for optimizer in optimizers:
-        _state.check_optimizer(optimizer, {id(parameter): layout for parameter in layout.parameters().values()})
+
+
+def _check_copies(inside: Unwrapped, layouts: Iterable[Sharded], model: nn.Module) -> None:
+    """Refuse optimizers that keep copies of the weights where a move cannot find them."""
+    parameters = [*model.parameters(), *_optimizers.expert_parameters()]
+    state = (optimizer.state.get(parameter, {}) for optimizer in inside.optimizers for parameter in parameters)
+    known = {*map(id, parameters), *(id(p.grad) for p in parameters), *(id(v) for each in state for v in each.values())}
+    weights: list[Any] = [layout.parameters()[key] for layout in layouts for key in ("w_in", "w_out")]
+    shapes = {weight.shape for weight in weights}
+    plain_shapes = shapes | {weight.to_local().shape for weight in weights}
+    for where, tensor in inside.tensors:
+        if id(tensor) not in known and tensor.shape in (shapes if isinstance(tensor, DTensor) else plain_shapes):
+            raise ValueError(
+                f"{where} holds a tensor of shape {tuple(tensor.shape)}, as the experts' weights have, that is neither "
+                "a parameter of theirs nor in a torch optimizer's state[parameter]. Such a copy cannot follow its "
+                "experts. Keep it in that state, or rebuild the optimizer after the move."
+            )
 
 
 def _sizes(placement: ExpertPlacement) -> str:
     return f"{placement.num_experts} experts on {len(placement.slots)} ranks of {len(placement.slots[0])} slots"
-
-
-@torch.no_grad()
-def _move(experts: Experts, layout: Sharded, placement: ExpertPlacement) -> None:
-    if placement != layout.placement:
-        _state.watch_optimizers()
-        for parameter in layout.parameters().values():
-            for tensor in (parameter, parameter.grad):
-                if tensor is not None:
-                    _shards.reorder_(tensor, layout.placement.slots, placement.slots, layout.mesh)
-        layout.adopt(placement)
-        experts._weights_changed()
-    experts.reset_counts()

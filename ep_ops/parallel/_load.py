@@ -71,13 +71,21 @@ def measure_load(model: nn.Module, *, group: Any = None) -> dict[str, ExpertLoad
         tables.append(torch.zeros_like(experts.recv_counts.T))
         tables[-1][layout.rank if sharded else 0] = experts.recv_counts.sum(1)  # type: ignore[attr-defined]
     counts = torch.cat([table.flatten().to(tables[0].device) for table in tables])
-    if group is not None or (dist.is_available() and dist.is_initialized()):
-        dist.all_reduce(counts, group=None if group is None else process_group(group))
+    group = all_ranks(group)
+    if group is not None:
+        dist.all_reduce(counts, group=group)
     parts = counts.cpu().split([table.numel() for table in tables])
     return {
         name: ExpertLoad(part.view(len(placement.slots), -1), placement)
         for name, part, placement in zip(layers, parts, placements, strict=True)
     }
+
+
+def all_ranks(group: Any) -> Any:
+    """``group`` as a process group: by default that of all ranks, or None in a process that has no ranks."""
+    if group is not None:
+        return process_group(group)
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 def find_experts(model: nn.Module) -> dict[str, Experts]:

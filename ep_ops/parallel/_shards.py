@@ -1,21 +1,19 @@
-"""DTensors whose first dimension is slots: which of them a rank holds, and moving them to another order."""
+"""DTensors whose first dimension is slots: which of them a rank holds, and whether they can move."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ep_ops.lowering import placement
 from ep_ops.lowering.placement import Order
 
 
 def logical_order(num_experts: int, ranks: int) -> tuple[tuple[int, ...], ...]:
     """The order of a ``Shard(0)`` DTensor ``[E, ...]``. Where the ranks do not divide E, the last ones hold fewer."""
-    return tuple(tuple(_chunk(num_experts, ranks, rank)) for rank in range(ranks))
+    return tuple(tuple(chunk(num_experts, ranks, rank)) for rank in range(ranks))
 
 
 def length(order: Order) -> int:
@@ -43,30 +41,13 @@ def held_slots(tensor: DTensor, slots: int) -> range:
     outer = _dividing(tensor)[:-1]
     if not outer:
         return range(slots)
-    return _chunk(slots, tensor.device_mesh.size(outer[0]), tensor.device_mesh.get_local_rank(outer[0]))
+    return chunk(slots, tensor.device_mesh.size(outer[0]), tensor.device_mesh.get_local_rank(outer[0]))
 
 
-@torch.no_grad()
-def reordered(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> Any:
-    """A copy of ``tensor`` in the order ``after``, with the same placements. Every rank of its mesh takes part."""
-    rank, device = mesh.get_local_rank(), tensor.to_local().device
-    local = tensor.to_local().to(device if device.type == "meta" else mesh.device_type)  # it may be offloaded
-    for dim in _dividing(tensor)[:-1]:
-        local = _gathered(local, len(before[rank]), tensor.device_mesh.get_group(dim))
-    local = placement.reorder(local, before, after, mesh.get_group())
-    mine = held_slots(tensor, len(after[rank]))
-    if len(mine) != len(local):
-        local = local[mine.start : mine.stop].clone()
-    shape = torch.Size((length(after), *tensor.shape[1:]))
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(local, tensor.device_mesh, tensor.placements, shape=shape, stride=stride).to(device)
-
-
-@torch.no_grad()
-def reorder_(tensor: Any, before: Order, after: Order, mesh: DeviceMesh) -> None:
-    """As :func:`reordered`, in place: compiled code, FSDP and CUDA graphs all hold on to the memory."""
-    tensor.to_local().copy_(reordered(tensor, before, after, mesh).to_local())
-    torch.autograd.graph.increment_version(tensor)
+def outer_group(tensor: DTensor) -> Any:
+    """The group over which FSDP divides each rank's slots further, or None."""
+    outer = _dividing(tensor)[:-1]
+    return tensor.device_mesh.get_group(outer[0]) if outer else None
 
 
 def _dividing(tensor: DTensor) -> list[int]:
@@ -78,15 +59,7 @@ def _ranks(mesh: DeviceMesh, dim: int) -> list[int]:
     return dist.get_process_group_ranks(mesh.get_group(dim))
 
 
-def _chunk(size: int, parts: int, part: int) -> range:
+def chunk(size: int, parts: int, part: int) -> range:
+    """The indices that ``Shard`` gives to one of ``parts`` ranks."""
     step = -(-size // parts)
     return range(min(part * step, size), min((part + 1) * step, size))
-
-
-def _gathered(part: Tensor, size: int, group: Any) -> Tensor:
-    step = len(_chunk(size, group.size(), 0))
-    whole = part.new_empty(group.size(), step, *part.shape[1:])
-    if not part.is_meta and step:
-        padded = F.pad(part, (0, 0) * (part.dim() - 1) + (0, step - len(part)))
-        dist.all_gather(list(whole), padded.contiguous(), group=group)
-    return whole.flatten(0, 1)[:size]

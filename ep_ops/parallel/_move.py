@@ -1,0 +1,167 @@
+"""Moves a DTensor's slots to another order, through memory that is reserved before anything is written."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ep_ops.lowering.placement import Order, holders
+from ep_ops.lowering.transport import groups
+from ep_ops.parallel import _shards
+from ep_ops.parallel._together import Ranks
+
+
+class _Transfers(NamedTuple):
+    """One rank's part in a move. An expert always comes from its primary copy."""
+
+    slots: int  # how many the rank has before
+    kept: dict[int, int]  # new slot: old slot
+    sent: list[list[int]]  # for each rank, old slots
+    received: list[list[int]]  # for each rank, new slots
+
+    @property
+    def rows(self) -> tuple[int, int, int]:
+        """Those of the scratch memory: for the old values, for what leaves and for what arrives."""
+        return self.slots, sum(map(len, self.sent)), sum(map(len, self.received))
+
+
+@functools.lru_cache(maxsize=8)  # a layer's weights, gradients and optimizer state all go the same way
+def _transfers(before: Order, after: Order, rank: int) -> _Transfers:
+    found, copies = _Transfers(len(before[rank]), {}, [[] for _ in after], [[] for _ in after]), holders(before)
+    for to, experts in enumerate(after):
+        for slot, expert in enumerate(experts):
+            if expert < 0:
+                continue
+            source, old_slot = copies[expert][0]
+            if source == to == rank:
+                found.kept[slot] = old_slot
+            elif source == rank:
+                found.sent[to].append(old_slot)
+            elif to == rank:
+                found.received[source].append(slot)
+    return found
+
+
+class Move:
+    """``tensor`` from the order ``before`` to ``after``, with zeros in empty slots. Every rank of its mesh takes part.
+
+    It moves in place, because compiled code, FSDP and CUDA graphs all hold on to the memory. With ``copy``, or if the
+    shape changes, ``result`` is a new tensor instead. Call :func:`reserve` before ``apply``.
+    """
+
+    scratch: Tensor
+
+    @torch.no_grad()
+    def __init__(self, tensor: Any, before: Order, after: Order, mesh: DeviceMesh, *, copy: bool = False) -> None:
+        self.tensor, self.before, self.after, self.mesh = tensor, before, after, mesh
+        self.in_place = not copy and list(map(len, before)) == list(map(len, after))
+        rank = mesh.get_local_rank()
+        self._held = _shards.held_slots(tensor, len(before[rank]))
+        self._new_held = _shards.held_slots(tensor, len(after[rank]))
+        self.result = tensor if self.in_place else _empty(tensor, len(self._new_held), _shards.length(after))
+        self._source, self._target = tensor.to_local(), self.result.to_local()
+        self._forth = _transfers(before, after, rank)
+        self._back = _transfers(after, before, rank) if self.in_place else self._forth
+        self._row_bytes = math.prod(self._source.shape[1:]) * self._source.element_size()
+        rows = 0 if self._source.is_meta else max(sum(self._forth.rows), sum(self._back.rows))
+        self.scratch_bytes = rows * self._row_bytes
+        self._written = False
+
+    def describe(self) -> tuple[Any, ...]:
+        """What must be equal on all ranks for their collectives to match."""
+        tensor = self.tensor
+        return tuple(tensor.shape), str(tensor.dtype), tensor.is_meta, hash((self.before, self.after)), self.in_place
+
+    def apply(self) -> None:
+        self._run(self._forth)
+
+    def undo(self, *, finished: bool) -> None:
+        if self.in_place and finished:
+            self._run(self._back)
+        elif self.in_place and self._written:
+            with torch.inference_mode():
+                self._target.copy_(self._buffers(self._forth)[0][self._held.start : self._held.stop])
+
+    def _buffers(self, transfers: _Transfers) -> tuple[Tensor, ...]:
+        rows = sum(transfers.rows)
+        memory = self.scratch[: rows * self._row_bytes].view(self._source.dtype)
+        return memory.view(rows, *self._source.shape[1:]).split(list(transfers.rows))
+
+    @torch.inference_mode()  # the one mode in which every tensor can be written to
+    def _run(self, transfers: _Transfers) -> None:
+        if self._source.is_meta:
+            return
+        old, leaving, arriving = self._buffers(transfers)
+        with contextlib.ExitStack() as stack:
+            # Last first. Callbacks run whatever has raised before them, so no rank waits for one that has failed.
+            stack.callback(self._exchange, leaving, arriving, transfers)
+            stack.callback(_pack, leaving, old, transfers)
+            stack.callback(self._gather, old)
+            old[self._held.start : self._held.stop] = self._source  # it may be offloaded
+        self._written = True
+        self._write(old, arriving, transfers)
+
+    def _gather(self, old: Tensor) -> None:
+        """Fetch the slots that FSDP keeps on other ranks. A broadcast needs no memory of its own."""
+        group = _shards.outer_group(self.tensor)
+        if group is not None and groups.moves_data(group):
+            for part in range(group.size()):
+                slots = _shards.chunk(len(old), group.size(), part)
+                if slots and self._row_bytes:
+                    rows = old[slots.start : slots.stop].view(-1).view(torch.uint8)
+                    dist.broadcast(rows, dist.get_global_rank(group, part), group=group)
+
+    def _exchange(self, leaving: Tensor, arriving: Tensor, transfers: _Transfers) -> None:
+        width = math.prod(leaving.shape[1:])
+        buffers = arriving.view(len(arriving), width), leaving.view(len(leaving), width)
+        incoming, outgoing = (list(map(len, slots)) for slots in (transfers.received, transfers.sent))
+        groups.all_to_all(*buffers, incoming, outgoing, self.mesh.get_group())()
+
+    def _write(self, old: Tensor, arriving: Tensor, transfers: _Transfers) -> None:
+        rows = {slot: old[old_slot] for slot, old_slot in transfers.kept.items()}
+        rows.update(zip((slot for slots in transfers.received for slot in slots), arriving, strict=True))
+        torch.autograd.graph.increment_version(self.result)
+        for place, slot in enumerate(self._new_held):
+            self._target[place] = rows.get(slot, 0)
+
+
+def _pack(leaving: Tensor, old: Tensor, transfers: _Transfers) -> None:
+    for place, slot in enumerate(slot for slots in transfers.sent for slot in slots):
+        leaving[place] = old[slot]
+
+
+def _empty(like: Any, held: int, slots: int) -> Any:
+    local, shape = like.to_local(), torch.Size((slots, *like.shape[1:]))
+    stride = torch.empty(shape, device="meta").stride()
+    empty = local.new_empty(held, *local.shape[1:])
+    return DTensor.from_local(empty, like.device_mesh, like.placements, shape=shape, stride=stride).to(local.device)
+
+
+def reserve(moves: Sequence[Move]) -> None:
+    """Allocate the scratch memory that the moves take turns at. Neither they nor taking them back needs any more."""
+    for device in {move.mesh.device_type for move in moves}:
+        there = [move for move in moves if move.mesh.device_type == device]
+        scratch = torch.empty(max(move.scratch_bytes for move in there), dtype=torch.uint8, device=device)
+        for move in there:
+            move.scratch = scratch
+
+
+def reordered(tensors: Sequence[Any], before: Order, after: Order, mesh: DeviceMesh) -> list[Any]:
+    """Copies of ``tensors`` in the order ``after``, with the same placements."""
+    moves: list[Move] = []
+
+    def prepare() -> None:
+        moves.extend(Move(tensor, before, after, mesh, copy=True) for tensor in tensors)
+        reserve(moves)
+
+    ranks = Ranks(tensor.device_mesh for tensor in tensors if not tensor.is_meta)
+    ranks.gather(prepare)
+    ranks.apply(moves)
+    return [move.result for move in moves]

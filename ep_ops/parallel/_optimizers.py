@@ -1,0 +1,244 @@
+"""Keeps an optimizer's live state in its parameters' order, and its ``state_dict`` in logical expert order.
+
+State is in logical order until this module first meets it, and the order that it is left in is recorded. So an
+optimizer may be made, loaded or stepped at any time, whether or not it was there for a placement.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ep_ops.lowering.placement import Order
+from ep_ops.parallel import _shards
+from ep_ops.parallel._layout import Sharded, layouts_by_parameter
+from ep_ops.parallel._move import Move, reordered, reserve
+from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._wrappers import takes_hooks
+
+
+@dataclasses.dataclass(eq=False)
+class _Record:
+    """The orders that one ``optimizer.state`` is in. Optimizers that share the state share this, so it moves once."""
+
+    state: Any
+    orders: dict[Sharded, Order]
+
+
+class _Entry(NamedTuple):
+    """``optimizer.state[parameter][key]``, which has a part for each expert."""
+
+    optimizer: Optimizer
+    parameter: Any
+    key: str
+    value: Any
+    layout: Sharded
+    position: int  # the parameter's index in the state_dict
+
+
+_RECORDS: "weakref.WeakKeyDictionary[Optimizer, _Record]" = weakref.WeakKeyDictionary()
+_WATCHED: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+
+
+class Watched:
+    """Kept on a module, so that its layout is known here: its copies' too, even in another process."""
+
+    def __init__(self, layout: Sharded) -> None:
+        self.layout = layout
+        _WATCHED.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.layout = state["layout"]
+        _WATCHED.add(self)
+        if not self.layout.is_logical:
+            watch_optimizers()
+
+
+def expert_parameters() -> list[Tensor]:
+    """Those of every expert-parallel layer in this process."""
+    return [parameter for watched in _WATCHED for parameter in watched.layout.parameters().values()]
+
+
+class StateMoves:
+    """Brings the state of ``optimizers`` into the order that ``orders`` gives for each layout.
+
+    Call ``survey``, ``plan`` and, once the planned moves have been made, ``finish``. None of them communicates.
+    """
+
+    def __init__(self, optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> None:
+        self._optimizers, self._orders = list(optimizers), orders
+        self._entries = [entry for optimizer in self._optimizers for entry in _entries(optimizer, orders)]
+        self._planned: list[tuple[_Entry, Move]] = []
+
+    def survey(self) -> frozenset[int]:
+        """Which entries are in no recorded order, and on this rank equal their parameter."""
+        return frozenset(i for i, entry in enumerate(self._entries) if _recorded(entry) is None and _is_clone(entry))
+
+    def plan(self, surveys: Iterable[frozenset[int]], *, copy: bool = False) -> list[Move]:
+        """Check the state, and say how it moves. ``surveys`` are those of all ranks."""
+        clones = frozenset.intersection(*surveys)
+        moves: dict[int, Move] = {}
+        for i, entry in enumerate(self._entries):
+            before, after = _order(entry, is_clone=i in clones), self._orders[entry.layout]
+            if before != after or copy:
+                if id(entry.value) not in moves:
+                    moves[id(entry.value)] = Move(entry.value, before, after, entry.layout.mesh, copy=copy)
+                self._planned.append((entry, moves[id(entry.value)]))
+        return list(moves.values())
+
+    def finish(self) -> None:
+        for entry, move in self._planned:
+            entry.optimizer.state[entry.parameter][entry.key] = move.result
+        for optimizer in self._optimizers:
+            held = {layout: self._orders[layout] for _, _, layout in _placed(optimizer, self._orders)}
+            if held:
+                _meet(optimizer).orders.update(held)
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """From now on, bring an optimizer's state into order before each step. Others' state is never touched."""
+    register_optimizer_step_pre_hook(torch.compiler.disable(lambda optimizer, args, kwargs: _follow(optimizer)))
+
+
+def _follow(optimizer: Optimizer, *, copy: bool = False) -> None:
+    """Move ``optimizer``'s state to where its experts are now."""
+    placed = list(_placed(optimizer, _layouts(optimizer)))
+    if not placed or not takes_hooks(optimizer):
+        return
+    orders = _meet(optimizer).orders
+    stale = {layout: layout.placement.slots for _, _, layout in placed if orders.get(layout) != layout.placement.slots}
+    if not stale:
+        return
+    state = StateMoves([optimizer], stale)
+    moves: list[Move] = []
+
+    def prepare() -> None:
+        moves.extend(state.plan(surveys, copy=copy))
+        reserve(moves)
+
+    if any(optimizer.state.get(parameter) for _, parameter, _ in placed):
+        ranks = Ranks(parameter.device_mesh for _, parameter, layout in placed if layout in stale)
+        surveys = ranks.gather(state.survey)
+        ranks.gather(prepare)
+        ranks.apply(moves)
+    state.finish()
+
+
+def _find_record(optimizer: Optimizer) -> _Record | None:
+    own, state = _RECORDS.get(optimizer), optimizer.state
+    if own is not None and own.state is state:
+        return own
+    return next((record for record in _RECORDS.values() if record.state is state), own)
+
+
+def _meet(optimizer: Optimizer) -> _Record:
+    """The record of ``optimizer``, whose ``state_dict`` and copies are right from now on."""
+    record = _find_record(optimizer)
+    if record is None or record.state is not optimizer.state:
+        record = _Record(optimizer.state, {} if record is None else dict(record.orders))
+    _attach(optimizer, record)
+    return record
+
+
+def _attach(optimizer: Optimizer, record: _Record) -> None:
+    if optimizer not in _RECORDS:
+        watch_optimizers()
+        Optimizer.register_state_dict_post_hook(optimizer, _save, prepend=True)
+        Optimizer.register_load_state_dict_post_hook(optimizer, _load, prepend=True)
+        if "state" in vars(optimizer):
+            # torch leaves an optimizer's hooks and other attributes out of its copies, and offers no hook for that.
+            vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(optimizer))
+    _RECORDS[optimizer] = record
+
+
+def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:
+    optimizer = reference()
+    attributes = {name: value for name, value in optimizer.__getstate__().items() if name != "__reduce_ex__"}
+    return _rebuild, (type(optimizer), attributes, _meet(optimizer))
+
+
+def _rebuild(kind: Any, attributes: dict[str, Any], record: _Record) -> Any:
+    """Makes a copied or unpickled optimizer. Pickles store this function's name."""
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(attributes)
+    _attach(optimizer, record)
+    return optimizer
+
+
+def _layouts(optimizer: Optimizer) -> set[Sharded]:
+    """The layouts that ``optimizer``'s state may be out of logical order for."""
+    record = _RECORDS.get(optimizer)
+    return {*layouts_by_parameter().values(), *(() if record is None else record.orders)}
+
+
+def _placed(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, Any, Sharded]]:
+    """The parameters of ``optimizer`` that belong to ``layouts``, each with its index in the ``state_dict``."""
+    by_id = {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"]) if by_id else ()
+    return ((index, p, by_id[id(p)]) for index, p in enumerate(parameters) if id(p) in by_id)
+
+
+def _entries(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[_Entry]:
+    for index, parameter, layout in _placed(optimizer, layouts):
+        for key, value in optimizer.state.get(parameter, {}).items():
+            if value is not parameter and not _is_common(value):
+                yield _Entry(optimizer, parameter, key, value, layout, index)
+
+
+def _is_common(value: object) -> bool:
+    """Whether a piece of state is about all the experts at once, as a step count is."""
+    if isinstance(value, Tensor):
+        return value.numel() == 1 or (isinstance(value, DTensor) and value.shape[0] == 1)
+    return value is None or isinstance(value, (int, float, str))
+
+
+def _recorded(entry: _Entry) -> Order | None:
+    record = _find_record(entry.optimizer)
+    return None if record is None else record.orders.get(entry.layout)
+
+
+@torch.no_grad()
+def _is_clone(entry: _Entry) -> bool:
+    value, parameter = entry.value, entry.parameter
+    if not isinstance(value, DTensor) or value.shape != parameter.shape or value.is_meta or parameter.is_meta:
+        return False
+    local = value.to_local()
+    return type(local) is Tensor and torch.equal(local, parameter.to_local().to(local))
+
+
+def _order(entry: _Entry, *, is_clone: bool = False) -> Order:
+    """The order that ``entry`` is in. Raises unless it can move."""
+    order, value, layout = _recorded(entry), entry.value, entry.layout
+    if order is None and is_clone:  # made from the weights as they are now, as Lookahead's slow ones are
+        order = layout.placement.slots
+    elif order is None:  # either loaded, or made with the optimizer, as Adagrad's is
+        made = isinstance(value, Tensor) and value.shape[0] == layout.num_slots
+        order = layout.first_order if made else layout.logical_order
+    _shards.check_movable(f"The state {entry.key!r} of {type(entry.optimizer).__name__}", value, order, layout.mesh)
+    return order
+
+
+def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    saved, alike = state_dict["state"], dict[tuple[Sharded, Order], list[_Entry]]()
+    for entry in _entries(optimizer, _layouts(optimizer)):
+        # A wrapper that forwards its attributes has put this hook on the optimizer a second time.
+        if saved[entry.position][entry.key] is entry.value and (order := _order(entry)) != entry.layout.logical_order:
+            alike.setdefault((entry.layout, order), []).append(entry)
+    for (layout, order), entries in alike.items():
+        copies = reordered([entry.value for entry in entries], order, layout.logical_order, layout.mesh)
+        for entry, logical in zip(entries, copies, strict=True):
+            saved[entry.position] = saved[entry.position] | {entry.key: logical}  # the old dict is the live one
+
+
+def _load(optimizer: Optimizer) -> None:
+    if _RECORDS[optimizer].state is not optimizer.state:  # or else this hook has run already
+        _RECORDS[optimizer] = _Record(optimizer.state, {})
+        _follow(optimizer, copy=True)  # the state still shares memory with the caller's state_dict
