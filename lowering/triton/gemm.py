@@ -178,7 +178,8 @@ def grouped_gemm_kernel(
             )  # fmt: skip
             if dots is not None:
                 tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
-        elif out.dtype.element_ty == tl.float32 and BN > 128:  # whole, it would spill on sm_100
+        elif out.dtype.element_ty == tl.float32 and BN > 64:
+            # Each half takes the registers and the shared memory of a 16-bit tile, which is what tiles are sized for.
             first_half, second_half = column_halves(acc)
             store_tile(out, first_half, row, in_group, tile_n * BN, N, N)
             store_tile(out, second_half, row, in_group, tile_n * BN + BN // 2, N, N)
