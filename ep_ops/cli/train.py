@@ -6,7 +6,9 @@ import contextlib
 import dataclasses
 import math
 import random
+import sys
 import time
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -37,7 +39,9 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     rank = dist.get_rank() if world > 1 else 0
     shape, data = model_shape(args), torch.frombuffer(bytearray(text), dtype=torch.uint8)
     torch.manual_seed(args.seed)
-    model = Transformer(shape, args.fp8).to(device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With top_k=1")  # its advice is no flag, so the report says it instead
+        model = Transformer(shape, args.fp8).to(device)
     report = Report(args, [block.moe.experts for block in model.blocks], device)
     report.start(model, source, len(text))
     _distribute(model, args, device)
@@ -110,9 +114,8 @@ def _distribute(model: Transformer, args: argparse.Namespace, device: torch.devi
         mesh = init_device_mesh(device.type, (args.fsdp, args.ep), mesh_dim_names=("fsdp", "ep"))
     if args.ep > 1:
         max_tokens = args.batch // world * args.seq_len if args.capacity_factor else None
-        factor = args.capacity_factor and min(args.capacity_factor, args.ep)  # that already has room for every route
         for block in model.blocks:
-            parallelize_module(block.moe, mesh["ep"], ExpertParallel(factor, max_tokens, args.transport))
+            parallelize_module(block.moe, mesh["ep"], ExpertParallel(args.capacity_factor, max_tokens, args.transport))
     if not args.eager:
         # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
         for module in [model] if args.fsdp == 1 else model.blocks:
@@ -151,7 +154,8 @@ class Report:
 
     def say(self, line: str) -> None:
         if self._rank == 0:
-            print(line, flush=True)
+            encoding = sys.stdout.encoding or "utf-8"  # it may lack a letter of a file's name
+            print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def diverged(self, subject: str, last: Checkpoint | None) -> int:
         """Say so, and return the exit status."""
@@ -168,6 +172,8 @@ class Report:
         self.say(
             f"model    {millions:.2f}M parameters, {args.layers} layers, top {args.top_k} of {args.experts} experts"
         )
+        if args.top_k == 1:
+            self.say("         with --top-k 1 every routing weight is 1, so only the balance loss trains the routers")
         self.say(f"ranks    {self._world} on {device} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
         if not args.eager:
             self.say("compiling with fullgraph=True; the first time takes a minute or two")

@@ -108,7 +108,7 @@ def test_check_exits_when_a_rank_on_another_host_dies():
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
     options = {"command": ("check", "--device", "cpu"), **group}
     with running(RANK="0", **options) as first, running(RANK="1", **options) as second:
-        read_until(first, "one_sided")
+        read_until(first, "precision")
         second.kill()
         first.communicate(timeout=120)
         assert first.returncode == 1

@@ -1,6 +1,8 @@
 """``python -m ep_ops train``, as a user runs it."""
 
+import contextlib
 import errno
+import io
 import re
 import shutil
 import socket
@@ -9,9 +11,10 @@ from unittest import mock
 import pytest
 import torch
 
+from ep_ops.__main__ import main
 from ep_ops.cli import memory, train
 from ep_ops.cli.model import Transformer
-from tests.ep_ops.cli.job import assert_follows, finish, here, losses, refused, start
+from tests.ep_ops.cli.job import SMALL, assert_follows, finish, here, losses, refused, start
 
 
 def test_two_compiled_ranks_follow_one_process():
@@ -113,6 +116,12 @@ def test_a_flag_at_its_limit_trains(flags):
     assert 4 < losses(here(*flags.split(), "--steps", 2))[2] < 7
 
 
+@pytest.mark.filterwarnings("error:.*renormalize")
+def test_one_expert_a_token_says_what_trains_the_routers():
+    assert "only the balance loss trains the routers" in here("--top-k", 1, "--steps", 1)
+    assert "balance loss" not in here("--steps", 1)
+
+
 def test_the_largest_rate_gets_through_the_warm_up():
     assert "no longer finite" in here("--lr", 1e38, "--log-every", 20, status=1)
 
@@ -158,3 +167,10 @@ def test_running_out_in_mid_step_is_one_line(error, message):
 def test_a_bug_keeps_its_traceback():
     with mock.patch.object(Transformer, "forward", side_effect=_wrapping(KeyError())), pytest.raises(RuntimeError):
         here()
+
+
+def test_a_file_name_that_the_terminal_cannot_show_is_escaped(tmp_path):
+    (tmp_path / "żółw.txt").write_text("some plain text\n" * 4)
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        assert main(["train", *SMALL, "--eager", "--steps", "1", "--data", str(tmp_path / "żółw.txt")]) == 0
+    assert rb"\u017c\xf3\u0142w.txt" in terminal.buffer.getvalue()
