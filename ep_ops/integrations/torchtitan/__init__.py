@@ -19,14 +19,15 @@ else:
 from torchtitan.config.override import derive, override
 from torchtitan.models.common.moe import RoutedExperts
 
+from ep_ops.integrations.torchtitan._dispatcher import replace_dispatcher
+
 __all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
 
 
 @override(target=RoutedExperts.Config, description="ep_ops' token dispatcher")
 def token_dispatcher(config: Any, **options: Any) -> Any:
     """``config``, with a :class:`TokenDispatcher` that has these ``options``."""
-    # A quantization converter sets pad_multiple on the old dispatcher, and derive carries it over.
-    dispatcher = derive(config.token_dispatcher, TokenDispatcher.Config, **options)
+    dispatcher = replace_dispatcher(config.token_dispatcher, TokenDispatcher, options)
     return derive(config, type(config), token_dispatcher=dispatcher)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchtitan.config.override import derive
 
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
@@ -16,6 +17,10 @@ from ep_ops.meta import checks, sizes
 
 _PACKAGE = "torchtitan.models.common" + (".moe" if require("torchtitan", (0, 3)) >= (0, 4) else "")
 BaseEPTokenDispatcher: Any = importlib.import_module(f"{_PACKAGE}.token_dispatcher").BaseEPTokenDispatcher
+
+# Fields of torchtitan's dispatchers that only describe their buffers, and those that ask for static shapes.
+_BUFFER_FIELDS = ("hidden_dim", "num_max_tokens_per_rank", "dtype", "device")
+_STATIC_FIELDS = ("non_blocking_capacity_factor", "cudagraphable", "cuda_graph_compatible")
 
 
 class TokenDispatcher(BaseEPTokenDispatcher):
@@ -59,6 +64,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         # torchao's quantized GEMMs need every group to have rows, which is why it pads.
         align, mesh = self._align, self.ep_mesh
         if mesh is None:
+            self._check_nothing_would_drop(topk_ids)
             return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)
         return make_plan(
             topk_ids,
@@ -71,6 +77,45 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             transport=self._transport,
         )
 
+    def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
+        """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""
+        if self._capacity_factor is None or self._max_tokens is None:
+            return
+        tokens, top_k = topk_ids.shape
+        capacity = sizes.route_capacity(self._capacity_factor, self._max_tokens, top_k, 1)
+        if tokens * top_k > capacity:
+            raise ValueError(
+                f"capacity_factor={self._capacity_factor} and max_tokens={self._max_tokens} allow {capacity} routes, "
+                f"but the batch has {tokens * top_k}, and with EP = 1 none can be dropped. Raise them, or leave "
+                "both out."
+            )
+
     def _region(self, name: str, function: Any) -> Any:
         """``function``, as a unit that the release's activation checkpointing can save."""
         return function
+
+
+def replace_dispatcher(old: Any, ours: Any, options: dict[str, Any]) -> Any:
+    """The config of ``ours`` that stands in for the dispatcher config ``old``."""
+    if issubclass(old._owner, ours):
+        return derive(old, type(old), **options)
+    if old._owner.__module__ != BaseEPTokenDispatcher.__module__:
+        raise ValueError(
+            f"token_dispatcher is a {old._owner.__name__}, whose code this override would discard. Derive it from "
+            "ep_ops.integrations.torchtitan.TokenDispatcher, or use one of torchtitan's own dispatchers."
+        )
+    # derive carries the shared fields over, such as a quantization converter's pad_multiple, and drops the others.
+    new = derive(old, ours.Config, **options)
+    for field in dataclasses.fields(old):
+        name, value = field.name, getattr(old, field.name)
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if hasattr(new, name) or name in _BUFFER_FIELDS or value == default:
+            continue
+        if name not in _STATIC_FIELDS:
+            remedy = "Leave it at its default, or run without the override."
+        elif new.capacity_factor is None:
+            remedy = "For static shapes, give the override capacity_factor and max_tokens."
+        else:
+            continue
+        raise ValueError(f"token_dispatcher has {name}={value!r}, which this override would discard. {remedy}")
+    return new

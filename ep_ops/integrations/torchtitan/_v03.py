@@ -4,11 +4,13 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from torchtitan.config.override import derive
 from torchtitan.models.common.moe import GroupedExperts
 
 from ep_ops._grouped import grouped_mm
+from ep_ops.integrations._customized import intercepting_class, warn
 from ep_ops.integrations.torchtitan._dispatcher import TokenDispatcher
 
 __all__ = ["Experts", "TokenDispatcher", "replace_experts"]
@@ -22,31 +24,44 @@ class Experts(GroupedExperts):
         pass
 
     def _grouped_mm(self, *, A: Tensor, B_t: Tensor, offs: Tensor) -> Tensor:
-        return grouped_mm(A, B_t, offs)
+        if (kind := intercepting_class(B_t)) is None:
+            return grouped_mm(A, B_t, offs)
+        warn(f"an expert weight is a {kind}, a tensor subclass, so these experts run on torchtitan's own GEMMs.")
+        out: Tensor = GroupedExperts._grouped_mm(self, A=A, B_t=B_t, offs=offs)
+        return out
 
 
 def replace_experts(config: Any) -> Any:
     """A ``RoutedExperts.Config`` whose experts multiply with ep_ops."""
-    inner = derive(config.inner_experts, _on_ep_ops(config.inner_experts._owner).Config)
-    return dataclasses.replace(config, inner_experts=inner)
+    inner = config.inner_experts
+    if _has_own_gemms(inner):
+        raise ValueError(
+            f"The experts are {inner._owner.__name__}, which has GEMMs of its own that this override would discard. "
+            "Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps them."
+        )
+    config_class: type = type(inner)
+    return dataclasses.replace(config, inner_experts=derive(inner, _on_ep_ops(config_class)))
+
+
+def _has_own_gemms(config: Any) -> bool:
+    if config._owner._grouped_mm not in (GroupedExperts._grouped_mm, Experts._grouped_mm):
+        return True
+    # Float8 experts keep the method, and their constructor wraps the weights in a class that intercepts it.
+    with torch.device("meta"):
+        return any(intercepting_class(weight) is not None for weight in config.build().parameters())
 
 
 @functools.cache
-def _on_ep_ops(kind: Any) -> Any:
-    """A model's own subclass, such as GPT-OSS's, keeps its parameters and its forward."""
-    if kind is GroupedExperts:
-        return Experts
-    if kind._grouped_mm not in (GroupedExperts._grouped_mm, Experts._grouped_mm):
-        raise ValueError(
-            f"The experts are {kind.__name__}, which has GEMMs of its own that this override would discard. "
-            "Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps them."
-        )
+def _on_ep_ops(config_class: Any) -> Any:
+    """Keeps a model's own experts, such as GPT-OSS's, and a config's own ``build``, which is how LoRA freezes them."""
+    if config_class is GroupedExperts.Config:
+        return Experts.Config
 
-    class ModelExperts(kind):
+    class ModelExperts(config_class._owner):
         @dataclasses.dataclass(kw_only=True, slots=True)
-        class Config(kind.Config):
+        class Config(config_class):
             pass
 
         _grouped_mm = Experts._grouped_mm
 
-    return ModelExperts
+    return ModelExperts.Config

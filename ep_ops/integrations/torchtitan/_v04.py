@@ -1,6 +1,7 @@
 """torchtitan 0.4. It stores gate and up in one tensor, so the whole layer is one :func:`ep_ops.fused_moe`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,21 @@ from torch import Tensor
 from torchtitan.config.override import derive
 from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
 from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
+from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
 from ep_ops._grouped import grouped_mm
 from ep_ops._moe import ActivationLike, fused_moe
 from ep_ops._plan import Plan
 from ep_ops._tokens import combine, dispatch
+from ep_ops.integrations._customized import has_hooks, intercepting_class, warn
 from ep_ops.integrations.torchtitan import _dispatcher
 from ep_ops.meta.activation import Activation
 
 __all__ = ["Experts", "TokenDispatcher", "replace_experts"]
 
-# By name, because importing GPT-OSS's class imports its whole model. Subclasses (LoRA, quantized) compute more.
-_PLAIN_LINEARS = ("GroupedLinear", "GptOssGroupedLinear")
+# By module, because importing GPT-OSS's class imports its whole model. Subclasses (LoRA, quantized) compute more.
+_PLAIN_LINEARS = {GroupedLinear.__module__: "GroupedLinear", "torchtitan.models.gpt_oss.moe": "GptOssGroupedLinear"}
 
 
 def _saved_or_recomputed(module: Any, name: str, function: Callable[..., Tensor]) -> Any:
@@ -50,17 +53,17 @@ class Experts(RoutedExperts):
     class Config(RoutedExperts.Config):
         def __post_init__(self) -> None:
             RoutedExperts.Config.__post_init__(self)
-            for name, linear in (("w13", self.w13._owner), ("w2", self.w2._owner)):
-                if linear.__name__ not in _PLAIN_LINEARS:
-                    raise ValueError(
-                        f"{name} is a {linear.__name__}, which has a GEMM of its own that these experts would "
-                        "discard. Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps it."
-                    )
-            if not isinstance(self.token_dispatcher, TokenDispatcher.Config):
-                raise ValueError(
-                    f"token_dispatcher is a {type(self.token_dispatcher).__qualname__}; these experts need "
-                    "ep_ops.integrations.torchtitan.TokenDispatcher.Config."
-                )
+            _check_parts(self)
+
+    def _parallelize(self, parallelism_context: Any) -> None:
+        # torchtitan wraps the forward of every module that it shards. Where the wrapper has nothing to redistribute it
+        # is removed, so that a forward on the instance always means more than the GEMM.
+        plain = [linear for linear in (self.w13, self.w2) if "forward" not in vars(linear)]
+        super()._parallelize(parallelism_context)
+        for linear in plain:
+            sharding = linear._sharding_config
+            if sharding is not None and sharding.in_dst_shardings is None and sharding.out_dst_shardings is None:
+                del linear.forward
 
     def forward(
         self,
@@ -72,8 +75,34 @@ class Experts(RoutedExperts):
         padding_mask_T: Tensor | None = None,
     ) -> Tensor:
         """As in torchtitan's own, padding tokens are computed like any others."""
-        y: Tensor = _saved_or_recomputed(self, "fused_moe", self._layer)(x_TD, topk_scores_TK, topk_expert_ids_TK)
+        y: Tensor
+        if (addition := self._addition()) is None:
+            y = _saved_or_recomputed(self, "fused_moe", self._layer)(x_TD, topk_scores_TK, topk_expert_ids_TK)
+        else:
+            warn(f"{addition}, which the fused layer would bypass, so these experts run on torchtitan's own GEMMs.")
+            y = super().forward(
+                x_TD, topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E, padding_mask_T=padding_mask_T
+            )
         return y
+
+    def _addition(self) -> str | None:
+        """What a user has added to the parts that the fused layer never calls, if anything."""
+        for name, linear in (("w13", self.w13), ("w2", self.w2)):
+            if has_hooks(linear):
+                return f"{name} has a hook"
+            for weight in linear.parameters():  # reading linear.weight would run a parametrization once more
+                if (kind := intercepting_class(weight)) is not None:
+                    return f"{name} has a weight of class {kind}"
+            for method in ("forward", "_grouped_mm"):
+                if method in linear.__dict__ or getattr(type(linear), method).__module__ not in _PLAIN_LINEARS:
+                    return f"{name} has its own {method}"
+        dispatcher = self.token_dispatcher
+        for method in ("dispatch", "combine"):
+            if method in dispatcher.__dict__ or getattr(type(dispatcher), method) is not getattr(
+                TokenDispatcher, method
+            ):
+                return f"token_dispatcher has its own {method}"
+        return None
 
     def _layer(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         plan = self.token_dispatcher._make_plan(topk_ids)
@@ -81,8 +110,18 @@ class Experts(RoutedExperts):
         with maybe_set_sparse_mesh():
             if self.output_postprocess is None:
                 activation = self._known_activation() or (lambda pre: self._activate(pre, plan))
+                # torchtitan's default policy saves every region but w13's, whose result is the pre-activation.
+                again = self.w13.remat_should_recompute("grouped_mm") and not self.remat_should_recompute("fused_moe")
                 y = fused_moe(
-                    x.bfloat16(), plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out
+                    x.bfloat16(),
+                    plan,
+                    topk_weights,
+                    w_in,
+                    w_out,
+                    activation=activation,
+                    b_in=b_in,
+                    b_out=b_out,
+                    recompute=again,
                 )
                 return y.to(x.dtype)
             pre = grouped_mm(dispatch(x.bfloat16(), plan), w_in.mT, plan.offsets, bias=b_in)
@@ -95,6 +134,8 @@ class Experts(RoutedExperts):
 
     def _known_activation(self) -> ActivationLike | None:
         gate = self.activation_fn
+        if "_activation_fn" in gate.__dict__:
+            return None
         if type(gate) is ClampedSwiGLU:
             return Activation("swiglu", alpha=gate.alpha, limit=gate.limit, up_bias=1.0)
         return "swiglu" if type(gate) is SwiGLU else None
@@ -105,11 +146,44 @@ def _operands(linear: Any) -> tuple[Tensor, Tensor | None]:
     return linear.weight.flatten(1, -2).bfloat16(), None if bias is None else bias.flatten(1).bfloat16()
 
 
+def _check_parts(config: Any) -> None:
+    for name, linear in (("w13", config.w13._owner), ("w2", config.w2._owner)):
+        if _PLAIN_LINEARS.get(linear.__module__) != linear.__name__:
+            raise ValueError(
+                f"{name} is a {linear.__name__}, which has a GEMM of its own that these experts would "
+                "discard. Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps it."
+            )
+    if not isinstance(config.token_dispatcher, TokenDispatcher.Config):
+        raise ValueError(
+            f"token_dispatcher is a {type(config.token_dispatcher).__qualname__}; these experts need "
+            "ep_ops.integrations.torchtitan.TokenDispatcher.Config."
+        )
+
+
 def replace_experts(config: Any) -> Any:
     """The :class:`Experts` form of a ``RoutedExperts.Config``."""
-    if config._owner not in (RoutedExperts, Experts):
+    if issubclass(config._owner, Experts):
+        return config
+    if config._owner is not RoutedExperts:
         raise ValueError(
             f"The experts are {config._owner.__name__}, whose forward this override would discard. "
             "Use ep_ops.integrations.torchtitan.token_dispatcher, which keeps it."
         )
-    return derive(config, Experts.Config)
+    config_class: type = type(config)
+    return derive(config, _on_ep_ops(config_class))
+
+
+@functools.cache
+def _on_ep_ops(config_class: Any) -> Any:
+    """Keeps the fields and the ``build`` of a config subclass, such as the one with which LoRA freezes a module."""
+    if config_class is RoutedExperts.Config:
+        return Experts.Config
+
+    class ModelExperts(Experts):
+        @dataclasses.dataclass(kw_only=True, slots=True)
+        class Config(config_class):
+            def __post_init__(self) -> None:
+                config_class.__post_init__(self)
+                _check_parts(self)
+
+    return ModelExperts.Config

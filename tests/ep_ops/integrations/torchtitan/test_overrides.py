@@ -106,6 +106,16 @@ def _checkpointed(moe):
         yield remat.checkpoint()(moe.forward)
 
 
+def _a_forward_replaced_before_sharding(parallel, rank):
+    own, moe = build(make_config(2)), build(overridden(make_config(2), "experts"))
+    for layer in (own, moe):
+        linear = layer.routed_experts.w2
+        linear.forward = lambda *args, forward=linear.forward: 2 * forward(*args)
+        layer._parallelize(parallel)
+    with pytest.warns(UserWarning, match="w2 has its own forward"):
+        assert_near(step(moe, rank), step(own, rank))
+
+
 def _two_ranks(rank):
     with expert_parallel() as parallel:
         for name in OVERRIDES:
@@ -117,6 +127,8 @@ def _two_ranks(rank):
             want = step(moe, rank)
             for forward in _checkpointed(moe):
                 torch.testing.assert_close(step(moe, rank, forward), want, rtol=0, atol=0)
+        if V04:
+            _a_forward_replaced_before_sharding(parallel, rank)
         own, moe = build(make_config(2), parallel), build(overridden(make_config(2), "experts"), parallel)
         moe.train(not V04)  # in training, 0.4's router reads a ContextVar, which Dynamo cannot trace
         compiled = torch.compile(moe, fullgraph=True, backend="aot_eager")
