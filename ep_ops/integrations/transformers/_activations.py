@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers import activations
 
+from ep_ops.integrations._customized import has_hooks
 from ep_ops.meta.activation import Activation
 
 # The gated Activation's name, alpha and approximation. Types are matched exactly: a subclass may compute anything.
@@ -29,8 +30,9 @@ def known_activation(experts: Any) -> Activation | None:
     """The fusable form of the module's activation, or None."""
     if not experts.has_gate:
         return _ungated(experts.act_fn)
-    gate = getattr(experts._apply_gate, "__func__", None)
-    if gate is None or not gate.__module__.startswith("transformers."):
+    gate = None if "_apply_gate" in experts.__dict__ else getattr(experts._apply_gate, "__func__", None)
+    # functools.wraps gives a patch the name and the module of the function that it wraps.
+    if gate is None or hasattr(gate, "__wrapped__") or not gate.__module__.startswith("transformers."):
         return None
     describe = _GATES.get(gate.__qualname__.removesuffix("._apply_gate"))
     return None if describe is None else describe(experts)
@@ -39,14 +41,26 @@ def known_activation(experts: Any) -> Activation | None:
 def _function(act_fn: object) -> tuple[str, float, str] | None:
     if act_fn is F.silu:
         return _SILU
+    if not _is_unchanged(act_fn):
+        return None
     for kind, function in _FUNCTIONS:
         if type(act_fn) is kind:
             return function
     return None
 
 
+def _is_unchanged(act_fn: object) -> bool:
+    """Whether calling the module runs its class's forward and nothing else."""
+    return isinstance(act_fn, nn.Module) and "forward" not in act_fn.__dict__ and not has_hooks(act_fn)
+
+
+def _is_fusable(limit: float | Tensor | None) -> bool:
+    """A tensor may be learned, and the kernels take constants."""
+    return limit is None or (not isinstance(limit, Tensor) and limit > 0)
+
+
 def _ungated(act_fn: object) -> Activation | None:
-    if type(act_fn) is activations.ReLUSquaredActivation:
+    if type(act_fn) is activations.ReLUSquaredActivation and _is_unchanged(act_fn):
         return Activation("relu2")
     function = _function(act_fn)
     return Activation("gelu", approximate=function[2]) if function is not None and function[0] == "geglu" else None
@@ -54,14 +68,14 @@ def _ungated(act_fn: object) -> Activation | None:
 
 def _gated(act_fn: object, limit: float | None = None) -> Activation | None:
     function = _function(act_fn)
-    if function is None or (limit is not None and not limit > 0):
+    if function is None or not _is_fusable(limit):
         return None
     return Activation(function[0], alpha=function[1], limit=limit, approximate=function[2])
 
 
-def _shifted(alpha: float, limit: float | None, *, interleaved: bool = False) -> Activation | None:
+def _shifted(alpha: float | Tensor, limit: float | None, *, interleaved: bool = False) -> Activation | None:
     """GPT-OSS's gate: clamped, with a factor in the sigmoid and 1 added to ``up``."""
-    if limit is not None and not limit > 0:
+    if isinstance(alpha, Tensor) or not _is_fusable(limit):
         return None
     return Activation("swiglu", alpha=alpha, limit=limit, up_bias=1.0, interleaved=interleaved)
 

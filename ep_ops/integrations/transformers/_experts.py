@@ -11,7 +11,9 @@ from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.fp8 import QuantizedTensor
+from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._activations import known_activation
+from ep_ops.integrations.transformers._fp8 import quantized_weight
 
 NAME = "ep_ops"
 
@@ -33,15 +35,20 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     w_out, b_out = _projection(experts, "down_proj", x.dtype)
     gate = experts._apply_gate if experts.has_gate else experts.act_fn
     # Some models keep their norms in fp32, so the tokens can be wider than the weights.
-    tokens = x if torch.is_autocast_enabled(x.device.type) else x.to(w_in.dtype)
-    if not experts.has_post_expert_norm:
+    autocast = torch.is_autocast_enabled(x.device.type)
+    tokens = x if autocast else x.to(w_in.dtype)
+    # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
+    same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
+    if same_format and not experts.has_post_expert_norm:
         known = known_activation(experts)
         activation = gate if known is None else known
         y = fused_moe(tokens, plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out)
         return y.to(x.dtype)
     pre = grouped_mm(dispatch(tokens, plan), w_in.mT, plan.offsets, bias=b_in)
-    out = grouped_mm(gate(pre).to(pre.dtype), w_out.mT, plan.offsets, bias=b_out)
-    return combine(experts._apply_post_expert_norm(out, expert_of_row(plan)), plan, topk_weights).to(x.dtype)
+    out = grouped_mm(gate(pre).to(pre.dtype if autocast else w_out.dtype), w_out.mT, plan.offsets, bias=b_out)
+    if experts.has_post_expert_norm:
+        out = experts._apply_post_expert_norm(out, expert_of_row(plan))
+    return combine(out, plan, topk_weights).to(x.dtype)
 
 
 def expert_of_row(plan: Plan) -> Tensor:
@@ -53,26 +60,13 @@ def expert_of_row(plan: Plan) -> Tensor:
 def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """A view ``[e, out, in]`` of the weight, and its bias. A quantized weight stands in for ``dtype``."""
     weight = getattr(experts, name)
+    if (kind := intercepting_class(weight)) is not None:
+        raise NotImplementedError(
+            f"{name} is a {kind}, a tensor subclass whose own GEMM experts_implementation='ep_ops' would bypass. "
+            "Use experts_implementation='grouped_mm' or 'eager', which also work with ep_implementation='ep_ops'."
+        )
     if weight.element_size() == 1:
         weight = quantized_weight(experts, name, dtype)
-    bias = getattr(experts, f"{name}_bias").to(weight.dtype) if experts.has_bias else None
-    return weight.mT if experts.is_transposed else weight, bias
-
-
-def quantized_weight(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTensor:
-    """The FP8 parameter ``name`` with its scales, standing in for a weight in ``dtype``."""
-    qdata, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
-    if not qdata.is_floating_point():
-        raise NotImplementedError(
-            f"{name} holds packed FP4 values, but experts_implementation='ep_ops' multiplies FP8. "
-            "Use experts_implementation='grouped_mm' or 'deepgemm'."
-        )
-    if experts.activation_scheme != "dynamic":
-        raise NotImplementedError(
-            f"activation_scheme is {experts.activation_scheme!r}, but experts_implementation='ep_ops' computes the "
-            "activations' scales itself. Use experts_implementation='eager' to keep the stored ones."
-        )
-    rows, columns = (-1, -1) if experts.block_size is None else experts.block_size
-    if scale.shape[1] == 2 and (rows == -1 or qdata.shape[1] <= rows):
-        rows = qdata.shape[1] // 2  # gate and up were quantized apart, so even a single block has two scales
-    return QuantizedTensor(qdata, scale, (rows, columns), dtype=dtype)
+    elif experts.is_transposed:
+        weight = weight.mT
+    return weight, getattr(experts, f"{name}_bias").to(weight.dtype) if experts.has_bias else None

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
+from transformers.integrations import moe
 
 from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, make_plan
@@ -22,6 +23,8 @@ class ExpertParallel(EPImplementation):
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self.experts = experts
+        # By where it is defined: the interface's forward has the name of the one that it wraps.
+        self._has_interface_forward = getattr(experts.forward, "__globals__", None) is vars(moe)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, weights, num_experts = hidden_states, top_k_weights, self.num_local_experts * self.ep_mesh.size()
@@ -38,9 +41,9 @@ class ExpertParallel(EPImplementation):
         return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
 
     def _runs_ours(self) -> bool:
-        """False if the user chose other kernels, or the module is outside the experts interface."""
+        """False if the user chose other kernels, or the module has a forward of its own."""
         experts: Any = self.experts
-        return hasattr(experts, "is_transposed") and experts.config._experts_implementation in (NAME, "auto")
+        return self._has_interface_forward and experts.config._experts_implementation in (NAME, "auto")
 
     def _run(self, x: Tensor, plan: Plan, weights: Tensor) -> Tensor:
         if self._runs_ours():

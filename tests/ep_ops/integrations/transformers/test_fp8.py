@@ -17,34 +17,38 @@ WIDTH = 256
 ACTIVATION_ERROR = 0.06
 
 
-def make_pair(hidden=128, model_changes=(), **options):
-    """A model whose experts transformers has replaced and quantized, and a plain one with the same values."""
+def make_pair(hidden=128, model_changes=(), apart=True, **options):
+    """A model whose experts transformers has replaced and quantized, and a plain one with the same values.
+
+    Gate and up are quantized ``apart`` in a checkpoint that stores them as two tensors.
+    """
     changes = {"hidden_size": WIDTH, "moe_intermediate_size": hidden, "initializer_range": 0.06, **dict(model_changes)}
     model, plain = (make_model("qwen3_moe", implementation, **changes) for implementation in ("ep_ops", "eager"))
     config = FineGrainedFP8Config(**options)
     finegrained_fp8.replace_with_fp8_linear(model, ["lm_head", "model.layers.0.self_attn"], config)
     experts, source = experts_of(model).to_empty(device="cpu"), experts_of(plain)
-    for name, parts in (("gate_up_proj", 2), ("down_proj", 1)):
+    for name, parts in (("gate_up_proj", 2 if apart else 1), ("down_proj", 1)):
         weight = getattr(source, name).data
-        # As in a checkpoint, gate and up are quantized apart. Rows differ in size, so a misplaced scale shows.
-        weight *= torch.linspace(0.3, 2, weight.shape[1])[:, None]
-        stored = [_quantize(part, config) for part in weight.chunk(parts, 1)]
-        for key, pieces in zip((name, f"{name}_scale_inv"), zip(*stored, strict=True), strict=False):
+        weight *= torch.linspace(0.3, 2, weight.shape[1])[:, None]  # rows differ in size, so a misplaced scale shows
+        stored = [quantize_blocks(part, config.weight_block_size, config.scale_fmt) for part in weight.chunk(parts, 1)]
+        qdata, scale, values = (torch.cat([part.float() for part in pieces], 1) for pieces in zip(*stored, strict=True))
+        for key, value in ((name, qdata), (f"{name}_scale_inv", scale)):
             parameter = getattr(experts, key)
-            parameter.data.copy_(torch.cat([piece.float() for piece in pieces], 1))
-        weight.copy_(torch.cat([values for _, _, values in stored], 1))
+            parameter.data = value.to(parameter.dtype)
+        weight.copy_(values)
     return model, plain
 
 
-def _quantize(weight, config):
-    block = [
-        min(size, along)
-        for size, along in zip(weight.shape[1:], config.weight_block_size or (WIDTH, WIDTH), strict=True)
-    ]
+def quantize_blocks(weight, block, scale_fmt="float"):
+    """The FP8 values, their scales and their product, by transformers' own functions. Edge blocks may be short."""
+    rows, columns = weight.shape[-2:]
+    block = block or (rows, columns)
     owner = types.SimpleNamespace(
-        quantization_config=FineGrainedFP8Config(weight_block_size=block, scale_fmt=config.scale_fmt)
+        quantization_config=FineGrainedFP8Config(weight_block_size=block, scale_fmt=scale_fmt)
     )
-    qdata, scale = finegrained_fp8.Fp8Quantize(owner).convert({"w": weight}).values()
+    padded = torch.nn.functional.pad(weight, (0, -columns % block[1], 0, -rows % block[0]))
+    qdata, scale = finegrained_fp8.Fp8Quantize(owner).convert({"w": padded}).values()
+    qdata = qdata[..., :rows, :columns].contiguous()
     return qdata, scale, finegrained_fp8._dequantize_fp8_weight(qdata, scale, block, torch.float32)
 
 

@@ -1,8 +1,13 @@
 """``ep_implementation="ep_ops"`` on real ranks, against one process running transformers' loop."""
 
+import functools
+import os
+import types
+
 import pytest
 import torch
 import transformers
+from torch._dynamo.utils import counters
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 
@@ -102,13 +107,14 @@ def _norm_after_each_expert(rank, saved):
 
 
 def _quantized(rank, saved):
-    model, plain = test_fp8.make_pair()
-    experts = test_fp8.experts_of(model)
-    want = test_fp8.step(experts)
-    shard(experts)
-    got = test_fp8.step(experts)
-    assert_same(got[0], want[0])
-    test_fp8.assert_close_to_plain(got, plain)
+    for hidden in (128, 192):
+        model, plain = test_fp8.make_pair(hidden)
+        experts = test_fp8.experts_of(model)
+        want = test_fp8.step(experts)
+        shard(experts)
+        got = test_fp8.step(experts)
+        assert_same(got[0], want[0])
+        test_fp8.assert_close_to_plain(got, plain)
 
 
 def _layouts(rank, saved):
@@ -126,6 +132,55 @@ def _layouts(rank, saved):
 
 def test_layouts(saved):
     run_ranks(2, _layouts, saved, timeout=600, group_timeout=300)
+
+
+def _own_forward(rank):
+    for where in ("subclass", "instance"):
+        torch.manual_seed(0)
+        experts, ids = test_experts.make_experts("MixtralExperts", num_local_experts=4), test_experts.make_ids()
+        want, base = test_experts.step(experts, "eager", ids), type(experts)
+        doubled = functools.wraps(base.forward)(lambda *args, base=base: 2 * base.forward(*args))
+        if where == "subclass":
+            experts.__class__ = type("Doubled", (base,), {"forward": doubled})
+        else:
+            experts.forward = types.MethodType(doubled, experts)
+        shard(experts)
+        got = test_experts.step(experts, "ep_ops", ids)
+        for key in ("y", "x", "weights"):
+            assert_same(got[key], 2 * want[key])
+
+
+def test_experts_with_a_forward_of_their_own_keep_it():
+    run_ranks(2, _own_forward)
+
+
+def _trainer(rank, saved, output):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+    )
+    data, losses = [{"input_ids": tokens, "labels": tokens} for tokens in make_tokens(4)], []
+    for captured in (False, True):
+        torch.compiler.reset()
+        counters.clear()
+        torch._dynamo.config.capture_dynamic_output_shape_ops = captured
+        arguments = transformers.TrainingArguments(
+            output,
+            use_cpu=True,
+            max_steps=1,
+            per_device_train_batch_size=2,
+            torch_compile_backend="aot_eager",
+            report_to=[],
+            save_strategy="no",
+        )
+        trainer = transformers.Trainer(load(saved / "qwen3_moe", OWN_BATCHES), arguments, train_dataset=data)
+        losses.append(trainer.train().training_loss)
+        assert any("ep_ops" in reason for reason in counters["graph_break"]) != captured
+    assert_same(*losses)
+
+
+@pytest.mark.slow
+def test_the_manuals_setting_removes_the_trainers_graph_break(saved, tmp_path):
+    run_ranks(2, _trainer, saved, tmp_path)
 
 
 def _both(rank, saved):

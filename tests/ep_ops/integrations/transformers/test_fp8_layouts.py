@@ -1,0 +1,201 @@
+"""Which rows an FP8 checkpoint's scales belong to, for every width relative to the block."""
+
+import contextlib
+import copy
+import json
+from unittest import mock
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+from ep_ops import fp8
+from ep_ops.integrations.transformers import _experts
+from tests.ep_ops.integrations.op_log import OpLog
+from tests.ep_ops.integrations.transformers import test_experts
+from tests.ep_ops.integrations.transformers.test_fp8 import (
+    ACTIVATION_ERROR,
+    WIDTH,
+    experts_of,
+    make_pair,
+    quantize_blocks,
+    step,
+)
+from tests.ep_ops.integrations.transformers.tiny import make_model
+from tests.support.oracle import relative_error
+
+pytestmark = pytest.mark.filterwarnings("error:ep_ops")
+DENSE = ["lm_head", "model.layers.0.self_attn"]
+
+
+def doubt(expected=True):
+    return pytest.warns(UserWarning, match="quantized apart.*together") if expected else contextlib.nullcontext()
+
+
+def assert_reads_as_plain(model, plain):
+    experts = experts_of(model)
+    for name in ("gate_up_proj", "down_proj"):
+        weight = _experts._projection(experts, name, torch.float32)[0]
+        assert weight.qdata.data_ptr() == getattr(experts, name).data_ptr()
+        assert torch.equal(weight.dequantize(), getattr(experts_of(plain), name))
+    assert_computes_as_plain(experts, plain)
+
+
+def assert_computes_as_plain(experts, plain, forward=None):
+    """The oracle rounds the activations as the recipe does, which leaves only the order of the sums."""
+    columns = (experts.block_size or (-1, -1))[1]
+    oracle = copy.deepcopy(plain)
+    oracle.set_experts_implementation("batched_mm")  # its loop has the gate written in
+    oracle, gate = experts_of(oracle), experts_of(plain)._apply_gate
+
+    def rounded(rows):
+        block = (1, columns if columns in (-1, 32) else 128)
+        return rows + (fp8.quantize(rows.detach(), block, pow2_scale=columns == 32).dequantize() - rows.detach())
+
+    if experts.down_proj.element_size() == 1:
+        oracle._apply_gate = lambda gate_up: rounded(gate(gate_up))
+    oracle.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+    (y, dx, _), (want_y, want_dx, _) = step(experts if forward is None else forward), step(oracle)
+    assert relative_error(y, want_y) < 5e-3
+    assert relative_error(dx, want_dx) < ACTIVATION_ERROR
+
+
+@pytest.mark.parametrize(
+    ("hidden", "block", "doubtful"),
+    [
+        *((hidden, (128, 128), False) for hidden in (20, 64, 128, 129, 160, 192, 320)),
+        *((hidden, (128, 128), True) for hidden in (65, 96, 224)),
+        (96, (64, 128), False),
+        (112, (64, 128), True),
+        (192, (128, 32), False),
+        (96, (1, 32), False),
+        (96, None, False),
+    ],
+    ids=str,
+)
+def test_gate_and_up_quantized_apart(hidden, block, doubtful):
+    with doubt(doubtful):
+        assert_reads_as_plain(*make_pair(hidden, weight_block_size=block))
+
+
+@pytest.mark.parametrize(("hidden", "block"), [(20, 128), (64, 128), (160, 128), (192, 128), (320, 128), (96, None)])
+def test_gate_and_up_quantized_together(hidden, block):
+    assert_reads_as_plain(*make_pair(hidden, apart=False, weight_block_size=block and (block, block)))
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_scale_for_each_row_settles_the_doubt(apart):
+    model, plain = make_pair(96, apart=apart)
+    scale = experts_of(model).gate_up_proj_scale_inv
+    scale.data = scale.data.repeat_interleave(96 if apart else 128, 1)[:, :192]
+    assert_reads_as_plain(model, plain)
+
+
+def test_scales_that_fit_no_reading_are_refused():
+    experts = experts_of(make_pair(192)[0])
+    experts.gate_up_proj_scale_inv.data = torch.ones(4, 5, 2)
+    with pytest.raises(ValueError, match=r"gate_up_proj_scale_inv has 5 .* 384 .* 3.* 4"):
+        step(experts)
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_every_backend(backend, scale_fmt):
+    model, plain = make_pair(192, scale_fmt=scale_fmt)
+    assert _experts._projection(experts_of(model), "gate_up_proj", torch.float32)[0].pow2_scale == (
+        scale_fmt != "float"
+    )
+    assert_reads_as_plain(model, plain)
+
+
+@pytest.mark.parametrize(("hidden", "dynamic"), [(96, True), (192, False)])
+def test_compiles_whole(hidden, dynamic):
+    model, plain = make_pair(hidden)
+    compiled = torch.compile(experts_of(model), fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    with doubt(hidden == 96):
+        assert_computes_as_plain(experts_of(model), plain, compiled)
+
+
+@pytest.mark.parametrize(("name", "parts"), [("OpenAIPrivacyFilterExperts", 2), ("GptOssExperts", 1)])
+def test_transposed_and_biased_experts(name, parts):
+    """With F = 20 and blocks of 32 both readings have two scales, but interleaved rows cannot be quantized apart."""
+    experts, plain = test_experts.make_experts(name), test_experts.make_experts(name)
+    plain.load_state_dict(experts.state_dict())
+    experts.block_size, experts.activation_scheme = (64, 32), "dynamic"
+    for key, count in (("gate_up_proj", parts), ("down_proj", 1)):
+        weight = getattr(plain, key).data
+        weight *= torch.linspace(0.3, 2, weight.shape[2])
+        pieces = zip(*(quantize_blocks(part, (64, 32)) for part in weight.chunk(count, 2)), strict=True)
+        qdata, scale, values = (torch.cat(piece, 2) for piece in pieces)
+        setattr(experts, key, torch.nn.Parameter(qdata))
+        setattr(experts, f"{key}_scale_inv", scale)
+        weight.copy_(values)
+    x, (scores, ids) = torch.randn(9, 100), torch.rand(9, 5).topk(2)
+    experts.config._experts_implementation, plain.config._experts_implementation = "ep_ops", "eager"
+    with doubt(parts == 2):
+        assert torch.equal(
+            _experts._projection(experts, "gate_up_proj", x.dtype)[0].dequantize(), plain.gate_up_proj.mT
+        )
+        assert relative_error(experts(x, ids, scores), plain(x, ids, scores)) < ACTIVATION_ERROR
+
+
+def load(folder, **options):
+    """transformers' real loader, less the look for a GPU that makes it dequantize."""
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
+
+
+def save(folder, hidden):
+    make_model("qwen3_moe", "eager", hidden_size=WIDTH, moe_intermediate_size=hidden).save_pretrained(folder)
+
+
+def save_quantized_apart(folder, hidden):
+    """Returns what was stored, and the dequantized weights under the same names."""
+    save(folder, hidden)
+    stored = safetensors.torch.load_file(folder / "model.safetensors")
+    values = dict(stored)
+    for key in [key for key in stored if ".experts." in key]:
+        weight = stored[key] * (0.1 if "gate_proj" in key else 0.5)
+        stored[key], stored[f"{key}_scale_inv"], values[key] = quantize_blocks(weight, (128, 128))
+    safetensors.torch.save_file(stored, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = transformers.FineGrainedFP8Config(modules_to_not_convert=DENSE).to_dict()
+    (folder / "config.json").write_text(json.dumps(config))
+    return stored, values
+
+
+def test_a_loaded_checkpoint_is_read_as_transformers_dequantizes_it(tmp_path):
+    save_quantized_apart(tmp_path, 96)
+    dequantize = transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=DENSE)
+    plain = load(tmp_path, experts_implementation="eager", quantization_config=dequantize)
+    with doubt():
+        assert_reads_as_plain(load(tmp_path, experts_implementation="ep_ops"), plain)
+
+
+def test_scales_that_the_loader_rejects_can_be_assigned(tmp_path):
+    stored, values = save_quantized_apart(tmp_path / "fp8", 192)
+    save(tmp_path / "plain", 192)
+    safetensors.torch.save_file(values, tmp_path / "plain" / "model.safetensors")
+    model = load(tmp_path / "fp8", experts_implementation="ep_ops", ignore_mismatched_sizes=True)
+    key = "model.layers.0.mlp.experts.{}.{}_proj.weight_scale_inv".format
+    scales = [torch.cat([stored[key(expert, "gate")], stored[key(expert, "up")]]) for expert in range(4)]
+    experts_of(model).gate_up_proj_scale_inv.data = torch.stack(scales)
+    assert_reads_as_plain(model, load(tmp_path / "plain", experts_implementation="eager"))
+
+
+def test_a_projection_that_the_loader_leaves_unquantized_stays_so(tmp_path):
+    save(tmp_path, 64)  # blocks divide gate_up_proj, but not down_proj
+    config = transformers.FineGrainedFP8Config(modules_to_not_convert=DENSE)
+    experts = experts_of(load(tmp_path, experts_implementation="ep_ops", quantization_config=config))
+    plain = load(tmp_path, experts_implementation="eager")
+    assert (experts.gate_up_proj.dtype, experts.down_proj.dtype) == (torch.float8_e4m3fn, torch.float32)
+    # Two rows in a ratio that no FP8 rounding keeps give two outputs in that ratio.
+    for module in (experts, experts_of(plain)):
+        module.down_proj.data[:, 1] = module.down_proj.data[:, 0] * 1.01
+    experts_of(plain).gate_up_proj.data = _experts._projection(experts, "gate_up_proj", torch.float32)[0].dequantize()
+    with OpLog() as log:
+        got = step(experts)
+    torch.testing.assert_close(got[0][:, 1], got[0][:, 0] * 1.01, rtol=1e-4, atol=1e-4)
+    assert len(log.calls["grouped_mm"]) >= 2
+    assert_computes_as_plain(experts, plain)
