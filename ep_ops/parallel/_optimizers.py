@@ -239,6 +239,7 @@ def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _load(optimizer: Optimizer) -> None:
-    if _RECORDS[optimizer].state is not optimizer.state:  # or else this hook has run already
+    record = _RECORDS.get(optimizer)
+    if record is not None and record.state is not optimizer.state:  # or else this hook has run already
         _RECORDS[optimizer] = _Record(optimizer.state, {})
         _follow(optimizer, copy=True)  # the state still shares memory with the caller's state_dict

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport.header import Header
 
 Result = TypeVar("Result")
 
@@ -38,8 +39,12 @@ class Ranks:
         along = [mesh.get_group(dim) for mesh in meshes for dim in range(mesh.ndim)]
         distinct = {each.group_name: each for each in [*along, group] if each is not None}
         self._groups = [each for each in distinct.values() if each.size() > 1 and groups.moves_data(each)]
+        device = meshes[0].device_type if meshes else None
         # Made now, because it is needed once memory has run out.
-        self._failures = torch.zeros(1, device=meshes[0].device_type) if self._groups else None
+        self._failures = torch.zeros(1, device=device) if self._groups else None
+        for each in self._groups:  # a rank that is in a layer instead gets an error, and so does this one
+            with agreement.in_step(each, Header.of("a move of experts", {}), torch.empty(0, device=device)):
+                pass
 
     def gather(self, work: Callable[[], Result]) -> set[Result]:
         """The distinct results of ``work``, which must not communicate. If it raises on any rank, all raise."""
@@ -88,8 +93,8 @@ class Ranks:
             raise error
         failures = [each for each in seen if isinstance(each, _Failure)]
         if failures:
-            rank, kind, message = min(failures, key=lambda failure: failure.rank)
-            raise kind(f"Rank {rank} failed, so no rank has moved anything. {message}")
+            first = min(failures, key=lambda failure: failure.rank)
+            raise first.kind(f"Rank {first.rank} failed, so no rank has moved anything. {first.message}")
         return seen
 
 

@@ -54,12 +54,14 @@ def _walk(value: Any, where: str, seen: dict[int, Any]) -> Iterator[tuple[str, A
     inner: list[tuple[str, Any]] = []
     if isinstance(value, Tensor):
         yield where, value
+    elif isinstance(value, Mapping):  # first, because one that serves its keys as attributes raises KeyError
+        inner = [(where, each) for each in value.values()]
     elif _can_step(value):
         yield where, value
         inner = [(f"{type(value).__name__}.{name}", each) for name, each in getattr(value, "__dict__", {}).items()]
         # A proxy with no attributes of its own still hands out the methods of what it wraps.
         inner += [(where, getattr(getattr(value, name, None), "__self__", None)) for name in ("step", "state_dict")]
-    elif isinstance(value, (Mapping, list, tuple, collections.deque)):
-        inner = [(where, each) for each in (value.values() if isinstance(value, Mapping) else value)]
+    elif isinstance(value, (list, tuple, collections.deque)):
+        inner = [(where, each) for each in value]
     for its_where, each in inner:
         yield from _walk(each, its_where, seen)

@@ -51,7 +51,7 @@ class Training(RuleBasedStateMachine):
 
     @initialize(
         data=st.data(),
-        fp8=one_of(None, "rowwise"),
+        fp8=one_of("rowwise", None),
         optimizer=one_of(*twins.OPTIMIZERS),
         wrapper=one_of(*twins.WRAPPERS),
     )
@@ -60,6 +60,11 @@ class Training(RuleBasedStateMachine):
         self.experts, self.slots = data.draw(one_of(*sizes), label="experts, and slots on each rank")
         self.fp8 = fp8
         self.ranks.make(twins.Twins, self.experts, self.slots, fp8, optimizer, wrapper)
+        # Most sequences start with the things that can go stale: optimizer state, and an FP8 cache.
+        if data.draw(one_of(True, True, False), label="step first"):
+            self.step()
+        if fp8 and data.draw(one_of(True, True, False), label="refresh first"):
+            self.refresh_cache(False)
 
     @rule()
     def step(self):

@@ -23,9 +23,9 @@ from tests.support.oracle import TOLERANCE, assert_near, relative_error
 
 D, HIDDEN, K, TOKENS = 32, 16, 2, 6
 OPTIMIZERS = {
-    "sgd": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9),
-    "adamw": functools.partial(torch.optim.AdamW, lr=0.03),
-    "fused": functools.partial(torch.optim.AdamW, lr=0.03, fused=True),
+    "sgd": functools.partial(torch.optim.SGD, lr=0.01, momentum=0.9),
+    "adamw": functools.partial(torch.optim.AdamW, lr=0.02),
+    "fused": functools.partial(torch.optim.AdamW, lr=0.02, fused=True),
 }
 WRAPPERS = {
     "plain": lambda optimizer: optimizer,

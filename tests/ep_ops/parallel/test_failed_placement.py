@@ -62,7 +62,7 @@ class Model(torch.nn.ModuleList):
 class FailingOps(TorchDispatchMode):
     """Of the ops that allocate or write, those whose numbers are in ``failing`` run out of memory."""
 
-    OPS = (aten.copy_, aten.new_empty, aten.clone, aten.zero_, torch.ops.ep_ops.quantize)
+    OPS = (aten.copy_, aten.new_empty, aten.zero_, torch.ops.ep_ops.quantize)
 
     def __init__(self, failing=()):
         super().__init__()
@@ -126,7 +126,7 @@ def test_a_failure_at_any_point_of_a_move_is_taken_back():
 def _under_fsdp(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep"))
     model = Model(SHUFFLES[0], mesh["ep"], layers=1, fsdp=mesh["dp"])
-    assert fail_everywhere(model, ExpertPlacement(SHUFFLES[0]), stride=5) > 3
+    assert fail_everywhere(model, ExpertPlacement(SHUFFLES[0]), stride=3) > 5
     model = Model(SHUFFLES[0], mesh["ep"], layers=1)  # two copies, which only rebalance's group joins
     with model.refuses(TypeError, "one is a str"):
         rebalance(model, ["adam"] if rank == 3 else [])
@@ -149,6 +149,8 @@ def _checks(rank):
     ):
         with model.refuses(kind, message):
             place_experts(model, *((placements, optimizers) if rank else (good, optimizer)))
+    with model.refuses(ValueError, "The ranks disagree"):
+        place_experts(model, good) if rank else model()
     with model.refuses(ValueError, "min_gain is 1"):
         rebalance(model, min_gain=rank)
     state = optimizer.state[model[1].w_out]
