@@ -63,9 +63,9 @@ class Plain:
     def forward(self, x, rank, training):
         router, w_in, w_out, b_in, b_out = self.weights.values()
         wide = torch.promote_types(x.dtype, torch.float32)
-        scores = F.linear(x.to(wide), router.to(wide)).softmax(1)
-        ids = (scores + self.selection_bias).topk(K).indices
-        gates = scores.gather(1, ids) / scores.gather(1, ids).sum(1, keepdim=True)
+        logits = F.linear(x.to(wide), router.to(wide))
+        ids = (logits.softmax(1) + self.selection_bias).topk(K).indices
+        gates = logits.gather(1, ids).softmax(1)  # to the bit as the router's, or FP8 may round a gradient another way
         routes = ids.flatten().bincount(minlength=len(router))
         self.served[rank] += routes
         self.chosen[rank] += routes * training
