@@ -88,7 +88,7 @@ class Plan:
         return self._exchanges and self._splits is None
 
     @property
-    def _same_tokens(self) -> tuple[SameTokens, ...]:
+    def _same_tokens(self) -> tuple[str | SameTokens, ...]:
         """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
         return () if self._group is None or self._exchanges else (SameTokens(self._group, self._identity),)
 

@@ -218,7 +218,8 @@ def _bytes_sent(rank):
     sizes = [call.args[1].nbytes for call in spy.call_args_list]
     out, back = (int(count) * width * 2 for count in (pairs[rank].sum(), pairs[:, rank].sum()))
     assert [size for size in sizes if size >= width] == [out, back, out, back]
-    assert sum(size for size in sizes if size < width) < width  # a header, and the routing weights
+    assert sizes[::2] == [4 * 64] * 5  # before each exchange, a header for each rank
+    assert [size for size in sizes[1::2] if size < width] == [int(pairs[rank].sum()) * 3 * 4]  # the routing weights
 
 
 def test_a_token_crosses_to_a_rank_once_each_way():
