@@ -17,9 +17,11 @@ def quantized_weight(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTe
     _check_format(experts, name)
     qdata, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
     rows, columns = (formats.WHOLE, formats.WHOLE) if experts.block_size is None else experts.block_size
+    pow2_scale = scale.dtype == torch.float8_e8m0fnu
+    if pow2_scale:
+        scale = scale.float()  # first, because Inductor has no C++ type in which to repeat these
     if experts.is_transposed:
         qdata, scale, rows, columns = qdata.mT, scale.mT, columns, rows
-    pow2_scale = scale.dtype == torch.float8_e8m0fnu
     if name == "gate_up_proj" and experts.is_concatenated and scale.dim() == 3:
         scale, rows = _gate_up_scales(scale, operator.index(qdata.shape[1]) // 2, operator.index(rows))
     return QuantizedTensor(qdata, scale, (rows, columns), dtype=dtype, pow2_scale=pow2_scale)

@@ -117,6 +117,12 @@ def test_compiles_whole(hidden, dynamic):
         assert_computes_as_plain(experts_of(model), plain, compiled)
 
 
+@pytest.mark.slow
+def test_inductor_repeats_ue8m0_scales():
+    model, plain = make_pair(192, scale_fmt="ue8m0")
+    assert_computes_as_plain(experts_of(model), plain, torch.compile(experts_of(model), fullgraph=True))
+
+
 @pytest.mark.parametrize(("name", "parts"), [("OpenAIPrivacyFilterExperts", 2), ("GptOssExperts", 1)])
 def test_transposed_and_biased_experts(name, parts):
     """With F = 20 and blocks of 32 both readings have two scales, but interleaved rows cannot be quantized apart."""
