@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ep_ops import _exchange, _tokens
+from ep_ops import _exchange, _tokens, _writes
 from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
@@ -56,7 +56,8 @@ def fused_moe(
             are in flight, forward and backward.
     """
     parameters = (w_in, w_out, b_in, b_out)
-    return run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None))
+    y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None))
+    return _writes.watch_dtensors(y, x, topk_weights, *parameters)
 
 
 def run_layer(
@@ -127,16 +128,17 @@ def run_layer(
     elif training and recompute and not functorch.is_active():  # no checkpoint works under torch.func
         from torch.utils.checkpoint import checkpoint
 
-        # A checkpoint watches its arguments for writes, and offloading hooks copy them. Weights' bytes need neither.
+        # A checkpoint watches its arguments for writes, and offloading hooks copy them. Bytes go as empty views.
         held = {name: weight for name, weight in (("w_in", first), ("w_out", second)) if weight.data is not None}
         leaves, tree = pytree.tree_flatten(layer._replace(**dict.fromkeys(held)))  # type: ignore[arg-type]
+        watched = [weight.data[:0, :0] for weight in held.values() if weight.data is not None]
 
         def again(*parts: Any) -> Tensor:
             return _with_callable(
-                pytree.tree_unflatten(parts, tree)._replace(**held), activation, plan._exchanges, backend
+                pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held), activation, plan._exchanges, backend
             )
 
-        y = checkpoint(again, *leaves, use_reentrant=False)
+        y = checkpoint(again, *leaves, *watched, use_reentrant=False)
     else:
         y = _with_callable(layer, activation, plan._exchanges, backend)
     y = _exchange.sum_over_groups(y, split)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ep_ops import _exchange
+from ep_ops import _exchange, _writes
 from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops.exchange import finish_exchange, start_combine
@@ -32,11 +32,12 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
         raise ValueError("rows is a DTensor, but rows belong to one rank. Pass the plain tensor.")
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
+    given = topk_weights
     topk_weights = None if topk_weights is None else local_weights(topk_weights, plan)
     exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
     if exchange is None:
         topk_weights = None if topk_weights is None else _exchange.copy_to_groups(topk_weights, plan._same_tokens)
-        y = gather_sum(rows, topk_weights, *index, current_backend())
+        y = _writes.watch_dtensors(gather_sum(rows, topk_weights, *index, current_backend()), given)
         return placed(_exchange.sum_over_groups(y, plan._same_tokens), plan)
     if topk_weights is not None:
         header = pack_header(

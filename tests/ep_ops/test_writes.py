@@ -274,6 +274,34 @@ def test_saved_bytes(sharded, compiled):
     run_ranks(2, _quantized, compiled) if sharded else _quantized(None, compiled)
 
 
+def _functions(rank):
+    mesh = init_device_mesh("cpu", (2,))
+
+    def layer(experts, x):
+        return ep_ops.fused_moe(x, ep_ops.make_plan(IDS, E, group=mesh), WEIGHTS, experts[0], experts[1])
+
+    def weights():
+        return nn.ParameterList([distribute_tensor(w.detach(), mesh, [Shard(0)]) for w in make().parameters()])
+
+    assert unnoticed_by_backward(weights, layer, FEW) == []
+
+    x, ids, routing = (distribute_tensor(value, mesh, [Replicate()]) for value in (X, IDS, WEIGHTS))
+    plan = ep_ops.make_plan(ids, E)
+    y = ep_ops.combine(ep_ops.dispatch(x.requires_grad_(), plan), plan, routing)
+    routing.mul_(2)
+    assert fails(y.to_local(), "inplace")
+
+
+def test_fused_moe_and_combine():
+    run_ranks(2, _functions)
+
+
+def test_bytes_that_a_recomputation_reads():
+    experts = make(fp8="rowwise", activation=lambda pre: pre[:, :F].tanh(), recompute=True)
+    experts.refresh_fp8_cache()
+    assert unnoticed_by_backward(lambda: experts, caller(None), {"a reset": lambda m: m.reset_parameters()}) == []
+
+
 def test_a_step_leaves_other_tensors_alone():
     linear, experts = nn.Linear(D, D), make()
     y = experts(linear(X.clone().requires_grad_()), IDS, WEIGHTS)
