@@ -47,11 +47,12 @@ def _gate_up_scales(scale: Tensor, hidden: int, block: int) -> tuple[Tensor, int
     if stored == together:
         warn(
             f"gate_up_proj has 2 x {hidden} rows in blocks of {block}, so its {stored} rows of scales fit both gate "
-            "and up quantized apart and the two quantized together. They are read as apart, which is right for a "
-            "checkpoint that stores gate_proj and up_proj as two tensors. If yours was quantized together, the results "
-            "are wrong until you give each row its scale: scale = experts.gate_up_proj_scale_inv; "
-            f"scale.data = scale.data.repeat_interleave({block}, 1)[:, :{2 * hidden}]"
+            "and up quantized apart and the two quantized together. They are read as together. If your checkpoint "
+            "stores gate_proj and up_proj as two tensors, the results are wrong until you give each row its scale: "
+            "scale = experts.gate_up_proj_scale_inv; scale.data = torch.cat("
+            f"[half.repeat_interleave({block}, 1)[:, :{hidden}] for half in scale.data.chunk(2, 1)], 1)"
         )
+        return scale, block
     if stored == 2:
         return scale, hidden
     # Gate's last block is short. Blocks of the common divisor end wherever a stored one does.

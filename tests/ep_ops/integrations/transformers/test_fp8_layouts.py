@@ -34,6 +34,13 @@ def doubt(expected=True):
     return pytest.warns(UserWarning, match="quantized apart.*together") if expected else contextlib.nullcontext()
 
 
+def follow_the_warning(experts):
+    """Run the code at its end, which is for gate and up that were quantized apart."""
+    with doubt() as caught:
+        _experts._projection(experts, "gate_up_proj", torch.float32)
+    exec(str(caught[0].message).partition("its scale: ")[2], {"torch": torch, "experts": experts})
+
+
 def assert_reads_as_plain(model, plain):
     experts = experts_of(model)
     for name in ("gate_up_proj", "down_proj"):
@@ -76,8 +83,10 @@ def assert_computes_as_plain(experts, plain, forward=None):
     ids=str,
 )
 def test_gate_and_up_quantized_apart(hidden, block, doubtful):
-    with doubt(doubtful):
-        assert_reads_as_plain(*make_pair(hidden, weight_block_size=block))
+    model, plain = make_pair(hidden, weight_block_size=block)
+    if doubtful:
+        follow_the_warning(experts_of(model))
+    assert_reads_as_plain(model, plain)
 
 
 @pytest.mark.parametrize(("hidden", "block"), [(20, 128), (64, 128), (160, 128), (192, 128), (320, 128), (96, None)])
@@ -85,11 +94,12 @@ def test_gate_and_up_quantized_together(hidden, block):
     assert_reads_as_plain(*make_pair(hidden, apart=False, weight_block_size=block and (block, block)))
 
 
-@pytest.mark.parametrize("apart", [False, True])
-def test_a_scale_for_each_row_settles_the_doubt(apart):
-    model, plain = make_pair(96, apart=apart)
+def test_scales_that_fit_both_readings_are_read_as_together_with_a_warning():
+    model, plain = make_pair(96, apart=False)
+    with doubt():
+        assert_reads_as_plain(model, plain)
     scale = experts_of(model).gate_up_proj_scale_inv
-    scale.data = scale.data.repeat_interleave(96 if apart else 128, 1)[:, :192]
+    scale.data = scale.data.repeat_interleave(128, 1)[:, :192]
     assert_reads_as_plain(model, plain)
 
 
@@ -111,7 +121,7 @@ def test_every_backend(backend, scale_fmt):
 
 @pytest.mark.parametrize(("hidden", "dynamic"), [(96, True), (192, False)])
 def test_compiles_whole(hidden, dynamic):
-    model, plain = make_pair(hidden)
+    model, plain = make_pair(hidden, apart=hidden != 96)
     compiled = torch.compile(experts_of(model), fullgraph=True, backend="aot_eager", dynamic=dynamic)
     with doubt(hidden == 96):
         assert_computes_as_plain(experts_of(model), plain, compiled)
@@ -123,23 +133,22 @@ def test_inductor_repeats_ue8m0_scales():
     assert_computes_as_plain(experts_of(model), plain, torch.compile(experts_of(model), fullgraph=True))
 
 
-@pytest.mark.parametrize(("name", "parts"), [("OpenAIPrivacyFilterExperts", 2), ("GptOssExperts", 1)])
-def test_transposed_and_biased_experts(name, parts):
+@pytest.mark.parametrize(("name", "doubtful"), [("OpenAIPrivacyFilterExperts", True), ("GptOssExperts", False)])
+def test_transposed_and_biased_experts(name, doubtful):
     """With F = 20 and blocks of 32 both readings have two scales, but interleaved rows cannot be quantized apart."""
     experts, plain = test_experts.make_experts(name), test_experts.make_experts(name)
     plain.load_state_dict(experts.state_dict())
     experts.block_size, experts.activation_scheme = (64, 32), "dynamic"
-    for key, count in (("gate_up_proj", parts), ("down_proj", 1)):
+    for key in ("gate_up_proj", "down_proj"):
         weight = getattr(plain, key).data
         weight *= torch.linspace(0.3, 2, weight.shape[2])
-        pieces = zip(*(quantize_blocks(part, (64, 32)) for part in weight.chunk(count, 2)), strict=True)
-        qdata, scale, values = (torch.cat(piece, 2) for piece in pieces)
+        qdata, scale, values = quantize_blocks(weight, (64, 32))
         setattr(experts, key, torch.nn.Parameter(qdata))
         setattr(experts, f"{key}_scale_inv", scale)
         weight.copy_(values)
     x, (scores, ids) = torch.randn(9, 100), torch.rand(9, 5).topk(2)
     experts.config._experts_implementation, plain.config._experts_implementation = "ep_ops", "eager"
-    with doubt(parts == 2):
+    with doubt(doubtful):
         assert torch.equal(
             _experts._projection(experts, "gate_up_proj", x.dtype)[0].dequantize(), plain.gate_up_proj.mT
         )
@@ -175,8 +184,9 @@ def test_a_loaded_checkpoint_is_read_as_transformers_dequantizes_it(tmp_path):
     save_quantized_apart(tmp_path, 96)
     dequantize = transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=DENSE)
     plain = load(tmp_path, experts_implementation="eager", quantization_config=dequantize)
-    with doubt():
-        assert_reads_as_plain(load(tmp_path, experts_implementation="ep_ops"), plain)
+    model = load(tmp_path, experts_implementation="ep_ops")
+    follow_the_warning(experts_of(model))
+    assert_reads_as_plain(model, plain)
 
 
 def test_scales_that_the_loader_rejects_can_be_assigned(tmp_path):
