@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from ep_ops import _exchange, _writes
 from ep_ops._arguments import process_group
+from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
-from ep_ops.lowering.compat import to_local
 from ep_ops.lowering.transport import groups
+from ep_ops.lowering.versions import to_local
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sharding import Split
@@ -43,6 +44,7 @@ def wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> T
 
 def token_layout(ids: Any, group: Any) -> tuple[Any, bool, dict[str, Any]]:
     """For DTensor ids: the experts' group, whether tokens are exchanged over it, and what the plan records."""
+    one_rank_only()
     if group is None and ids.device_mesh.ndim != 1:
         raise ValueError(f"topk_ids is on a {ids.device_mesh.ndim}-D mesh, so group must name the experts' dimension.")
     group = process_group(ids.device_mesh if group is None else group)
@@ -57,6 +59,7 @@ def token_layout(ids: Any, group: Any) -> tuple[Any, bool, dict[str, Any]]:
 
 def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
     """This rank's part of a per-token argument, which must be placed as the plan's ids were."""
+    one_rank_only()
     if plan._mesh is None:
         raise ValueError(f"{name} is a DTensor, but the plan was made from plain topk_ids. Make both one or the other.")
     if not isinstance(value, DTensor):
@@ -76,6 +79,7 @@ def placed_tokens(y: Tensor, plan: Plan) -> Tensor:
 
 def token_groups(x: Any) -> tuple[str, ...]:
     """The groups over which ``x [..., D]`` divides its tokens."""
+    one_rank_only()
     for placement in x.placements:
         if sharding.shard_dim(placement) in (-1, x.dim() - 1):
             raise ValueError(f"x has placement {placement}; it must be Replicate(), or Shard on a token dimension.")
@@ -99,6 +103,7 @@ def flat_tokens(x: Any) -> Tensor:
 
 def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor:
     """A replicated parameter as a plain tensor, its gradient summed ``over`` the groups that divide the tokens."""
+    one_rank_only()
     if isinstance(parameter, DTensor):
         if not all(placement.is_replicate() for placement in parameter.placements):
             raise ValueError(f"{name} has placements {parameter.placements}; it must be replicated.")
@@ -121,6 +126,7 @@ def local_grouped_mm(
     rows: Any, weight: Any, offsets: Any, bias: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Callable[[Tensor], Tensor]]:
     """The local operands of ``grouped_mm``, and the function that turns the local result into the global one."""
+    one_rank_only()
     if isinstance(offsets, DTensor):
         offsets = whole_parameter("offsets", offsets, ())
     placed_rows = isinstance(rows, DTensor)
@@ -159,6 +165,7 @@ def local_experts(
     w_in: Any, w_out: Any, b_in: Any, b_out: Any, plan: Plan, activation: object
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, tuple[str, ...]]:
     """The local weights of ``fused_moe``, and the groups that F is split over."""
+    one_rank_only()
     given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
     given = {name: operand for name, operand in given.items() if operand is not None}
     _check_together(given, "w_in")

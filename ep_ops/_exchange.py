@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ep_ops._arguments import needs_grad
 from ep_ops._ops.exchange import all_reduce, finish_exchange, start_exchange
+from ep_ops._ops.transforms import one_rank_only
 from ep_ops.meta.exchange import Exchange, SameTokens
 from ep_ops.meta.operands import Operand
 
@@ -34,6 +35,8 @@ def send_tokens(
     ``tensor`` is then zeros that take no memory: it is there to get that gradient.
     """
     tokens, scale, result = x.tensor, None, None
+    if work is not None or x.data is not None:
+        one_rank_only(tokens)
     if x.format is not None and x.scale is not None:
         scale = (
             _from_exponents(send(exchange, _exponents(x.scale), header))
@@ -138,6 +141,7 @@ class _Finish(torch.autograd.Function):
 def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:
     """``value``, which every rank of ``groups`` uses for its part of the work. Its gradient is summed over them."""
     for group in groups:
+        one_rank_only(value)
         value = _CopyToGroup.apply(value, *_with_identity(group))
     return value
 

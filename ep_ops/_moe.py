@@ -15,7 +15,7 @@ from ep_ops.lowering import functorch
 from ep_ops.lowering.compat import pytree
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation
-from ep_ops.meta.exchange import pack_header
+from ep_ops.meta.exchange import SameTokens, pack_header
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Layer, Operand
 
@@ -116,7 +116,7 @@ def run_layer(
         tokens, extra = _exchange.send_tokens(exchange, tokens, pack_header("fused_moe", fields), shared)
         topk_weights = _exchange.send(exchange, topk_weights)
 
-    split = (*plan._same_tokens, *hidden_groups)  # these ranks each compute a partial sum
+    split: tuple[str | SameTokens, ...] = (*plan._same_tokens, *hidden_groups)  # each computes a partial sum
     if split:
         tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
         topk_weights = _exchange.copy_to_groups(topk_weights, split)

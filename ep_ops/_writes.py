@@ -15,18 +15,18 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import compat
+from ep_ops.lowering import compat, versions
 
 _modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def stamp(weight: Tensor) -> tuple[Any, ...]:
     """A value that changes when ``weight`` is written to, or is given other memory."""
-    layers = compat.unwrapped(weight)
+    layers = versions.unwrapped(weight)
     local = layers[-1]
     # The storage itself, because the allocator may give the next one the same address.
     memory = weakref.ref(local.untyped_storage()), local.storage_offset(), local.stride(), local.shape
-    return *map(compat.version, layers), *memory
+    return *map(versions.version, layers), *memory
 
 
 def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
@@ -34,18 +34,18 @@ def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
     if torch.compiler.is_compiling() or not result.requires_grad:
         return result
     for operand in operands:
-        if is_dtensor(operand) and isinstance(operand, Tensor) and compat.has_versions(operand):
-            base = compat.view_base(operand)  # a view has the counter of its base, but not that of the local tensor
-            layers = (compat.unwrapped(base)[1:] if base is not operand else []) + compat.unwrapped(operand)
-            counters = [compat.version_counter(layer) for layer in layers]
-            _before_backward(result, functools.partial(_pass_on, counters, list(map(compat.version, counters))))
+        if is_dtensor(operand) and isinstance(operand, Tensor) and versions.has_versions(operand):
+            base = versions.view_base(operand)  # a view has the counter of its base, but not that of the local tensor
+            layers = (versions.unwrapped(base)[1:] if base is not operand else []) + versions.unwrapped(operand)
+            counters = [versions.version_counter(layer) for layer in layers]
+            _before_backward(result, functools.partial(_pass_on, counters, list(map(versions.version, counters))))
     return result
 
 
-def _pass_on(counters: list[Tensor], versions: list[int], _: object) -> None:
+def _pass_on(counters: list[Tensor], before: list[int], _: object) -> None:
     """Move the last counter if only another has moved. Autograd then raises exactly if it saved that tensor."""
-    now = list(map(compat.version, counters))
-    if now != versions and now[-1] == versions[-1]:
+    now = list(map(versions.version, counters))
+    if now != before and now[-1] == before[-1]:
         increment_version(counters[-1])
 
 
@@ -53,17 +53,17 @@ def forbid_writes(result: Tensor, tensor: Tensor, message: str) -> None:
     """Have the backward pass of ``result`` raise ``message`` if ``tensor`` is written to before it."""
     if torch.compiler.is_compiling() or not result.requires_grad:
         return
-    version = compat.version(tensor)
+    version = versions.version(tensor)
 
     def check(_: object) -> None:
-        if compat.version(tensor) != version:
+        if versions.version(tensor) != version:
             raise RuntimeError(message)
 
     _before_backward(result, check)
 
 
 def _before_backward(result: Tensor, hook: Any) -> None:
-    node = compat.view_base(result).grad_fn or result.grad_fn  # a write to a view takes its node out of the graph
+    node = versions.view_base(result).grad_fn or result.grad_fn  # a write to a view takes its node out of the graph
     if node is not None:
         node.register_prehook(hook)
 
@@ -83,4 +83,4 @@ def watch_optimizers() -> None:
 def _count_step(optimizer: Optimizer, *_: Any) -> None:
     ours = {id(parameter) for module in _modules for parameter in module.parameters(recurse=False)}
     stepped = (p for group in optimizer.param_groups for p in group["params"] if id(p) in ours or is_dtensor(p))
-    increment_version([compat.unwrapped(parameter)[-1] for parameter in stepped if parameter.grad is not None])
+    increment_version([versions.unwrapped(parameter)[-1] for parameter in stepped if parameter.grad is not None])

@@ -92,6 +92,7 @@ def test_private_names_of_torch_stay_in_their_modules():
         "ep_ops.lowering.inductor",
         "ep_ops.lowering.transport.groups",
         "ep_ops.lowering.transport.one_sided.symmetric_memory",
+        "ep_ops.lowering.versions",
     }
 
 

@@ -20,6 +20,12 @@ def refuse_across_ranks(*_: Any) -> NoReturn:
     )
 
 
+def one_rank_only(*tensors: Tensor) -> None:
+    """For steps across ranks that are no ops. Of an ``autograd.Function``, torch's own error would not say why."""
+    if functorch.is_active() or (tensors and not torch.compiler.is_compiling() and functorch.has_tangent(tensors)):
+        refuse_across_ranks()
+
+
 def refuse_fp8(args: Any) -> None:
     if any(value for name, value in args._asdict().items() if name.endswith("_format")):
         raise NotImplementedError(

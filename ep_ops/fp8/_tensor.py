@@ -105,7 +105,7 @@ class QuantizedTensor(Tensor):
         if result is NotImplemented:
             raise NotImplementedError(
                 f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm "
-                "or fused_moe."
+                "or fused_moe. Under torch.func it must be captured, and be no input or result of the function."
             )
         return result
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from ep_ops.fp8._tensor import HANDLERS, QuantizedTensor, assemble
-from ep_ops.lowering.compat import counting_writes
 from ep_ops.lowering.transport import groups
+from ep_ops.lowering.versions import counting_writes
 from ep_ops.meta import checks, formats
 
 aten = torch.ops.aten

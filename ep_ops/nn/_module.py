@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import compat
+from ep_ops.lowering import versions
 
 Self = TypeVar("Self", bound="StatefulModule")
 
@@ -95,4 +95,4 @@ def _share_versions(tensors: Iterable[Any]) -> None:
     """A compiled backward pass holds only the local tensor of a DTensor, so a write to either must show on that."""
     for tensor in tensors:
         if is_dtensor(tensor):
-            compat.share_version(tensor)
+            versions.share_version(tensor)

@@ -10,7 +10,7 @@ from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._moe import ActivationLike, Function
 from ep_ops.fp8 import Recipe
-from ep_ops.lowering.compat import to_local
+from ep_ops.lowering.versions import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
-from ep_ops.lowering.compat import is_exporting, to_local
+from ep_ops.lowering.compat import is_exporting
+from ep_ops.lowering.versions import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ep_ops import _exchange
 from ep_ops._ops.plan import stable_topk
+from ep_ops._ops.transforms import one_rank_only
 from ep_ops._planning import make_plan
 
 
@@ -54,6 +55,7 @@ class Spread(NamedTuple):
         part = _exchange.sum_over_groups(part, (*self.sequence, *self.batch) if sequence else self.batch)
         if self.data_parallel is None:
             return part
+        one_rank_only(part)  # in forward mode, this would give W times this rank's part of the tangent
         # Each rank differentiates its own part, W times over, so that the mean of their gradients is the total's.
         return _exchange.sum_over_groups(part.detach(), (self.data_parallel,)) + self.data_parallel_size * (
             part - part.detach()

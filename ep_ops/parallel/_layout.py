@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from ep_ops import _dtensor, _writes
 from ep_ops._ops.exchange import sum_replicas
+from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops.meta import checks
@@ -84,6 +85,7 @@ class Sharded(Layout):
         return bool(self.mesh == mesh)
 
     def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
+        one_rank_only()
         checks.integral("topk_ids", topk_ids, "T, K")
         if isinstance(topk_ids, DTensor):
             # Ranks that hold the same tokens must send each to the same replica.

@@ -5,14 +5,19 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import func
 from torch.autograd import forward_ad
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils import _pytree as pytree
 
 import ep_ops
 from ep_ops.lowering import functorch
 from tests.support.oracle import GPT_OSS, activate, assert_near, fused, make_case
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.versions
 
@@ -300,3 +305,45 @@ def test_differentiating_through_fp8_names_the_limit(name):
     for layer in layers:
         with pytest.raises(NotImplementedError, match="only vmap works through FP8"):
             TRANSFORMS[name](lambda p, layer=layer: layer(p["x"]), {"x": x})
+
+
+def test_a_quantized_tensor_is_no_input_or_result():
+    case = make_case()
+    weights = ep_ops.fp8.quantize(case.tensors.pop("w_in")[None], (1, -1))
+    for call in (
+        lambda: func.vmap(lambda w_in: fused(case.ids, w_in=w_in, **case.tensors))(weights),
+        lambda: func.vmap(lambda x: ep_ops.fp8.quantize(x, (1, -1)))(case.dy[None]),
+    ):
+        with pytest.raises(NotImplementedError, match=r"Under torch\.func it must be captured"):
+            call()
+
+
+def _across_ranks(rank):
+    case, mesh, group = make_case(E=2, holes=False), init_device_mesh("cpu", (2,)), dist.group.WORLD
+    x, plan = case.tensors.pop("x"), ep_ops.make_plan(case.ids, 4, group=group)
+    sharded = parallelize_module(ep_ops.nn.MoE(24, 8, 4, 2), mesh, ep_ops.parallel.ExpertParallel())
+    router, splits = ep_ops.nn.Router(24, 4, 2, group=group), torch.tensor([6, 7])
+    replicated = {name: distribute_tensor(tensor, mesh, [Replicate()]) for name, tensor in case.tensors.items()}
+    layers = [
+        sharded,
+        lambda x: router(x).aux_loss * x,
+        lambda x: ep_ops.combine(ep_ops.dispatch(x, plan), plan),
+        lambda x: ep_ops.all_to_all_2d(x, splits, group, out_rows=16)[0][:13],
+        *(
+            lambda x, options=options: ep_ops.fused_moe(x, plan, *case.tensors.values(), **options)
+            for options in ({}, {"shared": torch.sin}, {"fp8": "rowwise"}, {"fp8": "rowwise", "shared": torch.sin})
+        ),
+    ]
+    for layer in layers:
+        for name in ("grad", "vjp", "jvp", "vmap", "duals"):
+            with pytest.raises(NotImplementedError, match="on one rank only"):
+                TRANSFORMS[name](lambda p, layer=layer: layer(p["x"]), {"x": x})
+        assert layer(x).isfinite().all()  # the group is still usable
+    with pytest.raises(NotImplementedError, match="on one rank only"):
+        func.grad(lambda p: func.functional_call(sharded, p, (x,)).sum())(dict(sharded.named_parameters()))
+    with pytest.raises(NotImplementedError, match="on one rank only"):
+        func.grad(lambda x: fused(case.ids, x, **replicated | {"weights": case.tensors["weights"]}).sum())(x)
+
+
+def test_across_ranks_every_transform_names_the_limit():
+    run_ranks(2, _across_ranks)

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
+from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, make_plan
 from ep_ops._tokens import combine, dispatch
@@ -53,6 +54,7 @@ class ExpertParallel(EPImplementation):
         return combine(out, plan, weights)
 
     def _own_tokens(self, value: Tensor, filler: int) -> Tensor:
+        one_rank_only(value)
         ranks, tokens = self.tp_mesh.size(), value.shape[0]
         padded = F.pad(value, (0, 0, 0, sizes.cdiv(tokens, ranks) * ranks - tokens), value=filler)
         own: Tensor = _Split.apply(padded, self.tp_mesh)

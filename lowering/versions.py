@@ -1,0 +1,61 @@
+"""The private names behind version counters, by which autograd notices a write, and behind a DTensor's local tensor."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """``tensor`` and, for a DTensor, then its local tensor."""
+    local = getattr(tensor, "_local_tensor", None)
+    return [tensor] if local is None else [tensor, local]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def to_local(dtensor: Any) -> torch.Tensor:
+    """``dtensor.to_local()``, for a tensor that backward may save.
+
+    If it is written to before then, the error is the one for a plain tensor. torch's would blame a custom Function.
+    """
+    local: torch.Tensor = dtensor.to_local()
+    if not torch.compiler.is_compiling() and local.grad_fn is not None and local._is_view():
+        torch._C._autograd._set_creation_meta(local, torch._C._autograd.CreationMeta.DEFAULT)
+    return local
+
+
+def version(tensor: torch.Tensor) -> int:
+    """The count of writes to ``tensor``. One that was made in inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_versions(dtensor: torch.Tensor) -> bool:
+    """Whether a DTensor wraps a plain tensor with memory, and both count their writes."""
+    local = unwrapped(dtensor)[-1]
+    plain = type(local) in (torch.Tensor, torch.nn.Parameter)
+    return plain and not (local.is_meta or local.is_inference() or dtensor.is_inference())
+
+
+def version_counter(tensor: torch.Tensor, data: torch.Tensor | None = None) -> torch.Tensor:
+    """A plain tensor with the version counter of ``tensor``, and the memory of ``data`` or none."""
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
+        alias = tensor.detach()
+        alias.data = alias.new_empty(0) if data is None else data
+    return alias
+
+
+def share_version(dtensor: Any) -> None:
+    """Have a DTensor and its local tensor count their writes together."""
+    if not torch.compiler.is_compiling() and has_versions(dtensor):
+        dtensor._local_tensor = version_counter(dtensor, dtensor._local_tensor)
+
+
+@contextlib.contextmanager
+def counting_writes() -> Iterator[None]:
+    """Inside ``__torch_dispatch__``, where neither holds: a write moves a version, and a view shares its base's."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+        yield
