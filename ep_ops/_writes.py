@@ -80,7 +80,12 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(compat.never_traced(_count_step))
 
 
+def watched_parameters() -> list[Tensor]:
+    """Those of every module of ep_ops in this process."""
+    return [parameter for module in _modules for parameter in module.parameters(recurse=False)]
+
+
 def _count_step(optimizer: Optimizer, *_: Any) -> None:
-    ours = {id(parameter) for module in _modules for parameter in module.parameters(recurse=False)}
+    ours = set(map(id, watched_parameters()))
     stepped = (p for group in optimizer.param_groups for p in group["params"] if id(p) in ours or is_dtensor(p))
     increment_version([versions.unwrapped(parameter)[-1] for parameter in stepped if parameter.grad is not None])

@@ -1,4 +1,4 @@
-"""Whole experts between ranks: to new slots, and the gradients of replicas to one another.
+"""Which ranks hold each expert, and the sum of its replicas' gradients.
 
 An *order* lists, for each rank, the expert in each of its slots, and -1 for an empty one. Every rank knows it, so
 every rank works out who sends what without a word.
@@ -29,26 +29,12 @@ def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
     return dict(found)
 
 
-def reorder(local: Tensor, before: Order, after: Order, group: Any) -> Tensor:
-    """This rank's slots in the order ``after``, each filled from its expert's primary copy, or with zeros."""
-    rank, copies = group.rank(), holders(before)
-    out = local.new_zeros(len(after[rank]), *local.shape[1:])
-    if local.is_meta:
-        return out
-    transfers = [(*copies[expert][0], to) for to, experts in enumerate(after) for expert in experts if expert >= 0]
-    rows = _fetch("a move of experts", local, transfers, group)
-    for slot, expert in enumerate(after[rank]):
-        if expert >= 0:
-            out[slot] = rows[copies[expert][0]]
-    return out
-
-
 def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) -> Tensor:
     """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits."""
     group = groups.resolve(group_name)
     replicated = [copies for copies in holders(order.tolist()).values() if len(copies) > 1]
     transfers = [(*copy, to) for copies in replicated for copy in copies for to, _ in copies]
-    rows = _fetch("the sum of replicas' gradients", grad, transfers, group)
+    rows = _fetch(grad, transfers, group)
     out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))
     wide = torch.promote_types(grad.dtype, torch.float32)
     for copies in replicated:
@@ -58,7 +44,7 @@ def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) ->
     return out
 
 
-def _fetch(call: str, local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
+def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
     """The slots that ``transfers`` bring this rank, by ``(source rank, slot)``. Only those that change rank travel."""
     rank, ranks = group.rank(), range(group.size())
     rows = {(source, slot): local[slot] for source, slot, to in transfers if source == to == rank}
@@ -77,8 +63,8 @@ def _fetch(call: str, local: Tensor, transfers: list[Transfer], group: Any) -> d
 
     buffers = arrived.view(len(expected), width), outgoing.view(len(sent), width)
     placement = f"{hash(tuple(transfers)) % 2**48:012x}"  # unlike strings, ints hash alike in every process
-    header = Header.of(call, {"the placement": placement, "an expert's shape": list(shape), "the dtype": local.dtype})
-    with agreement.in_step(group, header, local):
+    fields = {"the placement": placement, "an expert's shape": list(shape), "the dtype": local.dtype}
+    with agreement.in_step(group, Header.of("the sum of replicas' gradients", fields), local):
         wait = groups.all_to_all(*buffers, splits(expected), splits(sent), group)
     wait()
     return rows | dict(zip(expected, arrived, strict=True))

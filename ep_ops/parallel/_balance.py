@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from ep_ops import _writes
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.nn import Experts
 from ep_ops.parallel import _optimizers, _shards, _solver
@@ -195,7 +196,7 @@ def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement)
 
 def _check_copies(inside: Unwrapped, layouts: Iterable[Sharded], model: nn.Module) -> None:
     """Refuse optimizers that keep copies of the weights where a move cannot find them."""
-    parameters = [*model.parameters(), *_optimizers.expert_parameters()]
+    parameters = [*model.parameters(), *_optimizers.expert_parameters(), *_writes.watched_parameters()]
     state = (optimizer.state.get(parameter, {}) for optimizer in inside.optimizers for parameter in parameters)
     known = {*map(id, parameters), *(id(p.grad) for p in parameters), *(id(v) for each in state for v in each.values())}
     weights: list[Any] = [layout.parameters()[key] for layout in layouts for key in ("w_in", "w_out")]

@@ -15,9 +15,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import ep_ops
 from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
-from ep_ops.lowering import placement
 from ep_ops.lowering.transport import groups, protocol
 from ep_ops.lowering.transport.header import digest_ids
+from ep_ops.parallel._together import Ranks
 from tests.lowering.transport.test_symmetric_memory import as_on_gpus, no_host_traffic
 from tests.lowering.transport.traffic import Traffic
 from tests.support.ranks import TRANSPORTS, run_ranks
@@ -198,7 +198,7 @@ def _steps(transport, mode):
         "its inverse": lambda: ep_ops.all_to_all_2d_inverse(out, *layout, group, **options),
         "all_reduce": lambda: sum_over_groups(torch.ones(T, D), (group.group_name,)),
         "sum_replicas": lambda: sum_replicas(torch.ones(2, 99), torch.tensor(order), 1.0, group.group_name),
-        "a move": lambda: placement.reorder(torch.ones(2, 99), order, order[::-1], group),
+        "a move": lambda: Ranks([], group),
         **{
             f"backward of {name}": lambda y=y: y.sum().backward(retain_graph=True)
             for name, y in (results | {"all_to_all_2d": out, "its inverse": back}).items()

@@ -143,6 +143,8 @@ def _refused(rank):
         with pytest.raises((ValueError, TypeError), match=message):
             place_experts(pair.model, placement, optimizer)
     assert pair.model._layout.is_logical
+    unsharded = ADAMW(pair.single.parameters())  # experts of the same shape, outside the model
+    place_experts(pair.model, pair.model._layout.placement, unsharded)
     other = Pair(SHUFFLES[0], mesh)  # as another pipeline stage's, which is no copy
     other.step()
     place_experts(pair.model, placement, [pair.optimizer, other.optimizer])
