@@ -21,7 +21,7 @@ from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 from ep_ops.parallel._move import Move, reordered, reserve
 from ep_ops.parallel._together import Ranks
-from ep_ops.parallel._wrappers import takes_hooks
+from ep_ops.parallel._wrappers import holders, takes_hooks
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,6 +100,9 @@ class StateMoves:
             held = {layout: self._orders[layout] for _, _, layout in _placed(optimizer, self._orders)}
             if held:
                 _meet(optimizer).orders.update(held)
+            if any(order != layout.logical_order for layout, order in held.items()):
+                for other in holders(optimizer.state):  # each has a state_dict of its own
+                    _meet(other)
 
 
 @functools.cache
@@ -136,14 +139,16 @@ def _find_record(optimizer: Optimizer) -> _Record | None:
     own, state = _RECORDS.get(optimizer), optimizer.state
     if own is not None and own.state is state:
         return own
-    return next((record for record in _RECORDS.values() if record.state is state), own)
+    record = next((record for record in _RECORDS.values() if record.state is state), None)
+    if record is None and own is not None:  # the state was replaced, and by no load that was seen
+        loaded = any(other not in _RECORDS for other in holders(state))
+        record = _RECORDS[optimizer] = _Record(state, {} if loaded else dict(own.orders))
+    return record
 
 
 def _meet(optimizer: Optimizer) -> _Record:
     """The record of ``optimizer``, whose ``state_dict`` and copies are right from now on."""
-    record = _find_record(optimizer)
-    if record is None or record.state is not optimizer.state:
-        record = _Record(optimizer.state, {} if record is None else dict(record.orders))
+    record = _find_record(optimizer) or _Record(optimizer.state, {})
     _attach(optimizer, record)
     return record
 

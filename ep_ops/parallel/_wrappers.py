@@ -1,6 +1,7 @@
-"""Finds the torch optimizers inside whatever wraps or contains them."""
+"""Finds the torch optimizers inside whatever wraps or contains them, and those that share their state."""
 
 import collections
+import gc
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -29,6 +30,15 @@ def unwrap(given: Any) -> Unwrapped:
         found.optimizers.extend(each for each in optimizers if not any(each is other for other in found.optimizers))
         found.tensors.extend((where, value) for where, value in inside if isinstance(value, Tensor))
     return found
+
+
+def holders(state: Any) -> list[Optimizer]:
+    """Every whole optimizer whose own ``state`` is that object.
+
+    This searches the heap: nothing leads from an optimizer to its wrapper, and ``state_dict`` has no global hook.
+    """
+    optimizers = (value for value in gc.get_objects() if issubclass(type(value), Optimizer))
+    return [each for each in optimizers if vars(each).get("state") is state and takes_hooks(each)]
 
 
 def takes_hooks(value: Any) -> bool:

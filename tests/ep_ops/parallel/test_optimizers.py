@@ -1,6 +1,7 @@
 """However an optimizer is wrapped or copied, its state moves with its experts exactly once."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -55,6 +56,38 @@ def _wrapped(rank, wrapper):
 )
 def test_a_wrapped_optimizer_trains_as_in_one_process(wrapper):
     run_ranks(2, _wrapped, wrapper)
+
+
+def _shared_state(rank):
+    mesh, same = init_device_mesh("cpu", (2,)), functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+    for passed in (True, False):
+        pair, inner = wrapped_pair(wrappers.SharingLookahead, SHUFFLES[0], mesh)
+        pair.step()
+        want = copy.deepcopy(saved(pair.model, pair.optimizer))
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), inner if passed else ())
+        if not passed:
+            inner.step()  # which has no gradients to apply, and only catches up
+        same(saved(pair.model, pair.optimizer), want)
+        same(saved(pair.model, copy.deepcopy(pair.optimizer)), want)
+
+        for slots in (SHUFFLES[1], [[0, 1], [2, 3]]):  # a wrapper that nothing has seen loads the state
+            state = copy.deepcopy(inner.state_dict())
+            pair.optimizer = wrappers.SharingLookahead(inner)
+            pair.optimizer.load_state_dict(state)
+            same(saved(pair.model, inner), want)
+            place_experts(pair.model, ExpertPlacement(slots), inner)
+            same(saved(pair.model, pair.optimizer), want)
+
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), inner)
+        pair.optimizer = wrappers.SharingLookahead(inner)
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), pair.optimizer)  # the manual's remedy
+        same(saved(pair.model, pair.optimizer), want)
+        pair.step()
+
+
+@pytest.mark.versions
+def test_a_wrapper_that_shares_the_state_saves_and_loads_it_in_logical_order():
+    run_ranks(2, _shared_state)
 
 
 def _accelerate(rank, folder):
