@@ -15,6 +15,11 @@ is_active = torch._C._are_functorch_transforms_active
 forward_mode = forward_ad._set_fwd_grad_enabled
 
 
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether ``vmap``, ``grad`` or ``jvp`` has wrapped ``tensor``."""
+    return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor)
+
+
 def unpack_dual(value: Any) -> tuple[Any, Tensor | None]:
     """The primal and the tangent of any argument."""
     if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):

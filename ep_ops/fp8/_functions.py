@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
-from ep_ops.fp8._tensor import QuantizedTensor, format_of, frozen
+from ep_ops.fp8._tensor import UNDER_TRANSFORMS, QuantizedTensor, format_of, frozen
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, formats
 from ep_ops.meta.formats import Format
@@ -53,7 +53,10 @@ def _parts(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
 
 
 def _wrap(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> QuantizedTensor:
-    qdata = data.view(formats.DTYPES[fmt.element])
+    try:
+        qdata = data.view(formats.DTYPES[fmt.element])
+    except RuntimeError as error:  # torch 2.11 has no vmap rule for that view
+        raise NotImplementedError(f"This torch cannot make a QuantizedTensor in vmap. {UNDER_TRANSFORMS}") from error
     return QuantizedTensor(qdata, scale, (fmt.rows, fmt.columns), dtype=dtype, pow2_scale=fmt.pow2)
 
 

@@ -16,6 +16,7 @@ from ep_ops.meta.operands import Operand
 
 FORMAT_VERSION = 1
 HANDLERS: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}  # by aten op; _tensor_ops.py fills it
+UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
 
 
 class QuantizedTensor(Tensor):
@@ -105,7 +106,7 @@ class QuantizedTensor(Tensor):
         if result is NotImplemented:
             raise NotImplementedError(
                 f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm "
-                "or fused_moe. Under torch.func it must be captured, and be no input or result of the function."
+                f"or fused_moe. {UNDER_TRANSFORMS}"
             )
         return result
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_any_only, tree_map_only
 
-from ep_ops.fp8._tensor import HANDLERS, QuantizedTensor, assemble
+from ep_ops.fp8._tensor import HANDLERS, UNDER_TRANSFORMS, QuantizedTensor, assemble
+from ep_ops.lowering import functorch
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.versions import counting_writes
 from ep_ops.meta import checks, formats
@@ -21,8 +22,15 @@ aten = torch.ops.aten
 def _run(handler: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # A backward pass saves the bytes and scales, so a write to any view of a weight must show on those.
     aliases = (op.is_view or op is aten.copy_.default) and type(getattr(args[0], "qdata", None)) is Tensor
-    with counting_writes() if aliases else contextlib.nullcontext():
-        result = handler(op, *args, **kwargs)
+    try:
+        with counting_writes() if aliases else contextlib.nullcontext():
+            result = handler(op, *args, **kwargs)
+    except RuntimeError as error:
+        if tree_any_only(QuantizedTensor, lambda q: functorch.is_transformed(q.qdata), args):
+            raise NotImplementedError(
+                f"A QuantizedTensor that a transformed function makes does not support {op}. {UNDER_TRANSFORMS}"
+            ) from error
+        raise
     if not op.is_view:
         return result
     if torch.is_inference_mode_enabled() and not args[0].is_inference():

@@ -313,6 +313,8 @@ def test_a_quantized_tensor_is_no_input_or_result():
     for call in (
         lambda: func.vmap(lambda w_in: fused(case.ids, w_in=w_in, **case.tensors))(weights),
         lambda: func.vmap(lambda x: ep_ops.fp8.quantize(x, (1, -1)))(case.dy[None]),
+        lambda: func.vmap(lambda x: ep_ops.fp8.quantize(x, (1, -1)).mT.scale)(case.dy[None]),
+        lambda: func.grad(lambda x: (ep_ops.fp8.quantize(x, (1, -1)).mT.scale * x).sum())(case.dy),
     ):
         with pytest.raises(NotImplementedError, match=r"Under torch\.func it must be captured"):
             call()
