@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ep_ops.cli import ranks, train
+from ep_ops.cli import checkpoints, ranks
 from tests.ep_ops.cli.job import ROOT, assert_follows, here, losses, refused, run
 from tests.support.ranks import run_ranks
 
@@ -139,7 +139,8 @@ def test_a_run_that_diverges_stops_without_saving(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("world", "lr", "sound_steps"), [(1, 1e4, 0), (1, 1e4, 3), (2, 1e4, 3), (1, 100, 0)])
+# From a rate of 1e3 the weight decay alone makes the weights grow. Whether a lower one overflows depends on rounding.
+@pytest.mark.parametrize(("world", "lr", "sound_steps"), [(1, 1e4, 0), (1, 1e4, 3), (2, 1e4, 3), (1, 1e3, 0)])
 def test_a_diverged_run_leaves_only_checkpoints_that_a_lower_rate_can_use(tmp_path, world, lr, sound_steps):
     folder = tmp_path / "checkpoints"
     saving = ("--checkpoint-dir", folder, "--checkpoint-every", 1)
@@ -174,9 +175,17 @@ def test_one_infinite_moment_on_one_rank_stops_the_save(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_checkpoint_that_holds_nan_is_refused(tmp_path):
-    with mock.patch.object(train, "_finite", return_value=True):
-        here("--lr", 1e4, "--steps", 2, "--checkpoint-dir", tmp_path)
+@pytest.mark.parametrize("part", ["weight", "exp_avg"])
+def test_a_checkpoint_that_holds_nan_is_refused(tmp_path, part):
+    save = checkpoints.save
+
+    def spoiled(folder, step, shape, model, optimizer):
+        weight = optimizer.param_groups[-1]["params"][0]
+        {"weight": weight.detach(), **optimizer.state[weight]}[part].view(-1)[0] = torch.nan
+        return save(folder, step, shape, model, optimizer)
+
+    with mock.patch.object(checkpoints, "save", spoiled):
+        here("--steps", 2, "--checkpoint-dir", tmp_path)
     assert "step-2 holds weights or moments that are not finite" in refused("--checkpoint-dir", tmp_path)
 
 
