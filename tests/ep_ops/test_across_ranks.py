@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import time
 from unittest import mock
 
@@ -259,3 +260,21 @@ def _sleep(rank):
 def test_a_rank_that_hangs_fails_its_test():
     with pytest.raises(RankFailure, match="hang"):
         run_ranks(2, _sleep, timeout=1)
+
+
+def _exit(rank):
+    if rank == 1:
+        os._exit(7)
+
+
+def test_a_rank_that_dies_fails_its_test_with_its_status():
+    with pytest.raises(RankFailure, match="rank 1: the process died with status 7"):
+        run_ranks(2, _exit)
+
+
+def _gloo_workers(rank):
+    return [group._get_backend(torch.device("cpu")).options._threads for group in (dist.group.WORLD, dist.new_group())]
+
+
+def test_every_group_of_a_test_has_one_gloo_worker():
+    assert run_ranks(2, _gloo_workers) == [[1, 1], [1, 1]]

@@ -1,6 +1,7 @@
 """Runs a function on several real processes, on loopback. A failure or a hang on any rank ends them all."""
 
 import datetime
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -45,7 +46,7 @@ def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()
             for process, (_, writer) in zip(processes, pipes, strict=True):
                 process.start()
                 writer.close()
-            return _collect([reader for reader, _ in pipes], time.monotonic() + timeout, may_die)
+            return _collect([reader for reader, _ in pipes], processes, time.monotonic() + timeout, may_die)
         finally:
             for process in processes:
                 if process.pid is not None:
@@ -53,7 +54,7 @@ def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()
                     process.join()
 
 
-def _collect(readers, deadline, may_die):
+def _collect(readers, processes, deadline, may_die):
     results, waiting = [None] * len(readers), list(readers)
     while waiting:
         ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
@@ -65,14 +66,35 @@ def _collect(readers, deadline, may_die):
             try:
                 failure, results[rank] = pickle.loads(reader.recv_bytes())
             except EOFError:
-                failure = None if rank in may_die else "the process died"
+                processes[rank].join()
+                failure = None if rank in may_die else f"the process died with status {processes[rank].exitcode}"
             if failure:
                 raise RankFailure(f"rank {rank}: {failure}")
     return results
 
 
+def _give_gloo_one_worker():
+    """Every gloo group made from here on runs its collectives on one thread.
+
+    With torch's two, both write the name of their last collective to one string, without a lock. A name that is long
+    enough to live on the heap, as that of DTensor's gathers is, then corrupts the heap now and then. torch's own
+    constructors of groups drop gloo's options, so this goes through the class.
+    """
+    gloo, initialize = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_worker(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._threads, options._timeout = 1, timeout
+        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
+        initialize(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_worker
+
+
 def _rank_main(rank, world, store, group_timeout, environment, writer, function, args):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    faulthandler.enable(sys.__stderr__)
+    _give_gloo_one_worker()
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
     warnings.filterwarnings("error", module="ep_ops")
