@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from bench import decode, layer, ops, report, scaling
+from bench import decode, fusion, layer, ops, report, scaling
 from bench.measure import Suite
 
 SECTIONS = {
@@ -16,6 +16,7 @@ SECTIONS = {
     "sizes": layer.sizes,
     "decode": decode.run,
     "fp8": layer.fp8,
+    "fusion": fusion.run,
     "ops": ops.run,
     "padding": scaling.padding,
     "growth": scaling.growth,

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ep_ops import _ops  # noqa: F401  (it registers every op, which a program needs to load)
-from ep_ops._backend import backend, explain
+from ep_ops._backend import backend
 from ep_ops._buffers import buffer_usage, free_buffers, limit_buffers
+from ep_ops._explain import explain
 from ep_ops._grouped import grouped_mm, pad_groups, unpad_groups
 from ep_ops._moe import fused_moe
 from ep_ops._plan import Plan

@@ -1,20 +1,17 @@
 """``fused_moe``: dispatch, both expert GEMMs, the activation and combine."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
-from ep_ops import _exchange, _tokens, _writes
+from ep_ops import _callable, _exchange, _tokens, _writes
 from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
-from ep_ops.lowering import functorch
-from ep_ops.lowering.compat import pytree
-from ep_ops.meta import checks, formats, fp8_recipe
-from ep_ops.meta.activation import NAMES, Activation
+from ep_ops.meta import checks, fp8_recipe
+from ep_ops.meta.activation import NAMES, Activation, encode
 from ep_ops.meta.exchange import SameTokens, pack_header
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Layer, Operand
@@ -44,8 +41,8 @@ def fused_moe(
     Args:
         w_in: ``[e, 2F, D]``, the gate half first; ``[e, F, D]`` if the activation has no gate.
         w_out: ``[e, D, F]``.
-        activation: ``"swiglu"``, ``"geglu"``, ``"relu2"``, ``"gelu"`` or an :class:`Activation`. Any callable from
-            ``[R, 2F]`` to ``[R, F]`` works too, through the separate ops.
+        activation: ``"swiglu"``, ``"geglu"``, ``"relu2"``, ``"gelu"`` or an :class:`Activation`; or any callable
+            from ``[R, 2F]`` to ``[R, F]``. A pointwise one is fused as the names are, and :func:`explain` tells.
         b_in: ``[e, 2F]``.
         b_out: ``[e, D]``.
         fp8: ``"rowwise"``, ``"blockwise"``, ``"mxfp8"`` or a :class:`ep_ops.fp8.Recipe`. All GEMMs then take FP8
@@ -120,27 +117,12 @@ def run_layer(
     if split:
         tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
         topk_weights = _exchange.copy_to_groups(topk_weights, split)
-    known = activation if isinstance(activation, Activation) else _NAMED["swiglu"]  # a callable replaces it
-    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, known, grad_format)
-    training = needs_grad(tokens.tensor, topk_weights, *trained)
+    name = encode(activation) if isinstance(activation, Activation) else ""
+    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, name, grad_format)
     if isinstance(activation, Activation):
-        y, _ = moe.fused(layer, training and not recompute, backend)
-    elif training and recompute and not functorch.is_active():  # no checkpoint works under torch.func
-        from torch.utils.checkpoint import checkpoint
-
-        # A checkpoint watches its arguments for writes, and offloading hooks copy them. Bytes go as empty views.
-        held = {name: weight for name, weight in (("w_in", first), ("w_out", second)) if weight.data is not None}
-        leaves, tree = pytree.tree_flatten(layer._replace(**dict.fromkeys(held)))  # type: ignore[arg-type]
-        watched = [weight.data[:0, :0] for weight in held.values() if weight.data is not None]
-
-        def again(*parts: Any) -> Tensor:
-            return _with_callable(
-                pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held), activation, plan._exchanges, backend
-            )
-
-        y = checkpoint(again, *leaves, *watched, use_reentrant=False)
+        y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, topk_weights, *trained), backend)
     else:
-        y = _with_callable(layer, activation, plan._exchanges, backend)
+        y = _callable.run(layer, activation, plan._exchanges, recompute, backend)
     y = _exchange.sum_over_groups(y, split)
 
     if exchange is not None:
@@ -163,14 +145,6 @@ def _checked_shared(shared: Function) -> Function:
         return result
 
     return run
-
-
-def _with_callable(layer: Layer, activation: Function, exchanged: bool, backend: str) -> Tensor:
-    x = layer.x
-    if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
-        values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
-        layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
-    return moe.unfused(layer, activation, backend)
 
 
 def resolve_activation(activation: ActivationLike) -> Activation | Function:

@@ -1,11 +1,13 @@
 """``dispatch`` and ``combine``, and the steps on either side of the experts that ``fused_moe`` shares with them."""
 
+import torch
 from torch import Tensor
 
 from ep_ops import _exchange, _writes
 from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops.exchange import finish_exchange, start_combine
+from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan
 from ep_ops.meta import checks
@@ -20,6 +22,7 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
         x = _exchange.copy_to_groups(x, plan._same_tokens)
     else:
         x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
+    _note(plan)
     rows: Tensor = gather(x, plan._row_of_route, plan._route_of_row, current_backend())
     return rows
 
@@ -32,6 +35,7 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
         raise ValueError("rows is a DTensor, but rows belong to one rank. Pass the plain tensor.")
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
+    _note(plan)
     given = topk_weights
     topk_weights = None if topk_weights is None else local_weights(topk_weights, plan)
     exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
@@ -47,6 +51,11 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
     handle = start_combine(rows, topk_weights, *index, header, *exchange)  # it sums straight into the buffer
     return placed(finish_exchange(handle, None, rows.shape[1], rows.dtype, True, *exchange), plan)
+
+
+def _note(plan: Plan) -> None:
+    if torch.compiler.is_dynamo_compiling() and current_backend() != "reference":
+        note_plan(*plan._routes)
 
 
 def check_plan(plan: object) -> None:

@@ -4,25 +4,31 @@ Others are in ``inductor.py``, ``functorch.py``, ``versions.py`` and ``transport
 """
 
 import functools
+import inspect
 import operator
 import os
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
 
 _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
+HigherOrderOp = torch._ops.HigherOrderOperator
 pytree = _pytree
 outside_tracing = _disable_current_modes
+without_storage: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 _PLAIN_TENSORS = {
     torch.DispatchKeySet(device).add(autograd).raw_repr()
     for device, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
@@ -35,6 +41,12 @@ def op_name(op: Op) -> str:
 
 def schema_arguments(op: Op) -> list[torch.Argument]:
     return op._schema.arguments
+
+
+def decomposed(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """``op``, which writes to nothing, through simpler ops on fp32 tensors; or NotImplemented."""
+    # Without the wrappers that promote types, which take seconds to import Dynamo.
+    return inspect.unwrap(decomposition_table.get(op, op.decompose))(*args, **kwargs)
 
 
 def needs_graph(args: tuple[Any, ...]) -> bool:
@@ -52,6 +64,61 @@ def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., A
 def in_joint_graph(tensor: torch.Tensor) -> bool:
     """Whether AOTAutograd is tracing ``tensor``, so that no autograd will run on the graph that it records."""
     return isinstance(tensor, FunctionalTensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether ``tensor`` is a dense one of no subclass, or stands for one in a trace."""
+    kinds = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+    return type(tensor) in kinds and tensor.layout == torch.strided
+
+
+def storages(values: Any) -> set[int]:
+    """Names the memory of the tensors in a pytree: fake ones too, and those inside a subclass or a transform."""
+    keys = set()
+    for each in pytree.tree_leaves(values):
+        if is_traceable_wrapper_subclass(each):
+            keys |= storages([getattr(each, name) for name in each.__tensor_flatten__()[0]])
+        elif isinstance(each, torch.Tensor) and each.layout == torch.strided:
+            keys.add(torch.func.debug_unwrap(each).untyped_storage()._cdata)
+    return keys
+
+
+def writes_to(memory: set[int], function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+    """Whether a call on fake tensors may write to ``memory``. It is stopped before it does."""
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | (kwargs or {})
+            written = [
+                named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+            ]
+            if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+                raise PermissionError  # running it again would leave a new size unbound
+            if storages(written) & memory:
+                raise PermissionError
+            return op(*args, **(kwargs or {}))
+
+    try:
+        with torch.no_grad(), Watch():
+            function(*args, **kwargs)
+    except Exception:  # also if it cannot be run again
+        return True
+    return False
+
+
+def autograd_context() -> tuple[bool, Any]:
+    """Changes on entering an ``autograd.Function``, inference mode, a checkpoint or saved-tensor hooks."""
+    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_swappable(tensor: torch.Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
+
+
+def swap(first: torch.Tensor, second: torch.Tensor) -> None:
+    with torch._C.DisableTorchFunction():
+        torch.utils.swap_tensors(first, second)
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -170,7 +170,12 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
 
         form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))
     live = [i for i, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
-    graph = trace(form, fakes, live)
+    schedules = _Schedules.of(op, V.graph.current_node) if choice.backend == "triton" else None
+    if schedules is None:
+        graph = trace(form, fakes, live)
+    else:
+        live += range(len(fakes), len(fakes) + len(schedules.lowered))
+        graph = trace(functools.partial(schedules.run, form, len(fakes)), [*fakes, *schedules.fakes], live)
     if on_gpu and not asserts:
         for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
             node.target = values.opaque_assert
@@ -178,9 +183,46 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
     if choice.backend == "triton":
         # The launches now hold these strides as numbers, so Inductor may no longer choose others.
         for i in live:
-            if isinstance(fakes[i], Tensor):
+            if i < len(fakes) and isinstance(fakes[i], Tensor):
                 inputs[i] = require_exact_strides(inputs[i], fakes[i].stride())
-    return process_subgraph_nodes(graph, [inputs[i] for i in live])
+    if schedules is None:
+        return process_subgraph_nodes(graph, [inputs[i] for i in live])
+    inputs += schedules.lowered
+    result, made = process_subgraph_nodes(graph, [inputs[i] for i in live])
+    schedules.lowered += made
+    return result
+
+
+class _Schedules:
+    """The Triton schedules that one graph has made of one ``offsets``, so that each is made and checked once."""
+
+    def __init__(self) -> None:
+        self.sizes: list[tuple[int, int]] = []  # rows and height
+        self.fakes: list[Tensor] = []  # tiles and totals
+        self.lowered: list[Any] = []  # the same, in Inductor's graph
+
+    @classmethod
+    def of(cls, op: Op, node: torch.fx.Node) -> "_Schedules | None":
+        from torch._inductor.virtualized import V
+
+        offsets = dict(zip((each.name for each in compat.schema_arguments(op)), node.args, strict=False)).get("offsets")
+        if not isinstance(offsets, torch.fx.Node):
+            return None
+        return vars(V.graph).setdefault("ep_ops_schedules", {}).setdefault(offsets, cls())
+
+    def run(self, form: Kernel, count: int, *args: Any) -> tuple[Any, list[Tensor]]:
+        """``form`` of the first ``count`` arguments, and the new schedules' tensors. The rest stand for ``fakes``."""
+        from ep_ops.lowering.triton.schedule import Schedule, sharing
+
+        tensors = iter(args[count:])
+        schedules = [Schedule(next(tensors), next(tensors), *sizes) for sizes in self.sizes]
+        with sharing(schedules):
+            result = form(*args[:count])
+        new = schedules[len(self.sizes) :]
+        made = [tensor for schedule in new for tensor in (schedule.tiles, schedule.totals)]
+        self.sizes += [(schedule.rows, schedule.height) for schedule in new]
+        self.fakes += made
+        return result, made
 
 
 def _bound(kernel: Kernel, bind: Callable[..., Call], *args: Any) -> Any:

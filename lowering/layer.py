@@ -52,12 +52,12 @@ class Steps(abc.ABC):
 
     @abc.abstractmethod
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
+        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
     ) -> tuple[Forms, Callable[[], Forms]]:
         """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
 
         1. The activation times the routing weights. Its ``extra [R, n]`` sums along n to ``<d_hidden, activation>``.
-        2. The gradient of ``pre``. Its ``extra`` is its values.
+        2. The gradient of ``pre``. Its ``extra`` is its values. By then ``d_captured``, if given, is written too.
         """
 
     @abc.abstractmethod
@@ -93,9 +93,41 @@ def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor,
     return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 
 
+def _planned(backend: type[Steps], routes: Routes) -> Steps:
+    return backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+
+
+def gather_mm(
+    backend: type[Steps], rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype
+) -> Tensor:
+    out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
+    return _planned(backend, routes).gemm(rows, weight, out, bias, routes, True)
+
+
+def combine_mm(
+    backend: type[Steps],
+    rows: Operand,
+    weight: Operand,
+    bias: Tensor | None,
+    routes: Routes,
+    out_dtype: torch.dtype,
+    topk_weights: Tensor | None,
+) -> Tensor:
+    steps, y = _planned(backend, routes), fakes.combine_mm(rows, weight, bias, routes, out_dtype, topk_weights)
+    out = steps.linear(rows, weight, term_dtype(out_dtype), bias)
+    return steps.gather_sum_into(out, topk_weights, routes.row_of_route, y)
+
+
+def gather_wgrad(
+    backend: type[Steps], tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool
+) -> Tensor:
+    steps, out = _planned(backend, routes), fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
+    return steps.weight_gradient(steps.columns(tokens, routes), steps.columns(rows, None), out, transposed)
+
+
 def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     x, routes = layer.x.tensor, layer.routes
-    steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+    steps = _planned(backend, routes)
     pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
     # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
     hidden = steps.activate(layer, pre if keep_pre else None)
@@ -108,14 +140,16 @@ def moe_backward(
     backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
     routes, dy, (in_transposed, out_transposed) = layer.routes, row_major(dy), transposed
-    steps = backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+    steps = _planned(backend, routes)
     grad, grads = Operand(dy, layer.grad_format), {}
     dw_in = fakes.gradient(layer.w_in.tensor, in_transposed) if needs.w_in else None
     dw_out = fakes.gradient(layer.w_out.tensor, out_transposed) if needs.w_out else None
     if pre is None:
         pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes)
 
-    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs)
+    if needs.captured and layer.captured is not None:
+        grads["captured"] = fakes.gradient(layer.captured, False)
+    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"))
     if needs.topk_weights:
         grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
     if dw_out is not None:
@@ -132,10 +166,11 @@ def moe_backward(
     if needs.x:
         d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype))
         grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
-    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in Needs._fields)
+    names = Needs._fields[: 6 if layer.captured is None else 7]
+    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
 
 
 def kernels(backend: type[Steps], supports: tuple[Test, ...], *, inline: bool = False) -> list[Kernel]:
-    """The four ops, on ``backend``'s steps."""
-    ops = (grouped_mm, grouped_wgrad, moe_forward, moe_backward)
+    """The ops above, on ``backend``'s steps."""
+    ops = (grouped_mm, grouped_wgrad, gather_mm, combine_mm, gather_wgrad, moe_forward, moe_backward)
     return [Kernel(op.__name__, functools.partial(op, backend), supports, inline) for op in ops]

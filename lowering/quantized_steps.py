@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ep_ops.lowering.layer import Forms, Steps
 from ep_ops.lowering.target import gpu_of, settled
-from ep_ops.meta.activation import Activation
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
 from ep_ops.meta.sizes import static
@@ -29,14 +28,17 @@ class Source(NamedTuple):
     - ``"rows"``: ``values`` itself or, with ``routes``, each row's token.
     - ``"hidden"``: the activation of ``values``, times each row's routing weight if ``topk_weights`` are given.
     - ``"d_pre"``: the gradient of the pre-activation ``values``, from ``d_hidden`` times the routing weights.
+      ``d_captured``, if given, gets the gradient of ``captured``.
     """
 
     kind: str
     values: Tensor | Quantized
     routes: Routes | None = None
-    activation: Activation | None = None
+    activation: str | None = None
+    captured: Tensor | None = None
     topk_weights: Tensor | None = None
     d_hidden: Tensor | None = None
+    d_captured: Tensor | None = None
 
 
 class QuantizedSteps(Steps):
@@ -74,14 +76,15 @@ class QuantizedSteps(Steps):
     def activate(self, layer: Layer, pre: Tensor | None) -> Any:
         out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
         self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
-        return self._forms(Source("hidden", out, layer.routes, layer.activation), layer.x.format, rows=True).rows
+        hidden = Source("hidden", out, layer.routes, layer.activation, layer.captured)
+        return self._forms(hidden, layer.x.format, rows=True).rows
 
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
+        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
     ) -> tuple[Forms, Callable[[], Forms]]:
         d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
-        hidden = Source("hidden", pre, layer.routes, layer.activation, layer.topk_weights, d_hidden)
-        d_pre = hidden._replace(kind="d_pre")
+        hidden = Source("hidden", pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden)
+        d_pre = hidden._replace(kind="d_pre", d_captured=d_captured)
         return (
             self._forms(hidden, layer.x.format, columns=needs.w_out, extra=needs.topk_weights),
             lambda: self._forms(d_pre, dy.format, rows=needs.x, columns=needs.w_in, extra=needs.b_in),
@@ -115,6 +118,6 @@ class QuantizedSteps(Steps):
     def _forms(
         self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, extra: bool = False
     ) -> Forms:
-        if not (rows or columns or extra):
+        if not (rows or columns or extra) and source.d_captured is None:
             return Forms(None, None, None)
         return self.quantize_source(source, self._settled(fmt), rows=rows, columns=columns, extra=extra)

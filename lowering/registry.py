@@ -18,7 +18,7 @@ class Call(NamedTuple):
     operands: tuple[Any, ...]
     backend: str
     formats: Formats = ()
-    activation: str | None = None  # its function
+    activation: str | None = None  # a name or a program
 
 
 class Signature(NamedTuple):
@@ -70,10 +70,6 @@ def elements(known: Collection[str]) -> Test:
         return None if signature.formats else "its operands are not quantized"
 
     return test
-
-
-def activations(known: Collection[str]) -> Test:
-    return lambda call: None if call.activation in (None, *known) else f"only the reference has {call.activation}"
 
 
 def no_float64(signature: Signature) -> str | None:

@@ -53,22 +53,26 @@ class Choice(NamedTuple):
     kernel: Any  # a Kernel, or for an exchange its transport
 
 
-_observers: list[Callable[[Choice], None]] = []
+_observers: list[tuple[Callable[[Choice], None], bool]] = []
 
 
 @contextlib.contextmanager
-def observe(observer: Callable[[Choice], None]) -> Iterator[None]:
-    """Call ``observer`` with every choice made inside the block, on any thread."""
-    _observers.append(observer)
+def observe(observer: Callable[[Choice], None], *, fusions: bool = False) -> Iterator[None]:
+    """Call ``observer`` with every choice made inside the block, on any thread.
+
+    With ``fusions``, also with each outcome of fusing a user's code, which has no kernel.
+    """
+    _observers.append((observer, fusions))
     try:
         yield
     finally:
-        _observers.remove(observer)
+        _observers.remove((observer, fusions))
 
 
 def announce(choice: Choice) -> Choice:
-    for observer in _observers:
-        observer(choice)
+    for observer, fusions in _observers:
+        if fusions or choice.kernel is not None:
+            observer(choice)
     return choice
 
 
@@ -78,6 +82,11 @@ def select(op: str, args: Sequence[Any], override: str, formats: Formats = (), a
     device = args[0].device
     choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation)
     return announce(choice) if _observers else choice
+
+
+def announce_fusion(what: str, outcome: str, reason: str) -> None:
+    if _observers:
+        announce(Choice(what, outcome, reason, None))
 
 
 def run(op: str, *operands: Any, backend: str) -> Any:

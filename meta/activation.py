@@ -1,16 +1,20 @@
-"""The activations that the fused kernels know."""
+"""The named activations. Each is a plain function, which becomes a program as any other does."""
 
 import dataclasses
 import functools
 
-# Each name's function, and whether it has a gate. A kernel lists the functions that it knows, and is given no other.
-_KINDS = {"swiglu": ("silu", True), "geglu": ("gelu", True), "relu2": ("relu2", False), "gelu": ("gelu", False)}
-NAMES = tuple(_KINDS)
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep_ops.meta import program
+
+NAMES = ("swiglu", "geglu", "relu2", "gelu")
 
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """An expert's activation, in a form that the kernels can fuse.
+    """A named activation, with its options.
 
     ``"swiglu"`` and ``"geglu"`` are gated, ``f(gate) * (up + up_bias)``; ``"relu2"`` and ``"gelu"`` are not.
     GPT-OSS uses ``Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)``.
@@ -49,16 +53,27 @@ class Activation:
     @property
     def gated(self) -> bool:
         """Whether the input is twice as wide as the output."""
-        return _KINDS[self.name][1]
-
-
-def function_of(activation: Activation) -> str:
-    """The function that is applied to the gate, or without one to the input."""
-    return _KINDS[activation.name][0] + ("_tanh" if activation.approximate == "tanh" else "")
+        return self.name in ("swiglu", "geglu")
 
 
 def gate_layout(activation: Activation) -> str:
     return "interleaved" if activation.interleaved else "stacked" if activation.gated else "none"
+
+
+def apply(activation: Activation, pre: Tensor) -> Tensor:
+    """``[R, 2F] -> [R, F]``, or ``[R, F] -> [R, F]`` without a gate."""
+    gate, up = program.gate_and_up(pre, gate_layout(activation))
+    if activation.limit is not None:
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    if activation.name == "swiglu":
+        value = F.silu(gate) if activation.alpha == 1.0 else gate * torch.sigmoid(activation.alpha * gate)
+    elif activation.name == "relu2":
+        value = F.relu(gate).square()
+    else:
+        value = F.gelu(gate, approximate=activation.approximate)
+    if not activation.gated:
+        return value
+    return value * (up + activation.up_bias if activation.up_bias else up)
 
 
 def encode(activation: Activation) -> str:

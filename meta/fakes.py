@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_ops.meta import formats
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import static
 
 
@@ -79,6 +79,27 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     return rows.new_empty((static(offsets.shape[0]), static(rows.shape[1])), dtype=out_dtype)
 
 
+def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
+    """``out [R, out]``, where ``rows`` holds tokens."""
+    *_, width = map(static, (routes.row_of_route.shape[1], *weight.tensor.shape))
+    return rows.tensor.new_empty((routes.route_of_row.shape[0], width), dtype=out_dtype)
+
+
+def combine_mm(
+    rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype, weights: Tensor | None
+) -> Tensor:
+    """``y [T, out]``."""
+    *_, width = map(static, (routes.row_of_route.shape[1], *weight.tensor.shape))
+    return rows.tensor.new_empty((routes.row_of_route.shape[0], width), dtype=out_dtype)
+
+
+def gather_wgrad(tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool) -> Tensor:
+    """``[e, D, N]``, as ``grouped_wgrad`` of each row's token and the row."""
+    static(routes.row_of_route.shape[1])
+    shape = [static(size) for size in (routes.offsets.shape[0], tokens.tensor.shape[1], rows.tensor.shape[1])]
+    return gradient(rows.tensor.new_empty((), dtype=out_dtype).expand(shape), transposed)
+
+
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     """``y [T, D]``, and the pre-activation ``[R, 2F]`` or, without ``keep_pre``, ``[0]``."""
     x, w_in, routes = layer.x.tensor, layer.w_in.tensor, layer.routes
@@ -91,13 +112,16 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
 def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
-    """The gradients that ``needs`` names, and ``[0]`` for the others. ``transposed`` is of w_in and w_out."""
-    inputs = (dy, layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out)
-    flips = (False, False, *transposed, False, False)
+    """The gradients that ``needs`` names, and ``[0]`` for the others. ``transposed`` is of w_in and w_out.
+
+    There are six, and a seventh if the layer has captured values.
+    """
+    inputs = (dy, layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out, layer.captured)
+    flips = (False, False, *transposed, False, False, False)
     return tuple(
         gradient(of, flip) if need and of is not None else dy.new_empty(0)
         for of, need, flip in zip(inputs, needs, flips, strict=True)
-    )
+    )[: 6 if layer.captured is None else 7]
 
 
 def gradient(of: Tensor, transposed: bool) -> Tensor:

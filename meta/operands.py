@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.meta import activation, formats
-from ep_ops.meta.activation import Activation
+from ep_ops.meta import formats
 from ep_ops.meta.formats import Format
 
 
@@ -76,6 +75,9 @@ class Routes(NamedTuple):
     route_of_row: Tensor  # [R]
 
 
+ROUTES_SCHEMA = ", ".join(f"Tensor {name}" for name in Routes._fields)
+
+
 class Layer(NamedTuple):
     """The expert layer on one rank. Its hidden rows take the format of ``x``."""
 
@@ -86,8 +88,9 @@ class Layer(NamedTuple):
     b_in: Tensor | None
     b_out: Tensor | None
     routes: Routes
-    activation: Activation
+    activation: str  # a name with its options, or a program
     grad_format: Format | None
+    captured: Tensor | None = None  # [n, F] in fp32, which a program reads
 
 
 def term_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -98,8 +101,9 @@ def term_dtype(dtype: torch.dtype) -> torch.dtype:
 # The first part is the released one, whose names exported programs store. An op's own arguments come between the two.
 LAYER_SCHEMA = (
     "Tensor x, Tensor weights, Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, "
-    "Tensor counts, Tensor offsets, Tensor row_of_route, Tensor route_of_row, str activation",
-    f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format=""',
+    f"{ROUTES_SCHEMA}, str activation",
+    f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
+    "Tensor? captured=None",
 )
 
 
@@ -110,14 +114,16 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
     optional = {} if x.format is None else {**flatten("x", x), **flatten("w_in", w_in), **flatten("w_out", w_out)}
     if layer.grad_format is not None:
         optional["grad_format"] = formats.encode(layer.grad_format)
-    return (*tensors, activation.encode(layer.activation)), optional
+    if layer.captured is not None:
+        optional["captured"] = layer.captured
+    return (*tensors, layer.activation), optional
 
 
 def read_layer(args: Any) -> Layer:
     routes = Routes(args.counts, args.offsets, args.row_of_route, args.route_of_row)
     tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
-    return Layer(*tensors, routes, activation.decode(args.activation), grad_format)
+    return Layer(*tensors, routes, args.activation, grad_format, args.captured)
 
 
 class Needs(NamedTuple):
@@ -129,3 +135,4 @@ class Needs(NamedTuple):
     w_out: bool
     b_in: bool
     b_out: bool
+    captured: bool = False

@@ -89,6 +89,7 @@ def test_private_names_of_torch_stay_in_their_modules():
         "ep_ops.fp8._tensor_ops",
         "ep_ops.lowering.compat",
         "ep_ops.lowering.functorch",
+        "ep_ops.lowering.fusion.hook",
         "ep_ops.lowering.inductor",
         "ep_ops.lowering.transport.groups",
         "ep_ops.lowering.transport.one_sided.symmetric_memory",
@@ -114,7 +115,8 @@ def run(*command, cwd, **environment):
 def test_importing_and_eager_use_load_no_compiler():
     program = """
 import sys, torch, ep_ops
-ep_ops.nn.MoE(8, 4, 4, 2)(torch.randn(3, 8)).sum().backward()
+for activation in ('swiglu', 'geglu', torch.nn.GLU()):
+    ep_ops.nn.MoE(8, 4, 4, 2, activation=activation)(torch.randn(3, 8)).sum().backward()
 heavy = ("torch._inductor", "torch._dynamo", "torch.distributed.tensor", "ep_ops.lowering.triton", "transformers")
 print([name for name in heavy if name in sys.modules])
 """

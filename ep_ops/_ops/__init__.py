@@ -4,6 +4,6 @@ They are private, but exported programs store the names of one-rank ops and of t
 only gains optional arguments at its end, or stays in ``released.py``.
 """
 
-from ep_ops._ops import exchange, gemm, moe, plan, released, rows
+from ep_ops._ops import exchange, gemm, moe, notes, plan, released, routed, rows
 
-__all__ = ["exchange", "gemm", "moe", "plan", "released", "rows"]
+__all__ = ["exchange", "gemm", "moe", "notes", "plan", "released", "routed", "rows"]

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ep_ops._ops.library import Gradients, Saved, arguments_of, define, detach_results, differentiate
 from ep_ops.lowering.compat import Op
-from ep_ops.lowering.registry import Call
+from ep_ops.lowering.registry import Call, Formats
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand
@@ -27,16 +27,19 @@ def _bind_dequantize(args: Any) -> Call:
     return Call((args.data, args.scale, fmt, args.dtype), args.backend, ((fmt,),))
 
 
+def sides_of(a: Operand, b: Operand) -> Formats:
+    return () if a.format is None or b.format is None else ((a.format, b.format),)
+
+
 def _bind_grouped_mm(args: Any) -> Call:
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
-    sides = () if rows.format is None or weight.format is None else ((rows.format, weight.format.transposed()),)
+    sides = () if rows.format is None else sides_of(rows, weight.transposed())
     return Call((rows, weight, args.offsets, args.bias, args.out_dtype), args.backend, sides)
 
 
 def _bind_grouped_wgrad(args: Any) -> Call:
     a, b = operands.read(args, "a"), operands.read(args, "b")
-    sides = () if a.format is None or b.format is None else ((a.format, b.format),)
-    return Call((a, b, args.offsets, args.out_dtype or args.a.dtype), args.backend, sides)
+    return Call((a, b, args.offsets, args.out_dtype or args.a.dtype), args.backend, sides_of(a, b))
 
 
 quantize = define("quantize(Tensor x, str format, str backend) -> (Tensor, Tensor)", fakes.quantize, _bind_quantize)
@@ -111,7 +114,7 @@ def restore_operand(saved: Saved, name: str) -> None:
         setattr(saved, name, like if dtype == like.dtype else like.new_empty((), dtype=dtype).expand(like.shape))
 
 
-def _save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
+def save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
     saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
     saved["dtypes"] = (args.rows.dtype, args.weight.dtype, None if args.bias is None else args.bias.dtype)
     if args.weight.requires_grad:
@@ -158,15 +161,15 @@ def _group_sum_backward(saved: Saved, grad: Tensor) -> Gradients:
     return {"rows": grouped_mm(ones, grad[:, None], saved.offsets, None, saved.dtype, saved.backend)}
 
 
-def _bytes_only(args: Any) -> Any:
+def bytes_only(args: Any) -> Any:
     return args if args.rows_data is None else args._replace(rows=args.rows_data)
 
 
 differentiate(
     grouped_mm,
-    _save_grouped_mm,
+    save_grouped_mm,
     _grouped_mm_backward,
-    in_forward=_bytes_only,
+    in_forward=bytes_only,
     linear_in=[{"rows", "bias"}, {"weight", "bias"}],
 )
 differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward, linear_in=[{"a"}, {"b"}])
@@ -187,6 +190,12 @@ def count_flops(op: Op, formula: Callable[[Any], int]) -> None:
 
 def has_values(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
+
+
+def real_rows(args: Any) -> int:
+    """Of an op that takes a plan's tensors."""
+    rows = args.route_of_row
+    return int((rows >= 0).sum()) if has_values(rows) else torch.sym_min(args.row_of_route.numel(), rows.shape[0])
 
 
 def _flops(rows: Tensor, offsets: Tensor, other_width: int) -> int:

@@ -22,7 +22,9 @@ _kernels: dict[Op, Callable[..., Any]] = {}
 
 
 def declare(schema: str) -> Op:
-    op: Op = getattr(torch.ops.ep_ops, LIBRARY.define(schema, tags=_TAGS)).default
+    LIBRARY.define(schema, tags=_TAGS)
+    name, _, overload = schema.partition("(")[0].partition(".")
+    op: Op = getattr(getattr(torch.ops.ep_ops, name), overload or "default")
     return op
 
 

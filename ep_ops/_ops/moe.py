@@ -1,6 +1,5 @@
 """The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, operands
-from ep_ops.meta.activation import function_of
 from ep_ops.meta.operands import LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
 
 
@@ -21,7 +19,7 @@ def _bind_forward(args: Any) -> Call:
     layer = read_layer(args)
     x, w_in, w_out = layer.x.format, layer.w_in.format, layer.w_out.format
     sides = ((x, w_in), (x, w_out)) if x and w_in and w_out else ()
-    return Call((layer, args.keep_pre), args.backend, sides, function_of(layer.activation))
+    return Call((layer, args.keep_pre), args.backend, sides, layer.activation)
 
 
 def _bind_backward(args: Any) -> Call:
@@ -34,7 +32,7 @@ def _bind_backward(args: Any) -> Call:
     )
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
     bound = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
-    return Call(bound, args.backend, sides, function_of(layer.activation))
+    return Call(bound, args.backend, sides, layer.activation)
 
 
 moe_forward = define(
@@ -42,15 +40,15 @@ moe_forward = define(
     fakes.moe_forward,
     _bind_forward,
 )
-moe_backward = define(
-    "moe_backward(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)".format(*LAYER_SCHEMA),
-    fakes.moe_backward,
-    _bind_backward,
+_BACKWARD = "(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})".format(*LAYER_SCHEMA)
+# Exported programs store the number of results, so the gradient of the captured values takes an overload.
+moe_backward, moe_backward_captured = (
+    define(f"{name}{_BACKWARD} -> ({', '.join(['Tensor'] * results)})", fakes.moe_backward, _bind_backward)
+    for name, results in (("moe_backward", 6), ("moe_backward.captured", 7))
 )
-_TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out")  # the arguments that ``Needs`` is about
+_TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured")  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
-_ALWAYS_SAVED = ("weights", "b_in", "b_out", *Routes._fields, "activation", "backend", "x_format", "grad_format")
+_ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, "activation", "backend", "x_format", "grad_format")
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
@@ -63,20 +61,25 @@ def fused_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
 ) -> list[Tensor]:
     required, optional = flatten_layer(layer)
-    return list(moe_backward(dy, pre, *required, needs, transposed, backend, **optional))
+    op, results = (moe_backward, 6) if layer.captured is None else (moe_backward_captured, 7)
+    return list(op(dy, pre, *required, needs[:results], transposed, backend, **optional))
 
 
-def unfused(layer: Layer, activation: Callable[[Tensor], Tensor], backend: str) -> Tensor:
-    """The layer with ``activation`` in place of its own. ``layer.x.tensor`` must hold the tokens' values."""
-    x, offsets, dtype = layer.x, layer.routes.offsets, layer.x.tensor.dtype
-    index = (layer.routes.row_of_route, layer.routes.route_of_row, backend)
+def project_in(layer: Layer, backend: str) -> Tensor:
+    """The pre-activation, by the separate ops. ``layer.x.tensor`` must hold the tokens' values."""
+    x, index = layer.x, (layer.routes.row_of_route, layer.routes.route_of_row, backend)
     values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]
     assert values is not None
-    rows = Operand(values, x.format, data, scale)
-    pre = gemm.multiply(rows, layer.w_in.transposed(), offsets, layer.b_in, dtype, backend, layer.grad_format)
-    hidden = activation(pre)
+    rows, w_in = Operand(values, x.format, data, scale), layer.w_in.transposed()
+    return gemm.multiply(rows, w_in, layer.routes.offsets, layer.b_in, x.tensor.dtype, backend, layer.grad_format)
+
+
+def project_out(layer: Layer, hidden: Tensor, backend: str) -> Tensor:
+    """The layer's result from its activation, by the separate ops."""
+    x, offsets, dtype = layer.x, layer.routes.offsets, layer.x.tensor.dtype
+    index = (layer.routes.row_of_route, layer.routes.route_of_row, backend)
     checks.floating("the result of activation", hidden, "R, F")
-    checks.size("The result of activation", hidden.shape[0], "rows", pre.shape[0], "its input has")
+    checks.size("The result of activation", hidden.shape[0], "rows", index[1].shape[0], "its input has")
     checks.size("The result of activation", hidden.shape[1], "columns", layer.w_out.tensor.shape[2], "w_out's F is")
     hidden = hidden.to(dtype)
     if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
@@ -90,13 +93,10 @@ def unfused(layer: Layer, activation: Callable[[Tensor], Tensor], backend: str) 
 
 def _decomposed(args: Any) -> tuple[Tensor, Tensor]:
     """``moe_forward`` as the separate ops, which have tangents, and gradients of any order."""
-    layer, kept = read_layer(args), []
-
-    def activation(pre: Tensor) -> Tensor:
-        kept.append(pre.detach())
-        return activate(widen(pre), layer.activation)
-
-    return unfused(layer, activation, args.backend), kept[0] if args.keep_pre else args.x.new_empty(0)
+    layer = read_layer(args)
+    pre = project_in(layer, args.backend)
+    y = project_out(layer, activate(widen(pre), layer.activation, layer.captured), args.backend)
+    return y, pre.detach() if args.keep_pre else args.x.new_empty(0)
 
 
 def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _backward(saved: Saved, dy: Tensor) -> Gradients:
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
     layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
-    return dict(zip(_TRAINED, fused_backward(layer, dy, saved.pre, needs, transposed, saved.backend), strict=True))
+    return dict(zip(_TRAINED, fused_backward(layer, dy, saved.pre, needs, transposed, saved.backend), strict=False))
 
 
 def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
@@ -127,7 +127,13 @@ def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     inputs = {name: getattr(saved, name).view_as(getattr(saved, name)) for name in _TRAINED if name in saved.needs}
     vars(saved).update(inputs, keep_pre=False)
     y, _ = _decomposed(saved)
-    return dict(zip(inputs, torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True), strict=True))
+    return dict(
+        zip(
+            inputs,
+            torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True, materialize_grads=True),
+            strict=True,
+        )
+    )
 
 
 def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would give zeros and a warning
@@ -135,14 +141,13 @@ def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would g
 
 
 differentiate(moe_forward, _save, _backward, first_only=True, decomposed=_decomposed)
-differentiate(moe_backward, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
+for _op in (moe_backward, moe_backward_captured):
+    differentiate(_op, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
 
 
 def _flops(args: Any, first: int, second: int) -> int:
     """Of ``first`` GEMMs as large as the first, and ``second`` as the second, over the real rows."""
-    rows = args.route_of_row
-    real = int((rows >= 0).sum()) if gemm.has_values(rows) else torch.sym_min(args.row_of_route.numel(), rows.shape[0])
-    return 2 * real * args.w_in.shape[2] * (first * args.w_in.shape[1] + second * args.w_out.shape[2])
+    return 2 * gemm.real_rows(args) * args.w_in.shape[2] * (first * args.w_in.shape[1] + second * args.w_out.shape[2])
 
 
 def _backward_flops(args: Any) -> int:

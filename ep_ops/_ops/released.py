@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_ops._ops import gemm, moe, plan, rows
 from ep_ops._ops.library import LIBRARY, arguments_of, declare
-from ep_ops.meta import activation, formats
+from ep_ops.meta import formats
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes
 
@@ -31,7 +31,7 @@ def _layer(
 ) -> Layer:
     x = Operand(args.x.new_zeros((), dtype=dtype).expand(args.x.shape), x_format, args.x, args.x_scale)
     routes = Routes(args.offsets, args.offsets, args.row_of_route, args.route_of_row)  # no FP8 kernel reads the counts
-    return Layer(x, args.weights, w_in, w_out, args.b_in, args.b_out, routes, activation.decode(args.activation), grad)
+    return Layer(x, args.weights, w_in, w_out, args.b_in, args.b_out, routes, args.activation, grad)
 
 
 def _grouped_mm(args: Any) -> Tensor:

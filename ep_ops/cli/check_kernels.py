@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import ep_ops
@@ -91,6 +92,31 @@ class Layer:
         run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
         return with_gradients(run, self.x, self.weights, self.w_in[:, :width], self.w_out, *biases)
 
+    def own_gate(self) -> list[Tensor]:
+        """A callable with a trained vector. The reference runs it as written."""
+
+        def layer(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, cap: Tensor) -> Tensor:
+            def soft_capped(pre: Tensor) -> Tensor:
+                gate, up = pre.float().chunk(2, dim=-1)
+                return cap * torch.tanh(gate / cap) * torch.sigmoid(gate) * up
+
+            return ep_ops.fused_moe(x, self.plan(), weights, w_in, w_out, activation=soft_capped)
+
+        cap = torch.linspace(1, 4, self.hidden, device=self.x.device)
+        return with_gradients(layer, self.x, self.weights, self.w_in, self.w_out, cap)
+
+    def normed(self, *, compiled: bool = False) -> list[Tensor]:
+        """The separate ops around a norm, of which the compiler makes GEMMs that gather and combine."""
+
+        def layer(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+            plan = self.plan()
+            hidden = F.glu(ep_ops.grouped_mm(ep_ops.dispatch(x, plan), w_in.mT, plan.offsets))
+            out = ep_ops.grouped_mm(F.rms_norm(hidden, (self.hidden,), eps=1e-3), w_out.mT, plan.offsets)
+            return ep_ops.combine(out, plan, weights)
+
+        run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
+        return with_gradients(run, self.x, self.weights, self.w_in, self.w_out)
+
 
 def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
     shapes = [(19, 40, 24)] if small else [(3, 256, 128), (150, 100, 52), (700, 768, 640)]
@@ -107,6 +133,9 @@ def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
             if not small:  # Inductor launches the kernels through code of its own
                 compiled = functools.partial(swiglu, compiled=True)
                 yield Check(f"fused_moe swiglu, compiled  {size}", precision, compiled, limit, swiglu)
+                rewritten = functools.partial(layer.normed, compiled=True)
+                yield Check(f"separate ops, norm, compiled  {size}", precision, rewritten, limit, layer.normed)
+            yield Check(f"fused_moe own gate  {size}", precision, layer.own_gate, limit)
             for name, activation in _ACTIVATIONS.items():
                 variant = functools.partial(layer.fused, activation, bias=True, recompute=name == "gelu")
                 yield Check(f"fused_moe {name}, bias  {size}", precision, variant, limit)

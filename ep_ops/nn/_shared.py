@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._moe import Function
-from ep_ops.lowering.reference.activation import activate
-from ep_ops.meta.activation import Activation
+from ep_ops.meta.activation import Activation, apply
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import whole
 
@@ -57,7 +56,7 @@ class SharedExpert(StatefulModule):
             return _writes.watch_dtensors(out, weight)
 
         pre = linear(x, self.w_in, self.b_in)
-        hidden = activate(pre, self.activation) if isinstance(self.activation, Activation) else self.activation(pre)
+        hidden = apply(self.activation, pre) if isinstance(self.activation, Activation) else self.activation(pre)
         y = linear(hidden, self.w_out, self.b_out)
         return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
 

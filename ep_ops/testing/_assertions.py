@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from ep_ops._explain import isolated
 from ep_ops.lowering.target import KNOWN
-from ep_ops.testing._tracing import Call, aot_graphs, isolated, with_dynamo
+from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 
 
 def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:

@@ -8,21 +8,28 @@ from typing import Any
 import torch.distributed as dist
 
 from ep_ops.meta import checks
-from ep_ops.testing._codegen import generated_source, launch_lines
+from ep_ops.testing._codegen import launch_lines, lower
 from ep_ops.testing._fake_gpu import known_target
+from ep_ops.testing._saved import saved_bytes
 from ep_ops.testing._text import graph_lines, renumber_symbols
 from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 
 
 @dataclasses.dataclass(frozen=True)
 class Graphs:
-    """What :func:`capture` returns. ``backward`` is empty if nothing needs a gradient."""
+    """What :func:`capture` returns. ``backward`` is empty if nothing needs a gradient.
+
+    ``saved_bytes`` is what forward keeps for backward at the call's sizes, parameters aside. It is None if that depends
+    on the routing, as in dropless mode across ranks.
+    """
 
     forward: str
     backward: str = ""
+    saved_bytes: int | None = dataclasses.field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"# forward\n{self.forward}" + (f"\n# backward\n{self.backward}" if self.backward else "")
+        saved = "" if self.saved_bytes is None else f"\n# saved_bytes: {self.saved_bytes}\n"
+        return f"# forward\n{self.forward}" + (f"\n# backward\n{self.backward}{saved}" if self.backward else "")
 
 
 def capture(
@@ -47,11 +54,21 @@ def capture(
         known_target(target)
     call = Call(fn, args, kwargs or {})
     parts: list[list[str]] = []
+    saved: list[int | None] = []
+
+    def visit(graph: Any, inputs: Any) -> None:
+        graphs = aot_graphs(graph, inputs)
+        parts.extend(graph_lines(graphs))
+        saved.append(saved_bytes(graphs, inputs))
+
     if stage == "lowered":
-        parts.extend(map(launch_lines, generated_source(call, target, dynamic=dynamic)))
+        lowered = lower(call, target, dynamic=dynamic)
+        parts.extend(launch_lines(part.source) for part in lowered)
+        saved.append(saved_bytes([part.traced for part in lowered], lowered[0].inputs))
     else:
-        with_dynamo(call, lambda *traced: parts.extend(graph_lines(aot_graphs(*traced))), dynamic=dynamic)
-    return Graphs(*renumber_symbols(["".join(f"{line}\n" for line in lines) for lines in parts]))
+        with_dynamo(call, visit, dynamic=dynamic)
+    forward, backward, *_ = [*renumber_symbols(["".join(f"{line}\n" for line in lines) for lines in parts]), ""]
+    return Graphs(forward, backward, *saved)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import copy
 import dataclasses
 import itertools
 import re
@@ -25,6 +26,8 @@ _SETTINGS = {
 class Lowered:
     source: str
     graph: Any  # Inductor's GraphLowering, after it has generated the source
+    traced: GraphModule  # the graph that it was given
+    inputs: Sequence[Any]  # those of the Dynamo graph
 
 
 def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[str]:
@@ -38,12 +41,16 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
 
     gpu = None if target == "cpu" else known_target(target)
     parts: list[Lowered] = []
+    given: list[Any] = []
 
     def generate(graph: GraphModule, **kind: bool) -> None:
         with contextlib.nullcontext() if gpu is None else fake_gpu(gpu):
-            parts.append(_generate(graph, torch.device("cpu") if gpu is None else GPU, **kind))
+            traced = copy.deepcopy(graph.graph)  # Inductor's passes change it
+            source, lowering = _generate(graph, torch.device("cpu") if gpu is None else GPU, **kind)
+            parts.append(Lowered(source, lowering, GraphModule(graph, traced), given))
 
     def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
+        given.extend(inputs)
         # This pass replaces every result on the meta device with an empty tensor.
         folding = config.joint_graph_constant_folding and not any(getattr(value, "is_meta", False) for value in inputs)
         with config.patch(joint_graph_constant_folding=folding):
@@ -54,7 +61,7 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
     return parts
 
 
-def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool) -> Lowered:
+def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool) -> tuple[str, Any]:
     """The steps of Inductor's own ``codegen_and_compile``, up to the source."""
     from torch._guards import detect_fake_mode
     from torch._inductor import compile_fx
@@ -83,7 +90,7 @@ def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is
         )
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*inputs)
-            return Lowered(str(lowering.codegen()[0].value), lowering)
+            return str(lowering.codegen()[0].value), lowering
 
 
 _KINDS = {"poi": "pointwise", "red": "reduction", "per": "reduction", "tem": "template", "for": "foreach"}
@@ -117,23 +124,46 @@ def launch_lines(source: str) -> list[str]:
     """One line for each launch or call, in order."""
     kernels = kernel_sources(source)
     sizes: dict[str, str] = {}
+    unwritten: dict[str, str] = {}  # the type of each buffer that no call has taken yet
+    types: dict[str, tuple[str, str]] = {}
     lines = []
     for node in _statements(source):
+        if isinstance(node, ast.Assign) and (made := _buffer_type(node.value, types)):
+            types[ast.unparse(node.targets[0])] = made
+            unwritten[ast.unparse(node.targets[0])] = "{}[{}]".format(*made)
+            continue
         if isinstance(node, ast.Assign) and re.fullmatch(r"[su]\d+", symbol := ast.unparse(node.targets[0])):
             sizes[ast.unparse(node.value)] = symbol  # the wrapper calls a size by its symbol, or by its input's name
         if not isinstance(node.value, ast.Call):
             continue
         name = ast.unparse(node.value.func).removesuffix(".run")
+        results = [unwritten.pop(arg) for arg in map(ast.unparse, node.value.args) if arg in unwritten]
         if name in kernels:
             grid = [sizes.get(text, text) for text in map(ast.unparse, node.value.args[-3:])]
             while len(grid) > 1 and grid[-1] == "1":
                 grid.pop()
             lines.append(_describe_kernel(kernels[name], ", ".join(grid)))
         elif fused := re.fullmatch(r"(?:cpp|triton_(\w{3}))_fused_?(.*?)_?\d+", name):
-            lines.append(f"inductor.{_KINDS.get(fused[1], 'loops')}({fused[2]})")
+            lines.append(
+                f"inductor.{_KINDS.get(fused[1], 'loops')}({fused[2]})" + f" -> {', '.join(results)}" * bool(results)
+            )
         elif name.startswith(("torch.ops.", "aten.", "extern_kernels.")):
             lines.append(name.removeprefix("torch.ops.").replace("extern_kernels.", "aten.").removesuffix(".default"))
     return lines
+
+
+def _buffer_type(value: ast.expr, types: dict[str, tuple[str, str]]) -> tuple[str, str] | None:
+    """The dtype and the sizes, if ``value`` allocates a buffer or reuses one."""
+    from torch.utils._dtype_abbrs import dtype_abbrs
+
+    match value:
+        case ast.Name(name):
+            return types.get(name)
+        case ast.Call(ast.Name("reinterpret_tensor"), [ast.Name(name), ast.Tuple(sizes), *_]) if name in types:
+            return types[name][0], ", ".join(map(ast.unparse, sizes))
+        case ast.Call(ast.Name(name), [ast.Tuple(sizes), _, ast.Attribute(attr=dtype)]) if "empty_strided" in name:
+            return dtype_abbrs[getattr(torch, dtype)], ", ".join(map(ast.unparse, sizes))
+    return None
 
 
 def _statements(source: str) -> Iterator[ast.Assign | ast.Expr]:
@@ -168,5 +198,7 @@ def _describe_kernel(source: str, grid: str) -> str:
         for parameter in parameters
         if parameter.annotation and parameter.arg in values and values[parameter.arg] != defaults.get(parameter)
     }
+    if "ACTIVATION" in shown:  # its title, without its code
+        shown["ACTIVATION"] = repr(ast.literal_eval(shown["ACTIVATION"]).partition(" # ")[0])
     options = ", ".join(f"{name}={value}" for name, value in (shown | config).items())
     return f"{re.sub(r'_[0-9]+$', '', kernel.name)}[{grid}]({options})"

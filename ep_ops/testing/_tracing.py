@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ep_ops._explain import trace
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -19,40 +21,12 @@ class Call:
             raise TypeError(f"fn must be a function or a module, but it is a {type(self.fn).__name__}.")
 
 
-class _Traced(Exception):
-    """Raised in place of running the graph."""
-
-
-def isolated(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """``fn`` behind a code object of its own. Dynamo caches by code object, so nothing compiled elsewhere counts."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()
-    return call
-
-
 def with_dynamo(call: Call, visit: Callable[[GraphModule, Sequence[Any]], object], *, dynamic: bool = False) -> None:
     """Hand the call's one Dynamo graph, and its inputs, to ``visit``."""
     from torch._functorch import config
 
-    def stop(*_: Any) -> None:
-        raise _Traced
-
-    def backend(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., None]:
-        visit(graph, inputs)
-        return stop
-
-    settings = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-    try:
-        with config.patch(settings):
-            torch.compile(isolated(call.fn), backend=backend, fullgraph=True, dynamic=dynamic)(
-                *call.args, **call.kwargs
-            )
-    except _Traced:
-        return
-    raise ValueError("fn gave no graph: it computes nothing on tensors, or torch.compile is disabled.")
+    with config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True):
+        trace(call.fn, call.args, call.kwargs, visit, dynamic)
 
 
 def aot_graphs(graph: GraphModule, inputs: Sequence[Any]) -> list[GraphModule]:

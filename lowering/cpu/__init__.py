@@ -3,9 +3,9 @@
 import functools
 
 from ep_ops.lowering import layer, routing
-from ep_ops.lowering.cpu import kernels, library, steps
+from ep_ops.lowering.cpu import activation, kernels, library, steps
 from ep_ops.lowering.reference import rows as pointwise
-from ep_ops.lowering.registry import Kernel, Signature, activations, elements, no_float64, unquantized
+from ep_ops.lowering.registry import Kernel, Signature, elements, no_float64, unquantized
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES
 
 
@@ -13,7 +13,7 @@ def _built(signature: Signature) -> str | None:
     return library.obstacle()
 
 
-_ANY = (library.computes_in, activations(kernels.FUNCTIONS), _built)
+_ANY = (library.computes_in, _built, activation.compiles)
 _PLAIN = (unquantized, *_ANY)
 
 KERNELS = [
@@ -29,6 +29,7 @@ KERNELS = [
     Kernel("group_sum", kernels.group_sum, _ANY),
     Kernel("grouped_mm", kernels.grouped_mm, _PLAIN),
     Kernel("grouped_wgrad", kernels.grouped_wgrad, _PLAIN),
+    *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.gather_mm, kernels.combine_mm, kernels.gather_wgrad)),
     Kernel("moe_forward", kernels.moe_forward, _PLAIN),
     Kernel("moe_backward", kernels.moe_backward, _PLAIN),
     *layer.kernels(steps.CpuSteps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),

@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import filelock
 import torch
@@ -29,6 +30,19 @@ _LONGEST_WAIT = 300  # seconds, for another process's compile
 
 class BuildError(Exception):
     """The library cannot be had. The message says why, as a clause."""
+
+
+class Generated(NamedTuple):
+    """Source that is in no file."""
+
+    stem: str
+    text: str
+
+    def read_bytes(self) -> bytes:
+        return self.text.encode()
+
+
+Source = pathlib.Path | Generated
 
 
 def host_isa() -> str:
@@ -52,7 +66,7 @@ def compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
 
 
-def cache_key(source: pathlib.Path, flags: Sequence[str]) -> str:
+def cache_key(source: Source, flags: Sequence[str]) -> str:
     """Hosts may share a home folder, so the key also covers the system that a library is linked for."""
     system = (platform.system(), platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr((compiler(), tuple(flags), system)).encode())
@@ -61,7 +75,7 @@ def cache_key(source: pathlib.Path, flags: Sequence[str]) -> str:
     return f"{source.stem}-{digest.hexdigest()[:24]}"
 
 
-def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
+def load(source: Source, isa_flags: Sequence[str]) -> ctypes.CDLL:
     """The library of ``source``, which may include the headers in ``csrc``."""
     flags, folder = (*FLAGS, *isa_flags), cache_folder()
     path = folder / f"{cache_key(source, flags)}.so"
@@ -82,7 +96,7 @@ def load(source: pathlib.Path, isa_flags: Sequence[str]) -> ctypes.CDLL:
     return library
 
 
-def _load_cached(source: pathlib.Path, flags: Sequence[str], path: pathlib.Path) -> ctypes.CDLL:
+def _load_cached(source: Source, flags: Sequence[str], path: pathlib.Path) -> ctypes.CDLL:
     if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
@@ -107,9 +121,12 @@ def _is_whole(path: pathlib.Path) -> bool:
         return False
 
 
-def _compile(source: pathlib.Path, flags: Sequence[str]) -> bytes:
+def _compile(source: Source, flags: Sequence[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         out = pathlib.Path(folder, "library.so")
+        if isinstance(source, Generated):
+            text, source = source.read_bytes(), out.with_name(f"{source.stem}.cpp")
+            source.write_bytes(text)
         command = [*compiler(), *flags, "-shared", f"-I{SOURCES}", str(source), "-o", str(out)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)

@@ -1,21 +1,18 @@
 """The functions that call the C++ kernels. Each passes the fields of its kernel's struct, in order."""
 
 import functools
-import math
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import values
+from ep_ops.lowering.cpu.activation import address
 from ep_ops.lowering.cpu.library import Argument, call, dense_rows
+from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import fakes
-from ep_ops.meta.activation import Activation, function_of, gate_layout
-from ep_ops.meta.operands import Layer, Needs, Operand
-
-# In the order of csrc/activation.h.
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")
-_GATE_LAYOUTS = ("none", "stacked", "interleaved")
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.program import LAYOUTS
 
 
 def sort_routes(
@@ -89,6 +86,26 @@ def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtyp
     return out
 
 
+def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
+    out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
+    call("gather_mm", *policy(out_dtype), *routes, dense_rows(rows.tensor), weight.tensor, bias, out)
+    return out
+
+
+def combine_mm(
+    rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype, weights: Tensor | None
+) -> Tensor:
+    y = fakes.combine_mm(rows, weight, bias, routes, out_dtype, weights)
+    call("combine_mm", *policy(out_dtype), *routes, dense_rows(rows.tensor), weight.tensor, bias, weights, y)
+    return y
+
+
+def gather_wgrad(tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool) -> Tensor:
+    out = fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
+    call("gather_wgrad", *policy(out_dtype), *routes, dense_rows(tokens.tensor), dense_rows(rows.tensor), out)
+    return out
+
+
 def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     out, explain = fakes.group_sum(rows, offsets, out_dtype), lambda: values.group_ranges(offsets, rows.shape[0])
     call("group_sum", dense_rows(rows), offsets, out, explain=explain)
@@ -96,23 +113,28 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _activation_fields(activation: Activation) -> tuple[Argument, ...]:
-    kind = FUNCTIONS.index(function_of(activation)), _GATE_LAYOUTS.index(gate_layout(activation))
-    return *kind, float(activation.alpha), float(activation.limit or math.inf), float(activation.up_bias)
+def _activation_fields(activation: str) -> tuple[int, int]:
+    return address(activation), LAYOUTS.index(program_of(activation).layout)
 
 
-def activate(pre: Tensor, activation: Activation, d_hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """In fp32: the activation and, given its gradient, that of ``pre``."""
-    hidden = pre.new_empty((pre.shape[0], pre.shape[1] // (2 if activation.gated else 1)), dtype=torch.float32)
+def activate(
+    pre: Tensor, activation: str, captured: Tensor | None, d_hidden: Tensor | None = None, terms: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """In fp32: the activation and, given its gradient, that of ``pre``.
+
+    ``terms [R, n * F]``, if given, gets each row's terms of the gradient of ``captured``.
+    """
+    width = pre.shape[1] // (1 if program_of(activation).layout == "none" else 2)
+    hidden = pre.new_empty((pre.shape[0], width), dtype=torch.float32)
     d_pre = None if d_hidden is None else hidden.new_empty(pre.shape)
-    call("activate_rows", *_activation_fields(activation), pre, d_hidden, hidden, d_pre)
+    call("activate_rows", *_activation_fields(activation), captured, pre, d_hidden, hidden, d_pre, terms)
     return hidden, d_pre
 
 
 def _layer_fields(layer: Layer) -> tuple[Argument, ...]:
     x, routes = layer.x.tensor, layer.routes
     tensors = (dense_rows(x), layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out)
-    settings = (*policy(x.dtype), *_activation_fields(layer.activation))
+    settings = (*policy(x.dtype), *_activation_fields(layer.activation), layer.captured)
     return *settings, *tensors, routes.counts, routes.offsets, routes.route_of_row
 
 
@@ -126,6 +148,9 @@ def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
-    wanted = (grad if need else None for grad, need in zip(grads, needs, strict=True))
-    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted)
+    wanted = (grad if need else None for grad, need in zip(grads[:6], needs, strict=False))
+    parts = grads[6].new_empty(layer.w_in.tensor.shape[0], grads[6].numel()) if needs.captured else None
+    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted, parts)
+    if parts is not None:
+        torch.sum(parts, 0, out=grads[6].view(-1))
     return grads

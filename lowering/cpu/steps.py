@@ -82,13 +82,15 @@ class CpuSteps(QuantizedSteps):
             return self._rows(source.values, source.routes), None
         assert source.routes is not None and source.activation is not None and isinstance(source.values, Tensor)
         routes, padding = source.routes, (source.routes.route_of_row < 0)[:, None]
+        function = (source.values, source.activation, source.captured)
         if source.topk_weights is None or source.d_hidden is None:
-            return kernels.activate(source.values, source.activation, None)[0].masked_fill_(padding, 0), None
+            return kernels.activate(*function)[0].masked_fill_(padding, 0), None
         per_route, d_hidden = source.topk_weights.float().reshape(-1, 1), source.d_hidden.float()
         weight = self.gather(per_route, routes.row_of_route.reshape(-1, 1), routes.route_of_row)
-        hidden, d_pre = kernels.activate(
-            source.values, source.activation, d_hidden * weight if source.kind == "d_pre" else None
-        )
+        terms = None if source.d_captured is None else weight.new_empty(self.rows, source.d_captured.numel())
+        hidden, d_pre = kernels.activate(*function, d_hidden * weight if source.kind == "d_pre" else None, terms)
+        if source.d_captured is not None and terms is not None:
+            torch.sum(terms.masked_fill_(padding, 0), 0, out=source.d_captured.view(-1))
         if d_pre is None:
             return (hidden * weight).masked_fill_(padding, 0), (d_hidden * hidden).sum(1, keepdim=True)
         return d_pre.masked_fill_(padding, 0), d_pre

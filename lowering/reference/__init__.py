@@ -9,5 +9,6 @@ KERNELS = [
     *(Kernel(run.__name__, run, capturable=True) for run in (plan.sort_routes, plan.index_padding)),
     *(Kernel(run.__name__, run, capturable=True) for run in (plan.plan_sends, plan.plan_received)),
     *(Kernel(run.__name__, run) for run in (gemm.grouped_mm, gemm.grouped_wgrad, gemm.group_sum)),
+    *(Kernel(run.__name__, run) for run in (gemm.gather_mm, gemm.combine_mm, gemm.gather_wgrad)),
     *(Kernel(run.__name__, run) for run in (gemm.moe_forward, gemm.moe_backward, rows.gather_sum_into)),
 ]

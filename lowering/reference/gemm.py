@@ -8,7 +8,7 @@ from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, term_dtype
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
 
 
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -36,9 +36,26 @@ def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _by_row(layer: Layer, tokens: Operand) -> Operand:
+def _by_row(routes: Routes, tokens: Operand) -> Operand:
     """The values of ``tokens`` that are multiplied, for each row."""
-    return Operand(gather(multiplied(tokens), layer.routes.row_of_route, layer.routes.route_of_row))
+    return Operand(gather(multiplied(tokens), routes.row_of_route, routes.route_of_row))
+
+
+def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
+    return grouped_mm(_by_row(routes, rows), weight, routes.offsets, bias, out_dtype)
+
+
+def combine_mm(
+    rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype, weights: Tensor | None
+) -> Tensor:
+    out = grouped_mm(rows, weight, routes.offsets, bias, term_dtype(out_dtype))
+    return gather_sum(out, weights, routes.row_of_route, routes.route_of_row).to(out_dtype)
+
+
+def gather_wgrad(tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool) -> Tensor:
+    gathered = Operand(_by_row(routes, Operand(tokens.tensor)).tensor, tokens.format)
+    sums = grouped_wgrad(gathered, rows, routes.offsets, out_dtype)
+    return fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed).copy_(sums)
 
 
 def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
@@ -47,13 +64,14 @@ def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
 
 
 def _pre(layer: Layer, dtype: torch.dtype) -> Tensor:
-    return grouped_mm(_by_row(layer, layer.x), layer.w_in.transposed(), layer.routes.offsets, layer.b_in, dtype)
+    return gather_mm(layer.x, layer.w_in.transposed(), layer.b_in, layer.routes, dtype)
 
 
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     routes, dtype = layer.routes, layer.x.tensor.dtype
     pre = _pre(layer, dtype)
-    hidden = Operand(batch_invariant(lambda some: activate(some, layer.activation), widen(pre)), layer.x.format)
+    values = batch_invariant(lambda some: activate(some, layer.activation, layer.captured), widen(pre))
+    hidden = Operand(values, layer.x.format)
     out = grouped_mm(hidden, layer.w_out.transposed(), routes.offsets, layer.b_out, _between(layer, dtype))
     y = gather_sum(out, layer.topk_weights, routes.row_of_route, routes.route_of_row)
     return y.to(dtype), pre if keep_pre else pre.new_empty(0)
@@ -66,24 +84,28 @@ def moe_backward(
     x_format, grad_format, between = layer.x.format, layer.grad_format, _between(layer, dy.dtype)
     pre = widen(_pre(layer, dy.dtype) if pre is None else pre)
     real, weight = (route_of_row >= 0)[:, None], take(layer.topk_weights.reshape(-1, 1), route_of_row).to(pre.dtype)
-    dy_rows = _by_row(layer, Operand(dy)).tensor
+    dy_rows = _by_row(layer.routes, Operand(dy)).tensor
 
     # y = sum(weight * (hidden @ w_out.T + b_out)). The weight stays off dy, whose scales would otherwise follow it.
     d_hidden = widen(grouped_mm(Operand(dy_rows, grad_format), layer.w_out.for_backward(), offsets, None, between))
-    hidden = activate(pre, layer.activation)
+    hidden = activate(pre, layer.activation, layer.captured)
     d_weight = (d_hidden * hidden).sum(1, keepdim=True)
     if layer.b_out is not None:
         d_weight += grouped_mm(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
     weighted = Operand(torch.where(real, weight * hidden, 0), x_format)
-    d_pre = Operand(torch.where(real, activate_backward(weight * d_hidden, pre, layer.activation), 0), grad_format)
+    terms = [
+        torch.where(real, t, 0) for t in activate_backward(weight * d_hidden, pre, layer.activation, layer.captured)
+    ]
+    d_pre = Operand(terms[0], grad_format)
     w_in = layer.w_in.for_backward()
     formulas = (
         lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
         lambda: take(d_weight, row_of_route)[..., 0],
-        lambda: grouped_wgrad(d_pre, Operand(_by_row(layer, layer.x).tensor, x_format), offsets, pre.dtype),
+        lambda: grouped_wgrad(d_pre, Operand(_by_row(layer.routes, layer.x).tensor, x_format), offsets, pre.dtype),
         lambda: grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
         lambda: group_sum(d_pre.tensor, offsets, pre.dtype),
         lambda: group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
+        lambda: terms[1].sum(1),
     )
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
-    return tuple(grad.copy_(f()) if need else grad for grad, f, need in zip(grads, formulas, needs, strict=True))
+    return tuple(grad.copy_(f()) if need else grad for grad, f, need in zip(grads, formulas, needs, strict=False))

@@ -3,10 +3,10 @@
 import functools
 
 from ep_ops.lowering import layer, routing
-from ep_ops.lowering.registry import Kernel, activations, elements, no_float64, unquantized
-from ep_ops.lowering.triton import activation, fp8_numbers, fp8_quantize, peer, rows, sort, steps, wgrad
+from ep_ops.lowering.registry import Kernel, elements, no_float64, unquantized
+from ep_ops.lowering.triton import fp8_numbers, fp8_quantize, peer, rows, sort, steps, wgrad
 
-_FP8, _ACTIVATIONS = elements(fp8_numbers.ELEMENTS), activations(activation.FUNCTIONS)
+_FP8 = elements(fp8_numbers.ELEMENTS)
 _inline = functools.partial(Kernel, supports=(no_float64,), inline=True)
 
 KERNELS = [
@@ -18,8 +18,8 @@ KERNELS = [
     _inline("combine_backward", rows.combine_backward),
     _inline("group_sum", wgrad.group_sum),
     _inline("quantize", fp8_quantize.quantize, supports=(_FP8, no_float64)),
-    *layer.kernels(steps.PlainSteps, (unquantized, no_float64, _ACTIVATIONS), inline=True),
-    *layer.kernels(steps.Fp8Steps, (_FP8, no_float64, _ACTIVATIONS), inline=True),
+    *layer.kernels(steps.PlainSteps, (unquantized, no_float64), inline=True),
+    *layer.kernels(steps.Fp8Steps, (_FP8, no_float64), inline=True),
     # For the transports.
     Kernel("gather_sum_into", rows.sum_rows, (no_float64,)),
     Kernel("peer_put", peer.peer_put),

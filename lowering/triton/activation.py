@@ -1,67 +1,121 @@
-"""Activations and their derivatives, on fp32 tiles, for the epilogues."""
+"""Runs an activation's code on fp32 tiles. The code is text in a constexpr, and is unrolled as the kernel compiles.
 
-from typing import Any
+It is not a jit function of its own, because Inductor cannot pass one to a kernel.
+"""
+
+# Triton can join tuples, but not unpack one into another, and their lengths are no types that mypy follows.
+# ruff: noqa: RUF005
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl
 
-from ep_ops.meta.activation import Activation, function_of, gate_layout
+from ep_ops.lowering.programs.derive import derive
+from ep_ops.meta.program import is_program
 
-FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2")  # those of _function
 
-
-def activation_options(activation: Activation | None) -> dict[str, Any]:
-    """The constants that tell a kernel which activation to apply."""
+def activation_options(activation: str | None, *, backward: bool = False) -> dict[str, str]:
+    """The constants that tell a kernel its activation. ``ACTIVATION`` is a title for people, ``#`` and the code."""
     if activation is None:
-        return {"FUNCTION": "none", "GATE": "none", "ALPHA": 1.0, "LIMIT": 0.0, "UP_BIAS": 0.0}
-    return {
-        "FUNCTION": function_of(activation),
-        "GATE": gate_layout(activation),
-        "ALPHA": float(activation.alpha),
-        "LIMIT": min(float(activation.limit or 0.0), 3e38),  # finite, so that generated source can spell it
-        "UP_BIAS": float(activation.up_bias),
-    }
+        return {"GATE": "none", "ACTIVATION": ""}
+    derived = derive(activation)
+    code = derived.backward if backward else derived.forward
+    lines = [*code.instructions, *(("result" if derived.keeps_zeros else "masked", each) for each in code.results)]
+    title = activation.partition(": ")[2] if is_program(activation) else activation
+    text = ";".join(" ".join(map(str, line)) for line in lines)
+    return {"GATE": derived.program.layout, "ACTIVATION": f"{title} # {text}"}
+
+
+# Inductor copies these into its generated module, so they use nothing from this one.
+@triton.constexpr_function
+def _length(code):
+    return code.count(";", code.index(" # ")) + 1
+
+
+@triton.constexpr_function
+def _op(code, line):
+    return code.partition(" # ")[2].split(";")[line].split()[0]
+
+
+@triton.constexpr_function
+def _arg(code, line, place):
+    words = code.partition(" # ")[2].split(";")[line].split()
+    return float(words[1]) if words[0] == "const" else int(words[1 + place])
 
 
 @triton.jit
-def _function(x, FUNCTION: tl.constexpr, ALPHA: tl.constexpr):
-    """``f(x)`` and ``f'(x)``."""
-    if FUNCTION == "silu":
-        factor = 1.0 / (1.0 + tl.exp(-ALPHA * x))
-        value, derivative = x * factor, factor * (1.0 + ALPHA * x * (1.0 - factor))
-    elif FUNCTION == "gelu":
-        factor = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value, derivative = x * factor, factor + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
-    elif FUNCTION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 u)
-        factor = 1.0 / (1.0 + tl.exp(-1.5957691216057308 * x * (1.0 + 0.044715 * x * x)))
-        inner_derivative = 1.5957691216057308 * (1.0 + 0.134145 * x * x)
-        value, derivative = x * factor, factor + x * factor * (1.0 - factor) * inner_derivative
-    else:
-        tl.static_assert(FUNCTION == "relu2")
-        positive = tl.where(x < 0.0, 0.0, x)  # unlike tl.maximum, this keeps a NaN
-        value, derivative = positive * positive, 2.0 * positive
-    return value, derivative
+def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.constexpr):
+    """The results of ``CODE``, each shaped like ``gate``. They are zeros outside the ``live`` rows, and past F."""
+    v = (gate, up, grad)
+    results = ()
+    for i in tl.static_range(_length(CODE)):
+        if _op(CODE, i) == "const":
+            v = v + (tl.full([1, 1], _arg(CODE, i, 0), tl.float32),)
+        elif _op(CODE, i) == "mul":
+            v = v + (v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "add":
+            v = v + (v[_arg(CODE, i, 0)] + v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "sub":
+            v = v + (v[_arg(CODE, i, 0)] - v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "div":
+            v = v + (v[_arg(CODE, i, 0)] / v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "fma":  # the compiler contracts it
+            v = v + (v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)] + v[_arg(CODE, i, 2)],)
+        elif _op(CODE, i) == "result":
+            results = results + (tl.broadcast_to(v[_arg(CODE, i, 0)], gate.shape),)
+        elif _op(CODE, i) == "masked":
+            results = results + (tl.where(live[:, None] & (feature < F)[None, :], v[_arg(CODE, i, 0)], 0.0),)
+        elif _op(CODE, i) == "where":
+            v = v + (tl.where(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], v[_arg(CODE, i, 2)]),)
+        elif _op(CODE, i) == "exp":
+            v = v + (tl.exp(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "lt":
+            v = v + (v[_arg(CODE, i, 0)] < v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "le":
+            v = v + (v[_arg(CODE, i, 0)] <= v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "eq":
+            v = v + (v[_arg(CODE, i, 0)] == v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "ne":
+            v = v + (v[_arg(CODE, i, 0)] != v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "and":
+            v = v + (v[_arg(CODE, i, 0)] & v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "or":
+            v = v + (v[_arg(CODE, i, 0)] | v[_arg(CODE, i, 1)],)
+        elif _op(CODE, i) == "not":
+            v = v + (v[_arg(CODE, i, 0)] == 0,)
+        elif _op(CODE, i) == "abs":
+            v = v + (tl.abs(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "floor":
+            v = v + (tl.floor(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "sqrt":
+            v = v + (tl.sqrt_rn(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "log":
+            v = v + (tl.log(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "sin":
+            v = v + (tl.sin(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "cos":
+            v = v + (tl.cos(v[_arg(CODE, i, 0)]),)
+        else:
+            tl.static_assert(_op(CODE, i) == "captured")
+            v = v + (tl.load(captured + _arg(CODE, i, 0) * F + feature, mask=feature < F, other=0.0)[None, :],)
+    return results
 
 
 @triton.jit
-def activate(gate, up, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_BIAS: tl.constexpr):
-    """The activation, and its derivatives by ``gate`` and by ``up``. The compiler drops what the caller does not use.
+def activate(gate, up, captured, feature, live, F: tl.constexpr, CODE: tl.constexpr):
+    """Of the forward code. Without a gate, ``up`` is ignored."""
+    return evaluate(gate, up, gate, captured, feature, live, F, CODE)[0]
 
-    Without a gate ``up`` is None. The kernels pass the four constants on as one tuple, ``activation``.
+
+@triton.jit
+def differentiate(gate, up, grad, captured, d_captured, tile_m, feature, live, F: tl.constexpr, CODE: tl.constexpr):
+    """Of the backward code: the activation, and the gradients of ``gate`` and of ``up``.
+
+    If ``d_captured [row tiles, n, F]`` is given, this tile's partial sums go there, which needs no atomics.
     """
-    if LIMIT > 0.0:
-        gate_cut = gate > LIMIT
-        up_cut = tl.abs(up) > LIMIT
-        gate = tl.where(gate_cut, LIMIT, gate)
-        up = tl.where(up_cut, tl.where(up > 0.0, LIMIT, -LIMIT), up)
-    if UP_BIAS != 0.0:
-        up += UP_BIAS
-    value, by_gate = _function(gate, FUNCTION, ALPHA)
-    by_up = value
-    if up is not None:
-        by_gate *= up
-        if LIMIT > 0.0:
-            by_gate = tl.where(gate_cut, 0.0, by_gate)
-            by_up = tl.where(up_cut, 0.0, by_up)
-        value *= up
-    return value, by_gate, by_up
+    results = evaluate(gate, up, grad, captured, feature, live, F, CODE)
+    if d_captured is not None:
+        for k in tl.static_range(len(results) - 3):
+            place = (tile_m.to(tl.int64) * (len(results) - 3) + k) * F + feature
+            tl.store(d_captured + place, tl.sum(results[3 + k], 0), mask=feature < F)
+    return results[0], results[1], results[2]

@@ -24,9 +24,9 @@ from ep_ops.meta import checks
 
 Kernel = Callable[..., Any]
 
-_TUNED = ("grouped_mm", "grouped_wgrad", "moe_forward", "moe_backward")
-_BY_TOKEN = ("x", "dy", "weights", "row_of_route")
-_BY_ROW = ("rows", "a", "b", "pre", "route_of_row")
+_TUNED = ("grouped_mm", "grouped_wgrad", "gather_mm", "combine_mm", "gather_wgrad", "moe_forward", "moe_backward")
+_BY_TOKEN = ("x", "dy", "tokens", "weights", "topk_weights", "row_of_route")
+_BY_ROW = ("route_of_row", "rows", "a", "b", "pre")
 _ROWS_PER_GROUP = 512  # where the number of rows is symbolic
 
 
@@ -49,7 +49,7 @@ def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: path
     if name not in _TUNED or timer is None:
         return form
     args = {argument.name: fake for argument, fake in zip(compat.schema_arguments(op), fakes, strict=False)}
-    specs = _specs(args)
+    specs = _specs(args, (*_BY_TOKEN, "rows") if name == "gather_mm" else _BY_TOKEN)
     if specs is None:
         return form
     with_torch = name == "grouped_mm" and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
@@ -101,7 +101,7 @@ class _Spec:
     transposed: bool
 
 
-def _specs(args: dict[str, Any]) -> dict[str, Any] | None:
+def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | None:
     """The arguments, with a plain description for each tensor. None if there is nothing to time."""
     groups = int(args["offsets"].shape[0])
     top_k = int(args["row_of_route"].shape[1]) if "row_of_route" in args else 1
@@ -109,7 +109,7 @@ def _specs(args: dict[str, Any]) -> dict[str, Any] | None:
     specs = dict(args)
     for name, value in args.items():
         if isinstance(value, Tensor):
-            guess = tokens if name in _BY_TOKEN else rows if name in _BY_ROW else groups
+            guess = tokens if name in by_token else rows if name in _BY_ROW else groups
             shape = (int(value.shape[0]) if is_concrete_int(value.shape[0]) else guess, *map(int, value.shape[1:]))
             if 0 in shape:
                 return None

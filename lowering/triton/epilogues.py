@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.triton.activation import activate
+from ep_ops.lowering.triton.activation import activate, differentiate
 
 
 @triton.jit
@@ -39,7 +39,9 @@ def column_halves(tile):
 
 
 @triton.jit
-def activate_tile(acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, activation):
+def activate_tile(
+    acc, pre, hidden, captured, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr
+):
     """Store the activation of ``acc [BM, BN]`` and, if ``pre`` is given, ``acc`` itself."""
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
@@ -52,13 +54,14 @@ def activate_tile(acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE
             left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
         else:
             left, right = column_halves(rounded)
-        activate_tile(left, pre, hidden, row, in_group, 2 * tile_n, N, GATE, activation)
-        activate_tile(right, pre, hidden, row, in_group, 2 * tile_n + 1, N, GATE, activation)
+        activate_tile(left, pre, hidden, captured, row, in_group, 2 * tile_n, N, GATE, CODE)
+        activate_tile(right, pre, hidden, captured, row, in_group, 2 * tile_n + 1, N, GATE, CODE)
     else:
         if pre is not None and GATE != "stacked":
             store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
         if GATE == "none":
-            value, _, _ = activate(rounded.to(tl.float32), None, *activation)
+            x = rounded.to(tl.float32)
+            value = activate(x, x, captured, tile_n * BN + tl.arange(0, BN), in_group, N, CODE)
             store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
         else:
             # Either way, one thread already holds a gate value and its up value, so the split moves no data.
@@ -70,14 +73,18 @@ def activate_tile(acc, pre, hidden, row, in_group, tile_n, N: tl.constexpr, GATE
                 if pre is not None:
                     store_tile(pre, gate, row, in_group, first, N // 2, N)
                     store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
-            value, _, _ = activate(gate.to(tl.float32), up.to(tl.float32), *activation)
+            feature = first + tl.arange(0, BN // 2)
+            value = activate(gate.to(tl.float32), up.to(tl.float32), captured, feature, in_group, N // 2, CODE)
             store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
 
 
 @triton.jit
 def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
-    """Both inputs of ``COUNT`` features from ``first`` on, in fp32."""
-    if GATE == "interleaved":
+    """Both inputs of ``COUNT`` features from ``first`` on, in fp32. Without a gate, the one input twice."""
+    if GATE == "none":
+        gate = load_tile(pre, row, wanted, first, COUNT, F, F)
+        up = gate
+    elif GATE == "interleaved":
         pairs = load_tile(pre, row, wanted, 2 * first, 2 * COUNT, 2 * F, 2 * F)
         gate, up = tl.split(tl.reshape(pairs, [row.shape[0], COUNT, 2]))
     else:
@@ -88,8 +95,8 @@ def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, G
 
 @triton.jit
 def differentiate_tile(
-    d_hidden, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first,
-    F: tl.constexpr, GATE: tl.constexpr, activation,
+    d_hidden, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, first,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
 ):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
@@ -100,29 +107,35 @@ def differentiate_tile(
     if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
         left, right = column_halves(d_hidden)
         dot = differentiate_tile(
-            left, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first, F, GATE, activation
-        )
+            left, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, first,
+            F, GATE, CODE,
+        )  # fmt: skip
         dot += differentiate_tile(
-            right, weight, pre, d_pre, scaled_hidden, row, in_group, routed, first + BN // 2, F, GATE, activation
-        )
+            right, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m,
+            first + BN // 2, F, GATE, CODE,
+        )  # fmt: skip
     else:
-        grad = d_hidden * weight[:, None]
+        gate, up = gate_and_up(pre, row, routed, first, BN, F, GATE)
+        hidden, d_gate, d_up = differentiate(
+            gate,
+            up,
+            d_hidden * weight[:, None],
+            captured,
+            d_captured,
+            tile_m,
+            first + tl.arange(0, BN),
+            routed,
+            F,
+            CODE,
+        )
+        d_gate, d_up = d_gate.to(d_pre.dtype.element_ty), d_up.to(d_pre.dtype.element_ty)
         if GATE == "none":
-            hidden, by_input, _ = activate(
-                load_tile(pre, row, routed, first, BN, F, F).to(tl.float32), None, *activation
-            )
-            store_tile(d_pre, grad * by_input, row, in_group, first, F, F)
+            store_tile(d_pre, d_gate, row, in_group, first, F, F)
+        elif GATE == "interleaved":
+            store_tile(d_pre, tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN]), row, in_group, 2 * first, 2 * F, 2 * F)
         else:
-            gate, up = gate_and_up(pre, row, routed, first, BN, F, GATE)
-            hidden, by_gate, by_up = activate(gate, up, *activation)
-            d_gate = (grad * by_gate).to(d_pre.dtype.element_ty)
-            d_up = (grad * by_up).to(d_pre.dtype.element_ty)
-            if GATE == "interleaved":
-                pairs = tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN])
-                store_tile(d_pre, pairs, row, in_group, 2 * first, 2 * F, 2 * F)
-            else:
-                store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
-                store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
+            store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
+            store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
         if scaled_hidden is not None:
             store_tile(scaled_hidden, hidden * weight[:, None], row, in_group, first, F, F)
         dot = tl.sum(d_hidden * hidden, 1)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ep_ops.lowering.layer import Forms
 from ep_ops.lowering.quantized_steps import Quantized, Source
-from ep_ops.lowering.triton.activation import activate, activation_options
+from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
 from ep_ops.lowering.triton.epilogues import gate_and_up, load_tile
 from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, from_bytes, magnitude, to_bytes
 from ep_ops.lowering.triton.launch import launch
@@ -44,39 +44,38 @@ def rows_tile(
 
 
 @triton.jit
-def hidden_tile(pre, row, wanted, first, F: tl.constexpr, GATE: tl.constexpr, activation):
-    """128 columns of the activation. Every activation of zeros is zero, so what is not loaded stays zero."""
-    if GATE == "none":
-        hidden, _, _ = activate(load_tile(pre, row, wanted, first, 128, F, F).to(tl.float32), None, *activation)
-    else:
-        gate, up = gate_and_up(pre, row, wanted, first, 128, F, GATE)
-        hidden, _, _ = activate(gate, up, *activation)
-    return hidden
-
-
-@triton.jit
-def d_pre_tile(pre, d_hidden, weight, row, wanted, first, C: tl.constexpr, GATE: tl.constexpr, activation):
+def d_pre_tile(
+    pre, d_hidden, weight, captured, d_captured, row, wanted, tile_m, first,
+    C: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
+):  # fmt: skip
     """128 columns of the gradient of ``pre [R, C]``."""
     F: tl.constexpr = C if GATE == "none" else C // 2
-    if GATE == "none":
-        _, by_input, _ = activate(load_tile(pre, row, wanted, first, 128, C, C).to(tl.float32), None, *activation)
-        d_pre = load_tile(d_hidden, row, wanted, first, 128, F, F).to(tl.float32) * weight[:, None] * by_input
-    elif GATE == "interleaved":
-        gate, up = gate_and_up(pre, row, wanted, first // 2, 64, F, GATE)
-        _, by_gate, by_up = activate(gate, up, *activation)
-        grad = load_tile(d_hidden, row, wanted, first // 2, 64, F, F).to(tl.float32) * weight[:, None]
-        d_pre = tl.reshape(tl.join(grad * by_gate, grad * by_up), [row.shape[0], 128])
-    else:
+    if GATE == "stacked":
         # A block may straddle gate and up, so each column finds its own feature.
         column = first + tl.arange(0, 128)
-        feature = column % (F if F > 0 else 1)
+        own = column % (F if F > 0 else 1)
         mask = wanted[:, None] & (column < C)[None, :]
-        gates = pre + row[:, None] * C + feature[None, :]
+        gates = pre + row[:, None] * C + own[None, :]
         gate = tl.load(gates, mask=mask, other=0.0).to(tl.float32)
         up = tl.load(gates + F, mask=mask, other=0.0).to(tl.float32)
-        _, by_gate, by_up = activate(gate, up, *activation)
-        grad = tl.load(d_hidden + row[:, None] * F + feature[None, :], mask=mask, other=0.0).to(tl.float32)
-        d_pre = grad * weight[:, None] * tl.where((column < F)[None, :], by_gate, by_up)
+        grad = tl.load(d_hidden + row[:, None] * F + own[None, :], mask=mask, other=0.0).to(tl.float32)
+        feature = tl.where(column < C, own, F)
+    else:
+        COUNT: tl.constexpr = 128 if GATE == "none" else 64
+        start = first // (128 // COUNT)
+        gate, up = gate_and_up(pre, row, wanted, start, COUNT, F, GATE)
+        grad = load_tile(d_hidden, row, wanted, start, COUNT, F, F).to(tl.float32)
+        feature = start + tl.arange(0, COUNT)
+    # Stacked, a gate's column and its up's column both store the feature's part of d_captured, with the same bits.
+    _, d_gate, d_up = differentiate(
+        gate, up, grad * weight[:, None], captured, d_captured, tile_m, feature, wanted, F, CODE
+    )
+    if GATE == "none":
+        d_pre = d_gate
+    elif GATE == "interleaved":
+        d_pre = tl.reshape(tl.join(d_gate, d_up), [row.shape[0], 128])
+    else:
+        d_pre = tl.where((column < F)[None, :], d_gate, d_up)
     return d_pre
 
 
@@ -149,6 +148,7 @@ def fp8_rows_kernel(
     route_of_row,
     topk_weights,
     d_hidden,
+    captured,
     tiles,
     totals,
     row_amax,
@@ -158,6 +158,7 @@ def fp8_rows_kernel(
     column_data,
     column_scales,
     extra,
+    d_captured,
     stride_r,
     stride_c,
     C: tl.constexpr,
@@ -169,11 +170,8 @@ def fp8_rows_kernel(
     NATIVE: tl.constexpr,
     LARGEST: tl.constexpr,
     MAX_FACTOR: tl.constexpr,
-    FUNCTION: tl.constexpr,
     GATE: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    UP_BIAS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
     TILES_N: tl.constexpr,
 ):
@@ -196,14 +194,17 @@ def fp8_rows_kernel(
         if KIND == "rows":
             tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
         elif KIND == "hidden":
-            tile = hidden_tile(values, row, routed, first, C, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
+            gate, up = gate_and_up(values, row, routed, first, 128, C, GATE)
+            tile = activate(gate, up, captured, column, routed, C, ACTIVATION)
             if extra is not None:
                 dot = tl.sum(tile * load_tile(d_hidden, row, routed, first, 128, C, C).to(tl.float32), 1)
                 tl.store(extra + row * TILES_N + tile_n, dot, mask=in_group)
             if topk_weights is not None:
                 tile *= weight[:, None]
         else:
-            tile = d_pre_tile(values, d_hidden, weight, row, routed, first, C, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
+            tile = d_pre_tile(
+                values, d_hidden, weight, captured, d_captured, row, routed, tile_m, first, C, GATE, ACTIVATION
+            )
             if extra is not None:
                 tl.store(extra + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
 
@@ -237,7 +238,8 @@ def quantize_source(
         values = values.data
     elif source.kind != "rows":
         values = values.contiguous()
-    gated = source.kind == "hidden" and source.activation is not None and source.activation.gated
+    constants = activation_options(source.activation, backward=source.kind == "d_pre")
+    gated = source.kind == "hidden" and constants["GATE"] != "none"
     width, capacity = static(values.shape[1]) // (2 if gated else 1), schedule.tiles.shape[0]
     tiles_n, whole = max(cdiv(width, EDGE), 1), fmt.columns == WHOLE
 
@@ -255,23 +257,28 @@ def quantize_source(
 
     route_of_row = None if source.routes is None else source.routes.route_of_row.contiguous()
     topk_weights = None if source.topk_weights is None else source.topk_weights.contiguous()
-    inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, schedule.tiles, schedule.totals)
-    outputs = (*(by_rows or (None, None))[:2], *(by_columns or (None, None))[:2], more)
+    captured = None if source.captured is None else source.captured.contiguous()
+    parts = None if source.d_captured is None else schedule.partial_sums(source.d_captured)
+    inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, captured)
+    outputs = (*(by_rows or (None, None))[:2], *(by_columns or (None, None))[:2], more, parts)
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
         launch(
             fp8_rows_kernel,
             (capacity * tiles_n,),
-            *(*inputs, row_amax, column_amax, *((None,) * 5 if measure else outputs), *values.stride()),
+            *(*inputs, schedule.tiles, schedule.totals, row_amax, column_amax),
+            *(*((None,) * 6 if measure else outputs), *values.stride()),
             C=width,
             TOP_K=1 if source.routes is None else max(static(source.routes.row_of_route.shape[1]), 1),
             KIND=source.kind,
             MEASURE=measure,
             BLOCK=0 if whole else fmt.columns,
             **format_options(fmt, values.device),
-            **activation_options(source.activation),
+            **constants,
             BM=schedule.height,
             TILES_N=tiles_n,
             num_warps=8 if schedule.height >= 64 else 4,
         )
+    if source.d_captured is not None and parts is not None:
+        source.d_captured.copy_(parts.sum(0))
     return Forms(by_rows, by_columns, more)

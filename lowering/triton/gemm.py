@@ -19,7 +19,6 @@ from ep_ops.lowering.triton.epilogues import activate_tile, column_halves, diffe
 from ep_ops.lowering.triton.launch import launch, strides
 from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
-from ep_ops.meta.activation import Activation
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -107,6 +106,8 @@ def grouped_gemm_kernel(
     topk_weights,
     scaled_hidden,
     dots,
+    captured,
+    d_captured,
     stride_a_m,
     stride_a_k,
     stride_b_e,
@@ -125,11 +126,8 @@ def grouped_gemm_kernel(
     EPILOGUE: tl.constexpr = "store",
     ZERO_TAIL: tl.constexpr = 0,
     PRECISION: tl.constexpr = "ieee",
-    FUNCTION: tl.constexpr = "none",
     GATE: tl.constexpr = "none",
-    ALPHA: tl.constexpr = 1.0,
-    LIMIT: tl.constexpr = 0.0,
-    UP_BIAS: tl.constexpr = 0.0,
+    ACTIVATION: tl.constexpr = "",
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
@@ -169,12 +167,12 @@ def grouped_gemm_kernel(
             shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
-            activate_tile(acc, pre, out, row, in_group, tile_n, N, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS))
+            activate_tile(acc, pre, out, captured, row, in_group, tile_n, N, GATE, ACTIVATION)
         elif EPILOGUE == "differentiate":
             weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
             dot = differentiate_tile(
-                acc, weight, pre, out, scaled_hidden, row, in_group, routed, tile_n * BN,
-                N, GATE, (FUNCTION, ALPHA, LIMIT, UP_BIAS),
+                acc, weight, pre, out, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, tile_n * BN,
+                N, GATE, ACTIVATION,
             )  # fmt: skip
             if dots is not None:
                 tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
@@ -208,11 +206,13 @@ def grouped_gemm(
     gathered: Gather | None = None,
     zero_tail: bool = False,
     epilogue: str = "store",
-    activation: Activation | None = None,
+    activation: str | None = None,
+    captured: Tensor | None = None,
     pre: Tensor | None = None,
     topk_weights: Tensor | None = None,
     scaled_hidden: Tensor | None = None,
     dots: Tensor | None = None,
+    d_captured: Tensor | None = None,
 ) -> Tensor:
     """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``.
 
@@ -220,10 +220,11 @@ def grouped_gemm(
     - ``"activate"``: ``out`` is its activation, and ``pre``, if given, ``a @ b``.
     - ``"differentiate"``: the GEMM is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
       activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
+      ``d_captured [row tiles, n, F]``, which must start as zeros, sums to the gradient of ``captured``.
     """
     groups, depth, width = map(static, b.shape)
     route_of_row, top_k = gathered or (None, 1)
-    constants = activation_options(activation)
+    constants = activation_options(activation, backward=epilogue == "differentiate")
     paired = epilogue == "activate" and constants["GATE"] == "stacked"
 
     def run(tile: Tile, dots: Tensor | None) -> None:
@@ -232,7 +233,7 @@ def grouped_gemm(
             grouped_gemm_kernel,
             (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
             *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, topk_weights, scaled_hidden, dots),
-            *(*a.stride(), *b.stride(), *strides(bias, 2)),
+            *(captured, d_captured, *a.stride(), *b.stride(), *strides(bias, 2)),
             E=groups,
             N=width,
             K=depth,

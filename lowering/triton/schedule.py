@@ -1,11 +1,15 @@
 """Cuts ragged groups into row tiles on the device, so that a GEMM finds its tile with three loads."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.values import assert_on_device
@@ -20,6 +24,10 @@ class Schedule:
     totals: Tensor  # [2]: tiles without the tail, and with it
     rows: int
     height: int  # BM
+
+    def partial_sums(self, total: Tensor) -> Tensor:
+        """Zeros, with room for each tile's part of ``total``."""
+        return total.new_zeros(self.tiles.shape[0], *total.shape)
 
 
 @triton.jit
@@ -73,8 +81,25 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
             tl.store(ok, sound.to(tl.int32))
 
 
+_shared: contextvars.ContextVar[list[Schedule] | None] = contextvars.ContextVar("schedules", default=None)
+
+
+@contextlib.contextmanager
+def sharing(schedules: list[Schedule]) -> Iterator[None]:
+    """In the block, an op takes what it can from these schedules of its offsets, and adds those that it makes."""
+    token = _shared.set(schedules)
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
 def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool) -> Schedule:
     """Tiles of ``height`` rows. ``check`` asserts the offsets, which a plan's do not need."""
+    shared = _shared.get()
+    for known in shared or ():
+        if known.height == height and statically_known_true(known.rows == rows):
+            return known  # whose offsets were checked, or are a plan's
     groups = sizes.static(offsets.shape[0])
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
@@ -89,4 +114,7 @@ def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool) -> Sc
     )
     if ok is not None:
         assert_on_device(ok, checks.BAD_OFFSETS_MESSAGE)
-    return Schedule(tiles, totals, rows, height)
+    schedule = Schedule(tiles, totals, rows, height)
+    if shared is not None:
+        shared.append(schedule)
+    return schedule

@@ -24,6 +24,10 @@ def _gather(routes: Routes | None) -> Gather | None:
     return None if routes is None else Gather(routes.route_of_row.contiguous(), static(routes.row_of_route.shape[1]))
 
 
+def _captured(layer: Layer) -> Tensor | None:
+    return None if layer.captured is None else layer.captured.contiguous()
+
+
 class _Scheduled(Steps):
     gather_sum_into = staticmethod(rows.sum_rows)
     group_sum = staticmethod(wgrad.group_sum)
@@ -60,27 +64,32 @@ class PlainSteps(_Scheduled):
     def activate(self, layer: Layer, pre: Tensor | None) -> Operand:
         x, w_in = layer.x.tensor, layer.w_in.tensor.mT
         hidden = x.new_empty(self.rows, layer.w_out.tensor.shape[2])
-        epilogue = {"epilogue": "activate", "activation": layer.activation, "pre": pre}
+        epilogue = {"epilogue": "activate", "activation": layer.activation, "captured": _captured(layer), "pre": pre}
         return Operand(
             self._launch(x, w_in, hidden, layer.routes, bias=layer.b_in, zero_tail=pre is not None, **epilogue)
         )
 
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs
+        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
     ) -> tuple[Forms, Callable[[], Forms]]:
         grad, w_out = dy.tensor, layer.w_out.tensor
         tiles = cdiv(static(w_out.shape[2]), tile_for(grad, w_out, self.schedule(grad.dtype), "differentiate").n)
         dots = grad.new_empty((self.rows, tiles), dtype=torch.float32) if needs.topk_weights else None
         hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.w_out else None
+        parts = None if d_captured is None else self.schedule(grad.dtype).partial_sums(d_captured)
         d_pre = self._launch(
             *(grad, w_out, grad.new_empty(self.rows, layer.w_in.tensor.shape[1]), layer.routes),
             epilogue="differentiate",
             activation=layer.activation,
+            captured=_captured(layer),
             pre=pre.contiguous(),
             topk_weights=layer.topk_weights.contiguous(),
             scaled_hidden=hidden,
             dots=dots,
+            d_captured=parts,
         )
+        if d_captured is not None and parts is not None:
+            d_captured.copy_(parts.sum(0))
         weighted = Forms(None, None if hidden is None else wgrad.Side(hidden), dots)
         return weighted, lambda: Forms(Operand(d_pre), wgrad.Side(d_pre), d_pre)
 

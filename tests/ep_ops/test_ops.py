@@ -73,6 +73,12 @@ def calls_on_one_rank():
         case.run(composed)
         case.run(fused, fp8="blockwise")
         dataclasses.replace(case, activation=lambda pre: pre[:, :4].sin()).run(fused, fp8="mxfp8")
+        scale = torch.ones(4, requires_grad=True)
+        dataclasses.replace(case, activation=lambda pre: pre[:, :4] * scale).run(fused)
+        plan, backend = ep_ops.make_plan(case.ids, 4), ep_ops._backend.current_backend()
+        x, weights, w_in, _, b_in, _ = (each.detach().requires_grad_() for each in case.tensors.values())
+        rows = torch.ops.ep_ops.gather_mm(x, w_in.mT, b_in, *plan._routes, x.dtype, backend)
+        torch.ops.ep_ops.combine_mm(rows, w_in, b_in, *plan._routes, x.dtype, weights, backend).sum().backward()
         ep_ops.pad_groups(case.dy, torch.tensor([2, 4]), 4)
         ep_ops.fp8.quantize(case.dy, (1, 4)).dequantize()
         cached.refresh_fp8_cache()
@@ -138,8 +144,8 @@ def test_opcheck_reaches_every_op_of_the_namespace():
     checked = set(run_ranks(2, _opcheck_across_ranks)[0])
     for (op, _), args in (calls_on_one_rank() | calls.first | released).items():
         opcheck(op, args)
-        checked.add(op._opname)
-    assert checked == every_op()
+        checked.add(op.name().partition("::")[2])
+    assert checked == every_op() - {"note_plan", "note_layer"}  # which return nothing, and no graph keeps
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops.testing._tracing import Call
 from tests.lowering.triton.shapes import layer, meta
+from tests.support.gates import normed, separate, soft_capped
 from tests.support.oracle import composed, fused
 
 T, D, F, E, K = 300, 256, 128, 8, 3
@@ -37,6 +38,16 @@ def given_plan(group, *, plan=None, fp8=None):
         return ep_ops.combine(rows, plan, weights)
 
     return Call(step, (made, *tensors))
+
+
+def rewritten(group, *, norm=False, fp8=None):
+    """The separate ops, around a gate with a trained vector or around a norm."""
+
+    def step(scale, *arguments):
+        gate = normed if norm else lambda pre: soft_capped(pre) * scale
+        return separate(*arguments, activation=gate, fp8=fp8)
+
+    return Call(step, (meta(F), *layer(T, D, F, E, K, bias=True)))
 
 
 def padding(group):
@@ -98,6 +109,9 @@ STEPS = {
     "mxfp8": partial(moe, fp8="mxfp8"),
     "given plan": given_plan,
     "given plan, fp8": partial(given_plan, fp8="blockwise"),
+    "own gate": rewritten,
+    "own gate, fp8": partial(rewritten, fp8="blockwise"),
+    "norm": partial(rewritten, norm=True),
     "padding": padding,
     "quantized": quantized,
     "router": partial(module, z_loss=1e-3, shared_hidden_dim=F, shared_gate=True, expert_capacity_factor=1.0),

@@ -1,7 +1,6 @@
 """Kernel selection, and its override."""
 
 import concurrent.futures
-import dataclasses
 import itertools
 import types
 from unittest import mock
@@ -13,8 +12,6 @@ import torch.distributed as dist
 import ep_ops
 from ep_ops._backend import current_backend
 from ep_ops.lowering import select, target, transport
-from ep_ops.lowering.reference import activation as reference
-from ep_ops.meta import activation
 from tests.support.oracle import assert_near, composed, fused, make_case
 from tests.support.ranks import run_ranks
 
@@ -118,21 +115,18 @@ def test_a_gpu_gets_triton_and_any_fallback_warns():
 
 
 @pytest.mark.parametrize("fp8", [None, "rowwise"])
-def test_an_activation_that_a_kernel_lacks_runs_on_the_reference(backend, monkeypatch, fp8):
-    monkeypatch.setitem(activation._KINDS, "singlu", ("sin", True))
-    monkeypatch.setattr(activation, "NAMES", tuple(activation._KINDS))
-    monkeypatch.setitem(
-        reference.FUNCTIONS, "sin", reference.Function(lambda x, _: x.sin(), lambda g, x, _: g * x.cos())
-    )
-    case = dataclasses.replace(make_case(), activation=ep_ops.Activation("singlu"))
+def test_an_activation_that_cannot_be_compiled_runs_on_the_reference(monkeypatch, fp8):
+    case = make_case(activation=ep_ops.Activation(alpha=1.25 if fp8 else 1.75))
+    make_case().run(fused)  # the kernels themselves are there
+    monkeypatch.setenv("CXX", "no-such-compiler")
     choices = []
-    with select.observe(choices.append):
+    with select.observe(choices.append), pytest.warns(UserWarning, match="slow reference kernels for 'swiglu alpha"):
         got = case.run(fused, fp8=fp8)
     layers = [choice for choice in choices if choice.op.startswith("moe_")]
     assert [choice.backend for choice in layers] == ["reference"] * 2
-    assert backend == "reference" or all("only the reference has sin" in choice.reason for choice in layers)
-    want = dataclasses.replace(case, activation=lambda pre: pre[:, :20].sin() * pre[:, 20:]).run(fused, fp8=fp8)
-    assert_near(got["y"], want["y"])
+    assert all("'no-such-compiler' cannot be run" in choice.reason for choice in layers)
+    with ep_ops.backend("reference"):
+        assert_near(got, case.run(fused, fp8=fp8))
 
 
 def _explained_exchanges(rank):

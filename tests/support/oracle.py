@@ -61,10 +61,12 @@ def fused(
 
 
 def composed(ids, x, weights, w_in, w_out, b_in=None, b_out=None, activation="swiglu", *, experts=None, plan=None):
+    """The separate ops. Given a view of the offsets, the compiler leaves them separate too."""
     assert activation == "swiglu"
     plan = ep_ops.make_plan(ids, experts or w_in.shape[0], **(plan or {}))
-    gate, up = ep_ops.grouped_mm(ep_ops.dispatch(x, plan), w_in.mT, plan.offsets, bias=b_in).chunk(2, 1)
-    return ep_ops.combine(ep_ops.grouped_mm(F.silu(gate) * up, w_out.mT, plan.offsets, bias=b_out), plan, weights)
+    offsets = plan.offsets.view(-1)
+    gate, up = ep_ops.grouped_mm(ep_ops.dispatch(x, plan), w_in.mT, offsets, bias=b_in).chunk(2, 1)
+    return ep_ops.combine(ep_ops.grouped_mm(F.silu(gate) * up, w_out.mT, offsets, bias=b_out), plan, weights)
 
 
 @dataclasses.dataclass

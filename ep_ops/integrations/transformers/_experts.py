@@ -12,7 +12,6 @@ from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
-from ep_ops.integrations.transformers._activations import known_activation
 from ep_ops.integrations.transformers._fp8 import quantized_weight
 
 NAME = "ep_ops"
@@ -40,9 +39,7 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
-        known = known_activation(experts)
-        activation = gate if known is None else known
-        y = fused_moe(tokens, plan, topk_weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out)
+        y = fused_moe(tokens, plan, topk_weights, w_in, w_out, activation=gate, b_in=b_in, b_out=b_out)
         return y.to(x.dtype)
     pre = grouped_mm(dispatch(tokens, plan), w_in.mT, plan.offsets, bias=b_in)
     out = grouped_mm(gate(pre).to(pre.dtype if autocast else w_out.dtype), w_out.mT, plan.offsets, bias=b_out)

@@ -1,50 +1,66 @@
-// The activation. `activate` is all that the kernels know of it.
+// How the kernels call an activation. Its code is a small library of its own, so a new one compiles no GEMM again.
 #pragma once
 
-#include "functions.h"
-#include "runtime.h"
+#include "product.h"
+#include "program.h"
 
 namespace ep_ops {
 
-// In the order of kernels.py.
-enum class Function : int64_t { kSilu, kGelu, kGeluTanh, kRelu2, kCount };
+// In the order of meta/program.py.
 enum class GateLayout : int64_t { kNone, kStacked, kInterleaved };
 
 struct Activation {
-  Function function;
+  const Program* program;
   GateLayout layout;
-  double alpha, limit, up_bias;  // without a clamp, the limit is infinite
-
-  // Outside the loops, so that `activate` takes no unknown function for its last one.
-  void check() const { require(function < Function::kCount, Status::kBadCall); }
+  Tensor captured;  // [n, F], or absent
 };
 
-struct Activated {
-  Vec value, by_gate, by_up;
-};
-
-// The value and its two derivatives. The compiler drops what a caller does not use. Without a gate, `up` is ignored.
-EP_INLINE Activated activate(const Activation& activation, Vec gate, Vec up) {
-  const Vec limit = splat(static_cast<float>(activation.limit));
-  const Vec x = gate > limit ? limit : gate;
-  Vec factor, derivative;  // the function is x * factor
-  if (activation.function == Function::kSilu) {
-    const Vec scaled = x * static_cast<float>(activation.alpha);
-    factor = sigmoid(scaled);
-    derivative = factor * (1.F + scaled * (1.F - factor));
-  } else if (activation.function == Function::kGelu) {
-    factor = normal_cdf(x);
-    derivative = factor + x * 0.39894228F * exp(-0.5F * x * x);
-  } else if (activation.function == Function::kGeluTanh) {  // (1 + tanh(u)) / 2 is sigmoid(2 u)
-    factor = sigmoid(1.59576912F * x * (1.F + 0.044715F * x * x));
-    derivative = factor + x * factor * (1.F - factor) * 1.59576912F * (1.F + 0.134145F * x * x);
-  } else {
-    factor = x < 0.F ? Vec{} : x;
-    return {factor * factor, 2.F * factor, Vec{}};
+// Up to kStrip features of one row, as fp32, on their way into and out of the activation.
+class Features {
+ public:
+  Features(const Activation& activation, int64_t first, int64_t count)
+      : program_(*activation.program), count_(count), rows_(activation.captured ? activation.captured.size[0] : 0) {
+    static_assert(kStrip == kMaxFeatures);
+    require(rows_ <= kMaxCaptured, Status::kBadCall);
+    // The program's vectors may be wider than the ones here, and stray subnormal numbers would slow it down.
+    for (int64_t j = count - count % kLanes; j < round_up(count, kMaxLanes); j += kLanes) {
+      set(j, Vec{}, Vec{}, Vec{});
+    }
+    for (int64_t k = 0; k < rows_; ++k) {
+      const Row row = activation.captured.matrix().row(k, first, count);
+      for (int64_t j = 0; j < round_up(count, kMaxLanes); j += kLanes) store(strip_.captured[k] + j, row.get(j));
+    }
   }
-  if (activation.layout == GateLayout::kNone) return {x * factor, derivative, Vec{}};
-  const Vec other = (up > limit ? limit : up < -limit ? -limit : up) + static_cast<float>(activation.up_bias);
-  return {x * factor * other, gate > limit ? Vec{} : derivative * other, abs(up) > limit ? Vec{} : x * factor};
-}
+
+  EP_INLINE void set(int64_t at, Vec gate, Vec up) {
+    store(strip_.gate + at, gate);
+    store(strip_.up + at, up);
+  }
+
+  EP_INLINE void set(int64_t at, Vec gate, Vec up, Vec grad) {
+    set(at, gate, up);
+    store(strip_.grad + at, grad);
+  }
+
+  void forward() { program_.forward(strip_, count_); }
+  void backward() { program_.backward(strip_, count_); }
+
+  EP_INLINE Vec value(int64_t at) const { return load(strip_.value + at); }
+  EP_INLINE Vec d_gate(int64_t at) const { return load(strip_.d_gate + at); }
+  EP_INLINE Vec d_up(int64_t at) const { return load(strip_.d_up + at); }
+
+  // Into a row of `terms [R, n * F]`, if that is present.
+  void store_d_captured(const Matrix& terms, int64_t row, int64_t width, int64_t first) const {
+    for (int64_t k = 0; terms && k < rows_; ++k) {
+      const Row target = terms.row(row, k * width + first, count_);
+      for (int64_t j = 0; j < count_; j += kLanes) target.set(j, load(strip_.d_captured[k] + j));
+    }
+  }
+
+ private:
+  Strip strip_;
+  Program program_;
+  int64_t count_, rows_;
+};
 
 }  // namespace ep_ops

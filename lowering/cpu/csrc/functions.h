@@ -1,7 +1,6 @@
-// Elementary functions of vectors, to within a few units in the last place. They keep a NaN.
+// The primitives of an activation's code that are no operators, to within a few units in the last place. They keep a
+// NaN.
 #pragma once
-
-#include <limits>
 
 #include "isa.h"
 
@@ -14,28 +13,50 @@ EP_INLINE Vec polynomial(Vec x, const float (&highest_first)[N]) {
   return value;
 }
 
+EP_INLINE Vec from_bits(uint32_t bits) { return bit_cast<Vec>(Bits{} + bits); }
+
 EP_INLINE Vec abs(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffffU); }
 
-// 2^n exp(r), with r = x - n ln 2. It gives zero and infinity a little early, and so never a subnormal number.
-EP_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 12582912.F;  // adding 1.5 * 2^23 leaves the nearest integer in the lowest bits
-  const Vec shifted = fma(x, splat(1.44269504F), splat(kRounder)), n = shifted - kRounder;
-  const Vec r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x));
-  const Vec series = polynomial(r, {1.F / 5040, 1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 0.5F, 1.F, 1.F});
-  const Vec value = series * bit_cast<Vec>((bit_cast<Bits>(shifted) + 127U) << 23);
-  return x < -86.F ? Vec{} : x > 86.F ? splat(std::numeric_limits<float>::infinity()) : value;
+// Adding 1.5 * 2^23 leaves the nearest integer in the lowest bits.
+constexpr float kRounder = 12582912.F;
+
+EP_INLINE Vec floor(Vec x) {
+  constexpr float kWhole = 8388608.F;  // from here on, every number is
+  const Vec shift = x < 0.F ? splat(-kWhole) : splat(kWhole), nearest = x + shift - shift;
+  return (abs(x) < kWhole) & (x != 0.F) ? (nearest > x ? nearest - 1.F : nearest) : x;
 }
 
-EP_INLINE Vec sigmoid(Vec x) { return 1.F / (1.F + exp(-x)); }
+// 2^(n - 1) * 2 exp(r), with r = x - n ln 2, where n may be 128. It gives zero a little early, and so never a
+// subnormal number.
+EP_INLINE Vec exp(Vec x) {
+  const Vec shifted = fma(x, splat(1.44269504F), splat(kRounder)), n = shifted - kRounder;
+  const Vec r = fma(n, splat(2.12194440e-4F), fma(n, splat(-0.693359375F), x));
+  const Vec series = polynomial(r, {2.F / 5040, 2.F / 720, 2.F / 120, 2.F / 24, 2.F / 6, 1.F, 2.F, 2.F});
+  const Vec value = series * bit_cast<Vec>((bit_cast<Bits>(shifted) + 126U) << 23);
+  return x < -86.F ? Vec{} : x > 89.F ? splat(__builtin_inff()) : value;
+}
 
-// The standard normal distribution function, by the Chebyshev fit of erfc in Numerical Recipes. Its error is relative,
-// so the lower tail keeps its digits.
-EP_INLINE Vec normal_cdf(Vec x) {
-  const Vec z = abs(x) * 0.70710678F, t = 1.F / fma(z, splat(0.5F), splat(1.F));
-  const Vec fit = polynomial(t, {0.17087277F, -0.82215223F, 1.48851587F, -1.13520398F, 0.27886807F, -0.18628806F,
-                                 0.09678418F, 0.37409196F, 1.00002368F, -1.26551223F});
-  const Vec tail = 0.5F * t * exp(fma(-z, z, fit));
-  return x < 0.F ? tail : 1.F - tail;
+// n ln 2 + 2 atanh((m - 1) / (m + 1)), with x = 2^n m and m within a factor of sqrt(2) of 1.
+EP_INLINE Vec log(Vec x) {
+  const Ints subnormal = x < 0x1p-126F;
+  const auto bits = bit_cast<Ints>(subnormal ? x * 0x1p24F : x);
+  const Ints power = bit_cast<Ints>(bit_cast<Bits>(bits) - 0x3f3504f3U) >> 23;
+  const auto m = bit_cast<Vec>(bit_cast<Bits>(bits) - (bit_cast<Bits>(power) << 23));
+  const Vec s = (m - 1.F) / (m + 1.F), n = __builtin_convertvector(subnormal ? power - 24 : power, Vec);
+  const Vec value = fma(n, splat(0.693147181F), s * polynomial(s * s, {2.F / 9, 2.F / 7, 2.F / 5, 2.F / 3, 2.F}));
+  const Vec edge = x == 0.F ? splat(-__builtin_inff()) : x < 0.F ? splat(__builtin_nanf("")) : x;
+  return (x > 0.F) & (x < __builtin_inff()) ? value : edge;
+}
+
+// Rare in an activation, and hard to get right for large arguments, so these go lane by lane through the C library.
+EP_INLINE Vec sin(Vec x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sinf(x[i]);
+  return x;
+}
+
+EP_INLINE Vec cos(Vec x) {
+  for (int i = 0; i < kLanes; ++i) x[i] = __builtin_cosf(x[i]);
+  return x;
 }
 
 }  // namespace ep_ops

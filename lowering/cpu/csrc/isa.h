@@ -73,6 +73,7 @@ EP_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bit_cast<const v
 
 EP_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
 EP_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+EP_INLINE Vec sqrt(Vec v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 EP_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v); }
 EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(v))); }
 EP_INLINE Halves truncate(Bits v) { return bit_cast<Halves>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(v))); }
@@ -96,6 +97,7 @@ EP_INLINE void unzip(Vec low, Vec high, Vec& a, Vec& b) {
 
 EP_INLINE Vec splat(float value) { return _mm256_set1_ps(value); }
 EP_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+EP_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
 EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(v))); }
 EP_INLINE Vec from_f16(Halves v) { return _mm256_cvtph_ps(bit_cast<__m128i>(v)); }
 EP_INLINE Halves to_f16(Vec v) { return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
@@ -127,6 +129,7 @@ EP_INLINE void unzip(Vec low, Vec high, Vec& a, Vec& b) {
 
 EP_INLINE Vec splat(float value) { return vdupq_n_f32(value); }
 EP_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+EP_INLINE Vec sqrt(Vec v) { return vsqrtq_f32(v); }
 EP_INLINE float sum(Vec v) { return vaddvq_f32(v); }
 EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(vmovl_u16(bit_cast<uint16x4_t>(v))); }
 EP_INLINE Halves truncate(Bits v) { return bit_cast<Halves>(vmovn_u32(bit_cast<uint32x4_t>(v))); }

@@ -5,12 +5,16 @@
 #include "moe_backward.h"
 #include "moe_forward.h"
 #include "plan.h"
+#include "routed_mm.h"
 #include "rows.h"
 
 EP_KERNEL(activate_rows, ep_ops::ActivateRows)
 EP_KERNEL(combine_backward, ep_ops::CombineBackward)
+EP_KERNEL(combine_mm, ep_ops::CombineMm)
 EP_KERNEL(gather, ep_ops::Gather)
+EP_KERNEL(gather_mm, ep_ops::GatherMm)
 EP_KERNEL(gather_sum, ep_ops::GatherSum)
+EP_KERNEL(gather_wgrad, ep_ops::GatherWgrad)
 EP_KERNEL(group_sum, ep_ops::GroupSum)
 EP_KERNEL(grouped_mm, ep_ops::GroupedMm)
 EP_KERNEL(grouped_wgrad, ep_ops::GroupedWgrad)

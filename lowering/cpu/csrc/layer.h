@@ -49,7 +49,6 @@ struct Layer {
   int64_t hidden() const { return w_out.size[2]; }
 
   Routes routes(int64_t row_words) const {
-    activation.check();
     require(offsets.size[0] == w_in.size[0] && topk_weights.size[0] == x.size[0], Status::kBadIndex);
     return {topk_weights, counts, offsets, route_of_row, row_words};
   }
@@ -62,11 +61,11 @@ class Activate final : public Epilogue {
       : layer_(layer), bias_(bias), pre_(pre), hidden_(hidden) {}
 
   void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
-    const Activation activation = layer_.activation;
-    const GateLayout layout = activation.layout;
+    const GateLayout layout = layer_.activation.layout;
     const Dtype dtype = layer_.x.dtype;
     const int64_t width = layer_.hidden(), first = column / spread(), features = count / spread();
     const GatedRow bias(bias_, 0, layout, width, first, features);
+    Features strip(layer_.activation, first, features);
     for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
       const GatedRow pre(pre_, i, layout, width, first, features);
       const Row hidden = hidden_.row(i, first, features);
@@ -82,8 +81,11 @@ class Activate final : public Epilogue {
         }
         if (pre_) pre.set(j, gate, up);
         // Backward computes the activation again, from the rounded values.
-        if (hidden_) hidden.set(j, activate(activation, rounded_to(dtype, gate), rounded_to(dtype, up)).value);
+        strip.set(j, rounded_to(dtype, gate), rounded_to(dtype, up));
       }
+      if (!hidden_) continue;
+      strip.forward();
+      for (int64_t j = 0; j < features; j += kLanes) hidden.set(j, strip.value(j));
     }
   }
 

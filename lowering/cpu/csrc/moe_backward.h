@@ -12,9 +12,12 @@ namespace ep_ops {
 // What backward keeps for a wave's rows, from some row on.
 struct WaveRows {
   Matrix pre, d_pre, scaled_hidden;
-  Matrix dots;  // each strip's part of a routing weight's gradient
+  Matrix dots;        // each strip's part of a routing weight's gradient
+  Matrix d_captured;  // each row's terms of that gradient
 
-  WaveRows from(int64_t row) const { return {pre.from(row), d_pre.from(row), scaled_hidden.from(row), dots.from(row)}; }
+  WaveRows from(int64_t row) const {
+    return {pre.from(row), d_pre.from(row), scaled_hidden.from(row), dots.from(row), d_captured.from(row)};
+  }
 };
 
 // The sums are dy @ w_out.
@@ -24,22 +27,26 @@ class Differentiate final : public Epilogue {
       : layer_(layer), kept_(kept), scales_(scales) {}
 
   void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
-    const Activation activation = layer_.activation;
+    const GateLayout layout = layer_.activation.layout;
+    Features strip(layer_.activation, column, count);
     for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
-      const GatedRow pre(kept_.pre, i, activation.layout, layer_.hidden(), column, count);
-      const GatedRow d_pre(kept_.d_pre, i, activation.layout, layer_.hidden(), column, count);
+      const GatedRow pre(kept_.pre, i, layout, layer_.hidden(), column, count);
+      const GatedRow d_pre(kept_.d_pre, i, layout, layer_.hidden(), column, count);
       const Row scaled_hidden = kept_.scaled_hidden.row(i, column, count);
       const float scale = scales_[i];
-      Vec dot{};
       for (int64_t j = 0; j < count; j += kLanes) {
         Vec gate, up;
         pre.get(j, gate, up);
-        const Activated hidden = activate(activation, gate, up);
-        const Vec d_hidden = load(sums + j), grad = d_hidden * scale;
-        d_pre.set(j, grad * hidden.by_gate, grad * hidden.by_up);
-        scaled_hidden.set(j, hidden.value * scale);
-        dot += first_lanes(d_hidden * hidden.value, count - j);
+        strip.set(j, gate, up, load(sums + j) * scale);
       }
+      strip.backward();
+      Vec dot{};
+      for (int64_t j = 0; j < count; j += kLanes) {
+        d_pre.set(j, strip.d_gate(j), strip.d_up(j));
+        scaled_hidden.set(j, strip.value(j) * scale);
+        dot += first_lanes(load(sums + j) * strip.value(j), count - j);
+      }
+      strip.store_d_captured(kept_.d_captured, i, layer_.hidden(), column);
       store(kept_.dots.at(i, column / kStrip), sum(dot));
     }
   }
@@ -58,17 +65,20 @@ class Differentiate final : public Epilogue {
 struct MoeBackward {
   Layer layer;
   Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;
+  Tensor d_captured;  // [e, n * F], each expert's part
 
   void run() const {
     prefer_huge_pages({dx, dw_in, dw_out});
     const int64_t wide = layer.wide(), hidden = dw_out ? layer.hidden() : 0, strips = cdiv(layer.hidden(), kStrip);
-    const int64_t again = pre ? 0 : wide;
-    const Routes routes = layer.routes(wide + hidden + again);
+    const int64_t again = pre ? 0 : wide, terms = d_captured ? d_captured.size[1] : 0;
+    const Routes routes = layer.routes(wide + hidden + again + terms);
     const Buffer<float> d_pre(routes.most_rows * wide), scaled_hidden(routes.most_rows * hidden);
     const Buffer<float> dots(routes.most_rows * strips), recomputed(routes.most_rows * again);
+    const Buffer<float> captured_terms(routes.most_rows * terms);
     WaveRows kept{dense_matrix(recomputed.data(), layer.x.dtype, wide), dense_matrix(d_pre.data(), Dtype::kF32, wide),
                   dw_out ? dense_matrix(scaled_hidden.data(), Dtype::kF32, hidden) : Matrix{},
-                  dense_matrix(dots.data(), Dtype::kF32, strips)};
+                  dense_matrix(dots.data(), Dtype::kF32, strips),
+                  d_captured ? dense_matrix(captured_terms.data(), Dtype::kF32, terms) : Matrix{}};
     const TokenSums token_sums(dx, routes, layer.policy);
     if (d_weights) std::fill_n(d_weights.data, d_weights.bytes(), 0);
 
@@ -86,6 +96,7 @@ struct MoeBackward {
                     weight_gradient(wave.groups, wave.start, kept.d_pre, x_rows, dw_in, layer.policy),
                     weight_gradient(wave.groups, wave.start, dy_rows, kept.scaled_hidden, dw_out, layer.policy),
                     sum_groups(wave.groups, wave.start, kept.d_pre, nullptr, db_in),
+                    sum_groups(wave.groups, wave.start, kept.d_captured, nullptr, d_captured),
                     sum_groups(wave.groups, wave.start, dy_rows, routes.scales.data() + wave.start, db_out)});
     }
     token_sums.finish();

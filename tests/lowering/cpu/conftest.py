@@ -5,7 +5,7 @@ import shlex
 import pytest
 import torch
 
-from ep_ops.lowering.cpu import build, library
+from ep_ops.lowering.cpu import activation, build, library
 from ep_ops.lowering.cpu import kernels as launchers
 
 HOST = build.host_isa()
@@ -25,11 +25,20 @@ def built(flags):
     return library.load(build.SOURCES / "kernels.cpp", (*flags, *shlex.split(os.environ.get("EP_OPS_TEST_FLAGS", ""))))
 
 
+@functools.cache
+def activation_fields(flags, text):
+    return activation.load(text, (*flags, *shlex.split(os.environ.get("EP_OPS_TEST_FLAGS", "")))), own_fields(text)[1]
+
+
+own_fields = launchers._activation_fields
+
+
 @pytest.fixture(params=VARIANTS)
 def variant(request, monkeypatch):
     """Runs the test on every form of the kernels that this processor can run."""
     flags, torch_gemm = VARIANTS[request.param]
     monkeypatch.setattr(library, "kernels", lambda: built(flags))
+    monkeypatch.setattr(launchers, "_activation_fields", functools.partial(activation_fields, flags))
     monkeypatch.setattr(launchers, "has_amx", lambda: torch_gemm)
     return request.param
 

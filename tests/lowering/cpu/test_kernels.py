@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import ep_ops
 from ep_ops.lowering.cpu import kernels as cpu
 from ep_ops.lowering.reference import plan as reference
+from ep_ops.meta.activation import encode
 from ep_ops.meta.operands import Operand
 from tests.ep_ops.fp8.support import assert_sqnr
 from tests.support import oracle
@@ -205,10 +206,10 @@ def test_the_activation_as_a_pass_of_its_own(activation, dtype):
     pre = (2 * torch.randn(5, 37 * (1 + activation.gated))).to(dtype)
     wide, d_hidden = pre.double().requires_grad_(), torch.randn(5, 37)
     want = torch.stack([oracle.activate(row, activation) for row in wide])
-    hidden, d_pre = cpu.activate(pre, activation, d_hidden)
+    hidden, d_pre = cpu.activate(pre, encode(activation), None, d_hidden)
     assert_near(hidden, want)
     assert_near(d_pre, torch.autograd.grad(want, wide, d_hidden.double())[0])
-    assert torch.equal(cpu.activate(pre, activation, None)[0], hidden)
+    assert torch.equal(cpu.activate(pre, encode(activation), None)[0], hidden)
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])

@@ -14,8 +14,10 @@ import pytest
 import torch
 
 import ep_ops
+from ep_ops.lowering.cpu import activation as programs
 from ep_ops.lowering.cpu import build, library
 from ep_ops.lowering.cpu import kernels as launchers
+from ep_ops.lowering.programs.translate import ROWS, Spec, translate
 from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
 
@@ -25,6 +27,12 @@ HERE = pathlib.Path(__file__).parent
 KERNELS = build.SOURCES / "kernels.cpp"
 STRICT = ("-Wall", "-Wextra", "-Wpedantic", "-Werror")
 ARM = "aarch64-linux-gnu"
+
+
+def every_primitive(pre):
+    gate, up = pre.chunk(2, 1)
+    mask = ~(gate > 1) & (up <= 1) | (gate == up) | (up != up)
+    return torch.where(mask, gate.sin() * up.tanh(), (1 + up.abs()).log().sqrt() + gate.floor())
 
 
 def compile_strictly(compiler, source, out, *flags):
@@ -48,6 +56,15 @@ def test_clang_accepts_each_form(tmp_path, isa):
     compile_strictly(["clang++", *target], KERNELS, tmp_path / "none", "-fsyntax-only", *build.ISA_FLAGS[isa])
 
 
+@pytest.mark.parametrize("isa", build.ISA_FLAGS)
+def test_an_activations_code_compiles_with_no_warning(tmp_path, isa):
+    text = translate(every_primitive, Spec((ROWS, 8), torch.float32), 4, ()).text
+    (source := tmp_path / "activation.cpp").write_text(programs.source(text))
+    clang = ["clang++", *([f"--target={ARM}", f"-I/usr/{ARM}/include"] if isa == "NEON" else [])]
+    for compiler in ([f"{ARM}-g++" if isa == "NEON" else "g++"], clang):
+        compile_strictly(compiler, source, tmp_path / "code.s", "-S", *build.ISA_FLAGS[isa])
+
+
 def test_clangs_build_gives_the_same_bits(monkeypatch):
     case = make_case(T=70, D=90, F=70, E=5, dtype=torch.bfloat16, bias=True)
     want = case.run(fused)
@@ -64,6 +81,17 @@ def neon(tmp_path, monkeypatch):
     runner = compile_strictly([f"{ARM}-g++"], HERE / "emulated.cpp", tmp_path / "emulated")
     path, base, pack = tmp_path / "memory", 2**37, library.run
 
+    own_fields, activations, marker = launchers._activation_fields, [], 0x0123456789ABCDEF
+
+    @functools.cache
+    def compiled(text):
+        (tmp_path / "activation.cpp").write_text(programs.source(text))
+        return compile_strictly([f"{ARM}-g++"], tmp_path / "activation.cpp", tmp_path / f"{hash(text)}.so", "-shared")
+
+    def fields(text):
+        activations.append(compiled(text))
+        return marker, own_fields(text)[1]
+
     def run(kernel, arguments):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.numel()]
         storages = [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in tensors]
@@ -79,6 +107,7 @@ def neon(tmp_path, monkeypatch):
             memory += storage.numpy().tobytes() + bytes(-len(storage) % 64)
         path.write_bytes(header + memory[len(header) :])
         command = ["qemu-aarch64", "-L", f"/usr/{ARM}", runner, kernels, kernel.__name__, path, base, len(header)]
+        command += [activations.pop(), header.index(struct.pack("Q", marker))] if activations else []
         status = subprocess.run(list(map(str, command))).returncode
         memory = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
         for storage, place in zip(storages, places, strict=True):
@@ -86,6 +115,7 @@ def neon(tmp_path, monkeypatch):
         return status
 
     monkeypatch.setattr(library, "run", run)
+    monkeypatch.setattr(launchers, "_activation_fields", fields)
     monkeypatch.setattr(launchers, "has_amx", lambda: False)
 
 
@@ -95,6 +125,7 @@ def test_neon_in_an_emulator(neon):
         (SHAPES["every height of few rows"], torch.float16, "relu2", "transposed"),
         (SHAPES["several pieces in a span"], torch.bfloat16, "geglu", "dense"),
         ({"T": 230, "D": 270, "F": 21, "E": 1, "K": 1, "holes": False}, torch.float32, GPT_OSS, "dense"),
+        (SHAPES["one token"], torch.float32, every_primitive, "dense"),
     ):
         case = make_case(**shape, dtype=dtype, activation=activation, bias=True)
         with ep_ops.backend("reference"):

@@ -9,12 +9,22 @@ import ep_ops
 from bench.audit import MODES, audit
 from ep_ops.lowering.target import KNOWN
 from tests.lowering.triton.shapes import layer
+from tests.support.gates import normed, separate, soft_capped
 from tests.support.oracle import fused
 
 MOVERS = {"gather_kernel", "gather_sum_kernel", "combine_backward_kernel"}
 PRODUCTS = {"grouped_gemm_kernel", "grouped_wgrad_kernel"}
 PLANNERS = {"count_routes_kernel", "scan_chunks_kernel", "lay_out_groups_kernel", "place_routes_kernel"}
 GPT_OSS = ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)
+
+
+def with_a_vector(ids, x, weights, w_in, w_out, beta):
+    def swish(pre):
+        gate, up = pre.chunk(2, 1)
+        return gate * torch.sigmoid(beta * gate) * up
+
+    return fused(ids, x, weights, w_in, w_out, activation=swish)
+
 
 VARIANTS = {
     "narrow experts": (fused, layer(24576, 1536, 256)),
@@ -23,6 +33,8 @@ VARIANTS = {
     "fp32": (fused, layer(4096, 1024, 512, 32, dtype=torch.float32)),
     "fp16": (fused, layer(dtype=torch.float16)),
     "gpt-oss": (functools.partial(fused, activation=GPT_OSS), layer(16384, 2880, 2880, 32, 4, bias=True)),
+    "geglu, training": (functools.partial(fused, activation="geglu"), layer()),
+    "a trained vector": (with_a_vector, (*layer(), torch.empty(1024, device="meta", requires_grad=True))),
     "geglu": (functools.partial(fused, activation="geglu"), layer(dtype=torch.float16, grad=False)),
 }
 
@@ -82,6 +94,21 @@ def test_other_shapes_and_activations(variant, target):
     assert [fault for report in reports for fault in faults(report)] == []
     if variant != "fp32":
         assert all(report.count("[HQ]G?MMA|UTC|v_mfma") for report in reports if report.name in PRODUCTS)
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize(
+    ("function", "activation", "mode", "target"),
+    [(fused, soft_capped, "eager", target) for target in KNOWN]
+    + [(separate, activation, "static", "sm_90") for activation in (soft_capped, normed)],
+)
+def test_a_users_own_activation(function, activation, mode, target):
+    reports = audit(functools.partial(function, activation=activation), *layer(), target=target, mode=mode)
+    assert sum("tanh" in report.constants.get("ACTIVATION", "") for report in reports) == 2 * (
+        activation is soft_capped
+    )
+    assert [fault for report in reports for fault in faults(report)] == []
+    assert [fault for report in reports if report.name in PRODUCTS for fault in report.faults(matmul=True)] == []
 
 
 @pytest.mark.audit

@@ -23,7 +23,7 @@ ACTIVATION_CHANGES = {
 def test_a_changed_activation_module_is_called(name, change):
     experts = make_experts(name)
     ACTIVATION_CHANGES[change](experts.act_fn)
-    assert not check(experts)
+    assert check(experts) == ("backward" not in change)
 
 
 def test_a_hooked_activation_compiles_whole():
@@ -53,7 +53,7 @@ def test_a_gate_is_not_known_by_its_name_alone(how, compiled):
 def test_a_learned_constant_of_the_gate_gets_its_gradient(name, attribute):
     experts = make_experts(name)
     setattr(experts, attribute, torch.nn.Parameter(torch.tensor(0.75)))
-    assert not check(experts)
+    assert check(experts)
 
 
 def test_a_parametrized_weight_stays_fused():

@@ -19,14 +19,7 @@ CLASSES = {
     for path in sorted(pathlib.Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
     for name in re.findall(r"^@use_experts_implementation\b.*?^class (\w+)", path.read_text("utf-8"), re.M | re.S)
 }
-UNFUSED = {
-    "BailingHybridExperts",  # clamps after the curve
-    "Step3p7Experts",
-    "Inkling2Experts",  # soft caps
-    "Inkling2LoopExperts",
-    "ErgoExperts",  # a norm after each expert
-    "MuseSparkExperts",
-}
+UNFUSED = {"ErgoExperts", "MuseSparkExperts"}  # a norm after each expert
 
 
 class AnyConfig:
@@ -100,11 +93,10 @@ def test_layers_without_a_limit_are_fused(name):
     assert check(make_experts(name, swiglu_limits=None))
 
 
-@pytest.mark.parametrize("act", sorted(ACT2CLS.keys() - {"xielu"}))  # xielu's parameters are bf16 whatever the model is
+@pytest.mark.parametrize("act", sorted(ACT2CLS))
 def test_every_activation(act):
-    gelus = {"gelu", "gelu_python", "gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh"}
-    assert check(make_experts("MixtralExperts", hidden_act=act)) == (act in gelus | {"silu", "swish", "quick_gelu"})
-    assert check(make_experts("NemotronHExperts", mlp_hidden_act=act)) == (act in gelus | {"relu2"})
+    assert check(make_experts("MixtralExperts", hidden_act=act).float())  # xielu's parameters start as bf16
+    assert check(make_experts("NemotronHExperts", mlp_hidden_act=act).float())
 
 
 @pytest.mark.parametrize("name", ["MixtralExperts", "ErgoExperts"])

@@ -1,0 +1,79 @@
+"""The one-rank layer with a callable activation: as a program if it is pointwise, and by the separate ops if not."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._arguments import needs_grad
+from ep_ops._ops import gemm, moe
+from ep_ops._ops.notes import note_layer
+from ep_ops.lowering import functorch, select
+from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.programs.record import Outcome, record
+from ep_ops.meta import formats
+from ep_ops.meta.operands import Layer, Operand, flatten_layer
+
+Function = Callable[[Tensor], Tensor]
+
+
+def run(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
+    """``layer`` with ``activation`` in place of its own. ``exchanged`` says that its tokens came from other ranks."""
+    x, w_in, w_out = layer.x.tensor, layer.w_in.tensor, layer.w_out.tensor
+    training = needs_grad(x, layer.topk_weights, w_in, w_out, layer.b_in, layer.b_out)
+    recompute = recompute and training and not functorch.is_active()  # no checkpoint works under torch.func
+    if not torch.compiler.is_dynamo_compiling():  # there, the graph is rewritten
+        if backend == "reference":
+            outcome = Outcome(obstacle="the reference runs it as written")
+        elif functorch.is_active():
+            outcome = Outcome(obstacle="it is called under a torch.func transform")
+        else:
+            shape = (layer.routes.route_of_row.shape[0], w_in.shape[1], w_out.shape[2])
+            pre = functools.partial(_pre, layer, exchanged, backend)
+            outcome = record(activation, x, shape, pre, resume=not recompute and type(x) is Tensor)
+        select.announce_fusion(
+            "activation", "fused" if outcome.program else "unfused", outcome.program or outcome.obstacle
+        )
+        if outcome.program is not None:
+            keep_pre = not recompute and (training or needs_grad(outcome.captured))
+            return moe.fused(
+                Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured), keep_pre, backend
+            )[0]
+        if outcome.hidden is not None:
+            return moe.project_out(layer, outcome.hidden, backend)
+    if not recompute:
+        return _separate(layer, activation, exchanged, False, backend)
+
+    from torch.utils.checkpoint import checkpoint
+
+    # A checkpoint watches its arguments for writes, and offloading hooks copy them. Bytes go as empty views.
+    held = {name: weight for name, weight in (("w_in", layer.w_in), ("w_out", layer.w_out)) if weight.data is not None}
+    leaves, tree = pytree.tree_flatten(layer._replace(**dict.fromkeys(held)))  # type: ignore[arg-type]
+    watched = [weight.data[:0, :0] for weight in held.values() if weight.data is not None]
+
+    def again(*parts: Any) -> Tensor:
+        same = pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held)
+        return _separate(same, activation, exchanged, True, backend)
+
+    y: Tensor = checkpoint(again, *leaves, *watched, use_reentrant=False)
+    return y
+
+
+def _pre(layer: Layer, exchanged: bool, backend: str) -> Tensor:
+    x = layer.x
+    if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
+        values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
+        layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
+    return moe.project_in(layer, backend)
+
+
+def _separate(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
+    pre = _pre(layer, exchanged, backend)
+    hidden = activation(pre)
+    y = moe.project_out(layer, hidden, backend)
+    if torch.compiler.is_dynamo_compiling() and backend != "reference":
+        required, optional = flatten_layer(layer)
+        note_layer(pre, hidden, y, *required, recompute, backend, **optional)
+    return y

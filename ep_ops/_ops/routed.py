@@ -1,0 +1,132 @@
+"""GEMMs that gather their rows or combine their results, so that backward keeps nothing of size ``[R, D]``.
+
+Only ``lowering/fusion`` calls them. Each one's gradient is made of the others.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._ops import gemm
+from ep_ops._ops.library import Gradients, Saved, define, differentiate
+from ep_ops._ops.rows import gather, gather_sum
+from ep_ops.lowering.reference.rows import widen
+from ep_ops.lowering.registry import Call
+from ep_ops.meta import fakes, operands
+from ep_ops.meta.operands import ROUTES_SCHEMA, Routes
+
+
+def _routes(args: Any) -> Routes:
+    return Routes(*(getattr(args, name) for name in Routes._fields))
+
+
+def _bind_mm(args: Any, *more: Any) -> Call:
+    rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
+    bound = (rows, weight, args.bias, _routes(args), args.out_dtype, *more)
+    return Call(bound, args.backend, gemm.sides_of(rows, weight.transposed()))
+
+
+def _bind_wgrad(args: Any) -> Call:
+    tokens, rows = operands.read(args, "tokens"), operands.read(args, "rows")
+    bound = (tokens, rows, _routes(args), args.out_dtype, args.transposed)
+    return Call(bound, args.backend, gemm.sides_of(tokens, rows))
+
+
+_MM = f"Tensor rows, Tensor weight, Tensor? bias, {ROUTES_SCHEMA}, ScalarType out_dtype"
+_FORMATS = f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format=""'
+
+# grouped_mm(gather(rows)), where rows holds tokens.
+gather_mm = define(f"gather_mm({_MM}, {_FORMATS}) -> Tensor", fakes.gather_mm, _bind_mm)
+# gather_sum(grouped_mm(rows), topk_weights)
+combine_mm = define(
+    f"combine_mm({_MM}, Tensor? topk_weights, {_FORMATS}) -> Tensor",
+    fakes.combine_mm,
+    lambda args: _bind_mm(args, args.topk_weights),
+)
+# grouped_wgrad(gather(tokens), rows), stored transposed on request.
+gather_wgrad = define(
+    f"gather_wgrad(Tensor tokens, Tensor rows, {ROUTES_SCHEMA}, ScalarType out_dtype, bool transposed, str backend, "
+    'str tokens_format="", str rows_format="") -> Tensor',
+    fakes.gather_wgrad,
+    _bind_wgrad,
+)
+
+
+def _save(args: Any, result: Tensor) -> dict[str, Any]:
+    saved = gemm.save_grouped_mm(args, result) | _routes(args)._asdict()
+    weights = getattr(args, "topk_weights", None)
+    if weights is not None and weights.requires_grad:  # their gradient takes both operands
+        saved |= {"rows": args.rows, "bias": args.bias}
+        saved |= gemm.save_operand("weight", operands.read(args, "weight").for_backward())
+    return saved | {"topk_weights": weights}
+
+
+def _through_weight(op: Any, saved: Saved, grad: Tensor, *more: Any) -> Tensor:
+    gemm.restore_operand(saved, "weight")
+    weight = operands.read(saved, "weight").transposed()
+    options = operands.flatten("weight", weight) | ({"rows_format": saved.grad_format} if saved.rows_format else {})
+    result: Tensor = op(grad, weight.tensor, None, *_routes(saved), *more, saved.backend, **options)
+    return result
+
+
+def _gradient_of(saved: Saved, d_out: Tensor) -> Tensor:
+    if saved.rows_format:
+        gemm.check_quantized_backward(saved.grad_format)
+    return d_out if saved.rows_format else d_out.to(saved.dtypes[0])
+
+
+def _gather_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
+    (rows_dtype, weight_dtype, bias_dtype), grad = saved.dtypes, _gradient_of(saved, d_out)
+    found: Gradients = {}
+    if "rows" in saved.needs:
+        found["rows"] = _through_weight(combine_mm, saved, grad, rows_dtype, None)
+    if "weight" in saved.needs:
+        options = (weight_dtype, saved.transposed, saved.backend, saved.rows_format, saved.grad_format)
+        found["weight"] = gather_wgrad(saved.rows, grad, *_routes(saved), *options)
+    if "bias" in saved.needs:
+        found["bias"] = gemm.group_sum(d_out, saved.offsets, bias_dtype, saved.backend)
+    return found
+
+
+def _combine_mm_backward(saved: Saved, dy: Tensor) -> Gradients:
+    """The routing weights scale the narrow side of each GEMM, as in the fused layer."""
+    (rows_dtype, weight_dtype, bias_dtype), routes, backend = saved.dtypes, _routes(saved), saved.backend
+    grad, weights, real = _gradient_of(saved, dy), saved.topk_weights, (routes.route_of_row >= 0)[..., None]
+    by_route = (routes.row_of_route.reshape(-1, 1), routes.route_of_row, backend)
+    scale = real if weights is None else gather(weights.reshape(-1, 1), *by_route)
+    found: Gradients = {}
+    if not saved.needs.isdisjoint(("rows", "topk_weights")):
+        d_rows = widen(_through_weight(gather_mm, saved, grad, operands.term_dtype(rows_dtype)))
+        found["rows"] = (d_rows * scale).to(rows_dtype)
+    if "topk_weights" in saved.needs:
+        dots = (d_rows * saved.rows).sum(1, keepdim=True)
+        if saved.bias is not None:
+            dots = dots + gather_mm(dy, saved.bias.to(dy.dtype)[..., None], None, *routes, dots.dtype, backend)
+        found["topk_weights"] = gather_sum(dots, None, *by_route).view(weights.shape).to(weights.dtype)
+    if "weight" in saved.needs:
+        scaled = torch.where(real, widen(saved.rows) * scale, 0).to(rows_dtype)
+        options = (weight_dtype, not saved.transposed, backend, saved.grad_format, saved.rows_format)
+        found["weight"] = gather_wgrad(grad, scaled, *routes, *options).mT
+    if "bias" in saved.needs:
+        found["bias"] = gather_wgrad(dy, scale.to(dy.dtype), *routes, dy.dtype, False, backend)[..., 0].to(bias_dtype)
+    return found
+
+
+def _gather_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
+    if saved.rows_format:
+        raise RuntimeError(gemm.FIRST_ORDER_ONLY)
+    return {
+        "tokens": combine_mm(saved.rows, grad.mT, None, *_routes(saved), saved.tokens.dtype, None, saved.backend),
+        "rows": gather_mm(saved.tokens, grad, None, *_routes(saved), saved.rows.dtype, saved.backend),
+    }
+
+
+_LINEAR = [{"rows", "bias"}, {"weight", "bias"}]
+differentiate(gather_mm, _save, _gather_mm_backward, in_forward=gemm.bytes_only, linear_in=_LINEAR)
+differentiate(combine_mm, _save, _combine_mm_backward, linear_in=[*_LINEAR, {"topk_weights"}])
+differentiate(gather_wgrad, lambda args, _: args._asdict(), _gather_wgrad_backward, linear_in=[{"tokens"}, {"rows"}])
+
+for _op in (gather_mm, combine_mm):
+    gemm.count_flops(_op, lambda args: 2 * gemm.real_rows(args) * args.weight.shape[1] * args.weight.shape[2])
+gemm.count_flops(gather_wgrad, lambda args: 2 * gemm.real_rows(args) * args.tokens.shape[1] * args.rows.shape[1])

@@ -1,0 +1,162 @@
+"""Replaces ``gather``, ``grouped_mm``, pointwise code, ``grouped_mm`` and ``gather_sum`` by ``moe_forward``."""
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.fusion import graph
+from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
+from ep_ops.lowering.fusion.region import Region, nodes_between
+from ep_ops.meta import formats, operands
+from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.operands import Layer, Operand, Routes
+from ep_ops.meta.program import Unfusable
+
+
+class _Match(NamedTuple):
+    pre: Node
+    hidden: Node
+    last: Node  # the layer's result, or the start of its way back
+    inputs: list[Any]  # what the fused op would read
+
+
+def fuse_callable(args: Any, floats_change: bool) -> str:
+    """For ``fused_moe`` with a callable, given the arguments of its ``note_layer``. Returns the program."""
+    layer = operands.read_layer(args)
+    match = _Match(args.pre, args.hidden, args.y, pytree.tree_leaves(layer))
+    region, inner = _checked(match, layer.routes, int(value(args.w_out).shape[2]), floats_change)
+    if layer.x.format is None:
+        layer = layer._replace(x=Operand(graph.unchanging(args.x, args.y)))
+    _replace(match, inner, _fused(match, layer, region, not args.recompute, args.backend))
+    return region.text
+
+
+def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
+    """For a ``gather_sum`` or a ``start_combine``. Returns the program."""
+    combine = arguments(last)
+    out = graph.without_cast(combine.rows)
+    if not is_op(out, OPS.grouped_mm):
+        raise Unfusable(f"{name_of(out)}: it comes between the last grouped_mm and combine")
+    down = arguments(out)
+    pre = _first_gemm(down.rows)
+    up = arguments(pre)
+    rows, dtype = graph.without_cast(up.rows), value(up.rows).dtype
+    if not is_op(rows, OPS.gather) or rows.args[1:3] != routes[2:]:
+        raise Unfusable(f"{name_of(rows)}: it comes between dispatch and the first grouped_mm")
+    x = rows.args[0]
+    if up.offsets is not routes.offsets or down.offsets is not routes.offsets:
+        raise Unfusable("grouped_mm: its offsets are not the plan's")
+    if not dtype == up.out_dtype == value(down.rows).dtype == down.out_dtype:
+        raise Unfusable("grouped_mm: it does not keep the dtype of the tokens")
+    if (up.rows_format, up.grad_format) != (down.rows_format, down.grad_format):
+        raise Unfusable("grouped_mm: the two have different FP8 recipes")
+    if len({up.backend, down.backend, combine.backend}) != 1:
+        raise Unfusable("grouped_mm: the backend changes on the way")
+    if not statically_known_true(value(down.weight).shape[2] == value(x).shape[1]):
+        raise Unfusable("grouped_mm: the result is not as wide as the tokens")
+    weights = operands.read(up, "weight"), operands.read(down, "weight")
+    inputs = [x, combine.weights, *weights[0], *weights[1], up.bias, down.bias, *routes]
+    match = _Match(pre, down.rows, last, inputs)
+    region, inner = _checked(match, routes, int(value(down.weight).shape[1]), floats_change)
+
+    x = graph.cast(last, graph.unchanging(x, last), dtype)
+    tokens, topk_weights = Operand(x), combine.weights
+    if up.rows_format:
+        quantized = add(last, OPS.quantize.default, x, up.rows_format, up.backend)
+        parts: list[Any] = [add(last, operator.getitem, quantized, index) for index in (0, 1)]
+        tokens = Operand(x, formats.decode(up.rows_format), *parts)
+    if topk_weights is None:
+        topk_weights = add(last, torch.ones_like, routes.row_of_route, dtype=torch.float32)
+    w_in, w_out = (_transposed(last, weight) for weight in weights)
+    grad_format = formats.decode(up.grad_format) if up.grad_format else None
+    layer = Layer(tokens, topk_weights, w_in, w_out, up.bias, down.bias, routes, "", grad_format)
+    y = graph.cast(last, _fused(match, layer, region, True, up.backend), value(combine.rows).dtype)
+    _replace(match, inner, sent_back(last, y))
+    return region.text
+
+
+def _transposed(before: Node, weight: Operand) -> Operand:
+    """``Operand.transposed``, as nodes."""
+    parts = [part if part is None else _transpose(before, part) for part in (weight[0], *weight[2:])]
+    return Operand(parts[0], weight.format and weight.format.transposed(), *parts[1:])  # type: ignore[arg-type]
+
+
+def _transpose(before: Node, part: Any) -> Any:
+    is_transpose = part.target is getattr and part.args[1] == "mT"
+    return part.args[0] if is_transpose else add(before, torch.transpose, part, 1, 2)
+
+
+def sent_back(last: Node, y: Any) -> Any:
+    """What takes the place of a combine, given its sums on this rank."""
+    if not is_op(last, OPS.start_combine):
+        return y
+    args = arguments(last)
+    return add(last, OPS.start_exchange.default, y, args.header, True, *(getattr(args, n) for n in Exchange._fields))
+
+
+def _first_gemm(hidden: Node) -> Node:
+    """The one ``grouped_mm`` whose result ``hidden`` is made from."""
+    found: dict[Node, None] = {}
+    waiting, seen = [hidden], set()
+    while waiting:
+        node = waiting.pop()
+        if is_op(node, OPS.grouped_mm):
+            found[node] = None
+        elif node not in seen and graph.has_tensor(node) and getattr(node.target, "namespace", None) != "ep_ops":
+            seen.add(node)
+            waiting.extend(node.all_input_nodes)
+    if len(found) != 1:
+        raise Unfusable(f"grouped_mm: {len(found)} of them feed the last one, and the fused layer has one")
+    return next(iter(found))
+
+
+def _checked(match: _Match, routes: Routes, features: int, floats_change: bool) -> tuple[Region, list[Node]]:
+    """The program, and the nodes that it makes needless."""
+    if not graph.is_plain(match.pre, match.last, match.inputs):
+        raise Unfusable("it is called under a torch.func transform")
+    middle = nodes_between(match.pre, match.hidden)
+    region = Region(match.pre, middle, match.hidden, features, floats_change)
+    inputs = [*match.inputs, *region.captured]
+    inner = _made_from(match.last, {*(each for each in inputs if isinstance(each, Node)), *_exchange_of(match.last)})
+    graph.detach_sizes([node for node in inner if node is not match.last], routes.route_of_row)
+    inner = [node for node in inner if node.users or node is match.last]
+    for node in inner:
+        for user in node.users if node is not match.last else ():
+            if user not in inner and not graph.is_idle(user):
+                raise Unfusable(f"{name_of(user)}: it also takes the result of {name_of(node)}, or writes to it")
+    graph.check_movable([node for node in graph.between(inner[0], match.last) if node not in inner], inputs)
+    return region, inner
+
+
+def _exchange_of(last: Node) -> list[Node]:
+    return [each for each in last.all_input_nodes if each is not last.args[0]] if is_op(last, OPS.start_combine) else []
+
+
+def _made_from(last: Node, inputs: set[Node]) -> list[Node]:
+    """In order, the tensors on the way from ``inputs`` to ``last``."""
+    found, waiting = set(), [last]
+    while waiting:
+        node = waiting.pop()
+        if node not in found and node not in inputs and graph.has_tensor(node) and node.op.startswith("call"):
+            found.add(node)
+            waiting.extend(node.all_input_nodes)
+    return sorted(found)
+
+
+def _fused(match: _Match, layer: Layer, region: Region, keep_pre: bool, backend: str) -> Node:
+    captured: Any = region.captured_rows(match.last, layer.x.tensor)  # type: ignore[arg-type]
+    required, optional = operands.flatten_layer(layer._replace(activation=region.text, captured=captured))
+    keep_pre = keep_pre and value(match.last).requires_grad
+    with torch.set_grad_enabled(value(match.last).requires_grad):
+        results = add(match.last, OPS.moe_forward.default, *required, keep_pre, backend, **optional)
+        return add(match.last, operator.getitem, results, 0)
+
+
+def _replace(match: _Match, inner: list[Node], result: Node) -> None:
+    match.last.replace_all_uses_with(result)
+    for node in reversed(inner):
+        graph.erase(node)

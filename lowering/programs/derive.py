@@ -1,0 +1,200 @@
+"""A program's code for a kernel. It runs on tensors that stand for one number each, and so does its backward pass.
+
+The derivatives are therefore torch's own formulas. An op with no rule here goes through torch's decomposition of it.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering import compat
+from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.programs import functions as f
+from ep_ops.lowering.programs.scalar import Builder, Code, Scalar
+from ep_ops.lowering.programs.translate import in_fresh_thread, program_of
+from ep_ops.meta.program import Program, Unfusable
+
+
+def _clamp(x: Scalar, min: Scalar | None = None, max: Scalar | None = None) -> Scalar:
+    x = x if min is None else f.maximum(x, min)
+    return x if max is None else f.minimum(x, max)
+
+
+def _where(test: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    return test.builder.truth(test.choose(a, b)) if a.is_truth and b.is_truth else test.choose(a, b)
+
+
+def _divide(a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Scalar:
+    if rounding_mode is not None:
+        raise Unfusable("the kernels have no division with a rounding_mode")
+    return a / b
+
+
+def _shrunk(x: Scalar, cut: Scalar) -> Scalar:
+    return x.emit("le", abs(x), cut)
+
+
+def _xor(a: Scalar, b: Scalar) -> Scalar:
+    return (a | b) & ~(a & b)
+
+
+_NAMED = "exp log sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh acosh atan erf erfc"
+# By the name of an op of ATen or of prims. Numbers arrive as values too.
+_RULES: dict[str, Callable[..., Scalar]] = {
+    **{name: getattr(f, name) for name in _NAMED.split()},
+    "add": lambda a, b, alpha=1: a | b if a.is_truth and b.is_truth else f.add(a, b * alpha),
+    "sub": lambda a, b, alpha=1: f.subtract(a, b * alpha),
+    "rsub": lambda a, b, alpha=1: f.subtract(b, a * alpha),
+    "mul": lambda a, b: a & b if a.is_truth and b.is_truth else a * b,
+    "div": _divide,
+    "pow": f.power,
+    "neg": Scalar.__neg__,
+    "abs": Scalar.__abs__,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / f.sqrt(x),
+    "exp2": lambda x: f.exp(x * math.log(2)),
+    "log2": lambda x: f.log(x) / math.log(2),
+    "log10": lambda x: f.log(x) / math.log(10),
+    "sin": lambda x: x.emit("sin", x),
+    "cos": lambda x: x.emit("cos", x),
+    "tan": lambda x: x.emit("sin", x) / x.emit("cos", x),
+    "asin": lambda x: f.atan(x / f.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: 2 * f.atan(f.sqrt((1 - x) / (1 + x))),
+    "atanh": lambda x: (f.log1p(x) - f.log1p(-x)) / 2,
+    "ceil": lambda x: -f.floor(-x),
+    "trunc": lambda x: (x < 0).choose(-f.floor(-x), f.floor(x)),
+    "round": f.nearest,
+    **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0).choose(1, (x < 0).choose(-1, 0))),
+    "relu": lambda x: (x < 0).choose(0, x),
+    "silu": lambda x: x * f.sigmoid(x),
+    **dict.fromkeys(("clamp", "clamp_min"), _clamp),
+    "clamp_max": f.minimum,
+    "fmax": lambda a, b: ((a < b) | f.isnan(a)).choose(b, a),
+    "fmin": lambda a, b: ((a > b) | f.isnan(a)).choose(b, a),
+    **dict.fromkeys(("hardshrink_backward", "softshrink_backward"), lambda g, x, cut: _shrunk(x, cut).choose(0, g)),
+    "where": _where,
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "lt": Scalar.__lt__,
+    "gt": Scalar.__gt__,
+    "le": lambda a, b: a.emit("le", a, b),
+    "ge": lambda a, b: a.emit("le", b, a),
+    "eq": Scalar.equals,
+    "ne": lambda a, b: a.emit("ne", a, b),
+    "isinf": lambda x: abs(x).equals(math.inf),
+    "isfinite": lambda x: abs(x) < math.inf,
+    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), Scalar.__and__),
+    **dict.fromkeys(("logical_or", "bitwise_or", "__or__"), Scalar.__or__),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), _xor),
+    **dict.fromkeys(("logical_not", "bitwise_not"), Scalar.__invert__),
+}
+_SAME = {
+    "alias",
+    "broadcast_in_dim",
+    "clone",
+    "convert_element_type",
+    "detach",
+    "expand",
+    "_to_copy",
+    "view",
+    "view_of",
+}
+_FILLS = {"zeros_like": 0.0, "new_zeros": 0.0, "empty_like": 0.0, "ones_like": 1.0, "new_ones": 1.0}
+
+
+class _Number(Tensor):
+    value: Scalar
+
+    @staticmethod
+    def __new__(cls, value: Scalar) -> "_Number":
+        number: _Number = compat.without_storage(cls, (1,), dtype=torch.bool if value.is_truth else torch.float32)
+        number.value = value
+        return number
+
+    __torch_function__ = compat.no_torch_function
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "a number"  # torch prints its arguments for each overload that does not fit
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, name = kwargs or {}, compat.op_name(op)
+        builder = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).value.builder
+
+        def scalar(arg: Any) -> Any:
+            if isinstance(arg, Tensor):  # a plain one is a constant that a formula made
+                return arg.value if isinstance(arg, cls) else scalar(arg.item())
+            return (
+                builder.truth(arg) if type(arg) is bool else builder.number(arg) if type(arg) in (int, float) else arg
+            )
+
+        if name.endswith("_") and name not in _RULES:
+            result = args[1] if name == "copy_" else getattr(torch.ops.aten, name[:-1])(*args, **kwargs)
+            args[0].value = scalar(result)
+            return args[0]
+        if name in _RULES and "decimals" not in kwargs:
+            return cls(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
+        if name in _SAME or name in _FILLS or name in ("full_like", "new_full"):
+            value = scalar(args[0] if name in _SAME else _FILLS.get(name, args[-1]))
+            dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype") or args[0].dtype
+            return cls(builder.truth(value) if dtype == torch.bool else builder.number(value))
+        if (result := compat.decomposed(op, args, kwargs)) is NotImplemented:
+            raise Unfusable(f"the kernels have no {name}")
+        return result
+
+
+class Derived(NamedTuple):
+    program: Program
+    forward: Code  # the value
+    backward: Code  # the value, and the gradients of gate, of up and of each captured row
+    keeps_zeros: bool  # all of those are zero where the inputs are, so what a kernel did not load needs no mask
+
+
+@functools.cache
+def derive(activation: str) -> Derived:
+    """Of an op's ``activation`` argument. Raises :class:`Unfusable` if an op has no rule and no decomposition."""
+    try:
+        return in_fresh_thread(_derive, program_of(activation))
+    except RuntimeError as error:  # an op without a derivative, or a write to a value that one needs
+        raise Unfusable(f"torch cannot differentiate it ({error})") from error
+
+
+def _derive(program: Program) -> Derived:
+    builder = Builder()
+    gate, up, grad = map(_Number, builder.values)
+    captured = [_Number(builder.emit("captured", row)) for row in range(program.captured)]
+    results = _value_and_gradients(program, grad, gate, up, *captured)
+    values = [0.0 if each is None else each.value if isinstance(each, _Number) else each.item() for each in results]
+    zeros = [] if captured else _value_and_gradients(program, *(torch.zeros(1, dtype=torch.float32) for _ in range(3)))
+    keeps_zeros = not captured and not any(each is not None and each.any() for each in zeros)
+    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros)
+
+
+def _value_and_gradients(program: Program, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:
+    """Calls autograd's nodes itself. Its engine would start threads, after which a process cannot fork and train."""
+    gate, up, *captured = (each.requires_grad_() for each in inputs)
+    value = program(gate, up, captured)
+    nodes: dict[Any, None] = {}  # each comes after those that it reads
+
+    def visit(node: Any) -> None:
+        if node is not None and node not in nodes:
+            for source, _ in node.next_functions:
+                visit(source)
+            nodes[node] = None
+
+    last = value.clone().grad_fn
+    visit(last)
+    grads, found = {last: grad}, {}
+    with torch.no_grad():
+        for node in reversed(nodes):
+            if hasattr(node, "variable"):
+                found[node.variable] = grads.get(node)
+            elif node in grads:
+                terms = node(grads[node])
+                for (source, _), term in zip(node.next_functions, pytree.tree_leaves(terms), strict=True):
+                    if source is not None and term is not None:
+                        grads[source] = grads[source] + term if source in grads else term
+    return [value, *(found.get(each) for each in inputs)]

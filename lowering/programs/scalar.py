@@ -1,0 +1,123 @@
+"""Straight-line code on fp32 numbers and truth values. A backend implements ``PRIMITIVES``, and nothing else."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# "const" takes a number and "captured" a row's index. The rest take values; 0, 1 and 2 are gate, up and the gradient.
+TESTS = ("lt", "le", "eq", "ne", "and", "or", "not")
+PRIMITIVES = (
+    *("const", "captured", "where", *TESTS),
+    *("add", "sub", "mul", "div", "fma", "abs", "floor", "sqrt", "exp", "log", "sin", "cos"),
+)
+INPUTS = 3
+Instruction = tuple[Any, ...]
+
+
+class Code(NamedTuple):
+    """Instruction i defines value ``INPUTS + i``."""
+
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.values = [Scalar(self, number, ("input",)) for number in range(INPUTS)]
+        self._known: dict[str, Scalar] = {}
+
+    def emit(self, op: str, *args: Any) -> "Scalar":
+        """The value of ``op``, which is computed once however often it is asked for."""
+        if op not in ("const", "captured"):
+            truths = len(args) if op in ("and", "or", "not") else int(op == "where")
+            args = tuple((self.truth if i < truths else self.number)(arg).index for i, arg in enumerate(args))
+        instruction = (op, *(sorted(args) if op in ("add", "mul") else args))
+        if (key := repr(instruction)) not in self._known:
+            self._known[key] = Scalar(self, len(self.values), instruction)
+            self.values.append(self._known[key])
+        return self._known[key]
+
+    def number(self, value: "Operand") -> "Scalar":
+        if isinstance(value, Scalar):
+            return self.emit("where", value, 1.0, 0.0) if value.is_truth else value
+        with np.errstate(over="ignore"):
+            return self.emit("const", float(np.float32(value)))
+
+    def truth(self, value: "Operand") -> "Scalar":
+        return value if isinstance(value, Scalar) and value.is_truth else self.emit("ne", value, 0.0)
+
+    def code(self, results: Sequence["Operand"]) -> Code:
+        """The instructions that ``results`` need."""
+        wanted = [self.number(result).index for result in results]
+        live = {*range(INPUTS), *wanted}
+        for value in reversed(self.values):
+            live.update(operand.index for operand in value.operands if value.index in live)
+        renamed = {old: new for new, old in enumerate(sorted(live))}
+        kept = [self.values[index] for index in sorted(live)[INPUTS:]]
+        instructions = [(v.op, *[renamed[o.index] for o in v.operands]) if v.operands else v.instruction for v in kept]
+        return Code(tuple(instructions), tuple(renamed[index] for index in wanted))
+
+
+class Scalar:
+    """One value. Python's operators emit instructions, but for ``==``, which is :meth:`equals`."""
+
+    def __init__(self, builder: Builder, index: int, instruction: Instruction) -> None:
+        self.builder, self.emit, self.index, self.instruction = builder, builder.emit, index, instruction
+        self.op: str = instruction[0]
+        self.is_truth = self.op in TESTS
+        self.constant: float | None = instruction[1] if self.op == "const" else None
+        self.operands = [] if self.op in ("const", "captured") else [builder.values[i] for i in instruction[1:]]
+        self.source: tuple[str, Scalar] | None = None  # the elementary function that gave it, and its argument
+
+    def __add__(self, other: "Operand") -> "Scalar":
+        return self.emit("add", self, other)
+
+    def __sub__(self, other: "Operand") -> "Scalar":
+        return self.emit("sub", self, other)
+
+    def __rsub__(self, other: float) -> "Scalar":
+        return self.emit("sub", other, self)
+
+    def __mul__(self, other: "Operand") -> "Scalar":
+        a, b = self.builder.number(self), self.builder.number(other)
+        return b if a.constant == 1 else a if b.constant == 1 else self.emit("mul", a, b)
+
+    def __truediv__(self, other: "Operand") -> "Scalar":
+        by = self.builder.number(other).constant
+        return self * (1 / by) if by is not None and 1e-30 < abs(by) < 1e30 else self.emit("div", self, other)
+
+    def __rtruediv__(self, other: float) -> "Scalar":
+        return self.emit("div", other, self)
+
+    def __neg__(self) -> "Scalar":
+        return self * -1.0
+
+    def __abs__(self) -> "Scalar":
+        return self.emit("abs", self)
+
+    def __lt__(self, other: "Operand") -> "Scalar":
+        return self.emit("lt", self, other)
+
+    def __gt__(self, other: "Operand") -> "Scalar":
+        return self.emit("lt", other, self)
+
+    def __and__(self, other: "Operand") -> "Scalar":
+        return self.emit("and", self, other)
+
+    def __or__(self, other: "Operand") -> "Scalar":
+        return self.emit("or", self, other)
+
+    def __invert__(self) -> "Scalar":
+        return self.emit("not", self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def equals(self, other: "Operand") -> "Scalar":
+        return self.emit("eq", self, other)
+
+    def choose(self, if_true: "Operand", if_false: "Operand") -> "Scalar":
+        return self.emit("where", self, if_true, if_false)
+
+
+Operand = Scalar | float

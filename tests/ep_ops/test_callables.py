@@ -1,0 +1,288 @@
+"""A callable activation in an eager call: it is fused if it can be, and behaves as written either way."""
+
+import dataclasses
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import ep_ops
+from tests.conftest import on_backend
+from tests.support.gates import fusions, normed, separate, soft_capped, swiglu
+from tests.support.oracle import assert_near, fused, make_case
+
+pytestmark = pytest.mark.versions
+kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
+
+
+def outcome(function, **options):
+    """Compares with the separate ops, and returns the program or the obstacle."""
+    case = make_case(activation=function, bias=True)
+    got, [(_, _, why)] = fusions(case.run, fused, **options)
+    assert_near(got, case.run(separate))
+    return why
+
+
+def _in_place(pre):
+    gate, up = pre.clone()[:, :20], pre[:, 20:] + 0
+    up *= 2
+    return F.silu(gate, inplace=True) * up
+
+
+@pytest.mark.parametrize(
+    ("function", "program"),
+    [
+        (swiglu, "stacked: silu(gate) * up"),
+        (lambda pre: swiglu(pre.float()).to(pre.dtype), "stacked: silu(gate) * up"),
+        (lambda pre: F.silu(pre[..., : pre.size(-1) // 2]) * pre[..., pre.shape[1] // 2 :], "stacked: silu(gate) * up"),
+        (lambda pre: F.dropout(swiglu(pre), training=False), "stacked: silu(gate) * up"),
+        (lambda pre: F.silu(pre[:, 20:]) * pre[:, :20], "stacked: silu(up) * gate"),
+        (lambda pre: torch.mul(*pre.view(pre.shape[0], -1, 2).unbind(2)), "interleaved: gate * up"),
+        (lambda pre: torch.mul(*pre.relu().reshape(-1, 2, 20).unbind(1)), "stacked: relu(gate) * relu(up)"),
+        (torch.nn.GLU(), "stacked: gate * sigmoid(up)"),
+        (_in_place, "stacked: silu(gate) * ((up + 0) * 2)"),
+    ],
+)
+def test_spellings(function, program):
+    assert outcome(function) == program
+
+
+@pytest.mark.parametrize(
+    ("function", "obstacle"),
+    [
+        (normed, "rms_norm: it is not a pointwise op"),
+        (lambda pre: pre[:, :20] * pre[:, 1:21], "__mul__: it mixes different features"),
+        (lambda pre: swiglu(pre.double()).float(), "double: it computes in float64"),
+        (lambda pre: swiglu(pre).bfloat16().float(), "bfloat16: it computes in bfloat16"),
+        (lambda pre: swiglu(pre).add(9).lgamma(), "the kernels have no lgamma"),
+        (lambda pre: swiglu(pre) * (1 if pre.sum() > 0 else -1), "sum: it is not a pointwise op"),
+        (
+            lambda pre: swiglu(pre) * torch.ones(pre.shape[0], 1),
+            "__mul__: it takes a tensor that differs from row to row",
+        ),
+        (lambda pre: swiglu(pre) + (pre[:, :20] * 2).detach_(), "detach_: it changes a tensor's graph in place"),
+        (lambda pre: swiglu(pre) * torch.no_grad()(torch.tanh)(pre[:, :20]), "it changes the grad mode"),
+        (lambda pre: checkpoint(normed, pre, use_reentrant=False), None),
+        (torch.vmap(lambda row: F.silu(row[:20]) * row[20:]), None),
+        (torch.compile(swiglu, backend="eager", fullgraph=True), None),
+    ],
+)
+def test_obstacles(function, obstacle):
+    for _ in range(2):
+        why = outcome(function)
+        assert why == obstacle if obstacle else ": silu" not in why
+
+
+@pytest.mark.parametrize("forward", [lambda x: x, lambda x: x * 1, lambda x: x.relu()])
+def test_a_custom_backward_is_kept(forward):
+    class Clipped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return forward(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.clamp(-0.1, 0.1)
+
+    assert "silu" not in outcome(lambda pre: swiglu(Clipped.apply(pre)))
+
+
+def test_a_changed_attribute_closure_or_branch_is_never_stale():
+    class Gate(torch.nn.Module):
+        limit, function = 0.5, staticmethod(F.silu)
+
+        def forward(self, pre):
+            gate, up = pre.chunk(2, 1)
+            return self.function(gate).clamp(max=self.limit) * (up if self.training else up + shift)
+
+    gate, shift = Gate(), 1
+    assert outcome(gate) == "stacked: clamp(silu(gate), None, 0.5) * up"
+    gate.limit = 0.25
+    assert outcome(gate) == "stacked: clamp(silu(gate), None, 0.25) * up"
+    gate.eval()
+    assert outcome(gate) == "stacked: clamp(silu(gate), None, 0.25) * (up + 1)"
+    gate.function, shift = torch.tanh, 2
+    assert outcome(gate) == "stacked: clamp(tanh(gate), None, 0.25) * (up + 2)"
+
+
+def test_a_number_that_keeps_changing_is_captured_and_not_compiled(monkeypatch):
+    monkeypatch.setattr("ep_ops.lowering.programs.record._FLOAT_VALUES", 1)
+    programs = [outcome(lambda pre, step=step: swiglu(pre) * (1 + step / 10)) for step in range(5)]
+    assert programs == ["stacked: silu(gate) * up * 1.0", *["stacked: silu(gate) * up * c0"] * 4]
+
+
+def test_the_number_of_rows_is_the_true_one():
+    for tokens in (13, 7):
+        case = make_case(T=tokens, activation=lambda pre: swiglu(pre) * (pre.shape[0] / 16))
+        assert_near(case.run(fused), case.run(separate))
+
+
+@pytest.mark.parametrize("function", [swiglu, normed, lambda pre: pre[:, :20] * pre[:, 1:21]])
+def test_it_is_called_once(function):
+    calls = []
+    case = make_case(activation=lambda pre: (calls.append(tuple(pre.shape)), function(pre))[1])
+    for _ in range(2):
+        case.run(fused)
+    assert calls == [(26, 40)] * 2
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_tensor_that_it_keeps_has_values_and_a_graph(recompute):
+    def results(layer, **options):
+        kept, module = [], torch.nn.GLU()
+        module.register_forward_hook(lambda _, inputs, hidden: kept.extend([*inputs, hidden]))
+        case = make_case(activation=module)
+        run = lambda *args, **kwargs: layer(*args, **kwargs) + kept[1].square().mean()  # noqa: E731
+        found = case.run(run, **options)
+        assert type(kept[0]) is torch.Tensor
+        return found | {"pre": kept[0], "hidden": kept[1]}
+
+    for _ in range(2):
+        assert_near(results(fused, recompute=recompute), results(separate))
+
+
+def test_a_hook_on_its_input_sees_the_whole_gradient():
+    def gradient(layer):
+        grads = []
+        make_case(activation=lambda pre: (swiglu(pre), pre.register_hook(grads.append))[0]).run(layer)
+        return grads[0]
+
+    assert_near(gradient(fused), gradient(separate))
+
+
+def test_its_own_error_reaches_the_caller():
+    with pytest.raises(RuntimeError, match="must match the size"):
+        make_case(activation=lambda pre: pre[:, :20] * pre[:, 21:]).run(fused)
+    with pytest.raises(ZeroDivisionError):
+        make_case(activation=lambda pre: swiglu(pre) * (1 / 0)).run(fused)
+    assert outcome(swiglu) == "stacked: silu(gate) * up"
+
+
+def test_threads_record_apart():
+    meet, found = threading.Barrier(2), {}
+
+    def work(function):
+        def waiting(pre):
+            gate, up = pre.chunk(2, 1)
+            meet.wait(60)
+            return function(gate) * up
+
+        found[function] = make_case(activation=waiting).run(fused)
+
+    threads = [threading.Thread(target=work, args=(function,)) for function in (F.silu, F.gelu)]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert_near(found[F.silu], make_case(activation="swiglu").expected())
+    assert_near(found[F.gelu], make_case(activation="geglu").expected())
+
+
+def test_in_inference_mode_first_and_then_in_training():
+    case = make_case(activation=lambda pre: swiglu(pre).atan())
+    with torch.inference_mode():
+        y, notes = fusions(fused, case.ids, **case.tensors, activation=case.activation)
+    assert notes[0][1] == "fused"
+    assert_near(y, case.expected()["y"])
+    assert_near(case.run(fused), case.expected())
+
+
+def with_captured(layer, split):
+    def run(ids, beta, both, cap, activation, **tensors):
+        def function(pre):
+            gate, up = split(pre * both)
+            return gate * torch.sigmoid(F.softplus(beta) * gate) * up.clamp(max=cap) + 1
+
+        return layer(ids, **tensors, activation=function)
+
+    return run
+
+
+def captured_case(**options):
+    case = make_case(bias=True, **options)
+    width = case.tensors["w_out"].shape[2]
+    more = {"beta": torch.randn(width), "both": torch.rand(2 * width) + 0.5, "cap": torch.tensor(0.7)}
+    return dataclasses.replace(case, tensors=case.tensors | more)
+
+
+SPLITS = {"stacked": lambda pre: pre.chunk(2, 1), "interleaved": lambda pre: (pre[:, ::2], pre[:, 1::2])}
+
+
+@kernels
+@pytest.mark.parametrize("layout", SPLITS)
+@pytest.mark.parametrize("fp8", [None, "rowwise", "blockwise"])
+def test_captured_tensors_are_trained(backend, layout, fp8, poisoned_memory):
+    case, options = captured_case(F=139, E=2), {"plan": {"align": 8}, "fp8": fp8}
+    with on_backend(backend):
+        got, notes = fusions(case.run, with_captured(fused, SPLITS[layout]), **options)
+    assert notes[0][2].startswith(layout)
+    if fp8 is None:
+        assert_near(got, case.run(with_captured(separate, SPLITS[layout]), **options))
+        return
+    # The reference rounds the same values as the kernels only in the fused op.
+    with pytest.MonkeyPatch.context() as patch:
+        choose = ep_ops.lowering.select._choose
+        patch.setattr(ep_ops.lowering.select, "_choose", lambda op, _, *rest: choose(op, "reference", *rest))
+        assert_near(got, case.run(with_captured(fused, SPLITS[layout]), **options), torch.float16)
+
+
+def test_only_a_captured_tensor_is_trained():
+    case, scale = make_case(), torch.tensor(1.5, requires_grad=True)
+    y = fused(case.ids, **case.tensors, activation=lambda pre: swiglu(pre) * scale)
+    assert_near(torch.autograd.grad(y, scale, case.dy)[0], (case.expected()["y"] * case.dy).sum())
+
+
+def test_a_captured_tensor_is_read_when_the_callable_reads_it():
+    case, scale = make_case(), torch.tensor(1.0)
+    y = fused(case.ids, **case.tensors, activation=lambda pre: (swiglu(pre) * scale, scale.add_(1))[0])
+    assert_near(y, case.expected()["y"])
+    assert scale == 2
+
+
+@kernels
+@pytest.mark.parametrize("fp8", [None, "blockwise"])
+def test_a_function_that_is_infinite_at_zero_does_not_see_the_padding(backend, fp8):
+    case = make_case(activation=lambda pre: (pre[:, :20] ** 2).log() * pre[:, 20:])
+    with on_backend(backend):
+        got, want = (case.run(fused, fp8=fp8, plan={"align": align}) for align in (16, 1))
+    assert all(each.isfinite().all() for each in got.values())
+    assert_near(got, want if fp8 else case.expected(), torch.float16)
+
+
+def test_second_order_gradients_and_tangents():
+    case = captured_case()
+
+    def results(layer):
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in case.tensors.items()}
+        run = with_captured(layer, SPLITS["stacked"])
+        (dx,) = torch.autograd.grad(run(case.ids, **leaves, activation=None), leaves["x"], case.dy, create_graph=True)
+        with torch.autograd.forward_ad.dual_level():
+            beta = torch.autograd.forward_ad.make_dual(case.tensors["beta"], torch.ones(20))
+            tangent = torch.autograd.forward_ad.unpack_dual(
+                run(case.ids, **case.tensors | {"beta": beta}, activation=None)
+            )
+        return {"second": torch.autograd.grad(dx.square().sum(), leaves["beta"])[0], "tangent": tangent[1]}
+
+    assert_near(results(fused), results(separate))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_it_saves_what_a_named_activation_saves(recompute):
+    def saved(activation):
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape), t)[1], lambda t: t):
+            make_case(activation=activation).run(fused, recompute=recompute)
+        return shapes
+
+    assert saved(soft_capped) == saved("swiglu")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_module_holds_its_program_and_trains(strict, tmp_path):
+    moe, x = ep_ops.nn.MoE(8, 4, 4, 2, activation=soft_capped), torch.randn(5, 8, requires_grad=True)
+    torch.export.save(torch.export.export(moe, (x,), strict=strict), tmp_path / "moe.pt2")
+    loaded = torch.export.load(tmp_path / "moe.pt2")
+    assert "stacked: tanh(gate / 4)" in str(loaded.graph) and "note_" not in str(loaded.graph)
+    got, want = (torch.autograd.grad(module(x).sum(), x)[0] for module in (loaded.module(), moe))
+    assert_near(got, want)

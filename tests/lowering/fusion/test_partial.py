@@ -1,0 +1,157 @@
+"""Other code between the GEMMs runs as written, between one that gathers and one that combines."""
+
+import dataclasses
+import functools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ep_ops
+from ep_ops.testing import capture
+from tests.conftest import on_backend
+from tests.lowering.fusion.test_layer import compiled, forms, large
+from tests.support.gates import fusions, normed, separate, swiglu
+from tests.support.oracle import assert_near, fused, make_case, relative_error
+
+pytestmark = pytest.mark.versions
+BOTH_ENDS = [("combine", "fused"), ("dispatch", "fused")]
+
+
+def lora(ids, x, weights, w_in, w_out, a_in, b_in, a_out, b_out, activation=swiglu):
+    plan = ep_ops.make_plan(ids, w_in.shape[0])
+
+    def linear(rows, weight, a, b):
+        narrow = ep_ops.grouped_mm(rows, a, plan.offsets)
+        return ep_ops.grouped_mm(rows, weight.mT, plan.offsets) + 0.5 * ep_ops.grouped_mm(narrow, b, plan.offsets)
+
+    hidden = activation(linear(ep_ops.dispatch(x, plan), w_in, a_in, b_in))
+    return ep_ops.combine(linear(hidden, w_out, a_out, b_out), plan, weights)
+
+
+def adapters(experts, dim, hidden, **options):
+    shapes = {"a_in": (dim, 8), "b_in": (8, 2 * hidden), "a_out": (hidden, 8), "b_out": (8, dim)}
+    return {name: torch.randn(experts, *shape, **options) / 4 for name, shape in shapes.items()}
+
+
+def saved_shapes(graphs):
+    return re.findall(r"^(?!grad_)\S+: \w+(\[[\d, ]*\])$", graphs.backward, re.MULTILINE)
+
+
+@forms
+@pytest.mark.parametrize("fp8", [None, "blockwise"])
+def test_with_a_norm_in_the_middle_nothing_of_rows_by_dim_is_saved(layer, fp8):
+    graphs = capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8})
+    assert "[32768, 1536]" in saved_shapes(graphs) and "[32768, 2048]" not in str(graphs)
+    with ep_ops.backend("reference"):  # which leaves the graph as it was written
+        assert "[32768, 2048]" in saved_shapes(capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8}))
+
+
+@forms
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_values(layer, backend, dtype, poisoned_memory):
+    case = make_case(activation=normed, bias=True, dtype=dtype)
+    with on_backend(backend):
+        got, notes = fusions(case.run, compiled(layer), plan={"align": 4})
+    assert_near(got, case.expected(), dtype)
+    assert [note[:2] for note in notes[1:]] == BOTH_ENDS
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_code_that_mixes_rows_sees_the_padding_as_it_would(backend):
+    case = make_case(activation=lambda pre: swiglu(pre - pre.mean(0)), bias=True)
+    with on_backend(backend):
+        got = case.run(compiled(separate), plan={"align": 8})
+    assert_near(got, case.run(separate, plan={"align": 8}))
+
+
+@forms
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@pytest.mark.parametrize("fp8", ["rowwise", "blockwise"])
+def test_fp8_is_as_accurate_as_the_separate_ops(layer, backend, fp8):
+    case = make_case(T=40, activation=normed, bias=True)
+    with on_backend(backend):
+        got, notes = fusions(case.run, compiled(layer), fp8=fp8)
+    written, exact = case.run(layer, fp8=fp8), case.expected()
+    assert [note[:2] for note in notes[1:]] == BOTH_ENDS
+    assert_near(got["y"], written["y"], torch.float16)
+    for name, want in exact.items():
+        assert relative_error(got[name], want) <= 1.2 * relative_error(written[name], want) + 1e-6, name
+
+
+def test_dropout_draws_the_same_numbers():
+    case = make_case(activation=lambda pre: F.dropout(swiglu(pre), 0.5))
+    results = []
+    for layer in (compiled(separate), separate):
+        torch.manual_seed(0)
+        results.append(case.run(layer))
+    assert_near(*results)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_lora_under_inductor(backend):
+    case = make_case(activation=swiglu)
+    case = dataclasses.replace(case, tensors=case.tensors | adapters(4, 24, 20))
+    with on_backend(backend):
+        got, notes = fusions(case.run, compiled(lora, "inductor"))
+    assert_near(got, case.run(lora))
+    assert notes[1:] == [(*end, "into 2 grouped_mm") for end in BOTH_ENDS]
+
+
+def test_lora_saves_no_rows_and_makes_one_schedule_a_graph():
+    factors = adapters(32, 2048, 768, device="meta", dtype=torch.bfloat16).values()
+    arguments = (*large(), *(each.requires_grad_() for each in factors))
+    assert "[32768, 2048]" not in saved_shapes(capture(lora, *arguments))
+    graphs = capture(lora, *arguments, stage="lowered", target="sm_90")
+    assert graphs.forward.count("schedule_kernel") == graphs.backward.count("schedule_kernel") == 1
+
+
+def test_gemms_on_the_same_offsets_check_them_once_and_others_again():
+    def chain(rows, weight, offsets):
+        for _ in range(3):
+            rows = ep_ops.grouped_mm(rows, weight, offsets)
+        offsets.sub_(1)
+        return ep_ops.grouped_mm(rows, weight, offsets)
+
+    rows, weight = torch.randn(20, 16), torch.randn(2, 16, 16) / 4
+    graphs = capture(chain, rows, weight, torch.tensor([7, 20]), stage="lowered", target="sm_90")
+    assert (
+        graphs.forward.count("schedule_kernel") == graphs.forward.count("inductor.pointwise(grouped_mm)") == 2
+    )  # the checks
+    with on_backend("triton"):
+        got = compiled(chain, "inductor")(rows, weight, torch.tensor([7, 20]))
+    assert_near(got, chain(rows, weight, torch.tensor([7, 20])))
+
+
+def test_a_norm_after_the_last_gemm_leaves_combine_alone():
+    def run(ids, x, weights, w_in, w_out, activation):
+        plan = ep_ops.make_plan(ids, 4)
+        hidden = activation(ep_ops.grouped_mm(ep_ops.dispatch(x, plan), w_in.mT, plan.offsets))
+        return ep_ops.combine(ep_ops.grouped_mm(hidden, w_out.mT, plan.offsets).softmax(1), plan, weights)
+
+    case = make_case(activation=swiglu)
+    got, notes = fusions(case.run, compiled(run))
+    assert_near(got, case.run(run))
+    assert notes[1] == ("combine", "unfused", "softmax: it comes between grouped_mm and combine")
+    assert notes[2][:2] == ("dispatch", "fused")
+
+
+def test_gradients_of_any_order_and_tangents():
+    case = make_case(T=3, D=3, F=2, E=3, dtype=torch.float64, bias=True, holes=False)
+    leaves = [tensor.requires_grad_() for tensor in case.tensors.values()]
+    graphs = []
+    torch.compile(separate, backend=lambda graph, inputs: (graphs.append((graph, inputs)), graph)[1])(
+        case.ids, *leaves, activation=normed, plan={"align": 2}
+    )
+    graph, inputs = graphs[0]
+    assert "gather_mm" in graph.code and "combine_mm" in graph.code
+    assert torch.autograd.gradcheck(graph, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(graph, inputs, fast_mode=True)
+
+
+def test_recompute_with_a_norm():
+    case, layer = make_case(activation=normed, bias=True), functools.partial(fused, recompute=True)
+    assert_near(case.run(compiled(layer)), case.expected())
+    assert capture(layer, *large(), kwargs={"activation": normed}).saved_bytes // 2**20 == 32  # the tokens

@@ -1,0 +1,125 @@
+"""Each op's value and derivatives in both backends' code, against torch in float64. The error is relative."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+import ep_ops
+from ep_ops.lowering.cpu import kernels as cpu
+from ep_ops.lowering.programs import scalar
+from ep_ops.lowering.programs.derive import derive
+from ep_ops.lowering.programs.translate import ROWS, Spec, translate
+from ep_ops.lowering.triton.activation import activation_options, differentiate
+
+OF_TORCH = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p log2
+    logit neg reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
+OF_NN = """celu elu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus
+    softshrink softsign"""
+UNARY = {name: getattr(torch, name) for name in OF_TORCH.split()} | {name: getattr(F, name) for name in OF_NN.split()}
+UNARY |= {
+    "threshold": lambda x: F.threshold(x, 0.25, 2.0),
+    "softplus with options": lambda x: F.softplus(x, beta=2, threshold=8),
+    "powers": lambda x: torch.where(x.isfinite() & ~(x > 1), x**3, x**-0.5),
+    "a fractional power": lambda x: x**1.5,
+    "a power of a number": lambda x: 1.5**x,
+    "nan_to_num": lambda x: x.nan_to_num(1.0, 2.0, -3.0),
+    "masks": lambda x: x.masked_fill((x >= 1) | (x == -2), 3) * (x != 0).float(),
+    "straight through": lambda x: x.detach().clamp(-1, 1) * x,
+}
+BINARY = {
+    name: getattr(torch, name) for name in ["div", "pow", "maximum", "minimum", "fmax", "fmin", "copysign", "xlogy"]
+}
+BINARY |= {"clamp": lambda a, b: a.clamp(-b, b), "addcmul": lambda a, b: torch.addcmul(b, a, b, value=2)}
+
+SPECIAL = [0.0, 1.0, -1.0, 2.0, -2.0, 3.0, -3.0, 0.5, 2.5, math.inf, -math.inf, math.nan]
+_SIZES = torch.cat([torch.logspace(-18, -1, 35), torch.linspace(0.013, 9, 400), torch.tensor([20, 41, 80, 1e4, 3e9])])
+POINTS = torch.cat([_SIZES, -_SIZES, torch.tensor([*SPECIAL, 88.5])])
+PAIRS = torch.cartesian_prod(*[torch.tensor([*SPECIAL, 0.3, -0.7, 1e-3, 7.1])] * 2).T
+
+
+@triton.jit
+def _kernel(pair, out, N: tl.constexpr, CODE: tl.constexpr):
+    at = tl.arange(0, N)
+    gate, up, live = tl.load(pair + at)[None, :], tl.load(pair + N + at)[None, :], tl.full([1], 1, tl.int1)
+    results = differentiate(gate, up, tl.full([1, N], 1.0, tl.float32), None, None, 0, at, live, N, CODE)
+    for i in tl.static_range(3):
+        tl.store(out + i * N + at[None, :], results[i])
+
+
+def computed(backend, text, gate, up):
+    """The value, and the derivatives by gate and by up."""
+    if backend == "cpu":
+        value, d_pre = cpu.activate(torch.cat([gate, up])[None], text, None, torch.ones(1, len(gate)))
+        return torch.cat([value, d_pre.view(2, -1)])
+    pair, out = F.pad(torch.stack([gate, up]), (0, 1024 - len(gate))), torch.zeros(3, 1024)
+    with ep_ops.testing.interpret():
+        _kernel[(1,)](pair, out, 1024, activation_options(text, backward=True)["ACTIVATION"])
+    return out[:, : len(gate)]
+
+
+def by_torch(function, gate, up, dtype):
+    leaves = [each.to(dtype, copy=True).requires_grad_() for each in (gate, up)]
+    value = function(*leaves)
+    return torch.stack([value.detach(), *torch.autograd.grad(value.sum(), leaves, materialize_grads=True)]).float()
+
+
+@functools.cache
+def text_of(function):
+    return translate(lambda pre: function(*pre.chunk(2, 1)), Spec((ROWS, 8), torch.float32), 4, ()).text
+
+
+def check(backend, function, gate, up):
+    """Each result is within 1e-5 of float64's; or, where torch's formula is not in fp32, near what that gives."""
+    got = computed(backend, text_of(function), gate, up)
+    exact, single = (by_torch(function, gate, up, dtype) for dtype in (torch.float64, torch.float32))
+    # A derivative that passes through zero or is a difference keeps only its absolute accuracy.
+    allowed = 1e-5 * exact.abs() + torch.tensor([1e-36, 3e-7, 3e-7])[:, None]
+    right = ((got - exact).abs() <= allowed) & exact.isfinite()
+    for want in (exact, single):
+        right |= torch.isclose(got, want, rtol=1e-5, atol=0, equal_nan=True)
+    rows, columns = (~right).nonzero()[:5].T
+    assert right.all(), (rows, gate[columns], up[columns], got[rows, columns], exact[rows, columns])
+
+
+ON_GATE = {name: lambda gate, up, function=function: function(gate) for name, function in UNARY.items()}
+both = pytest.mark.parametrize("backend", ["cpu", "triton"])
+
+
+@both
+@pytest.mark.parametrize("name", UNARY)
+def test_of_one_argument(name, backend):
+    check(backend, ON_GATE[name], POINTS, POINTS)
+
+
+@both
+@pytest.mark.parametrize("name", BINARY)
+def test_of_two_arguments(name, backend):
+    check(backend, BINARY[name], *PAIRS)
+
+
+@both
+@pytest.mark.parametrize("form", ["erf", "tanh"])
+def test_a_gelu_that_is_spelled_out_keeps_its_lower_tail(form, backend):
+    x = torch.linspace(-9, 0, 100)
+    if form == "erf":
+        function, want = lambda g, _: 0.5 * (1 + torch.erf(g / 2**0.5)), torch.special.erfc(-x.double() / 2**0.5) / 2
+    else:
+        function, want = lambda g, _: 0.5 * (torch.tanh(g) + 1), torch.sigmoid(2 * x.double())
+    torch.testing.assert_close(computed(backend, text_of(function), x, x)[0].double(), want, rtol=2e-5, atol=0)
+
+
+@pytest.mark.versions
+def test_every_op_has_code_in_this_torch_and_every_primitive_is_used():
+    codes = [derive(text_of(function)).backward for function in (*ON_GATE.values(), *BINARY.values())]
+    assert {op for code in codes for op, *_ in code.instructions} == set(scalar.PRIMITIVES) - {"captured"}
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("name", ["swiglu", "swiglu alpha=1.702 limit=7.0 up_bias=1.0", "geglu tanh"])
+def test_a_value_and_its_derivatives_share_one_exponential(name):
+    assert [op for op, *_ in derive(name).backward.instructions].count("exp") == 1
