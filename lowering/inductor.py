@@ -9,7 +9,7 @@ import pathlib
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from ep_ops.lowering import compat, values
 from ep_ops.lowering.compat import Op
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.select import select
+
+if TYPE_CHECKING:
+    from ep_ops.lowering.triton.schedule import GraphSchedules
 
 Kernel = Callable[..., Any]
 
@@ -170,7 +173,7 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
 
         form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))
     live = [i for i, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
-    schedules = _Schedules.of(op, V.graph.current_node) if choice.backend == "triton" else None
+    schedules = _schedules_of(op) if choice.backend == "triton" else None
     if schedules is None:
         graph = trace(form, fakes, live)
     else:
@@ -193,36 +196,17 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
     return result
 
 
-class _Schedules:
-    """The Triton schedules that one graph has made of one ``offsets``, so that each is made and checked once."""
+def _schedules_of(op: Op) -> "GraphSchedules | None":
+    """Those that this graph has made of the offsets of the node that is being lowered."""
+    from torch._inductor.virtualized import V
 
-    def __init__(self) -> None:
-        self.sizes: list[tuple[int, int]] = []  # rows and height
-        self.fakes: list[Tensor] = []  # tiles and totals
-        self.lowered: list[Any] = []  # the same, in Inductor's graph
+    from ep_ops.lowering.triton.schedule import GraphSchedules
 
-    @classmethod
-    def of(cls, op: Op, node: torch.fx.Node) -> "_Schedules | None":
-        from torch._inductor.virtualized import V
-
-        offsets = dict(zip((each.name for each in compat.schema_arguments(op)), node.args, strict=False)).get("offsets")
-        if not isinstance(offsets, torch.fx.Node):
-            return None
-        return vars(V.graph).setdefault("ep_ops_schedules", {}).setdefault(offsets, cls())
-
-    def run(self, form: Kernel, count: int, *args: Any) -> tuple[Any, list[Tensor]]:
-        """``form`` of the first ``count`` arguments, and the new schedules' tensors. The rest stand for ``fakes``."""
-        from ep_ops.lowering.triton.schedule import Schedule, sharing
-
-        tensors = iter(args[count:])
-        schedules = [Schedule(next(tensors), next(tensors), *sizes) for sizes in self.sizes]
-        with sharing(schedules):
-            result = form(*args[:count])
-        new = schedules[len(self.sizes) :]
-        made = [tensor for schedule in new for tensor in (schedule.tiles, schedule.totals)]
-        self.sizes += [(schedule.rows, schedule.height) for schedule in new]
-        self.fakes += made
-        return result, made
+    names = (each.name for each in compat.schema_arguments(op))
+    offsets = dict(zip(names, V.graph.current_node.args, strict=False)).get("offsets")
+    if not isinstance(offsets, torch.fx.Node):
+        return None
+    return vars(V.graph).setdefault("ep_ops_schedules", {}).setdefault(offsets, GraphSchedules())
 
 
 def _bound(kernel: Kernel, bind: Callable[..., Call], *args: Any) -> Any:

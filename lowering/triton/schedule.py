@@ -1,9 +1,9 @@
 """Cuts ragged groups into row tiles on the device, so that a GEMM finds its tile with three loads."""
 
-import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -84,14 +84,28 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
 _shared: contextvars.ContextVar[list[Schedule] | None] = contextvars.ContextVar("schedules", default=None)
 
 
-@contextlib.contextmanager
-def sharing(schedules: list[Schedule]) -> Iterator[None]:
-    """In the block, an op takes what it can from these schedules of its offsets, and adds those that it makes."""
-    token = _shared.set(schedules)
-    try:
-        yield
-    finally:
-        _shared.reset(token)
+class GraphSchedules:
+    """The schedules that one compiled graph has made of one ``offsets``, so that each is made and checked once."""
+
+    def __init__(self) -> None:
+        self.sizes: list[tuple[int, int]] = []  # rows and height
+        self.fakes: list[Tensor] = []  # tiles and totals
+        self.lowered: list[Any] = []  # the same, in Inductor's graph
+
+    def run(self, form: Callable[..., Any], count: int, *args: Any) -> tuple[Any, list[Tensor]]:
+        """``form`` of the first ``count`` arguments, and the new schedules' tensors. The rest stand for ``fakes``."""
+        tensors = iter(args[count:])
+        schedules = [Schedule(next(tensors), next(tensors), *each) for each in self.sizes]
+        token = _shared.set(schedules)
+        try:
+            result = form(*args[:count])
+        finally:
+            _shared.reset(token)
+        new = schedules[len(self.sizes) :]
+        made = [tensor for schedule in new for tensor in (schedule.tiles, schedule.totals)]
+        self.sizes += [(schedule.rows, schedule.height) for schedule in new]
+        self.fakes += made
+        return result, made
 
 
 def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool) -> Schedule:
