@@ -26,6 +26,7 @@ _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
 HigherOrderOp = torch._ops.HigherOrderOperator
 pytree = _pytree
+to_copy = torch.ops.aten._to_copy.default
 outside_tracing = _disable_current_modes
 without_storage: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -104,6 +105,26 @@ def writes_to(memory: set[int], function: Callable[..., Any], args: Any, kwargs:
     except Exception:  # also if it cannot be run again
         return True
     return False
+
+
+class _Direct(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not types:
+            return op(*args, **(kwargs or {}))
+        return dispatched_directly(types[0].__torch_dispatch__, op, types, args, kwargs)
+
+
+def dispatched_directly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function``, and hand each op on a subclass to that. torch's own way imports DTensor, in about 0.7 s."""
+    torch._C._push_on_torch_dispatch_stack(_Direct())  # entering the mode would also set flags that all threads share
+    try:
+        return function(*args)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def autograd_context() -> tuple[bool, Any]:

@@ -43,12 +43,14 @@ DTYPES: dict[str, frozenset[torch.dtype] | None] = {
         ("pow", _REAL | _COMPLEX),  # PowKernel.cu
         ("floor_divide", _REAL),  # BinaryDivFloorKernel.cu
         ("bitwise_and bitwise_or bitwise_not", _INTEGERS | _BOOL),  # BinaryBitwiseOpsKernels.cu, UnaryOpsKernel.cu
-        ("exp sigmoid", _STANDARD),  # UnaryOpsKernel.cu, UnarySpecialOpsKernel.cu
+        ("exp rsqrt sigmoid", _STANDARD),  # UnaryOpsKernel.cu, UnarySpecialOpsKernel.cu
         ("nan_to_num sign", _REAL | _BOOL),  # UnaryOpsKernel.cu, UnarySignKernels.cu
         ("silu silu_backward log_sigmoid_forward log_sigmoid_backward", _FLOATS),  # Activation*Kernel.cu
         ("sigmoid_backward", _FLOATS),  # BinaryMiscBackwardOpsKernels.cu
         ("_softmax _softmax_backward_data", _FLOATS),  # SoftMax.cu
+        ("_fused_rms_norm _fused_rms_norm_backward", _FLOATS),  # layer_norm_kernel.cu
         ("all any sum", _STANDARD),  # ReduceLogicKernel.cu, ReduceSumProdKernel.cu
+        ("mean", _FLOATS | _COMPLEX),  # ReduceMomentKernel.cu
         ("amax amin logsumexp", _REAL | _BOOL),  # ReduceMaxValuesKernel.cu, ReduceMinValuesKernel.cu
         ("cumsum", _REAL | _COMPLEX),  # CumsumKernel.cu
         ("cummax", _REAL | _BOOL),  # CumminmaxKernel.cu

@@ -156,7 +156,7 @@ def without_cast(node: Any) -> Any:
 
 
 def cast(before: Node, node: Any, dtype: torch.dtype) -> Any:
-    return node if value(node).dtype == dtype else add(before, torch.ops.aten._to_copy.default, node, dtype=dtype)
+    return node if value(node).dtype == dtype else add(before, compat.to_copy, node, dtype=dtype)
 
 
 def is_idle(node: Node) -> bool:

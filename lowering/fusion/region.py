@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
+from ep_ops.lowering import compat
 from ep_ops.lowering.fusion.graph import add, between, function_of, has_tensor, is_number, is_plain, name_of, value
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, translate
@@ -120,7 +121,7 @@ class Region:
                     if step
                     else add(before, torch.select, part, 0, start)
                 )
-                part = add(before, torch.ops.aten._to_copy.default, part, dtype=torch.float32)
+                part = add(before, compat.to_copy, part, dtype=torch.float32)
             rows.append(add(before, torch.mul, unit, part))
         return add(before, torch.stack, rows)
 

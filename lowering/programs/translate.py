@@ -51,7 +51,7 @@ class Translation(NamedTuple):
 def in_fresh_thread(function: Callable[..., Result], *args: Any) -> Result:
     """A new thread has none of the caller's modes: no grad mode, autocast, fake tensors, hooks or default device."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args).result()
+        return pool.submit(compat.dispatched_directly, function, *args).result()
 
 
 @functools.cache
