@@ -19,8 +19,11 @@ from ep_ops.meta.operands import Layer, Operand, flatten_layer
 Function = Callable[[Tensor], Tensor]
 
 
-def run(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
-    """``layer`` with ``activation`` in place of its own. ``exchanged`` says that its tokens came from other ranks."""
+def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, recompute: bool, backend: str) -> Tensor:
+    """``layer`` with ``activation`` in place of its own.
+
+    ``exchanged`` says that its tokens came from other ranks, and ``borrowed`` that the caller may yet write to them.
+    """
     x, w_in, w_out = layer.x.tensor, layer.w_in.tensor, layer.w_out.tensor
     training = needs_grad(x, layer.topk_weights, w_in, w_out, layer.b_in, layer.b_out)
     recompute = recompute and training and not functorch.is_active()  # no checkpoint works under torch.func
@@ -38,9 +41,10 @@ def run(layer: Layer, activation: Function, exchanged: bool, recompute: bool, ba
         )
         if outcome.program is not None:
             keep_pre = not recompute and (training or needs_grad(outcome.captured))
-            return moe.fused(
-                Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured), keep_pre, backend
-            )[0]
+            # Backward keeps the tokens, and the separate ops would not: ``x += y`` must not depend on the fusion.
+            tokens = layer.x._replace(tensor=x.clone()) if borrowed and keep_pre else layer.x
+            layer = Layer(tokens, *layer[1:7], outcome.program, layer.grad_format, outcome.captured)
+            return moe.fused(layer, keep_pre, backend)[0]
         if outcome.hidden is not None:
             return moe.project_out(layer, outcome.hidden, backend)
     if not recompute:

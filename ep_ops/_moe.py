@@ -67,13 +67,18 @@ def run_layer(
     recompute: bool,
     shared: Function | None,
     cached: tuple[Copies | None, Copies | None],
+    x_stays: bool = False,
 ) -> Tensor:
-    """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any."""
+    """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any.
+
+    ``x_stays`` promises that nothing writes to ``x`` before backward.
+    """
     activation = resolve_activation(activation)
     shared = None if shared is None else _checked_shared(shared)
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
         return run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached) + shared(x)
-    x = autocast(_tokens.local_tokens("x", x, plan, "T, D"))
+    given = _tokens.local_tokens("x", x, plan, "T, D")
+    x = autocast(given)
     topk_weights = _tokens.local_weights(topk_weights, plan)
     w_in, w_out, b_in, b_out = parameters
     hidden_groups: tuple[str, ...] = ()  # the groups that F is split over
@@ -122,7 +127,8 @@ def run_layer(
     if isinstance(activation, Activation):
         y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, topk_weights, *trained), backend)
     else:
-        y = _callable.run(layer, activation, plan._exchanges, recompute, backend)
+        borrowed = not x_stays and exchange is None and x is given
+        y = _callable.run(layer, activation, plan._exchanges, borrowed, recompute, backend)
     y = _exchange.sum_over_groups(y, split)
 
     if exchange is not None:

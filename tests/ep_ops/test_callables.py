@@ -278,6 +278,21 @@ def test_it_saves_what_a_named_activation_saves(recompute):
     assert saved(soft_capped) == saved("swiglu")
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("fp8", [None, "rowwise"])
+def test_the_tokens_may_be_written_before_backward(fp8, compiled):
+    def block(ids, x, in_place, **others):
+        x = 2 * x
+        y = fused(ids, x, fp8=fp8, **others)
+        return x.add_(y) if in_place else x + y
+
+    case = make_case(D=32, F=16, activation=soft_capped)
+    layer = torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block
+    got, [(_, result, _)] = fusions(case.run, layer, in_place=True)
+    assert result == "fused"
+    assert_near(got, case.run(block, in_place=False))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_module_holds_its_program_and_trains(strict, tmp_path):
     moe, x = ep_ops.nn.MoE(8, 4, 4, 2, activation=soft_capped), torch.randn(5, 8, requires_grad=True)

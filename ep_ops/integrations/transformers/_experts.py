@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_ops import _writes
 from ep_ops._grouped import grouped_mm
-from ep_ops._moe import fused_moe
+from ep_ops._moe import run_layer
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
@@ -39,8 +40,9 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
-        y = fused_moe(tokens, plan, topk_weights, w_in, w_out, activation=gate, b_in=b_in, b_out=b_out)
-        return y.to(x.dtype)
+        parameters = (w_in, w_out, b_in, b_out)
+        y = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), x_stays=True)
+        return _writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
     pre = grouped_mm(dispatch(tokens, plan), w_in.mT, plan.offsets, bias=b_in)
     out = grouped_mm(gate(pre).to(pre.dtype if autocast else w_out.dtype), w_out.mT, plan.offsets, bias=b_out)
     if experts.has_post_expert_norm:

@@ -111,19 +111,20 @@ def test_any_other_bad_id_raises():
         step(make_experts("MixtralExperts"), "ep_ops", make_ids() + EXPERTS)
 
 
+@pytest.mark.parametrize("pointwise", [True, False])
 @pytest.mark.parametrize("where", ["subclass", "instance"])
-def test_a_replaced_gate_is_called(where):
+def test_a_replaced_gate_is_called(where, pointwise):
     experts = make_experts("DeepseekV4Experts")
     before = step(experts, "ep_ops", ids := make_ids())["y"]
 
     def gate(gate_up):
-        return gate_up[:, :20].tanh() * gate_up[:, 20:]
+        return (gate_up[:, :20].tanh() if pointwise else gate_up[:, :20].softmax(1)) * gate_up[:, 20:]
 
     if where == "instance":
         experts._apply_gate = gate
     else:
         experts.__class__ = type("DeepseekV4Experts", (type(experts),), {"_apply_gate": lambda _, rows: gate(rows)})
-    assert not check(experts, ids)
+    assert check(experts, ids) == pointwise
     assert not torch.allclose(step(experts, "ep_ops", ids)["y"], before, atol=1e-2)
 
 

@@ -105,17 +105,17 @@ def test_every_backend(backend):
 
 
 @pytest.mark.parametrize(
-    ("changes", "fused"),
+    "changes",
     [
-        ({}, True),
-        ({"swiglu_limit": 0.5}, True),
-        ({"swiglu_limit": 0.5, "swiglu_alpha": 1.702}, True),
-        ({"swiglu_limit": 0.5, "limit_after_act": True}, False),
-        ({"mlp_gate_softcap": 1.0, "mlp_up_softcap": 2.0}, False),
+        {},
+        {"swiglu_limit": 0.5},
+        {"swiglu_limit": 0.5, "swiglu_alpha": 1.702},
+        {"swiglu_limit": 0.5, "limit_after_act": True},
+        {"mlp_gate_softcap": 1.0, "mlp_up_softcap": 2.0},
     ],
     ids=str,
 )
-def test_every_gate(changes, fused):
+def test_every_gate(changes):
     model, plain = make_pair(model_changes=changes)
     experts = experts_of(model)
     with OpLog() as log:
@@ -125,7 +125,7 @@ def test_every_gate(changes, fused):
     experts_of(plain).register_forward_pre_hook(lambda _, args: (_rounded(args[0]), *args[1:]))
     plain.set_experts_implementation("batched_mm")  # its loop has the gate written in
     assert relative_error(y, step(experts_of(plain))[0]) < 5e-3
-    assert ("moe_forward" in log.calls) == fused
+    assert "moe_forward" in log.calls
 
 
 def test_the_whole_model_compiles_and_generates():
