@@ -1,4 +1,4 @@
-"""The one-rank layer with a callable activation: as a program if it is pointwise, and by the separate ops if not."""
+"""The one-rank layer with a callable activation: as a program if it is pointwise, and between two GEMMs if not."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_ops._arguments import needs_grad
 from ep_ops._ops import gemm, moe
 from ep_ops._ops.notes import note_layer
-from ep_ops.lowering import functorch, select
+from ep_ops.lowering import compat, functorch, select
 from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs.record import Outcome, record
 from ep_ops.meta import formats
@@ -26,29 +26,24 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
     """
     x, w_in, w_out = layer.x.tensor, layer.w_in.tensor, layer.w_out.tensor
     training = needs_grad(x, layer.topk_weights, w_in, w_out, layer.b_in, layer.b_out)
-    recompute = recompute and training and not functorch.is_active()  # no checkpoint works under torch.func
+    transformed = functorch.is_active()
+    recompute = recompute and training and not transformed  # no checkpoint works under torch.func
     if not torch.compiler.is_dynamo_compiling():  # there, the graph is rewritten
-        if backend == "reference":
-            outcome = Outcome(obstacle="the reference runs it as written")
-        elif functorch.is_active():
-            outcome = Outcome(obstacle="it is called under a torch.func transform")
-        else:
-            shape = (layer.routes.route_of_row.shape[0], w_in.shape[1], w_out.shape[2])
-            pre = functools.partial(_pre, layer, exchanged, backend)
-            outcome = record(activation, x, shape, pre, resume=not recompute and type(x) is Tensor)
+        if borrowed and not recompute and torch.is_grad_enabled():
+            # Backward keeps the tokens, and the separate ops would not: ``x += y`` must not depend on the fusion.
+            layer = layer._replace(x=layer.x._replace(tensor=x.clone()))
+        outcome = _recorded(layer, activation, exchanged, recompute, backend)
         select.announce_fusion(
             "activation", "fused" if outcome.program else "unfused", outcome.program or outcome.obstacle
         )
         if outcome.program is not None:
             keep_pre = not recompute and (training or needs_grad(outcome.captured))
-            # Backward keeps the tokens, and the separate ops would not: ``x += y`` must not depend on the fusion.
-            tokens = layer.x._replace(tensor=x.clone()) if borrowed and keep_pre else layer.x
-            layer = Layer(tokens, *layer[1:7], outcome.program, layer.grad_format, outcome.captured)
+            layer = Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured)
             return moe.fused(layer, keep_pre, backend)[0]
         if outcome.hidden is not None:
-            return moe.project_out(layer, outcome.hidden, backend)
+            return moe.project_out(layer, outcome.hidden, backend, routed=True)
     if not recompute:
-        return _separate(layer, activation, exchanged, False, backend)
+        return _as_written(layer, activation, exchanged, False, backend)
 
     from torch.utils.checkpoint import checkpoint
 
@@ -59,25 +54,38 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
 
     def again(*parts: Any) -> Tensor:
         same = pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held)
-        return _separate(same, activation, exchanged, True, backend)
+        return _as_written(same, activation, exchanged, True, backend)
 
     y: Tensor = checkpoint(again, *leaves, *watched, use_reentrant=False)
     return y
 
 
-def _pre(layer: Layer, exchanged: bool, backend: str) -> Tensor:
+def _recorded(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Outcome:
+    x = layer.x.tensor
+    shape = (layer.routes.route_of_row.shape[0], layer.w_in.tensor.shape[1], layer.w_out.tensor.shape[2])
+    if backend == "reference":
+        return Outcome(obstacle="the reference runs it as written")
+    if type(shape[1]) is not int or type(shape[2]) is not int:
+        return Outcome(obstacle="its width is symbolic")
+    resume = not recompute and type(x) is Tensor and compat.get_proxy_mode() is None
+    return record(activation, x, shape, functools.partial(_pre, layer, exchanged, backend, True), resume=resume)
+
+
+def _pre(layer: Layer, exchanged: bool, backend: str, routed: bool) -> Tensor:
     x = layer.x
     if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
         values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
         layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
-    return moe.project_in(layer, backend)
+    return moe.project_in(layer, backend, routed)
 
 
-def _separate(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
-    pre = _pre(layer, exchanged, backend)
+def _as_written(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
+    """Dynamo gets the separate ops, which the rewrite turns into the fused op or into the GEMMs of an eager call."""
+    compiling, fusing = torch.compiler.is_dynamo_compiling(), backend != "reference"
+    pre = _pre(layer, exchanged, backend, fusing and not compiling)
     hidden = activation(pre)
-    y = moe.project_out(layer, hidden, backend)
-    if torch.compiler.is_dynamo_compiling() and backend != "reference":
+    y = moe.project_out(layer, hidden, backend, fusing and not compiling)
+    if fusing and compiling:
         required, optional = flatten_layer(layer)
         note_layer(pre, hidden, y, *required, recompute, backend, **optional)
     return y

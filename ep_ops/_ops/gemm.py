@@ -80,11 +80,15 @@ def multiply(
     grad_format: Format | None = None,
 ) -> Tensor:
     """``grouped_mm`` of two operands. Quantized ones have a gradient only with a ``grad_format``."""
-    optional = {**operands.flatten("rows", rows), **operands.flatten("weight", weight)}
-    if grad_format is not None:
-        optional["grad_format"] = formats.encode(grad_format)
+    optional = options_of(rows, weight, grad_format)
     out: Tensor = grouped_mm(rows.tensor, weight.tensor, offsets, bias, out_dtype, backend, **optional)
     return out
+
+
+def options_of(rows: Operand, weight: Operand, grad_format: Format | None) -> dict[str, Any]:
+    """The optional arguments of a GEMM op."""
+    optional = {**operands.flatten("rows", rows), **operands.flatten("weight", weight)}
+    return optional | ({} if grad_format is None else {"grad_format": formats.encode(grad_format)})
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ep_ops._ops import gemm
 from ep_ops._ops.library import Gradients, Saved, define, differentiate
+from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
@@ -65,17 +66,22 @@ def fused_backward(
     return list(op(dy, pre, *required, needs[:results], transposed, backend, **optional))
 
 
-def project_in(layer: Layer, backend: str) -> Tensor:
-    """The pre-activation, by the separate ops. ``layer.x.tensor`` must hold the tokens' values."""
+def project_in(layer: Layer, backend: str, routed: bool = False) -> Tensor:
+    """The pre-activation, by the separate ops or by a ``routed`` GEMM. ``layer.x.tensor`` must hold the values."""
     x, index = layer.x, (layer.routes.row_of_route, layer.routes.route_of_row, backend)
+    w_in = layer.w_in.transposed()
+    if routed:
+        options = gemm.options_of(x, w_in, layer.grad_format)
+        pre: Tensor = gather_mm(x.tensor, w_in.tensor, layer.b_in, *layer.routes, x.tensor.dtype, backend, **options)
+        return pre
     values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]
     assert values is not None
-    rows, w_in = Operand(values, x.format, data, scale), layer.w_in.transposed()
+    rows = Operand(values, x.format, data, scale)
     return gemm.multiply(rows, w_in, layer.routes.offsets, layer.b_in, x.tensor.dtype, backend, layer.grad_format)
 
 
-def project_out(layer: Layer, hidden: Tensor, backend: str) -> Tensor:
-    """The layer's result from its activation, by the separate ops."""
+def project_out(layer: Layer, hidden: Tensor, backend: str, routed: bool = False) -> Tensor:
+    """The layer's result from its activation, by the separate ops or by a ``routed`` GEMM."""
     x, offsets, dtype = layer.x, layer.routes.offsets, layer.x.tensor.dtype
     index = (layer.routes.row_of_route, layer.routes.route_of_row, backend)
     checks.floating("the result of activation", hidden, "R, F")
@@ -84,10 +90,14 @@ def project_out(layer: Layer, hidden: Tensor, backend: str) -> Tensor:
     hidden = hidden.to(dtype)
     if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
         hidden = hidden.masked_fill((layer.routes.route_of_row < 0)[:, None], 0)
-    rows = Operand(hidden, x.format)
-    term = operands.term_dtype(dtype)
-    out = gemm.multiply(rows, layer.w_out.transposed(), offsets, layer.b_out, term, backend, layer.grad_format)
-    y: Tensor = gather_sum(out, layer.topk_weights, *index)
+    rows, w_out, term = Operand(hidden, x.format), layer.w_out.transposed(), operands.term_dtype(dtype)
+    y: Tensor
+    if routed:
+        options = gemm.options_of(rows, w_out, layer.grad_format)
+        y = combine_mm(hidden, w_out.tensor, layer.b_out, *layer.routes, term, layer.topk_weights, backend, **options)
+    else:
+        out = gemm.multiply(rows, w_out, offsets, layer.b_out, term, backend, layer.grad_format)
+        y = gather_sum(out, layer.topk_weights, *index)
     return y.to(dtype)
 
 

@@ -1,6 +1,6 @@
 """GEMMs that gather their rows or combine their results, so that backward keeps nothing of size ``[R, D]``.
 
-Only ``lowering/fusion`` calls them. Each one's gradient is made of the others.
+They stand around an activation that is not fused. Each one's gradient is made of the others.
 """
 
 from typing import Any

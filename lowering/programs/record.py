@@ -321,6 +321,8 @@ class _Recording:
                         value = values[number]
                         if any(value is earlier for earlier in values[:number]) or not compat.is_swappable(value):
                             value = value.view_as(value)
+                        if not compat.is_swappable(value):  # a tracer watches every tensor, but only for now
+                            raise _Abandon
                         if not compat.is_swappable(stand_in):
                             self.abandon("it gives one of its tensors to code that watches it")
                         compat.swap(stand_in, value)

@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
@@ -267,36 +268,66 @@ def test_second_order_gradients_and_tangents():
     assert_near(results(fused), results(separate))
 
 
+def saved(activation, layer=fused, **options):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape), t)[1], lambda t: t):
+        make_case(activation=activation).run(layer, **options)
+    return shapes
+
+
 @pytest.mark.parametrize("recompute", [False, True])
 def test_it_saves_what_a_named_activation_saves(recompute):
-    def saved(activation):
-        shapes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape), t)[1], lambda t: t):
-            make_case(activation=activation).run(fused, recompute=recompute)
-        return shapes
+    assert saved(soft_capped, recompute=recompute) == saved("swiglu", recompute=recompute)
 
-    assert saved(soft_capped) == saved("swiglu")
+
+def test_around_a_norm_no_rows_of_the_tokens_width_are_saved():
+    assert (26, 24) in saved(normed, separate) and (26, 24) not in saved(normed)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("fp8", [None, "rowwise"])
-def test_the_tokens_may_be_written_before_backward(fp8, compiled):
+@pytest.mark.parametrize(("activation", "fp8"), [(soft_capped, None), (soft_capped, "rowwise"), (normed, None)])
+def test_the_tokens_may_be_written_before_backward(activation, fp8, compiled):
     def block(ids, x, in_place, **others):
         x = 2 * x
         y = fused(ids, x, fp8=fp8, **others)
         return x.add_(y) if in_place else x + y
 
-    case = make_case(D=32, F=16, activation=soft_capped)
+    case = make_case(D=32, F=16, activation=activation)
     layer = torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block
-    got, [(_, result, _)] = fusions(case.run, layer, in_place=True)
-    assert result == "fused"
+    got, notes = fusions(case.run, layer, in_place=True)
+    assert notes[0][1] == ("fused" if activation is soft_capped else "unfused")
     assert_near(got, case.run(block, in_place=False))
+
+
+@pytest.mark.parametrize("tracer", ["real", "fake", "symbolic", "export"])
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_tracer_gets_an_unfused_callable_as_written(keeps, tracer):
+    kept = []
+
+    def gate(pre):
+        kept.extend([pre] * keeps)
+        return swiglu(pre) if keeps else normed(pre)
+
+    experts = ep_ops.nn.Experts(4, 8, 4, activation=gate)
+    inputs = torch.randn(5, 8), torch.randint(4, (5, 2)), torch.rand(5, 2)
+    if tracer == "export":
+        got = torch.export.export(experts, inputs, strict=False).module()(*inputs)
+    else:
+        arguments = (
+            {name: each.clone() for name, each in (*experts.named_parameters(), *experts.named_buffers())},
+            inputs,
+        )
+        call = lambda *arguments: torch.func.functional_call(experts, *arguments)  # noqa: E731
+        got = make_fx(call, tracing_mode=tracer)(*arguments)(*arguments)
+    assert_near(got, experts(*inputs))
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_module_holds_its_program_and_trains(strict, tmp_path):
     moe, x = ep_ops.nn.MoE(8, 4, 4, 2, activation=soft_capped), torch.randn(5, 8, requires_grad=True)
-    torch.export.save(torch.export.export(moe, (x,), strict=strict), tmp_path / "moe.pt2")
+    program = torch.export.export(moe, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},), strict=strict)
+    torch.export.save(program, tmp_path / "moe.pt2")
+    x = torch.randn(9, 8, requires_grad=True)
     loaded = torch.export.load(tmp_path / "moe.pt2")
     assert "stacked: tanh(gate / 4)" in str(loaded.graph) and "note_" not in str(loaded.graph)
     got, want = (torch.autograd.grad(module(x).sum(), x)[0] for module in (loaded.module(), moe))

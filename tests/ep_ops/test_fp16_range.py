@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.gates import unfused
 from tests.support.oracle import Case, assert_near, fused
 
 IDENTITY, ONES = torch.eye(16), torch.ones(16, 16)
@@ -39,7 +40,7 @@ def test_only_the_sum_must_fit(backend, name, fp8):
 
 @pytest.mark.parametrize("name", ["a small routing weight", "results that cancel"])
 def test_through_the_separate_ops(backend, name):
-    case = case_of(*CASES[name][0], activation=torch.square)
+    case = case_of(*CASES[name][0], activation=unfused(torch.square))
     assert_near(case.run(fused), case.expected(), torch.float16)
     y, _ = torch.func.vjp(lambda tensors: fused(case.ids, **tensors, activation="relu2"), case.tensors)
     assert y.dtype == torch.float16 and (y == 16384).all()

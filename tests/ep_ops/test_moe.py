@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ep_ops
 from ep_ops.testing._replay import _kernel_of
 from tests.conftest import on_backend
+from tests.support.gates import swiglu, unfused
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case, per_token
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -227,8 +228,9 @@ def test_planning_memory_is_linear_in_routes_and_experts():
 
 @pytest.mark.versions
 @pytest.mark.parametrize("fp8", [None, "rowwise"])
-def test_recompute_with_a_callable(fp8):
-    case = make_case(activation=lambda pre: pre[:, :20].tanh())
+@pytest.mark.parametrize("activation", [swiglu, unfused(swiglu)])
+def test_recompute_with_a_callable(activation, fp8):
+    case = make_case(activation=activation)
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
     assert_near(case.run(compiled, fp8=fp8, recompute=True), case.run(fused, fp8=fp8))
     w_in = case.tensors["w_in"].requires_grad_()

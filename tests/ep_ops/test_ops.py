@@ -19,6 +19,7 @@ import ep_ops
 from ep_ops._exchange import sum_over_groups
 from ep_ops.lowering import transport
 from ep_ops.meta.exchange import Exchange
+from tests.support.gates import unfused
 from tests.support.oracle import GPT_OSS, composed, fused, make_case
 from tests.support.ranks import run_ranks
 
@@ -72,7 +73,7 @@ def calls_on_one_rank():
         case.run(fused, plan={"align": 2})
         case.run(composed)
         case.run(fused, fp8="blockwise")
-        dataclasses.replace(case, activation=lambda pre: pre[:, :4].sin()).run(fused, fp8="mxfp8")
+        dataclasses.replace(case, activation=unfused(lambda pre: pre[:, :4].sin())).run(fused, fp8="mxfp8")
         scale = torch.ones(4, requires_grad=True)
         dataclasses.replace(case, activation=lambda pre: pre[:, :4] * scale).run(fused)
         plan, backend = ep_ops.make_plan(case.ids, 4), ep_ops._backend.current_backend()

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 import ep_ops
 from ep_ops.lowering import functorch
+from tests.support.gates import fusions
 from tests.support.oracle import GPT_OSS, activate, assert_near, fused, make_case
 from tests.support.ranks import run_ranks
 
@@ -148,6 +149,41 @@ def test_on_every_backend(backend, name):
 @pytest.mark.parametrize("name", ["jvp of grad", "backward of vmap"])
 def test_every_activation_with_recompute(name, activation):
     compare(TRANSFORMS[name], functools.partial(fused, recompute=True), torch.float64, activation)
+
+
+def _scaled(pre):
+    return pre[:, :3].tanh() * pre[:, 3:] * torch.linspace(0.5, 2, 3)
+
+
+def _not_pointwise(pre):
+    return pre[:, :3].softmax(1) * pre[:, 3:]
+
+
+def _keeping(pre):
+    _keeping.kept = pre[:, :3].tanh()
+    return _keeping.kept * pre[:, 3:]
+
+
+@pytest.mark.parametrize("activation", [_scaled, _not_pointwise, _keeping])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_callable(name, activation):
+    compare(TRANSFORMS[name], fused, torch.float32, activation)
+
+
+@pytest.mark.parametrize("name", ["vmap", "grad", "vmap of grad", "jvp"])
+def test_a_callable_that_captures_a_transformed_tensor(name):
+    case = make_case(T=4, D=5, F=3, E=3, bias=True, holes=False)
+
+    def through(layer):
+        def f(p):
+            gate = lambda pre: pre[:, :3].tanh() * pre[:, 3:] * p["scale"]  # noqa: E731
+            return layer(case.ids, **case.tensors | {"x": p["x"]}, activation=gate)
+
+        return TRANSFORMS[name](f, {"x": case.tensors["x"], "scale": torch.linspace(0.5, 2, 3)})
+
+    got, notes = fusions(through, fused)
+    assert notes[0][1] == "fused"
+    assert_same(got, through(dense), torch.float32)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_ops
 from ep_ops import fp8
 from ep_ops.parallel import ExpertParallel, ExpertPlacement, place_experts
+from tests.support.gates import swiglu, unfused
 from tests.support.ranks import run_ranks
 
 E, D, F, T = 4, 8, 4, 6
@@ -167,7 +168,8 @@ def _variants(rank):
     builds = {
         "spare slots": lambda: make(mesh, slots=3),
         "recompute": lambda: make(mesh, recompute=True, bias=True),
-        "a callable": lambda: make(mesh, activation=lambda pre: pre[:, :F].tanh()),
+        "a callable": lambda: make(mesh, activation=swiglu),
+        "an unfused callable": lambda: make(mesh, activation=unfused(swiglu)),
         "fp8": lambda: make(mesh, fp8="rowwise"),
         "frozen": lambda: make(mesh).requires_grad_(False),
         "to_empty": moved,
@@ -296,8 +298,9 @@ def test_fused_moe_and_combine():
     run_ranks(2, _functions)
 
 
-def test_bytes_that_a_recomputation_reads():
-    experts = make(fp8="rowwise", activation=lambda pre: pre[:, :F].tanh(), recompute=True)
+@pytest.mark.parametrize("activation", [swiglu, unfused(swiglu)])
+def test_bytes_that_a_recomputation_reads(activation):
+    experts = make(fp8="rowwise", activation=activation, recompute=True)
     experts.refresh_fp8_cache()
     assert unnoticed_by_backward(lambda: experts, caller(None), {"a reset": lambda m: m.reset_parameters()}) == []
 

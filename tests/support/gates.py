@@ -21,6 +21,11 @@ def normed(pre):
     return F.rms_norm(hidden, hidden.shape[1:], eps=1e-3)
 
 
+def unfused(function):
+    """``function``, behind an op that changes no value and is not pointwise."""
+    return lambda pre: function(pre.roll(0, 1))
+
+
 def separate(ids, x, weights, w_in, w_out, b_in=None, b_out=None, activation=swiglu, *, plan=None, fp8=None):
     if not isinstance(plan, ep_ops.Plan):
         plan = ep_ops.make_plan(ids, w_in.shape[0], **(plan or {}))

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 import ep_ops
 from ep_ops import fp8
 from tests.ep_ops.fp8.support import RECIPES, assert_sqnr, sqnr
+from tests.support.gates import unfused
 from tests.support.oracle import Case, fused, make_case
 from tests.support.ranks import TRANSPORTS, run_ranks
 
@@ -45,8 +46,10 @@ def _layers(rank):
         _compare(rank, case, 8, name, plan={"capacity_factor": 2.0, "max_tokens": 13}, shared=torch.sin)
         _compare(rank, case, 0, name)
         _compare(rank, idle, 8, name)
+        own = dataclasses.replace(case, activation=lambda pre: pre[:, :20].tanh())
+        _compare(rank, own, 8, name)
         # Here one process takes the weight gradient from the tokens themselves, and two from their FP8 values.
-        _compare(rank, dataclasses.replace(case, activation=lambda pre: pre[:, :20].tanh()), 8, name, least=25)
+        _compare(rank, dataclasses.replace(case, activation=unfused(own.activation)), 8, name, least=25)
 
     # The shared expert trains although the tokens need no gradient.
     gain, t = torch.ones((), requires_grad=True), case.tensors

@@ -11,7 +11,7 @@ import ep_ops
 from ep_ops import fp8
 from ep_ops.lowering.reference import casts
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
-from tests.ep_ops.fp8.test_products import swiglu
+from tests.support.gates import swiglu, unfused
 from tests.support.oracle import make_case
 
 CASE = make_case()
@@ -164,7 +164,10 @@ def test_it_needs_a_recipe():
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("activation", "recompute", "copies"),
-    [("swiglu", False, 2), ("swiglu", True, 3), (swiglu, False, 2), (swiglu, True, 0)],
+    [
+        *((activation, False, 2) for activation in ("swiglu", swiglu, unfused(swiglu))),
+        *(("swiglu", True, 3), (swiglu, True, 3), (unfused(swiglu), True, 0)),
+    ],
 )
 @pytest.mark.parametrize("frozen", [False, True])
 def test_backward_saves_only_the_bytes_that_it_multiplies(activation, recompute, copies, frozen):

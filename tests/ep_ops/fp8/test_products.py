@@ -4,13 +4,13 @@ import dataclasses
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
 from ep_ops import fp8
 from tests.ep_ops.fp8.support import E4M3, RECIPES, assert_equal, assert_sqnr, sqnr
+from tests.support.gates import swiglu, unfused
 from tests.support.oracle import GPT_OSS, fused, make_case
 
 SHAPES = [
@@ -23,11 +23,6 @@ SHAPES = [
     (67, 6656, 1408),
 ]
 BLOCKS = {"rowwise": (-1, 1), "blockwise": (128, 128), "mxfp8": (32, 1)}  # inner, and a weight's outer
-
-
-def swiglu(pre):
-    gate, up = pre.chunk(2, 1)
-    return F.silu(gate) * up
 
 
 @pytest.mark.parametrize(("M", "N", "K"), SHAPES)
@@ -87,7 +82,8 @@ def test_a_layer_reaches_21_db(name):
     want = dataclasses.replace(case, tensors={k: v.float() for k, v in case.tensors.items()}).run(fused)
     for dtype in E4M3:
         assert_sqnr(case.run(fused, fp8=fp8.Recipe(name, dtype=dtype)), want, 21)
-    assert_sqnr(dataclasses.replace(case, activation=swiglu).run(fused, fp8=name), want, 21)
+    for activation in (swiglu, unfused(swiglu)):
+        assert_sqnr(dataclasses.replace(case, activation=activation).run(fused, fp8=name), want, 21)
 
 
 @pytest.mark.parametrize("activation", ["geglu", "relu2", "gelu", dataclasses.replace(GPT_OSS, limit=7.0)])
@@ -97,7 +93,7 @@ def test_other_activations_and_biases_against_the_loop(activation):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("activation", ["swiglu", swiglu])
+@pytest.mark.parametrize("activation", ["swiglu", swiglu, unfused(swiglu)])
 def test_results_depend_neither_on_align_nor_on_recompute(name, activation):
     case = make_case(T=60, bias=True, activation=activation)
     want = case.run(fused, fp8=name)
@@ -186,7 +182,7 @@ def test_autocast_quantizes_the_weights_as_they_are():
 
 
 def test_flops_are_those_of_the_unquantized_layer():
-    for activation in ("swiglu", swiglu):
+    for activation in ("swiglu", swiglu, unfused(swiglu)):
         totals = []
         for recipe in (None, "mxfp8"):
             with FlopCounterMode(display=False) as counter:
@@ -196,7 +192,7 @@ def test_flops_are_those_of_the_unquantized_layer():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("activation", ["swiglu", swiglu])
+@pytest.mark.parametrize("activation", ["swiglu", swiglu, unfused(swiglu)])
 def test_compiled_with_dynamic_shapes_and_a_checkpoint(activation):
     def layer(*args, **options):
         return checkpoint(fused, *args, **options, fp8="blockwise", use_reentrant=False)
@@ -232,9 +228,10 @@ def test_bad_offsets_are_an_error(backend):
         ep_ops.grouped_mm(torch.ones(4, 8), torch.ones(2, 8, 8), torch.tensor([3, 9]), fp8="blockwise")
 
 
-def test_a_compiled_callable_saves_the_tokens_and_not_their_rows():
+@pytest.mark.parametrize("activation", [swiglu, unfused(swiglu)])
+def test_a_compiled_callable_saves_the_tokens_and_not_their_rows(activation):
     case = make_case(T=13, D=24, activation=swiglu)
     arguments = case.ids, *(tensor.requires_grad_() for tensor in case.tensors.values())
-    graphs = ep_ops.testing.capture(fused, *arguments, kwargs={"activation": swiglu, "fp8": "blockwise"})
+    graphs = ep_ops.testing.capture(fused, *arguments, kwargs={"activation": activation, "fp8": "blockwise"})
     saved = [line.partition(": ")[2] for line in graphs.backward.splitlines() if " = " not in line]
-    assert "f32[13, 24]" in saved and saved.count("f32[26, 24]") == 1  # the second GEMM's result, for topk_weights
+    assert "f32[13, 24]" in saved and "f32[26, 24]" not in saved

@@ -74,7 +74,7 @@ def check(experts, ids=None):
     with OpLog() as log:
         got = step(experts, "ep_ops", ids)
     assert_same(got, step(experts, "eager", ids))
-    assert ("moe_forward" in log.calls) != ("grouped_mm" in log.calls)
+    assert ("moe_forward" in log.calls) == log.calls.keys().isdisjoint(("grouped_mm", "gather_mm"))
     return "moe_forward" in log.calls
 
 
