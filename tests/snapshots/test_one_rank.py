@@ -40,6 +40,8 @@ moe_forward[1]: bf16[32768, 1536]
 grad_0: bf16[8192, 2048]
 moe_backward: (bf16[8192, 2048], f32[8192, 4], bf16[32, 1536, 2048], bf16[32, 2048, 768], bf16[0], bf16[0]) = ep_ops.moe_backward(grad_0, moe_forward[1], input_2, input_3, input_0, input_4, None, None, sort_routes[0], sort_routes[1], sort_routes[2], sort_routes[3], 'swiglu', [True, True, True, True, False, False], [False, False], 'auto')
 return moe_backward[2], moe_backward[0], moe_backward[1], moe_backward[3]
+
+# saved_bytes: 134611328
 """,
     )
 
@@ -55,20 +57,22 @@ lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[64](E=32, BLOCK=512)
 inductor.pointwise(sort_routes)
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TMA='paired', TOP_K=4, EPILOGUE='activate', ZERO_TAIL=1, FUNCTION='silu', GATE='stacked', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TMA='paired', TOP_K=4, EPILOGUE='activate', ZERO_TAIL=1, GATE='stacked', ACTIVATION='swiglu', num_warps=8, num_stages=4)
 grouped_gemm_kernel[132](E=32, N=2048, K=768, BM=128, BN=256, BK=64, TMA='k', num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 
 # backward
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TMA='n', TOP_K=4, EPILOGUE='differentiate', FUNCTION='silu', GATE='stacked', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TMA='n', TOP_K=4, EPILOGUE='differentiate', GATE='stacked', ACTIVATION='swiglu', num_warps=8, num_stages=4)
 grouped_wgrad_kernel[1536](E=32, M=2048, N=768, BM=128, BN=256, BK=64, TOP_K=4, num_warps=8, num_stages=7)
-inductor.pointwise(moe_backward)
+inductor.pointwise(moe_backward) -> f32[32768, 1]
 gather_sum_kernel[256](K=1, D=1, BT=128, BD=1, UNROLL=1, num_warps=4, num_stages=3)
-inductor.pointwise(moe_backward)
+inductor.pointwise(moe_backward) -> f32[8192, 4]
 grouped_gemm_kernel[132](E=32, N=2048, K=1536, BM=128, BN=256, BK=64, TMA='n', num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 grouped_wgrad_kernel[3072](E=32, M=1536, N=2048, BM=128, BN=256, BK=64, TOP_K=4, num_warps=8, num_stages=7)
+
+# saved_bytes: 134611328
 """,
     )
 
@@ -85,7 +89,7 @@ lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[1](E=32, BLOCK=512)
 inductor.pointwise(sort_routes)
 schedule_kernel[3](E=32, BM=16, BG=16)
-grouped_gemm_kernel[296](E=32, N=1536, K=2048, BM=16, BN=64, BK=128, TOP_K=4, EPILOGUE='activate', FUNCTION='silu', GATE='stacked', num_warps=4, num_stages=4)
+grouped_gemm_kernel[296](E=32, N=1536, K=2048, BM=16, BN=64, BK=128, TOP_K=4, EPILOGUE='activate', GATE='stacked', ACTIVATION='swiglu', num_warps=4, num_stages=4)
 grouped_gemm_kernel[296](E=32, N=2048, K=768, BM=16, BN=64, BK=128, num_warps=4, num_stages=4)
 gather_sum_kernel[4, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 """,
@@ -98,20 +102,22 @@ def test_composed_on_cpu():
         """\
 # forward
 ep_ops.sort_routes
-inductor.loops(gather)
+inductor.loops(gather) -> bf16[32768, 2048]
 ep_ops.grouped_mm
-inductor.loops(mul_silu_split)
+inductor.loops(mul_silu_split) -> bf16[32768, 768]
 ep_ops.grouped_mm
-inductor.loops(gather_sum)
+inductor.loops(gather_sum) -> bf16[8192, 2048]
 
 # backward
-inductor.loops(combine_backward)
+inductor.loops(combine_backward) -> f32[8192, 4], bf16[32768, 2048]
 ep_ops.grouped_mm
 ep_ops.grouped_wgrad
-inductor.loops(mul_silu_silu_backward_split)
+inductor.loops(mul_silu_silu_backward_split) -> bf16[32768, 768], bf16[32768, 768]
 ep_ops.grouped_mm
 ep_ops.grouped_wgrad
-inductor.loops(gather_sum)
+inductor.loops(gather_sum) -> bf16[8192, 2048]
+
+# saved_bytes: 419823744
 """,
     )
 
@@ -131,13 +137,11 @@ gather_kernel[s0, 2](K=4, D=2048, BR=4, BD=1024)
 schedule_kernel[3](E=32, BM=128, BG=16)
 ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 12 * (s0 // 32) + 12 * min(33, 4 * s0))](E=32, N=1536, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
-inductor.pointwise(mul_silu_split)
-schedule_kernel[3](E=32, BM=128, BG=16)
-ep_ops.opaque_assert
+inductor.pointwise(mul_silu_split) -> bf16[4 * s0, 768]
 grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
-inductor.reduction(sum)
-inductor.reduction(sum)
+inductor.reduction(sum) -> f32[512]
+inductor.reduction(sum) -> bf16[]
 
 # backward
 combine_backward_kernel[s0](K=4, D=2048, BK=4, BD=1024)
@@ -146,12 +150,12 @@ schedule_kernel[3](E=32, BM=128, BG=16)
 ep_ops.opaque_assert
 grouped_gemm_kernel[min(304, 6 * (s0 // 32) + 6 * min(33, 4 * s0))](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 grouped_wgrad_kernel[3072](E=32, M=2048, N=768, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
-inductor.pointwise(cat_mul_silu_silu_backward_split)
-schedule_kernel[3](E=32, BM=128, BG=16)
-ep_ops.opaque_assert
+inductor.pointwise(cat_mul_silu_silu_backward_split) -> bf16[4 * s0, 1536]
 grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=1536, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
 grouped_wgrad_kernel[6144](E=32, M=1536, N=2048, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
+
+# saved_bytes: 419823744
 """,
     )
 
@@ -180,5 +184,7 @@ inductor.pointwise(grouped_mm)
 grouped_gemm_kernel[108](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=4)
 grouped_wgrad_kernel[3072](E=32, M=768, N=2048, BM=128, BN=128, BK=64, num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=1, D=2048, BT=1, BD=1024, UNROLL=1, num_warps=4, num_stages=3)
+
+# saved_bytes: 49888896
 """,
     )

@@ -78,6 +78,6 @@ def test_explain_says_what_was_fused_or_which_op_prevented_it():
     assert explained(fused, swiglu) == ["forward activation 1 fused stacked: silu(gate) * up"]
     assert explained(separate, swiglu) == ["compiled separate ops 1 fused stacked: silu(gate) * up"]
     assert explained(separate, normed) == [f"compiled separate ops {norm}", *ends]
-    assert explained(fused, normed) == [f"forward activation {norm}", f"compiled activation {norm}", *ends]
+    assert explained(fused, normed) == [f"forward activation {norm}"]
     (line,) = explained(separate, lambda pre: swiglu(pre) if pre.sum() > 0 else -swiglu(pre))
     assert line.startswith("compiled separate ops 1 unknown the call does not trace as one graph")
