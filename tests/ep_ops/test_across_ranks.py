@@ -228,9 +228,15 @@ def test_a_token_crosses_to_a_rank_once_each_way():
 
 
 def _live_bytes():
-    gc.collect()
-    storages = {o.untyped_storage() for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)}
-    return len(storages), sum(storage.nbytes() for storage in storages)
+    """The least of several counts: gloo's thread lets go of a collective's buffers a moment after it has ended."""
+
+    def count():
+        time.sleep(0.2)
+        gc.collect()
+        storages = {o.untyped_storage() for o in gc.get_objects() if type(o) in (torch.Tensor, torch.nn.Parameter)}
+        return len(storages), sum(storage.nbytes() for storage in storages)
+
+    return min(count() for _ in range(3))
 
 
 def _many_steps(rank, transport):
