@@ -29,8 +29,18 @@ def normed(pre: Tensor) -> Tensor:
     return F.rms_norm(swiglu(pre), (pre.shape[1] // 2,), eps=1e-6)
 
 
+class Swiglu(torch.nn.Module):
+    """A module may have hooks, so it is called in every call, where a plain function is not."""
+
+    def forward(self, pre: Tensor) -> Tensor:
+        return swiglu(pre)
+
+
 def _callable(function: Function) -> Layer:
-    return lambda ids, x, *rest: ep_ops.fused_moe(x, ep_ops.make_plan(ids, len(rest[1])), *rest, activation=function)
+    def layer(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
+        return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out, activation=function)
+
+    return layer
 
 
 def _separate(function: Function) -> Layer:
@@ -63,6 +73,7 @@ def run(suite: Suite) -> Iterator[Result]:
         "swiglu by name": ours,
         "swiglu, callable": _callable(swiglu),
         "soft cap, callable": _callable(soft_capped),
+        "swiglu, module": _callable(Swiglu()),
     }
     small = [Shape(1, 1024, 512, dtype=BF16), Shape(1, 768, 256, dtype=BF16)]
     for shape in suite.pick(quick=[Shape(1, 32, 16)], cpu=small, gpu=[Shape(1, 2048, 768, dtype=BF16)]):

@@ -2,7 +2,8 @@
 
 A cache keyed on the callable would miss a changed attribute, so the key is what it does: each op is one step down a
 tree of those seen before, and the program hangs at the end. At the first op that no program could hold, the noted ones
-run after all, the stand-ins turn into their results, and the callable goes on as written.
+run after all, the stand-ins turn into their results, and the callable goes on as written. A function whose
+:mod:`inputs` decide what it does is not called while they stay the same.
 """
 
 import collections
@@ -16,10 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from ep_ops.lowering import compat
 from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs.derive import derive
+from ep_ops.lowering.programs.inputs import inputs_of, same
 from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, captured_rows, results_of, translate
 from ep_ops.meta.program import Unfusable
 
@@ -102,10 +105,18 @@ class _Step:
         self.ends: dict[_Slot, Translation | str] = {}
 
 
+class _Tree:
+    """The calls of one code object for one width and dtype, and the last outcome that its inputs decided."""
+
+    def __init__(self, function: Function, spec: Spec) -> None:
+        self.root, self.inputs = _Step(slots=[_Slot(0, spec)]), inputs_of(function)
+        self.last: tuple[Any, list[Any], Outcome] = (None, [], Outcome())  # for these rows and device, and values
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.recording: _Recording | None = None
-        self.trees: weakref.WeakKeyDictionary[Any, dict[Any, _Step]] = weakref.WeakKeyDictionary()
+        self.trees: weakref.WeakKeyDictionary[Any, dict[Any, _Tree]] = weakref.WeakKeyDictionary()
         self.hopeless: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # so as to call them only once
 
 
@@ -133,16 +144,25 @@ def record(
         return Outcome(obstacle="it is called from another activation")
     if _local.hopeless and name in _local.hopeless:
         return Outcome(obstacle=_local.hopeless[name])
-    roots, key = _local.trees.setdefault(code, {}), (*shape[1:], like.dtype)
-    if key not in roots:
-        roots[key] = _Step(slots=[_Slot(0, Spec((ROWS, shape[1]), like.dtype))])
-    recording = _local.recording = _Recording(roots[key], like, shape, pre, resume)
+    trees, key = _local.trees.setdefault(code, {}), (type(function), shape[1], shape[2], like.dtype)
+    tree = trees.get(key) or trees.setdefault(key, _Tree(function, Spec((ROWS, shape[1]), like.dtype)))
+    values = None
+    if tree.inputs and type(shape[0]) is int and not has_torch_function_unary(like):  # a mode could change its ops
+        values, (place, known, outcome) = tree.inputs.values(function), tree.last
+        if values and place == (shape[0], like.device) and same(values, known):
+            return outcome
+    recording = _local.recording = _Recording(tree.root, like, shape, pre, resume)
     try:
         outcome = recording.run(function)
     finally:
         _local.recording = None
     if recording.hopeless:
         _local.hopeless[name] = outcome.obstacle
+    if tree.inputs and values and outcome.program and outcome.captured is None:
+        if tree.inputs.decide(values, [step.call[:2] for step in recording.path[1:]]):
+            tree.last = ((shape[0], like.device), values, outcome)
+        else:
+            tree.inputs = None
     return outcome
 
 
