@@ -46,13 +46,22 @@ def signbit(x: Scalar) -> Scalar:
     return (x < 0) | (1 / x < 0)
 
 
+def _is_bound(x: Scalar) -> bool:
+    """A constant that is no NaN and no zero: between the two zeros, a GPU's maximum chooses otherwise than torch's."""
+    return x.constant is not None and abs(x.constant) > 0
+
+
 def maximum(a: Scalar, b: Scalar) -> Scalar:
-    """Unlike the hardware's, it keeps a NaN."""
-    return (a < b if b.constant is not None and not math.isnan(b.constant) else (a < b) | isnan(b)).choose(b, a)
+    """It keeps a NaN."""
+    if _is_bound(b):
+        return a.emit("at_least", a, b)
+    return (a < b if b.constant == 0 else (a < b) | isnan(b)).choose(b, a)
 
 
 def minimum(a: Scalar, b: Scalar) -> Scalar:
-    return (a > b if b.constant is not None and not math.isnan(b.constant) else (a > b) | isnan(b)).choose(b, a)
+    if _is_bound(b):
+        return a.emit("at_most", a, b)
+    return (a > b if b.constant == 0 else (a > b) | isnan(b)).choose(b, a)
 
 
 def _is_odd(whole: Scalar) -> Scalar:

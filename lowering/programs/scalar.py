@@ -10,6 +10,7 @@ TESTS = ("lt", "le", "eq", "ne", "and", "or", "not")
 PRIMITIVES = (
     *("const", "captured", "where", *TESTS),
     *("add", "sub", "mul", "div", "fma", "abs", "floor", "sqrt", "exp", "log", "sin", "cos"),
+    *("at_least", "at_most"),  # a value, whose NaN they keep, and a bound
 )
 INPUTS = 3
 Instruction = tuple[Any, ...]

@@ -69,6 +69,10 @@ def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.
             v = v + (tl.where(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], v[_arg(CODE, i, 2)]),)
         elif _op(CODE, i) == "exp":
             v = v + (tl.exp(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "at_least":
+            v = v + (tl.maximum(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], tl.PropagateNan.ALL),)
+        elif _op(CODE, i) == "at_most":
+            v = v + (tl.minimum(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], tl.PropagateNan.ALL),)
         elif _op(CODE, i) == "lt":
             v = v + (v[_arg(CODE, i, 0)] < v[_arg(CODE, i, 1)],)
         elif _op(CODE, i) == "le":

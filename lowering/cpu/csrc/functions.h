@@ -17,13 +17,17 @@ EP_INLINE Vec from_bits(uint32_t bits) { return bit_cast<Vec>(Bits{} + bits); }
 
 EP_INLINE Vec abs(Vec x) { return bit_cast<Vec>(bit_cast<Bits>(x) & 0x7fffffffU); }
 
+EP_INLINE Vec at_least(Vec x, Vec bound) { return x < bound ? bound : x; }
+
+EP_INLINE Vec at_most(Vec x, Vec bound) { return x > bound ? bound : x; }
+
 // Adding 1.5 * 2^23 leaves the nearest integer in the lowest bits.
 constexpr float kRounder = 12582912.F;
 
 EP_INLINE Vec floor(Vec x) {
   constexpr float kWhole = 8388608.F;  // from here on, every number is
   const Vec shift = x < 0.F ? splat(-kWhole) : splat(kWhole), nearest = x + shift - shift;
-  return (abs(x) < kWhole) & (x != 0.F) ? (nearest > x ? nearest - 1.F : nearest) : x;
+  return ((abs(x) < kWhole) & (x != 0.F)) ? (nearest > x ? nearest - 1.F : nearest) : x;
 }
 
 // 2^(n - 1) * 2 exp(r), with r = x - n ln 2, where n may be 128. It gives zero a little early, and so never a
@@ -45,7 +49,7 @@ EP_INLINE Vec log(Vec x) {
   const Vec s = (m - 1.F) / (m + 1.F), n = __builtin_convertvector(subnormal ? power - 24 : power, Vec);
   const Vec value = fma(n, splat(0.693147181F), s * polynomial(s * s, {2.F / 9, 2.F / 7, 2.F / 5, 2.F / 3, 2.F}));
   const Vec edge = x == 0.F ? splat(-__builtin_inff()) : x < 0.F ? splat(__builtin_nanf("")) : x;
-  return (x > 0.F) & (x < __builtin_inff()) ? value : edge;
+  return ((x > 0.F) & (x < __builtin_inff())) ? value : edge;
 }
 
 // Rare in an activation, and hard to get right for large arguments, so these go lane by lane through the C library.
