@@ -277,7 +277,8 @@ def quantize_source(
             **constants,
             BM=schedule.height,
             TILES_N=tiles_n,
-            num_warps=8 if schedule.height >= 64 else 4,
+            # With fewer warps, ptxas spills from the first pass of some activations, to fit one more program.
+            num_warps=16 if measure and schedule.height == EDGE else 8 if schedule.height >= 64 else 4,
         )
     if source.d_captured is not None and parts is not None:
         source.d_captured.copy_(parts.sum(0))
