@@ -13,6 +13,7 @@ from ep_ops.lowering.compat import FakeTensor
 
 is_active = torch._C._are_functorch_transforms_active
 forward_mode = forward_ad._set_fwd_grad_enabled
+OneLevelFunction = torch.autograd.function._SingleLevelFunction
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -43,13 +44,13 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
 
 
 def apply_at_this_level(function: Any, run: Callable[..., Any], *args: Any) -> Any:
-    """``function.apply(run, *args)`` from an op's autograd kernel, which a transform calls once for each level.
+    """Applies a ``OneLevelFunction`` from an op's autograd kernel, which a transform calls once for each level.
 
     Autograd turns both of its modes off inside ``function``. The levels below need them, so ``run`` gets them back.
     """
     modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(functools.partial(_in_modes, *modes, run), *args)
+        return function.apply(functools.partial(_in_modes, *modes, run), *args)
 
 
 def _in_modes(reverse: bool, forward: bool, run: Callable[..., Any], *args: Any) -> Any:

@@ -183,7 +183,8 @@ def differentiate(
         return type(f"ep_ops_{compat.op_name(op)}_", (base,), hidden)
 
     formula = function(torch.autograd.Function, forward=forward, backward=gradients)
-    dual_formula = function(formula, forward=dual_forward, jvp=jvp)
+    level_formula = function(functorch.OneLevelFunction, forward=forward, backward=gradients)
+    dual_formula = function(level_formula, forward=dual_forward, jvp=jvp)
 
     def with_autograd(keyset: Any, *args: Any) -> Any:
         dual = functorch.has_tangent(args)
@@ -197,7 +198,7 @@ def differentiate(
             return decomposed(arguments(*args))
         if not linear_in:
             transforms.refuse_across_ranks()
-        return functorch.apply_at_this_level(dual_formula if dual else formula, run, *args)
+        return functorch.apply_at_this_level(dual_formula if dual else level_formula, run, *args)
 
     LIBRARY.impl(op, compat.hidden_from_dynamo(with_autograd), "Autograd", with_keyset=True)
 

@@ -82,8 +82,10 @@ def _give_gloo_one_worker():
     """
     gloo, initialize = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
 
-    def with_one_worker(self, store, rank, size, timeout):
+    def with_one_worker(self, store, rank, size, timeout, **newer):
         options = gloo._Options()
+        for name, value in newer.items():
+            setattr(options, name, value)
         options._threads, options._timeout = 1, timeout
         options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
         initialize(self, store, rank, size, options)
