@@ -43,11 +43,12 @@ def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_byte
     def lowered(layer, activation):
         graphs = capture(layer, *large(), stage="lowered", target="sm_90", kwargs={"activation": activation})
         assert str(graphs).count(f"ACTIVATION={'swiglu' if activation == 'swiglu' else SOFT_CAPPED[9:]!r}") == 2
-        return re.sub("ACTIVATION='[^']*'", "", str(graphs)), graphs.saved_bytes
+        forward, backward = (re.sub("ACTIVATION='[^']*'", "", text) for text in (graphs.forward, graphs.backward))
+        return forward, sorted(backward.splitlines()), graphs.saved_bytes  # Inductor orders independent launches
 
     named = lowered(fused, "swiglu")
     assert lowered(fused, soft_capped) == lowered(separate, soft_capped) == named
-    assert named[1] // 2**20 == 96 + 32  # the pre-activation and the tokens
+    assert named[2] // 2**20 == 96 + 32  # the pre-activation and the tokens
 
 
 @forms
