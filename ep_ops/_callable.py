@@ -26,8 +26,7 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
     """
     x, w_in, w_out = layer.x.tensor, layer.w_in.tensor, layer.w_out.tensor
     training = needs_grad(x, layer.topk_weights, w_in, w_out, layer.b_in, layer.b_out)
-    transformed = functorch.is_active()
-    recompute = recompute and training and not transformed  # no checkpoint works under torch.func
+    recompute = recompute and training and not functorch.is_active()  # no checkpoint works under torch.func
     if not torch.compiler.is_dynamo_compiling():  # there, the graph is rewritten
         if borrowed and not recompute and torch.is_grad_enabled():
             # Backward keeps the tokens, and the separate ops would not: ``x += y`` must not depend on the fusion.

@@ -144,7 +144,8 @@ def record(
         return Outcome(obstacle="it is called from another activation")
     if _local.hopeless and name in _local.hopeless:
         return Outcome(obstacle=_local.hopeless[name])
-    trees, key = _local.trees.setdefault(code, {}), (type(function), shape[1], shape[2], like.dtype)
+    # By the type's name: for a module, the type is also the weak key, which its value must not keep alive.
+    trees, key = _local.trees.setdefault(code, {}), (type(function).__name__, shape[1], shape[2], like.dtype)
     tree = trees.get(key) or trees.setdefault(key, _Tree(function, Spec((ROWS, shape[1]), like.dtype)))
     values = None
     if tree.inputs and type(shape[0]) is int and not has_torch_function_unary(like):  # a mode could change its ops

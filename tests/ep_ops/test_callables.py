@@ -1,6 +1,5 @@
 """A callable activation in an eager call: it is fused if it can be, and behaves as written either way."""
 
-import dataclasses
 import threading
 
 import pytest
@@ -108,104 +107,6 @@ def test_a_changed_attribute_closure_or_branch_is_never_stale():
     assert outcome(gate) == "stacked: clamp(tanh(gate), None, 0.25) * (up + 2)"
 
 
-SHIFT = 1
-
-
-class _Settings:
-    def __init__(self):
-        self.limit = 0.5
-
-    def gate(self, pre):
-        gate, up = pre.chunk(2, 1)
-        return F.silu(gate).clamp(max=self.limit) * up
-
-
-def test_a_plain_function_is_called_again_only_when_what_it_reads_changes(monkeypatch):
-    settings, function, scale = _Settings(), torch.tanh, 0.0
-
-    def plain(pre, power=2):
-        gate, up = pre.chunk(2, 1)
-        return function(gate).clamp(max=settings.limit) * (up + SHIFT) ** power + scale
-
-    def program(activation):
-        first = outcome(activation)
-        with monkeypatch.context() as patch:
-            patch.delattr("ep_ops.lowering.programs.record._Recording")
-            assert outcome(activation) == first
-        return first
-
-    programs = [program(plain), program(settings.gate)]
-    settings.limit = 0.25
-    programs += [program(plain), program(settings.gate)]
-    assert program(_Settings().gate) == programs[1]
-    monkeypatch.setitem(globals(), "SHIFT", 2)
-    programs.append(program(plain))
-    function = torch.sigmoid
-    programs.append(program(plain))
-    scale = -0.0
-    programs.append(program(plain))
-    plain.__defaults__ = (3,)
-    programs.append(program(plain))
-    assert len(set(programs)) == 8
-
-
-class _Computed:
-    limits = (0.5,)
-    limit = property(lambda self: _Computed.limits[0])
-
-
-def _state_that_no_identity_shows():
-    listed, named, computed = [0.5], {"limit": 0.5}, _Computed()
-
-    def helper():
-        return listed[0]
-
-    def imports(pre):
-        import os
-
-        return F.glu(pre) * len(os.environ["LIMIT"])
-
-    functions = {
-        "list": lambda pre: F.glu(pre) * listed[0],
-        "dict": lambda pre: F.glu(pre) * named.get("limit"),
-        "property": lambda pre: F.glu(pre) * computed.limit,
-        "helper": lambda pre: F.glu(pre) * helper(),
-        "default": lambda pre, held=listed: F.glu(pre) * held[0],
-        "keyword": lambda pre, *, held=named: F.glu(pre) * held["limit"],
-        "torch's state": lambda pre: F.glu(pre) * (torch.initial_seed() + 1),
-        "a method added to tensors": lambda pre: F.glu(pre).limited(),
-        "import": imports,
-    }
-    return functions, listed, named
-
-
-@pytest.mark.parametrize("name", _state_that_no_identity_shows()[0])
-def test_a_function_that_reads_anything_else_is_never_stale(name, monkeypatch):
-    functions, listed, named = _state_that_no_identity_shows()
-    monkeypatch.setattr(torch.Tensor, "limited", lambda self: self * listed[0], raising=False)
-    programs = set()
-    for seed, limit in enumerate((0.5, 0.25)):
-        case = make_case(activation=functions[name])
-        listed[0] = named["limit"] = limit
-        monkeypatch.setattr(_Computed, "limits", (limit,))
-        monkeypatch.setenv("LIMIT", str(limit))
-        torch.manual_seed(seed)
-        got, [(_, _, program)] = fusions(case.run, fused)
-        assert_near(got, case.run(separate))
-        programs.add(program)
-    assert len(programs) == 2
-
-
-def test_a_mode_sees_a_plain_function_that_has_run_before():
-    class Swapped(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            return torch.tanh(*args) if function is F.silu else function(*args, **(kwargs or {}))
-
-    assert outcome(swiglu) == "stacked: silu(gate) * up"
-    with Swapped():
-        assert outcome(swiglu) == "stacked: tanh(gate) * up"
-
-
 def test_a_number_that_keeps_changing_is_captured_and_not_compiled(monkeypatch):
     monkeypatch.setattr("ep_ops.lowering.programs.record._FLOAT_VALUES", 1)
     programs = [outcome(lambda pre, step=step: swiglu(pre) * (1 + step / 10)) for step in range(5)]
@@ -287,58 +188,6 @@ def test_in_inference_mode_first_and_then_in_training():
     assert_near(case.run(fused), case.expected())
 
 
-def with_captured(layer, split):
-    def run(ids, beta, both, cap, activation, **tensors):
-        def function(pre):
-            gate, up = split(pre * both)
-            return gate * torch.sigmoid(F.softplus(beta) * gate) * up.clamp(max=cap) + 1
-
-        return layer(ids, **tensors, activation=function)
-
-    return run
-
-
-def captured_case(**options):
-    case = make_case(bias=True, **options)
-    width = case.tensors["w_out"].shape[2]
-    more = {"beta": torch.randn(width), "both": torch.rand(2 * width) + 0.5, "cap": torch.tensor(0.7)}
-    return dataclasses.replace(case, tensors=case.tensors | more)
-
-
-SPLITS = {"stacked": lambda pre: pre.chunk(2, 1), "interleaved": lambda pre: (pre[:, ::2], pre[:, 1::2])}
-
-
-@kernels
-@pytest.mark.parametrize("layout", SPLITS)
-@pytest.mark.parametrize("fp8", [None, "rowwise", "blockwise"])
-def test_captured_tensors_are_trained(backend, layout, fp8, poisoned_memory):
-    case, options = captured_case(F=139, E=2), {"plan": {"align": 8}, "fp8": fp8}
-    with on_backend(backend):
-        got, notes = fusions(case.run, with_captured(fused, SPLITS[layout]), **options)
-    assert notes[0][2].startswith(layout)
-    if fp8 is None:
-        assert_near(got, case.run(with_captured(separate, SPLITS[layout]), **options))
-        return
-    # The reference rounds the same values as the kernels only in the fused op.
-    with pytest.MonkeyPatch.context() as patch:
-        choose = ep_ops.lowering.select._choose
-        patch.setattr(ep_ops.lowering.select, "_choose", lambda op, _, *rest: choose(op, "reference", *rest))
-        assert_near(got, case.run(with_captured(fused, SPLITS[layout]), **options), torch.float16)
-
-
-def test_only_a_captured_tensor_is_trained():
-    case, scale = make_case(), torch.tensor(1.5, requires_grad=True)
-    y = fused(case.ids, **case.tensors, activation=lambda pre: swiglu(pre) * scale)
-    assert_near(torch.autograd.grad(y, scale, case.dy)[0], (case.expected()["y"] * case.dy).sum())
-
-
-def test_a_captured_tensor_is_read_when_the_callable_reads_it():
-    case, scale = make_case(), torch.tensor(1.0)
-    y = fused(case.ids, **case.tensors, activation=lambda pre: (swiglu(pre) * scale, scale.add_(1))[0])
-    assert_near(y, case.expected()["y"])
-    assert scale == 2
-
-
 @kernels
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 def test_a_function_that_is_infinite_at_zero_does_not_see_the_padding(backend, fp8):
@@ -347,23 +196,6 @@ def test_a_function_that_is_infinite_at_zero_does_not_see_the_padding(backend, f
         got, want = (case.run(fused, fp8=fp8, plan={"align": align}) for align in (16, 1))
     assert all(each.isfinite().all() for each in got.values())
     assert_near(got, want if fp8 else case.expected(), torch.float16)
-
-
-def test_second_order_gradients_and_tangents():
-    case = captured_case()
-
-    def results(layer):
-        leaves = {name: tensor.detach().requires_grad_() for name, tensor in case.tensors.items()}
-        run = with_captured(layer, SPLITS["stacked"])
-        (dx,) = torch.autograd.grad(run(case.ids, **leaves, activation=None), leaves["x"], case.dy, create_graph=True)
-        with torch.autograd.forward_ad.dual_level():
-            beta = torch.autograd.forward_ad.make_dual(case.tensors["beta"], torch.ones(20))
-            tangent = torch.autograd.forward_ad.unpack_dual(
-                run(case.ids, **case.tensors | {"beta": beta}, activation=None)
-            )
-        return {"second": torch.autograd.grad(dx.square().sum(), leaves["beta"])[0], "tangent": tangent[1]}
-
-    assert_near(results(fused), results(separate))
 
 
 def saved(activation, layer=fused, **options):

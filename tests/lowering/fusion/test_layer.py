@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_ops
 from ep_ops.testing import capture, pretend_world
 from tests.conftest import on_backend
-from tests.ep_ops.test_callables import SPLITS, captured_case, with_captured
+from tests.ep_ops.test_captured import SPLITS, captured_case, with_captured
 from tests.support.gates import fusions, separate, soft_capped, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 from tests.support.ranks import run_ranks

@@ -1,0 +1,84 @@
+"""Tensors that an activation captures, in an eager call."""
+
+import dataclasses
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ep_ops
+from tests.conftest import on_backend
+from tests.support.gates import fusions, separate, swiglu
+from tests.support.oracle import assert_near, fused, make_case
+
+pytestmark = pytest.mark.versions
+kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
+
+
+def with_captured(layer, split):
+    def run(ids, beta, both, cap, activation, **tensors):
+        def function(pre):
+            gate, up = split(pre * both)
+            return gate * torch.sigmoid(F.softplus(beta) * gate) * up.clamp(max=cap) + 1
+
+        return layer(ids, **tensors, activation=function)
+
+    return run
+
+
+def captured_case(**options):
+    case = make_case(bias=True, **options)
+    width = case.tensors["w_out"].shape[2]
+    more = {"beta": torch.randn(width), "both": torch.rand(2 * width) + 0.5, "cap": torch.tensor(0.7)}
+    return dataclasses.replace(case, tensors=case.tensors | more)
+
+
+SPLITS = {"stacked": lambda pre: pre.chunk(2, 1), "interleaved": lambda pre: (pre[:, ::2], pre[:, 1::2])}
+
+
+@kernels
+@pytest.mark.parametrize("layout", SPLITS)
+@pytest.mark.parametrize("fp8", [None, "rowwise", "blockwise"])
+def test_captured_tensors_are_trained(backend, layout, fp8, poisoned_memory):
+    case, options = captured_case(F=139, E=2), {"plan": {"align": 8}, "fp8": fp8}
+    with on_backend(backend):
+        got, notes = fusions(case.run, with_captured(fused, SPLITS[layout]), **options)
+    assert notes[0][2].startswith(layout)
+    if fp8 is None:
+        assert_near(got, case.run(with_captured(separate, SPLITS[layout]), **options))
+        return
+    # The reference rounds the same values as the kernels only in the fused op.
+    with pytest.MonkeyPatch.context() as patch:
+        choose = ep_ops.lowering.select._choose
+        patch.setattr(ep_ops.lowering.select, "_choose", lambda op, _, *rest: choose(op, "reference", *rest))
+        assert_near(got, case.run(with_captured(fused, SPLITS[layout]), **options), torch.float16)
+
+
+def test_only_a_captured_tensor_is_trained():
+    case, scale = make_case(), torch.tensor(1.5, requires_grad=True)
+    y = fused(case.ids, **case.tensors, activation=lambda pre: swiglu(pre) * scale)
+    assert_near(torch.autograd.grad(y, scale, case.dy)[0], (case.expected()["y"] * case.dy).sum())
+
+
+def test_a_captured_tensor_is_read_when_the_callable_reads_it():
+    case, scale = make_case(), torch.tensor(1.0)
+    y = fused(case.ids, **case.tensors, activation=lambda pre: (swiglu(pre) * scale, scale.add_(1))[0])
+    assert_near(y, case.expected()["y"])
+    assert scale == 2
+
+
+def test_second_order_gradients_and_tangents():
+    case = captured_case()
+
+    def results(layer):
+        leaves = {name: tensor.detach().requires_grad_() for name, tensor in case.tensors.items()}
+        run = with_captured(layer, SPLITS["stacked"])
+        (dx,) = torch.autograd.grad(run(case.ids, **leaves, activation=None), leaves["x"], case.dy, create_graph=True)
+        with torch.autograd.forward_ad.dual_level():
+            beta = torch.autograd.forward_ad.make_dual(case.tensors["beta"], torch.ones(20))
+            tangent = torch.autograd.forward_ad.unpack_dual(
+                run(case.ids, **case.tensors | {"beta": beta}, activation=None)
+            )
+        return {"second": torch.autograd.grad(dx.square().sum(), leaves["beta"])[0], "tangent": tangent[1]}
+
+    assert_near(results(fused), results(separate))
