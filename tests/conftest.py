@@ -3,6 +3,9 @@ import torch
 
 import ep_ops
 
+# For a test that calls on_backend itself, so that what it compares with runs outside.
+kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
+
 
 def on_backend(name):
     return ep_ops.testing.interpret() if name == "triton" else ep_ops.backend(name)

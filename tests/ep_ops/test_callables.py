@@ -1,6 +1,8 @@
 """A callable activation in an eager call: it is fused if it can be, and behaves as written either way."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -9,12 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from tests.conftest import on_backend
+from tests.conftest import kernels, on_backend
 from tests.support.gates import fusions, normed, separate, soft_capped, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 
 pytestmark = pytest.mark.versions
-kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
 
 
 def outcome(function, **options):
@@ -158,6 +159,29 @@ def test_its_own_error_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         make_case(activation=lambda pre: swiglu(pre) * (1 / 0)).run(fused)
     assert outcome(swiglu) == "stacked: silu(gate) * up"
+
+
+@pytest.mark.parametrize("method", [None, "plain", "forward", "normed"])
+def test_a_recorded_module_is_freed_with_its_parameters_and_its_class(method):
+    def recorded():
+        class Gate(torch.nn.Module):  # parametrize and FSDP2 make classes on the fly
+            def plain(self, pre):
+                return F.glu(pre) * self.limit
+
+            def forward(self, pre):
+                return swiglu(pre) * self.weight
+
+            def normed(self, pre):
+                return F.rms_norm(swiglu(pre), (20,), self.weight)
+
+        gate, case = Gate(), make_case()
+        gate.limit, gate.weight = 0.5, torch.nn.Parameter(torch.ones(20))
+        fused(case.ids, **case.tensors, activation=getattr(gate, method) if method else gate)
+        return [weakref.ref(held) for held in (gate, gate.weight, Gate)]
+
+    references = recorded()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
 
 
 def test_threads_record_apart():

@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import ep_ops
-from tests.conftest import on_backend
+from tests.conftest import kernels, on_backend
 from tests.support.gates import fusions, separate, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 
 pytestmark = pytest.mark.versions
-kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
 
 
 def with_captured(layer, split):

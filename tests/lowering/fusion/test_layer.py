@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_ops
 from ep_ops.testing import capture, pretend_world
-from tests.conftest import on_backend
+from tests.conftest import kernels, on_backend
 from tests.ep_ops.test_captured import SPLITS, captured_case, with_captured
 from tests.support.gates import fusions, separate, soft_capped, swiglu
 from tests.support.oracle import assert_near, fused, make_case
@@ -52,7 +52,7 @@ def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_byte
 
 
 @forms
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@kernels
 def test_inductor_with_biases_padding_and_trained_captured_tensors(layer, backend):
     case, function = captured_case(), with_captured(functools.partial(layer, plan={"align": 4}), SPLITS["stacked"])
     with ep_ops.backend("reference"):

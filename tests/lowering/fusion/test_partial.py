@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import ep_ops
 from ep_ops.testing import capture
-from tests.conftest import on_backend
+from tests.conftest import kernels, on_backend
 from tests.lowering.fusion.test_layer import compiled, forms, large
 from tests.support.gates import fusions, normed, separate, swiglu
 from tests.support.oracle import assert_near, fused, make_case, relative_error
@@ -49,7 +49,7 @@ def test_with_a_norm_in_the_middle_nothing_of_rows_by_dim_is_saved(layer, fp8):
 
 
 @forms
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@kernels
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_values(layer, backend, dtype, poisoned_memory):
     case = make_case(activation=normed, bias=True, dtype=dtype)
@@ -59,7 +59,7 @@ def test_values(layer, backend, dtype, poisoned_memory):
     assert [note[:2] for note in notes[1:]] == BOTH_ENDS
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@kernels
 def test_code_that_mixes_rows_sees_the_padding_as_it_would(backend):
     case = make_case(activation=lambda pre: swiglu(pre - pre.mean(0)), bias=True)
     with on_backend(backend):
@@ -68,7 +68,7 @@ def test_code_that_mixes_rows_sees_the_padding_as_it_would(backend):
 
 
 @forms
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@kernels
 @pytest.mark.parametrize("fp8", ["rowwise", "blockwise"])
 def test_fp8_is_as_accurate_as_the_separate_ops(layer, backend, fp8):
     case = make_case(T=40, activation=normed, bias=True)
@@ -90,7 +90,7 @@ def test_dropout_draws_the_same_numbers():
     assert_near(*results)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "triton"])
+@kernels
 def test_lora_under_inductor(backend):
     case = make_case(activation=swiglu)
     case = dataclasses.replace(case, tensors=case.tensors | adapters(4, 24, 20))

@@ -15,6 +15,7 @@ from ep_ops.lowering.programs import scalar
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
 from ep_ops.lowering.triton.activation import activation_options, differentiate
+from tests.conftest import kernels
 
 OF_TORCH = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p log2
     logit neg reciprocal round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
@@ -87,22 +88,21 @@ def check(backend, function, gate, up):
 
 
 ON_GATE = {name: lambda gate, up, function=function: function(gate) for name, function in UNARY.items()}
-both = pytest.mark.parametrize("backend", ["cpu", "triton"])
 
 
-@both
+@kernels
 @pytest.mark.parametrize("name", UNARY)
 def test_of_one_argument(name, backend):
     check(backend, ON_GATE[name], POINTS, POINTS)
 
 
-@both
+@kernels
 @pytest.mark.parametrize("name", BINARY)
 def test_of_two_arguments(name, backend):
     check(backend, BINARY[name], *PAIRS)
 
 
-@both
+@kernels
 @pytest.mark.parametrize("form", ["erf", "tanh"])
 def test_a_gelu_that_is_spelled_out_keeps_its_lower_tail(form, backend):
     x = torch.linspace(-9, 0, 100)
