@@ -5,11 +5,11 @@ NEWEST := .venv-newest
 TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
-VERSIONS := -m "versions and not slow and not audit" $$(grep -rl 'mark.versions' tests --include='test_*.py')
+VERSIONS := -m "versions and not slow" $$(grep -rl 'mark.versions' tests --include='test_*.py')
 CPP := lowering/cpu/csrc/kernels.cpp bench/limits.cpp tests/lowering/cpu/emulated.cpp
 TIDY_ISA := $(if $(filter x86_64,$(shell uname -m)),-march=cooperlake)
 
-.PHONY: demo test test-slow test-oldest test-newest test-gpu test-pretrained lint bench
+.PHONY: demo test test-slow test-oldest test-newest test-gpu gpu-report test-pretrained lint bench
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
@@ -35,6 +35,10 @@ test-gpu:
 	$(PYTHON) -m ep_ops check --device cuda
 	$(PYTHON) -m pytest -m gpu tests/gpu
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(PYTHON) -m ep_ops check --device cuda
+
+# Likewise. Pass options as in: make gpu-report ARGS="--only kernels layer"
+gpu-report:
+	$(PYTHON) -m bench.gpu_report $(ARGS)
 
 test-pretrained: $(VENV)/.tools
 	$(VENV)/bin/python -m pytest -m pretrained -s tests/ep_ops/integrations

@@ -1,6 +1,5 @@
 """Compiles launches for a GPU that is not there, and reports what the machine code uses."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -14,8 +13,10 @@ from unittest import mock
 
 import torch
 import triton
+from triton.compiler.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
+from bench import sass
 from ep_ops.lowering.target import Target
 from ep_ops.testing import _replay
 from ep_ops.testing._codegen import generated_source, kernel_sources
@@ -37,13 +38,27 @@ class Report:
     registers: int  # a thread's
     spilled: int  # bytes a thread
     shared_memory: int
-    instructions: collections.Counter[str]  # by mnemonic, with modifiers: "LDG.E.128"
+    code: tuple[str, ...]  # each instruction's mnemonic, with modifiers: "LDG.E.128"
+    main_loop: tuple[str, ...]  # NVIDIA: the instructions of one step, with their operands
+    ir: str = dataclasses.field(repr=False)  # Triton's, after pipelining
+    options: Any = dataclasses.field(repr=False)  # that it was compiled with
     buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
     grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
     operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     def count(self, pattern: str) -> int:
-        return sum(count for name, count in self.instructions.items() if re.match(pattern, name))
+        return sum(bool(re.match(pattern, name)) for name in self.code)
+
+    @property
+    def matmul_loops(self) -> list[str]:
+        """The loops around the first MMA in :attr:`ir`, from the inside out."""
+        lines = re.split(r"ttng\.warp_group_dot |tt\.dot ", self.ir)[0].splitlines()
+        loops, depth = [], len(lines[-1]) - len(lines[-1].lstrip())
+        for line in reversed(lines):
+            if (indent := len(line) - len(line.lstrip())) < depth:
+                depth = indent
+                loops += [line.strip()] * ("scf.for" in line)
+        return loops
 
     @property
     def resident(self) -> int:
@@ -61,7 +76,7 @@ class Report:
             instruction = {"sm_90": "[HQ]GMMA", "sm_100": r"UTC\w*MMA"}.get(self.target.name, "[HQ]MMA|v_mfma")
             if not self.count(instruction):
                 found.append(f"has no {instruction} instruction")
-            if not self.target.is_amd and (len(self.buffers) < 2 or min(self.buffers) < 2):
+            if not self.target.is_amd and len(self.buffers) < 2:
                 found.append("does not pipeline the loads of both operands")
         if mover:
             wide = "(global|buffer)_{}_dwordx4" if self.target.is_amd else r"{}G\.E\S*\.128"
@@ -101,7 +116,7 @@ def record(target: str) -> Iterator[list[Report]]:
     seen = set()
 
     def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
-        kernel = run(function, *map(_pointer, args), grid=grid, warmup=True, **options)
+        kernel = run(function, *map(without_memory, args), grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             operands = {name: arg for name, arg in zip(function.arg_names, args, strict=False) if torch.is_tensor(arg)}
@@ -126,37 +141,31 @@ class _Pointer:
         return self.size
 
 
-def _pointer(arg: Any) -> Any:
+def without_memory(arg: Any) -> Any:
+    """A launch's argument, for compiling alone."""
     if not isinstance(arg, torch.Tensor):
         return arg
     return _Pointer(arg.dtype, int(arg.storage_offset()) * arg.element_size(), arg.untyped_storage().nbytes())
 
 
-class _Compiled(BaseException):
-    """Stops Inductor between compiling a kernel and loading it onto the device."""
-
-
 def _compile_as_inductor(source: str) -> Any:
+    """Inductor compiles the kernel and writes its launcher. Only the loading onto the device is left out."""
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.runtime import triton_helpers
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    def compile_and_stop(*args: Any, **kwargs: Any) -> None:
-        raise _Compiled(triton.compiler.compile(*args, **kwargs))
-
     (autotuner,) = (value for value in vars(PyCodeCache.load(source)).values() if isinstance(value, CachingAutotuner))
-    try:
-        with (
-            mock.patch.object(triton, "compile", compile_and_stop),
-            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
-        ):
-            autotuner._precompile_config(autotuner.configs[0])
-    except _Compiled as stop:
-        return stop.args[0]
-    raise AssertionError("Inductor no longer compiles through triton.compile")
+    with (
+        mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
+        mock.patch.multiple(CompiledKernel, _init_handles=lambda kernel: None, run=None),
+    ):
+        result = autotuner._precompile_config(autotuner.configs[0])
+        result.make_launcher()
+    return result.kernel
 
 
 def _report(kernel: Any, gpu: Target) -> Report:
+    main_loop: tuple[str, ...] = ()
     if gpu.is_amd:
         code = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:", code), _number(r"\.private_segment_fixed_size:", code)
@@ -164,9 +173,11 @@ def _report(kernel: Any, gpu: Target) -> Report:
     else:
         usage, code = _disassemble(kernel.asm["cubin"])
         registers, spilled = _number("REG:", usage), _number("STACK:", usage)
-        mnemonics = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", code)
+        instructions = sass.parse(code)
+        mnemonics, main_loop = [each.mnemonic for each in instructions], sass.main_loop(instructions)
     names = kernel.src.fn.arg_names
-    depths = re.findall(r"local_alloc\s+: \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+    # One buffer deep is a result on its way out, or an operand that is not pipelined.
+    depths = re.findall(r"local_alloc\s+: \(\) -> !ttg\.memdesc<([2-9])x\d+x\d+x", kernel.asm["ttgir"])
     return Report(
         name=re.sub(r"_\d+$", "", kernel.name),
         target=gpu,
@@ -176,7 +187,10 @@ def _report(kernel: Any, gpu: Target) -> Report:
         registers=registers,
         spilled=spilled,
         shared_memory=kernel.metadata.shared,
-        instructions=collections.Counter(mnemonics),
+        code=tuple(mnemonics),
+        main_loop=main_loop,
+        ir=kernel.asm["ttgir"],
+        options=kernel.metadata,
         buffers=tuple(map(int, depths)),
     )
 

@@ -1,19 +1,25 @@
 """``python -m bench.kernels``: each kernel's traffic, registers and occupancy, from its machine code. Needs no GPU."""
 
 import argparse
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import ep_ops
 from bench.audit import Report, audit
+from bench.gpu_report.precompile import collect
+from bench.workloads import ours
 from ep_ops.lowering.target import KNOWN
+from ep_ops.lowering.triton.launch import logged
 from ep_ops.meta.sizes import cdiv
 
 DEFAULT_SHAPE = (32768, 4096, 1024, 128, 8)
-_COLUMNS = ("kernel", "tile", "least MiB", "requested MiB", "ratio", "registers", "shared KiB", "programs", "warps")
+_COLUMNS = ("kernel", "tile", "form", "loop", "least MiB", "requested MiB", "registers", "shared KiB", "programs")
+_FORMS = {"TMA": "TMA A, TMA B", "A_TMA": "TMA A", "B_TMA": "TMA B", "OUT_TMA": "TMA out"}
+_FORMS |= {"FLATTEN": "flat", "SPECIALIZE": "specialised", "PREFETCH": "prefetch"}
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -23,16 +29,16 @@ def parse_shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def layer_inputs(shape: Sequence[int], dtype: torch.dtype, device: str) -> tuple[Tensor, ...]:
-    """ids, x, topk_weights, w_in and w_out, under a uniform routing."""
+def layer_inputs(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, *, random: bool = True
+) -> tuple[Tensor, ...]:
+    """ids, x, topk_weights, w_in and w_out, under a uniform routing. Unless ``random``, no value is written."""
     tokens, dim, hidden, experts, top_k = shape
     shapes = ((tokens, dim), (tokens, top_k), (experts, 2 * hidden, dim), (experts, dim, hidden))
-    floats = (torch.randn(each, dtype=dtype, device=device).div_(math.sqrt(each[-1])) for each in shapes)
+    floats = [torch.empty(each, dtype=dtype, device=device) for each in shapes]
+    for tensor in floats if random else ():
+        tensor.normal_(0, tensor.shape[-1] ** -0.5 if tensor.dim() == 3 else 1)
     return torch.randint(experts, (tokens, top_k), device=device), *(tensor.requires_grad_() for tensor in floats)
-
-
-def fused_layer(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
-    return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out)
 
 
 def every_kernel(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,25 +69,41 @@ def traffic(report: Report) -> tuple[int, int] | None:
     return sum(size.values()), sum(asked.values())
 
 
+def least_bytes(operands: Mapping[str, Tensor]) -> int:
+    """Each operand of a launch once."""
+    return sum(tensor.nbytes for tensor in operands.values())
+
+
+def cast_bytes(shape: Sequence[int], step: Callable[[Sequence[Tensor]], object]) -> int:
+    """The least bytes of the launches of ``step`` that only cast, on an H100. It takes ``layer_inputs``."""
+    with collect(KNOWN["sm_90"]), logged() as launches:
+        step(layer_inputs(shape, torch.bfloat16, "cpu", random=False))
+    casts = [each for each in launches if each.kernel.__name__ in ("fp8_quantize_kernel", "fp8_rows_kernel")]
+    return sum(least_bytes(each.operands()) for each in casts)
+
+
+def title(kernel: str, constants: Mapping[str, Any]) -> str:
+    c, name = constants, kernel.removesuffix("_kernel")
+    sizes = " x ".join(str(c[size]) for size in "MNKCD" if size in c and (size != "K" or "N" in c))
+    return " ".join(filter(None, (name, c.get("EPILOGUE"), c.get("KIND"), sizes and f"({sizes})")))
+
+
 def _cells(report: Report) -> tuple[object, ...]:
     c, moved = report.constants, traffic(report)
-    name = report.name.removesuffix("_kernel")
-    if "BN" in c:
-        sizes = " x ".join(str(c[size]) for size in "MNK" if size in c)
-        name = " ".join(filter(None, (name, c.get("EPILOGUE"), f"({sizes})")))
-    elif name == "gather_sum":
-        name += f" (D = {c['D']}{'' if 'topk_weights' in c else ', weighted'})"
+    name = title(report.name, c) + " weighted" * (report.name == "gather_sum_kernel" and "topk_weights" not in c)
     tile = " x ".join(str(c[edge]) for edge in ("BM", "BR", "BT", "BN", "BK", "BD") if edge in c)
-    tile += ", TMA" * (c.get("TMA", "none") != "none")
-    mebibytes = ("", "", "") if moved is None else (*(f"{n / 2**20:.0f}" for n in moved), f"{moved[1] / moved[0]:.1f}")
-    usage = (report.registers, f"{report.shared_memory / 1024:.0f}", report.resident, report.resident * report.warps)
-    return name, tile, *mebibytes, *usage
+    forms = ", ".join(word for name, word in _FORMS.items() if c.get(name) not in (None, False, "none"))
+    mebibytes = ("", "") if moved is None else (f"{size / 2**20:.0f}" for size in moved)
+    usage = (report.registers, f"{report.shared_memory / 1024:.0f}", report.resident)
+    return name, tile, forms, len(report.main_loop) or "", *mebibytes, *usage
 
 
-def table(shape: Sequence[int], target: str) -> str:
-    """A Markdown table of the kernels of a training step, and of ``dispatch`` and ``combine``."""
-    reports = audit(every_kernel, *layer_inputs(shape, torch.bfloat16, "meta"), target=target)
-    rows = [_COLUMNS, ("---",) * len(_COLUMNS), *map(_cells, reports)]
+def table(shape: Sequence[int], target: str, fp8: str | None = None) -> str:
+    """A Markdown table of the kernels of a training step: in FP8 the GEMMs, and otherwise all, with the row movers."""
+    step = every_kernel if fp8 is None else functools.partial(ours, fp8=fp8)
+    reports = audit(step, *layer_inputs(shape, torch.bfloat16, "meta"), target=target)
+    shown = [report for report in reports if fp8 is None or "METHOD" in report.constants]
+    rows = [_COLUMNS, ("---",) * len(_COLUMNS), *map(_cells, shown)]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
@@ -89,9 +111,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.kernels", description=__doc__)
     parser.add_argument("--target", choices=list(KNOWN), default="sm_90")
     parser.add_argument("--shape", type=parse_shape, default=DEFAULT_SHAPE, metavar="T,D,F,E,K")
+    parser.add_argument("--fp8", choices=["rowwise", "blockwise", "mxfp8"])
     options = parser.parse_args(argv)
-    print(f"bf16, (T, D, F, E, K) = {options.shape}, compiled for {options.target}; nothing is run.\n")
-    print(table(options.shape, options.target))
+    print(
+        f"{options.fp8 or 'bf16'}, (T, D, F, E, K) = {options.shape}, compiled for {options.target}; nothing is run.\n"
+    )
+    print(table(options.shape, options.target, options.fp8))
     return 0
 
 

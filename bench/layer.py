@@ -14,6 +14,7 @@ from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 BF16 = torch.bfloat16
 OURS, PEAK = "ep_ops", "FMA peak"
+FP8_LIMIT = 10 ** (-21 / 20)
 _TINY = [Shape(32, 32, 16)]
 _GPU = [
     Shape(24576, 1536, 256, 128, dtype=BF16, routing="uniform"),
@@ -30,7 +31,7 @@ def training(suite: Suite) -> Iterator[Result]:
         makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, shape.dtype, compiled=not suite.quick)}
         if not suite.quick:
             makers[f"{OURS}, compiled"] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)
-        yield _contest(suite, "layer", shape, makers, train=True, memory=True)
+        yield contest(suite, "layer", shape, makers, train=True, memory=True)
 
 
 def sizes(suite: Suite) -> Iterator[Result]:
@@ -40,24 +41,25 @@ def sizes(suite: Suite) -> Iterator[Result]:
     )
     makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, dtype, compiled=False)}
     for routing in ("uniform", "skewed"):
-        yield _contest(suite, "sizes", Shape(tokens, dim, hidden, dtype=dtype, routing=routing), makers, train=True)
+        yield contest(suite, "sizes", Shape(tokens, dim, hidden, dtype=dtype, routing=routing), makers, train=True)
     for count in suite.pick(quick=[1], cpu=[128, 16, 1], gpu=[4096, 256, 16, 1]):
-        yield _contest(suite, "sizes", Shape(count, dim, hidden, dtype=BF16), makers, train=False)
+        yield contest(suite, "sizes", Shape(count, dim, hidden, dtype=BF16), makers, train=False)
+
+
+def with_recipe(name: str) -> Callable[[Shape], Layer]:
+    return lambda _: functools.partial(ours, fp8=name)
 
 
 def fp8(suite: Suite) -> Iterator[Result]:
     """Each recipe's step, casts included, beside our own bf16. A CPU only emulates FP8."""
-
-    def recipe(name: str) -> Callable[[Shape], Layer]:
-        return lambda _: lambda ids, x, *rest: ep_ops.fused_moe(x, ep_ops.make_plan(ids, len(rest[1])), *rest, fp8=name)
-
-    makers = {OURS: lambda _: ours, **{f"{OURS}, {name}": recipe(name) for name in ("rowwise", "blockwise", "mxfp8")}}
+    recipes = {f"{OURS}, {name}": with_recipe(name) for name in ("rowwise", "blockwise", "mxfp8")}
+    makers = {OURS: lambda _: ours, **recipes}
     cpu = [Shape(512, 256, 128, dtype=BF16)]
     for shape in suite.pick(quick=[Shape(32, 32, 16, dtype=BF16)], cpu=cpu, gpu=_GPU[1:3]):
-        yield _contest(suite, "fp8", shape, makers, train=True, limit=10 ** (-21 / 20))
+        yield contest(suite, "fp8", shape, makers, train=True, limit=FP8_LIMIT)
 
 
-def _contest(
+def contest(
     suite: Suite,
     section: str,
     shape: Shape,

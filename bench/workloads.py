@@ -45,8 +45,8 @@ def routing(shape: Shape) -> Tensor:
     return odds.expand(shape.tokens, -1).multinomial(shape.top_k, generator=torch.Generator().manual_seed(0))
 
 
-def ours(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor:
-    return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out)
+def ours(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *, fp8: str | None = None) -> Tensor:
+    return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out, fp8=fp8)
 
 
 class Workload:

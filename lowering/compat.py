@@ -118,9 +118,29 @@ class _Direct(TorchDispatchMode):
         return dispatched_directly(types[0].__torch_dispatch__, op, types, args, kwargs)
 
 
+class _Listing(_Direct):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Op, Any]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append((op, op(*args, **(kwargs or {}))))
+        return self.calls[-1][1]
+
+
 def dispatched_directly(function: Callable[..., Any], *args: Any) -> Any:
     """Call ``function``, and hand each op on a subclass to that. torch's own way imports DTensor, in about 0.7 s."""
-    torch._C._push_on_torch_dispatch_stack(_Direct())  # entering the mode would also set flags that all threads share
+    return _in_mode(_Direct(), function, *args)
+
+
+def aten_calls(function: Callable[..., Any], *args: Any) -> tuple[Any, list[tuple[Op, Any]]]:
+    """``function``'s result, and each op that it called, with that one's."""
+    mode = _Listing()
+    return _in_mode(mode, function, *args), mode.calls
+
+
+def _in_mode(mode: TorchDispatchMode, function: Callable[..., Any], *args: Any) -> Any:
+    torch._C._push_on_torch_dispatch_stack(mode)  # entering the mode would also set flags that all threads share
     try:
         return function(*args)
     finally:
@@ -238,6 +258,18 @@ def _overrule_policy(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> 
         return mode.__torch_dispatch__(op, types, args, kwargs)
     finally:
         mode.policy_fn = policy
+
+
+def inductor_compiles_assertions() -> bool:
+    """Whether Inductor has Triton compile a kernel's assertions."""
+    from torch._inductor import config
+
+    return config.assert_indirect_indexing and not torch.version.hip
+
+
+def sm_carveout() -> int:
+    """The multiprocessors that the user keeps free of GEMMs, as cuBLAS and Inductor's templates do."""
+    return torch._C._get_sm_carveout_experimental() or 0
 
 
 @functools.cache

@@ -58,10 +58,10 @@ def on_trace() -> None:
 
 @functools.cache
 def source_hash() -> str:
-    """A digest of the package's sources, which shape compiled graphs through formulas, fakes and kernels."""
+    """A digest of the package's sources and tuning tables, which shape compiled graphs."""
     digest = hashlib.sha256()
     folders = (pathlib.Path(sys.modules[name].__path__[0]) for name in ("ep_ops", "ep_ops.lowering", "ep_ops.meta"))
-    for path in sorted({path for folder in folders for path in folder.rglob("*.py")}):
+    for path in sorted({path for folder in folders for kind in ("*.py", "*.json") for path in folder.rglob(kind)}):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -71,15 +71,16 @@ _keyed = True
 
 def _key_caches(config: Any) -> None:
     # The caches key on the graph, where an op is only a name, and on this setting. Without the digest they would
-    # serve the kernels of an older ep_ops.
+    # serve the kernels of an older ep_ops, or grids for another carve-out.
     global _keyed
+    key = f"{source_hash()} {compat.sm_carveout()}"
     try:
         marked = config.unsafe_marked_cacheable_functions
-        if marked.get("ep_ops") != source_hash():
+        if marked.get("ep_ops") != key:
             # Assigned, not mutated: torch keeps a copy of its settings until one is assigned.
-            config.unsafe_marked_cacheable_functions = {**marked, "ep_ops": source_hash()}
+            config.unsafe_marked_cacheable_functions = {**marked, "ep_ops": key}
             # An assignment holds for this thread only, and another may compile the backward graph.
-            config._config["unsafe_marked_cacheable_functions"].default = {"ep_ops": source_hash()}
+            config._config["unsafe_marked_cacheable_functions"].default = {"ep_ops": key}
     except (AttributeError, KeyError) as error:
         _keyed = False  # so nothing is inlined: a call always reaches today's kernel, and is safe to cache
         _warn_opaque(error)
@@ -160,7 +161,7 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
 
         require_exact_strides = ExternKernel.require_exact_strides
         trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
-        asserts = config.assert_indirect_indexing and not torch.version.hip  # or Triton compiles without assertions
+        asserts = compat.inductor_compiles_assertions()
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
         return call(*args)
@@ -168,7 +169,7 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
     if not choice.kernel.inline or not _keyed:
         return call(*args)
     form: Kernel = functools.partial(_bound, choice.kernel.traced or choice.kernel.run, bind)
-    if timed and choice.backend == "triton" and not bound.formats:
+    if timed and choice.backend == "triton":
         from ep_ops.lowering.triton.autotune import fastest_form
 
         form = fastest_form(op, form, fakes, pathlib.Path(cache_dir(), "ep_ops", source_hash()))

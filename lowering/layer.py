@@ -23,14 +23,17 @@ class Forms(NamedTuple):
 
 
 class Steps(abc.ABC):
-    """A backend's kernels, over one set of groups. ``check`` asks for offsets that no plan has vouched for."""
+    """A backend's kernels, over one set of groups.
+
+    ``check`` asks for offsets that no plan has vouched for. ``forward_only`` says that this may be decoding.
+    """
 
     # The backend's own ops of these names.
     gather_sum_into: Callable[..., Tensor]
     group_sum: Callable[..., Tensor]
 
-    def __init__(self, offsets: Tensor, rows: int, *, check: bool) -> None:
-        self.offsets, self.rows, self.check = offsets, rows, check
+    def __init__(self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False) -> None:
+        self.offsets, self.rows, self.check, self.forward_only = offsets, rows, check, forward_only
 
     @abc.abstractmethod
     def gemm(
@@ -93,8 +96,8 @@ def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor,
     return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 
 
-def _planned(backend: type[Steps], routes: Routes) -> Steps:
-    return backend(routes.offsets, routes.route_of_row.shape[0], check=False)
+def _planned(backend: type[Steps], routes: Routes, forward_only: bool = False) -> Steps:
+    return backend(routes.offsets, routes.route_of_row.shape[0], check=False, forward_only=forward_only)
 
 
 def gather_mm(
@@ -127,7 +130,7 @@ def gather_wgrad(
 
 def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     x, routes = layer.x.tensor, layer.routes
-    steps = _planned(backend, routes)
+    steps = _planned(backend, routes, forward_only=not keep_pre)
     pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
     # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
     hidden = steps.activate(layer, pre if keep_pre else None)

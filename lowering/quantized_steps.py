@@ -83,11 +83,17 @@ class QuantizedSteps(Steps):
         self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
     ) -> tuple[Forms, Callable[[], Forms]]:
         d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
+        return self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
+
+    def differentiate(
+        self, layer: Layer, d_hidden: Tensor, fmt: Format | None, pre: Tensor, needs: Needs, d_captured: Tensor | None
+    ) -> tuple[Forms, Callable[[], Forms]]:
+        """The rest of ``activate_backward``. ``fmt`` is that of gradients."""
         hidden = Source("hidden", pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden)
         d_pre = hidden._replace(kind="d_pre", d_captured=d_captured)
         return (
             self._forms(hidden, layer.x.format, columns=needs.w_out, extra=needs.topk_weights),
-            lambda: self._forms(d_pre, dy.format, rows=needs.x, columns=needs.w_in, extra=needs.b_in),
+            lambda: self._forms(d_pre, fmt, rows=needs.x, columns=needs.w_in, extra=needs.b_in),
         )
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:

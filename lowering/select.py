@@ -153,6 +153,9 @@ def _method(op: str, backend: str, call: Signature) -> str:
     }
     used = dict.fromkeys(target.method(a, b, gpu) for a, b in gemms)
     how = "; ".join(words[method] for method in used)
-    if Method.WIDENED in used or Method.DEQUANTIZED in used:
+    narrow = any(target.method(a, b, gpu) is Method.NATIVE and target.inner_step(a, b) == 32 for a, b in gemms)
+    if narrow:
+        how += f"; {gpu.name} cannot apply scales of 32 elements itself, so each instruction waits. Use 'blockwise'"
+    if narrow or Method.WIDENED in used or Method.DEQUANTIZED in used:
         warnings.warn(f"ep_ops: {op} gains no speed from FP8: {how}.", stacklevel=2)
     return f"; {how}"

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ep_ops.lowering import compat
 from ep_ops.meta.formats import DEVICE_E4M3, WHOLE, Format
 
 
@@ -15,6 +16,7 @@ class Target:
     name: str  # "sm_90", "gfx942"
     processors: int
     shared_memory: int  # bytes that one program may use
+    model: str = ""  # "NVIDIA H100 80GB HBM3"
 
     @property
     def is_amd(self) -> bool:
@@ -24,6 +26,21 @@ class Target:
     def capability(self) -> int:
         """90 for sm_90; 0 on AMD."""
         return 0 if self.is_amd else int(self.name.removeprefix("sm_"))
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether it has TMA, matrix instructions that read shared memory, and 227 KiB of that."""
+        return self.capability // 10 in (9, 10)
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether accumulators lie outside the registers. TMA can then gather rows too."""
+        return self.capability // 10 == 10
+
+    @property
+    def free_processors(self) -> int:
+        """Those that a persistent grid may count on: torch's carve-out leaves some to communication."""
+        return max(self.processors - compat.sm_carveout(), 1)
 
     @property
     def warp_size(self) -> int:
@@ -61,9 +78,10 @@ def query(device: torch.device) -> Target | None:
         return None
     properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
     if torch.version.hip:
-        return Target(properties.gcnArchName.split(":")[0], properties.multi_processor_count, 64 * 1024)
-    name = f"sm_{properties.major}{properties.minor}"
-    return Target(name, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        name, shared_memory = properties.gcnArchName.split(":")[0], 64 * 1024
+    else:
+        name, shared_memory = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
+    return Target(name, properties.multi_processor_count, shared_memory, properties.name)
 
 
 def gpu_of(device: torch.device) -> Target | None:

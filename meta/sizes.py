@@ -44,7 +44,12 @@ def max_rows(routes: int, groups: int, align: int, pad_empty: bool) -> int:
 
 def max_row_tiles(rows: int, groups: int, tile: int) -> int:
     """The most tiles that ``rows`` can need, when no tile spans two groups and the tail is one more group."""
-    return rows // tile + torch.sym_min(rows, groups + 1)
+    return rows // tile + least(rows, groups + 1)
+
+
+def least(a: int, b: int) -> int:
+    """``min``, with no guard on a symbolic size. ``torch.sym_min`` takes ten times as long for plain ints."""
+    return min(a, b) if type(a) is int and type(b) is int else torch.sym_min(a, b)
 
 
 def route_capacity(capacity_factor: float, max_tokens: int, top_k: int, ranks: int) -> int:

@@ -26,11 +26,11 @@ def test_a_wrong_or_absent_peer_is_skipped_by_name_and_a_wrong_result_of_ours_st
 
     shape = workloads.Shape(8, 8, 8)
     makers = {"ep_ops": lambda _: workloads.ours, "wrong": wrong, "absent": lambda _: __import__("no_such_peer")}
-    result = layer._contest(SUITE, "layer", shape, makers, train=True)
+    result = layer.contest(SUITE, "layer", shape, makers, train=True)
     assert list(result.rows) == ["ep_ops", "bound", "FMA peak"]
     assert "off by 0.01" in result.skipped["wrong"] and result.skipped["absent"] == "no_such_peer is not installed"
     with pytest.raises(measure.WrongResult):
-        layer._contest(SUITE, "layer", shape, {"ep_ops": wrong}, train=True)
+        layer.contest(SUITE, "layer", shape, {"ep_ops": wrong}, train=True)
 
 
 def test_peak_memory_counts_what_is_alive_together():

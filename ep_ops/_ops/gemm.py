@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from ep_ops._ops.library import Gradients, Saved, arguments_of, define, detach_results, differentiate
+from ep_ops._ops.library import Gradients, Saved, arguments_of, define, define_call, detach_results, differentiate
+from ep_ops.lowering import select
 from ep_ops.lowering.compat import Op
 from ep_ops.lowering.registry import Call, Formats
 from ep_ops.meta import fakes, formats, operands
@@ -47,6 +48,20 @@ dequantize = define(
     "dequantize(Tensor data, Tensor scale, str format, ScalarType dtype, str backend) -> Tensor",
     fakes.dequantize,
     _bind_dequantize,
+)
+
+
+def _quantize_both_ways(args: Any) -> None:
+    fmt = formats.decode(args.format)
+    select.select("quantize_both_ways", args[:1], args.backend, ((fmt,),)).kernel.run(args.x, fmt, *args[2:6])
+
+
+# quantize(x) and quantize(x.mT), into contiguous tensors. It leaves their versions alone.
+quantize_both_ways = define_call(
+    "quantize_both_ways(Tensor x, str format, Tensor(a!) data, Tensor(b!) scale, Tensor(c!) turned_data, "
+    "Tensor(d!) turned_scale, str backend) -> ()",
+    lambda args: None,
+    _quantize_both_ways,
 )
 grouped_mm = define(
     "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend, "

@@ -3,10 +3,8 @@
 import argparse
 import collections
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -42,27 +40,39 @@ def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     return worst
 
 
+def _say(text: str) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(text, flush=True)
+
+
 def _check_all(device: torch.device, interpret: bool) -> int:
-    first = not dist.is_initialized() or dist.get_rank() == 0
-    say: Callable[..., Any] = functools.partial(print, flush=True) if first else lambda *_: None
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter" if interpret else "cpu"
-    say(f"ep_ops {ep_ops.__version__}, torch {torch.__version__}, on {where}\n")
-    say(f"{'check':<44}{'precision':<11}{'kernels':<27}{'error':>9}{'limit':>9}")
-    results: collections.Counter[str] = collections.Counter()
+    _say(f"ep_ops {ep_ops.__version__}, torch {torch.__version__}, on {where}\n")
     with ep_ops.testing.interpret() if interpret else contextlib.nullcontext():
-        for check in (check for suite in _SUITES for check in suite(device, interpret)):
-            backends, error, problem, independent = _measure(check)
-            if dist.is_initialized():
-                worst = torch.tensor(error, device=device)
-                dist.all_reduce(worst, dist.ReduceOp.MAX)
-                error = worst.item()
-            result = "failed" if error > check.limit else "passed" if independent else "uncounted"
-            results[result] += 1
-            words = {"passed": "ok", "failed": f"FAILED {problem}", "uncounted": "not counted: it is the reference"}
-            row = f"{check.name:<44}{check.precision:<11}{backends:<27}{error:>9.1e}{check.limit:>9.1e}"
-            say(f"{row}  {words[result]}".rstrip())
-    say(f"\n{results['passed']} passed, {results['failed']} failed")
+        results = print_checks((check for suite in _SUITES for check in suite(device, interpret)), device)
+    _say(f"\n{results['passed']} passed, {results['failed']} failed")
     return int(results["failed"] > 0)
+
+
+def print_checks(
+    checks: Iterable[check_kernels.Check], device: torch.device, heading: bool = True
+) -> collections.Counter[str]:
+    """Run them, a row each, and count the outcomes."""
+    if heading:
+        _say(f"{'check':<44}{'precision':<11}{'kernels':<27}{'error':>9}{'limit':>9}")
+    results: collections.Counter[str] = collections.Counter()
+    for check in checks:
+        backends, error, problem, independent = _measure(check)
+        if dist.is_initialized():
+            worst = torch.tensor(error, device=device)
+            dist.all_reduce(worst, dist.ReduceOp.MAX)
+            error = worst.item()
+        result = "failed" if error > check.limit else "passed" if independent else "uncounted"
+        results[result] += 1
+        words = {"passed": "ok", "failed": f"FAILED {problem}", "uncounted": "not counted: it is the reference"}
+        row = f"{check.name:<44}{check.precision:<11}{backends:<27}{error:>9.1e}{check.limit:>9.1e}"
+        _say(f"{row}  {words[result]}".rstrip())
+    return results
 
 
 def _measure(check: check_kernels.Check) -> tuple[str, float, str, bool]:

@@ -169,11 +169,12 @@ def _gemm(layer: Layer, recipe: ep_ops.fp8.Recipe, frozen: bool) -> list[Tensor]
     return with_gradients(gemm, rows, layer.w_in.mT)
 
 
-def _fused(layer: Layer, recipe: ep_ops.fp8.Recipe) -> list[Tensor]:
-    def run(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, b_in: Tensor, b_out: Tensor) -> Tensor:
+def _fused(layer: Layer, recipe: ep_ops.fp8.Recipe, bias: bool) -> list[Tensor]:
+    def run(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *biases: Tensor) -> Tensor:
+        b_in, b_out = biases or (None, None)
         return ep_ops.fused_moe(x, layer.plan(), weights, w_in, w_out, b_in=b_in, b_out=b_out, fp8=recipe)
 
-    return with_gradients(run, layer.x, layer.weights, layer.w_in, layer.w_out, layer.b_in, layer.b_out)
+    return with_gradients(run, layer.x, layer.weights, layer.w_in, layer.w_out, *(layer.b_in, layer.b_out) * bias)
 
 
 def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
@@ -184,4 +185,6 @@ def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
             yield Check(f"fp8.quantize  {size}", name, functools.partial(_bytes, *given), 0)
             yield Check(f"grouped_mm  {size}", name, functools.partial(_gemm, *given, False), _GEMM_LIMIT)
             yield Check(f"grouped_mm, frozen  {size}", name, functools.partial(_gemm, *given, True), _GEMM_LIMIT)
-            yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(_fused, *given), _LAYER_LIMIT)
+            yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(_fused, *given, True), _LAYER_LIMIT)
+            if name != "rowwise" and layer.hidden % 128 == 0:  # without a bias, the derivative runs in its GEMM
+                yield Check(f"fused_moe swiglu  {size}", name, functools.partial(_fused, *given, False), _LAYER_LIMIT)

@@ -17,7 +17,7 @@ from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops.fp8._tensor import Copies, QuantizedTensor
 from ep_ops.lowering import compat
-from ep_ops.meta import formats, fp8_recipe
+from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
 _caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
@@ -50,13 +50,15 @@ class WeightCache:
             local = _local(name, weight)
             if isinstance(local, QuantizedTensor):
                 return self.clear()
-            how = formats.encode(fp8_recipe.weights(recipe)), current_backend()  # as each direction would for itself
-            copies = Copies(*gemm.quantize(local, *how), *(part.mT for part in gemm.quantize(local.mT, *how)))
-            if self.copies is not None and self.weight is weight and _forms(self.copies) == _forms(copies):
-                for old, new in zip(self.copies, copies, strict=True):
-                    old.copy_(new)  # in place, because a CUDA graph holds the addresses
-            else:
-                self.copies = copies
+            fmt = fp8_recipe.weights(recipe)  # each direction's blocks run along its own inner dimension
+            wanted = _empty_copies(local.to("meta"), fmt)
+            # Otherwise in place, because a CUDA graph holds the addresses.
+            if self.copies is None or self.weight is not weight or _forms(self.copies) != _forms(wanted, local.device):
+                self.copies = _empty_copies(local, fmt)
+            data, scale, backward_data, backward_scale = self.copies
+            forms = data, scale, backward_data.mT, backward_scale.mT
+            gemm.quantize_both_ways(local, formats.encode(fmt), *forms, current_backend())
+            torch.autograd.graph.increment_version(self.copies)
         self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, _writes.stamp(weight), True
         _watch_optimizers()
         _caches.add(self)
@@ -78,8 +80,12 @@ class WeightCache:
         return WeightCache, ()  # a copy of a module starts with no cache
 
 
-def _forms(copies: Copies) -> list[Any]:
-    return [(part.shape, part.device) for part in copies]
+def _empty_copies(weight: Tensor, fmt: formats.Format) -> Copies:
+    return Copies(*fakes.quantize(weight, fmt), *(part.mT for part in fakes.quantize(weight.mT, fmt)))
+
+
+def _forms(copies: Copies, device: torch.device | None = None) -> list[Any]:
+    return [(part.shape, device or part.device) for part in copies]
 
 
 def _local(name: str, weight: Any) -> Tensor:

@@ -198,6 +198,7 @@ def _describe_kernel(source: str, grid: str) -> str:
         for parameter in parameters
         if parameter.annotation and parameter.arg in values and values[parameter.arg] != defaults.get(parameter)
     }
+    shown.pop("MESSAGE", None)  # an assertion's wording is no part of the graph
     if "ACTIVATION" in shown:  # its title, without its code
         shown["ACTIVATION"] = repr(ast.literal_eval(shown["ACTIVATION"]).partition(" # ")[0])
     options = ", ".join(f"{name}={value}" for name, value in (shown | config).items())

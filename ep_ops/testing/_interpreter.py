@@ -79,16 +79,29 @@ def _interpreted(function: Any) -> Any:
     return InterpretedFunction(function)
 
 
-def _launch(kernel: Any, *args: Any, **options: Any) -> Any:
+def _launch(kernel: Any, *args: Any, **options: Any) -> None:
     import triton.language as tl
-    from triton.runtime.interpreter import _patch_lang
+    from triton.runtime.interpreter import _patch_lang, interpreter_builder, interpreter_semantic
+
+    failures = []
+    wrapping = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)  # as integers do on a GPU
+
+    def device_assert(holds: Any, message: str, mask: Any = None) -> None:
+        if options.get("debug") and not (holds if mask is None else holds | ~mask).handle.data.all():
+            failures.append(message)
 
     # The launch patches the modules that the kernel sees. Triton's own jit functions, such as tl.sum, see others.
     patches = _patch_lang(tl.sum.fn)
     try:
-        return _interpreted(kernel.fn).run(*args, **options)
+        with (
+            mock.patch.object(interpreter_semantic, "device_assert", device_assert),
+            mock.patch.object(interpreter_builder, "options", wrapping),
+        ):
+            _interpreted(kernel.fn).run(*args, **options)
     finally:
         patches.restore()
+    if failures:
+        raise RuntimeError(failures[0])
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,4 +124,4 @@ def _launch_from_inductor(autotuner: Any, *args: Any, stream: Any = None, **_: A
     if len(values) != len(names):  # an argument that is None is either left out, or passed as a placeholder
         names = [name for name in names if name not in absent]
     passed = {name: value for name, value in zip(names, values, strict=True) if name not in absent}
-    _launch(autotuner.fn, grid=(x, y, z), warmup=False, **{**constants, **passed})
+    _launch(autotuner.fn, grid=(x, y, z), warmup=False, debug=True, **{**constants, **passed})

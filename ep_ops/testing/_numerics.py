@@ -46,6 +46,15 @@ def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
     return TensorHandle(np.einsum("...mk,...kn->...mn", left, right) + total.data, total.dtype.scalar)
 
 
+def _assembly(code: str, constraints: str, operands: Any, *_: Any, **__: Any) -> Any:
+    if not code.startswith("cvt.rn.bf16x2.f32 "):
+        raise NotImplementedError(f"The interpreter cannot run the assembly {code!r}.")
+    if len(operands) == 1:
+        return operands[0].to(tl.bfloat16)
+    low, high = (each.to(tl.bfloat16).to(tl.uint16, bitcast=True).to(tl.int32) for each in operands)
+    return low | high << 16
+
+
 @contextlib.contextmanager
 def exact_numerics() -> Iterator[None]:
     """Patch the interpreter for the length of the block."""
@@ -69,6 +78,7 @@ def exact_numerics() -> Iterator[None]:
 
     def patch_core(language: Any, scope: Any) -> None:
         plain_patch_core(language, scope)
+        scope.set_attr(language, "inline_asm_elementwise", _assembly)
         to_ir = language.dtype.to_ir  # before Triton 3.8, it does not know AMD's FP8
         scope.set_attr(language.dtype, "to_ir", lambda self, to: self if self.is_fp8e4b8() else to_ir(self, to))
 

@@ -72,6 +72,12 @@ def values(
     return wide.mT if flip else wide
 
 
+def quantize_both_ways(x: Tensor, fmt: Format, *forms: Tensor) -> None:
+    for values, targets in ((x, forms[:2]), (x.mT, forms[2:])):
+        for whole, part in zip(targets, quantize(values, fmt), strict=True):
+            whole.copy_(part)
+
+
 def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
     return fakes.dequantize(data, scale, fmt, dtype).copy_(values(data, scale, fmt))
 

@@ -1,15 +1,19 @@
 """Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all."""
 
+import dataclasses
 import functools
 
 from ep_ops.lowering import layer, routing
 from ep_ops.lowering.registry import Kernel, elements, no_float64, unquantized
-from ep_ops.lowering.triton import fp8_numbers, fp8_quantize, peer, rows, sort, steps, wgrad
+from ep_ops.lowering.triton import fp8_numbers, fp8_quantize, fp8_steps, peer, rows, sort, steps, wgrad
+from ep_ops.lowering.triton.repeat import repeated
 
 _FP8 = elements(fp8_numbers.ELEMENTS)
 _inline = functools.partial(Kernel, supports=(no_float64,), inline=True)
 
-KERNELS = [
+_DECODING = ("sort_routes", "gather", "gather_sum", "quantize", "grouped_mm", "gather_mm", "combine_mm", "moe_forward")
+
+_KERNELS = [
     _inline("sort_routes", sort.sort_routes),
     _inline("plan_sends", functools.partial(routing.plan_sends, sort.sort_routes)),
     _inline("plan_received", functools.partial(routing.plan_received, sort.sort_routes)),
@@ -18,10 +22,12 @@ KERNELS = [
     _inline("combine_backward", rows.combine_backward),
     _inline("group_sum", wgrad.group_sum),
     _inline("quantize", fp8_quantize.quantize, supports=(_FP8, no_float64)),
+    Kernel("quantize_both_ways", fp8_quantize.quantize_both_ways, (_FP8, no_float64)),
     *layer.kernels(steps.PlainSteps, (unquantized, no_float64), inline=True),
-    *layer.kernels(steps.Fp8Steps, (_FP8, no_float64), inline=True),
+    *layer.kernels(fp8_steps.Fp8Steps, (_FP8, no_float64), inline=True),
     # For the transports.
     Kernel("gather_sum_into", rows.sum_rows, (no_float64,)),
     Kernel("peer_put", peer.peer_put),
     Kernel("peer_get", peer.peer_get),
 ]
+KERNELS = [dataclasses.replace(each, run=repeated(each.run)) if each.op in _DECODING else each for each in _KERNELS]

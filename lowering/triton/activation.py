@@ -7,6 +7,8 @@ It is not a jit function of its own, because Inductor cannot pass one to a kerne
 # ruff: noqa: RUF005
 # mypy: disable-error-code="assignment, misc"
 
+import functools
+
 import triton
 import triton.language as tl
 
@@ -14,7 +16,8 @@ from ep_ops.lowering.programs.derive import derive
 from ep_ops.meta.program import is_program
 
 
-def activation_options(activation: str | None, *, backward: bool = False) -> dict[str, str]:
+@functools.lru_cache(maxsize=256)
+def activation_options(activation: str | None, backward: bool = False) -> dict[str, str]:
     """The constants that tell a kernel its activation. ``ACTIVATION`` is a title for people, ``#`` and the code."""
     if activation is None:
         return {"GATE": "none", "ACTIVATION": ""}
@@ -23,13 +26,21 @@ def activation_options(activation: str | None, *, backward: bool = False) -> dic
     lines = [*code.instructions, *(("result" if derived.keeps_zeros else "masked", each) for each in code.results)]
     title = activation.partition(": ")[2] if is_program(activation) else activation
     text = ";".join(" ".join(map(str, line)) for line in lines)
-    return {"GATE": derived.program.layout, "ACTIVATION": f"{title} # {text}"}
+    # Inductor pastes a constant into its launcher between single quotes.
+    return {"GATE": derived.program.layout, "ACTIVATION": f"{title} # {text}".replace("'", "")}
 
 
 # Inductor copies these into its generated module, so they use nothing from this one.
 @triton.constexpr_function
 def _length(code):
     return code.count(";", code.index(" # ")) + 1
+
+
+@triton.constexpr_function
+def is_brief(code):
+    """Whether the registers hold the temporaries of several slices of a tile at once."""
+    backward = code.count(";result") + code.count(";masked") > 1  # its tile is half as wide
+    return code.count(";", code.index(" # ")) < (54 if backward else 36) and "captured" not in code
 
 
 @triton.constexpr_function

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import pathlib
@@ -16,9 +17,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 
 from ep_ops.lowering import compat, target
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.gemm import is_aligned, weight_layout
+from ep_ops.lowering.triton.descriptors import is_aligned, weight_layout
 from ep_ops.lowering.triton.sort import sort_routes
-from ep_ops.lowering.triton.tiles import Tile
 from ep_ops.lowering.values import assert_on_device
 from ep_ops.meta import checks
 
@@ -58,13 +58,13 @@ def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: path
     result = _recall(path)
     if result is None:
         with compat.outside_tracing(), torch.no_grad():
-            result = _compete(form, _examples(specs, device), timer, with_torch)
+            result = _compete(op, form, specs, device, timer, with_torch)
         _remember(path, *result)
     winners, torch_wins = result
     return torch_grouped_mm if torch_wins else _with_tiles(form, winners)
 
 
-def _with_tiles(form: Kernel, winners: dict[str, Tile]) -> Kernel:
+def _with_tiles(form: Kernel, winners: tuning.Table) -> Kernel:
     def tuned(*args: Any) -> Any:
         with tuning.using(winners):
             return form(*args)
@@ -72,25 +72,35 @@ def _with_tiles(form: Kernel, winners: dict[str, Tile]) -> Kernel:
     return tuned
 
 
-def _compete(form: Kernel, args: list[Any], timer: tuning.Timer, with_torch: bool) -> tuple[dict[str, Tile], bool]:
-    winners = tuning.fastest(tuning.sweep(lambda: form(*args), timer))
+def _compete(
+    op: compat.Op, form: Kernel, specs: dict[str, Any], device: torch.device, timer: tuning.Timer, with_torch: bool
+) -> tuple[tuning.Table, bool]:
+    seeds = itertools.count()
+
+    def is_right(kernel: Kernel = form) -> bool:
+        args = _examples(specs, device, next(seeds))
+        got, want = kernel(*args.values()), op(*(args | {"backend": "reference"}).values())
+        return tuning.agree(compat.pytree.tree_leaves(got), compat.pytree.tree_leaves(want))
+
+    args = _examples(specs, device, next(seeds)).values()
+    winners = tuning.fastest(tuning.sweep(lambda: form(*args), timer), is_right)
     tuned = _with_tiles(form, winners)
-    return winners, with_torch and timer(lambda: torch_grouped_mm(*args)) < timer(lambda: tuned(*args))
+    torch_is_faster = with_torch and timer(lambda: torch_grouped_mm(*args)) < timer(lambda: tuned(*args))
+    return winners, torch_is_faster and is_right(torch_grouped_mm)
 
 
-def _recall(path: pathlib.Path) -> tuple[dict[str, Tile], bool] | None:
+def _recall(path: pathlib.Path) -> tuple[tuning.Table, bool] | None:
     try:
         stored = json.loads(path.read_text())
-        return {site: Tile(**tile) for site, tile in stored["tiles"].items()}, bool(stored["torch"])
+        return tuning.decode(stored["tiles"]), bool(stored["torch"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # absent or damaged: time again
         return None
 
 
-def _remember(path: pathlib.Path, winners: dict[str, Tile], torch_wins: bool) -> None:
+def _remember(path: pathlib.Path, winners: tuning.Table, torch_wins: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")  # ranks share the folder, and must never read half a file
-    tiles = {site: dataclasses.asdict(tile) for site, tile in winners.items()}
-    draft.write_text(json.dumps({"tiles": tiles, "torch": torch_wins}))
+    draft.write_text(json.dumps({"tiles": tuning.encode(winners), "torch": torch_wins}))
     draft.replace(path)
 
 
@@ -109,7 +119,8 @@ def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | No
     specs = dict(args)
     for name, value in args.items():
         if isinstance(value, Tensor):
-            guess = tokens if name in by_token else rows if name in _BY_ROW else groups
+            operand = name.removesuffix("_data").removesuffix("_scale")
+            guess = tokens if operand in by_token else rows if operand in _BY_ROW else groups
             shape = (int(value.shape[0]) if is_concrete_int(value.shape[0]) else guess, *map(int, value.shape[1:]))
             if 0 in shape:
                 return None
@@ -118,15 +129,29 @@ def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | No
     return specs
 
 
-def _examples(specs: dict[str, Any], device: torch.device) -> list[Any]:
-    """Random values, since a GPU's clock depends on them, under an even routing. The user's seed is left alone."""
-    generator = torch.Generator(device).manual_seed(0)
+def _values(name: str, spec: _Spec, generator: torch.Generator) -> Tensor:
+    """Random, since a GPU's clock depends on them. A weight keeps its GEMM's results near 1."""
+    shape = (spec.shape[0], spec.shape[2], spec.shape[1]) if spec.transposed else spec.shape
+    values = torch.empty(shape, dtype=spec.dtype, device=generator.device)
+    if spec.dtype == torch.uint8:  # in every FP8 format, these are numbers of either sign, and under 2 in size
+        values.random_(0x61, 0x80, generator=generator)
+        values = (values >> 1) | (values << 7)
+    elif name.endswith("_scale"):
+        values.random_(0, 3, generator=generator).sub_(7 if len(shape) == 3 else 1).exp2_()
+    elif name == "captured":  # an activation may divide by these
+        values.uniform_(0.5, 1.5, generator=generator)
+    else:
+        values.normal_(0, max(shape[1:]) ** -0.5 if len(shape) == 3 else 1, generator=generator)
+    return values.mT if spec.transposed else values
+
+
+def _examples(specs: dict[str, Any], device: torch.device, seed: int) -> dict[str, Any]:
+    """Arguments under an even routing. The user's seed is left alone."""
+    generator = torch.Generator(device).manual_seed(seed)
     args = dict(specs)
     for name, spec in specs.items():
-        if isinstance(spec, _Spec) and spec.dtype.is_floating_point:
-            shape = (spec.shape[0], spec.shape[2], spec.shape[1]) if spec.transposed else spec.shape
-            values = torch.randn(shape, dtype=spec.dtype, device=device, generator=generator)
-            args[name] = values.mT if spec.transposed else values
+        if isinstance(spec, _Spec) and (spec.dtype.is_floating_point or spec.dtype == torch.uint8):
+            args[name] = _values(name, spec, generator)
     groups = specs["offsets"].shape[0]
     rows = next(specs[name].shape[0] for name in _BY_ROW if specs.get(name) is not None)
     if "row_of_route" in specs:
@@ -136,7 +161,7 @@ def _examples(specs: dict[str, Any], device: torch.device) -> list[Any]:
         args.update(zip(("counts", "offsets", "row_of_route", "route_of_row"), layout, strict=True))
     else:
         args["offsets"] = (torch.arange(1, groups + 1, device=device) * rows // groups).to(specs["offsets"].dtype)
-    return list(args.values())
+    return args
 
 
 def _suits_torch(rows: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:

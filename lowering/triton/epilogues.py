@@ -1,9 +1,16 @@
-"""What the grouped GEMM does with a finished tile when an activation is fused in."""
+"""What the grouped GEMM does with a finished tile: store it, or activate or differentiate it first.
+
+A wide tile and its temporaries fit in the registers only slice by slice.
+"""
+
+# The lengths of tuples are no types that mypy follows.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
 
 from ep_ops.lowering.triton.activation import activate, differentiate
+from ep_ops.lowering.triton.descriptors import describe_output, store_rows
 
 
 @triton.jit
@@ -20,123 +27,180 @@ def tile_columns(tile_n, N: tl.constexpr, BN: tl.constexpr, PAIRED: tl.constexpr
 
 
 @triton.jit
-def store_tile(out, values, row, in_group, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    """Store ``values`` from column ``first`` on, as far as ``WIDTH``, in rows that are ``STRIDE`` apart."""
-    column = (first + tl.arange(0, values.shape[1]))[None, :]
-    tl.store(out + row[:, None] * STRIDE + column, values, mask=in_group[:, None] & (column < WIDTH))
-
-
-@triton.jit
 def load_tile(source, row, wanted, first, BN: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
     column = (first + tl.arange(0, BN))[None, :]
-    return tl.load(source + row[:, None] * STRIDE + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
+    places = row.to(tl.int64)[:, None] * STRIDE + column
+    return tl.load(source + places, mask=wanted[:, None] & (column < WIDTH), other=0)
 
 
 @triton.jit
-def column_halves(tile):
-    """The left and right halves of ``tile``. A thread holds the same places in both, so the split moves no data."""
-    return tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
+def column_slices(tile, WIDTH: tl.constexpr):
+    """``tile`` as a tuple of slices. A thread holds the same places in each, so the split moves no data."""
+    if tile.shape[1] > WIDTH:
+        left, right = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
+        slices = column_slices(left, WIDTH) + column_slices(right, WIDTH)
+    else:
+        slices = (tile,)
+    return slices
+
+
+@triton.constexpr_function
+def stored_columns(columns, bits, tma):
+    """The width of a slice of plain results. It passes through shared memory, which tiles leave this much room in."""
+    return min(columns, (1024 if tma else 2048) // bits)
+
+
+@triton.jit
+def store_tile(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SLICE: tl.constexpr):
+    slices = column_slices(values, SLICE)
+    for i in tl.static_range(len(slices)):
+        store_rows(out, slices[i], top, end, first + i * SLICE, WIDTH, STRIDE)
+
+
+@triton.constexpr_function
+def activated_features(columns, gate, bits, specialized):
+    """The width of a slice of the activation. Specialised warps leave the epilogue 208 registers."""
+    wide = gate == "stacked" and bits == 16 and not specialized
+    return min(columns if gate == "none" else columns // 2, 64 if wide else 32)
+
+
+@triton.jit
+def activation_outputs(
+    hidden, pre, rows, N: tl.constexpr, BM: tl.constexpr, SLICE: tl.constexpr, GATE: tl.constexpr, TMA: tl.constexpr
+):
+    """What :func:`activate_tile` stores to: ``hidden``, then ``pre`` if it is given, whole or as its two halves."""
+    F: tl.constexpr = N if GATE == "none" else N // 2
+    outputs = (describe_output(hidden, rows, F, F, BM, SLICE, TMA),)
+    if pre is not None and GATE == "stacked":
+        outputs += (describe_output(pre, rows, F, N, BM, SLICE, TMA),)
+        outputs += (describe_output(pre + F, rows, F, N, BM, SLICE, TMA),)
+    elif pre is not None:
+        outputs += (describe_output(pre, rows, N, N, BM, SLICE if GATE == "none" else 2 * SLICE, TMA),)
+    return outputs
+
+
+@triton.jit
+def rounded(values, DTYPE: tl.constexpr, NVIDIA: tl.constexpr):
+    """``values.to(DTYPE)``. Where the results are computed with, ptxas converts them singly, at a quarter the rate."""
+    if NVIDIA and tl.bfloat16 == DTYPE:
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, True, 2)
+    else:
+        result = values.to(DTYPE)
+    return result
 
 
 @triton.jit
 def activate_tile(
-    acc, pre, hidden, captured, row, in_group, tile_n, N: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr
-):
-    """Store the activation of ``acc [BM, BN]`` and, if ``pre`` is given, ``acc`` itself."""
+    acc, outputs, captured, top, end, tile_n,
+    N: tl.constexpr, SLICE: tl.constexpr, DTYPE: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
+    PARTED: tl.constexpr,
+):  # fmt: skip
+    """Store the activation of ``acc``, which is rounded first: backward recomputes it from these very values."""
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
-    rounded = acc.to(hidden.dtype.element_ty)  # backward recomputes the activation from these very values
-    # A wide tile and its temporaries fit in the registers only slice by slice.
-    WIDEST: tl.constexpr = 128 if GATE == "stacked" else 64 if GATE == "interleaved" else 32
-    if BN > WIDEST:
-        if GATE == "stacked":
-            quarters = tl.permute(tl.reshape(rounded, [BM, 2, 2, BN // 4]), [0, 1, 3, 2])
-            left, right = tl.split(tl.reshape(quarters, [BM, BN // 2, 2]))
-        else:
-            left, right = column_halves(rounded)
-        activate_tile(left, pre, hidden, captured, row, in_group, 2 * tile_n, N, GATE, CODE)
-        activate_tile(right, pre, hidden, captured, row, in_group, 2 * tile_n + 1, N, GATE, CODE)
-    else:
-        if pre is not None and GATE != "stacked":
-            store_tile(pre, rounded, row, in_group, tile_n * BN, N, N)
-        if GATE == "none":
-            x = rounded.to(tl.float32)
-            value = activate(x, x, captured, tile_n * BN + tl.arange(0, BN), in_group, N, CODE)
-            store_tile(hidden, value, row, in_group, tile_n * BN, N, N)
-        else:
-            # Either way, one thread already holds a gate value and its up value, so the split moves no data.
-            first = tile_n * (BN // 2)
+    F: tl.constexpr = N if GATE == "none" else N // 2
+    COUNT: tl.constexpr = (BN if GATE == "none" else BN // 2) // SLICE
+    slices = column_slices(acc, 2 * SLICE if GATE == "interleaved" else SLICE)
+    NVIDIA: tl.constexpr = isinstance(outputs[0], tl.tensor_descriptor)
+    for i in tl.static_range(COUNT):
+        first = (tile_n * COUNT + i) * SLICE
+        if not PARTED or first < F:  # ptxas interleaves the slices, unless a branch parts them
+            values = rounded(slices[i], DTYPE, NVIDIA)
+            # Either way, one thread already holds a gate value and its up value.
             if GATE == "interleaved":
-                gate, up = tl.split(tl.reshape(rounded, [BM, BN // 2, 2]))
+                gate, up = tl.split(tl.reshape(values, [BM, SLICE, 2]))
             else:
-                gate, up = column_halves(rounded)
-                if pre is not None:
-                    store_tile(pre, gate, row, in_group, first, N // 2, N)
-                    store_tile(pre + N // 2, up, row, in_group, first, N // 2, N)
-            feature = first + tl.arange(0, BN // 2)
-            value = activate(gate.to(tl.float32), up.to(tl.float32), captured, feature, in_group, N // 2, CODE)
-            store_tile(hidden, value, row, in_group, first, N // 2, N // 2)
+                gate, up = values, values if GATE == "none" else rounded(slices[COUNT + i], DTYPE, NVIDIA)
+            if len(outputs) == 3:
+                store_rows(outputs[1], gate, top, end, first, F, N)
+                store_rows(outputs[2], up, top, end, first, F, N)
+            elif len(outputs) == 2:
+                store_rows(outputs[1], values, top, end, first if GATE == "none" else 2 * first, N, N)
+            feature, in_group = first + tl.arange(0, SLICE), top + tl.arange(0, BM) < end
+            value = activate(gate.to(tl.float32), up.to(tl.float32), captured, feature, in_group, F, CODE)
+            store_rows(outputs[0], value, top, end, first, F, F)
 
 
 @triton.jit
-def gate_and_up(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
-    """Both inputs of ``COUNT`` features from ``first`` on, in fp32. Without a gate, the one input twice."""
+def load_pre(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
+    """The pre-activation of ``COUNT`` features from ``first`` on, as a tuple of its contiguous runs."""
     if GATE == "none":
-        gate = load_tile(pre, row, wanted, first, COUNT, F, F)
-        up = gate
+        runs = (load_tile(pre, row, wanted, first, COUNT, F, F),)
     elif GATE == "interleaved":
-        pairs = load_tile(pre, row, wanted, 2 * first, 2 * COUNT, 2 * F, 2 * F)
-        gate, up = tl.split(tl.reshape(pairs, [row.shape[0], COUNT, 2]))
+        runs = (load_tile(pre, row, wanted, 2 * first, 2 * COUNT, 2 * F, 2 * F),)
     else:
-        gate = load_tile(pre, row, wanted, first, COUNT, F, 2 * F)
-        up = load_tile(pre + F, row, wanted, first, COUNT, F, 2 * F)
+        runs = (load_tile(pre, row, wanted, first, COUNT, F, 2 * F),)
+        runs += (load_tile(pre + F, row, wanted, first, COUNT, F, 2 * F),)
+    return runs
+
+
+@triton.jit
+def gate_and_up(runs, GATE: tl.constexpr):
+    """Both inputs of the activation, in fp32, from :func:`load_pre`. Without a gate, the one input twice."""
+    if GATE == "interleaved":
+        gate, up = tl.split(tl.reshape(runs[0], [runs[0].shape[0], runs[0].shape[1] // 2, 2]))
+    else:
+        gate, up = runs[0], runs[len(runs) - 1]
     return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.constexpr_function
+def _differentiated_features(columns):
+    """The width of a slice of the derivative. Each column takes six values more."""
+    return min(columns, 32)
+
+
+@triton.jit
+def prefetch_pre(pre, top, end, first, BM: tl.constexpr, BN: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
+    """:func:`load_pre` of each slice of a tile, as 32-bit words. Unpacking a pair would wait for its load."""
+    SLICE: tl.constexpr = _differentiated_features(BN)
+    words, row = pre.to(tl.pointer_type(tl.int32)), top + tl.arange(0, BM)
+    slices = ()
+    for i in tl.static_range(BN // SLICE):
+        slices += (load_pre(words, row, row < end, first // 2 + i * SLICE // 2, SLICE // 2, F // 2, GATE),)
+    return slices
+
+
+@triton.jit
+def unpacked(words, DTYPE: tl.constexpr):
+    """The two 16-bit values of each word, side by side."""
+    return tl.interleave(words.to(tl.int16).to(DTYPE, bitcast=True), (words >> 16).to(tl.int16).to(DTYPE, bitcast=True))
 
 
 @triton.jit
 def differentiate_tile(
-    d_hidden, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, first,
-    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
+    d_hidden, weight, pre, prefetched, d_pre, scaled_hidden, captured, d_captured, top, end, routed, tile_m, left,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, PARTED: tl.constexpr,
 ):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
     Returns this tile's partial sum of each routing weight's gradient, ``<dy @ w_out, activation>``.
     """
     BM: tl.constexpr = d_hidden.shape[0]
-    BN: tl.constexpr = d_hidden.shape[1]
-    if BN > 32:  # each column takes six values more, so a wide tile fits in the registers only slice by slice
-        left, right = column_halves(d_hidden)
-        dot = differentiate_tile(
-            left, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, first,
-            F, GATE, CODE,
-        )  # fmt: skip
-        dot += differentiate_tile(
-            right, weight, pre, d_pre, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m,
-            first + BN // 2, F, GATE, CODE,
-        )  # fmt: skip
-    else:
-        gate, up = gate_and_up(pre, row, routed, first, BN, F, GATE)
-        hidden, d_gate, d_up = differentiate(
-            gate,
-            up,
-            d_hidden * weight[:, None],
-            captured,
-            d_captured,
-            tile_m,
-            first + tl.arange(0, BN),
-            routed,
-            F,
-            CODE,
-        )
-        d_gate, d_up = d_gate.to(d_pre.dtype.element_ty), d_up.to(d_pre.dtype.element_ty)
-        if GATE == "none":
-            store_tile(d_pre, d_gate, row, in_group, first, F, F)
-        elif GATE == "interleaved":
-            store_tile(d_pre, tl.reshape(tl.join(d_gate, d_up), [BM, 2 * BN]), row, in_group, 2 * first, 2 * F, 2 * F)
-        else:
-            store_tile(d_pre, d_gate, row, in_group, first, F, 2 * F)
-            store_tile(d_pre + F, d_up, row, in_group, first, F, 2 * F)
-        if scaled_hidden is not None:
-            store_tile(scaled_hidden, hidden * weight[:, None], row, in_group, first, F, F)
-        dot = tl.sum(d_hidden * hidden, 1)
+    SLICE: tl.constexpr = _differentiated_features(d_hidden.shape[1])
+    slices = column_slices(d_hidden, SLICE)
+    dot = tl.zeros([BM], tl.float32)
+    for i in tl.static_range(len(slices)):
+        first = left + i * SLICE
+        if not PARTED or first < F:  # as in activate_tile
+            if prefetched is None:
+                runs = load_pre(pre, top + tl.arange(0, BM), routed, first, SLICE, F, GATE)
+            else:
+                runs = ()
+                for j in tl.static_range(len(prefetched[i])):
+                    runs += (unpacked(tl.where(routed[:, None], prefetched[i][j], 0), pre.dtype.element_ty),)
+            gate, up = gate_and_up(runs, GATE)
+            grad, feature = slices[i] * weight[:, None], first + tl.arange(0, SLICE)
+            hidden, d_gate, d_up = differentiate(gate, up, grad, captured, d_captured, tile_m, feature, routed, F, CODE)
+            d_gate, d_up = d_gate.to(d_pre.dtype.element_ty), d_up.to(d_pre.dtype.element_ty)
+            if GATE == "none":
+                store_rows(d_pre, d_gate, top, end, first, F, F)
+            elif GATE == "interleaved":
+                store_rows(d_pre, tl.interleave(d_gate, d_up), top, end, 2 * first, 2 * F, 2 * F)
+            else:
+                store_rows(d_pre, d_gate, top, end, first, F, 2 * F)
+                store_rows(d_pre + F, d_up, top, end, first, F, 2 * F)
+            if scaled_hidden is not None:
+                store_rows(scaled_hidden, hidden * weight[:, None], top, end, first, F, F)
+            dot += tl.sum(slices[i] * hidden, 1)
     return dot

@@ -1,77 +1,28 @@
 """The grouped FP8 GEMM: persistent, with a left operand whose bytes and scales may be gathered as they are loaded."""
 
-from typing import Any
+# The lengths of tuples are no types that mypy follows.
+# mypy: disable-error-code="assignment, misc"
 
-import torch
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.quantized_steps import Quantized
-from ep_ops.lowering.target import Method, Target, inner_step, method, target_of
-from ep_ops.lowering.triton.epilogues import store_tile
-from ep_ops.lowering.triton.fp8_numbers import from_bytes, typed
-from ep_ops.lowering.triton.gemm import Gather, banded_tile
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton.activation import activation_options
+from ep_ops.lowering.triton.descriptors import describe_rows, describe_weights, load_weights, suits_rows, weight_layout
+from ep_ops.lowering.triton.epilogues import store_tile, stored_columns, unpacked
+from ep_ops.lowering.triton.fp8_dots import block_constant, block_dot, dot_options, scaled_dot, unscaled_dot
+from ep_ops.lowering.triton.fp8_epilogues import activate_and_quantize, differentiate_and_quantize, packed
+from ep_ops.lowering.triton.fp8_forms import parts
+from ep_ops.lowering.triton.fp8_numbers import format_options, from_bytes, typed
+from ep_ops.lowering.triton.gemm import Gather, persistent_grid, row_sources
 from ep_ops.lowering.triton.launch import launch, strides
-from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.meta.formats import WHOLE, Format
+from ep_ops.lowering.triton.schedule import Schedule, banded_tile, extent, group_lanes, locate, program_rank, zero_tail
+from ep_ops.lowering.triton.tiles import Tile
 from ep_ops.meta.sizes import cdiv, static
-
-
-@triton.jit
-def unscaled_dot(left, right, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, METHOD: tl.constexpr):
-    """``acc + left @ right``, for values that share their scales."""
-    if METHOD == "native":
-        # Hopper's FP8 instructions accumulate in about 14 bits, so each step's sum is promoted to fp32.
-        result = tl.dot(left, right, acc, max_num_imprecise_acc=left.shape[1])
-    else:
-        result = tl.dot(from_bytes(left, A_FORMAT), from_bytes(right, B_FORMAT), acc)
-    return result
-
-
-@triton.jit
-def block_dot(left, right, scale, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, METHOD: tl.constexpr):
-    """``acc + scale * (left @ right)``."""
-    if METHOD == "native":
-        partial = tl.dot(left, right)
-    else:
-        partial = tl.dot(from_bytes(left, A_FORMAT), from_bytes(right, B_FORMAT))
-    return tl.fma(partial, tl.broadcast_to(scale, acc.shape), acc)
-
-
-@triton.jit
-def scaled_dot(left, a_scale, right, b_scale, acc, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr):
-    """The hardware applies ``a_scale [BM, BK / 32]`` and ``b_scale [BN, BK / 32]``, given as their exponents."""
-    a_exponent = (a_scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-    b_exponent = (b_scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
-    A: tl.constexpr = "e4m3" if A_FORMAT == "e4m3fn" else "e5m2"
-    B: tl.constexpr = "e4m3" if B_FORMAT == "e4m3fn" else "e5m2"
-    return tl.dot_scaled(left, a_exponent, A, right, b_exponent, B, acc)
-
-
-def dot_options(a: Format, b: Format, gpu: Target, m: int, n: int) -> dict[str, Any]:
-    """The constants of a GEMM whose tiles have ``m`` rows and whose result has ``n`` columns."""
-    how = method(a, b, gpu)
-    k = 128 if how is Method.SCALED else inner_step(a, b) or 32
-    # Promotion holds a second accumulator, which rules out 256 columns. Widening holds both operands in registers.
-    widest = 64 if m == 16 or how is Method.DEQUANTIZED else 128
-    k = min(k, 64) if how is Method.WIDENED else k
-    n = widest if how is Method.SCALED else max(min(triton.next_power_of_2(n), widest), 32)
-    stages = max(min(4 if k > 32 else 6, (gpu.shared_memory - 2 * m * n) // ((m + n) * k)), 2)
-    stages = 2 if gpu.is_amd else stages
-    return {
-        "A_FORMAT": a.element,
-        "B_FORMAT": b.element,
-        "METHOD": how.value,
-        "A_INNER": 0 if a.columns == WHOLE else a.columns,
-        "B_INNER": 0 if b.columns == WHOLE else b.columns,
-        "BM": m,
-        "BN": n,
-        "BK": k,
-        "STAGES": stages,
-        "num_warps": 8 if m == 128 else 4,
-        "num_stages": stages,
-    }
 
 
 @triton.jit
@@ -81,6 +32,61 @@ def block_of(index, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _product(
+    a, a_blocks, a_scale, b, b_blocks, b_scales, group, top, routed, first,
+    stride_a_k, stride_as_k, stride_b_n, stride_b_k, stride_bs_n, stride_bs_k,
+    N: tl.constexpr, K: tl.constexpr, ONE_B_SCALE: tl.constexpr, B_OUTER: tl.constexpr, DTYPE: tl.constexpr,
+    A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr, METHOD: tl.constexpr, A_INNER: tl.constexpr, B_INNER: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, STAGES: tl.constexpr, A_TMA: tl.constexpr, B_TMA: tl.constexpr,
+):  # fmt: skip
+    """BN columns from ``first`` on. ``a`` and ``a_scale`` point to each row; ``b`` and ``b_scales`` to an expert."""
+    column = (first + tl.arange(0, BN)).to(tl.int64)
+    exists, inner = column < N, tl.arange(0, BK)
+    a_tile = a[:, None] + inner.to(tl.int64)[None, :] * stride_a_k
+    b_tile = b + inner.to(tl.int64)[:, None] * stride_b_k + column[None, :] * stride_b_n
+    scaled_column = (first + tl.arange(0, 1)).to(tl.int64) if ONE_B_SCALE else column
+    b_scale, has_scale = b_scales + block_of(scaled_column, B_OUTER) * stride_bs_n, scaled_column < N
+    acc = tl.zeros([a.shape[0], BN], tl.float32)
+    for k in tl.range(0, K, BK, num_stages=STAGES):  # named here, the scales are prefetched too
+        a_mask, b_mask = routed[:, None], exists[None, :]
+        if K % BK != 0:
+            a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
+        step = tl.cast(k, tl.int64)
+        left = a_blocks.load([top, k]) if A_TMA else tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
+        if B_TMA == "none":
+            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+        else:
+            right = load_weights(b_blocks, group, k, first, BN, BK, B_TMA)
+        if METHOD == "scaled":
+            block = (step // 32 + tl.arange(0, BK // 32))[None, :]
+            by_a = tl.load(a_scale[:, None] + block * stride_as_k, routed[:, None] & (block * 32 < K), other=1.0)
+            by_b = tl.load(b_scale[:, None] + block * stride_bs_k, exists[:, None] & (block * 32 < K), other=1.0)
+            acc = scaled_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT)
+        elif METHOD == "dequantized":
+            place = tl.minimum(step + inner, K - 1)
+            a_block = block_of(step if A_INNER % BK == 0 else place[None, :], A_INNER)
+            b_block = block_of(step if B_INNER % BK == 0 else place[:, None], B_INNER)
+            by_a = tl.load(a_scale[:, None] + a_block * stride_as_k, mask=routed[:, None], other=0.0)
+            by_b = tl.load(b_scale[None, :] + b_block * stride_bs_k, mask=has_scale[None, :], other=0.0)
+            wide_a = from_bytes(left, A_FORMAT).to(tl.float32) * by_a
+            wide_b = from_bytes(right, B_FORMAT).to(tl.float32) * by_b
+            if tl.float32 == DTYPE:
+                acc = tl.dot(wide_a, wide_b, acc, input_precision="ieee")
+            else:
+                acc = tl.dot(wide_a.to(tl.bfloat16), wide_b.to(tl.bfloat16), acc)
+        elif A_INNER == 0 and B_INNER == 0:
+            acc = unscaled_dot(left, right, acc, A_FORMAT, B_FORMAT, METHOD)
+        else:
+            by_a = tl.load(a_scale + block_of(step, A_INNER) * stride_as_k, mask=routed, other=0.0)
+            by_b = tl.load(b_scale + block_of(step, B_INNER) * stride_bs_k, mask=has_scale, other=0.0)
+            acc = block_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT, METHOD)
+
+    if A_INNER == 0 and B_INNER == 0:
+        acc *= tl.load(a_scale, mask=routed, other=0.0)[:, None] * tl.load(b_scale, has_scale, other=0.0)[None, :]
+    return acc
+
+
+@triton.jit(do_not_specialize=["rows", "a_rows"])
 def fp8_gemm_kernel(
     a,
     a_scales,
@@ -90,7 +96,21 @@ def fp8_gemm_kernel(
     out,
     tiles,
     totals,
+    offsets,
+    rows,
     route_of_row,
+    pre,
+    topk_weights,
+    captured,
+    d_captured,
+    dots,
+    row_data,
+    row_scales,
+    column_data,
+    column_scales,
+    hidden_data,
+    hidden_scales,
+    a_rows,
     stride_a_m,
     stride_a_k,
     stride_as_m,
@@ -106,8 +126,6 @@ def fp8_gemm_kernel(
     E: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ZERO_TAIL: tl.constexpr,
     A_OUTER: tl.constexpr,
     B_OUTER: tl.constexpr,
     A_FORMAT: tl.constexpr,
@@ -119,98 +137,150 @@ def fp8_gemm_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
     STAGES: tl.constexpr,
+    TOP_K: tl.constexpr = 1,
+    EPILOGUE: tl.constexpr = "store",
+    ZERO_TAIL: tl.constexpr = False,
+    CHIPLETS: tl.constexpr = 1,
+    A_TMA: tl.constexpr = False,
+    B_TMA: tl.constexpr = "none",
+    GATE: tl.constexpr = "none",
+    ACTIVATION: tl.constexpr = "",
+    LARGEST: tl.constexpr = 0,
+    MAX_FACTOR: tl.constexpr = 0,
+    HIDDEN_FORMAT: tl.constexpr = "",
+    HIDDEN_LARGEST: tl.constexpr = 0,
+    HIDDEN_MAX_FACTOR: tl.constexpr = 0,
 ):
-    TILES_N: tl.constexpr = (N + BN - 1) // BN
-    ONE_B_SCALE: tl.constexpr = B_OUTER % BN == 0 and METHOD != "scaled"  # for all the columns of a tile
+    DTYPE: tl.constexpr = out.dtype.element_ty if EPILOGUE == "store" else tl.bfloat16
+    # A block of a gated activation takes 256 columns, which leave promotion no registers. So they take two passes.
+    PASSES: tl.constexpr = 2 if EPILOGUE == "activate" and GATE != "none" else 1
+    PAIRED: tl.constexpr = PASSES == 2 and GATE == "stacked"
+    F: tl.constexpr = N // PASSES
+    TILES_N: tl.constexpr = (F + BN - 1) // BN
+    ONE_B_SCALE: tl.constexpr = B_OUTER % BN == 0 and METHOD != "scaled" and (F % BN == 0 or not PAIRED)
+    SLICE: tl.constexpr = stored_columns(BN // PASSES, DTYPE.primitive_bitwidth, False)
     a_values, b_values = typed(a, A_FORMAT, METHOD), typed(b, B_FORMAT, METHOD)
-    tiles_m = tl.load(totals + ZERO_TAIL)
-    for index in range(tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0)):
+    a_blocks = describe_rows(a_values, a_rows, stride_a_m, K, BM, BK, A_TMA)
+    b_blocks = describe_weights(b_values, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, B_TMA)
+    ends = None if offsets is None else tl.load(offsets + group_lanes(E))
+    tiles_m, tail = extent(ends, rows, BM) if tiles is None else (tl.load(totals), tl.load(totals + 1))
+    if ZERO_TAIL:
+        zero_tail(out, tail, rows, N)
+
+    for index in tl.range(program_rank(CHIPLETS), tiles_m * TILES_N, tl.num_programs(0), disable_licm=True):
         tile_m, tile_n = banded_tile(index, tiles_m, TILES_N, 8)
-        group = tl.load(tiles + tile_m * 3).to(tl.int64)
-        row = tl.load(tiles + tile_m * 3 + 1) + tl.arange(0, BM)
-        in_group = row < tl.load(tiles + tile_m * 3 + 2)
-        row, live = row.to(tl.int64), group < E  # the tail reads nothing, and its tiles stay zero
-        if route_of_row is None:
-            source, routed = row, in_group & live
+        if tiles is None:
+            group, top, end = locate(ends, rows, tile_m, BM)
         else:
-            route = tl.load(route_of_row + row, mask=in_group & live, other=-1)
-            source, routed = (route // TOP_K).to(tl.int64), route >= 0
-        column = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
-        exists, inner = column < N, tl.arange(0, BK)
+            entry = tiles + tile_m * 3
+            group, top, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        source, routed = row_sources(route_of_row, top, end, BM, TOP_K)
+        source, expert = source.to(tl.int64), group.to(tl.int64)
+        runs = ()
+        for i in tl.static_range(PASSES):
+            first = tile_n * BN + i * F if PAIRED else (tile_n * PASSES + i) * BN
+            acc = _product(
+                a_values + source * stride_a_m, a_blocks, a_scales + block_of(source, A_OUTER) * stride_as_m,
+                b_values + expert * stride_b_e, b_blocks, b_scales + expert * stride_bs_e, group, top, routed, first,
+                stride_a_k, stride_as_k, stride_b_n, stride_b_k, stride_bs_n, stride_bs_k,
+                N, K, ONE_B_SCALE, B_OUTER, DTYPE, A_FORMAT, B_FORMAT, METHOD, A_INNER, B_INNER,
+                BN, BK, STAGES, A_TMA, B_TMA,
+            )  # fmt: skip
+            if bias is not None:
+                column = (first + tl.arange(0, BN)).to(tl.int64)
+                shift = tl.load(bias + expert * stride_bias_e + column * stride_bias_n, mask=column < N, other=0.0)
+                acc += shift.to(tl.float32)[None, :]
+            if EPILOGUE != "store":
+                runs += (packed(acc),)
+                acc = unpacked(runs[i], DTYPE)
+            if out is not None and PAIRED:
+                store_tile(out + i * F, acc, top, end, tile_n * BN, F, N, SLICE)
+            elif out is not None:
+                store_tile(out, acc, top, end, first, N, N, SLICE)
 
-        a_tile = a_values + source[:, None] * stride_a_m + inner.to(tl.int64)[None, :] * stride_a_k
-        b_tile = b_values + group * stride_b_e + inner.to(tl.int64)[:, None] * stride_b_k + column[None, :] * stride_b_n
-        a_scale = a_scales + block_of(source, A_OUTER) * stride_as_m
-        scaled_column = (tile_n * BN + tl.arange(0, 1)).to(tl.int64) if ONE_B_SCALE else column
-        b_scale = b_scales + group * stride_bs_e + block_of(scaled_column, B_OUTER) * stride_bs_n
-        has_scale = (scaled_column < N) & live
-        acc = tl.zeros([BM, BN], tl.float32)
-        for k in tl.range(0, tl.where(live, K, 0), BK, num_stages=STAGES):  # named here, the scales are prefetched too
-            a_mask, b_mask = routed[:, None], exists[None, :]
-            if K % BK != 0:
-                a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
-            step = tl.cast(k, tl.int64)
-            left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
-            if METHOD == "scaled":
-                block = (step // 32 + tl.arange(0, BK // 32))[None, :]
-                by_a = tl.load(a_scale[:, None] + block * stride_as_k, routed[:, None] & (block * 32 < K), other=1.0)
-                by_b = tl.load(b_scale[:, None] + block * stride_bs_k, exists[:, None] & (block * 32 < K), other=1.0)
-                acc = scaled_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT)
-            elif METHOD == "dequantized":
-                place = tl.minimum(step + inner, K - 1)
-                a_block = block_of(step if A_INNER % BK == 0 else place[None, :], A_INNER)
-                b_block = block_of(step if B_INNER % BK == 0 else place[:, None], B_INNER)
-                by_a = tl.load(a_scale[:, None] + a_block * stride_as_k, mask=routed[:, None], other=0.0)
-                by_b = tl.load(b_scale[None, :] + b_block * stride_bs_k, mask=has_scale[None, :], other=0.0)
-                wide_a = from_bytes(left, A_FORMAT).to(tl.float32) * by_a
-                wide_b = from_bytes(right, B_FORMAT).to(tl.float32) * by_b
-                if out.dtype.element_ty == tl.float32:
-                    acc = tl.dot(wide_a, wide_b, acc, input_precision="ieee")
-                else:
-                    acc = tl.dot(wide_a.to(tl.bfloat16), wide_b.to(tl.bfloat16), acc)
-            elif A_INNER == 0 and B_INNER == 0:
-                acc = unscaled_dot(left, right, acc, A_FORMAT, B_FORMAT, METHOD)
-            else:
-                by_a = tl.load(a_scale + block_of(step, A_INNER) * stride_as_k, mask=routed, other=0.0)
-                by_b = tl.load(b_scale + block_of(step, B_INNER) * stride_bs_k, mask=has_scale, other=0.0)
-                acc = block_dot(left, right, by_a[:, None] * by_b[None, :], acc, A_FORMAT, B_FORMAT, METHOD)
+        if EPILOGUE == "activate":
+            activate_and_quantize(
+                runs, captured, row_data, row_scales, top, end, tile_n * BN,
+                F, GATE, ACTIVATION, A_INNER, A_FORMAT, LARGEST, MAX_FACTOR,
+            )  # fmt: skip
+        elif EPILOGUE == "differentiate":
+            row = top + tl.arange(0, BM)
+            route = tl.load(route_of_row + row, mask=row < end, other=-1)
+            weight = tl.load(topk_weights + route, mask=route >= 0, other=0.0).to(tl.float32)
+            dot = differentiate_and_quantize(
+                runs[0], weight, pre, captured, d_captured, hidden_data, hidden_scales, row_data, row_scales,
+                column_data, column_scales, top, end, route >= 0, tile_m, tile_n * BN,
+                N, GATE, ACTIVATION, A_INNER, A_FORMAT, LARGEST, MAX_FACTOR,
+                HIDDEN_FORMAT, HIDDEN_LARGEST, HIDDEN_MAX_FACTOR,
+            )  # fmt: skip
+            if dots is not None:
+                tl.store(dots + row.to(tl.int64) * TILES_N + tile_n, dot, mask=row < end)
 
-        if A_INNER == 0 and B_INNER == 0:
-            acc *= tl.load(a_scale, mask=routed, other=0.0)[:, None] * tl.load(b_scale, has_scale, other=0.0)[None, :]
-        if bias is not None:
-            shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & live, other=0.0)
-            acc += shift.to(tl.float32)[None, :]
-        store_tile(out, acc, row, in_group, tile_n * BN, N, N)
+
+class Epilogue(NamedTuple):
+    """What becomes of a tile of ``a @ b.T``. Any result may be left out.
+
+    - ``"store"``: it is ``out``.
+    - ``"activate"``: it is ``out``, and ``rows`` is its activation.
+    - ``"differentiate"``: ``rows`` and ``columns`` are the gradient of ``pre``, and ``hidden`` is the column form of
+      the weighted activation. The rest is as in ``gemm.Epilogue``.
+    """
+
+    kind: str = "store"
+    activation: str | None = None
+    pre: Tensor | None = None
+    topk_weights: Tensor | None = None
+    captured: Tensor | None = None
+    d_captured: Tensor | None = None
+    dots: Tensor | None = None
+    rows: Quantized | None = None  # in the format of ``a``, as ``columns`` is
+    columns: Quantized | None = None
+    hidden: Quantized | None = None
 
 
 def fp8_gemm(
     a: Quantized,
     b: Quantized,
-    schedule: Schedule,
     bias: Tensor | None,
+    out: Tensor | None,
+    schedule: Schedule,
+    tile: Tile,
     gathered: Gather | None,
-    out: Tensor,
+    epilogue: Epilogue,
     zero_tail: bool,
-) -> Tensor:
-    """See ``QuantizedSteps.quantized_gemm``."""
+    active: int = 1,
+) -> None:
+    """As ``grouped_gemm``, for ``b [e, N, K]``."""
     route_of_row, top_k = gathered or (None, 1)
     groups, width, depth = map(static, b.data.shape)
-    gpu = target_of(out.device)
-    options = dot_options(a.format, b.format, gpu, schedule.height, width)
-    resident = gpu.processors * (1 if schedule.height == 128 else 2)
+    device = a.data.device
+    gpu = target_of(device)
+    options: dict[str, Any] = dot_options(a.format, b.format, gpu, tile)
+    if epilogue.kind != "store":
+        options |= activation_options(epilogue.activation, epilogue.kind == "differentiate")
+        options |= {name: format_options(a.format, device)[name] for name in ("LARGEST", "MAX_FACTOR")}
+    if epilogue.hidden is not None:
+        cast = format_options(epilogue.hidden.format, device)
+        options |= {f"HIDDEN_{name}": cast[name] for name in ("FORMAT", "LARGEST", "MAX_FACTOR")}
+    passes = 2 if epilogue.kind == "activate" and options["GATE"] != "none" else 1
+    if tile.tma:
+        layout = weight_layout(b.data.mT, paired=False)
+        # The second pass may start halfway along N, and TMA starts only at multiples of 16 bytes.
+        options["B_TMA"] = "none" if layout == "n" and passes == 2 and width % 32 else layout
+        options["A_TMA"] = gathered is None and suits_rows(a.data)
     launch(
         fp8_gemm_kernel,
-        (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, options["BN"]), resident),),
-        *(a.data, a.scale, b.data, b.scale, bias, out, schedule.tiles, schedule.totals, route_of_row),
+        persistent_grid(gpu, tile, schedule.capacity * cdiv(width, passes * tile.n), active),
+        *(a.data, a.scale, b.data, b.scale, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:7]),
+        *(*parts(epilogue.rows), *parts(epilogue.columns), *parts(epilogue.hidden), a.data.shape[0]),
         *(*a.data.stride(), *a.scale.stride(), *b.data.stride(), *b.scale.stride(), *strides(bias, 2)),
         E=groups,
         N=width,
         K=depth,
         TOP_K=max(top_k, 1),
-        ZERO_TAIL=int(zero_tail),
-        A_OUTER=0 if a.format.rows == WHOLE else a.format.rows,
-        B_OUTER=0 if b.format.rows == WHOLE else b.format.rows,
+        EPILOGUE=epilogue.kind,
+        ZERO_TAIL=zero_tail,
+        A_OUTER=block_constant(a.format.rows),
+        B_OUTER=block_constant(b.format.rows),
         **options,
     )
-    return out

@@ -36,7 +36,7 @@ def factor_and_scale(amax_bits, LARGEST: tl.constexpr, MAX_FACTOR: tl.constexpr)
     largest = tl.full(amax.shape, LARGEST, tl.float32)
     if MAX_FACTOR == 0.0:
         ratio = tl.div_rn(amax, largest).to(tl.int32, bitcast=True)
-        exponent = tl.where(ratio <= 0x400000, 0, (ratio + 0x7FFFFF) >> 23)  # 0x400000 is 2**-127, the least scale
+        exponent = tl.where(ratio <= 0x400000, 0, ((ratio - 1) >> 23) + 1)  # 0x400000 is 2**-127, the least scale
         factor, scale = (254 - exponent) << 23, tl.maximum(exponent << 23, 0x400000)
     else:
         # A correctly rounded fp32 quotient equals the fp64 quotient rounded to fp32.

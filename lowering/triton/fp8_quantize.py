@@ -29,6 +29,8 @@ def fp8_quantize_kernel(
     x,
     data,
     scales,
+    turned_data,
+    turned_scales,
     offsets,
     rows,
     height,
@@ -86,10 +88,15 @@ def fp8_quantize_kernel(
         else:
             factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
             tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
+            if turned_scales is not None:
+                tl.store(turned_scales + (matrix * BLOCKS + block) * programs_down + down, scale, block < BLOCKS)
             factors = factor[None, :, None]
 
         if ONE_TILE:
-            tl.store(data + row * N + column, to_bytes(values * factors, FORMAT, NATIVE), mask=exists)
+            codes = to_bytes(values * factors, FORMAT, NATIVE)
+            tl.store(data + row * N + column, codes, mask=exists)
+            if turned_data is not None:
+                tl.store(turned_data + (matrix * N + column) * rows + row, codes, mask=exists)
         else:
             for top in range(first, end, BM):
                 for lane in range(0, WIDTH, BN):
@@ -110,8 +117,30 @@ def _tile(fmt: Format, width: int, blocks: int, transposed: bool) -> tuple[int, 
 
 def quantize(x: Tensor, fmt: Format, offsets: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """With contiguous ``offsets [e]``, it skips the matrices whose groups are empty."""
-    fmt = settled(fmt, gpu_of(x.device))
     data, scales = fakes.quantize(x, fmt)
+    _launch(x, fmt, data, scales, offsets=offsets)
+    return data, scales
+
+
+def quantize_both_ways(x: Tensor, fmt: Format, *forms: Tensor) -> None:
+    """See the op. A square block is the same either way, so ``x`` is then read once."""
+    if 1 < fmt.rows == fmt.columns <= 128:
+        _launch(x, fmt, *forms)
+    else:
+        _launch(x, fmt, *forms[:2])
+        _launch(x.mT, fmt, *forms[2:])
+
+
+def _launch(
+    x: Tensor,
+    fmt: Format,
+    data: Tensor,
+    scales: Tensor,
+    turned_data: Tensor | None = None,
+    turned_scales: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> None:
+    fmt = settled(fmt, gpu_of(x.device))
     x = x if x.dim() == 3 else x[None]
     matrices, rows, columns = x.shape[0], x.shape[1], static(x.shape[2])
     width = min(formats.extent(columns, fmt.columns), max(columns, 1))
@@ -122,7 +151,7 @@ def quantize(x: Tensor, fmt: Format, offsets: Tensor | None = None) -> tuple[Ten
     launch(
         fp8_quantize_kernel,
         (matrices * down * cdiv(blocks, across),),
-        *(x, data, scales, offsets, rows, height, down, *x.stride()),
+        *(x, data, scales, turned_data, turned_scales, offsets, rows, height, down, *x.stride()),
         N=columns,
         WIDTH=width,
         BLOCKS=blocks,
@@ -134,4 +163,3 @@ def quantize(x: Tensor, fmt: Format, offsets: Tensor | None = None) -> tuple[Ten
         BN=n,
         num_warps=8 if m * across * n > 4096 else 4,
     )
-    return data, scales

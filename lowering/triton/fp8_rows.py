@@ -1,9 +1,4 @@
-"""Computes a matrix of grouped rows tile by tile, and quantizes it along rows, along columns, or both at once.
-
-The column form is stored transposed, as ``[row tile, column, 128]``, because FP8 matrix instructions need the inner
-dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment. Its
-scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
-"""
+"""Computes a matrix of grouped rows tile by tile, and quantizes it along rows, along columns, or both at once."""
 
 import torch
 import triton
@@ -12,15 +7,15 @@ import triton.language as tl
 from ep_ops.lowering.layer import Forms
 from ep_ops.lowering.quantized_steps import Quantized, Source
 from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
-from ep_ops.lowering.triton.epilogues import gate_and_up, load_tile
-from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, from_bytes, magnitude, to_bytes
+from ep_ops.lowering.triton.epilogues import gate_and_up, load_pre, load_tile
+from ep_ops.lowering.triton.fp8_dots import block_constant
+from ep_ops.lowering.triton.fp8_forms import empty_columns, empty_rows, parts, store_by_columns, store_by_rows
+from ep_ops.lowering.triton.fp8_numbers import format_options, from_bytes, magnitude
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.meta import fakes
+from ep_ops.lowering.triton.schedule import Schedule, extent, group_lanes, locate
+from ep_ops.lowering.triton.tiles import EDGE
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
-
-EDGE = 128  # a tile's columns and, for the column form, its rows: every recipe's block divides it
 
 
 @triton.jit
@@ -63,7 +58,7 @@ def d_pre_tile(
     else:
         COUNT: tl.constexpr = 128 if GATE == "none" else 64
         start = first // (128 // COUNT)
-        gate, up = gate_and_up(pre, row, wanted, start, COUNT, F, GATE)
+        gate, up = gate_and_up(load_pre(pre, row, wanted, start, COUNT, F, GATE), GATE)
         grad = load_tile(d_hidden, row, wanted, start, COUNT, F, F).to(tl.float32)
         feature = start + tl.arange(0, COUNT)
     # Stacked, a gate's column and its up's column both store the feature's part of d_captured, with the same bits.
@@ -79,69 +74,7 @@ def d_pre_tile(
     return d_pre
 
 
-@triton.jit
-def store_by_rows(
-    tile,
-    data,
-    scales,
-    amax,
-    row,
-    in_group,
-    first,
-    C: tl.constexpr,
-    BLOCK: tl.constexpr,
-    FORMAT: tl.constexpr,
-    NATIVE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    MAX_FACTOR: tl.constexpr,
-):
-    if BLOCK == 0:
-        factor, scale = factor_and_scale(tl.load(amax + row, mask=in_group, other=0), LARGEST, MAX_FACTOR)
-        tl.store(scales + row, scale, mask=in_group & (first == 0))
-        scaled = tile * factor[:, None]
-    else:
-        BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
-        blocks = tl.reshape(tile, [tile.shape[0], 128 // BLOCK, BLOCK])
-        factor, scale = factor_and_scale(tl.max(magnitude(blocks), 2), LARGEST, MAX_FACTOR)
-        block = (first // BLOCK + tl.arange(0, 128 // BLOCK))[None, :]
-        tl.store(scales + row[:, None] * BLOCKS + block, scale, mask=in_group[:, None] & (block < BLOCKS))
-        scaled = tl.reshape(blocks * factor[:, :, None], tile.shape)
-    column = (first + tl.arange(0, 128))[None, :]
-    tl.store(data + row[:, None] * C + column, to_bytes(scaled, FORMAT, NATIVE), mask=in_group[:, None] & (column < C))
-
-
-@triton.jit
-def store_by_columns(
-    tile,
-    data,
-    scales,
-    amax,
-    tile_m,
-    group,
-    column,
-    C: tl.constexpr,
-    BLOCK: tl.constexpr,
-    FORMAT: tl.constexpr,
-    NATIVE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    MAX_FACTOR: tl.constexpr,
-):
-    if BLOCK == 0:
-        largest = tl.load(amax + group * C + column, mask=column < C, other=0)
-        factor, scale = factor_and_scale(largest, LARGEST, MAX_FACTOR)
-        tl.store(scales + tile_m * C + column, scale, mask=column < C)
-        scaled = tile * factor[None, :]
-    else:
-        blocks = tl.reshape(tile, [128 // BLOCK, BLOCK, 128])
-        factor, scale = factor_and_scale(tl.max(magnitude(blocks), 1), LARGEST, MAX_FACTOR)
-        block = (tile_m * (128 // BLOCK) + tl.arange(0, 128 // BLOCK))[:, None]
-        tl.store(scales + block * C + column[None, :], scale, mask=(column < C)[None, :])
-        scaled = tl.reshape(blocks * factor[:, None, :], [128, 128])
-    places = (tile_m * C + column)[None, :] * 128 + tl.arange(0, 128)[:, None]
-    tl.store(data + places, to_bytes(scaled, FORMAT, NATIVE), mask=(column < C)[None, :])
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def fp8_rows_kernel(
     values,
     value_scales,
@@ -151,6 +84,8 @@ def fp8_rows_kernel(
     captured,
     tiles,
     totals,
+    offsets,
+    rows,
     row_amax,
     column_amax,
     row_data,
@@ -161,6 +96,7 @@ def fp8_rows_kernel(
     d_captured,
     stride_r,
     stride_c,
+    E: tl.constexpr,
     C: tl.constexpr,
     TOP_K: tl.constexpr,
     KIND: tl.constexpr,
@@ -176,11 +112,16 @@ def fp8_rows_kernel(
     TILES_N: tl.constexpr,
 ):
     tile_m, tile_n = (tl.program_id(0) // TILES_N).to(tl.int64), tl.program_id(0) % TILES_N
-    if tile_m < tl.load(totals):
-        group = tl.load(tiles + tile_m * 3).to(tl.int64)
-        row = tl.load(tiles + tile_m * 3 + 1) + tl.arange(0, BM)
-        in_group = row < tl.load(tiles + tile_m * 3 + 2)
-        row = row.to(tl.int64)
+    ends = None if offsets is None else tl.load(offsets + group_lanes(E))
+    tiles_m = extent(ends, rows, BM)[0] if tiles is None else tl.load(totals)
+    if tile_m < tiles_m:
+        if tiles is None:
+            group, top, end = locate(ends, rows, tile_m.to(tl.int32), BM)
+        else:
+            entry = tiles + tile_m * 3
+            group, top, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        row, in_group = (top + tl.arange(0, BM)).to(tl.int64), top + tl.arange(0, BM) < end
+        group = group.to(tl.int64)
         first = tile_n * 128
         column = first + tl.arange(0, 128)
         if route_of_row is None:
@@ -194,7 +135,7 @@ def fp8_rows_kernel(
         if KIND == "rows":
             tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
         elif KIND == "hidden":
-            gate, up = gate_and_up(values, row, routed, first, 128, C, GATE)
+            gate, up = gate_and_up(load_pre(values, row, routed, first, 128, C, GATE), GATE)
             tile = activate(gate, up, captured, column, routed, C, ACTIVATION)
             if extra is not None:
                 dot = tl.sum(tile * load_tile(d_hidden, row, routed, first, 128, C, C).to(tl.float32), 1)
@@ -225,12 +166,29 @@ def fp8_rows_kernel(
             )  # fmt: skip
 
 
-def quantize_source(
-    source: Source, schedule: Schedule, groups: int, fmt: Format, rows: bool, columns: bool, extra: bool
-) -> Forms:
+def quantize_source(source: Source, schedule: Schedule, fmt: Format, rows: bool, columns: bool, extra: bool) -> Forms:
     """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's tiles must be ``EDGE`` rows high."""
-    fmt = fmt if rows or columns else Format("e5m2", 1, EDGE, False)  # nothing is cast, so one kernel serves all
-    assert not columns or schedule.height == EDGE
+    like, width = schedule.offsets, _width(source)
+    extra_width = max(cdiv(width, EDGE), 1) if source.kind == "hidden" else width
+    forms = Forms(
+        empty_rows(like, schedule.rows, width, fmt) if rows else None,
+        empty_columns(schedule, width, fmt) if columns else None,
+        like.new_empty((schedule.rows, extra_width), dtype=torch.float32) if extra else None,
+    )
+    fill(forms, source, schedule)
+    return forms
+
+
+def _width(source: Source) -> int:
+    values = source.values.data if isinstance(source.values, Quantized) else source.values
+    gated = source.kind == "hidden" and activation_options(source.activation)["GATE"] != "none"
+    return static(values.shape[1]) // (2 if gated else 1)
+
+
+def fill(forms: Forms, source: Source, schedule: Schedule, active: int = 1) -> None:
+    """Compute ``source`` into those of ``forms`` that are given. A symbolic ``active`` of 0 launches nothing."""
+    cast = forms.rows or forms.columns
+    fmt = cast.format if cast else Format("e5m2", 1, EDGE, False)  # nothing is cast, so one kernel serves all
     values, value_scales = source.values, None
     if isinstance(values, Quantized):
         assert values.format == fmt
@@ -238,48 +196,36 @@ def quantize_source(
         values = values.data
     elif source.kind != "rows":
         values = values.contiguous()
-    constants = activation_options(source.activation, backward=source.kind == "d_pre")
-    gated = source.kind == "hidden" and constants["GATE"] != "none"
-    width, capacity = static(values.shape[1]) // (2 if gated else 1), schedule.tiles.shape[0]
-    tiles_n, whole = max(cdiv(width, EDGE), 1), fmt.columns == WHOLE
-
-    by_rows = by_columns = more = row_amax = column_amax = None
-    if rows:
-        by_rows = Quantized(*fakes.quantize(values, fmt, (schedule.rows, width)), fmt)
-        row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole else None
-    if columns:
-        blocks = capacity * (1 if whole else EDGE // fmt.columns)
-        data = values.new_empty((capacity, width, EDGE), dtype=torch.uint8)
-        by_columns = Quantized(data, values.new_empty((blocks, width), dtype=torch.float32), fmt)
-        column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole else None
-    if extra:
-        more = values.new_empty((schedule.rows, tiles_n if source.kind == "hidden" else width), dtype=torch.float32)
+    groups, width, whole = static(schedule.offsets.shape[0]), _width(source), fmt.columns == WHOLE
+    tiles_n = max(cdiv(width, EDGE), 1)
+    row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and forms.rows else None
+    column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and forms.columns else None
 
     route_of_row = None if source.routes is None else source.routes.route_of_row.contiguous()
     topk_weights = None if source.topk_weights is None else source.topk_weights.contiguous()
     captured = None if source.captured is None else source.captured.contiguous()
-    parts = None if source.d_captured is None else schedule.partial_sums(source.d_captured)
+    sums = None if source.d_captured is None else schedule.partial_sums(source.d_captured)
     inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, captured)
-    outputs = (*(by_rows or (None, None))[:2], *(by_columns or (None, None))[:2], more, parts)
+    outputs = (*parts(forms.rows), *parts(forms.columns), forms.extra, sums)
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
         launch(
             fp8_rows_kernel,
-            (capacity * tiles_n,),
-            *(*inputs, schedule.tiles, schedule.totals, row_amax, column_amax),
+            (schedule.capacity * tiles_n * active,),
+            *(*inputs, *schedule.arguments(), row_amax, column_amax),
             *(*((None,) * 6 if measure else outputs), *values.stride()),
+            E=groups,
             C=width,
             TOP_K=1 if source.routes is None else max(static(source.routes.row_of_route.shape[1]), 1),
             KIND=source.kind,
             MEASURE=measure,
-            BLOCK=0 if whole else fmt.columns,
+            BLOCK=block_constant(fmt.columns),
             **format_options(fmt, values.device),
-            **constants,
+            **activation_options(source.activation, source.kind == "d_pre"),
             BM=schedule.height,
             TILES_N=tiles_n,
             # With fewer warps, ptxas spills from the first pass of some activations, to fit one more program.
             num_warps=16 if measure and schedule.height == EDGE else 8 if schedule.height >= 64 else 4,
         )
-    if source.d_captured is not None and parts is not None:
-        source.d_captured.copy_(parts.sum(0))
-    return Forms(by_rows, by_columns, more)
+    if source.d_captured is not None and sums is not None:
+        source.d_captured.copy_(sums.sum(0))

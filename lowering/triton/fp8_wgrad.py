@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_ops.lowering import compat
 from ep_ops.lowering.quantized_steps import Quantized
 from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton.epilogues import store_tile
-from ep_ops.lowering.triton.fp8_gemm import block_dot, dot_options, scaled_dot, unscaled_dot
+from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.epilogues import store_tile, stored_columns
+from ep_ops.lowering.triton.fp8_dots import block_dot, dot_options, quantized_site, scaled_dot, unscaled_dot
 from ep_ops.lowering.triton.fp8_numbers import typed
-from ep_ops.lowering.triton.gemm import banded_tile
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.schedule import Schedule, group_range
-from ep_ops.meta.sizes import cdiv, static
+from ep_ops.lowering.triton.schedule import Schedule, banded_tile, group_range, program_rank
+from ep_ops.lowering.triton.tiles import Site, Tile, depth_class
+from ep_ops.lowering.triton.wgrad import team_size
+from ep_ops.meta.sizes import static
 
 
 @triton.jit
@@ -26,7 +29,7 @@ def first_row_tile(offsets, group, E: tl.constexpr, rows):
     return tl.sum(counts, 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def fp8_wgrad_kernel(
     a,
     a_scales,
@@ -48,56 +51,78 @@ def fp8_wgrad_kernel(
     BN: tl.constexpr,
     BK: tl.constexpr,
     STAGES: tl.constexpr,
+    TEAM: tl.constexpr,
+    CHIPLETS: tl.constexpr = 1,
+    TMA: tl.constexpr = False,
 ):
     tl.static_assert(A_INNER == B_INNER)
     TILES_M: tl.constexpr = (M + BM - 1) // BM
     TILES_N: tl.constexpr = (N + BN - 1) // BN
-    group = tl.program_id(0) // (TILES_M * TILES_N)
-    tile_m, tile_n = banded_tile(tl.program_id(0) % (TILES_M * TILES_N), TILES_M, TILES_N, 8)
+    SLICE: tl.constexpr = stored_columns(BN, out.dtype.element_ty.primitive_bitwidth, False)
+    program = program_rank(CHIPLETS)
+    group = program // TEAM
     start, end, _ = group_range(offsets, group, E, rows)
     count = tl.where(tl.load(totals) > 0, end - start, 0)  # from bad offsets, the schedule makes no tiles
     first = first_row_tile(offsets, group, E, rows).to(tl.int64)
-    m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
-    n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
-    a_tile = typed(a, A_FORMAT, METHOD) + m[:, None] * 128 + tl.arange(0, BK)[None, :]
-    b_tile = typed(b, B_FORMAT, METHOD) + n[None, :] * 128 + tl.arange(0, BK)[:, None]
+    a_values, b_values = typed(a, A_FORMAT, METHOD) + first * M * 128, typed(b, B_FORMAT, METHOD) + first * N * 128
+    if TMA:
+        depth = tl.maximum(tl.cdiv(count, 128), 1)
+        a_blocks = tl.make_tensor_descriptor(a_values, [depth, M, 128], [M * 128, 128, 1], [1, BM, BK])
+        b_blocks = tl.make_tensor_descriptor(b_values, [depth, N, 128], [N * 128, 128, 1], [1, BN, BK])
 
-    acc = tl.zeros([BM, BN], tl.float32)
-    # A group's last tile is filled with zeros, so rows need no mask.
-    for step in tl.range(0, tl.cdiv(count, BK), num_stages=STAGES):
-        tile, inside = first + step // (128 // BK), step % (128 // BK) * BK
-        left = tl.load(a_tile + (tile * M * 128 + inside), mask=(m < M)[:, None], other=0.0)
-        right = tl.load(b_tile + (tile * N * 128 + inside), mask=(n < N)[None, :], other=0.0)
-        if METHOD == "scaled":
-            block = (tile * 4 + tl.arange(0, 4))[None, :]
-            by_a = tl.load(a_scales + block * M + m[:, None], mask=(m < M)[:, None], other=1.0)
-            by_b = tl.load(b_scales + block * N + n[:, None], mask=(n < N)[:, None], other=1.0)
-            acc = scaled_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT)
-        elif A_INNER == 0:
-            acc = unscaled_dot(left, right, acc, A_FORMAT, B_FORMAT, METHOD)
-        else:
-            block = tile * (128 // A_INNER) + inside // A_INNER
-            by_a = tl.load(a_scales + block * M + m, mask=m < M, other=0.0)
-            by_b = tl.load(b_scales + block * N + n, mask=n < N, other=0.0)
-            acc = block_dot(left, right, by_a[:, None] * by_b[None, :], acc, A_FORMAT, B_FORMAT, METHOD)
-    if A_INNER == 0:
-        of_a = tl.load(a_scales + first * M + m, mask=(m < M) & (count > 0), other=0.0)
-        of_b = tl.load(b_scales + first * N + n, mask=(n < N) & (count > 0), other=0.0)
-        acc *= of_a[:, None] * of_b[None, :]
-    store_tile(out, acc, group.to(tl.int64) * M + m, m < M, tile_n * BN, N, N)
+    for index in range(program % TEAM, TILES_M * TILES_N, TEAM):
+        tile_m, tile_n = banded_tile(index, TILES_M, TILES_N, 8)
+        m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
+        n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
+        acc = tl.zeros([BM, BN], tl.float32)
+        # A group's last tile is filled with zeros, so rows need no mask.
+        for step in tl.range(0, tl.cdiv(count, BK), num_stages=STAGES):
+            tile, inside = step // (128 // BK), step % (128 // BK) * BK
+            if TMA:
+                left = tl.reshape(a_blocks.load([tile, tile_m * BM, inside]), [BM, BK])
+                right = tl.trans(tl.reshape(b_blocks.load([tile, tile_n * BN, inside]), [BN, BK]))
+            else:
+                lane, earlier = inside + tl.arange(0, BK), tl.cast(tile, tl.int64) * 128
+                left = tl.load(a_values + earlier * M + m[:, None] * 128 + lane[None, :], (m < M)[:, None], other=0.0)
+                right = tl.load(b_values + earlier * N + n[None, :] * 128 + lane[:, None], (n < N)[None, :], other=0.0)
+            if METHOD == "scaled":
+                block = ((first + tile) * 4 + tl.arange(0, 4))[None, :]
+                by_a = tl.load(a_scales + block * M + m[:, None], mask=(m < M)[:, None], other=1.0)
+                by_b = tl.load(b_scales + block * N + n[:, None], mask=(n < N)[:, None], other=1.0)
+                acc = scaled_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT)
+            elif A_INNER == 0:
+                acc = unscaled_dot(left, right, acc, A_FORMAT, B_FORMAT, METHOD)
+            else:
+                block = (first + tile) * (128 // A_INNER) + inside // A_INNER
+                by_a = tl.load(a_scales + block * M + m, mask=m < M, other=0.0)
+                by_b = tl.load(b_scales + block * N + n, mask=n < N, other=0.0)
+                acc = block_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT, METHOD)
+        if A_INNER == 0:
+            of_a = tl.load(a_scales + first * M + m, mask=(m < M) & (count > 0), other=0.0)
+            of_b = tl.load(b_scales + first * N + n, mask=(n < N) & (count > 0), other=0.0)
+            acc *= of_a[:, None] * of_b[None, :]
+        store_tile(out + group.to(tl.int64) * M * N, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
 
 
-def fp8_weight_gradient(a: Quantized, b: Quantized, offsets: Tensor, schedule: Schedule, out: Tensor) -> Tensor:
+def fp8_weight_gradient(a: Quantized, b: Quantized, schedule: Schedule, out: Tensor) -> Tensor:
     """Written to ``out``'s memory as a contiguous ``[e, M, N]``. ``schedule`` is the one that laid out both sides."""
     groups, height, width = static(out.shape[0]), static(a.data.shape[1]), static(b.data.shape[1])
-    options = dot_options(a.format, b.format, target_of(out.device), 128, width)
-    launch(
-        fp8_wgrad_kernel,
-        (groups * cdiv(height, options["BM"]) * cdiv(width, options["BN"]),),
-        *(a.data, a.scale, b.data, b.scale, out, offsets.contiguous(), schedule.totals, schedule.rows),
-        E=groups,
-        M=height,
-        N=width,
-        **options,
-    )
+    gpu = target_of(out.device)
+
+    def run(tile: Tile) -> None:
+        team = team_size(gpu, tile, groups, height, width)
+        launch(
+            fp8_wgrad_kernel,
+            (groups * team,),
+            *(a.data, a.scale, b.data, b.scale, out, schedule.offsets.contiguous(), schedule.totals, schedule.rows),
+            E=groups,
+            M=height,
+            N=width,
+            TEAM=team,
+            TMA=tile.tma and compat.provide_scratch(),
+            **dot_options(a.format, b.format, gpu, tile),
+        )
+
+    site = Site("wgrad", a.data.dtype, height, width, depth_class(schedule.rows, groups))
+    tuning.with_tile(gpu, quantized_site(site, a.format, b.format, gpu), run)
     return out

@@ -1,80 +1,36 @@
-"""The grouped GEMM: one persistent loop, with an optionally gathered left operand and a choice of epilogue.
-
-Where it can, it loads the weights through TMA, which takes their addresses and masks off the threads.
-"""
+"""The grouped GEMM: one persistent loop, with an optionally gathered left operand and a choice of epilogue."""
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering import compat
-from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.activation import activation_options
-from ep_ops.lowering.triton.epilogues import activate_tile, column_halves, differentiate_tile, store_tile, tile_columns
+from ep_ops.lowering.target import Target, target_of
+from ep_ops.lowering.triton.activation import activation_options, is_brief
+from ep_ops.lowering.triton.descriptors import (
+    describe_output,
+    describe_rows,
+    describe_weights,
+    load_weights,
+    suits_output,
+    suits_rows,
+    weight_layout,
+)
+from ep_ops.lowering.triton.epilogues import (
+    activate_tile,
+    activated_features,
+    activation_outputs,
+    differentiate_tile,
+    prefetch_pre,
+    store_tile,
+    stored_columns,
+    tile_columns,
+)
 from ep_ops.lowering.triton.launch import launch, strides
-from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.lowering.triton.tiles import Tile, dot_precision, gemm_tile
-from ep_ops.meta.sizes import cdiv, static
-
-
-def is_aligned(tensor: Tensor) -> bool:
-    """Whether one dimension is contiguous, and the start and every other stride are positive multiples of 16 bytes."""
-    if not all(map(is_concrete_int, tensor.stride())):
-        return False
-    inner, *outer = sorted(map(int, tensor.stride()))
-    size = tensor.element_size()
-    # A traced tensor has only an offset. Inductor keeps the buffers that such offsets count from aligned.
-    start = tensor.storage_offset() * size if isinstance(tensor, compat.FakeTensor) else tensor.data_ptr()
-    return inner == 1 and all(stride * size % 16 == 0 for stride in outer) and statically_known_true(start % 16 == 0)
-
-
-def weight_layout(b: Tensor, paired: bool) -> str:
-    """How a descriptor can see ``b [e, K, N]``: by its contiguous dimension, or ``"none"`` if it cannot."""
-    if 0 in b.shape or not is_aligned(b) or not compat.provide_scratch():
-        return "none"
-    if b.stride(1) == 1:
-        return "paired" if paired else "k"
-    return "n" if b.stride(2) == 1 and not paired else "none"
-
-
-@triton.jit
-def describe_weights(
-    b,
-    stride_e,
-    stride_k,
-    stride_n,
-    E: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    LAYOUT: tl.constexpr,
-):
-    if LAYOUT == "paired":
-        half = tl.cast(stride_n, tl.int64) * (N // 2)
-        blocks = tl.make_tensor_descriptor(b, [E, 2, N // 2, K], [stride_e, half, stride_n, 1], [1, 2, BN // 2, BK])
-    elif LAYOUT == "k":
-        blocks = tl.make_tensor_descriptor(b, [E, N, K], [stride_e, stride_n, 1], [1, BN, BK])
-    else:
-        blocks = tl.make_tensor_descriptor(b, [E, K, N], [stride_e, stride_k, 1], [1, BK, BN])
-    return blocks
-
-
-@triton.jit
-def load_weights(blocks, group, k, tile_n, BN: tl.constexpr, BK: tl.constexpr, LAYOUT: tl.constexpr):
-    """``[BK, BN]`` of one expert's weight. The hardware fills what lies past an edge with zeros."""
-    if LAYOUT == "paired":
-        tile = tl.trans(tl.reshape(blocks.load([group, 0, tile_n * (BN // 2), k]), [BN, BK]))
-    elif LAYOUT == "k":
-        tile = tl.trans(tl.reshape(blocks.load([group, tile_n * BN, k]), [BN, BK]))
-    else:
-        tile = tl.reshape(blocks.load([group, k, tile_n * BN]), [BK, BN])
-    return tile
+from ep_ops.lowering.triton.schedule import Schedule, banded_tile, extent, group_lanes, locate, program_rank, zero_tail
+from ep_ops.lowering.triton.tiles import Tile, dot_precision
+from ep_ops.meta.sizes import cdiv, least, static
 
 
 class Gather(NamedTuple):
@@ -85,15 +41,29 @@ class Gather(NamedTuple):
 
 
 @triton.jit
-def banded_tile(index, tiles_m, tiles_n, BAND: tl.constexpr):
-    """Walk bands of row tiles column by column, so that the programs running together share operands in L2."""
-    first = index // (BAND * tiles_n) * BAND
-    height = tl.minimum(tiles_m - first, BAND)
-    inside = index % (BAND * tiles_n)
-    return first + inside % height, inside // height
+def row_sources(route_of_row, top, end, BM: tl.constexpr, TOP_K: tl.constexpr):
+    """Where a tile's rows lie in an operand, and which exist: its own rows or, with ``route_of_row``, their tokens."""
+    row = top + tl.arange(0, BM)
+    if route_of_row is None:
+        source, routed = row, row < end
+    else:
+        route = tl.load(route_of_row + row, mask=row < end, other=-1)
+        source, routed = route // TOP_K, route >= 0
+    return source, routed
 
 
 @triton.jit
+def _prefetch(
+    pre, route_of_row, place, exists, BM: tl.constexpr, BN: tl.constexpr, N: tl.constexpr, GATE: tl.constexpr
+):
+    """Start to load a tile's routes and its pre-activation."""
+    _, tile_n, _, top, end = place
+    top, end = tl.where(exists, top, 0), tl.where(exists, end, 0)
+    route = tl.load(route_of_row + top + tl.arange(0, BM), mask=top + tl.arange(0, BM) < end, other=-1)
+    return route, prefetch_pre(pre, top, end, tile_n * BN, BM, BN, N, GATE)
+
+
+@triton.jit(do_not_specialize=["rows", "a_rows"])
 def grouped_gemm_kernel(
     a,
     b,
@@ -101,6 +71,8 @@ def grouped_gemm_kernel(
     out,
     tiles,
     totals,
+    offsets,
+    rows,
     route_of_row,
     pre,
     topk_weights,
@@ -108,6 +80,7 @@ def grouped_gemm_kernel(
     dots,
     captured,
     d_captured,
+    a_rows,
     stride_a_m,
     stride_a_k,
     stride_b_e,
@@ -121,135 +94,170 @@ def grouped_gemm_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    TMA: tl.constexpr = "none",
     TOP_K: tl.constexpr = 1,
     EPILOGUE: tl.constexpr = "store",
-    ZERO_TAIL: tl.constexpr = 0,
+    ZERO_TAIL: tl.constexpr = False,
     PRECISION: tl.constexpr = "ieee",
     GATE: tl.constexpr = "none",
     ACTIVATION: tl.constexpr = "",
+    CHIPLETS: tl.constexpr = 1,
+    A_TMA: tl.constexpr = False,
+    B_TMA: tl.constexpr = "none",
+    OUT_TMA: tl.constexpr = False,
+    FLATTEN: tl.constexpr = False,
+    SPECIALIZE: tl.constexpr = False,
+    PREFETCH: tl.constexpr = False,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
-    if TMA != "none":
-        blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, TMA)
-    tiles_m = tl.load(totals + ZERO_TAIL)
-    for index in range(tl.program_id(0), tiles_m * TILES_N, tl.num_programs(0)):
-        tile_m, tile_n = banded_tile(index, tiles_m, TILES_N, 8)
-        group = tl.load(tiles + tile_m * 3).to(tl.int64)
-        row = tl.load(tiles + tile_m * 3 + 1) + tl.arange(0, BM)
-        in_group = row < tl.load(tiles + tile_m * 3 + 2)
-        row = row.to(tl.int64)  # row * stride passes 2**31 at 512k rows of 4096
-        if route_of_row is None:
-            source, routed = row, in_group
-        else:
-            route = tl.load(route_of_row + row, mask=in_group, other=-1)
-            source, routed = (route // TOP_K).to(tl.int64), route >= 0
-        column, exists = tile_columns(tile_n, N, BN, PAIRED)
+    PARTED: tl.constexpr = EPILOGUE != "store" and not FLATTEN and not is_brief(ACTIVATION)
+    BITS: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
+    a_blocks = describe_rows(a, a_rows, stride_a_m, K, BM if route_of_row is None else 1, BK, A_TMA)
+    b_blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, B_TMA)
+    if EPILOGUE == "activate":
+        SLICE: tl.constexpr = activated_features(BN, GATE, BITS, SPECIALIZE)
+        outputs = activation_outputs(out, pre, rows, N, BM, SLICE, GATE, OUT_TMA)
+    else:
+        SLICE: tl.constexpr = stored_columns(BN, BITS, OUT_TMA)  # type: ignore[no-redef]
+        outputs = describe_output(out, rows, N, N, BM, SLICE, OUT_TMA)
+    ends = None if offsets is None else tl.load(offsets + group_lanes(E))
+    tiles_m, tail = extent(ends, rows, BM) if tiles is None else (tl.load(totals), tl.load(totals + 1))
+    if ZERO_TAIL:
+        zero_tail(pre if EPILOGUE == "activate" else out, tail, rows, N)
 
-        inner = tl.arange(0, BK)
-        a_tile = a + source[:, None] * stride_a_m + inner.to(tl.int64)[None, :] * stride_a_k
-        b_tile = b + group * stride_b_e + inner.to(tl.int64)[:, None] * stride_b_k + column[None, :] * stride_b_n
+    first, programs, total = program_rank(CHIPLETS), tl.num_programs(0), tiles_m * TILES_N
+    # In a flattened loop the loads run some steps ahead, and the epilogue would need a copy of their place for each.
+    # It keeps its own instead, which it looks up a tile early, so that its stores wait for nothing.
+    finishing, last = first, tl.maximum(total - 1, 0)
+    if FLATTEN or PREFETCH:
+        down, across = banded_tile(tl.minimum(first, last), tl.maximum(tiles_m, 1), TILES_N, 8)
+        coming = down, across, tl.load(tiles + down * 3), tl.load(tiles + down * 3 + 1), tl.load(tiles + down * 3 + 2)
+    if PREFETCH:
+        route, prefetched = _prefetch(pre, route_of_row, coming, first < total, BM, BN, N, GATE)
+    for index in tl.range(first, total, programs, flatten=FLATTEN, warp_specialize=SPECIALIZE):
+        tile_m, tile_n = banded_tile(index, tiles_m, TILES_N, 8)
+        if tiles is None:
+            group, top, end = locate(ends, rows, tile_m, BM)
+        else:
+            entry = tiles + tile_m * 3
+            group, top, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        source, routed = row_sources(route_of_row, top, end, BM, TOP_K)
+        column, exists = tile_columns(tile_n, N, BN, PAIRED)
+        inner = tl.arange(0, BK).to(tl.int64)
+        a_tile = a + source.to(tl.int64)[:, None] * stride_a_m + inner[None, :] * stride_a_k
+        b_tile = b + group.to(tl.int64) * stride_b_e + inner[:, None] * stride_b_k + column[None, :] * stride_b_n
+        token = tl.where(routed, source, -1)
         acc = tl.zeros([BM, BN], tl.float32)
-        for k in range(0, tl.where(group < E, K, 0), BK):  # the tail reads nothing, and its tiles stay zero
+        for k in range(0, K, BK):
             a_mask, b_mask = routed[:, None], exists[None, :]
             if K % BK != 0:
                 a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
             step = tl.cast(k, tl.int64)
-            left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-            if TMA == "none":
+            if not A_TMA:
+                left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
+            elif route_of_row is None:
+                left = a_blocks.load([top, k])  # rows past the group's end give results that are not stored
+            else:
+                left = a_blocks.gather(token, k)
+            if B_TMA == "none":
                 right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
             else:
-                right = load_weights(blocks, group.to(tl.int32), k, tile_n, BN, BK, TMA)
+                right = load_weights(b_blocks, group, k, tile_n * BN, BN, BK, B_TMA)
             acc = tl.dot(left, right, acc, input_precision=PRECISION)
 
+        if FLATTEN or PREFETCH:
+            tile_m, tile_n, group, top, end = coming
+            column, exists = tile_columns(tile_n, N, BN, PAIRED)
+            finishing += programs
+            next_m, next_n = banded_tile(tl.minimum(finishing, last), tiles_m, TILES_N, 8)
+            entry = tiles + next_m * 3
+            coming = next_m, next_n, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
         if bias is not None:
-            shift = tl.load(bias + group * stride_bias_e + column * stride_bias_n, mask=exists & (group < E), other=0.0)
+            shift = tl.load(bias + group.to(tl.int64) * stride_bias_e + column * stride_bias_n, mask=exists, other=0.0)
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
-            activate_tile(acc, pre, out, captured, row, in_group, tile_n, N, GATE, ACTIVATION)
+            activate_tile(
+                acc, outputs, captured, top, end, tile_n, N, SLICE, out.dtype.element_ty, GATE, ACTIVATION, PARTED
+            )
         elif EPILOGUE == "differentiate":
-            weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
+            row = top + tl.arange(0, BM)
+            if not PREFETCH:
+                route = tl.load(route_of_row + row, mask=row < end, other=-1)
+            weight = tl.load(topk_weights + route, mask=route >= 0, other=0.0).to(tl.float32)
             dot = differentiate_tile(
-                acc, weight, pre, out, scaled_hidden, captured, d_captured, row, in_group, routed, tile_m, tile_n * BN,
-                N, GATE, ACTIVATION,
+                acc, weight, pre, prefetched if PREFETCH else None, out, scaled_hidden, captured, d_captured, top, end,
+                route >= 0, tile_m, tile_n * BN, N, GATE, ACTIVATION, PARTED,
             )  # fmt: skip
             if dots is not None:
-                tl.store(dots + row * TILES_N + tile_n, dot, mask=in_group)
-        elif out.dtype.element_ty == tl.float32 and BN > 64:
-            # Each half takes the registers and the shared memory of a 16-bit tile, which is what tiles are sized for.
-            first_half, second_half = column_halves(acc)
-            store_tile(out, first_half, row, in_group, tile_n * BN, N, N)
-            store_tile(out, second_half, row, in_group, tile_n * BN + BN // 2, N, N)
+                tl.store(dots + row.to(tl.int64) * TILES_N + tile_n, dot, mask=row < end)
+            if PREFETCH:  # into the registers that have just come free; they arrive during the next tile's MMAs
+                route, prefetched = _prefetch(pre, route_of_row, coming, finishing < total, BM, BN, N, GATE)
         else:
-            store_tile(out, acc, row, in_group, tile_n * BN, N, N)
+            store_tile(outputs, acc, top, end, tile_n * BN, N, N, SLICE)
 
 
-def _site(b: Tensor, schedule: Schedule, epilogue: str) -> str:
-    _, depth, width = map(static, b.shape)
-    return f"gemm {epilogue} {schedule.height}x{width}x{depth}"
+def persistent_grid(gpu: Target, tile: Tile, tiles: int, active: int = 1) -> tuple[int]:
+    """As many programs as run at once. Any more would start late, with a full share of the tiles still to do."""
+    return (least(tiles, gpu.free_processors * tile.per_processor) * active,)
 
 
-def tile_for(a: Tensor, b: Tensor, schedule: Schedule, epilogue: str) -> Tile:
-    """The tile that :func:`grouped_gemm` uses for these operands."""
-    _, depth, width = map(static, b.shape)
-    return tuning.winner(_site(b, schedule, epilogue)) or gemm_tile(a, schedule.height, width, depth, epilogue=epilogue)
+class Epilogue(NamedTuple):
+    """What becomes of a tile of ``a @ b``.
+
+    - ``"store"``: it is ``out``.
+    - ``"activate"``: ``out`` is its activation, and ``pre``, if given, the tile itself.
+    - ``"differentiate"``: the GEMM is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
+      activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
+      ``d_captured [row tiles, n, F]``, which must start as zeros, sums to the gradient of ``captured``.
+    """
+
+    kind: str = "store"
+    activation: str | None = None
+    pre: Tensor | None = None
+    topk_weights: Tensor | None = None
+    scaled_hidden: Tensor | None = None
+    dots: Tensor | None = None
+    captured: Tensor | None = None
+    d_captured: Tensor | None = None
 
 
 def grouped_gemm(
     a: Tensor,
     b: Tensor,
-    schedule: Schedule,
-    *,
+    bias: Tensor | None,
     out: Tensor,
-    bias: Tensor | None = None,
-    gathered: Gather | None = None,
-    zero_tail: bool = False,
-    epilogue: str = "store",
-    activation: str | None = None,
-    captured: Tensor | None = None,
-    pre: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-    scaled_hidden: Tensor | None = None,
-    dots: Tensor | None = None,
-    d_captured: Tensor | None = None,
-) -> Tensor:
-    """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``.
-
-    - ``"store"``: ``out`` is ``a @ b``.
-    - ``"activate"``: ``out`` is its activation, and ``pre``, if given, ``a @ b``.
-    - ``"differentiate"``: the GEMM is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
-      activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
-      ``d_captured [row tiles, n, F]``, which must start as zeros, sums to the gradient of ``captured``.
-    """
+    schedule: Schedule,
+    tile: Tile,
+    gathered: Gather | None,
+    epilogue: Epilogue,
+    zero_tail: bool,
+    active: int = 1,
+) -> None:
+    """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``. A symbolic ``active`` of 0 launches nothing."""
     groups, depth, width = map(static, b.shape)
     route_of_row, top_k = gathered or (None, 1)
-    constants = activation_options(activation, backward=epilogue == "differentiate")
-    paired = epilogue == "activate" and constants["GATE"] == "stacked"
-
-    def run(tile: Tile, dots: Tensor | None) -> None:
-        resident = target_of(a.device).processors * tile.per_processor
-        launch(
-            grouped_gemm_kernel,
-            (torch.sym_min(schedule.tiles.shape[0] * cdiv(width, tile.n), resident),),
-            *(a, b, bias, out, schedule.tiles, schedule.totals, route_of_row, pre, topk_weights, scaled_hidden, dots),
-            *(captured, d_captured, *a.stride(), *b.stride(), *strides(bias, 2)),
-            E=groups,
-            N=width,
-            K=depth,
-            TMA=weight_layout(b, paired) if tile.tma else "none",
-            TOP_K=max(top_k, 1),
-            EPILOGUE=epilogue,
-            ZERO_TAIL=int(zero_tail),
-            PRECISION=dot_precision(a),
-            **constants,
-            **tile.options(),
-        )
-
-    def trial(tile: Tile) -> None:
-        run(tile, None if dots is None else dots.new_empty(schedule.rows, cdiv(width, tile.n)))
-
-    tile = tile_for(a, b, schedule, epilogue)
-    tuning.offer(_site(b, schedule, epilogue), a, tile, trial)
-    run(tile, dots)
-    return out
+    gpu, constants = target_of(a.device), activation_options(epilogue.activation, epilogue.kind == "differentiate")
+    forms: dict[str, object] = {}
+    if tile.tma:
+        a_tma = suits_rows(a) and (gathered is None or tile.specialize)  # a gather by TMA needs a warp to itself
+        b_tma = weight_layout(b, paired=epilogue.kind == "activate" and constants["GATE"] == "stacked")
+        forms = {"A_TMA": a_tma, "B_TMA": b_tma, "OUT_TMA": tile.tma_store and suits_output(out, static(out.shape[1]))}
+        forms |= {"FLATTEN": tile.flatten, "SPECIALIZE": tile.specialize and a_tma and b_tma != "none"}
+        forms["PREFETCH"] = tile.prefetch and width % 8 == 0 and epilogue.pre is not None and suits_rows(epilogue.pre)
+    launch(
+        grouped_gemm_kernel,
+        persistent_grid(gpu, tile, schedule.capacity * cdiv(width, tile.n), active),
+        *(a, b, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:]),
+        *(a.shape[0], *a.stride(), *b.stride(), *strides(bias, 2)),
+        E=groups,
+        N=width,
+        K=depth,
+        TOP_K=max(top_k, 1),
+        EPILOGUE=epilogue.kind,
+        ZERO_TAIL=zero_tail,
+        PRECISION=dot_precision(a),
+        CHIPLETS=tile.chiplets,
+        **constants,
+        **forms,
+        **tile.options(),
+    )

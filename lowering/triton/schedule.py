@@ -1,9 +1,12 @@
-"""Cuts ragged groups into row tiles on the device, so that a GEMM finds its tile with three loads."""
+"""Cuts ragged groups into row tiles on the device, and gives each program its tiles.
+
+Each kernel loads the schedule in its own body. Inductor takes every pointer for written that reaches a store's address
+through a call. It would then keep the readers in order, and capture no CUDA graph where the pointer is an input.
+"""
 
 import contextvars
-import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -11,23 +14,100 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ep_ops.lowering.triton.assertion import Assertion, require
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.values import assert_on_device
+from ep_ops.lowering.triton.tiles import FEW_ROWS
 from ep_ops.meta import checks, sizes
 
+_MOST_SEARCHED = 1024  # groups
 
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """Row tiles in order. The rows past the last group form one more group, the tail, whose tiles come last."""
 
-    tiles: Tensor  # [n, 3]: group, first row, end of the group; unwritten past the total
-    totals: Tensor  # [2]: tiles without the tail, and with it
+class Schedule(NamedTuple):
+    """Row tiles in order. The rows past the last group are the tail, which has none.
+
+    Without a table, each program finds its tile in ``offsets``. That costs it a scan, and saves a launch.
+    """
+
+    offsets: Tensor
     rows: int
     height: int  # BM
+    tiles: Tensor | None = None  # [capacity, 3]: group, first row, end of the group; unwritten past the total
+    totals: Tensor | None = None  # [2]: the number of tiles, and the tail's first row
+
+    @property
+    def capacity(self) -> int:
+        """The most tiles that there can be."""
+        return sizes.max_row_tiles(self.rows, sizes.static(self.offsets.shape[0]), self.height)
+
+    def arguments(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
+        """A kernel's ``tiles, totals, offsets, rows``."""
+        return self.tiles, self.totals, self.offsets.contiguous() if self.tiles is None else None, self.rows
 
     def partial_sums(self, total: Tensor) -> Tensor:
         """Zeros, with room for each tile's part of ``total``."""
-        return total.new_zeros(self.tiles.shape[0], *total.shape)
+        return total.new_zeros(self.capacity, *total.shape)
+
+
+@triton.constexpr_function
+def _power_of_2(size):
+    return 1 << (size - 1).bit_length()
+
+
+@triton.jit
+def group_lanes(E: tl.constexpr):
+    """Where a kernel without a table loads ``ends`` from its offsets. The last end repeats, as of empty groups."""
+    return tl.minimum(tl.arange(0, _power_of_2(E)), E - 1)
+
+
+@triton.jit
+def _tiles_of_groups(ends, rows, BM: tl.constexpr):
+    lane = tl.arange(0, ends.shape[0])
+    ends = tl.minimum(ends, rows).to(tl.int32)
+    starts = tl.where(lane > 0, tl.gather(ends, tl.maximum(lane - 1, 0), 0), 0)
+    return starts, ends, tl.cdiv(ends - starts, BM)
+
+
+@triton.jit
+def extent(ends, rows, BM: tl.constexpr):
+    """What ``totals`` would hold."""
+    _, ends, counts = _tiles_of_groups(ends, rows, BM)
+    return tl.sum(counts, 0), tl.max(ends, 0)
+
+
+@triton.jit
+def locate(ends, rows, tile_m, BM: tl.constexpr):
+    """What a row of ``tiles`` would hold."""
+    starts, ends, counts = _tiles_of_groups(ends, rows, BM)
+    place = tile_m - (tl.cumsum(counts, 0) - counts)
+    own = (place >= 0) & (place < counts)
+    group = tl.sum(tl.where(own, tl.arange(0, ends.shape[0]), 0), 0)
+    return group, tl.sum(tl.where(own, starts + place * BM, 0), 0), tl.sum(tl.where(own, ends, 0), 0)
+
+
+@triton.jit
+def banded_tile(index, tiles_m, tiles_n, BAND: tl.constexpr):
+    """Walk bands of row tiles column by column, so that the programs running together share operands in L2."""
+    first = index // (BAND * tiles_n) * BAND
+    height = tl.minimum(tiles_m - first, BAND)
+    inside = index % (BAND * tiles_n)
+    return first + inside % height, inside // height
+
+
+@triton.jit
+def program_rank(CHIPLETS: tl.constexpr):
+    """This program's place in the grid. Programs are dealt to chiplets in turn; in this order, neighbours share one."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    chiplet = program % CHIPLETS
+    return chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS) + program // CHIPLETS
+
+
+@triton.jit
+def zero_tail(out, tail, rows, WIDTH: tl.constexpr):
+    """All programs together clear the contiguous ``out [rows, WIDTH]`` from row ``tail`` on."""
+    size = tl.cast(rows, tl.int64) * WIDTH
+    for first in range(tail.to(tl.int64) * WIDTH + tl.program_id(0) * 4096, size, tl.num_programs(0) * 4096):
+        place = first + tl.arange(0, 4096)
+        tl.store(out + place, 0.0, mask=place < size)
 
 
 @triton.jit
@@ -45,10 +125,12 @@ def _clamped_range(raw_start, raw_end, group, groups, rows):
 
 
 @triton.jit
-def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr, BM: tl.constexpr, BG: tl.constexpr):
+def schedule_kernel(
+    offsets, tiles, totals, ok, rows, capacity,
+    E: tl.constexpr, BM: tl.constexpr, BG: tl.constexpr, MESSAGE: tl.constexpr = "",
+):  # fmt: skip
     """A program writes the tiles of BG groups. The last one, which has counted them all, writes the totals."""
-    # Inductor takes every pointer for written that reaches a store's address through a call, and then captures no
-    # CUDA graph. So the offsets are loaded here, not by group_range.
+    # The offsets are loaded here, not by group_range, for Inductor's sake.
     first_group = tl.program_id(0) * BG
     earlier = 0
     faults = 0
@@ -63,7 +145,7 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
     group = first_group + tl.arange(0, BG)
     raw_start = tl.load(offsets + group - 1, mask=(group > 0) & (group <= E), other=0)
     start, end, raw_end = _clamped_range(raw_start, tl.load(offsets + group, mask=group < E, other=0), group, E, rows)
-    count = tl.cdiv(end - start, BM)
+    count = tl.where(group < E, tl.cdiv(end - start, BM), 0)
     first_tile = earlier + tl.cumsum(count, 0) - count
     for first_place in range(0, tl.max(count, 0), 32):
         place = first_place + tl.arange(0, 32)[None, :]
@@ -75,13 +157,20 @@ def schedule_kernel(offsets, tiles, totals, ok, rows, capacity, E: tl.constexpr,
 
     if first_group + BG > E:
         sound = faults + tl.sum((end != raw_end).to(tl.int32), 0) == 0
-        tl.store(totals, tl.where(sound, earlier + tl.sum(tl.where(group < E, count, 0), 0), 0))
-        tl.store(totals + 1, tl.where(sound, earlier + tl.sum(count, 0), 0))
-        if ok is not None:
-            tl.store(ok, sound.to(tl.int32))
+        tl.store(totals, tl.where(sound, earlier + tl.sum(count, 0), 0))
+        tl.store(totals + 1, tl.where(sound, tl.sum(tl.where(group == E, start, 0), 0), rows))
+        if MESSAGE != "":
+            require(sound, ok, MESSAGE)
 
 
-_shared: contextvars.ContextVar[list[Schedule] | None] = contextvars.ContextVar("schedules", default=None)
+class _Table(NamedTuple):
+    rows: int
+    height: int
+    tiles: Tensor
+    totals: Tensor
+
+
+_shared: contextvars.ContextVar[list[_Table] | None] = contextvars.ContextVar("schedules", default=None)
 
 
 class GraphSchedules:
@@ -95,40 +184,44 @@ class GraphSchedules:
     def run(self, form: Callable[..., Any], count: int, *args: Any) -> tuple[Any, list[Tensor]]:
         """``form`` of the first ``count`` arguments, and the new schedules' tensors. The rest stand for ``fakes``."""
         tensors = iter(args[count:])
-        schedules = [Schedule(next(tensors), next(tensors), *each) for each in self.sizes]
-        token = _shared.set(schedules)
+        tables = [_Table(*each, next(tensors), next(tensors)) for each in self.sizes]
+        token = _shared.set(tables)
         try:
             result = form(*args[:count])
         finally:
             _shared.reset(token)
-        new = schedules[len(self.sizes) :]
-        made = [tensor for schedule in new for tensor in (schedule.tiles, schedule.totals)]
-        self.sizes += [(schedule.rows, schedule.height) for schedule in new]
+        new = tables[len(self.sizes) :]
+        made = [tensor for table in new for tensor in (table.tiles, table.totals)]
+        self.sizes += [(table.rows, table.height) for table in new]
         self.fakes += made
         return result, made
 
 
-def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool) -> Schedule:
-    """Tiles of ``height`` rows. ``check`` asserts the offsets, which a plan's do not need."""
-    shared = _shared.get()
+def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool, active: int = 1) -> Schedule:
+    """Tiles of ``height`` rows. ``check`` asserts the offsets, which a plan's do not need.
+
+    Where a symbolic ``active`` is 0 at run time, nothing is launched, and nothing may read the schedule.
+    """
+    groups, shared = sizes.static(offsets.shape[0]), _shared.get()
+    if height == FEW_ROWS and not check and 0 < groups <= _MOST_SEARCHED:
+        return Schedule(offsets, rows, height)
     for known in shared or ():
         if known.height == height and statically_known_true(known.rows == rows):
-            return known  # whose offsets were checked, or are a plan's
-    groups = sizes.static(offsets.shape[0])
+            return Schedule(offsets, *known)  # whose offsets were checked, or are a plan's
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
-    ok = totals.new_empty(1) if check else None
+    assertion = Assertion(offsets, checks.BAD_OFFSETS_MESSAGE) if check else None
     launch(
         schedule_kernel,
-        (groups // 16 + 1,),
-        *(offsets.contiguous(), tiles, totals, ok, rows, capacity),
+        ((groups // 16 + 1) * active,),
+        *(offsets.contiguous(), tiles, totals, assertion.ok if assertion else None, rows, capacity),
         E=groups,
         BM=height,
         BG=16,
+        **(assertion.options if assertion else {}),
     )
-    if ok is not None:
-        assert_on_device(ok, checks.BAD_OFFSETS_MESSAGE)
-    schedule = Schedule(tiles, totals, rows, height)
-    if shared is not None:
-        shared.append(schedule)
-    return schedule
+    if assertion:
+        assertion.finish()
+    if shared is not None and isinstance(active, int):
+        shared.append(_Table(rows, height, tiles, totals))
+    return Schedule(offsets, rows, height, tiles, totals)

@@ -1,19 +1,22 @@
 """A stable counting sort of routes by expert: count per chunk, scan, lay out the groups, place.
 
 The table of counts has a bounded number of chunks, so memory is O(T K + E), and nothing is read on the host.
+A few routes, as in decoding, take one launch instead.
 """
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.values import assert_on_device
+from ep_ops.lowering.triton.assertion import Assertion, require
+from ep_ops.lowering.triton.launch import above, at_most, launch
 from ep_ops.meta import checks, fakes, sizes
 
 _BLOCK = 128
 _MAX_CHUNKS = 512  # about four programs for each multiprocessor
+_FEW_ROUTES, _FEW_EXPERTS = 2048, 1024  # up to here, every program can afford to count all the routes
 
 
 @triton.jit
@@ -68,8 +71,9 @@ def scan_chunks_kernel(table, chunk_starts, totals, chunks, E: tl.constexpr, BC:
 
 @triton.jit
 def lay_out_groups_kernel(
-    totals, counts, offsets, ok, E: tl.constexpr, ALIGN: tl.constexpr, LEAST: tl.constexpr, BLOCK: tl.constexpr
-):
+    totals, counts, offsets, ok,
+    E: tl.constexpr, ALIGN: tl.constexpr, LEAST: tl.constexpr, BLOCK: tl.constexpr, MESSAGE: tl.constexpr,
+):  # fmt: skip
     end = 0
     for first in range(0, E, BLOCK):
         expert = first + tl.arange(0, BLOCK)
@@ -78,7 +82,7 @@ def lay_out_groups_kernel(
         tl.store(counts + expert, count, mask=expert < E)
         tl.store(offsets + expert, end + tl.cumsum(padded, 0), mask=expert < E)
         end += tl.sum(padded, 0)
-    tl.store(ok, (tl.load(totals + E) == 0).to(tl.int32))
+    require(tl.load(totals + E) == 0, ok, MESSAGE)
 
 
 @triton.jit
@@ -106,38 +110,96 @@ def place_routes_kernel(
     tl.store(route_of_row + row, route, mask=routed)
 
 
+@triton.jit(do_not_specialize=["routes", "rows"])
+def sort_few_routes_kernel(
+    ids, counts, offsets, row_of_route, route_of_row, ok, routes, rows,
+    E: tl.constexpr, ALIGN: tl.constexpr, LEAST: tl.constexpr, BINS: tl.constexpr, BE: tl.constexpr,
+    BLOCK: tl.constexpr, MESSAGE: tl.constexpr,
+):  # fmt: skip
+    """Each program counts all the routes, and then places those of BE experts. So none waits for another."""
+    program, lane, every = tl.program_id(0), tl.arange(0, BLOCK), tl.arange(0, BINS)
+    count, bad = tl.zeros([BINS], tl.int32), tl.zeros([BLOCK], tl.int32)
+    for first in range(0, routes, BLOCK):
+        inside = first + lane < routes
+        bucket = _buckets(tl.load(ids + first + lane, mask=inside, other=0), inside, E)
+        routed = (bucket >= 0) & (bucket < E)
+        count += tl.histogram(tl.where(routed, bucket, 0), BINS, mask=routed)
+        bad += (bucket == E).to(tl.int32)
+        tl.store(row_of_route + first + lane, -1, mask=inside & ~routed & (program == 0))
+    padded = tl.where(every < E, tl.cdiv(tl.maximum(count, LEAST), ALIGN) * ALIGN, 0)
+    if program == 0:
+        tl.store(counts + every, count, mask=every < E)
+        tl.store(offsets + every, tl.cumsum(padded, 0), mask=every < E)
+        require(tl.sum(bad, 0) == 0, ok, MESSAGE)
+
+    expert = (program * BE + tl.arange(0, BE))[:, None]
+    free = tl.sum(tl.where(every[None, :] < expert, padded[None, :], 0), 1)[:, None]  # each one's next row
+    end = tl.minimum(tl.sum(tl.where(every[None, :] <= expert, padded[None, :], 0), 1), rows)[:, None]
+    for first in range(0, routes, BLOCK):
+        route = (first + lane)[None, :]
+        own = (_buckets(tl.load(ids + route, mask=route < routes, other=0), route < routes, E) == expert) & (expert < E)
+        row = free + tl.cumsum(own.to(tl.int32), 1) - 1
+        tl.store(row_of_route + tl.broadcast_to(route, row.shape), tl.where(row < rows, row, -1), mask=own)
+        tl.store(route_of_row + row, route, mask=own & (row < rows))
+        free += tl.sum(own.to(tl.int32), 1)[:, None]
+    if ALIGN > 1 or LEAST > 0:
+        for first in range(0, ALIGN, BLOCK):
+            row = free + (first + lane)[None, :]
+            tl.store(route_of_row + row, -1, mask=row < end)
+    for first in range(tl.sum(padded, 0).to(tl.int64) + program * BLOCK, rows, tl.num_programs(0) * BLOCK):
+        tl.store(route_of_row + first + lane, -1, mask=first + lane < rows)
+
+
 def sort_routes(
     ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    counts, offsets, row_of_route, route_of_row = fakes.sort_routes(ids, groups, align, pad_empty, rows)
-    ids, routes = ids.contiguous(), ids.numel()
-    chunks = torch.sym_min(sizes.cdiv(routes + 1, _BLOCK), _MAX_CHUNKS)
-    chunk_size = sizes.cdiv(routes + 1, _BLOCK * _MAX_CHUNKS) * _BLOCK
-    table, chunk_starts = offsets.new_empty(chunks, groups + 1), offsets.new_empty(chunks, groups + 1)
-    place_in_chunk, totals, ok = offsets.new_empty(routes), offsets.new_empty(groups + 1), offsets.new_empty(1)
+    results = fakes.sort_routes(ids, groups, align, pad_empty, rows)
+    ids, routes, assertion = ids.contiguous(), ids.numel(), Assertion(ids, checks.bad_id_message(groups))
+    layout = {"E": groups, "ALIGN": align, "LEAST": int(pad_empty), **assertion.options}
+    few, many = (at_most(routes, _FEW_ROUTES), above(routes, _FEW_ROUTES)) if groups <= _FEW_EXPERTS else (0, 1)
+    launch(
+        sort_few_routes_kernel,
+        (sizes.cdiv(groups, 4) * few,),
+        *(ids, *results, assertion.ok, routes, rows),
+        BINS=max(1 << (groups - 1).bit_length(), 64),
+        BE=4,
+        BLOCK=256,
+        **layout,
+    )
+    if type(many) is not int or many:
+        _sort_in_chunks(ids, results, assertion.ok, layout, many)
+    assertion.finish()
+    return results
 
-    extents = (routes, rows, chunk_size)
+
+def _sort_in_chunks(
+    ids: Tensor, results: tuple[Tensor, ...], ok: Tensor | None, layout: dict[str, Any], active: int
+) -> None:
+    counts, offsets, row_of_route, route_of_row = results
+    routes, groups = ids.numel(), layout["E"]
+    chunks = sizes.least(sizes.cdiv(routes + 1, _BLOCK), _MAX_CHUNKS)
+    chunk_size = sizes.cdiv(routes + 1, _BLOCK * _MAX_CHUNKS) * _BLOCK
+    # Flat, or torch would guard on whether there is one chunk, and compile again for a batch on the other side.
+    table, chunk_starts = (offsets.new_empty(chunks * (groups + 1)) for _ in range(2))
+    place_in_chunk, totals = offsets.new_empty(routes), offsets.new_empty(groups + 1)
+
+    extents = (routes, route_of_row.shape[0], chunk_size)
     launch(
         count_routes_kernel,
-        (chunks,),
+        (chunks * active,),
         *(ids, table, place_in_chunk, route_of_row, *extents),
         E=groups,
         BLOCK=_BLOCK,
         num_warps=4,  # with more threads than routes, Triton loads the ids again for every row of the comparison
         num_stages=1,  # no load may move ahead of its barrier
     )
-    launch(
-        scan_chunks_kernel, (sizes.cdiv(groups + 1, 8),), table, chunk_starts, totals, chunks, E=groups, BC=128, BE=8
-    )
-    launch(
-        lay_out_groups_kernel, (1,), totals, counts, offsets, ok, E=groups, ALIGN=align, LEAST=int(pad_empty), BLOCK=256
-    )
+    scans = sizes.cdiv(groups + 1, 8) * active
+    launch(scan_chunks_kernel, (scans,), table, chunk_starts, totals, chunks, E=groups, BC=128, BE=8)
+    launch(lay_out_groups_kernel, (active,), totals, counts, offsets, ok, BLOCK=256, **layout)
     launch(
         place_routes_kernel,
-        (sizes.cdiv(routes, 512),),
+        (sizes.cdiv(routes, 512) * active,),
         *(ids, chunk_starts, place_in_chunk, offsets, row_of_route, route_of_row, *extents),
         E=groups,
         BLOCK=512,
     )
-    assert_on_device(ok, checks.bad_id_message(groups))
-    return counts, offsets, row_of_route, route_of_row

@@ -1,62 +1,109 @@
-"""The layer's steps as Triton launches. Gathers ride inside the GEMMs, and for plain operands activations do too."""
+"""The layer's steps as Triton launches. Gathers and activations ride inside the GEMMs."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.layer import Forms, Steps, row_major
-from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
-from ep_ops.lowering.target import Method, method, target_of
-from ep_ops.lowering.triton import fp8_gemm, fp8_quantize, fp8_rows, fp8_wgrad, rows, wgrad
-from ep_ops.lowering.triton.gemm import Gather, grouped_gemm, tile_for
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.triton import rows, tuning, wgrad
+from ep_ops.lowering.triton.activation import activation_options, is_brief
+from ep_ops.lowering.triton.gemm import Epilogue, Gather, grouped_gemm
+from ep_ops.lowering.triton.launch import above, at_most
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
-from ep_ops.lowering.triton.tiles import row_tile
-from ep_ops.meta.formats import Format
+from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import cdiv, static
 
 
-def _gather(routes: Routes | None) -> Gather | None:
+class Batch(NamedTuple):
+    """A class of row counts, which has tiles of its own."""
+
+    height: int
+    groups: int  # see ``Site.groups``
+    active: int  # 1, or a symbol that is 1 for the counts of this class and 0 for others
+    most_rows: int  # when it is active
+
+
+def site_of(kind: str, b: Tensor, batch: Batch, routes: Routes | None) -> Site:
+    _, depth, width = map(static, b.shape)
+    return Site(kind, b.dtype, batch.height, width, depth, "" if routes is None else "left", batch.groups)
+
+
+def _with_activation(site: Site, activation: str | None, bias: Tensor | None) -> Site:
+    if activation is None:
+        return site
+    c = activation_options(activation, site.kind == "differentiate")
+    return site._replace(heavy=bias is not None or c["GATE"] == "interleaved", long=not is_brief(c["ACTIVATION"]))
+
+
+def gather_of(routes: Routes | None) -> Gather | None:
     return None if routes is None else Gather(routes.route_of_row.contiguous(), static(routes.row_of_route.shape[1]))
 
 
-def _captured(layer: Layer) -> Tensor | None:
+def captured_of(layer: Layer) -> Tensor | None:
     return None if layer.captured is None else layer.captured.contiguous()
 
 
-class _Scheduled(Steps):
+class Scheduled(Steps):
     gather_sum_into = staticmethod(rows.sum_rows)
     group_sum = staticmethod(wgrad.group_sum)
 
-    def __init__(self, offsets: Tensor, rows: int, *, check: bool) -> None:
-        super().__init__(offsets, rows, check=check)
-        self.groups = static(offsets.shape[0])
-        self._schedules: dict[int, Schedule] = {}
+    def __init__(self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False) -> None:
+        super().__init__(offsets, rows, check=check, forward_only=forward_only)
+        self.groups, self.gpu = static(offsets.shape[0]), target_of(offsets.device)
+        self._schedules: dict[tuple[int, str], Schedule] = {}
 
-    def schedule(self, dtype: torch.dtype, height: int | None = None) -> Schedule:
+    def schedule(self, height: int, active: int = 1) -> Schedule:
         """All the launches with one height of tile share a schedule."""
-        height = height or row_tile(dtype, self.rows, self.groups)
-        if height not in self._schedules:
-            self._schedules[height] = make_schedule(self.offsets, self.rows, height, check=self.check)
-        return self._schedules[height]
+        key = height, str(active)
+        if key not in self._schedules:
+            self._schedules[key] = make_schedule(self.offsets, self.rows, height, check=self.check, active=active)
+        return self._schedules[key]
+
+    def batches(self, dtype: torch.dtype) -> list[Batch]:
+        """The class of the rows. In inference, a symbolic number of them gets two, and one of those launches."""
+        height = row_class(dtype, self.rows, self.groups)
+        if not self.forward_only or height == FEW_ROWS or torch.are_deterministic_algorithms_enabled():
+            return [Batch(height, busy_groups(height, self.rows, self.groups), 1, self.rows)]
+        limit = (FEW_ROWS + 1) * self.groups - 1
+        few = at_most(self.rows, limit)
+        if isinstance(few, int):
+            return [Batch(height, 0, 1, self.rows)]
+        return [Batch(height, 0, above(self.rows, limit), self.rows), Batch(FEW_ROWS, 1, few, limit)]
 
 
-class PlainSteps(_Scheduled):
-    def _launch(self, a: Tensor, b: Tensor, out: Tensor, routes: Routes | None, **options: Any) -> Tensor:
-        schedule = self.schedule(a.dtype)
-        return grouped_gemm(row_major(a), b, schedule, out=out, gathered=_gather(routes), **options)
+class PlainSteps(Scheduled):
+    def _launch(
+        self,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None,
+        out: Tensor,
+        routes: Routes | None,
+        epilogue: Epilogue,
+        zero_tail: bool,
+    ) -> Tensor:
+        a, gathered = row_major(a), gather_of(routes)
+
+        def run(active: int, tile: Tile) -> None:
+            grouped_gemm(a, b, bias, out, self.schedule(tile.m, active), tile, gathered, epilogue, zero_tail, active)
+
+        for batch in self.batches(a.dtype):
+            site = _with_activation(site_of(epilogue.kind, b, batch, routes), epilogue.activation, bias)
+            tuning.with_tile(self.gpu, site, functools.partial(run, batch.active))
+        return out
 
     def gemm(
         self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        return self._launch(a.tensor, b.tensor, out, routes, bias=bias, zero_tail=zero_tail)
+        return self._launch(a.tensor, b.tensor, bias, out, routes, Epilogue(), zero_tail)
 
     def columns(self, a: Operand, routes: Routes | None) -> wgrad.Side:
-        return wgrad.Side(row_major(a.tensor), _gather(routes))
+        return wgrad.Side(row_major(a.tensor), gather_of(routes))
 
     def weight_gradient(self, a: wgrad.Side, b: wgrad.Side, out: Tensor, transposed: bool) -> Tensor:
         return wgrad.weight_gradient(*((b, a) if transposed else (a, b)), self.offsets, self.rows, out)
@@ -64,32 +111,30 @@ class PlainSteps(_Scheduled):
     def activate(self, layer: Layer, pre: Tensor | None) -> Operand:
         x, w_in = layer.x.tensor, layer.w_in.tensor.mT
         hidden = x.new_empty(self.rows, layer.w_out.tensor.shape[2])
-        epilogue = {"epilogue": "activate", "activation": layer.activation, "captured": _captured(layer), "pre": pre}
-        return Operand(
-            self._launch(x, w_in, hidden, layer.routes, bias=layer.b_in, zero_tail=pre is not None, **epilogue)
-        )
+        epilogue = Epilogue("activate", layer.activation, pre, captured=captured_of(layer))
+        return Operand(self._launch(x, w_in, layer.b_in, hidden, layer.routes, epilogue, pre is not None))
 
     def activate_backward(
         self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
     ) -> tuple[Forms, Callable[[], Forms]]:
         grad, w_out = dy.tensor, layer.w_out.tensor
-        tiles = cdiv(static(w_out.shape[2]), tile_for(grad, w_out, self.schedule(grad.dtype), "differentiate").n)
-        dots = grad.new_empty((self.rows, tiles), dtype=torch.float32) if needs.topk_weights else None
         hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.w_out else None
-        parts = None if d_captured is None else self.schedule(grad.dtype).partial_sums(d_captured)
-        d_pre = self._launch(
-            *(grad, w_out, grad.new_empty(self.rows, layer.w_in.tensor.shape[1]), layer.routes),
-            epilogue="differentiate",
-            activation=layer.activation,
-            captured=_captured(layer),
-            pre=pre.contiguous(),
-            topk_weights=layer.topk_weights.contiguous(),
-            scaled_hidden=hidden,
-            dots=dots,
-            d_captured=parts,
-        )
-        if d_captured is not None and parts is not None:
-            d_captured.copy_(parts.sum(0))
+        d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
+        given = ("differentiate", layer.activation, pre.contiguous(), layer.topk_weights.contiguous(), hidden)
+
+        def run(tile: Tile) -> Tensor | None:
+            schedule, tiles = self.schedule(tile.m), cdiv(static(w_out.shape[2]), tile.n)
+            dots = grad.new_empty((self.rows, tiles), dtype=torch.float32) if needs.topk_weights else None
+            parts = None if d_captured is None else schedule.partial_sums(d_captured)
+            epilogue = Epilogue(*given, dots, captured_of(layer), parts)
+            grouped_gemm(grad, w_out, None, d_pre, schedule, tile, gather_of(layer.routes), epilogue, False)
+            if d_captured is not None and parts is not None:
+                d_captured.copy_(parts.sum(0))
+            return dots
+
+        (batch,) = self.batches(grad.dtype)
+        site = _with_activation(site_of("differentiate", w_out, batch, layer.routes), layer.activation, None)
+        dots = tuning.with_tile(self.gpu, site, run)
         weighted = Forms(None, None if hidden is None else wgrad.Side(hidden), dots)
         return weighted, lambda: Forms(Operand(d_pre), wgrad.Side(d_pre), d_pre)
 
@@ -103,34 +148,4 @@ class PlainSteps(_Scheduled):
 
     def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
         out = dy.new_empty((self.groups, dy.shape[1]), dtype=dtype)
-        return wgrad.sum_groups(dy, self.offsets, out, _gather(layer.routes), layer.topk_weights.contiguous())
-
-
-class Fp8Steps(_Scheduled, QuantizedSteps):
-    gather = staticmethod(rows.gather)
-    gather_sum = staticmethod(rows.gather_sum)
-    combine_backward = staticmethod(rows.combine_backward)
-    grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
-    quantize = staticmethod(fp8_quantize.quantize)
-
-    def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-        return fp8_quantize.quantize(weight, fmt, self.offsets.contiguous())
-
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
-        schedule = self.schedule(torch.uint8, fp8_rows.EDGE if columns else None)
-        return fp8_rows.quantize_source(source, schedule, self.groups, fmt, rows, columns, extra)
-
-    def quantized_gemm(
-        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        gpu = target_of(out.device)
-        how = method(a.format, b.format, gpu)
-        height = 128 if how is Method.SCALED else row_tile(torch.uint8, self.rows, self.groups)  # the scaled dot's rows
-        if how is Method.NATIVE and gpu.capability == 90 and height >= 64 and b.data.stride(2) != 1:
-            # Hopper's FP8 instructions cannot transpose. One copy of the bytes beats transposing them for every tile.
-            b = b._replace(data=b.data.contiguous())
-        return fp8_gemm.fp8_gemm(a, b, self.schedule(torch.uint8, height), bias, _gather(routes), out, zero_tail)
-
-    def weight_gradient(self, a: Quantized, b: Quantized, out: Tensor, transposed: bool) -> Tensor:
-        schedule = self.schedule(torch.uint8, fp8_rows.EDGE)
-        return fp8_wgrad.fp8_weight_gradient(*((b, a) if transposed else (a, b)), self.offsets, schedule, out)
+        return wgrad.sum_groups(dy, self.offsets, out, gather_of(layer.routes), layer.topk_weights.contiguous())

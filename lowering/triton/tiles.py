@@ -1,39 +1,85 @@
-"""Tile sizes, by rules that can be read. Nothing here is timed, so the same call gives the same bits."""
+"""Tiles, by rules that can be read. Nothing here is timed, so the same call gives the same bits."""
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
-from ep_ops.lowering.target import Target, target_of
+from ep_ops.lowering.target import Method, Target, target_of
 from ep_ops.lowering.triton.launch import size_hint
+from ep_ops.meta.sizes import cdiv
 
+FEW_ROWS = 16  # in a group. Reading the weights is then the whole cost, and the smallest tile wastes least
+EDGE = 128  # of a tile that is quantized as it is computed: every recipe's block divides it
 _MANY_ROWS = 2**20  # stands in for a row count that depends on the routing
+
+
+class Site(NamedTuple):
+    """A GEMM ``[m, k] @ [k, n]`` in each group, with all that its tile may depend on.
+
+    A group's rows count by their class: as ``m``, they are :func:`row_class`; as a ``"wgrad"``'s ``k``, likewise.
+    """
+
+    kind: str  # "wgrad", or the epilogue: "store", "activate" or "differentiate"
+    dtype: torch.dtype  # of the operands; uint8 for FP8
+    m: int
+    n: int
+    k: int
+    gathered: str = ""  # the operand that holds tokens: "left" or "right"
+    groups: int = 0  # of few rows: how many may have any
+    method: Method | None = None
+    block: int = 0  # of FP8: the stretch of k over which no scale changes, or 0 if none ever does
+    heavy: bool = False  # the activation has an interleaved gate, or follows a bias
+    long: bool = False  # its code is not ``is_brief``
+
+    def __str__(self) -> str:
+        operands = str(self.dtype).removeprefix("torch.") if self.method is None else f"fp8 {self.method.value}"
+        notes = {f"blocks of {self.block}": self.block, f"{self.gathered} gathered": self.gathered}
+        notes |= {f"{self.groups} groups": self.groups, "heavy": self.heavy, "long": self.long}
+        return ", ".join([f"{self.kind} {self.m}x{self.n}x{self.k}", operands, *filter(notes.get, notes)])
 
 
 @dataclasses.dataclass(frozen=True)
 class Tile:
+    """A GEMM's block sizes, and the form of its kernel."""
+
     m: int
     n: int
     k: int
     warps: int
     stages: int
     per_processor: int = 1  # programs that fit on one multiprocessor together
-    tma: bool = False  # load the weights through a descriptor, where their strides allow
+    tma: bool = False  # load through descriptors, where the strides allow
+    tma_store: bool = False  # and store through them
+    flatten: bool = False  # one loop over tiles and steps, so that a tile's first loads overlap the last epilogue
+    specialize: bool = False  # loads, MMAs and the epilogue each get warps of their own
+    prefetch: bool = False  # the derivative loads the pre-activation a tile ahead
+    separate: bool = False  # FP8: the epilogue runs as kernels of its own
+    mfma: int = 0  # AMD: the edge of a matrix instruction
+    kpack: int = 1  # AMD: matrix instructions that one read of shared memory feeds
+    chiplets: int = 1  # dies that programs are dealt to in turn, each with an L2 of its own
 
     def options(self) -> dict[str, int]:
-        return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
+        sizes = {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
+        return sizes | ({"matrix_instr_nonkdim": self.mfma, "kpack": self.kpack} if self.mfma else {})
+
+    def __str__(self) -> str:
+        if self.separate:
+            return "separate kernels"
+        changed = [f for f in dataclasses.fields(self)[5:] if getattr(self, f.name) != f.default]
+        forms = [f.name if f.default is False else f"{f.name}={getattr(self, f.name)}" for f in changed]
+        return ", ".join([f"{self.m}x{self.n}x{self.k}", f"{self.warps} warps", f"{self.stages} stages", *forms])
 
 
 def _fit(size: int, largest: int, smallest: int = 16) -> int:
     """The tile edge for ``size``: no larger than it needs, and no smaller than a matrix instruction."""
-    return max(min(next_power_of_2(size), largest), smallest)
+    return max(min(1 << (size - 1).bit_length(), largest), smallest)
 
 
-def row_tile(dtype: torch.dtype, rows: int, groups: int) -> int:
-    """BM, which all the GEMMs over one set of groups share, so that one schedule serves them.
+def row_class(dtype: torch.dtype, rows: int, groups: int) -> int:
+    """A group's rows, rounded to the height of a tile. All the GEMMs over one set of groups share it.
 
     The tile decides the order of a sum. So in deterministic mode, where a token's result must have the same bits in
     any batch, it does not depend on ``rows``.
@@ -42,66 +88,115 @@ def row_tile(dtype: torch.dtype, rows: int, groups: int) -> int:
     per_group = _MANY_ROWS if invariant else size_hint(rows, _MANY_ROWS) // max(groups, 1)
     if dtype == torch.float32:
         return _fit(per_group, 64)
-    # wgmma needs 64 rows. Below 16 rows a group, reading the weights is the whole cost and a small tile wastes least.
-    return 16 if per_group <= 16 else _fit(per_group, 128, 64)
+    return FEW_ROWS if per_group <= FEW_ROWS else _fit(per_group, 128, 64)  # wgmma needs 64 rows
 
 
-def gemm_tile(like: Tensor, m: int, n: int, k: int, *, epilogue: str = "store") -> Tile:
-    """The tile of ``[m, k] @ [k, n]``."""
-    target = target_of(like.device)
-    if like.dtype == torch.float32:
-        warps = 8 if m == 64 and epilogue == "differentiate" else 4
-        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 32), warps, stages=3))
-    if m == 16:
-        return _fitted(like, Tile(m, _fit(n, 64, 32), _fit(k, 128), warps=4, stages=4))
-    tile = Tile(m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=4, tma=m == 128 and _is_hopper_like(target))
-    if epilogue == "differentiate":  # it holds several values for each one of the accumulator
-        return _fitted(like, tile)
-    if m == 128 and n > 128 and k > 512 and _is_hopper_like(target):
-        return _fitted(like, dataclasses.replace(tile, n=256))
-    # A short inner loop cannot hide its own prologue and epilogue. Two narrower programs hide each other's.
-    lean = epilogue == "store" and _is_hopper_like(target)
-    return _fitted(like, dataclasses.replace(tile, stages=3 if lean else 4), registers=128 if lean else 255)
+def busy_groups(height: int, rows: int, groups: int) -> int:
+    """``Site.groups``. More than 32 fill any GPU."""
+    return _fit(min(size_hint(rows, _MANY_ROWS), groups), 32, 1) if height == FEW_ROWS else 0
 
 
-def wgrad_tile(like: Tensor, m: int, n: int, rows: int, groups: int) -> Tile:
-    """The tile of ``[rows, m].T @ [rows, n]``; its k runs over a group's rows."""
+def depth_class(rows: int, groups: int) -> int:
+    """A group's rows, as the ``k`` of a weight gradient."""
     per_group = size_hint(rows, _MANY_ROWS) // max(groups, 1)
-    k = _fit(per_group, 64)
-    if like.dtype == torch.float32:
-        return _fitted(like, Tile(_fit(m, 64), _fit(n, 64), min(k, 32), warps=4, stages=3))
+    return 512 if per_group > 256 else _fit(per_group, 64)
+
+
+@functools.cache
+def rule(gpu: Target, site: Site) -> Tile:
+    """The tile of ``site``, unless a timing has found a better one."""
+    tile = (_fp8_tile if site.method else _wgrad_tile if site.kind == "wgrad" else _gemm_tile)(gpu, site)
+    if gpu.name == "gfx942":
+        # 16 x 16 instructions draw less power than 32 x 32, and kpack makes reads of shared memory 16 bytes wide.
+        tile = dataclasses.replace(
+            tile, mfma=16, kpack=2 if site.dtype.itemsize == 2 and tile.k > 16 else 1, chiplets=8
+        )
+    return fitted(gpu, site, tile)
+
+
+def _gemm_tile(gpu: Target, site: Site) -> Tile:
+    m, n, k, derivative = site.m, site.n, site.k, site.kind == "differentiate"
+    if site.dtype == torch.float32:
+        return Tile(m, _fit(n, 64, 32), _fit(k, 32), warps=8 if m == 64 and derivative else 4, stages=3)
+    if m == FEW_ROWS:
+        return _few_rows_tile(gpu, site, 128)
+    tile = Tile(m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=4)
+    if n % 8 or k % 8:  # rows are not 16-byte aligned, so values are loaded singly, and each takes an address
+        return dataclasses.replace(tile, n=_fit(n, 64 if derivative else 128, 32), k=_fit(k, 32))
+    if not gpu.has_tma:
+        return tile
+    # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
+    plain = site.long and (derivative or gpu.has_tensor_memory)
+    tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
+    if m == 128 and gpu.has_tensor_memory and not plain:
+        widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue 208 registers
+        return dataclasses.replace(tile, n=_fit(n, widest, 32), specialize=True)
+    if derivative:  # it holds several values for each one of the accumulator, which rules out 256 columns
+        return dataclasses.replace(tile, prefetch=not plain)
+    if m == 128 and n > 128 and (k > 512 or site.kind == "activate"):
+        return dataclasses.replace(tile, n=256)
+    # After a short inner loop, the epilogue is much of the time. Two narrower programs hide each other's.
+    return dataclasses.replace(tile, stages=3, per_processor=2 if site.kind == "store" or m == 64 else 1)
+
+
+def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:
+    """Narrow and deep where wider tiles would leave processors with nothing to read."""
+    if site.groups * cdiv(site.n, 64) >= 2 * gpu.processors:
+        return Tile(FEW_ROWS, _fit(site.n, 64, 32), _fit(site.k, step), warps=4, stages=4, per_processor=2)
+    return Tile(FEW_ROWS, 32, _fit(site.k, 2 * step), warps=4, stages=4, per_processor=3)
+
+
+def _wgrad_tile(gpu: Target, site: Site) -> Tile:
+    k = min(site.k, 64)
+    if site.dtype == torch.float32:
+        return Tile(_fit(site.m, 64), _fit(site.n, 64), min(k, 32), warps=4, stages=3)
     # With few rows a group, writing the result is the cost. Small programs share a processor and overlap their stores.
-    long = per_group > 256
-    wide = long and m >= 128 and _is_hopper_like(target_of(like.device))
-    m, n = _fit(m, 128), _fit(n, 256 if wide else 128)
-    return _fitted(like, Tile(m, n, k, warps=8 if m * n >= 128 * 128 else 4, stages=4 if long else 2))
+    long, m, n = site.k > 256, _fit(site.m, 128), _fit(site.n, 128)
+    fast = long and gpu.has_tma and m >= 64 and site.m % 8 == site.n % 8 == 0
+    # A gathered operand takes an address for each 16 bytes, so it gets the narrow side.
+    if fast and site.gathered == "right" and n == 128:
+        m = _fit(site.m, 256)
+    elif fast and m == 128:
+        n = _fit(site.n, 256)
+    warps = 8 if m * n >= 128 * 128 else 4
+    flatten = fast and not site.gathered  # in a flattened loop, Triton does not pipeline the gathered loads
+    specialize = flatten and m == 128 and gpu.has_tensor_memory
+    return Tile(m, n, k, warps, 4 if long else 2, tma=fast, tma_store=fast, flatten=flatten, specialize=specialize)
 
 
-def alternatives(like: Tensor, tile: Tile) -> list[Tile]:
-    """``tile``, then the tiles worth timing against it. They keep its rows, which a schedule fixes."""
-    change = functools.partial(dataclasses.replace, tile)
-    others = [change(n=tile.n // 2), change(n=tile.n * 2), change(k=tile.k // 2, stages=6), change(k=tile.k * 2)]
-    others += [change(warps=12 - tile.warps), change(stages=tile.stages - 1), change(stages=tile.stages + 1)]
-    others += [change(n=tile.n // 2, warps=4, stages=3), change(tma=False)]
-    usable = (each for each in others if min(tile.n, 32) <= each.n <= 256 and 16 <= each.k <= 256)
-    # An accumulator of more than 128 registers a thread spills.
-    fitted = [_fitted(like, each, registers=128) for each in usable if each.m * each.n <= 128 * 32 * each.warps]
-    return list(dict.fromkeys([tile, *fitted]))
+def _fp8_tile(gpu: Target, site: Site) -> Tile:
+    how, fused = site.method, site.kind in ("activate", "differentiate")
+    k = 128 if how is Method.SCALED else 32 if how is Method.DEQUANTIZED else site.block or 128
+    k = min(k, 64) if how is Method.WIDENED else k  # widening holds both operands in registers
+    m = 128 if how is Method.SCALED or site.kind in ("wgrad", "differentiate") else site.m
+    # Promotion holds a second accumulator, which rules out 256 columns.
+    n = EDGE if fused or how is Method.SCALED else _fit(site.n, 64 if how is Method.DEQUANTIZED else 128, 32)
+    stages, native = 4 if k > 32 else 6, how in (Method.NATIVE, Method.SCALED)
+    # From few rows, tiles of a whole block would not fill the GPU. Elsewhere, an epilogue may find no registers.
+    roomy = how is Method.SCALED or gpu.capability == 90 or site.kind == "activate"
+    separate = fused and not (site.m != FEW_ROWS and gpu.has_tma and native and k == 128 and roomy)
+    if m == FEW_ROWS and not fused:
+        return dataclasses.replace(_few_rows_tile(gpu, site, k), k=k, stages=5)
+    tile = Tile(m, n, k, warps=8 if m == 128 else 4, stages=stages, tma=native and gpu.has_tma, separate=separate)
+    if how is Method.NATIVE and gpu.capability == 90 and site.kind != "differentiate" and m != FEW_ROWS:
+        # Promotion waits for a step's MMAs. Two programs share a processor, so that one's MMAs run meanwhile.
+        return dataclasses.replace(tile, m=64, warps=4, per_processor=2)
+    return tile if m == 128 else dataclasses.replace(tile, per_processor=2)
 
 
-def _is_hopper_like(target: Target) -> bool:
-    """Whether it has TMA, matrix instructions that read shared memory, and 227 KiB of that."""
-    return target.capability // 10 in (9, 10)
-
-
-def _fitted(like: Tensor, tile: Tile, *, registers: int = 255) -> Tile:
-    """``tile`` with as many of its stages as the target holds, for a kernel of at most ``registers`` a thread."""
-    target = target_of(like.device)
-    stage = (tile.m + tile.n) * tile.k * like.element_size()
-    epilogue = tile.m * min(tile.n, 128) * 2  # results pass through shared memory on their way to coalesced stores
-    stages = 2 if target.is_amd else max(min(tile.stages, (target.shared_memory - epilogue) // stage), 2)
-    resident = target.resident(tile.warps, registers, max(stages * stage, epilogue))
-    return dataclasses.replace(tile, stages=stages, per_processor=max(min(resident, 2), 1))
+def fitted(gpu: Target, site: Site, tile: Tile) -> Tile:
+    """``tile`` with as many of its stages, and then of its programs, as a multiprocessor holds."""
+    stage = (tile.m + tile.n) * (tile.k * site.dtype.itemsize + (4 if site.block else 0))
+    # Results pass through shared memory on their way out, 128 bytes of a row at a time or, without TMA, 256.
+    epilogue = tile.m * (128 if tile.tma_store else 256)
+    if tile.flatten or tile.tma_store:  # the operands' buffers are in use meanwhile
+        room = (gpu.shared_memory + 1024) // tile.per_processor - 2048 - epilogue
+    else:
+        room, epilogue = gpu.shared_memory // tile.per_processor - 1024, 0
+    spare = 0 if tile.m >= 64 and gpu.has_tma else 1  # mma.sync holds one step in registers
+    stages = 2 if gpu.is_amd else max(min(tile.stages, room // stage + spare), 2)
+    resident = gpu.resident(tile.warps, 128, (stages - spare) * stage + epilogue)
+    return dataclasses.replace(tile, stages=stages, per_processor=max(min(resident, tile.per_processor), 1))
 
 
 def mover_tile(width: int, elements: int) -> tuple[int, int]:

@@ -1,25 +1,38 @@
-"""Lets timings overrule the tile rules. Nothing here acts outside :func:`sweep` and :func:`using`.
-
-A *site* names one GEMM of an op, such as ``"gemm activate 128x2048x4096"``.
-"""
+"""Lets timings overrule the tile rules: a sweep's winners, or the table that the package ships for a GPU."""
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+import json
+import pathlib
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
+import triton
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 
-from ep_ops.lowering.triton.tiles import Tile, alternatives
+from ep_ops.lowering.target import Target
+from ep_ops.lowering.triton.candidates import candidates
+from ep_ops.lowering.triton.tiles import Site, Tile, rule
 
+Result = TypeVar("Result")
 Timer = Callable[[Callable[[], object]], float]
-Timings = dict[str, dict[Tile, float]]  # by site; the rule's tile comes first
+Table = dict[str, Tile]  # by site
+Timings = dict[str, dict[Tile, float]]  # by site; the rule's tile comes first, and infinity is one that did not build
 
-_winners: contextvars.ContextVar[dict[str, Tile] | None] = contextvars.ContextVar("winners", default=None)
+TABLES = pathlib.Path(__file__).with_name("tables")
+
+_winners: contextvars.ContextVar[Table | None] = contextvars.ContextVar("winners", default=None)
 _sweep: contextvars.ContextVar[tuple[Timer, Timings] | None] = contextvars.ContextVar("sweep", default=None)
+
+
+class WrongValues(UserWarning):
+    """A tile's results differ from the reference's."""
 
 
 def can_time(device: torch.device) -> bool:
@@ -34,6 +47,29 @@ def gpu_timer(run: Callable[[], object]) -> float:
     return float(do_bench(run, warmup=5, rep=25, return_mode="median"))
 
 
+def is_overruled() -> bool:
+    """Whether this thread is in a sweep, or uses one's winners."""
+    return _winners.get() is not None
+
+
+def with_tile(gpu: Target, site: Site, run: Callable[[Tile], Result]) -> Result:
+    """``run`` with the tile of ``site``. In a sweep, it runs with each candidate first."""
+    state, winners = _sweep.get(), _winners.get()
+    if state is not None and str(site) not in state[1]:
+        timer, timings = state
+        times = timings[str(site)] = {}
+        for candidate in candidates(gpu, site):
+            try:
+                times[candidate] = timer(functools.partial(run, candidate))
+            except (TritonError, RuntimeError):  # only the compiler knows whether a tile fits, and its passes can fail
+                if not times:
+                    raise
+                times[candidate] = float("inf")
+    if winners is None and gpu.model and not torch.are_deterministic_algorithms_enabled():
+        winners = _shipped(gpu.model)
+    return run((winners and winners.get(str(site))) or rule(gpu, site))
+
+
 @contextlib.contextmanager
 def _holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
@@ -43,35 +79,82 @@ def _holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None
         variable.reset(token)
 
 
-def using(winners: dict[str, Tile]) -> contextlib.AbstractContextManager[None]:
-    """Launch each site of ``winners`` with its tile."""
+def using(winners: Table) -> contextlib.AbstractContextManager[None]:
+    """On this thread, launch each site of ``winners`` with its tile, and any other with its rule's."""
     return _holding(_winners, winners)
 
 
-def winner(site: str) -> Tile | None:
-    return (_winners.get() or {}).get(site)
-
-
 def sweep(run: Callable[[], object], timer: Timer) -> Timings:
-    """Call ``run`` once, and time the alternatives of each GEMM that it launches on this thread."""
+    """Call ``run`` once, and time the candidates of each GEMM that it launches on this thread."""
     timings: Timings = {}
-    with _holding(_sweep, (timer, timings)):
+    with _holding(_sweep, (timer, timings)), using({}):
         run()
     return timings
 
 
-def offer(site: str, like: Tensor, tile: Tile, run: Callable[[Tile], None]) -> None:
-    """A launcher offers its GEMM for timing. ``run`` must be safe to repeat."""
-    state = _sweep.get()
-    if state is None or site in state[1]:
-        return
-    timer, timings = state
-    timings[site] = {}
-    for candidate in alternatives(like, tile):
-        with contextlib.suppress(OutOfResources):  # only the compiler knows a tile's exact shared memory
-            timings[site][candidate] = timer(functools.partial(run, candidate))
+def fastest(timings: Timings, is_right: Callable[[], bool]) -> Table:
+    """Each site's fastest tile among those that give the right values. It warns of any faster one that does not.
+
+    ``is_right`` runs the op, and compares it with the reference. It must take new inputs each time, or a kernel that
+    writes nothing would pass on what its last run left in memory.
+    """
+
+    def passes(table: Table) -> bool:
+        with using(table):
+            return is_right()
+
+    ranked = {site: sorted(times, key=times.__getitem__) for site, times in timings.items()}
+    winners = {site: tiles[0] for site, tiles in ranked.items()}
+    if passes(winners):
+        return winners
+    if not passes({}):
+        warnings.warn(
+            f"ep_ops: these GEMMs are not tuned, because on random inputs even their default tiles give other values "
+            f"than the reference: {'; '.join(timings)}. Run `python -m ep_ops check`.",
+            WrongValues,
+            stacklevel=2,
+        )
+        return {}
+    winners = {}
+    for site, tiles in reversed(ranked.items()):  # a site that runs inside another's candidate comes after it
+        default = next(iter(timings[site]))
+        for tile in tiles:
+            if tile == default or passes(winners | {site: tile}):
+                winners[site] = tile
+                break
+            warnings.warn(
+                f"ep_ops: the tile ({tile}) gives wrong values for ({site}), so it is not used.",
+                WrongValues,
+                stacklevel=2,
+            )
+    return winners
 
 
-def fastest(timings: Timings) -> dict[str, Tile]:
-    """Each site's best tile."""
-    return {site: min(times, key=times.__getitem__) for site, times in timings.items() if times}
+def agree(got: Sequence[Tensor], want: Sequence[Tensor]) -> bool:
+    """Whether every row of ``got`` is near that of ``want``. One wrong tile among thousands would hide in a norm."""
+    for a, b in zip(got, want, strict=True):
+        if b.numel():
+            sizes, errors = (torch.linalg.vector_norm(each, dim=-1, dtype=torch.float32) for each in (b, a - b))
+            if not (errors <= 0.05 * sizes.clamp(min=sizes.square().mean().sqrt())).all():
+                return False
+    return True
+
+
+def table_name(model: str) -> str:
+    """A table holds for one GPU and one Triton: another may compile a tile to other resources, or wrongly."""
+    version = ".".join(triton.__version__.split(".")[:2])
+    return re.sub(r"[^a-z0-9.]+", "-", f"{model} triton {version}".lower()) + ".json"
+
+
+def encode(table: Table) -> dict[str, Any]:
+    return {site: dataclasses.asdict(tile) for site, tile in table.items()}
+
+
+def decode(stored: dict[str, Any]) -> Table:
+    return {site: Tile(**tile) for site, tile in stored.items()}
+
+
+@functools.cache
+def _shipped(model: str) -> Table:
+    path = TABLES / table_name(model)
+    return decode(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}

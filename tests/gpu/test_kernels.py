@@ -1,5 +1,6 @@
 """What ``python -m ep_ops check`` leaves out: a full GPU, huge tensors, device assertions and real timings."""
 
+import contextlib
 import dataclasses
 import pathlib
 
@@ -10,7 +11,8 @@ from torch._inductor.utils import fresh_cache
 
 import ep_ops
 from tests.gpu.cases import LAYERS, assert_same_bits, case_on
-from tests.support.oracle import assert_near
+from tests.support.candidates import each_round
+from tests.support.oracle import assert_near, fused
 from tests.support.ranks import run_ranks
 
 
@@ -40,6 +42,22 @@ def test_rows_past_2_31_elements(device, name):
     if name != "fp8":  # whose blocks of rows, and so their scales, fall differently
         for key in ("w_in", "w_out"):
             assert_near(got[key].float() / copies, want[key], torch.bfloat16, key)
+
+
+@pytest.mark.parametrize("name", ["fused", "fp8"])
+def test_every_candidate(device, name):
+    case = case_on(device, T=2048, D=784, F=384, E=8, K=2)
+    with ep_ops.testing.interpret() if device.type == "cpu" else contextlib.nullcontext():
+        assert each_round(case, fused, "blockwise" if name == "fp8" else None) > 1
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_repeated_launches_follow_new_values(device, name):
+    for seed in range(4):
+        case = case_on(device, seed, T=3, D=256, F=128, E=8, K=2)
+        with ep_ops.backend("reference"):
+            want = LAYERS[name](case.ids, **case.tensors)
+        assert_near(LAYERS[name](case.ids, **case.tensors), want, torch.bfloat16)
 
 
 def _bad_id(rank, device, options):

@@ -1,6 +1,7 @@
 """What Inductor would put in a CUDA graph. The replay of the same step says which ops involve the host."""
 
 import ast
+import functools
 import re
 
 import pytest
@@ -18,12 +19,16 @@ from ep_ops.testing import _replay, pretend_world
 from ep_ops.testing._codegen import lower
 from ep_ops.testing._tracing import Call
 from tests.lowering.gpu_steps import STEPS, float64
+from tests.lowering.triton.shapes import layer
+from tests.support.oracle import fused
 
 pytestmark = pytest.mark.filterwarnings("ignore:ep_ops.* runs its slow reference kernel")
 
 CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": True}
 # These complete a buffer that an earlier kernel has partly written.
 SECOND_WRITERS = {"place_routes_kernel", "zero_padding_kernel"}
+# For a symbolic number of routes, both sorts are in the graph, and one of them launches.
+SECOND_WRITERS |= {"count_routes_kernel", "lay_out_groups_kernel"}
 
 
 def slow(step):
@@ -44,7 +49,7 @@ def lower_and_replay(step):
 
 
 def assert_kernels_write_only_their_outputs(graph):
-    """An output is a new buffer, computed from nothing, that no earlier kernel has written."""
+    """An output is a new buffer, computed from nothing, that no earlier kernel has written. None is overlooked."""
     written = set()
     for operation in graph.operations:
         if isinstance(operation, ir.UserDefinedTritonKernel):
@@ -55,6 +60,10 @@ def assert_kernels_write_only_their_outputs(graph):
                 assert isinstance(buffer, ir.ComputedBuffer) and not buffer.get_read_names(), f"{kernel}: {name}"
                 assert name not in written or kernel in SECOND_WRITERS, f"{kernel} is taken to write {name} again"
                 written.add(name)
+            for name in {argument.get_name() for argument in operation.inputs} - written:
+                buffer = graph.try_get_buffer(name)
+                unwritten = isinstance(buffer, ir.ComputedBuffer) and 0 in buffer.data.get_size()
+                assert not unwritten or 0 in buffer.get_size(), f"{kernel} is taken to read the empty {name}"
 
 
 def work_in(part, functions):
@@ -83,6 +92,27 @@ def test_a_static_step_is_captured_whole_and_mutates_no_input(step):
     for part, on_host in lower_and_replay(STEPS[step]):
         assert not on_host and not part.graph.mutated_inputs
         assert_captured_whole(part)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("target", "fp8", "tokens"),
+    [
+        ("sm_90", None, 32768),
+        ("sm_90", None, 1),
+        *(
+            pytest.param(*each, marks=pytest.mark.audit)
+            for each in [("sm_90", "blockwise", 32768), ("sm_100", None, 32768), ("gfx942", None, 32768)]
+        ),
+    ],
+)
+def test_inductor_knows_what_is_written_through_descriptors_and_epilogues(target, fp8, tokens):
+    with config.patch(CUDA_GRAPHS):
+        parts = lower(Call(functools.partial(fused, fp8=fp8), layer(tokens)), target)
+    for part in parts:
+        assert_kernels_write_only_their_outputs(part.graph)
+        assert_captured_whole(part)
+        assert not part.graph.mutated_inputs
 
 
 @pytest.mark.slow

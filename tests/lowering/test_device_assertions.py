@@ -7,6 +7,7 @@ import torch
 from torch._inductor import config
 
 import ep_ops
+from bench.audit import audit
 from ep_ops.lowering import values
 from ep_ops.meta import checks
 from ep_ops.testing._codegen import launch_lines, lower
@@ -28,9 +29,23 @@ def lowered(target, **settings):
 MESSAGES = {checks.bad_id_message(8), checks.BAD_OFFSETS_MESSAGE}
 
 
-def test_assertions_are_inlined_where_they_are_compiled():
+def test_assertions_are_in_the_kernels_where_they_are_compiled():
     source = lowered("sm_90").source
-    assert set(re.findall(r"tl\.device_assert\(\w+, '(.*)'\)", source)) == MESSAGES and "opaque_assert" not in source
+    assert set(re.findall(r"'MESSAGE': '(?!constexpr)(.+?)'", source)) == MESSAGES
+    assert "opaque_assert" not in source
+    assert not any(line.startswith("inductor.") for line in launch_lines(source))
+
+
+@pytest.mark.audit
+@pytest.mark.versions
+@pytest.mark.parametrize("mode", ["eager", "dynamic"])
+def test_triton_keeps_them(mode):
+    arguments = meta(5000, 2, dtype=torch.int64), meta(100, 64, grad=False), meta(8, 64, 64, grad=False)
+    reports = audit(step, *arguments, target="sm_90", mode=mode)
+    checking = [report for report in reports if report.constants.get("MESSAGE")]
+    assert len(checking) == (2 if mode == "eager" else 3)
+    for report in checking:
+        assert re.findall(r'tt\.assert %\w+, "(.*?)"', report.ir) == [report.constants["MESSAGE"]]
 
 
 @pytest.mark.versions
@@ -41,7 +56,7 @@ def test_assertions_are_calls_where_they_would_be_dropped(target, settings):
     assert {call[2] for call in calls} == MESSAGES and len(calls) == 2
     assert launch_lines(part.source).count("ep_ops.opaque_assert") == 2
     for call in calls:  # after the kernel that writes its condition
-        writer = "schedule_kernel" if call[2] == checks.BAD_OFFSETS_MESSAGE else "lay_out_groups_kernel"
+        writer = "schedule_kernel" if call[2] == checks.BAD_OFFSETS_MESSAGE else "sort_few_routes_kernel"
         assert re.search(rf"{writer}_\d+\.run\(.*\b{call[1]}\b", part.source[: call.start()])
     assert len(part.graph.partition_maps) == 1 and not part.graph.mutated_inputs
     assert part.graph.disable_cudagraphs_reason is None

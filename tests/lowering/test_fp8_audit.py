@@ -1,11 +1,16 @@
 """The FP8 kernels, compiled for real GPUs at a real layer's sizes."""
 
+import functools
+
 import pytest
 import torch
 
 import ep_ops
+from bench import kernels
 from bench.audit import audit
+from bench.tune import Case
 from ep_ops import fp8
+from tests.lowering.triton import shapes
 from tests.support.oracle import GPT_OSS, fused
 
 INSTRUCTIONS = {"sm_90": r"QGMMA\S*E[45]M[32]", "sm_100": "UTCQMMA", "gfx942": r"v_mfma\w*_fp8", "sm_80": "HMMA"}
@@ -52,13 +57,49 @@ def test_hopper_promotes_a_rowwise_sum_to_fp32_at_each_step():
 
 
 @pytest.mark.audit
+@pytest.mark.versions
+def test_blockwise_on_hopper():
+    reports = audit(functools.partial(fused, fp8="blockwise"), *shapes.layer(), target="sm_90")
+    check(reports, "sm_90", products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+    products = [report for report in reports if "METHOD" in report.constants]
+    assert [report.constants.get("EPILOGUE") for report in products].count(None) == 2 and len(products) == 6
+    assert {report.constants["KIND"] for report in reports if report.name == "fp8_rows_kernel"} == {"rows"}
+    for report in products:
+        gathered = report.name == "fp8_gemm_kernel" and "route_of_row" not in report.constants
+        assert sum(each.startswith("UTMALDG") for each in report.main_loop) == 2 - gathered, report
+        # While one warp group promotes, another's MMAs run. Only the derivative has both in one program.
+        assert report.resident == (1 if report.constants.get("EPILOGUE") == "differentiate" else 2), report
+        assert report.resident * report.warps == 8
+
+
+def test_the_casts_of_a_blockwise_step():
+    tokens, dim, hidden, experts, top_k = shape = kernels.DEFAULT_SHAPE
+    weights = 3 * experts * hidden * dim
+
+    def cached(inputs):
+        ids, x, topk_weights, w_in, w_out = inputs
+        with torch.device("meta"):
+            module = ep_ops.nn.Experts(experts, dim, hidden, fp8="blockwise")
+        module.w_in, module.w_out = torch.nn.Parameter(w_in), torch.nn.Parameter(w_out)
+        module.refresh_fp8_cache()
+        torch.autograd.grad(module(x, ids, topk_weights), (x, topk_weights, module.w_in, module.w_out), x)
+
+    # Tokens and their gradients, once by rows and once for each route by columns. Each value takes a byte.
+    rest = tokens * dim * (3 + 3 + (1 + top_k) + (2 + top_k))
+    assert kernels.cast_bytes(shape, cached) == pytest.approx(4 * weights + rest, rel=0.03)
+    assert kernels.cast_bytes(shape, cached) < 12e9
+    assert kernels.cast_bytes(shape, Case(shape, fp8="blockwise").run) == pytest.approx(6 * weights + rest, rel=0.03)
+
+
+@pytest.mark.audit
 @pytest.mark.parametrize(
     ("target", "recipe", "mode", "activation"),
     [
         ("sm_90", "blockwise", "dynamic", "swiglu"),
         ("sm_90", fp8.Recipe("rowwise", grad_dtype=torch.float8_e5m2), "eager", GPT_OSS),
-        ("sm_90", "mxfp8", "eager", "swiglu"),
-        ("sm_100", "mxfp8", "eager", "swiglu"),
+        pytest.param("sm_90", "mxfp8", "eager", "swiglu", marks=pytest.mark.versions),
+        pytest.param("sm_100", "mxfp8", "eager", "swiglu", marks=pytest.mark.versions),
+        ("sm_100", "blockwise", "eager", "swiglu"),
         ("gfx942", "blockwise", "eager", "swiglu"),
         ("gfx942", "rowwise", "eager", "relu2"),
         ("gfx942", "mxfp8", "eager", "swiglu"),

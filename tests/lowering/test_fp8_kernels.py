@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+import warnings
 from unittest import mock
 
 import pytest
@@ -12,6 +13,8 @@ import triton.language as tl
 import ep_ops
 from ep_ops import fp8
 from ep_ops.lowering import select, target
+from ep_ops.lowering.triton.launch import logged
+from ep_ops.meta import formats, fp8_recipe
 from ep_ops.testing._fake_gpu import pretend
 from tests.ep_ops.fp8.support import E4M3, RECIPES, assert_equal, assert_sqnr, sqnr, wide_range
 from tests.support.oracle import GPT_OSS, fused, make_case
@@ -48,12 +51,79 @@ def test_activations_dtypes_and_biases(activation, dtype, tokens, options):
     agree(make_case(T=tokens, F=136, E=2, dtype=dtype, activation=activation, bias=True), **options)
 
 
+def trained_swish(beta):
+    return lambda pre: pre[:, :128] * torch.sigmoid(beta * pre[:, :128]) * pre[:, 128:]
+
+
+@pytest.mark.parametrize(
+    ("activation", "features", "options", "epilogues"),
+    [
+        ("swiglu", 256, {"fp8": fp8.Recipe(grad_dtype=torch.float8_e5m2)}, {"activate", "differentiate"}),
+        ("relu2", 136, {"plan": {"align": 16}}, {"activate", "differentiate"}),
+        ("swiglu", 136, {}, {"activate"}),
+        (GPT_OSS, 136, {}, {"activate"}),
+    ],
+)
+def test_activation_and_quantization_in_the_epilogue(activation, features, options, epilogues):
+    bias = "differentiate" not in epilogues
+    case = make_case(T=170, D=144, F=features, E=2, dtype=torch.bfloat16, activation=activation, bias=bias)
+    with logged() as launches:
+        agree(case, **{"fp8": "blockwise"} | options)
+    assert {each.options.get("EPILOGUE") for each in launches} - {None, "store"} == epilogues
+
+
+def test_a_frozen_weight_whose_up_columns_start_off_a_16_byte_boundary():
+    case = make_case(T=80, D=128, F=24, E=1, K=1, dtype=torch.bfloat16)
+    case.tensors["w_in"] = fp8.quantize(case.tensors["w_in"].mT.contiguous(), (128, 128)).mT
+    want = fused(case.ids, **case.tensors, fp8="blockwise")
+    with ep_ops.testing.interpret(), pretend(target.KNOWN["sm_100"]), logged() as launches:
+        assert sqnr(fused(case.ids, **case.tensors, fp8="blockwise"), want) > AGREEMENT
+    assert [each.options["B_TMA"] for each in launches if each.options.get("EPILOGUE") == "activate"] == ["none"]
+
+
+def test_the_epilogue_gives_a_trained_vectors_gradient():
+    case, grads = make_case(T=170, D=32, F=128, E=2, dtype=torch.bfloat16), []
+    for context in (ep_ops.backend("cpu"), ep_ops.testing.interpret()):
+        beta = torch.linspace(0.5, 2, 128).requires_grad_()
+        with context, logged() as launches:
+            y = fused(case.ids, **case.tensors, activation=trained_swish(beta), fp8="blockwise")
+            y.backward(case.tensors["x"])
+        grads.append(beta.grad)
+    assert sqnr(*grads) > AGREEMENT and any(each.options.get("EPILOGUE") == "differentiate" for each in launches)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_cache_holds_the_bytes_of_each_direction(name):
+    experts = ep_ops.nn.Experts(2, 136, 72, fp8=name)
+    weight, fmt = experts.w_in.detach(), formats.encode(fp8_recipe.weights(fp8.Recipe(name)))
+    want = [*torch.ops.ep_ops.quantize(weight, fmt, "auto"), *torch.ops.ep_ops.quantize(weight.mT, fmt, "auto")]
+    got = [torch.zeros_like(part) for part in want]
+    with ep_ops.testing.interpret(), logged() as launches:
+        torch.ops.ep_ops.quantize_both_ways(weight, fmt, *got, "triton")
+    assert all(map(torch.equal, got, want)) and len(launches) == (1 if name == "blockwise" else 2)
+
+
+def test_mxfp8_warns_where_the_hardware_does_not_scale():
+    def choose(gpu, name):
+        fmt = fp8_recipe.activations(fp8.Recipe(name))
+        select._choose.__wrapped__(
+            "grouped_mm", "triton", torch.device("cuda"), target.KNOWN[gpu], (), ((fmt, fmt),), None
+        )
+
+    with pytest.warns(UserWarning, match="gains no speed from FP8.* sm_90 cannot apply scales of 32.* 'blockwise'"):
+        choose("sm_90", "mxfp8")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        choose("sm_90", "blockwise")
+        choose("sm_100", "mxfp8")
+
+
 @pytest.mark.parametrize("name", ["rowwise", "mxfp8"])
 def test_hardware_without_fp8_multiplies_the_same_values(name):
     agree(make_case(T=20, D=72, E=2), "sm_80", fp8=name)
 
 
-def _dot_scaled(left, a_exponents, a_format, right, b_exponents, b_format, acc):
+def dot_scaled(left, a_exponents, a_format, right, b_exponents, b_format, acc):
     """The instruction by its definition, which the interpreter lacks."""
 
     def widened(values, exponents):
@@ -66,7 +136,7 @@ def _dot_scaled(left, a_exponents, a_format, right, b_exponents, b_format, acc):
 
 
 def test_the_scaled_dot_gets_the_right_exponents():
-    with mock.patch.object(tl, "dot_scaled", mock.Mock(side_effect=_dot_scaled)) as instruction:
+    with mock.patch.object(tl, "dot_scaled", mock.Mock(side_effect=dot_scaled)) as instruction:
         agree(make_case(T=40, D=168, E=2), "sm_100", fp8=fp8.Recipe("mxfp8", grad_dtype=torch.float8_e5m2))
     assert instruction.called
 

@@ -29,6 +29,6 @@ def test_idle_experts_are_not_read(backend, recipe, monkeypatch):
         out = ep_ops.grouped_mm(x, w_out[:experts], torch.tensor([0, 0] + [4] * (experts - 2)), fp8=recipe)
         return y, out, torch.autograd.grad([y, out], x, [case.dy, case.dy]), sum(read)
 
-    few, many = step(3), step(24)
+    few, many = step(8), step(24)  # with fewer experts than routes, the tiles may differ
     assert few[-1] > 0
     torch.testing.assert_close(many, few, rtol=0, atol=0)

@@ -83,7 +83,7 @@ def test_cuda_code_launches_the_kernels_and_copies_nothing(mutation_log):
     assert re.search(r"grouped_wgrad_kernel_\d+\.run\(", backward) and "make_tensor_descriptor" in backward
     # A kernel that Inductor thinks mutates its inputs gets clones of them, written by kernels of Inductor's own.
     assert len(re.findall(r"triton_poi\w+\.run\(", backward)) == 1  # the routing weights' gradient, [T, K]
-    assert len(re.findall(r"triton_poi\w+\.run\(", forward)) == 1  # the assertion on the ids
+    assert not re.search(r"triton_poi\w+\.run\(", forward)
     mutation_log.warning.assert_not_called()  # "assuming every input is mutated"
 
 

@@ -98,7 +98,8 @@ def on_device(name, dtype=torch.bfloat16):
 
 def test_a_gpu_gets_triton_and_any_fallback_warns():
     def gpu(major, minor):
-        return types.SimpleNamespace(major=major, minor=minor, multi_processor_count=1, shared_memory_per_block_optin=1)
+        sizes = {"multi_processor_count": 1, "shared_memory_per_block_optin": 1}
+        return types.SimpleNamespace(name="a GPU", major=major, minor=minor, **sizes)
 
     with mock.patch("torch.cuda.get_device_properties", lambda device: gpu(9, 0) if device.index == 90 else gpu(7, 5)):
         assert select.select("gather", on_device("cuda:90"), "auto").backend == "triton"

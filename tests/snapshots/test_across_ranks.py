@@ -46,6 +46,7 @@ ep_ops.exchange_reports
 ep_ops.received_sizes
 ep_ops.start_exchange
 ep_ops.finish_exchange
+sort_few_routes_kernel
 count_routes_kernel
 scan_chunks_kernel
 lay_out_groups_kernel

@@ -55,22 +55,21 @@ count_routes_kernel[257](E=32, BLOCK=128, num_warps=4, num_stages=1)
 scan_chunks_kernel[5](E=32, BC=128, BE=8)
 lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
 place_routes_kernel[64](E=32, BLOCK=512)
-inductor.pointwise(sort_routes)
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TMA='paired', TOP_K=4, EPILOGUE='activate', ZERO_TAIL=1, GATE='stacked', ACTIVATION='swiglu', num_warps=8, num_stages=4)
-grouped_gemm_kernel[132](E=32, N=2048, K=768, BM=128, BN=256, BK=64, TMA='k', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=1536, K=2048, BM=128, BN=256, BK=64, TOP_K=4, EPILOGUE='activate', ZERO_TAIL=True, GATE='stacked', ACTIVATION='swiglu', B_TMA='paired', OUT_TMA=True, FLATTEN=True, num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=2048, K=768, BM=128, BN=256, BK=64, A_TMA=True, B_TMA='k', OUT_TMA=True, FLATTEN=True, num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
 
 # backward
 schedule_kernel[3](E=32, BM=128, BG=16)
-grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TMA='n', TOP_K=4, EPILOGUE='differentiate', GATE='stacked', ACTIVATION='swiglu', num_warps=8, num_stages=4)
-grouped_wgrad_kernel[1536](E=32, M=2048, N=768, BM=128, BN=256, BK=64, TOP_K=4, num_warps=8, num_stages=7)
+grouped_gemm_kernel[132](E=32, N=768, K=2048, BM=128, BN=128, BK=64, TOP_K=4, EPILOGUE='differentiate', GATE='stacked', ACTIVATION='swiglu', B_TMA='n', FLATTEN=True, PREFETCH=True, num_warps=8, num_stages=4)
+grouped_wgrad_kernel[1536](E=32, M=2048, N=768, BM=128, BN=256, BK=64, TEAM=48, GATHERED='left', TOP_K=4, B_TMA=True, OUT_TMA=True, num_warps=8, num_stages=4)
 inductor.pointwise(moe_backward) -> f32[32768, 1]
 gather_sum_kernel[256](K=1, D=1, BT=128, BD=1, UNROLL=1, num_warps=4, num_stages=3)
 inductor.pointwise(moe_backward) -> f32[8192, 4]
-grouped_gemm_kernel[132](E=32, N=2048, K=1536, BM=128, BN=256, BK=64, TMA='n', num_warps=8, num_stages=4)
+grouped_gemm_kernel[132](E=32, N=2048, K=1536, BM=128, BN=256, BK=64, A_TMA=True, B_TMA='n', OUT_TMA=True, FLATTEN=True, num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
-grouped_wgrad_kernel[3072](E=32, M=1536, N=2048, BM=128, BN=256, BK=64, TOP_K=4, num_warps=8, num_stages=7)
+grouped_wgrad_kernel[1536](E=32, M=1536, N=2048, BM=256, BN=128, BK=64, TEAM=48, GATHERED='right', TOP_K=4, A_TMA=True, OUT_TMA=True, num_warps=8, num_stages=4)
 
 # saved_bytes: 134611328
 """,
@@ -83,12 +82,7 @@ def test_decode_on_sm_100():
         str(graphs),
         """\
 # forward
-count_routes_kernel[1](E=32, BLOCK=128, num_warps=4, num_stages=1)
-scan_chunks_kernel[5](E=32, BC=128, BE=8)
-lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
-place_routes_kernel[1](E=32, BLOCK=512)
-inductor.pointwise(sort_routes)
-schedule_kernel[3](E=32, BM=16, BG=16)
+sort_few_routes_kernel[8](E=32, ALIGN=1, LEAST=0, BINS=64, BE=4, BLOCK=256)
 grouped_gemm_kernel[296](E=32, N=1536, K=2048, BM=16, BN=64, BK=128, TOP_K=4, EPILOGUE='activate', GATE='stacked', ACTIVATION='swiglu', num_warps=4, num_stages=4)
 grouped_gemm_kernel[296](E=32, N=2048, K=768, BM=16, BN=64, BK=128, num_warps=4, num_stages=4)
 gather_sum_kernel[4, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_stages=3)
@@ -128,17 +122,18 @@ def test_composed_and_summed_with_dynamic_shapes_on_gfx942():
         str(graphs),
         """\
 # forward
-count_routes_kernel[min(512, 1 + s0 // 32)](E=32, BLOCK=128, num_warps=4, num_stages=1)
-scan_chunks_kernel[5](E=32, BC=128, BE=8)
-lay_out_groups_kernel[1](E=32, ALIGN=1, LEAST=0, BLOCK=256)
-place_routes_kernel[(511 + 4 * s0) // 512](E=32, BLOCK=512)
+sort_few_routes_kernel[8 * min(1, max(0, 2049 + -4 * s0))](E=32, ALIGN=1, LEAST=0, BINS=64, BE=4, BLOCK=256)
+count_routes_kernel[min(1, max(0, -2048 + 4 * s0)) * min(512, 1 + s0 // 32)](E=32, BLOCK=128, num_warps=4, num_stages=1)
+scan_chunks_kernel[5 * min(1, max(0, -2048 + 4 * s0))](E=32, BC=128, BE=8)
+lay_out_groups_kernel[min(1, max(0, -2048 + 4 * s0))](E=32, ALIGN=1, LEAST=0, BLOCK=256)
+place_routes_kernel[(511 + 4 * s0) // 512 * min(1, max(0, -2048 + 4 * s0))](E=32, BLOCK=512)
 ep_ops.opaque_assert
 gather_kernel[s0, 2](K=4, D=2048, BR=4, BD=1024)
 schedule_kernel[3](E=32, BM=128, BG=16)
 ep_ops.opaque_assert
-grouped_gemm_kernel[min(304, 12 * (s0 // 32) + 12 * min(33, 4 * s0))](E=32, N=1536, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
+grouped_gemm_kernel[min(304, 12 * (s0 // 32) + 12 * min(33, 4 * s0))](E=32, N=1536, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=True, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
 inductor.pointwise(mul_silu_split) -> bf16[4 * s0, 768]
-grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
+grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=True, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
 inductor.reduction(sum) -> f32[512]
 inductor.reduction(sum) -> bf16[]
@@ -148,11 +143,11 @@ combine_backward_kernel[s0](K=4, D=2048, BK=4, BD=1024)
 zero_padding_kernel[(31 + 4 * s0) // 32](D=2048, BR=32, BD=128)
 schedule_kernel[3](E=32, BM=128, BG=16)
 ep_ops.opaque_assert
-grouped_gemm_kernel[min(304, 6 * (s0 // 32) + 6 * min(33, 4 * s0))](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
-grouped_wgrad_kernel[3072](E=32, M=2048, N=768, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
+grouped_gemm_kernel[min(304, 6 * (s0 // 32) + 6 * min(33, 4 * s0))](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=True, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
+grouped_wgrad_kernel[3072](E=32, M=2048, N=768, BM=128, BN=128, BK=64, TEAM=96, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
 inductor.pointwise(cat_mul_silu_silu_backward_split) -> bf16[4 * s0, 1536]
-grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=1536, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=2)
-grouped_wgrad_kernel[6144](E=32, M=1536, N=2048, BM=128, BN=128, BK=64, num_warps=8, num_stages=2)
+grouped_gemm_kernel[min(304, 16 * (s0 // 32) + 16 * min(33, 4 * s0))](E=32, N=2048, K=1536, BM=128, BN=128, BK=64, ZERO_TAIL=True, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
+grouped_wgrad_kernel[6144](E=32, M=1536, N=2048, BM=128, BN=128, BK=64, TEAM=192, CHIPLETS=8, matrix_instr_nonkdim=16, kpack=2, num_warps=8, num_stages=2)
 gather_sum_kernel[s0, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=2, num_stages=3)
 
 # saved_bytes: 419823744
@@ -173,16 +168,14 @@ def test_padded_product_on_sm_80():
 ep_ops.index_padding
 gather_kernel[3040, 2](K=1, D=2048, BR=4, BD=1024)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm)
-grouped_gemm_kernel[108](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=4)
+grouped_gemm_kernel[108](E=32, N=768, K=2048, BM=128, BN=128, BK=64, ZERO_TAIL=True, num_warps=8, num_stages=4)
 gather_kernel[512, 3](K=1, D=768, BR=16, BD=256)
 
 # backward
 gather_sum_kernel[3040, 3](K=1, D=768, BT=4, BD=256, UNROLL=1, num_warps=4, num_stages=3)
 schedule_kernel[3](E=32, BM=128, BG=16)
-inductor.pointwise(grouped_mm)
-grouped_gemm_kernel[108](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=1, num_warps=8, num_stages=4)
-grouped_wgrad_kernel[3072](E=32, M=768, N=2048, BM=128, BN=128, BK=64, num_warps=8, num_stages=4)
+grouped_gemm_kernel[108](E=32, N=2048, K=768, BM=128, BN=128, BK=64, ZERO_TAIL=True, num_warps=8, num_stages=4)
+grouped_wgrad_kernel[3072](E=32, M=768, N=2048, BM=128, BN=128, BK=64, TEAM=96, num_warps=8, num_stages=4)
 gather_sum_kernel[8192, 2](K=1, D=2048, BT=1, BD=1024, UNROLL=1, num_warps=4, num_stages=3)
 
 # saved_bytes: 49888896

@@ -46,9 +46,10 @@ def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_byte
         forward, backward = (re.sub("ACTIVATION='[^']*'", "", text) for text in (graphs.forward, graphs.backward))
         return forward, sorted(backward.splitlines()), graphs.saved_bytes  # Inductor orders independent launches
 
-    named = lowered(fused, "swiglu")
-    assert lowered(fused, soft_capped) == lowered(separate, soft_capped) == named
-    assert named[2] // 2**20 == 96 + 32  # the pre-activation and the tokens
+    forward, backward, saved = lowered(fused, "swiglu")
+    backward = [line.replace("FLATTEN=True, PREFETCH=True, ", "") for line in backward]  # a long derivative's loop
+    assert lowered(fused, soft_capped) == lowered(separate, soft_capped) == (forward, backward, saved)
+    assert saved // 2**20 == 96 + 32  # the pre-activation and the tokens
 
 
 @forms

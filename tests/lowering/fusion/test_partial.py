@@ -10,6 +10,8 @@ import torch.nn.functional as F
 
 import ep_ops
 from ep_ops.testing import capture
+from ep_ops.testing._codegen import generated_source, kernel_sources
+from ep_ops.testing._tracing import Call
 from tests.conftest import kernels, on_backend
 from tests.lowering.fusion.test_layer import compiled, forms, large
 from tests.support.gates import fusions, normed, separate, swiglu
@@ -117,9 +119,10 @@ def test_gemms_on_the_same_offsets_check_them_once_and_others_again():
 
     rows, weight = torch.randn(20, 16), torch.randn(2, 16, 16) / 4
     graphs = capture(chain, rows, weight, torch.tensor([7, 20]), stage="lowered", target="sm_90")
-    assert (
-        graphs.forward.count("schedule_kernel") == graphs.forward.count("inductor.pointwise(grouped_mm)") == 2
-    )  # the checks
+    assert graphs.forward.count("schedule_kernel") == 2
+    (source,) = generated_source(Call(chain, (rows, weight, torch.tensor([7, 20]))), "sm_90")
+    checking = [name for name, text in kernel_sources(source).items() if "'MESSAGE': 'offsets must" in text]
+    assert sum(source.count(f"{name}.run(") for name in checking) == 2
     with on_backend("triton"):
         got = compiled(chain, "inductor")(rows, weight, torch.tensor([7, 20]))
     assert_near(got, chain(rows, weight, torch.tensor([7, 20])))

@@ -1,14 +1,16 @@
 """The machine code of every kernel, as eager calls and Inductor launch it, at production shapes."""
 
 import functools
+import re
 
 import pytest
 import torch
 
 import ep_ops
-from bench.audit import MODES, audit
+from bench import kernels, tune
+from bench.audit import MODES, audit, record
 from ep_ops.lowering.target import KNOWN
-from tests.lowering.triton.shapes import layer
+from tests.lowering.triton.shapes import layer, meta
 from tests.support.gates import normed, separate, soft_capped
 from tests.support.oracle import fused
 
@@ -55,24 +57,68 @@ def faults(report):
     return found
 
 
+def loads_through_tma(report):
+    """Each operand that is not gathered. On sm_100, a GEMM gathers through it too."""
+    wgrad = report.name == "grouped_wgrad_kernel"
+    gathered = report.constants["GATHERED"] != "" if wgrad else "route_of_row" not in report.constants
+    by_threads = gathered and (wgrad or report.target.name == "sm_90")
+    descriptors = set(re.findall(r"ttng\.async_tma_(?:copy_global_to_local|gather) (%\w+)", report.ir))
+    assert len(descriptors) == 2 - by_threads and report.count("UTMALDG") and min(report.buffers) >= 3, report
+
+
+def on_hopper(report):
+    loads_through_tma(report)
+    assert 0 < len(report.main_loop) <= 170, report
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x0" not in report.main_loop, f"{report} waits for each step's MMAs"
+    if report.name == "grouped_gemm_kernel":
+        assert len(report.matmul_loops) == 1, f"{report} drains its pipeline after each tile"
+    if report.constants.get("EPILOGUE") == "differentiate":
+        # The epilogue has no load of the pre-activation before its last store. Those after it are the next tile's.
+        epilogue = report.ir.partition("ttng.warp_group_dot ")[2]
+        loads = [each.start() for each in re.finditer(r"tt\.load .* tensor<128x\d+x", epilogue)]
+        assert loads and min(loads) > epilogue.rindex("tt.store"), report
+
+
+def on_blackwell(report):
+    loads_through_tma(report)
+    if report.name == "grouped_gemm_kernel":
+        assert "ttg.warp_specialize" in report.ir and report.count("USETMAXREG"), report
+        assert re.search(r"ttng\.tmem_alloc.* !ttg\.memdesc<2x128x\d+xf32", report.ir), f"{report} has one accumulator"
+
+
+def on_mi300(report):
+    assert report.count("v_mfma_f32_16x16") and not report.count("v_mfma_f32_32x32"), report
+    dropped = not report.grid and torch.__version__.startswith("2.11.")  # its Inductor does not pass kpack on
+    assert (report.options.kpack, report.constants["CHIPLETS"]) == (1 if dropped else 2, 8), report
+
+
+FORMS = {"sm_90": on_hopper, "sm_100": on_blackwell, "gfx942": on_mi300}
+
+
 def check_step(target, mode):
     reports = audit(step, *layer(), target=target, mode=mode)
     assert {report.name for report in reports} >= MOVERS | PRODUCTS | PLANNERS | {"schedule_kernel"}
     products = [report for report in reports if report.name in PRODUCTS]
     assert [fault for report in reports for fault in faults(report)] == []
     assert [fault for report in products for fault in report.faults(matmul=True)] == []
-    if target == "sm_90":
-        assert all(min(report.buffers) >= 3 for report in products)
-        assert all(report.count("UTMALDG") for report in products if report.name == "grouped_gemm_kernel")
+    if target in FORMS:
+        for report in products:
+            FORMS[target](report)
 
 
 EVERY_RUN = [("sm_90", "eager"), ("sm_90", "dynamic")]
+EVERY_VERSION = [*((target, "eager") for target in FORMS), ("sm_90", "static"), ("gfx942", "static")]
 
 
 @pytest.mark.parametrize(
     ("target", "mode"),
     [
-        pytest.param(target, mode, marks=() if (target, mode) in EVERY_RUN else pytest.mark.audit)
+        pytest.param(
+            target,
+            mode,
+            marks=[pytest.mark.audit] * ((target, mode) not in EVERY_RUN)
+            + [pytest.mark.versions] * ((target, mode) in EVERY_VERSION),
+        )
         for target in KNOWN
         for mode in MODES
     ],
@@ -86,7 +132,13 @@ def test_training_step(target, mode):
     ("variant", "target"),
     [(variant, "sm_90") for variant in VARIANTS]
     + [("decode", target) for target in ("sm_80", "sm_100", "gfx942")]
-    + [("fp16", "sm_100"), ("fp32", "gfx942"), ("gpt-oss", "gfx942")],
+    + [
+        ("fp16", "sm_100"),
+        ("gpt-oss", "sm_100"),
+        ("geglu, training", "sm_100"),
+        ("fp32", "gfx942"),
+        ("gpt-oss", "gfx942"),
+    ],
 )
 def test_other_shapes_and_activations(variant, target):
     fn, args = VARIANTS[variant]
@@ -112,6 +164,21 @@ def test_a_users_own_activation(function, activation, mode, target):
 
 
 @pytest.mark.audit
+def test_rows_that_are_not_aligned_fit_the_registers():
+    assert [fault for report in audit(fused, *layer(D=4100, F=1028), target="sm_90") for fault in report.faults()] == []
+
+
+@pytest.mark.versions
+def test_inductor_can_launch_an_activation_that_has_a_string_argument():
+    def scaled_gelu(pre):
+        return torch.nn.functional.gelu(pre[:, :64], approximate="tanh") * pre[:, 64:] * 1.5
+
+    step = functools.partial(fused, activation=scaled_gelu)
+    reports = audit(step, *layer(1, 64, 64, 8, grad=False), target="sm_90", mode="static")
+    assert any("approximate=tanh" in report.constants.get("ACTIVATION", "") for report in reports)
+
+
+@pytest.mark.audit
 @pytest.mark.parametrize("target", KNOWN)
 def test_bias_gradient_and_fp8_rows(target):
     def rows_and_bias(ids, x, weight, bias):
@@ -122,4 +189,26 @@ def test_bias_gradient_and_fp8_rows(target):
     ids, x, _, w_in, _, b_in, _ = layer(bias=True, grad=False)
     reports = audit(rows_and_bias, ids, x.to(torch.float8_e4m3fn), w_in.mT, b_in.requires_grad_(), target=target)
     assert "group_sum_kernel" in {report.name for report in reports}
+    assert [fault for report in reports for fault in faults(report)] == []
+
+
+@pytest.mark.audit
+@pytest.mark.versions
+def test_a_weight_gradient_without_a_gather_is_one_flat_loop():
+    rows, offsets = meta(262144, 4096, grad=False), meta(128, dtype=torch.int32)
+    reports = audit(ep_ops.grouped_mm, rows, meta(128, 4096, 1024), offsets, target="sm_90")
+    (wgrad,) = [report for report in reports if report.name == "grouped_wgrad_kernel"]
+    on_hopper(wgrad)
+    assert len(wgrad.matmul_loops) == 1 and faults(wgrad) == []
+
+
+@pytest.mark.audit
+def test_every_candidate_on_hopper():
+    """Those that ``make gpu-report`` times first. One that spills would be timed for nothing."""
+    with record("sm_90") as reports, ep_ops.backend("triton"):
+        case = tune.Case(kernels.DEFAULT_SHAPE)
+        timings = case.sweep(
+            kernels.layer_inputs(case.shape, case.dtype, "cpu", random=False), lambda run: (run(), 1)[1]
+        )
+    assert len(timings) == 6 and all(len(times) > 3 and max(times.values()) == 1 for times in timings.values())
     assert [fault for report in reports for fault in faults(report)] == []

@@ -11,17 +11,17 @@ from triton.runtime.errors import OutOfResources
 import ep_ops
 from bench import tune
 from ep_ops.lowering import inductor
-from ep_ops.lowering.triton import autotune, gemm, wgrad
+from ep_ops.lowering.triton import autotune, fp8_gemm, fp8_wgrad, gemm, tuning, wgrad
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call
 from tests.support.oracle import assert_near, fused, make_case
 
 
 class Timer:
-    """Runs each candidate. Eight warps are fastest, five stages do not fit, and torch's product takes ``torch_ms``."""
+    """Runs each candidate. Two warps are fastest, six stages do not fit, and torch's product takes ``torch_ms``."""
 
     def __init__(self):
-        self.calls, self.launches, self.torch_ms = 0, [], 9.0
+        self.calls, self.launches, self.torch_ms, self.most_stages = 0, [], 9.0, 5
 
     def __call__(self, run):
         self.calls += 1
@@ -29,9 +29,9 @@ class Timer:
         run()
         if not self.launches:
             return self.torch_ms
-        if self.launches[-1]["num_stages"] == 5:
+        if self.launches[-1]["num_stages"] > self.most_stages:
             raise OutOfResources(2, 1, "shared memory")
-        return 1.0 if self.launches[-1]["num_warps"] == 8 else 2.0
+        return 1.0 if self.launches[-1]["num_warps"] == 2 else 2.0
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def timer(monkeypatch):
         timer.launches.append(options)
         launch(*args, **options)
 
-    monkeypatch.setattr(gemm, "launch", spy)
-    monkeypatch.setattr(wgrad, "launch", spy)
+    for module in (gemm, wgrad, fp8_gemm, fp8_wgrad):
+        monkeypatch.setattr(module, "launch", spy)
     monkeypatch.setattr(autotune, "timer_for", lambda device: timer)
     monkeypatch.setattr(autotune, "_ROWS_PER_GROUP", 8)
     monkeypatch.setattr(inductor, "source_hash", lambda: version)
@@ -59,12 +59,47 @@ def test_max_autotune_uses_and_remembers_the_winners(timer):
     assert_near(got, case.expected(), torch.float16)
     assert timer.calls > 12 and torch.equal(seed, torch.get_rng_state())
 
-    for tuned, warps in ((True, 8), (False, 4)):
+    for tuned, warps in ((True, 2), (False, 4)):
         timer.calls = 0
         timer.launches.clear()
         with config.patch(max_autotune=tuned):
             generated_source(Call(fused, args), "cpu")
-        assert timer.calls == 0 and [launch["num_warps"] for launch in timer.launches] == [warps] * 6
+        assert timer.calls == 0 and [each["num_warps"] for each in timer.launches if "EPILOGUE" in each] == [warps] * 4
+
+
+@pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")
+@pytest.mark.parametrize(("recipe", "frozen"), [("blockwise", False), ("mxfp8", True)])
+def test_fp8_is_tuned_too(timer, monkeypatch, recipe, frozen):
+    def wide_wins(run):
+        timer(run)
+        return 1.0 if timer.launches[-1]["BN"] == 64 else 2.0
+
+    monkeypatch.setattr(autotune, "timer_for", lambda device: wide_wins)
+    timer.most_stages = 9
+    case = make_case(E=2, dtype=torch.bfloat16)
+    x, weights, *experts = (tensor.detach().requires_grad_() for tensor in case.tensors.values())
+    experts = [ep_ops.fp8.quantize(each.detach(), (1, 32), pow2_scale=True) if frozen else each for each in experts]
+    for _ in range(2):
+        timer.calls = 0
+        timer.launches.clear()
+        with config.patch(max_autotune=True):
+            generated_source(Call(fused, (case.ids, x, weights, *experts), {"fp8": recipe}), "cpu")
+    assert timer.calls == 0 and [each["BN"] for each in timer.launches[:2]] == [64, 64]
+
+
+def test_the_fastest_tile_is_dropped_if_its_values_are_wrong(timer, monkeypatch, tmp_path):
+    spy = gemm.launch
+
+    def skips_work(*args, **options):
+        timer.launches.append(options) if options["num_warps"] == 2 else spy(*args, **options)
+
+    monkeypatch.setattr(gemm, "launch", skips_work)
+    op = torch.ops.ep_ops.grouped_mm.default
+    args = torch.ones(8, 4), torch.ones(2, 4, 4), torch.tensor([3, 8]), None, torch.float16, "triton"
+    args = *(each.half() for each in args[:2]), *args[2:]
+    with pytest.warns(UserWarning, match="2 warps.* gives wrong values"):
+        form = autotune.fastest_form(op, op, args, tmp_path)
+    assert form(*args).eq(4).all() and timer.launches[-1]["num_warps"] == 4
 
 
 @pytest.mark.parametrize(("torch_ms", "width", "wins"), [(0.5, 16, True), (9.0, 16, False), (0.5, 12, False)])
@@ -98,12 +133,14 @@ def test_a_damaged_record_is_timed_again(timer, tmp_path):
             next(tmp_path.iterdir()).write_text("{")
 
 
-def test_the_sweep_reports_every_product(timer, tmp_path, capsys):
+def test_the_sweep_reports_every_product_and_writes_a_table(timer, tmp_path, capsys):
     path = tmp_path / "timings.json"
-    assert tune.main(["--device", "cpu", "--shape", "8,24,16,2,2", "--json", str(path)]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| (8")]
-    assert len(rows) == 6 and all("8 warps" in row and row.endswith("| 2.00 |") for row in rows)
-    assert {timing["ms"] for timing in json.loads(path.read_text())["timings"]} == {1.0, 2.0}
+    assert tune.main(["--device", "cpu", "--shape", "8,40,16,2,2", "--json", str(path), "--out", str(tmp_path)]) == 0
+    chosen = [line for line in capsys.readouterr().out.splitlines() if "chosen" in line]
+    assert len(chosen) == 6 and sum("2 warps" in row and "| 2.00 |" in row for row in chosen) == 4
+    assert {timing["ms"] for timing in json.loads(path.read_text())["timings"]} == {1.0, 2.0, float("inf")}
+    table = tuning.decode(json.loads((tmp_path / tuning.table_name("rehearsal")).read_text()))
+    assert [tile.warps for tile in table.values()] == [2] * 4
 
 
 def test_the_sweep_needs_a_gpu(capsys):

@@ -1,6 +1,7 @@
 """The paths that only production-sized tiles take: descriptors, sliced epilogues, and schedules of many groups."""
 
 import contextvars
+import dataclasses
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from triton.runtime import _allocation
 
 import ep_ops
 from ep_ops.lowering import compat
+from ep_ops.lowering.target import KNOWN
 from ep_ops.lowering.triton import gemm
-from ep_ops.lowering.triton.gemm import weight_layout
-from ep_ops.lowering.triton.launch import size_hint
+from ep_ops.lowering.triton.descriptors import weight_layout
+from ep_ops.lowering.triton.launch import logged, size_hint
 from ep_ops.lowering.triton.schedule import make_schedule
+from ep_ops.testing._fake_gpu import pretend
+from tests.support.gates import soft_capped
 from tests.support.oracle import assert_near, fused, make_case
 
 INTERLEAVED = ep_ops.Activation("swiglu", alpha=1.702, up_bias=1.0, interleaved=True)
@@ -34,8 +38,17 @@ def test_wide_tiles_with_ragged_edges(activation, layouts, monkeypatch):
     monkeypatch.setattr(gemm, "launch", lambda *args, **options: (launches.append(options), launch(*args, **options)))
     case = make_case(T=90, D=520, F=136, E=2, dtype=torch.float16, activation=activation, bias=True)
     assert_near(case.run(fused), case.expected(), torch.float16)
-    assert {options["TMA"] for options in launches} - {"none"} == layouts
+    assert {options.get("B_TMA", "none") for options in launches} - {"none"} == layouts
     assert {("activate", 256), ("differentiate", 128)} <= {(each["EPILOGUE"], each["BN"]) for each in launches}
+
+
+@pytest.mark.parametrize("gpu", ["sm_90", "sm_100"])
+def test_a_long_activation_in_slices_with_a_ragged_edge(gpu):
+    case = make_case(T=90, D=48, F=72, E=2, dtype=torch.float16, activation=soft_capped)
+    with pretend(dataclasses.replace(KNOWN[gpu], processors=3)), logged() as launches:
+        assert_near(case.run(fused), case.expected(), torch.float16)
+    flat = {each.options.get("EPILOGUE"): each.options.get("FLATTEN") for each in launches}
+    assert (flat["activate"], flat["store"], flat["differentiate"]) == (gpu == "sm_90", True, False)
 
 
 def test_a_wide_tile_of_fp32_results(monkeypatch):
@@ -71,11 +84,11 @@ def test_scratch_memory_needs_no_allocator_and_respects_the_users(monkeypatch):
 def test_schedule(groups):
     counts = torch.randint(0, 40, (groups,))
     counts[groups // 2] = 600  # more tiles than a program writes at once
-    ends = [*counts.cumsum(0).tolist(), int(counts.sum()) + 21]
-    schedule = make_schedule(torch.tensor(ends[:-1]), ends[-1], 16, check=True)
+    ends = counts.cumsum(0).tolist()
+    schedule = make_schedule(torch.tensor(ends), ends[-1] + 21, 16, check=True)
     spans = enumerate(zip([0, *ends], ends, strict=False))
     want = [[group, first, end] for group, (start, end) in spans for first in range(start, end, 16)]
-    assert schedule.totals.tolist() == [len(want) - 2, len(want)]
+    assert schedule.totals.tolist() == [len(want), ends[-1]]
     assert schedule.tiles[: len(want)].tolist() == want
 
 

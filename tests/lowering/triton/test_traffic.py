@@ -47,5 +47,5 @@ def test_the_formulas_match_the_interpreter(monkeypatch):
 def test_the_command_prints_a_row_for_each_kernel(capsys):
     assert kernels.main([]) == 0
     table = capsys.readouterr().out
-    assert "| gather_sum (D = 4096, weighted) | 1 x 1024 | 2304 | 2304 | 1.0 |" in table
+    assert "| gather_sum (4096) weighted | 1 x 1024 |  |  | 2304 | 2304 |" in table
     assert table.count("grouped_gemm") == 4 and table.count("grouped_wgrad") == 2

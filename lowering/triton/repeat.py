@@ -1,0 +1,115 @@
+"""Repeats a small eager call's allocations and launches, without the Python that chose them.
+
+No launcher reads a tensor's values, so what it does follows from its operands' layouts and a few settings. In decoding,
+deriving that afresh would take the host several times as long as the kernels take the GPU.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering import compat, target
+from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.launch import Launch, is_logging, logged
+from ep_ops.lowering.triton.tiles import dot_precision
+
+_MOST_BYTES = 2**26  # a repeat holds all its buffers at once
+_ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty.memory_format)
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class _Script(NamedTuple):
+    """Its tensors are numbered: the operands, then the buffers."""
+
+    buffers: list[tuple[tuple[int, ...], torch.dtype]]
+    launches: list[tuple[Callable[..., None], list[Any], list[tuple[int, int]]]]  # arguments, and which are tensors
+    results: int | list[int]
+
+    def run(self, tensors: list[Tensor]) -> Any:
+        device = tensors[0].device
+        tensors += [torch.empty(*shape, dtype=dtype, device=device) for shape, dtype in self.buffers]
+        for start, template, places in self.launches:
+            args = template.copy()
+            for place, number in places:
+                args[place] = tensors[number]
+            start(*args)
+        return tensors[self.results] if isinstance(self.results, int) else tuple([tensors[i] for i in self.results])
+
+
+def repeated(launcher: Callable[..., Any]) -> Callable[..., Any]:
+    """``launcher``, which is recorded the second time that it sees a layout, and from then on repeated."""
+
+    @functools.lru_cache(maxsize=1024)
+    def history(key: tuple[Any, ...]) -> list[_Script | None]:
+        return []
+
+    def run(*operands: Any) -> Any:
+        tensors: list[Tensor] = []
+        key: list[Any] = []
+        numbers: dict[int, int] = {}
+        if not _describe(operands, tensors, numbers, key) or tuning.is_overruled() or is_logging():
+            return launcher(*operands)
+        device = tensors[0].device
+        key += (device, target.query(device), compat.sm_carveout(), dot_precision(tensors[0]))
+        past = history((*key, torch.are_deterministic_algorithms_enabled()))
+        if past and (script := past[-1]):
+            with torch.cuda.device(tensors[0].get_device()):
+                return script.run(tensors)
+        if len(past) == 1:
+            with logged() as launches:
+                result, calls = compat.aten_calls(launcher, *operands)
+            past.append(_script(len(tensors), numbers, calls, launches, result))
+            return result
+        if not past:
+            past.append(None)
+        return launcher(*operands)
+
+    return run
+
+
+def _describe(values: Sequence[Any], tensors: list[Tensor], numbers: dict[int, int], key: list[Any]) -> bool:
+    """Add ``values`` to the rest. ``numbers`` has the first tensor at each address. False if any is being traced."""
+    for value in values:
+        if value is None:
+            key.append(None)
+        elif type(value) in _PLAIN:
+            address = value.data_ptr()
+            key += (value.shape, value.stride(), value.dtype, address % 16, numbers.setdefault(address, len(tensors)))
+            tensors.append(value)
+        elif isinstance(value, tuple):
+            if not _describe(value, tensors, numbers, key):
+                return False
+        elif isinstance(value, (int, str, torch.dtype)):
+            key.append(value)
+        else:
+            return False
+    return True
+
+
+def _script(
+    operands: int, numbers: dict[int, int], calls: list[tuple[Any, Any]], log: list[Launch], result: Any
+) -> _Script | None:
+    """None unless the call did nothing but allocate a little, and launch on whole tensors."""
+    buffers = [made for op, made in calls if op in _ALLOCATIONS]
+    if any(not op.is_view and op not in _ALLOCATIONS for op, _ in calls):
+        return None
+    if sum(buffer.nbytes for buffer in buffers) > _MOST_BYTES or any(each.compiled is None for each in log):
+        return None
+    numbers |= {buffer.data_ptr(): number for number, buffer in enumerate(buffers, operands)}
+    launches = []
+    for each in log:
+        args = each.arguments()
+        places = [(place, numbers.get(arg.data_ptr(), -1)) for place, arg in enumerate(args) if isinstance(arg, Tensor)]
+        if any(number < 0 for _, number in places):
+            return None
+        template = [None if isinstance(arg, Tensor) else arg for arg in args]
+        launches.append((each.compiled[(*each.grid, 1, 1)[:3]], template, places))
+    owned = {id(buffer): number for number, buffer in enumerate(buffers, operands)}
+    results = [owned.get(id(tensor), -1) for tensor in (result if isinstance(result, tuple) else (result,))]
+    if -1 in results:
+        return None
+    layouts = [(tuple(buffer.shape), buffer.dtype) for buffer in buffers]
+    return _Script(layouts, launches, results if isinstance(result, tuple) else results[0])
