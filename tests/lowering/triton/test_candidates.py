@@ -94,6 +94,7 @@ def test_a_shipped_table_serves_its_gpu_alone_and_not_deterministic_mode(tmp_pat
     assert tuning.with_tile(gpu, site, lambda tile: tile) == rule(gpu, site)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 def test_persistent_grids_leave_the_carved_out_processors_free(fp8):
     case, grids = make_case(T=200, F=32, E=8, dtype=torch.bfloat16), []
