@@ -11,7 +11,7 @@ from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, fitted, rule
 def candidates(gpu: Target, site: Site) -> list[Tile]:
     """The rule's tile, then the others, the most promising first."""
     tile = rule(gpu, site)
-    others = [*(_fp8_forms if site.method else _plain_forms)(gpu, site, tile), *_amd_forms(site, tile)]
+    others = [*(_fp8_forms if site.method else _plain_forms)(site, tile), *_amd_forms(tile)]
     return list(dict.fromkeys([tile, *(fitted(gpu, site, each) for each in others if _is_usable(each))]))
 
 
@@ -20,7 +20,7 @@ def _is_usable(tile: Tile) -> bool:
     return 32 <= tile.n <= 256 and 16 <= tile.k <= 512 and tile.m * tile.n <= 128 * 32 * tile.warps
 
 
-def _plain_forms(gpu: Target, site: Site, tile: Tile) -> Iterator[Tile]:
+def _plain_forms(site: Site, tile: Tile) -> Iterator[Tile]:
     change = functools.partial(dataclasses.replace, tile)
     if tile.tma:
         simple = functools.partial(change, flatten=False, specialize=False, prefetch=False)
@@ -41,7 +41,7 @@ def _plain_forms(gpu: Target, site: Site, tile: Tile) -> Iterator[Tile]:
         yield from (change(warps=12 - tile.warps, per_processor=1), change(stages=tile.stages + 1))
 
 
-def _fp8_forms(gpu: Target, site: Site, tile: Tile) -> Iterator[Tile]:
+def _fp8_forms(site: Site, tile: Tile) -> Iterator[Tile]:
     change, fused = functools.partial(dataclasses.replace, tile), site.kind in ("activate", "differentiate")
     if tile.separate:
         return
@@ -55,7 +55,7 @@ def _fp8_forms(gpu: Target, site: Site, tile: Tile) -> Iterator[Tile]:
     yield from (change(tma=False), change(stages=3 if tile.per_processor > 1 else 6))
 
 
-def _amd_forms(site: Site, tile: Tile) -> Iterator[Tile]:
+def _amd_forms(tile: Tile) -> Iterator[Tile]:
     if tile.mfma and not tile.separate:
         change = functools.partial(dataclasses.replace, tile)
         yield from (change(kpack=1), change(chiplets=1), change(mfma=32 if min(tile.m, tile.n) >= 32 else 16))

@@ -19,7 +19,7 @@ _MANY_ROWS = 2**20  # stands in for a row count that depends on the routing
 class Site(NamedTuple):
     """A GEMM ``[m, k] @ [k, n]`` in each group, with all that its tile may depend on.
 
-    A group's rows count by their class: as ``m``, they are :func:`row_class`; as a ``"wgrad"``'s ``k``, likewise.
+    A group's rows count by their class: :func:`row_class` as ``m``, or :func:`depth_class` as a ``"wgrad"``'s ``k``.
     """
 
     kind: str  # "wgrad", or the epilogue: "store", "activate" or "differentiate"
