@@ -7,9 +7,11 @@ import torch
 
 import ep_ops
 from bench import kernels
-from bench.audit import audit
+from bench.audit import audit, record
 from bench.tune import Case
 from ep_ops import fp8
+from ep_ops.lowering.triton import fp8_quantize
+from ep_ops.meta import fakes, fp8_recipe
 from tests.lowering.triton import shapes
 from tests.support.oracle import GPT_OSS, fused
 
@@ -70,6 +72,17 @@ def test_blockwise_on_hopper():
         # While one warp group promotes, another's MMAs run. Only the derivative has both in one program.
         assert report.resident == (1 if report.constants.get("EPILOGUE") == "differentiate" else 2), report
         assert report.resident * report.warps == 8
+
+
+@pytest.mark.audit
+@pytest.mark.versions
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_the_cast_that_fills_the_weight_cache(target):
+    weight, fmt = empty(E, 2 * F, D), fp8_recipe.weights(fp8.Recipe("blockwise"))
+    with record(target) as reports:
+        fp8_quantize.quantize_both_ways(weight, fmt, *fakes.quantize(weight, fmt), *fakes.quantize(weight.mT, fmt))
+    (report,) = reports
+    assert "turned_data" in report.operands and report.faults(mover=True) == []
 
 
 def test_the_casts_of_a_blockwise_step():
