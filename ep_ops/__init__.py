@@ -14,14 +14,16 @@ from ep_ops._planning import make_plan
 from ep_ops._shuffle import all_to_all_2d, all_to_all_2d_inverse
 from ep_ops._tokens import combine, dispatch
 from ep_ops.meta.activation import Activation
+from ep_ops.meta.operands import LoRA
 
 if TYPE_CHECKING:
-    from ep_ops import fp8, integrations, nn, parallel, testing
+    from ep_ops import fp8, integrations, nn, parallel, quant, testing
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "LoRA",
     "Plan",
     "all_to_all_2d",
     "all_to_all_2d_inverse",
@@ -40,6 +42,7 @@ __all__ = [
     "nn",
     "pad_groups",
     "parallel",
+    "quant",
     "testing",
     "unpad_groups",
 ]

@@ -24,8 +24,7 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
 
     ``exchanged`` says that its tokens came from other ranks, and ``borrowed`` that the caller may yet write to them.
     """
-    x, w_in, w_out = layer.x.tensor, layer.w_in.tensor, layer.w_out.tensor
-    training = needs_grad(x, layer.topk_weights, w_in, w_out, layer.b_in, layer.b_out)
+    x, training = layer.x.tensor, needs_grad(*layer.differentiable())
     recompute = recompute and training and not functorch.is_active()  # no checkpoint works under torch.func
     if not torch.compiler.is_dynamo_compiling():  # there, the graph is rewritten
         if borrowed and not recompute and torch.is_grad_enabled():
@@ -37,7 +36,7 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
         )
         if outcome.program is not None:
             keep_pre = not recompute and (training or needs_grad(outcome.captured))
-            layer = Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured)
+            layer = Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured, layer.lora)
             return moe.fused(layer, keep_pre, backend)[0]
         if outcome.hidden is not None:
             return moe.project_out(layer, outcome.hidden, backend, routed=True)
@@ -59,11 +58,17 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
     return y
 
 
+def _has_kernel(layer: Layer) -> bool:
+    return layer.x.format is None or not layer.has_lora()
+
+
 def _recorded(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Outcome:
     x = layer.x.tensor
     shape = (layer.routes.route_of_row.shape[0], layer.w_in.tensor.shape[1], layer.w_out.tensor.shape[2])
     if backend == "reference":
         return Outcome(obstacle="the reference runs it as written")
+    if not _has_kernel(layer):
+        return Outcome(obstacle="with LoRA, FP8 GEMMs run one by one")
     if type(shape[1]) is not int or type(shape[2]) is not int:
         return Outcome(obstacle="its width is symbolic")
     resume = not recompute and type(x) is Tensor and compat.get_proxy_mode() is None
@@ -81,10 +86,11 @@ def _pre(layer: Layer, exchanged: bool, backend: str, routed: bool) -> Tensor:
 def _as_written(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
     """Dynamo gets the separate ops, which the rewrite turns into the fused op or into the GEMMs of an eager call."""
     compiling, fusing = torch.compiler.is_dynamo_compiling(), backend != "reference"
-    pre = _pre(layer, exchanged, backend, fusing and not compiling)
+    noted = fusing and compiling and _has_kernel(layer)
+    pre = _pre(layer, exchanged, backend, fusing and not noted)
     hidden = activation(pre)
-    y = moe.project_out(layer, hidden, backend, fusing and not compiling)
-    if fusing and compiling:
+    y = moe.project_out(layer, hidden, backend, fusing and not noted)
+    if noted:
         required, optional = flatten_layer(layer)
         note_layer(pre, hidden, y, *required, recompute, backend, **optional)
     return y

@@ -3,7 +3,7 @@
 Imported only once a DTensor turns up.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ep_ops.lowering.transport import groups
 from ep_ops.lowering.versions import to_local
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
+from ep_ops.meta.operands import FACTORS
 from ep_ops.meta.sharding import Split
 
 _writes.watch_optimizers()  # here, because the first call with a DTensor may be a compiled one
@@ -161,12 +162,13 @@ def local_grouped_mm(
     return local_rows, to_local(weight), offsets, local_bias, finish
 
 
-def local_experts(
-    w_in: Any, w_out: Any, b_in: Any, b_out: Any, plan: Plan, activation: object
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, tuple[str, ...]]:
-    """The local weights of ``fused_moe``, and the groups that F is split over."""
+_PARAMETERS = ("w_in", "w_out", "b_in", "b_out", *FACTORS)
+
+
+def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tuple[list[Any], tuple[str, ...]]:
+    """The local weights, biases and factors of ``fused_moe``, and the groups that F is split over."""
     one_rank_only()
-    given = {"w_in": w_in, "w_out": w_out, "b_in": b_in, "b_out": b_out}
+    given, (w_in, w_out) = dict(zip(_PARAMETERS, tensors, strict=True)), tensors[:2]
     given = {name: operand for name, operand in given.items() if operand is not None}
     _check_together(given, "w_in")
     local = {name: to_local(operand) for name, operand in given.items()}
@@ -183,12 +185,14 @@ def local_experts(
             if "b_out" in local:
                 local["b_out"] = _counted_once(local["b_out"], mesh, dim)
             if isinstance(activation, Activation) and activation.gated and not activation.interleaved:
-                local |= {name: _gate_and_up(given[name], dim) for name in ("w_in", "b_in") if name in given}
+                local |= {n: _gate_and_up(given[n], dim) for n in ("w_in", "b_in", "lora_b_in") if n in given}
+            whole = [name for name in ("lora_a_in", "lora_b_out") if name in local]  # their gradients are partial
+            local |= {name: _exchange.copy_to_groups(local[name], (group,)) for name in whole}
     # Copies that see different tokens of one DTensor each hold a part of the gradient.
     replicated = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
     over = tuple(group for group in replicated if _splits(plan, group))
     local = {name: _exchange.copy_to_groups(operand, over) for name, operand in local.items()}
-    return local["w_in"], local["w_out"], local.get("b_in"), local.get("b_out"), tuple(hidden_groups)
+    return [local.get(name) for name in _PARAMETERS], tuple(hidden_groups)
 
 
 def _splits(plan: Plan, group: str) -> bool:

@@ -8,6 +8,7 @@ from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._ops.plan import index_padding
 from ep_ops._ops.rows import gather
+from ep_ops._packed import weight_operand
 from ep_ops.fp8._tensor import as_operand, recipe_for
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.fp8_recipe import Recipe
@@ -27,7 +28,8 @@ def grouped_mm(
 
     ``offsets [e]`` holds each group's inclusive end. Past ``offsets[-1]`` nothing is read, and the result is zeros.
     With ``fp8``, a recipe or its name, all three GEMMs take FP8 operands. A ``weight`` that is a
-    ``QuantizedTensor`` is frozen, and implies the recipe that matches its block.
+    ``QuantizedTensor`` is frozen, and implies the recipe that matches its block. So is a packed one, such as
+    ``quant.quantize(w, "nf4").mT``, and it leaves ``rows`` as they are.
     """
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
         from ep_ops import _dtensor
@@ -35,12 +37,13 @@ def grouped_mm(
         rows, weight, offsets, bias, finish = _dtensor.local_grouped_mm(rows, weight, offsets, bias)
         return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype, fp8=fp8))
     recipe = recipe_for(fp8, weight, transposed=True)
-    rows, weight, bias = autocast(rows), autocast(weight) if recipe is None else weight, autocast(bias)
-    checks.grouped_mm(rows, weight, offsets, bias, recipe is not None)
+    weight, right, quantized = weight_operand("weight", weight, "e, in, out", recipe)
+    rows, bias = autocast(rows), autocast(bias)
+    checks.grouped_mm(rows, weight, offsets, bias, quantized)
     out_dtype = rows.dtype if out_dtype is None else out_dtype
     if recipe is None:
         checks.float_dtype("out_dtype", out_dtype)
-        return gemm.multiply(Operand(rows), Operand(weight), offsets, bias, out_dtype, current_backend())
+        return gemm.multiply(Operand(rows), right, offsets, bias, out_dtype, current_backend())
     checks.fp8_result_dtype("The dtype of rows", rows.dtype)
     checks.fp8_result_dtype("out_dtype", out_dtype)
     left, right = (

@@ -1,6 +1,8 @@
 """``fused_moe``: dispatch, both expert GEMMs, the activation and combine."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -8,13 +10,14 @@ from ep_ops import _callable, _exchange, _tokens, _writes
 from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
+from ep_ops._packed import weight_operand
 from ep_ops._plan import Plan
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
 from ep_ops.meta import checks, fp8_recipe
-from ep_ops.meta.activation import NAMES, Activation, encode
+from ep_ops.meta.activation import NAMES, Activation, apply, encode
 from ep_ops.meta.exchange import SameTokens, pack_header
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import Layer, Operand
+from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand
 
 Function = Callable[[Tensor], Tensor]
 ActivationLike = str | Activation | Function
@@ -35,12 +38,14 @@ def fused_moe(
     fp8: str | Recipe | None = None,
     recompute: bool = False,
     shared: Function | None = None,
+    lora: LoRA | None = None,
 ) -> Tensor:
     """``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``, for ``x [T, D]``.
 
     Args:
         w_in: ``[e, 2F, D]``, the gate half first; ``[e, F, D]`` if the activation has no gate.
-        w_out: ``[e, D, F]``.
+        w_out: ``[e, D, F]``. Either weight may be packed, as a :class:`ep_ops.quant.PackedTensor` or one of torchao's
+            weight-only tensors. It is then frozen.
         activation: ``"swiglu"``, ``"geglu"``, ``"relu2"``, ``"gelu"`` or an :class:`Activation`; or any callable
             from ``[R, 2F]`` to ``[R, F]``. A pointwise one is fused as the names are, and :func:`explain` tells.
         b_in: ``[e, 2F]``.
@@ -51,10 +56,11 @@ def fused_moe(
         recompute: backward keeps the tokens and the pre-activation ``[R, 2F]``; with this, the tokens alone.
         shared: a shared expert, ``[T, D] -> [T, D]``, whose result is added. Across ranks it runs while the tokens
             are in flight, forward and backward.
+        lora: low-rank updates of the weights, in the dtype of ``x``. They are never added to the weights.
     """
     parameters = (w_in, w_out, b_in, b_out)
-    y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None))
-    return _writes.watch_dtensors(y, x, topk_weights, *parameters)
+    y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
+    return _writes.watch_dtensors(y, x, topk_weights, *parameters, *(lora or ()))
 
 
 def run_layer(
@@ -67,6 +73,7 @@ def run_layer(
     recompute: bool,
     shared: Function | None,
     cached: tuple[Copies | None, Copies | None],
+    lora: LoRA | None = None,
     x_stays: bool = False,
 ) -> Tensor:
     """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any.
@@ -76,34 +83,45 @@ def run_layer(
     activation = resolve_activation(activation)
     shared = None if shared is None else _checked_shared(shared)
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
-        return run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached) + shared(x)
+        y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora)
+        return y + shared(x)
     given = _tokens.local_tokens("x", x, plan, "T, D")
     x = autocast(given)
     topk_weights = _tokens.local_weights(topk_weights, plan)
-    w_in, w_out, b_in, b_out = parameters
+    if lora is None:
+        lora = NO_LORA
+    else:
+        checks.lora(lora)
+    tensors: Sequence[Any] = (*parameters, *lora[:4])
     hidden_groups: tuple[str, ...] = ()  # the groups that F is split over
-    if is_dtensor(w_in) or is_dtensor(w_out) or is_dtensor(b_in) or is_dtensor(b_out):
+    if any(is_dtensor(tensor) for tensor in tensors if tensor is not None):
         from ep_ops import _dtensor
 
-        w_in, w_out, b_in, b_out, hidden_groups = _dtensor.local_experts(w_in, w_out, b_in, b_out, plan, activation)
-    recipe = recipe_for(fp8, w_in, w_out)
-    b_in, b_out = autocast(b_in), autocast(b_out)
+        tensors, hidden_groups = _dtensor.local_experts(tensors, plan, activation)
+    recipe = recipe_for(fp8, tensors[0], tensors[1])
+    w_in, first, free_in = weight_operand("w_in", tensors[0], "e, 2F, D", recipe)
+    w_out, second, free_out = weight_operand("w_out", tensors[1], "e, D, F", recipe)
+    b_in, b_out = autocast(tensors[2]), autocast(tensors[3])
     checks.float_dtype("x", x.dtype)
-    if recipe is None:
-        w_in, w_out = autocast(w_in), autocast(w_out)
-    else:
+    if recipe is not None:
         checks.fp8_result_dtype("The dtype of x", x.dtype)
     gated = activation.gated if isinstance(activation, Activation) else None
-    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, recipe is not None)
+    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (free_in, free_out))
     checks.local_experts("w_in", w_in, plan.offsets.shape[0], plan._ranks)
+    adapted = lora.a_in is not None or lora.a_out is not None
+    if adapted:
+        a_in, up, a_out, down = [autocast(factor) for factor in tensors[4:]]
+        lora = LoRA(a_in, up, a_out, down, float(lora.scale))
+        checks.factors("in", lora.a_in, lora.b_in, w_in, x)
+        checks.factors("out", lora.a_out, lora.b_out, w_out, x)
 
-    backend, tokens, first, second, grad_format = current_backend(), Operand(x), Operand(w_in), Operand(w_out), None
+    backend, tokens, grad_format = current_backend(), Operand(x), None
     if recipe is not None:
         tokens, grad_format = gemm.quantized(x, fp8_recipe.activations(recipe), backend), fp8_recipe.gradients(recipe)
         first, second = [
             as_operand(w, fp8_recipe.weights(recipe), c) for w, c in zip((w_in, w_out), cached, strict=True)
         ]
-    trained = (first.tensor, second.tensor, b_in, b_out)
+    trained = (first.tensor, second.tensor, b_in, b_out, *lora[:4])
     exchange, extra = plan._exchange(backend), None
     if exchange is not None:
         fields: dict[str, object] = {
@@ -122,8 +140,10 @@ def run_layer(
     if split:
         tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
         topk_weights = _exchange.copy_to_groups(topk_weights, split)
+    if recipe is not None and adapted and isinstance(activation, Activation):
+        activation = functools.partial(_in_fp32, activation)  # the FP8 kernels take no factors
     name = encode(activation) if isinstance(activation, Activation) else ""
-    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, name, grad_format)
+    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, name, grad_format, None, lora)
     if isinstance(activation, Activation):
         y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, topk_weights, *trained), backend)
     else:
@@ -136,6 +156,10 @@ def run_layer(
     elif shared is not None:
         extra = shared(x)
     return _tokens.placed(y if extra is None else y + extra, plan)
+
+
+def _in_fp32(activation: Activation, pre: Tensor) -> Tensor:
+    return apply(activation, pre.float())
 
 
 def _checked_shared(shared: Function) -> Function:

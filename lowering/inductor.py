@@ -149,7 +149,7 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
         return call(*args)
 
     bound = bind(*fakes)
-    choice = select(compat.op_name(op), fakes, bound.backend, bound.formats, bound.activation)
+    choice = select(compat.op_name(op), fakes, *bound[1:])
     on_gpu = fakes[0].device.type != "cpu"
     if on_gpu and not (choice.kernel.capturable or choice.kernel.inline):
         _forbid_cuda_graphs(op)  # before the hooks that inlining needs, so that it holds without them

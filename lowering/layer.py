@@ -22,10 +22,18 @@ class Forms(NamedTuple):
     extra: Any  # a plain tensor: see ``Steps.activate_backward``
 
 
+class Update(NamedTuple):
+    """LoRA's term of a GEMM, which is added to its sums: ``narrow [R, r] @ factor [e, r, N]``."""
+
+    narrow: Tensor
+    factor: Tensor
+
+
 class Steps(abc.ABC):
     """A backend's kernels, over one set of groups.
 
     ``check`` asks for offsets that no plan has vouched for. ``forward_only`` says that this may be decoding.
+    Steps for plain activations also take packed weights, and an ``update``.
     """
 
     # The backend's own ops of these names.
@@ -50,12 +58,18 @@ class Steps(abc.ABC):
         """Each group's ``a.T @ b``, from two ``Forms.columns``. ``out`` is contiguous, or ``out.mT`` is."""
 
     @abc.abstractmethod
-    def activate(self, layer: Layer, pre: Tensor | None) -> Any:
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
         """The first GEMM's activation, as a ``Forms.rows``. If ``pre`` is given, all of it is written too."""
 
     @abc.abstractmethod
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
     ) -> tuple[Forms, Callable[[], Forms]]:
         """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
 
@@ -72,10 +86,38 @@ class Steps(abc.ABC):
         """``[e, D]``: the sum of ``dy`` times the routing weight, over each group's routes."""
 
     def linear(
-        self, a: Any, b: Operand, dtype: torch.dtype, bias: Tensor | None = None, routes: Routes | None = None
+        self,
+        a: Any,
+        b: Operand,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        routes: Routes | None = None,
+        update: Update | None = None,
     ) -> Tensor:
         """A GEMM whose rows past the last group nothing reads."""
+        assert update is None
         return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
+
+    def narrow(self, a: Tensor, factor: Tensor, scale: float, routes: Routes | None) -> Tensor:
+        """``scale * a @ factor [e, K, r]``, as :meth:`linear`."""
+        raise NotImplementedError
+
+
+def _update(steps: Steps, layer: Layer, a: Any, side: str, routes: Routes | None, back: bool = False) -> Update | None:
+    """Of the GEMM of the operand ``a`` by ``w_in`` or ``w_out``, if that has factors."""
+    first, second = layer.lora[:2] if side == "in" else layer.lora[2:4]
+    if first is None or second is None:
+        return None
+    first, second = (second, first) if back else (first.mT, second.mT)
+    return Update(steps.narrow(a.tensor, first, layer.lora.scale, routes), second)
+
+
+def _factor_gradient(steps: Steps, update: Update | None, columns: Any, factor: Tensor | None, up: bool) -> Tensor:
+    """``update.narrow.T @ columns``: the gradient of a factor ``a``, or of the transpose of a factor ``b``."""
+    assert update is not None and factor is not None
+    out = fakes.gradient(factor, up)
+    steps.weight_gradient(steps.columns(Operand(update.narrow), None), columns, out, False)
+    return out
 
 
 def row_major(rows: Tensor) -> Tensor:
@@ -133,8 +175,9 @@ def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Ten
     steps = _planned(backend, routes, forward_only=not keep_pre)
     pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
     # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
-    hidden = steps.activate(layer, pre if keep_pre else None)
-    out = steps.linear(hidden, layer.w_out.transposed(), term_dtype(x.dtype), layer.b_out)
+    hidden = steps.activate(layer, pre if keep_pre else None, _update(steps, layer, layer.x, "in", routes))
+    update = _update(steps, layer, hidden, "out", None)
+    out = steps.linear(hidden, layer.w_out.transposed(), term_dtype(x.dtype), layer.b_out, None, update)
     del hidden
     return steps.gather_sum_into(out, layer.topk_weights, routes.row_of_route, x.new_empty(x.shape)), pre
 
@@ -147,29 +190,42 @@ def moe_backward(
     grad, grads = Operand(dy, layer.grad_format), {}
     dw_in = fakes.gradient(layer.w_in.tensor, in_transposed) if needs.w_in else None
     dw_out = fakes.gradient(layer.w_out.tensor, out_transposed) if needs.w_out else None
+    # LoRA's narrow rows are computed again, so that forward need not save them.
+    first = _update(steps, layer, layer.x, "in", routes) if pre is None or needs.lora_b_in else None
+    second_back = _update(steps, layer, grad, "out", routes, back=True)
     if pre is None:
-        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes)
+        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes, first)
 
     if needs.captured and layer.captured is not None:
         grads["captured"] = fakes.gradient(layer.captured, False)
-    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"))
+    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), second_back)
     if needs.topk_weights:
         grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
     if dw_out is not None:
         grads["w_out"] = steps.weight_gradient(steps.columns(grad, routes), hidden.columns, dw_out, out_transposed)
+    if needs.lora_a_out:
+        grads["lora_a_out"] = _factor_gradient(steps, second_back, hidden.columns, layer.lora.a_out, False)
+    if needs.lora_b_out:
+        second = _update(steps, layer, hidden.rows, "out", None)
+        grads["lora_b_out"] = _factor_gradient(steps, second, steps.columns(grad, routes), layer.lora.b_out, True)
     del hidden
     d_pre = make_d_pre()
     del make_d_pre  # it holds d_hidden
     if dw_in is not None:
         grads["w_in"] = steps.weight_gradient(d_pre.columns, steps.columns(layer.x, routes), dw_in, in_transposed)
+    first_back = _update(steps, layer, d_pre.rows, "in", None, back=True) if needs.x or needs.lora_a_in else None
+    if needs.lora_a_in:
+        grads["lora_a_in"] = _factor_gradient(steps, first_back, steps.columns(layer.x, routes), layer.lora.a_in, False)
+    if needs.lora_b_in:
+        grads["lora_b_in"] = _factor_gradient(steps, first, d_pre.columns, layer.lora.b_in, True)
     if needs.b_in and layer.b_in is not None:
         grads["b_in"] = steps.group_sum(d_pre.extra, routes.offsets, layer.b_in.dtype)
     if needs.b_out and layer.b_out is not None:
         grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
     if needs.x:
-        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype))
+        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype), None, None, first_back)
         grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
-    names = Needs._fields[: 6 if layer.captured is None else 7]
+    names = Needs._fields[: len(layer.differentiable())]
     return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
 
 

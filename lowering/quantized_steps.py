@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Forms, Steps
+from ep_ops.lowering.layer import Forms, Steps, Update
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
@@ -73,14 +73,20 @@ class QuantizedSteps(Steps):
         source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
         return self._forms(source, a.format, columns=True).columns
 
-    def activate(self, layer: Layer, pre: Tensor | None) -> Any:
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
         out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
         self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
         hidden = Source("hidden", out, layer.routes, layer.activation, layer.captured)
         return self._forms(hidden, layer.x.format, rows=True).rows
 
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
     ) -> tuple[Forms, Callable[[], Forms]]:
         d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
         return self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)

@@ -19,6 +19,7 @@ class Call(NamedTuple):
     backend: str
     formats: Formats = ()
     activation: str | None = None  # a name or a program
+    packed: tuple[Format, ...] = ()  # of the quantized weights that multiply plain activations
 
 
 class Signature(NamedTuple):
@@ -29,6 +30,7 @@ class Signature(NamedTuple):
     dtypes: frozenset[torch.dtype]
     formats: Formats
     activation: str | None
+    packed: tuple[Format, ...] = ()
 
 
 Test = Callable[[Signature], str | None]  # why a kernel does not support a call, or None if it does

@@ -15,6 +15,7 @@ from ep_ops.lowering import target
 from ep_ops.lowering.cpu import build
 from ep_ops.lowering.registry import Formats, Kernel, Signature, Test
 from ep_ops.lowering.target import Method
+from ep_ops.meta.formats import Format
 
 
 class Backend(NamedTuple):
@@ -76,11 +77,18 @@ def announce(choice: Choice) -> Choice:
     return choice
 
 
-def select(op: str, args: Sequence[Any], override: str, formats: Formats = (), activation: str | None = None) -> Choice:
+def select(
+    op: str,
+    args: Sequence[Any],
+    override: str,
+    formats: Formats = (),
+    activation: str | None = None,
+    packed: tuple[Format, ...] = (),
+) -> Choice:
     """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
     dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)] + [arg for arg in args if type(arg) is torch.dtype]
     device = args[0].device
-    choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation)
+    choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation, packed)
     return announce(choice) if _observers else choice
 
 
@@ -137,6 +145,8 @@ def _backend_for(call: Signature, override: str) -> tuple[str, str]:
 
 def _method(op: str, backend: str, call: Signature) -> str:
     """How the quantized values are multiplied. It warns if a GPU misses its FP8 matrix instructions."""
+    if call.packed:
+        return f"; the weights are packed, as {' and '.join(dict.fromkeys(fmt.element for fmt in call.packed))}"
     gpu, settled = call.gpu, [[target.settled(fmt, call.gpu) for fmt in formats] for formats in call.formats]
     names = " and ".join(dict.fromkeys(fmt.element for formats in settled for fmt in formats))
     gemms = [formats for formats in settled if len(formats) == 2]

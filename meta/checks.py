@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from ep_ops.meta import sizes
+from ep_ops.meta.operands import LoRA
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -169,13 +170,13 @@ def expert_weights(
     b_in: Tensor | None,
     b_out: Tensor | None,
     gated: bool | None,
-    quantized: bool,
+    quantized: tuple[bool, bool],
 ) -> None:
     """The weights of ``fused_moe``. ``gated`` is None for a callable, whose output width is not known yet."""
     floating("w_in", w_in, "e, 2F, D")
     floating("w_out", w_out, "e, D, F")
-    multiplies("w_in", w_in, "x", x, quantized)
-    multiplies("w_out", w_out, "x", x, quantized)
+    multiplies("w_in", w_in, "x", x, quantized[0])
+    multiplies("w_out", w_out, "x", x, quantized[1])
     (experts, wide, in_width), (out_experts, out_width, hidden), width = w_in.shape, w_out.shape, x.shape[1]
     size("w_in [e, 2F, D]", in_width, "input features", width, "the width of x is")
     size("w_out", out_experts, "experts", experts, "w_in has")
@@ -185,6 +186,33 @@ def expert_weights(
         size("w_in", wide, "output features", hidden * (2 if gated else 1), source)
     bias("b_in", b_in, "w_in", w_in, wide)
     bias("b_out", b_out, "w_out", w_out, out_width)
+
+
+def lora(given: object) -> None:
+    """What can be asked of a ``lora`` argument before its factors are unwrapped."""
+    if not isinstance(given, LoRA):
+        raise TypeError(f"lora must be an ep_ops.LoRA or None, but it is a {type(given).__name__}.")
+    for side, a, b in (("in", given.a_in, given.b_in), ("out", given.a_out, given.b_out)):
+        if (a is None) != (b is None):
+            raise ValueError(f"lora has only one of a_{side} and b_{side}. Give both, or None for both.")
+    if isinstance(given.scale, bool) or not isinstance(given.scale, (int, float, torch.SymFloat)):
+        raise TypeError(f"lora.scale must be a number, but it is a {type(given.scale).__name__}.")
+    if not -sys.float_info.max <= given.scale <= sys.float_info.max:
+        raise ValueError(f"lora.scale is {given.scale}; it must be finite.")
+
+
+def factors(side: str, a: Tensor | None, b: Tensor | None, weight: Tensor, x: Tensor) -> None:
+    """A pair of LoRA's factors fits ``weight [e, out, in]``."""
+    if a is None or b is None:
+        return
+    first, second, source = f"lora.a_{side}", f"lora.b_{side}", f"w_{side} has"
+    for name, factor, dims in ((first, a, "e, r, in"), (second, b, "e, out, r")):
+        floating(name, factor, dims)
+        multiplies(name, factor, "x", x, False)
+        size(name, factor.shape[0], "experts", weight.shape[0], source)
+    size(f"{first} [e, r, in]", a.shape[2], "input features", weight.shape[2], source)
+    size(f"{second} [e, out, r]", b.shape[1], "output features", weight.shape[1], source)
+    size(f"{second} [e, out, r]", b.shape[2], "as its rank", a.shape[1], f"{first} has")
 
 
 class BadId(ValueError):

@@ -106,6 +106,8 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     if type(x) is not Tensor:  # it is being traced
         for size in (*w_in.shape, *layer.w_out.tensor.shape, routes.row_of_route.shape[1]):
             static(size)
+        for factor in layer.lora[:4]:
+            list(map(static, () if factor is None else factor.shape))
     return x.new_empty(x.shape), x.new_empty((routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
 
 
@@ -114,14 +116,13 @@ def moe_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients that ``needs`` names, and ``[0]`` for the others. ``transposed`` is of w_in and w_out.
 
-    There are six, and a seventh if the layer has captured values.
+    Those of LoRA's factors all lie in memory as ``[e, r, features]``, the form that their GEMMs write fastest.
     """
-    inputs = (dy, layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out, layer.captured)
-    flips = (False, False, *transposed, False, False, False)
+    flips = (False, False, *transposed, False, False, False, False, True, False, True)
     return tuple(
         gradient(of, flip) if need and of is not None else dy.new_empty(0)
-        for of, need, flip in zip(inputs, needs, flips, strict=True)
-    )[: 6 if layer.captured is None else 7]
+        for of, need, flip in zip((dy, *layer.differentiable()[1:]), needs, flips, strict=False)
+    )
 
 
 def gradient(of: Tensor, transposed: bool) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.meta import formats
+from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import Format
 
 
@@ -13,11 +13,12 @@ class Operand(NamedTuple):
     """One side of a GEMM. All its parts describe the same logical shape.
 
     Attributes:
-        tensor: gets the gradient. Given ``data``, its values are not multiplied; a frozen weight repeats ``data`` here.
+        tensor: gets the gradient. Given ``data``, its values are not multiplied; of a frozen weight, it is a stand-in.
         format: None multiplies ``tensor`` as it is. Given a format but no ``data``, the op quantizes it, so that a
             compiler cannot move that work, or its result, from backward into forward.
         data: the quantized bytes, with their ``scale``.
         backward_data: of a cached weight, the bytes of :meth:`for_backward`, with their ``backward_scale``.
+        zero_point: of a packed weight, as in ``packing.py``; and so is ``expert_scale [e, 1, 1]``.
     """
 
     tensor: Tensor
@@ -26,12 +27,14 @@ class Operand(NamedTuple):
     scale: Tensor | None = None
     backward_data: Tensor | None = None
     backward_scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    expert_scale: Tensor | None = None
 
     def transposed(self) -> "Operand":
         """A view with the last two dimensions swapped."""
         if self.format is None:
             return Operand(self.tensor.mT)
-        parts = (self.data, self.scale, self.backward_data, self.backward_scale)
+        parts = (self.data, self.scale, self.backward_data, self.backward_scale, self.zero_point, self.expert_scale)
         return Operand(self.tensor.mT, self.format.transposed(), *[None if p is None else p.mT for p in parts])
 
     def for_backward(self) -> "Operand":
@@ -41,13 +44,35 @@ class Operand(NamedTuple):
         return Operand(self.tensor, self.format.transposed(), self.backward_data, self.backward_scale)
 
 
-_PARTS = ("data", "scale", "backward_data", "backward_scale")
+_PARTS = Operand._fields[2:]
+
+
+def stand_in(data: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
+    """A tensor with the shape of the values in ``data``, which takes no memory of its own."""
+    if dtype == data.dtype and packing.per_byte(fmt) == 1:
+        return data
+    return data.new_empty((), dtype=dtype).expand(packing.values_shape(data.shape, fmt))
+
+
+def packed(
+    fmt: Format, data: Tensor, scale: Tensor, zero_point: Tensor | None = None, expert_scale: Tensor | None = None
+) -> Operand:
+    """A frozen weight. It is *packed* if the other side of its GEMM has no format."""
+    return Operand(stand_in(data, fmt, data.dtype), fmt, data, scale, None, None, zero_point, expert_scale)
 
 
 def schema(name: str, *, weight: bool = False) -> str:
     """The optional arguments that quantize the operand ``name``."""
-    parts = _PARTS if weight else ("data", "scale")
-    return ", ".join([f'str {name}_format=""', *(f"Tensor? {name}_{part}=None" for part in parts)])
+    return ", ".join([f'str {name}_format=""', _optional(name, _PARTS[: 4 if weight else 2])])
+
+
+def packing_schema(name: str) -> str:
+    """Those that only a packed weight has. They come after the arguments of earlier releases."""
+    return _optional(name, _PARTS[4:])
+
+
+def _optional(name: str, parts: tuple[str, ...]) -> str:
+    return ", ".join(f"Tensor? {name}_{part}=None" for part in parts)
 
 
 def flatten(name: str, operand: Operand) -> dict[str, Any]:
@@ -78,6 +103,29 @@ class Routes(NamedTuple):
 ROUTES_SCHEMA = ", ".join(f"Tensor {name}" for name in Routes._fields)
 
 
+class LoRA(NamedTuple):
+    """Low-rank updates of the experts' weights: ``w_in + scale * b_in @ a_in``, and ``w_out + scale * b_out @ a_out``.
+
+    Either pair may be None, and the two may differ in rank.
+
+    Attributes:
+        a_in: ``[e, r, D]``.
+        b_in: ``[e, 2F, r]``, with rows in the order of ``w_in``'s.
+        a_out: ``[e, r, F]``.
+        b_out: ``[e, D, r]``.
+    """
+
+    a_in: Tensor | None
+    b_in: Tensor | None
+    a_out: Tensor | None
+    b_out: Tensor | None
+    scale: float = 1.0
+
+
+NO_LORA = LoRA(None, None, None, None)
+FACTORS = tuple(f"lora_{name}" for name in LoRA._fields[:4])  # as arguments of ops, and as parameters of modules
+
+
 class Layer(NamedTuple):
     """The expert layer on one rank. Its hidden rows take the format of ``x``."""
 
@@ -91,6 +139,17 @@ class Layer(NamedTuple):
     activation: str  # a name with its options, or a program
     grad_format: Format | None
     captured: Tensor | None = None  # [n, F] in fp32, which a program reads
+    lora: LoRA = NO_LORA
+
+    def has_lora(self) -> bool:
+        return self.lora.a_in is not None or self.lora.a_out is not None
+
+    def differentiable(self) -> tuple[Tensor | None, ...]:
+        """The tensors that :class:`Needs` is about, as many as ``moe_backward`` has results."""
+        tensors = (self.x.tensor, self.topk_weights, self.w_in.tensor, self.w_out.tensor, self.b_in, self.b_out)
+        if self.has_lora():
+            return *tensors, self.captured, *self.lora[:4]
+        return tensors if self.captured is None else (*tensors, self.captured)
 
 
 def term_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -103,7 +162,8 @@ LAYER_SCHEMA = (
     "Tensor x, Tensor weights, Tensor w_in, Tensor w_out, Tensor? b_in, Tensor? b_out, "
     f"{ROUTES_SCHEMA}, str activation",
     f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
-    "Tensor? captured=None",
+    f"Tensor? captured=None, {packing_schema('w_in')}, {packing_schema('w_out')}, "
+    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0",
 )
 
 
@@ -111,11 +171,13 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The two parts of ``LAYER_SCHEMA``."""
     x, w_in, w_out = layer.x, layer.w_in, layer.w_out
     tensors = (x.tensor, layer.topk_weights, w_in.tensor, w_out.tensor, layer.b_in, layer.b_out, *layer.routes)
-    optional = {} if x.format is None else {**flatten("x", x), **flatten("w_in", w_in), **flatten("w_out", w_out)}
+    optional = {**flatten("x", x), **flatten("w_in", w_in), **flatten("w_out", w_out)}
     if layer.grad_format is not None:
         optional["grad_format"] = formats.encode(layer.grad_format)
     if layer.captured is not None:
         optional["captured"] = layer.captured
+    if layer.has_lora():
+        optional |= dict(zip((*FACTORS, "lora_scale"), layer.lora, strict=True))
     return (*tensors, layer.activation), optional
 
 
@@ -123,7 +185,8 @@ def read_layer(args: Any) -> Layer:
     routes = Routes(args.counts, args.offsets, args.row_of_route, args.route_of_row)
     tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
-    return Layer(*tensors, routes, args.activation, grad_format, args.captured)
+    lora = LoRA(args.lora_a_in, args.lora_b_in, args.lora_a_out, args.lora_b_out, args.lora_scale)
+    return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora)
 
 
 class Needs(NamedTuple):
@@ -136,3 +199,11 @@ class Needs(NamedTuple):
     b_in: bool
     b_out: bool
     captured: bool = False
+    lora_a_in: bool = False
+    lora_b_in: bool = False
+    lora_a_out: bool = False
+    lora_b_out: bool = False
+
+    def weighted_hidden(self) -> bool:
+        """Whether any of them takes the activation times the routing weights."""
+        return self.w_out or self.lora_a_out or self.lora_b_out

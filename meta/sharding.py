@@ -12,6 +12,9 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from ep_ops.meta import formats
 from ep_ops.meta.formats import WHOLE
 
+# F, in the weights, biases and factors of LoRA that have it.
+HIDDEN_DIM = {"w_in": 1, "w_out": 2, "b_in": 1, "lora_b_in": 1, "lora_a_out": 2}
+
 
 class Split(enum.Enum):
     """What a mesh dimension divides."""
@@ -60,11 +63,11 @@ def grouped_mm(rows: Placement | None, weight: Placement, bias: Placement | None
 
 
 def experts(placements: dict[str, Placement], is_plan_group: bool) -> Split:
-    """The rule of ``fused_moe``, for the placements of whichever of its weights and biases are given."""
+    """The rule of ``fused_moe``, for the placements of whichever of its parameters are given."""
     dims = {name: shard_dim(placement) for name, placement in placements.items()}
     rules: dict[Split, dict[str, int]] = {
-        Split.EXPERTS: {"w_in": 0, "w_out": 0, "b_in": 0, "b_out": 0},
-        Split.HIDDEN: {"w_in": 1, "w_out": 2, "b_in": 1},
+        Split.EXPERTS: dict.fromkeys(placements, 0),
+        Split.HIDDEN: HIDDEN_DIM,
         Split.NOTHING: {},
     }
     for split, rule in rules.items():
@@ -74,7 +77,8 @@ def experts(placements: dict[str, Placement], is_plan_group: bool) -> Split:
     got = ", ".join([f"{name} is {placement}" for name, placement in placements.items()])
     raise ValueError(
         f"On {where}, {got}. Expert weights must be Shard(0) on the plan's group. On any other mesh dimension they are "
-        "Replicate(), or sharded along F: w_in and b_in Shard(1), w_out Shard(2), b_out Replicate()."
+        "Replicate(), or sharded along F: w_in and b_in Shard(1), w_out Shard(2), b_out Replicate(); and of "
+        "LoRA, b_in Shard(1), a_out Shard(2), and the others Replicate()."
     )
 
 

@@ -85,8 +85,7 @@ def test_private_names_of_torch_stay_in_their_modules():
     )
     users = {name for name, text in modules() if private.search(text) and not name.startswith("ep_ops.testing")}
     assert users == {
-        "ep_ops.fp8._tensor",  # tensor subclasses
-        "ep_ops.fp8._tensor_ops",
+        "ep_ops._parts",  # tensor subclasses
         "ep_ops.lowering.compat",
         "ep_ops.lowering.functorch",
         "ep_ops.lowering.fusion.hook",

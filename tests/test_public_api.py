@@ -16,6 +16,7 @@ MODULES = [
     "ep_ops.fp8",
     "ep_ops.nn",
     "ep_ops.parallel",
+    "ep_ops.quant",
     "ep_ops.testing",
     "ep_ops.integrations.transformers",
     "ep_ops.integrations.torchtitan",

@@ -32,10 +32,16 @@ def sides_of(a: Operand, b: Operand) -> Formats:
     return () if a.format is None or b.format is None else ((a.format, b.format),)
 
 
+def packed_of(rows: Operand, *weights: Operand) -> tuple[Format, ...]:
+    return () if rows.format else tuple([weight.format for weight in weights if weight.format])
+
+
 def _bind_grouped_mm(args: Any) -> Call:
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
     sides = () if rows.format is None else sides_of(rows, weight.transposed())
-    return Call((rows, weight, args.offsets, args.bias, args.out_dtype), args.backend, sides)
+    return Call(
+        (rows, weight, args.offsets, args.bias, args.out_dtype), args.backend, sides, None, packed_of(rows, weight)
+    )
 
 
 def _bind_grouped_wgrad(args: Any) -> Call:
@@ -65,7 +71,8 @@ quantize_both_ways = define_call(
 )
 grouped_mm = define(
     "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend, "
-    f'{operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="") -> Tensor',
+    f'{operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
+    f"{operands.packing_schema('weight')}) -> Tensor",
     fakes.grouped_mm,
     _bind_grouped_mm,
 )
@@ -129,8 +136,8 @@ def restore_operand(saved: Saved, name: str) -> None:
     if isinstance(dtype := getattr(saved, name), torch.dtype):
         operand = operands.read(saved, name)
         like = operand.backward_data if operand.data is None else operand.data
-        assert like is not None
-        setattr(saved, name, like if dtype == like.dtype else like.new_empty((), dtype=dtype).expand(like.shape))
+        assert like is not None and operand.format is not None
+        setattr(saved, name, operands.stand_in(like, operand.format, dtype))
 
 
 def save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:

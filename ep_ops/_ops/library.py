@@ -52,7 +52,7 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
         if bind is None:
             return select.select(name, args, args[-1]).kernel.run(*args[:-1])
         call = bind(arguments(*args))
-        return select.select(name, args, call.backend, call.formats, call.activation).kernel.run(*call.operands)
+        return select.select(name, args, *call[1:]).kernel.run(*call.operands)
 
     _implement(op, lambda *args: fake(*bound(*args).operands), run)
     torch.library.register_vmap(op, transforms.one_by_one(op, lambda *args: fake(*bound(*args).operands)), lib=LIBRARY)

@@ -1,5 +1,6 @@
 """The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,14 +14,19 @@ from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, operands
-from ep_ops.meta.operands import LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
 
 
 def _bind_forward(args: Any) -> Call:
     layer = read_layer(args)
     x, w_in, w_out = layer.x.format, layer.w_in.format, layer.w_out.format
     sides = ((x, w_in), (x, w_out)) if x and w_in and w_out else ()
-    return Call((layer, args.keep_pre), args.backend, sides, layer.activation)
+    return Call((layer, args.keep_pre), args.backend, sides, layer.activation, _packed(layer))
+
+
+def _packed(layer: Layer) -> tuple[Format, ...]:
+    return gemm.packed_of(layer.x, layer.w_in, layer.w_out)
 
 
 def _bind_backward(args: Any) -> Call:
@@ -33,7 +39,7 @@ def _bind_backward(args: Any) -> Call:
     )
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
     bound = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
-    return Call(bound, args.backend, sides, layer.activation)
+    return Call(bound, args.backend, sides, layer.activation, _packed(layer))
 
 
 moe_forward = define(
@@ -42,14 +48,16 @@ moe_forward = define(
     _bind_forward,
 )
 _BACKWARD = "(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})".format(*LAYER_SCHEMA)
-# Exported programs store the number of results, so the gradient of the captured values takes an overload.
-moe_backward, moe_backward_captured = (
-    define(f"{name}{_BACKWARD} -> ({', '.join(['Tensor'] * results)})", fakes.moe_backward, _bind_backward)
-    for name, results in (("moe_backward", 6), ("moe_backward.captured", 7))
-)
-_TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured")  # the arguments that ``Needs`` is about
+# By their number of results, which exported programs store: so the gradients that came later take overloads.
+_BACKWARDS = {
+    results: define(f"{name}{_BACKWARD} -> ({', '.join(['Tensor'] * results)})", fakes.moe_backward, _bind_backward)
+    for name, results in (("moe_backward", 6), ("moe_backward.captured", 7), ("moe_backward.lora", 11))
+}
+moe_backward = _BACKWARDS[6]
+_TRAINED = ("x", "weights", *Needs._fields[2:])  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
 _ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, "activation", "backend", "x_format", "grad_format")
+_ALWAYS_SAVED += ("lora_scale",)
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
@@ -62,22 +70,34 @@ def fused_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
 ) -> list[Tensor]:
     required, optional = flatten_layer(layer)
-    op, results = (moe_backward, 6) if layer.captured is None else (moe_backward_captured, 7)
-    return list(op(dy, pre, *required, needs[:results], transposed, backend, **optional))
+    results = len(layer.differentiable())
+    return list(_BACKWARDS[results](dy, pre, *required, needs[:results], transposed, backend, **optional))
+
+
+def _narrow(rows: Tensor, a: Tensor, layer: Layer, backend: str, gathers: bool = False) -> Tensor:
+    """``[R, r]``: the scale of LoRA, times the first of its two GEMMs."""
+    if gathers:
+        narrow: Tensor = gather_mm(rows, a.mT, None, *layer.routes, rows.dtype, backend)
+    else:
+        narrow = gemm.grouped_mm(rows, a.mT, layer.routes.offsets, None, rows.dtype, backend)
+    return narrow * layer.lora.scale
 
 
 def project_in(layer: Layer, backend: str, routed: bool = False) -> Tensor:
     """The pre-activation, by the separate ops or by a ``routed`` GEMM. ``layer.x.tensor`` must hold the values."""
     x, index = layer.x, (layer.routes.row_of_route, layer.routes.route_of_row, backend)
-    w_in = layer.w_in.transposed()
+    w_in, offsets, dtype = layer.w_in.transposed(), layer.routes.offsets, x.tensor.dtype
     if routed:
-        options = gemm.options_of(x, w_in, layer.grad_format)
-        pre: Tensor = gather_mm(x.tensor, w_in.tensor, layer.b_in, *layer.routes, x.tensor.dtype, backend, **options)
-        return pre
-    values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]
-    assert values is not None
-    rows = Operand(values, x.format, data, scale)
-    return gemm.multiply(rows, w_in, layer.routes.offsets, layer.b_in, x.tensor.dtype, backend, layer.grad_format)
+        values, options = x.tensor, gemm.options_of(x, w_in, layer.grad_format)
+        pre: Tensor = gather_mm(values, w_in.tensor, layer.b_in, *layer.routes, dtype, backend, **options)
+    else:
+        values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]  # type: ignore[assignment]
+        rows = Operand(values, x.format, data, scale)
+        pre = gemm.multiply(rows, w_in, offsets, layer.b_in, dtype, backend, layer.grad_format)
+    if layer.lora.a_in is not None and layer.lora.b_in is not None:
+        narrow = _narrow(values, layer.lora.a_in, layer, backend, routed)
+        pre = pre + gemm.grouped_mm(narrow, layer.lora.b_in.mT, offsets, None, dtype, backend)
+    return pre
 
 
 def project_out(layer: Layer, hidden: Tensor, backend: str, routed: bool = False) -> Tensor:
@@ -90,14 +110,19 @@ def project_out(layer: Layer, hidden: Tensor, backend: str, routed: bool = False
     hidden = hidden.to(dtype)
     if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
         hidden = hidden.masked_fill((layer.routes.route_of_row < 0)[:, None], 0)
-    rows, w_out, term = Operand(hidden, x.format), layer.w_out.transposed(), operands.term_dtype(dtype)
-    y: Tensor
-    if routed:
-        options = gemm.options_of(rows, w_out, layer.grad_format)
-        y = combine_mm(hidden, w_out.tensor, layer.b_out, *layer.routes, term, layer.topk_weights, backend, **options)
-    else:
-        out = gemm.multiply(rows, w_out, offsets, layer.b_out, term, backend, layer.grad_format)
-        y = gather_sum(out, layer.topk_weights, *index)
+    terms = [(Operand(hidden, x.format), layer.w_out.transposed(), layer.b_out, layer.grad_format)]
+    if layer.lora.a_out is not None and layer.lora.b_out is not None:
+        narrow = _narrow(hidden, layer.lora.a_out, layer, backend)
+        terms.append((Operand(narrow), Operand(layer.lora.b_out.mT), None, None))
+    term, results = operands.term_dtype(dtype), []
+    for rows, weight, bias, grad_format in terms:
+        if routed:
+            tensors, options = (rows.tensor, weight.tensor, bias), gemm.options_of(rows, weight, grad_format)
+            results.append(combine_mm(*tensors, *layer.routes, term, layer.topk_weights, backend, **options))
+        else:
+            results.append(gemm.multiply(rows, weight, offsets, bias, term, backend, grad_format))
+    total = results[0] if len(results) == 1 else results[0] + results[1]
+    y: Tensor = total if routed else gather_sum(total, layer.topk_weights, *index)
     return y.to(dtype)
 
 
@@ -123,8 +148,8 @@ def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
 def _backward(saved: Saved, dy: Tensor) -> Gradients:
     if saved.x_format:
         gemm.check_quantized_backward(saved.grad_format)
-        for name in _OPERANDS:
-            gemm.restore_operand(saved, name)
+    for name in _OPERANDS:
+        gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
     layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
@@ -151,19 +176,22 @@ def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would g
 
 
 differentiate(moe_forward, _save, _backward, first_only=True, decomposed=_decomposed)
-for _op in (moe_backward, moe_backward_captured):
+for _op in _BACKWARDS.values():
     differentiate(_op, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
 
 
-def _flops(args: Any, first: int, second: int) -> int:
-    """Of ``first`` GEMMs as large as the first, and ``second`` as the second, over the real rows."""
-    return 2 * gemm.real_rows(args) * args.w_in.shape[2] * (first * args.w_in.shape[1] + second * args.w_out.shape[2])
+def _flops(args: Any, first: int, second: int, factors: Sequence[int]) -> int:
+    """Of that many GEMMs by each weight and by each of LoRA's factors, over the real rows."""
+    weights = zip((first, second, *factors), (args.w_in, args.w_out, *(getattr(args, n) for n in FACTORS)), strict=True)
+    return 2 * gemm.real_rows(args) * sum(n * w.shape[1] * w.shape[2] for n, w in weights if w is not None)
 
 
 def _backward_flops(args: Any) -> int:
-    needs = Needs(*args.needs)
-    return _flops(args, needs.x + needs.w_in + (args.pre is None), 1 + needs.w_out)
+    n, again = Needs(*args.needs), args.pre is None
+    a_in, b_in = n.x + n.lora_a_in + (n.lora_b_in or again), (n.x or n.lora_a_in) + n.lora_b_in + again
+    factors = (a_in, b_in, 1 + n.lora_a_out + n.lora_b_out, 1 + n.lora_b_out)
+    return _flops(args, n.x + n.w_in + again, 1 + n.w_out, factors)
 
 
-gemm.count_flops(moe_forward, lambda args: _flops(args, 1, 1))
+gemm.count_flops(moe_forward, lambda args: _flops(args, 1, 1, (1, 1, 1, 1)))
 gemm.count_flops(moe_backward, _backward_flops)

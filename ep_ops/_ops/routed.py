@@ -24,7 +24,7 @@ def _routes(args: Any) -> Routes:
 def _bind_mm(args: Any, *more: Any) -> Call:
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
     bound = (rows, weight, args.bias, _routes(args), args.out_dtype, *more)
-    return Call(bound, args.backend, gemm.sides_of(rows, weight.transposed()))
+    return Call(bound, args.backend, gemm.sides_of(rows, weight.transposed()), None, gemm.packed_of(rows, weight))
 
 
 def _bind_wgrad(args: Any) -> Call:
@@ -34,7 +34,10 @@ def _bind_wgrad(args: Any) -> Call:
 
 
 _MM = f"Tensor rows, Tensor weight, Tensor? bias, {ROUTES_SCHEMA}, ScalarType out_dtype"
-_FORMATS = f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format=""'
+_FORMATS = (
+    f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
+    f"{operands.packing_schema('weight')}"
+)
 
 # grouped_mm(gather(rows)), where rows holds tokens.
 gather_mm = define(f"gather_mm({_MM}, {_FORMATS}) -> Tensor", fakes.gather_mm, _bind_mm)

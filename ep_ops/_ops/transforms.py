@@ -26,8 +26,11 @@ def one_rank_only(*tensors: Tensor) -> None:
         refuse_across_ranks()
 
 
+_WEIGHTS = ("weight_format", "w_in_format", "w_out_format")  # packed, unless another operand has a format too
+
+
 def refuse_fp8(args: Any) -> None:
-    if any(value for name, value in args._asdict().items() if name.endswith("_format")):
+    if any(value for name, value in args._asdict().items() if name.endswith("_format") and name not in _WEIGHTS):
         raise NotImplementedError(
             "Of the torch.func transforms only vmap works through FP8 GEMMs, and forward-mode AD does not. "
             "Use backward() or torch.autograd.grad, or fp8=None."

@@ -1,25 +1,23 @@
 """``QuantizedTensor``: FP8 values with their scales."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
+from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, wrapper
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Format
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand
 
 FORMAT_VERSION = 1
-HANDLERS: dict[str, Callable[[Any, Any, dict[str, Any]], Any]] = {}  # by aten op; _tensor_ops.py fills it
-UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(PartedTensor):
     """A tensor stored as FP8 ``qdata`` and one fp32 ``scale`` for each block: its values are ``qdata * scale``.
 
     It can be viewed, sliced, joined, copied, saved and sharded wherever that leaves its blocks whole. It has no
@@ -37,6 +35,8 @@ class QuantizedTensor(Tensor):
     scale: Tensor
     block: tuple[int, int]
     pow2_scale: bool
+    _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # _tensor_ops.py adds to it
+    _TAKEN_BY = "fp8.mm, grouped_mm or fused_moe"
 
     @staticmethod
     def __new__(
@@ -54,9 +54,6 @@ class QuantizedTensor(Tensor):
         pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
         qdata, scale = (part.detach() if part.requires_grad else part for part in (qdata, scale))
         return assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        pass
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """``qdata * scale``, as a plain tensor."""
@@ -94,21 +91,8 @@ class QuantizedTensor(Tensor):
         block, dtype, pow2_scale = context
         return assemble(parts["qdata"], parts["scale"], block, dtype, pow2_scale, (size, stride))
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(hasattr(kind, "device_mesh") for kind in types):
-            return NotImplemented  # a DTensor unwraps first
-        if op.name() in HANDLERS:
-            return HANDLERS[op.name()](op, args, kwargs or {})
-        result = op.decompose(*args, **kwargs or {})  # in inference mode, ops such as reshape arrive whole
-        if result is NotImplemented:
-            raise NotImplementedError(
-                f"A QuantizedTensor does not support {op}. Call dequantize() first, or pass it to fp8.mm, grouped_mm "
-                f"or fused_moe. {UNDER_TRANSFORMS}"
-            )
-        return result
+    def _with_parts(self, parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> "QuantizedTensor":
+        return assemble(parts[0], parts[1], self.block, dtype or self.dtype, self.pow2_scale)
 
 
 def assemble(
@@ -116,9 +100,7 @@ def assemble(
 ) -> QuantizedTensor:
     """A QuantizedTensor from parts that are known to fit."""
     size, stride = layout or (qdata.shape, qdata.stride())
-    self = Tensor._make_wrapper_subclass(
-        QuantizedTensor, size, strides=stride, storage_offset=qdata.storage_offset(), dtype=dtype, device=qdata.device
-    )
+    self = wrapper(QuantizedTensor, size, stride, qdata.storage_offset(), dtype, qdata)
     self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, block, pow2_scale
     return self
 
@@ -161,10 +143,7 @@ def recipe_for(fp8: str | Recipe | None, *weights: Tensor, transposed: bool = Fa
 
 def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
     for name, part in (("qdata", qdata), ("scale", scale)):
-        if not isinstance(part, Tensor):
-            raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
-        if is_dtensor(part):
-            raise ValueError(f"{name} is a DTensor. Build the local QuantizedTensor, then use DTensor.from_local.")
+        check_part("QuantizedTensor", name, part)
     formats.check_dtype("The dtype of qdata", qdata.dtype)
     if not scale.is_floating_point():
         raise ValueError(f"scale has dtype {scale.dtype}; use float32. View exponent bytes as torch.float8_e8m0fnu.")

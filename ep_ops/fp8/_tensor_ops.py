@@ -1,51 +1,19 @@
 """The aten ops that a ``QuantizedTensor`` supports: each acts on the bytes and on the scales alike."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_any_only, tree_map_only
 
-from ep_ops.fp8._tensor import HANDLERS, UNDER_TRANSFORMS, QuantizedTensor, assemble
-from ep_ops.lowering import functorch
+from ep_ops._parts import handles
+from ep_ops.fp8._tensor import QuantizedTensor, assemble
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.versions import counting_writes
-from ep_ops.meta import checks, formats
+from ep_ops.meta import formats
 
 aten = torch.ops.aten
-
-
-def _run(handler: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    # A backward pass saves the bytes and scales, so a write to any view of a weight must show on those.
-    aliases = (op.is_view or op is aten.copy_.default) and type(getattr(args[0], "qdata", None)) is Tensor
-    try:
-        with counting_writes() if aliases else contextlib.nullcontext():
-            result = handler(op, *args, **kwargs)
-    except RuntimeError as error:
-        if tree_any_only(QuantizedTensor, lambda q: functorch.is_transformed(q.qdata), args):
-            raise NotImplementedError(
-                f"A QuantizedTensor that a transformed function makes does not support {op}. {UNDER_TRANSFORMS}"
-            ) from error
-        raise
-    if not op.is_view:
-        return result
-    if torch.is_inference_mode_enabled() and not args[0].is_inference():
-        with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor, even in inference mode
-            result = tree_map_only(QuantizedTensor, lambda q: _like(q, q.qdata, q.scale), result)
-    return return_and_correct_aliasing(op, args, kwargs, result)
-
-
-def _handles(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        for name in names:
-            HANDLERS[name if "::" in name else f"aten::{name}"] = functools.partial(_run, handler)
-        return handler
-
-    return register
+_handles = functools.partial(handles, QuantizedTensor._HANDLERS)
 
 
 def _like(q: QuantizedTensor, qdata: Tensor, scale: Tensor, block: Sequence[int] | None = None) -> QuantizedTensor:
@@ -60,27 +28,6 @@ def _bytes(q: QuantizedTensor) -> Tensor:
 
 def _blocks(q: QuantizedTensor) -> list[int]:
     return list(formats.per_dim(q.block, q.dim()))
-
-
-@_handles("detach", "alias", "clone", "_pin_memory")
-def _each_part(op: Any, q: QuantizedTensor, *args: Any, **options: Any) -> Tensor:
-    return _like(q, op(q.qdata, *args, **options), op(q.scale, *args, **options))
-
-
-@_handles("_to_copy", "empty_like", "zeros_like")
-def _converted(op: Any, q: QuantizedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    checks.float_dtype("A QuantizedTensor", dtype or q.dtype)
-    return assemble(op(q.qdata, **options), op(q.scale, **options), q.block, dtype or q.dtype, q.pow2_scale)
-
-
-@_handles("is_pinned")
-def _ask_bytes(op: Any, q: QuantizedTensor, *args: Any) -> Any:
-    return op(q.qdata, *args)
-
-
-@_handles("_has_compatible_shallow_copy_type")
-def _never_shallow(op: Any, *tensors: Tensor) -> bool:
-    return False  # ``parameter.data = moved`` would keep the old parts, so Module.to must replace the parameter
 
 
 @_handles("copy_")
@@ -207,27 +154,3 @@ def _all_gather(op: Any, q: QuantizedTensor, ranks: int, group: str) -> Tensor:
         groups.functional_collective("all_gather_into_tensor", part, ranks, group) for part in (_bytes(q), q.scale)
     )
     return _like(q, data.view(q.qdata.dtype), scale, blocks)
-
-
-@_handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
-def _arrived(op: Any, q: QuantizedTensor) -> Tensor:
-    return _like(q, q.qdata, q.scale)
-
-
-@_handles("c10d::broadcast_", "c10d::scatter_")
-def _distribute(op: Any, outputs: list[QuantizedTensor], *args: Any) -> Any:
-    """What ``distribute_tensor`` calls. The scales have arrived by the time that the bytes set out."""
-
-    def parts(value: Any, part: Callable[[QuantizedTensor], Tensor]) -> Any:
-        if isinstance(value, list):
-            return [parts(item, part) for item in value]
-        return part(value).contiguous() if isinstance(value, QuantizedTensor) else value
-
-    for part in (lambda q: q.scale, _bytes):
-        arrived, work = op(*parts([outputs, *args], part))
-        if work is not None:
-            torch.distributed.Work.unbox(work).wait()
-        for q, values in zip(outputs, arrived, strict=True):
-            with counting_writes():
-                part(q).copy_(values)
-    return outputs, work

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ep_ops._arguments import is_dtensor
 from ep_ops._moe import ActivationLike, Function, resolve_activation, run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops.fp8 import Recipe
@@ -14,7 +13,10 @@ from ep_ops.fp8._cache import WeightCache
 from ep_ops.lowering.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
+from ep_ops.meta.operands import FACTORS, LoRA
+from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
+from ep_ops.nn._lora import add_factors, merge_factors, reset_factors
 from ep_ops.nn._module import StatefulModule
 
 
@@ -35,6 +37,7 @@ class Experts(StatefulModule):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
+    _lora_scale: float | None = None
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64}
 
     def __init__(
@@ -77,8 +80,26 @@ class Experts(StatefulModule):
         for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
             for parameter in (weight, bias):
                 if parameter is not None:
-                    _init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
+                    init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
+        reset_factors(self)
         self.reset_counts()
+        self._weights_changed()
+
+    def add_lora(self, rank: int, alpha: float) -> None:
+        """Freeze the weights and biases, and train low-rank updates of both weights instead.
+
+        The new parameters are ``lora_a_in``, ``lora_b_in``, ``lora_a_out`` and ``lora_b_out``, shaped as in
+        :class:`ep_ops.LoRA` and sharded as the weights are. The updates start as zeros, and count ``alpha / rank``
+        times. Call it before ``fully_shard`` and before making the optimizer.
+        """
+        add_factors(self, rank, alpha)
+
+    def merge_lora(self) -> None:
+        """Add the updates to the weights, which stay frozen, and remove their parameters.
+
+        A quantized weight becomes a plain one, because rounding it again would lose most of a small update.
+        """
+        merge_factors(self)
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:
@@ -136,8 +157,12 @@ class Experts(StatefulModule):
         recipe = fp8_recipe.resolve(self.fp8)
         cached = (self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe))
         parameters = (w_in, w_out, b_in, b_out)
-        y = run_layer(x, plan, topk_weights, parameters, self.activation, recipe, self.recompute, shared, cached)
-        self._layout.watch(y, x, topk_weights, *parameters)
+        lora, factors = None, []
+        if self._lora_scale is not None:
+            factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
+            lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale)
+        y = run_layer(x, plan, topk_weights, parameters, self.activation, recipe, self.recompute, shared, cached, lora)
+        self._layout.watch(y, x, topk_weights, *parameters, *factors)
         return (y, plan) if return_plan else y
 
     def extra_repr(self) -> str:
@@ -153,43 +178,3 @@ class Experts(StatefulModule):
         self._in_cache.clear()
         self._out_cache.clear()
         return super()._apply(fn, recurse)
-
-
-@torch.no_grad()
-def _init_experts_(parameter: Tensor, bound: float, expert_of_slot: list[int] | None = None) -> None:
-    """Fill ``parameter [E, ...]``, or one whose slots hold the experts ``expert_of_slot``, from ``U(-bound, bound)``.
-
-    Each expert has a generator of its own, seeded by its id and by one draw from torch's CPU generator. So ranks that
-    share a seed get different experts, and the very weights that one process would.
-    """
-    if parameter.is_meta:
-        return
-    seed = int(torch.randint(2**31, (), device="cpu"))
-    local, owned = _local_part(parameter)
-    generator = torch.Generator(local.device)
-    for place, slot in enumerate(owned[0].tolist()):
-        expert = slot if expert_of_slot is None else expert_of_slot[slot]
-        if expert < 0:
-            local[place] = 0
-            continue
-        values = torch.empty(parameter.shape[1:], dtype=torch.float32, device=local.device)
-        values.uniform_(-bound, bound, generator=generator.manual_seed(seed + expert))
-        for dim, index in enumerate(owned[1:]):
-            if index.shape[0] != values.shape[dim]:
-                values = values.index_select(dim, index)
-        local[place] = values
-
-
-def _local_part(parameter: Any) -> tuple[Tensor, list[Tensor]]:
-    """This rank's shard, and for each dimension the global indices that it holds."""
-    indices = [torch.arange(size, device=parameter.device) for size in parameter.shape]
-    if not is_dtensor(parameter):
-        return parameter, indices
-    from torch.distributed.tensor import Replicate, distribute_tensor
-
-    def owned(dim: int, index: Tensor) -> Tensor:
-        placements = [p if getattr(p, "dim", None) == dim else Replicate() for p in parameter.placements]
-        shaped = index.view([-1 if d == dim else 1 for d in range(parameter.dim())])
-        return distribute_tensor(shaped, parameter.device_mesh, placements, src_data_rank=None).to_local().flatten()
-
-    return parameter.to_local(), [owned(dim, index) for dim, index in enumerate(indices)]

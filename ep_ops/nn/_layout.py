@@ -1,5 +1,6 @@
 """Where a module's experts live. :class:`ep_ops.parallel.ExpertParallel` replaces the default."""
 
+import torch
 from torch import Tensor
 
 from ep_ops import _writes
@@ -25,6 +26,10 @@ class Layout:
     def expert_of_slot(self) -> list[int] | None:
         """The expert at each index of the parameters, -1 for an empty slot. None if that is the index itself."""
         return None
+
+    def placed(self, name: str, like: Tensor, weight: Tensor) -> Tensor:
+        """Zeros for a new parameter ``name``, shaped as the meta tensor ``like``, and placed to go with ``weight``."""
+        return torch.zeros_like(like, device=weight.device)
 
     def is_over(self, mesh: object) -> bool:
         """Whether the experts are divided over exactly this ``DeviceMesh``."""

@@ -16,7 +16,7 @@ from ep_ops.nn import Experts
 from ep_ops.parallel import _optimizers, _shards, _solver
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
-from ep_ops.parallel._move import Move, reserve
+from ep_ops.parallel._move import Move, moves_of, reserve
 from ep_ops.parallel._placement import ExpertPlacement
 from ep_ops.parallel._together import Ranks
 from ep_ops.parallel._wrappers import Unwrapped, unwrap
@@ -124,7 +124,7 @@ class _Job:
                     raise ValueError(f"{key} of {_called(name)} is also another layer's, so it cannot move.")
                 for tensor in (parameter, parameter.grad):
                     if tensor is not None:
-                        yield Move(tensor, layout.placement.slots, placement.slots, layout.mesh)
+                        yield from moves_of(tensor, layout.placement.slots, placement.slots, layout.mesh)
 
 
 class _Switch:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ep_ops import _dtensor, _writes
 from ep_ops._ops.exchange import sum_replicas
@@ -15,6 +15,7 @@ from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops.meta import checks
+from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
 from ep_ops.parallel import _shards
 from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
@@ -76,10 +77,18 @@ class Sharded(Layout):
             known = self._stored.get(name, parameter)
             if isinstance(parameter, DTensor) and parameter.device_mesh.ndim >= known.device_mesh.ndim:  # type: ignore[union-attr]
                 self._stored[name] = parameter  # type: ignore[assignment]
+        self._stored = {name: each for name, each in self._stored.items() if name in self.module_parameters}
         return self._stored
 
     def expert_of_slot(self) -> list[int]:
         return [expert for experts in self.placement.slots for expert in experts]
+
+    def placed(self, name: str, like: Tensor, weight: Any) -> Tensor:
+        along_hidden = Shard(HIDDEN_DIM[name]) if name in HIDDEN_DIM else Replicate()
+        placements = [each if each.is_shard(0) else along_hidden for each in weight.placements]
+        shard = distribute_tensor(like, weight.device_mesh, placements, src_data_rank=None).to_local()
+        zeros = torch.zeros_like(shard, device=weight.device)
+        return DTensor.from_local(zeros, weight.device_mesh, placements, shape=like.shape, stride=like.stride())
 
     def is_over(self, mesh: object) -> bool:
         return bool(self.mesh == mesh)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ep_ops._packed import PackedTensor
+from ep_ops._parts import parts_of
 from ep_ops.lowering.placement import Order, holders
 from ep_ops.lowering.transport import groups
 from ep_ops.parallel import _shards
@@ -52,21 +54,19 @@ def _transfers(before: Order, after: Order, rank: int) -> _Transfers:
 class Move:
     """``tensor`` from the order ``before`` to ``after``, with zeros in empty slots. Every rank of its mesh takes part.
 
-    It moves in place, because compiled code, FSDP and CUDA graphs all hold on to the memory. With ``copy``, or if the
-    shape changes, ``result`` is a new tensor instead. Call :func:`reserve` before ``apply``.
+    It moves one plain ``part`` of the tensor into that of ``result``. Call :func:`reserve` before ``apply``.
     """
 
     scratch: Tensor
 
     @torch.no_grad()
-    def __init__(self, tensor: Any, before: Order, after: Order, mesh: DeviceMesh, *, copy: bool = False) -> None:
+    def __init__(self, tensor: Any, before: Order, after: Order, mesh: DeviceMesh, result: Any, part: int) -> None:
         self.tensor, self.before, self.after, self.mesh = tensor, before, after, mesh
-        self.in_place = not copy and list(map(len, before)) == list(map(len, after))
+        self.result, self.in_place = result, result is tensor
         rank = mesh.get_local_rank()
         self._held = _shards.held_slots(tensor, len(before[rank]))
         self._new_held = _shards.held_slots(tensor, len(after[rank]))
-        self.result = tensor if self.in_place else _empty(tensor, len(self._new_held), _shards.length(after))
-        self._source, self._target = tensor.to_local(), self.result.to_local()
+        self._source, self._target = (plain_parts(each)[part] for each in (tensor, self.result))
         self._forth = _transfers(before, after, rank)
         self._back = _transfers(after, before, rank) if self.in_place else self._forth
         self._row_bytes = math.prod(self._source.shape[1:]) * self._source.element_size()
@@ -77,7 +77,13 @@ class Move:
     def describe(self) -> tuple[Any, ...]:
         """What must be equal on all ranks for their collectives to match."""
         tensor = self.tensor
-        return tuple(tensor.shape), str(tensor.dtype), tensor.is_meta, hash((self.before, self.after)), self.in_place
+        return (
+            tuple(tensor.shape),
+            str(self._source.dtype),
+            tensor.is_meta,
+            hash((self.before, self.after)),
+            self.in_place,
+        )
 
     def apply(self) -> None:
         self._run(self._forth)
@@ -132,6 +138,24 @@ class Move:
             self._target[place] = rows.get(slot, 0)
 
 
+def plain_parts(tensor: Any) -> list[Tensor]:
+    local = tensor.to_local()
+    return parts_of(local) if isinstance(local, PackedTensor) else [local]
+
+
+def moves_of(tensor: Any, before: Order, after: Order, mesh: DeviceMesh, *, copy: bool = False) -> list[Move]:
+    """In place, because compiled code, FSDP and CUDA graphs all hold on to the memory.
+
+    With ``copy``, or if the shape changes, their ``result`` is a new tensor instead.
+    """
+    with torch.no_grad():
+        result = tensor
+        if copy or list(map(len, before)) != list(map(len, after)):
+            held = _shards.held_slots(tensor, len(after[mesh.get_local_rank()]))
+            result = _empty(tensor, len(held), _shards.length(after))
+        return [Move(tensor, before, after, mesh, result, part) for part in range(len(plain_parts(tensor)))]
+
+
 def _pack(leaving: Tensor, old: Tensor, transfers: _Transfers) -> None:
     for place, slot in enumerate(slot for slots in transfers.sent for slot in slots):
         leaving[place] = old[slot]
@@ -156,12 +180,15 @@ def reserve(moves: Sequence[Move]) -> None:
 def reordered(tensors: Sequence[Any], before: Order, after: Order, mesh: DeviceMesh) -> list[Any]:
     """Copies of ``tensors`` in the order ``after``, with the same placements."""
     moves: list[Move] = []
+    results = []
 
     def prepare() -> None:
-        moves.extend(Move(tensor, before, after, mesh, copy=True) for tensor in tensors)
+        for tensor in tensors:
+            moves.extend(moves_of(tensor, before, after, mesh, copy=True))
+            results.append(moves[-1].result)
         reserve(moves)
 
     ranks = Ranks(tensor.device_mesh for tensor in tensors if not tensor.is_meta)
     ranks.gather(prepare)
     ranks.apply(moves)
-    return [move.result for move in moves]
+    return results

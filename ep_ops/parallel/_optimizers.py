@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ep_ops.lowering.placement import Order
 from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
-from ep_ops.parallel._move import Move, reordered, reserve
+from ep_ops.parallel._move import Move, moves_of, reordered, reserve
 from ep_ops.parallel._together import Ranks
 from ep_ops.parallel._wrappers import holders, takes_hooks
 
@@ -89,7 +89,7 @@ class StateMoves:
             before, after = _order(entry, is_clone=i in clones), self._orders[entry.layout]
             if before != after or copy:
                 if id(entry.value) not in moves:
-                    moves[id(entry.value)] = Move(entry.value, before, after, entry.layout.mesh, copy=copy)
+                    (moves[id(entry.value)],) = moves_of(entry.value, before, after, entry.layout.mesh, copy=copy)
                 self._planned.append((entry, moves[id(entry.value)]))
         return list(moves.values())
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ep_ops._packed import PackedTensor
 from ep_ops.lowering.placement import Order
 
 
@@ -26,8 +27,8 @@ def check_movable(name: str, tensor: Any, order: Order, mesh: DeviceMesh) -> Non
     if not isinstance(tensor, DTensor) or tensor.dim() == 0 or tensor.shape[0] != length(order):
         got = f"a {type(tensor).__name__}" + (f" of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "")
         raise ValueError(f"{name} is {got}; to follow its experts it must be a DTensor [{length(order)}, ...].")
-    if type(tensor.to_local()) not in (Tensor, torch.nn.Parameter):
-        raise ValueError(f"{name} holds a {type(tensor.to_local()).__name__}; only plain tensors can change slots.")
+    if (kind := type(tensor.to_local())) not in (Tensor, torch.nn.Parameter, PackedTensor):
+        raise ValueError(f"{name} holds a {kind.__name__}; only plain tensors and PackedTensors can change slots.")
     dividing = _dividing(tensor)
     if len(dividing) not in (1, 2) or _ranks(tensor.device_mesh, dividing[-1]) != _ranks(mesh, 0):
         raise ValueError(

@@ -6,14 +6,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from ep_ops._packed import PackedTensor
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks
+from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn import Experts, MoE, Router
 from ep_ops.parallel import _state
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement
-
-_HIDDEN_DIM = {"w_in": 1, "b_in": 1, "w_out": 2}
 
 
 class ExpertParallel(ParallelStyle):
@@ -90,9 +90,11 @@ class ExpertParallel(ParallelStyle):
         if len(names) != 2 or own not in names:
             raise ValueError(f"weight_mesh has dimensions {names}; it needs two, and one of them must be {own!r}.")
         slices = self.weight_mesh.size() // mesh.size()
+        if isinstance(getattr(experts, name), PackedTensor):
+            raise ValueError(f"{name} is packed, so it is sharded by expert only. Leave out weight_mesh.")
         if experts.hidden_dim % slices != 0:
             raise ValueError(f"hidden_dim is {experts.hidden_dim}, which does not divide evenly over {slices} ranks.")
-        along_hidden = Shard(_HIDDEN_DIM[name]) if name in _HIDDEN_DIM else Replicate()
+        along_hidden = Shard(HIDDEN_DIM[name]) if name in HIDDEN_DIM else Replicate()
         return [Shard(0) if dimension == own else along_hidden for dimension in names]
 
 
@@ -101,8 +103,10 @@ def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
     if placement.num_slots == whole.shape[0]:
         return whole
     ids = torch.tensor(placement.slots, device="cpu").flatten()
-    filled = (ids >= 0).nonzero().flatten().to(whole.device)
-    return whole.new_zeros(placement.num_slots, *whole.shape[1:]).index_copy_(0, filled, whole)
+    slots = whole.index_select(0, ids.clamp(min=0).to(whole.device))
+    for empty in (ids < 0).nonzero().flatten().tolist():
+        slots[empty].zero_()
+    return slots
 
 
 def local_state_names(model: nn.Module) -> list[str]:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ep_ops.lowering import values
 from ep_ops.lowering.cpu.activation import address
 from ep_ops.lowering.cpu.library import Argument, call, dense_rows
+from ep_ops.lowering.cpu.weights import weight_fields
 from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import fakes
@@ -75,7 +76,8 @@ def policy(out_dtype: torch.dtype) -> tuple[bool, bool]:
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
     explain = functools.partial(values.group_ranges, offsets, out.shape[0])
-    call("grouped_mm", *policy(out_dtype), dense_rows(rows.tensor), weight.tensor, offsets, bias, out, explain=explain)
+    operands = (*weight_fields(weight), dense_rows(rows.tensor))
+    call("grouped_mm", *policy(out_dtype), *operands, offsets, bias, out, explain=explain)
     return out
 
 
@@ -88,7 +90,7 @@ def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtyp
 
 def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
     out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
-    call("gather_mm", *policy(out_dtype), *routes, dense_rows(rows.tensor), weight.tensor, bias, out)
+    call("gather_mm", *policy(out_dtype), *routes, *weight_fields(weight), dense_rows(rows.tensor), bias, out)
     return out
 
 
@@ -96,7 +98,7 @@ def combine_mm(
     rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype, weights: Tensor | None
 ) -> Tensor:
     y = fakes.combine_mm(rows, weight, bias, routes, out_dtype, weights)
-    call("combine_mm", *policy(out_dtype), *routes, dense_rows(rows.tensor), weight.tensor, bias, weights, y)
+    call("combine_mm", *policy(out_dtype), *routes, *weight_fields(weight), dense_rows(rows.tensor), bias, weights, y)
     return y
 
 
@@ -133,9 +135,10 @@ def activate(
 
 def _layer_fields(layer: Layer) -> tuple[Argument, ...]:
     x, routes = layer.x.tensor, layer.routes
-    tensors = (dense_rows(x), layer.topk_weights, layer.w_in.tensor, layer.w_out.tensor, layer.b_in, layer.b_out)
+    tensors = (*weight_fields(layer.w_in), *weight_fields(layer.w_out), dense_rows(x), layer.topk_weights)
     settings = (*policy(x.dtype), *_activation_fields(layer.activation), layer.captured)
-    return *settings, *tensors, routes.counts, routes.offsets, routes.route_of_row
+    plan = (routes.counts, routes.offsets, routes.route_of_row)
+    return *settings, *tensors, layer.b_in, layer.b_out, *plan, *layer.lora
 
 
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
@@ -148,9 +151,9 @@ def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
-    wanted = (grad if need else None for grad, need in zip(grads[:6], needs, strict=False))
+    wanted = [grads[index] if need else None for index, need in enumerate(needs)]
     parts = grads[6].new_empty(layer.w_in.tensor.shape[0], grads[6].numel()) if needs.captured else None
-    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted, parts)
+    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted[:6], parts, *wanted[7:])
     if parts is not None:
         torch.sum(parts, 0, out=grads[6].view(-1))
     return grads

@@ -15,7 +15,7 @@ from torch import Tensor
 from ep_ops.lowering.cpu import build
 from ep_ops.lowering.registry import Signature
 
-Argument = Tensor | int | float | None
+Argument = Tensor | int | float | bytes | None  # bytes are the result of ``fields``
 
 # The fields of `Torch` in csrc/runtime.h.
 _TORCH_FUNCTIONS = (
@@ -31,7 +31,8 @@ _TORCH_FUNCTIONS = (
     "aoti_torch_device_type_cpu",
 )
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
-_OTHER_DTYPE = 6
+_DTYPES |= {torch.uint8: 6, torch.int8: 7}
+_OTHER_DTYPE = 8
 _ONLY_COPY = ("gather",)  # the kernels that take it
 _TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
 _ABSENT = bytes(_TENSOR.size)
@@ -103,13 +104,21 @@ def call(name: str, *arguments: Argument, explain: Callable[[], object] | None =
 
 
 def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
-    """The :class:`Status` of one call. This is one flat loop, because a one-token layer waits for it."""
-    fields = []
+    """The :class:`Status` of one call."""
+    packed = fields(arguments, kernel.__name__)
+    return kernel(packed, len(packed))
+
+
+def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
+    """Their part of a struct. This is one flat loop, because a one-token layer waits for it."""
+    parts = []
     for argument in arguments:
         if argument is None:
-            fields.append(_ABSENT)
+            parts.append(_ABSENT)
         elif isinstance(argument, (int, float)):
-            fields.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
+            parts.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
+        elif isinstance(argument, bytes):
+            parts.append(argument)
         else:
             address, shape, dtype = argument.data_ptr(), argument.shape, argument.dtype
             size = dtype.itemsize
@@ -119,11 +128,10 @@ def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
                     "If FSDP manages it, call the module instead of using its parameters directly."
                 )
             ones, code = _ONES[len(shape)], _DTYPES.get(dtype, _OTHER_DTYPE)
-            if code == _OTHER_DTYPE and kernel.__name__ not in _ONLY_COPY:
-                raise ValueError(f"The CPU kernel of ep_ops.{kernel.__name__} takes no {dtype}.")
-            fields.append(_TENSOR.pack(address, code, size, *shape, *ones, *argument.stride(), *ones))
-    packed = b"".join(fields)
-    return kernel(packed, len(packed))
+            if code == _OTHER_DTYPE and kernel not in _ONLY_COPY:
+                raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {dtype}.")
+            parts.append(_TENSOR.pack(address, code, size, *shape, *ones, *argument.stride(), *ones))
+    return b"".join(parts)
 
 
 def dense_rows(rows: Tensor) -> Tensor:

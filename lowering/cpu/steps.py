@@ -1,4 +1,4 @@
-"""The layer's steps for quantized operands: their values, widened to fp32, through the C++ kernels."""
+"""The layer's steps for quantized operands: the C++ kernels read the weights' bytes, and the rest widened to fp32."""
 
 import functools
 
@@ -12,7 +12,7 @@ from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Operand, Routes
+from ep_ops.meta.operands import Operand, Routes, packed
 
 
 def _look_up(data: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,14 +57,9 @@ class CpuSteps(QuantizedSteps):
     def quantized_gemm(
         self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        left = self._rows(a, routes)
-        out.zero_()
-        for expert, group in self._busy.items():  # one at a time, so that no whole weight is widened
-            right = Operand(_widened(b.data[expert], b.scale[expert], b.format).T[None])
-            end = torch.tensor([group.stop - group.start], device="cpu")
-            sums = self.grouped_mm(Operand(left[group]), right, end, None, torch.float32)
-            out[group] = sums if bias is None else sums + bias[expert]
-        return out
+        weight = packed(b.format, b.data, b.scale).transposed()
+        left = Operand(self._rows(a, routes))
+        return out.copy_(self.grouped_mm(left, weight, self.offsets, bias, torch.float32))
 
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
         out.zero_()

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_ops.lowering.reference import packing
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta import fakes, formats
-from ep_ops.meta.formats import DTYPES, MIN_AMAX, Format
+from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, Format
 from ep_ops.meta.operands import Operand
 
 _LEAST_EXPONENT = -127  # of an e8m0 scale
@@ -88,4 +89,6 @@ def multiplied(operand: Operand, part: int | slice = slice(None)) -> Tensor:
         return widen(operand.tensor[part])
     if operand.data is None or operand.scale is None:
         return values(*quantize(operand.tensor[part], operand.format), operand.format)
+    if operand.format.element not in (DEVICE_E4M3, *DTYPES) or operand.scale.dtype != torch.float32:
+        return packing.values(operand, part)
     return values(operand.data[part], operand.scale[part], operand.format)

@@ -15,7 +15,7 @@ def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | N
     out, left = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_(), multiplied(rows)
     for group, (start, end) in enumerate(group_ranges(offsets, out.shape[0])):
         if end > start:
-            right = multiplied(weight, group)
+            right = multiplied(weight, group).to(left.dtype)
             sums = batch_invariant(lambda some, right=right: some @ right, left[start:end])  # type: ignore[misc]
             out[start:end] = sums if bias is None else sums + bias[group]
     return out
@@ -67,8 +67,18 @@ def _pre(layer: Layer, dtype: torch.dtype) -> Tensor:
     return gather_mm(layer.x, layer.w_in.transposed(), layer.b_in, layer.routes, dtype)
 
 
+def _merged(layer: Layer) -> Layer:
+    """LoRA by its definition: the layer on ``w + scale * b @ a``."""
+
+    def merged(weight: Operand, a: Tensor | None, b: Tensor | None) -> Operand:
+        return weight if a is None or b is None else Operand(multiplied(weight) + scale * widen(b) @ widen(a))
+
+    a_in, b_in, a_out, b_out, scale = layer.lora
+    return layer._replace(w_in=merged(layer.w_in, a_in, b_in), w_out=merged(layer.w_out, a_out, b_out))
+
+
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
-    routes, dtype = layer.routes, layer.x.tensor.dtype
+    routes, dtype, layer = layer.routes, layer.x.tensor.dtype, _merged(layer)
     pre = _pre(layer, dtype)
     values = batch_invariant(lambda some: activate(some, layer.activation, layer.captured), widen(pre))
     hidden = Operand(values, layer.x.format)
@@ -80,6 +90,7 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
 def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
+    grads, layer = fakes.moe_backward(layer, dy, pre, needs, transposed), _merged(layer)
     _, offsets, row_of_route, route_of_row = layer.routes
     x_format, grad_format, between = layer.x.format, layer.grad_format, _between(layer, dy.dtype)
     pre = widen(_pre(layer, dy.dtype) if pre is None else pre)
@@ -98,14 +109,25 @@ def moe_backward(
     ]
     d_pre = Operand(terms[0], grad_format)
     w_in = layer.w_in.for_backward()
+    a_in, b_in, a_out, b_out = (dy if factor is None else layer.lora.scale * widen(factor) for factor in layer.lora[:4])
+
+    def dw_in() -> Tensor:
+        return grouped_wgrad(d_pre, Operand(_by_row(layer.routes, layer.x).tensor, x_format), offsets, pre.dtype)
+
+    def dw_out() -> Tensor:
+        return grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype)
+
     formulas = (
         lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
         lambda: take(d_weight, row_of_route)[..., 0],
-        lambda: grouped_wgrad(d_pre, Operand(_by_row(layer.routes, layer.x).tensor, x_format), offsets, pre.dtype),
-        lambda: grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype),
+        dw_in,
+        dw_out,
         lambda: group_sum(d_pre.tensor, offsets, pre.dtype),
         lambda: group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
         lambda: terms[1].sum(1),
+        lambda: b_in.mT @ dw_in(),
+        lambda: dw_in() @ a_in.mT,
+        lambda: b_out.mT @ dw_out(),
+        lambda: dw_out() @ a_out.mT,
     )
-    grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
     return tuple(grad.copy_(f()) if need else grad for grad, f, need in zip(grads, formulas, needs, strict=False))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import layer as algorithm
-from ep_ops.lowering.layer import Forms
+from ep_ops.lowering.layer import Forms, Update
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.target import Method, method, native_elements
 from ep_ops.lowering.triton import fp8_quantize, fp8_rows, fp8_wgrad, rows, tuning
@@ -47,7 +47,7 @@ class Fp8Steps(Scheduled, QuantizedSteps):
             self._store(a, b, out, bias, routes, zero_tail, batch)
         return out
 
-    def activate(self, layer: Layer, pre: Tensor | None) -> Quantized:
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         fmt, x, keep = self._settled(layer.x.format), layer.x.tensor, pre is not None
         if not self._has_epilogue(layer):
             return super().activate(layer, pre)
@@ -73,7 +73,13 @@ class Fp8Steps(Scheduled, QuantizedSteps):
         return hidden
 
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
     ) -> tuple[Forms, Callable[[], Forms]]:
         fmt, features = self._settled(layer.x.format), static(layer.w_out.tensor.shape[2])
         gate = activation_options(layer.activation)["GATE"]

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_ops.lowering.layer import Update
 from ep_ops.lowering.target import Target, target_of
 from ep_ops.lowering.triton.activation import activation_options, is_brief
 from ep_ops.lowering.triton.descriptors import (
@@ -22,14 +23,17 @@ from ep_ops.lowering.triton.epilogues import (
     activated_features,
     activation_outputs,
     differentiate_tile,
+    load_tile,
     prefetch_pre,
     store_tile,
     stored_columns,
     tile_columns,
 )
 from ep_ops.lowering.triton.launch import launch, strides
+from ep_ops.lowering.triton.packed import packed_arguments, packed_product
 from ep_ops.lowering.triton.schedule import Schedule, banded_tile, extent, group_lanes, locate, program_rank, zero_tail
 from ep_ops.lowering.triton.tiles import Tile, dot_precision
+from ep_ops.meta.operands import Operand
 from ep_ops.meta.sizes import cdiv, least, static
 
 
@@ -63,6 +67,18 @@ def _prefetch(
     return route, prefetch_pre(pre, top, end, tile_n * BN, BM, BN, N, GATE)
 
 
+@triton.jit
+def _updated(acc, narrow, factor, exists, top, end, RANK: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr):
+    """``acc`` plus LoRA's term. ``factor`` points to the first row of the tile's columns."""
+    row = top + tl.arange(0, acc.shape[0])
+    for first in range(0, RANK, 16):
+        rank = first + tl.arange(0, 16)
+        left = load_tile(narrow, row, row < end, first, 16, RANK, RANK)
+        right = tl.load(factor + rank[:, None] * STRIDE, mask=(rank < RANK)[:, None] & exists[None, :], other=0.0)
+        acc = tl.dot(left, right, acc, input_precision=PRECISION)
+    return acc
+
+
 @triton.jit(do_not_specialize=["rows", "a_rows"])
 def grouped_gemm_kernel(
     a,
@@ -80,6 +96,11 @@ def grouped_gemm_kernel(
     dots,
     captured,
     d_captured,
+    scale,
+    zero_point,
+    expert_scale,
+    narrow,
+    factor,
     a_rows,
     stride_a_m,
     stride_a_k,
@@ -107,6 +128,24 @@ def grouped_gemm_kernel(
     FLATTEN: tl.constexpr = False,
     SPECIALIZE: tl.constexpr = False,
     PREFETCH: tl.constexpr = False,
+    # Of a packed b: see packed_product.
+    ELEMENT: tl.constexpr = "",
+    TURNED: tl.constexpr = False,
+    SPAN: tl.constexpr = 1,
+    POW2: tl.constexpr = False,
+    BLOCK_ROWS: tl.constexpr = 0,
+    BLOCK_COLUMNS: tl.constexpr = 0,
+    SCALE_E: tl.constexpr = 0,
+    SCALE_ROW: tl.constexpr = 0,
+    SCALE_COLUMN: tl.constexpr = 0,
+    SCALED_DOT: tl.constexpr = False,
+    SWAP: tl.constexpr = False,
+    # Of LoRA: the update narrow [R, RANK] @ factor [e, RANK, N], or the scale of a GEMM that makes narrow rows.
+    RANK: tl.constexpr = 0,
+    FACTOR_E: tl.constexpr = 0,
+    FACTOR_K: tl.constexpr = 0,
+    FACTOR_N: tl.constexpr = 0,
+    TIMES: tl.constexpr = 1.0,
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
@@ -148,7 +187,14 @@ def grouped_gemm_kernel(
         b_tile = b + group.to(tl.int64) * stride_b_e + inner[:, None] * stride_b_k + column[None, :] * stride_b_n
         token = tl.where(routed, source, -1)
         acc = tl.zeros([BM, BN], tl.float32)
-        for k in range(0, K, BK):
+        if scale is not None:
+            acc = packed_product(
+                a_tile, routed, stride_a_k, b + group.to(tl.int64) * stride_b_e, stride_b_k if TURNED else stride_b_n,
+                stride_b_n if TURNED else stride_b_k, scale, zero_point, expert_scale, group, tile_n, N, K, BN, BK,
+                PAIRED, PRECISION, ELEMENT, TURNED, SPAN, POW2, BLOCK_ROWS, BLOCK_COLUMNS, SCALE_E, SCALE_ROW,
+                SCALE_COLUMN, SCALED_DOT, SWAP,
+            )  # fmt: skip
+        for k in range(0, K if scale is None else 0, BK):
             a_mask, b_mask = routed[:, None], exists[None, :]
             if K % BK != 0:
                 a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
@@ -172,6 +218,11 @@ def grouped_gemm_kernel(
             next_m, next_n = banded_tile(tl.minimum(finishing, last), tiles_m, TILES_N, 8)
             entry = tiles + next_m * 3
             coming = next_m, next_n, tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+        if narrow is not None:
+            own = factor + group.to(tl.int64) * FACTOR_E + column[None, :] * FACTOR_N
+            acc = _updated(acc, narrow, own, exists, top, end, RANK, FACTOR_K, PRECISION)
+        if TIMES != 1.0:
+            acc *= TIMES
         if bias is not None:
             shift = tl.load(bias + group.to(tl.int64) * stride_bias_e + column * stride_bias_n, mask=exists, other=0.0)
             acc += shift.to(tl.float32)[None, :]
@@ -209,6 +260,8 @@ class Epilogue(NamedTuple):
     - ``"differentiate"``: the GEMM is ``dy @ w_out``. ``out`` is the gradient of ``pre``, ``scaled_hidden`` the
       activation times ``topk_weights``, and ``dots [R, column tiles]`` sums to the gradient of ``topk_weights``.
       ``d_captured [row tiles, n, F]``, which must start as zeros, sums to the gradient of ``captured``.
+
+    Before that, the tile gets any ``update`` added, and is multiplied by ``times``.
     """
 
     kind: str = "store"
@@ -219,11 +272,13 @@ class Epilogue(NamedTuple):
     dots: Tensor | None = None
     captured: Tensor | None = None
     d_captured: Tensor | None = None
+    update: Update | None = None
+    times: float = 1.0
 
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    weight: Operand,
     bias: Tensor | None,
     out: Tensor,
     schedule: Schedule,
@@ -233,21 +288,28 @@ def grouped_gemm(
     zero_tail: bool,
     active: int = 1,
 ) -> None:
-    """``a [R, K] @ b [e, K, N]`` by groups, into a contiguous ``out``. A symbolic ``active`` of 0 launches nothing."""
-    groups, depth, width = map(static, b.shape)
+    """``a [R, K] @ weight [e, K, N]`` by groups, into a contiguous ``out``. A symbolic ``active`` of 0 does nothing."""
+    groups, depth, width = map(static, weight.tensor.shape)
     route_of_row, top_k = gathered or (None, 1)
     gpu, constants = target_of(a.device), activation_options(epilogue.activation, epilogue.kind == "differentiate")
-    forms: dict[str, object] = {}
+    b, paired = weight.tensor, epilogue.kind == "activate" and constants["GATE"] == "stacked"
+    parts, narrow, factor, forms = (None, None, None), None, None, dict[str, object]()
     if tile.tma:
         a_tma = suits_rows(a) and (gathered is None or tile.specialize)  # a gather by TMA needs a warp to itself
-        b_tma = weight_layout(b, paired=epilogue.kind == "activate" and constants["GATE"] == "stacked")
+        b_tma = weight_layout(b, paired)
         forms = {"A_TMA": a_tma, "B_TMA": b_tma, "OUT_TMA": tile.tma_store and suits_output(out, static(out.shape[1]))}
         forms |= {"FLATTEN": tile.flatten, "SPECIALIZE": tile.specialize and a_tma and b_tma != "none"}
         forms["PREFETCH"] = tile.prefetch and width % 8 == 0 and epilogue.pre is not None and suits_rows(epilogue.pre)
+    if weight.data is not None:
+        b, (parts, forms) = weight.data, packed_arguments(weight, a.dtype, gpu, tile, paired)
+    if epilogue.update is not None:
+        narrow, factor = epilogue.update
+        sizes = map(static, (factor.shape[1], *factor.stride()))
+        forms |= dict(zip(("RANK", "FACTOR_E", "FACTOR_K", "FACTOR_N"), sizes, strict=True))
     launch(
         grouped_gemm_kernel,
         persistent_grid(gpu, tile, schedule.capacity * cdiv(width, tile.n), active),
-        *(a, b, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:]),
+        *(a, b, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:8], *parts, narrow, factor),
         *(a.shape[0], *a.stride(), *b.stride(), *strides(bias, 2)),
         E=groups,
         N=width,
@@ -257,6 +319,7 @@ def grouped_gemm(
         ZERO_TAIL=zero_tail,
         PRECISION=dot_precision(a),
         CHIPLETS=tile.chiplets,
+        TIMES=epilogue.times,
         **constants,
         **forms,
         **tile.options(),

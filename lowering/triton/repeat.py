@@ -82,7 +82,7 @@ def _describe(values: Sequence[Any], tensors: list[Tensor], numbers: dict[int, i
         elif isinstance(value, tuple):
             if not _describe(value, tensors, numbers, key):
                 return False
-        elif isinstance(value, (int, str, torch.dtype)):
+        elif isinstance(value, (int, float, str, torch.dtype)):
             key.append(value)
         else:
             return False

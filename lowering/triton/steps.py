@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Forms, Steps, row_major
+from ep_ops.lowering.layer import Forms, Steps, Update, row_major
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import rows, tuning, wgrad
 from ep_ops.lowering.triton.activation import activation_options, is_brief
@@ -15,6 +15,7 @@ from ep_ops.lowering.triton.gemm import Epilogue, Gather, grouped_gemm
 from ep_ops.lowering.triton.launch import above, at_most
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
+from ep_ops.meta import packing
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import cdiv, static
 
@@ -33,10 +34,16 @@ def site_of(kind: str, b: Tensor, batch: Batch, routes: Routes | None) -> Site:
     return Site(kind, b.dtype, batch.height, width, depth, "" if routes is None else "left", batch.groups)
 
 
-def _with_activation(site: Site, activation: str | None, bias: Tensor | None) -> Site:
-    if activation is None:
+def _plain_site(
+    a: Tensor, b: Operand, batch: Batch, routes: Routes | None, bias: Tensor | None, epilogue: Epilogue
+) -> Site:
+    site = site_of(epilogue.kind, b.tensor, batch, routes)._replace(dtype=a.dtype, updated=epilogue.update is not None)
+    if b.format is not None and b.data is not None:
+        turned = packing.is_turned(b.data.mT.stride(), b.format.transposed())
+        site = site._replace(packed=b.format.element + " turned" * turned)
+    if epilogue.activation is None:
         return site
-    c = activation_options(activation, site.kind == "differentiate")
+    c = activation_options(epilogue.activation, site.kind == "differentiate")
     return site._replace(heavy=bias is not None or c["GATE"] == "interleaved", long=not is_brief(c["ACTIVATION"]))
 
 
@@ -80,7 +87,7 @@ class PlainSteps(Scheduled):
     def _launch(
         self,
         a: Tensor,
-        b: Tensor,
+        b: Operand,
         bias: Tensor | None,
         out: Tensor,
         routes: Routes | None,
@@ -93,14 +100,30 @@ class PlainSteps(Scheduled):
             grouped_gemm(a, b, bias, out, self.schedule(tile.m, active), tile, gathered, epilogue, zero_tail, active)
 
         for batch in self.batches(a.dtype):
-            site = _with_activation(site_of(epilogue.kind, b, batch, routes), epilogue.activation, bias)
+            site = _plain_site(a, b, batch, routes, bias, epilogue)
             tuning.with_tile(self.gpu, site, functools.partial(run, batch.active))
         return out
 
     def gemm(
         self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        return self._launch(a.tensor, b.tensor, bias, out, routes, Epilogue(), zero_tail)
+        return self._launch(a.tensor, b, bias, out, routes, Epilogue(), zero_tail)
+
+    def narrow(self, a: Tensor, factor: Tensor, scale: float, routes: Routes | None) -> Tensor:
+        out = a.new_empty(self.rows, factor.shape[2])
+        return self._launch(a, Operand(factor), None, out, routes, Epilogue(times=scale), False)
+
+    def linear(
+        self,
+        a: Any,
+        b: Operand,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        routes: Routes | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        out = a.tensor.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype)
+        return self._launch(a.tensor, b, bias, out, routes, Epilogue(update=update), False)
 
     def columns(self, a: Operand, routes: Routes | None) -> wgrad.Side:
         return wgrad.Side(row_major(a.tensor), gather_of(routes))
@@ -108,34 +131,40 @@ class PlainSteps(Scheduled):
     def weight_gradient(self, a: wgrad.Side, b: wgrad.Side, out: Tensor, transposed: bool) -> Tensor:
         return wgrad.weight_gradient(*((b, a) if transposed else (a, b)), self.offsets, self.rows, out)
 
-    def activate(self, layer: Layer, pre: Tensor | None) -> Operand:
-        x, w_in = layer.x.tensor, layer.w_in.tensor.mT
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Operand:
+        x, w_in = layer.x.tensor, layer.w_in.transposed()
         hidden = x.new_empty(self.rows, layer.w_out.tensor.shape[2])
-        epilogue = Epilogue("activate", layer.activation, pre, captured=captured_of(layer))
+        epilogue = Epilogue("activate", layer.activation, pre, captured=captured_of(layer), update=update)
         return Operand(self._launch(x, w_in, layer.b_in, hidden, layer.routes, epilogue, pre is not None))
 
     def activate_backward(
-        self, layer: Layer, dy: Operand, pre: Tensor, needs: Needs, d_captured: Tensor | None
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
     ) -> tuple[Forms, Callable[[], Forms]]:
         grad, w_out = dy.tensor, layer.w_out.tensor
-        hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.w_out else None
+        hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.weighted_hidden() else None
         d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
         given = ("differentiate", layer.activation, pre.contiguous(), layer.topk_weights.contiguous(), hidden)
+        epilogue = Epilogue(*given, captured=captured_of(layer), update=update)
 
         def run(tile: Tile) -> Tensor | None:
             schedule, tiles = self.schedule(tile.m), cdiv(static(w_out.shape[2]), tile.n)
             dots = grad.new_empty((self.rows, tiles), dtype=torch.float32) if needs.topk_weights else None
             parts = None if d_captured is None else schedule.partial_sums(d_captured)
-            epilogue = Epilogue(*given, dots, captured_of(layer), parts)
-            grouped_gemm(grad, w_out, None, d_pre, schedule, tile, gather_of(layer.routes), epilogue, False)
+            own = epilogue._replace(dots=dots, d_captured=parts)
+            grouped_gemm(grad, layer.w_out, None, d_pre, schedule, tile, gather_of(layer.routes), own, False)
             if d_captured is not None and parts is not None:
                 d_captured.copy_(parts.sum(0))
             return dots
 
         (batch,) = self.batches(grad.dtype)
-        site = _with_activation(site_of("differentiate", w_out, batch, layer.routes), layer.activation, None)
-        dots = tuning.with_tile(self.gpu, site, run)
-        weighted = Forms(None, None if hidden is None else wgrad.Side(hidden), dots)
+        dots = tuning.with_tile(self.gpu, _plain_site(grad, layer.w_out, batch, layer.routes, None, epilogue), run)
+        weighted = Forms(None, None, dots) if hidden is None else Forms(Operand(hidden), wgrad.Side(hidden), dots)
         return weighted, lambda: Forms(Operand(d_pre), wgrad.Side(d_pre), d_pre)
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:

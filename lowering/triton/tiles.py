@@ -33,11 +33,14 @@ class Site(NamedTuple):
     block: int = 0  # of FP8: the stretch of k over which no scale changes, or 0 if none ever does
     heavy: bool = False  # the activation has an interleaved gate, or follows a bias
     long: bool = False  # its code is not ``is_brief``
+    packed: str = ""  # the element of a packed weight, then " turned" if its codes run along n
+    updated: bool = False  # LoRA adds a second term
 
     def __str__(self) -> str:
         operands = str(self.dtype).removeprefix("torch.") if self.method is None else f"fp8 {self.method.value}"
         notes = {f"blocks of {self.block}": self.block, f"{self.gathered} gathered": self.gathered}
         notes |= {f"{self.groups} groups": self.groups, "heavy": self.heavy, "long": self.long}
+        notes |= {f"packed {self.packed}": self.packed, "updated": self.updated}
         return ", ".join([f"{self.kind} {self.m}x{self.n}x{self.k}", operands, *filter(notes.get, notes)])
 
 
@@ -60,6 +63,8 @@ class Tile:
     mfma: int = 0  # AMD: the edge of a matrix instruction
     kpack: int = 1  # AMD: matrix instructions that one read of shared memory feeds
     chiplets: int = 1  # dies that programs are dealt to in turn, each with an L2 of its own
+    swap: bool = False  # a packed weight is the left operand, which alone can come from registers
+    scaled_dot: bool = False  # Triton's own scaled dot widens mxfp4
 
     def options(self) -> dict[str, int]:
         sizes = {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
@@ -105,7 +110,8 @@ def depth_class(rows: int, groups: int) -> int:
 @functools.cache
 def rule(gpu: Target, site: Site) -> Tile:
     """The tile of ``site``, unless a timing has found a better one."""
-    tile = (_fp8_tile if site.method else _wgrad_tile if site.kind == "wgrad" else _gemm_tile)(gpu, site)
+    plain = _wgrad_tile if site.kind == "wgrad" else _packed_tile if site.packed else _gemm_tile
+    tile = (_fp8_tile if site.method else plain)(gpu, site)
     if gpu.name == "gfx942":
         # 16 x 16 instructions draw less power than 32 x 32, and kpack makes reads of shared memory 16 bytes wide.
         tile = dataclasses.replace(
@@ -126,7 +132,7 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     if not gpu.has_tma:
         return tile
     # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
-    plain = site.long and (derivative or gpu.has_tensor_memory)
+    plain = site.updated or (site.long and (derivative or gpu.has_tensor_memory))
     tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
     if m == 128 and gpu.has_tensor_memory and not plain:
         widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue 208 registers
@@ -137,6 +143,11 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
         return dataclasses.replace(tile, n=256)
     # After a short inner loop, the epilogue is much of the time. Two narrower programs hide each other's.
     return dataclasses.replace(tile, stages=3, per_processor=2 if site.kind == "store" or m == 64 else 1)
+
+
+def _packed_tile(gpu: Target, site: Site) -> Tile:
+    tile = _gemm_tile(gpu, site)
+    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, 3, tile.per_processor if site.m == FEW_ROWS else 1)
 
 
 def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:

@@ -8,7 +8,7 @@
 #include <array>
 #include <utility>
 
-#include "pack.h"
+#include "widen.h"
 
 namespace ep_ops {
 
@@ -21,15 +21,16 @@ struct Cursor {
   int64_t position, step;
 };
 
-template <bool Pairs, bool ByDepth, int Rows>
+// `Vectors` are the first of the panel's.
+template <bool Pairs, bool ByDepth, int Rows, int Vectors = kTileVectors>
 void multiply_tile(const float* a, const float* b, int64_t words, float* sums, bool add, Cursor& cursor) {
-  Vec total[Rows][kTileVectors] = {};
+  Vec total[Rows][Vectors] = {};
   const auto step = [&]() __attribute__((always_inline)) {
-    Vec right[kTileVectors];
-    EP_UNROLL for (int64_t j = 0; j < kTileVectors; ++j) right[j] = load(b + j * kLanes);
+    Vec right[Vectors];
+    EP_UNROLL for (int64_t j = 0; j < Vectors; ++j) right[j] = load(b + j * kLanes);
     EP_UNROLL for (int64_t i = 0; i < Rows; ++i) {
       const Vec left = splat(a[ByDepth ? i : i * Workspace::kRowStride]);
-      EP_UNROLL for (int j = 0; j < kTileVectors; ++j) total[i][j] = fma_words<Pairs>(left, right[j], total[i][j]);
+      EP_UNROLL for (int j = 0; j < Vectors; ++j) total[i][j] = fma_words<Pairs>(left, right[j], total[i][j]);
     }
     a += ByDepth ? kTwoTiles : 1;
     b += kPanel;
@@ -45,7 +46,7 @@ void multiply_tile(const float* a, const float* b, int64_t words, float* sums, b
   for (; words > 0; --words) step();
   cursor.position = ahead.position;
   EP_UNROLL for (int64_t i = 0; i < Rows; ++i) {
-    EP_UNROLL for (int64_t j = 0; j < kTileVectors; ++j) {
+    EP_UNROLL for (int64_t j = 0; j < Vectors; ++j) {
       float* target = sums + i * kStrip + j * kLanes;
       store(target, add ? total[i][j] + load(target) : total[i][j]);
     }
@@ -55,6 +56,33 @@ void multiply_tile(const float* a, const float* b, int64_t words, float* sums, b
 template <bool Pairs, int... Less>
 constexpr auto tiles_by_height(std::integer_sequence<int, Less...> /*heights*/) {
   return std::array{&multiply_tile<Pairs, false, Less + 1>...};
+}
+
+// Adds a product's update to the sums of one strip. A tile's rows are few enough to pack just before their use.
+inline void add_update(const Product& p, float* sums, int64_t strip) {
+  static constexpr auto kTiles = tiles_by_height<false>(std::make_integer_sequence<int, kTileRows>{});
+  Workspace& space = Workspace::of_thread();
+  const auto idle = bit_cast<uintptr_t>(sums);
+  Cursor cursor{&idle, 0, 0};
+  for (int64_t run = 2 * strip; run < least(2 * strip + 2, p.runs()); ++run) {
+    for (int64_t j = 0; j < p.width(run); j += kPanel) {
+      for (int64_t k = 0; k < p.update.rank; k += kBlockDepth) {
+        const int64_t depth = least(kBlockDepth, p.update.rank - k);
+        pack_panel<false>(p.update.b.from(p.column(run) + j, k), least(kPanel, p.width(run) - j), depth, space.panel);
+        for (int64_t i = 0; i < p.rows; i += kTileRows) {
+          const int64_t height = least(kTileRows, p.rows - i);
+          pack_lines<false>(p.update.rows.from(i, k), height, depth, space.widened, Workspace::kRowStride);
+          kTiles[height - 1](space.widened, space.panel, depth, sums + i * kStrip + run % 2 * kRun + j, true, cursor);
+        }
+      }
+    }
+  }
+}
+
+inline void finish_strip(const Product& product, const Epilogue& epilogue, float* sums, int64_t strip) {
+  if (product.update.rank > 0) add_update(product, sums, strip);
+  const int64_t offset = strip * product.strip_step();
+  epilogue.finish(sums, product.rows, product.first + offset, least(product.strip_step(), product.count - offset));
 }
 
 template <bool Pairs>
@@ -127,10 +155,17 @@ class Gemm {
     const Prefetches& list = space_.prefetches;
     Cursor cursor{list.data(), 0, least((list.size() << 8) / slots, 256)};
     for (int64_t j = 0; j < width; j += kPanel) {
-      pack_panel<Pairs>(p_.b.from(p_.column(run) + j, k), least(kPanel, width - j), piece_depth(k), space_.panel);
-      for (int64_t tile = 0, i = 0; tile < tiles_; ++tile) {
+      fill_panel<Pairs>(p_.b.from(p_.column(run) + j, k), least(kPanel, width - j), piece_depth(k), space_.panel);
+      int64_t i = 0;
+      // One vector of columns, as of LoRA's rank, takes twice the rows. The order of each sum stays the same.
+      for (; !p_.a.by_depth && width - j <= kLanes && i + kTwoTiles <= p_.rows; i += kTwoTiles) {
+        multiply_tile<Pairs, false, kTwoTiles, 1>(rows + i * Workspace::kRowStride, space_.panel, words,
+                                                  sums + i * kStrip + j, k > 0, cursor);
+      }
+      const int64_t left = p_.rows - i, tiles = cdiv(left, kTileRows);
+      for (int64_t tile = 0; tile < tiles; ++tile) {
         // Heights are even where they can be, because a tile of one or two rows waits for its own sums.
-        const int64_t height = p_.a.by_depth ? kTileRows : p_.rows / tiles_ + (tile < p_.rows % tiles_ ? 1 : 0);
+        const int64_t height = p_.a.by_depth ? kTileRows : left / tiles + (tile < left % tiles ? 1 : 0);
         const auto multiply = p_.a.by_depth ? multiply_tile<Pairs, true, kTileRows> : kTiles[height - 1];
         const int64_t beside = p_.a.by_depth ? i % kTwoTiles : 0;
         multiply(rows + (i - beside) * Workspace::kRowStride + beside, space_.panel, words, sums + i * kStrip + j,

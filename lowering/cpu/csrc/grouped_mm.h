@@ -8,17 +8,18 @@ namespace ep_ops {
 
 struct GroupedMm {
   Policy policy;
-  Tensor rows, weight, offsets, bias, out;
+  Weight weight;
+  Tensor rows, offsets, bias, out;
 
   void run() const {
     prefer_huge_pages({out});
-    const int64_t depth = weight.size[1], width = weight.size[2];
+    const int64_t depth = weight.size(1), width = weight.size(2);
     const Groups groups = groups_of(offsets, rows.size[0]);
     const auto extent = [&](const Group& group) { return Extent{group.count, width, depth}; };
     run_tasks(block_tasks(groups, extent, [&](const Block& block) {
       const Group& group = block.group;
       const int64_t row = group.start + block.row;
-      const Operand right = Operand::of(weight.expert(group.expert).transposed());
+      const Operand right = weight.expert(group.expert, true);
       const Method method = policy.for_rows(rows.dtype, right, group.count, depth);
       multiply({{rows.matrix().from(row)}, right, block.rows, depth, block.column, block.columns, method},
                Store(out.matrix().from(row), bias.matrix().from(group.expert)));

@@ -28,13 +28,13 @@ namespace ep_ops {
 // A tile is what the registers accumulate. A block is what one task multiplies: its packed rows and its sums stay in
 // the second-level cache, which holds 1 MiB or more beside AVX-512, and as little as 512 KiB elsewhere.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4, kDotRows = 6;
+constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4, kDotRows = 6, kPackedRows = 4;
 constexpr int kBlockRows = 264, kBlockColumns = 512, kBlockDepth = 256;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDotRows = 3;
+constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDotRows = 3, kPackedRows = 2;
 constexpr int kBlockRows = 144, kBlockColumns = 256, kBlockDepth = 256;
 #else
-constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4, kDotRows = 6;
+constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4, kDotRows = 6, kPackedRows = 4;
 constexpr int kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 256;
 #endif
 
@@ -66,6 +66,25 @@ EP_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
+// 0, 1, 2, ...
+EP_INLINE Bits lanes() {
+  Bits lane{};
+  EP_UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
+  return lane;
+}
+
+// Up to a vector of bytes, and zeros after `count`.
+EP_INLINE Vec load_bytes(const char* source, int64_t count) {
+  if (count >= int64_t{sizeof(Vec)}) return load(source);
+#if defined(__AVX512F__)
+  return bit_cast<Vec>(_mm512_maskz_loadu_epi8((uint64_t{1} << count) - 1, source));
+#else
+  Vec bytes{};
+  std::memcpy(&bytes, source, count);
+  return bytes;
+#endif
+}
+
 // Into the second-level cache. A prefetch never faults, so the address may lie outside every tensor.
 EP_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 2); }
 
@@ -79,6 +98,20 @@ EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(_mm512_cvtepu16_epi32(bi
 EP_INLINE Halves truncate(Bits v) { return bit_cast<Halves>(_mm512_cvtepi32_epi16(bit_cast<__m512i>(v))); }
 EP_INLINE Vec from_f16(Halves v) { return _mm512_cvtph_ps(bit_cast<__m256i>(v)); }
 EP_INLINE Halves to_f16(Vec v) { return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT)); }
+
+// kLanes bytes, each as a word.
+EP_INLINE Bits extend_bytes(const void* source) { return bit_cast<Bits>(_mm512_cvtepu8_epi32(load<__m128i>(source))); }
+
+// The lanes of `v` that `index` names.
+EP_INLINE Vec permute(Vec v, Bits index) { return _mm512_permutexvar_ps(bit_cast<__m512i>(index), v); }
+
+// The same among 16 values, by the low four bits of `index`.
+EP_INLINE Vec look_up(const Vec* table, Bits index) { return permute(table[0], index); }
+
+// The same of bytes, within each 16. An index of 0x80 gives zero.
+EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
+  return bit_cast<Bits>(_mm512_shuffle_epi8(bit_cast<__m512i>(v), bit_cast<__m512i>(index)));
+}
 
 // a0 b0 a1 b1 ..., over two vectors.
 EP_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
@@ -101,6 +134,20 @@ EP_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
 EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(v))); }
 EP_INLINE Vec from_f16(Halves v) { return _mm256_cvtph_ps(bit_cast<__m128i>(v)); }
 EP_INLINE Halves to_f16(Vec v) { return bit_cast<Halves>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+EP_INLINE Vec permute(Vec v, Bits index) { return _mm256_permutevar8x32_ps(v, bit_cast<__m256i>(index)); }
+
+EP_INLINE Bits extend_bytes(const void* source) {
+  return bit_cast<Bits>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+}
+
+EP_INLINE Vec look_up(const Vec* table, Bits index) {
+  return _mm256_blendv_ps(permute(table[0], index), permute(table[1], index), bit_cast<Vec>(index << 28));
+}
+
+EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
+  return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(v), bit_cast<__m256i>(index)));
+}
 
 EP_INLINE float sum(Vec v) {
   __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
@@ -135,6 +182,23 @@ EP_INLINE Bits extend(Halves v) { return bit_cast<Bits>(vmovl_u16(bit_cast<uint1
 EP_INLINE Halves truncate(Bits v) { return bit_cast<Halves>(vmovn_u32(bit_cast<uint32x4_t>(v))); }
 EP_INLINE Vec from_f16(Halves v) { return vcvt_f32_f16(bit_cast<float16x4_t>(v)); }
 EP_INLINE Halves to_f16(Vec v) { return bit_cast<Halves>(vcvt_f16_f32(v)); }
+
+EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
+  return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(v), bit_cast<uint8x16_t>(index)));
+}
+
+EP_INLINE Bits extend_bytes(const void* source) {
+  return shuffle_bytes(Bits{} + load<uint32_t>(source), lanes() | 0x80808000U);
+}
+
+EP_INLINE Vec permute(Vec v, Bits index) {
+  return bit_cast<Vec>(shuffle_bytes(bit_cast<Bits>(v), index * 0x04040404U + 0x03020100U));
+}
+
+EP_INLINE Vec look_up(const Vec* table, Bits index) {
+  const Bits bytes = (index & 15U) * 0x04040404U + 0x03020100U;
+  return bit_cast<Vec>(vqtbl4q_u8(load<uint8x16x4_t>(table), bit_cast<uint8x16_t>(bytes)));
+}
 
 EP_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
   low = vzip1q_f32(a, b);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "activation.h"
-#include "multiply.h"
-#include "routes.h"
+#include "lora.h"
 
 namespace ep_ops {
 
@@ -42,16 +41,25 @@ class GatedRow {
 struct Layer {
   Policy policy;
   Activation activation;
-  Tensor x, topk_weights, w_in, w_out, b_in, b_out, counts, offsets, route_of_row;
+  Weight w_in, w_out;
+  Tensor x, topk_weights, b_in, b_out, counts, offsets, route_of_row;
+  Tensor lora_a_in, lora_b_in, lora_a_out, lora_b_out;
+  double lora_scale;
 
-  int64_t dim() const { return w_in.size[2]; }
-  int64_t wide() const { return w_in.size[1]; }  // 2F, or F without a gate
-  int64_t hidden() const { return w_out.size[2]; }
+  int64_t dim() const { return w_in.size(2); }
+  int64_t wide() const { return w_in.size(1); }  // 2F, or F without a gate
+  int64_t hidden() const { return w_out.size(2); }
 
   Routes routes(int64_t row_words) const {
-    require(offsets.size[0] == w_in.size[0] && topk_weights.size[0] == x.size[0], Status::kBadIndex);
+    require(offsets.size[0] == w_in.size(0) && topk_weights.size[0] == x.size[0], Status::kBadIndex);
     return {topk_weights, counts, offsets, route_of_row, row_words};
   }
+
+  LowRank low_rank(const Tensor& first, const Tensor& second, const Routes& routes) const {
+    return {first, second, lora_scale, policy, routes};
+  }
+
+  Matrix tokens(const Routes& routes, int64_t row) const { return x.matrix().gathered(routes.tokens.data() + row); }
 };
 
 // pre = sums + bias, in the tokens' dtype, and hidden = its activation. Either may be absent.
@@ -103,21 +111,23 @@ class Activate final : public Epilogue {
 };
 
 // The first GEMM of a wave, gathering the tokens as it packs them. `pre` and `hidden` start at the wave's first row.
-inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const Matrix& pre,
-                        const Matrix& hidden) {
+inline Tasks project_in(const Layer& layer, const Routes& routes, const Wave& wave, const LowRank& low_rank,
+                        const Matrix& pre, const Matrix& hidden) {
   const bool stacked = layer.activation.layout == GateLayout::kStacked;
   const int64_t columns = stacked ? layer.hidden() : layer.wide(), partner = stacked ? layer.hidden() : 0;
   const auto extent = [&](const Group& group) { return Extent{group.count, columns, layer.dim(), stacked}; };
-  return block_tasks(wave.groups, extent, [&layer, &routes, &wave, pre, hidden, partner](const Block& block) {
-    const Group& group = block.group;
-    const int64_t row = group.start + block.row;
-    const Operand left{layer.x.matrix().gathered(&routes.tokens[row])};
-    const Operand right = Operand::of(layer.w_in.expert(group.expert));
-    const Method method = layer.policy.for_rows(layer.x.dtype, right, group.count, layer.dim());
-    const Matrix bias = layer.b_in.matrix().from(group.expert);
-    multiply({left, right, block.rows, layer.dim(), block.column, block.columns, method, partner},
-             Activate(layer, bias, pre.from(row - wave.start), hidden.from(row - wave.start)));
-  });
+  return block_tasks(wave.groups, extent,
+                     [&layer, &routes, &wave, &low_rank, pre, hidden, partner](const Block& block) {
+                       const Group& group = block.group;
+                       const int64_t row = group.start + block.row;
+                       const Operand left{layer.tokens(routes, row)};
+                       const Operand right = layer.w_in.expert(group.expert, false);
+                       const Method method = layer.policy.for_rows(layer.x.dtype, right, group.count, layer.dim());
+                       const Matrix bias = layer.b_in.matrix().from(group.expert);
+                       multiply({left, right, block.rows, layer.dim(), block.column, block.columns, method, partner,
+                                 low_rank.update(group.expert, row)},
+                                Activate(layer, bias, pre.from(row - wave.start), hidden.from(row - wave.start)));
+                     });
 }
 
 }  // namespace ep_ops

@@ -65,36 +65,51 @@ class Differentiate final : public Epilogue {
 struct MoeBackward {
   Layer layer;
   Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;
-  Tensor d_captured;  // [e, n * F], each expert's part
+  Tensor d_captured;                                            // [e, n * F], each expert's part
+  Tensor d_lora_a_in, d_lora_b_in, d_lora_a_out, d_lora_b_out;  // of LoRA's factors
 
   void run() const {
     prefer_huge_pages({dx, dw_in, dw_out});
-    const int64_t wide = layer.wide(), hidden = dw_out ? layer.hidden() : 0, strips = cdiv(layer.hidden(), kStrip);
+    const bool keeps_hidden = dw_out || d_lora_a_out || d_lora_b_out;
+    const int64_t wide = layer.wide(), hidden = keeps_hidden ? layer.hidden() : 0,
+                  strips = cdiv(layer.hidden(), kStrip);
     const int64_t again = pre ? 0 : wide, terms = d_captured ? d_captured.size[1] : 0;
     const Routes routes = layer.routes(wide + hidden + again + terms);
     const Buffer<float> d_pre(routes.most_rows * wide), scaled_hidden(routes.most_rows * hidden);
     const Buffer<float> dots(routes.most_rows * strips), recomputed(routes.most_rows * again);
     const Buffer<float> captured_terms(routes.most_rows * terms);
     WaveRows kept{dense_matrix(recomputed.data(), layer.x.dtype, wide), dense_matrix(d_pre.data(), Dtype::kF32, wide),
-                  dw_out ? dense_matrix(scaled_hidden.data(), Dtype::kF32, hidden) : Matrix{},
+                  keeps_hidden ? dense_matrix(scaled_hidden.data(), Dtype::kF32, hidden) : Matrix{},
                   dense_matrix(dots.data(), Dtype::kF32, strips),
                   d_captured ? dense_matrix(captured_terms.data(), Dtype::kF32, terms) : Matrix{}};
     const TokenSums token_sums(dx, routes, layer.policy);
+    // LoRA's narrow rows are computed again, so that forward need not save them.
+    const LowRank first = layer.low_rank(layer.lora_a_in, layer.lora_b_in, routes);
+    const LowRank second = layer.low_rank(layer.lora_a_out, layer.lora_b_out, routes);
+    const LowRank first_back = layer.low_rank(layer.lora_b_in.transposed(), layer.lora_a_in.transposed(), routes);
+    const LowRank second_back = layer.low_rank(layer.lora_b_out.transposed(), layer.lora_a_out.transposed(), routes);
     if (d_weights) std::fill_n(d_weights.data, d_weights.bytes(), 0);
 
     for (const Wave& wave : routes.waves) {
-      const int32_t* tokens = routes.tokens.data() + wave.start;
-      const Matrix x_rows = layer.x.matrix().gathered(tokens), dy_rows = dy.matrix().gathered(tokens);
+      const Matrix x_rows = layer.tokens(routes, wave.start), dy_rows = dy.matrix().gathered(x_rows.gather);
+      run_together({d_lora_b_in || !pre ? first.project(wave, x_rows, dy.dtype) : Tasks{},
+                    second_back.project(wave, dy_rows, dy.dtype)});
       if (pre) {
         kept.pre = pre.matrix().from(wave.start);
       } else {
-        run_tasks(project_in(layer, routes, wave, kept.pre, {}));
+        run_tasks(project_in(layer, routes, wave, first, kept.pre, {}));
       }
-      differentiate(routes, wave, dy_rows, kept);
+      differentiate(routes, wave, second_back, dy_rows, kept);
+      run_together({dx || d_lora_a_in ? first_back.project(wave, kept.d_pre, dy.dtype) : Tasks{},
+                    d_lora_b_out ? second.project(wave, kept.scaled_hidden, dy.dtype) : Tasks{}});
       if (d_weights) routing_gradient(wave, dy_rows, kept.dots, strips);
-      run_together({token_sums.add(wave, kept.d_pre, layer.w_in.transposed(), {}, nullptr),
+      run_together({token_sums.add(wave, kept.d_pre, {layer.w_in, true, &first_back}, {}, nullptr),
                     weight_gradient(wave.groups, wave.start, kept.d_pre, x_rows, dw_in, layer.policy),
                     weight_gradient(wave.groups, wave.start, dy_rows, kept.scaled_hidden, dw_out, layer.policy),
+                    first_back.gradient(wave, x_rows, d_lora_a_in),
+                    first.gradient(wave, kept.d_pre, d_lora_b_in.transposed()),
+                    second_back.gradient(wave, kept.scaled_hidden, d_lora_a_out),
+                    second.gradient(wave, dy_rows, d_lora_b_out.transposed()),
                     sum_groups(wave.groups, wave.start, kept.d_pre, nullptr, db_in),
                     sum_groups(wave.groups, wave.start, kept.d_captured, nullptr, d_captured),
                     sum_groups(wave.groups, wave.start, dy_rows, routes.scales.data() + wave.start, db_out)});
@@ -102,14 +117,23 @@ struct MoeBackward {
     token_sums.finish();
   }
 
-  void differentiate(const Routes& routes, const Wave& wave, const Matrix& dy_rows, const WaveRows& kept) const {
+  void differentiate(const Routes& routes, const Wave& wave, const LowRank& low_rank, const Matrix& dy_rows,
+                     const WaveRows& kept) const {
     const auto extent = [&](const Group& group) { return Extent{group.count, layer.hidden(), layer.dim()}; };
     run_tasks(block_tasks(wave.groups, extent, [&](const Block& block) {
       const Group& group = block.group;
       const int64_t row = group.start + block.row, in_wave = row - wave.start;
-      const Operand right = Operand::of(layer.w_out.expert(group.expert).transposed());
+      const Operand right = layer.w_out.expert(group.expert, true);
       const Method method = layer.policy.for_rows(layer.x.dtype, right, group.count, layer.dim());
-      multiply({{dy_rows.from(in_wave)}, right, block.rows, layer.dim(), block.column, block.columns, method},
+      multiply({{dy_rows.from(in_wave)},
+                right,
+                block.rows,
+                layer.dim(),
+                block.column,
+                block.columns,
+                method,
+                0,
+                low_rank.update(group.expert, row)},
                Differentiate(layer, kept.from(in_wave), &routes.scales[row]));
     }));
   }

@@ -18,12 +18,16 @@ struct MoeForward {
     const int64_t rooms = routes.waves.size() > 1 ? 2 : 1;
     const Buffer<float> room(rooms * routes.most_rows * width);
     const TokenSums sums(y, routes, layer.policy);
+    const LowRank first = layer.low_rank(layer.lora_a_in, layer.lora_b_in, routes);
+    const LowRank second = layer.low_rank(layer.lora_a_out, layer.lora_b_out, routes);
     Tasks earlier_sums;
     int64_t turn = 0;
     for (const Wave& wave : routes.waves) {
       const Matrix hidden = dense_matrix(room.data(), Dtype::kF32, width).from(turn++ % rooms * routes.most_rows);
-      run_together({earlier_sums, project_in(layer, routes, wave, pre.matrix().from(wave.start), hidden)});
-      earlier_sums = sums.add(wave, hidden, layer.w_out, layer.b_out.matrix(), routes.scales.data());
+      run_tasks(first.project(wave, layer.tokens(routes, wave.start), y.dtype));
+      run_together({earlier_sums, project_in(layer, routes, wave, first, pre.matrix().from(wave.start), hidden)});
+      run_tasks(second.project(wave, hidden, y.dtype));
+      earlier_sums = sums.add(wave, hidden, {layer.w_out, false, &second}, layer.b_out.matrix(), routes.scales.data());
     }
     run_tasks(earlier_sums);
     sums.finish();

@@ -1,7 +1,7 @@
 // Chooses how a block is multiplied, and multiplies it.
 #pragma once
 
-#include "few_rows.h"
+#include "few_packed_rows.h"
 #include "gemm.h"
 #include "torch_gemm.h"
 
@@ -14,7 +14,8 @@ struct Policy {
 
   // For a group's `rows` rows times `weight`. It must not depend on how the group is cut into tasks.
   Method for_rows(Dtype dtype, const Operand& weight, int64_t rows, int64_t depth) const {
-    return batch_invariant == 0 && suits_few_rows(weight, rows, depth) ? Method::kFewRows : for_many(dtype);
+    const bool few = (weight.packed ? suits_few_packed_rows : suits_few_rows)(weight, rows, depth);
+    return batch_invariant == 0 && few ? Method::kFewRows : for_many(dtype);
   }
 
   Method for_many(Dtype dtype) const {
@@ -28,34 +29,37 @@ struct Policy {
 inline void multiply(const Product& product, const Epilogue& epilogue) {
   Workspace& space = Workspace::of_thread();
   if (product.depth == 0) {
-    std::fill_n(space.sums, product.rows * kStrip, 0.F);
-    for (int64_t strip = 0; strip < product.strips(); ++strip) finish_strip(product, epilogue, space.sums, strip);
+    for (int64_t strip = 0; strip < product.strips(); ++strip) {
+      std::fill_n(space.sums, product.rows * kStrip, 0.F);
+      finish_strip(product, epilogue, space.sums, strip);
+    }
   } else if (product.method == Method::kTiles) {
     Gemm<false>(product, epilogue).run();
   } else if (product.method == Method::kPairs) {
     Gemm<kHasPairs>(product, epilogue).run();
   } else {
-    (product.method == Method::kFewRows ? multiply_few_rows : multiply_by_torch)(product, space);
+    const auto few_rows = product.b.packed ? multiply_few_packed_rows : multiply_few_rows;
+    (product.method == Method::kFewRows ? few_rows : multiply_by_torch)(product, space);
     for (int64_t strip = 0; strip < product.strips(); ++strip) {
       finish_strip(product, epilogue, space.run_sums(2 * strip), strip);
     }
   }
 }
 
-// out = sums + bias, where `bias` is one row, or absent.
+// out = sums * scale + bias, where `bias` is one row, or absent.
 class Store final : public Epilogue {
  public:
-  explicit Store(const Matrix& out, const Matrix& bias = {}) : out_(out), bias_(bias) {}
+  explicit Store(const Matrix& out, const Matrix& bias = {}, float scale = 1) : out_(out), bias_(bias), scale_(scale) {}
 
   void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
     with_dtype(out_.dtype, [&](auto dtype) {
       const Matrix out = out_;
       const Row bias = bias_.row(0, column, count);
-      const int64_t whole = out.dense() && !bias_ ? count - count % kLanes : 0;
+      const int64_t whole = out.dense() && !bias_ && scale_ == 1 ? count - count % kLanes : 0;
       for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
         const Row row{out.at(i, column), dtype, out.column_stride, count};
         for (int64_t j = 0; j < whole; j += kLanes) store_as(dtype, row.data + j * float_size(dtype), load(sums + j));
-        for (int64_t j = whole; j < count; j += kLanes) row.set(j, load(sums + j) + bias.get(j));
+        for (int64_t j = whole; j < count; j += kLanes) row.set(j, load(sums + j) * scale_ + bias.get(j));
       }
     });
   }
@@ -66,6 +70,7 @@ class Store final : public Epilogue {
 
  private:
   Matrix out_, bias_;
+  float scale_;
 };
 
 }  // namespace ep_ops

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "runtime.h"
+#include "weight.h"
 
 namespace ep_ops {
 
@@ -14,27 +15,18 @@ constexpr int kLineWords = kCacheLine / 4;
 
 static_assert(kRun % kPanel == 0 && kBlockColumns % kStrip == 0 && kBlockRows % (2 * kTileRows) == 0);
 
-// A factor of a GEMM. A line is a row of the left factor, or a column of the right one.
-struct Operand {
-  Matrix matrix;
-  bool by_depth = false;  // the matrix is [depth, lines], not [lines, depth]
-
-  // A weight [lines, depth], seen so that its rows are dense if either way makes them so.
-  static Operand of(const Matrix& weight) {
-    const bool turn = !weight.dense() && weight.transposed().dense();
-    return {turn ? weight.transposed() : weight, turn};
-  }
-
-  Operand from(int64_t line, int64_t depth = 0) const {
-    return {by_depth ? matrix.from(depth, line) : matrix.from(line, depth), by_depth};
-  }
-};
-
 enum class Method {
   kTiles,    // in fp32
   kPairs,    // with bf16 instructions
   kFewRows,  // bound by reading the weight
   kTorch,    // by torch's own GEMM
+};
+
+// A second term of a product, of little depth: its own rows [rows, rank] times the same lines of `b`.
+struct Update {
+  Matrix rows;
+  Operand b;
+  int64_t rank = 0;
 };
 
 // `rows` lines of a times lines [first, first + count) of b. The sums reach the epilogue in strips of two runs. With
@@ -44,6 +36,7 @@ struct Product {
   int64_t rows, depth, first, count;
   Method method;
   int64_t partner = 0;
+  Update update{};
 
   int64_t strip_step() const { return partner != 0 ? kRun : kStrip; }
   int64_t strips() const { return cdiv(count, strip_step()); }
@@ -63,9 +56,23 @@ class Prefetches {
   const uintptr_t* data() const { return entries_; }
 
   void add(const Matrix& matrix, int64_t rows, int64_t columns) {
-    if (!matrix || !matrix.dense()) return;
-    const Matrix source = matrix;  // a copy, which the stores cannot alias
-    const int64_t each = cdiv(columns * source.column_stride, kEntryBytes);
+    if (matrix && matrix.dense()) add_bytes(matrix, rows, columns * matrix.column_stride);
+  }
+
+  void add(const Operand& operand, int64_t lines, int64_t depth) {
+    const int64_t rows = operand.by_depth ? depth : lines, columns = operand.by_depth ? lines : depth;
+    const Packed& weight = operand.packed;
+    if (!weight) return add(operand.matrix, rows, columns);
+    const Matrix scales = weight.all->scale.expert(weight.expert).from(weight.block_row(0), weight.block_column(0));
+    const int64_t down = weight.block_row(rows - 1) - weight.block_row(0) + 1;
+    scales.row_stride < kEntryBytes ? add_bytes(scales, 1, down * scales.row_stride) : add_bytes(scales, down, 1);
+    add_bytes({weight.bytes(0), Dtype::kU8, weight.row_stride(), 1}, rows, weight.bytes_for(columns));
+  }
+
+ private:
+  // `source` is a copy, which the stores cannot alias.
+  void add_bytes(Matrix source, int64_t rows, int64_t bytes) {
+    const int64_t each = cdiv(bytes, kEntryBytes);
     uintptr_t* entry = entries_ + size_;
     for (int64_t i = 0, end = least(rows, (kCapacity - size_) / most(each, 1)); i < end; ++i) {
       const auto start = bit_cast<uintptr_t>(source.at(i, 0));
@@ -74,11 +81,6 @@ class Prefetches {
     size_ = entry - entries_;
   }
 
-  void add(const Operand& operand, int64_t lines, int64_t depth) {
-    add(operand.matrix, operand.by_depth ? depth : lines, operand.by_depth ? lines : depth);
-  }
-
- private:
   uintptr_t entries_[kCapacity + 1] = {};
   int64_t size_ = 0;
 };
@@ -95,19 +97,16 @@ class Epilogue {
   ~Epilogue() = default;
 };
 
-inline void finish_strip(const Product& product, const Epilogue& epilogue, const float* sums, int64_t strip) {
-  const int64_t offset = strip * product.strip_step();
-  epilogue.finish(sums, product.rows, product.first + offset, least(product.strip_step(), product.count - offset));
-}
-
 // One huge page for each thread, whatever the sizes. A thread keeps it, which spares each call its page faults.
 struct Workspace {
   static constexpr int64_t kRowStride = kBlockDepth + kLineWords;  // a power of two would crowd a few cache sets
   static constexpr int64_t kRowWords = kBlockRows * kRowStride, kStripWords = int64_t{kBlockRows} * kStrip;
+  static constexpr int64_t kWidenedWords = 32768;
 
   alignas(kCacheLine) float rows[kRowWords];
   alignas(kCacheLine) float panel[kBlockDepth * kPanel];
   alignas(kCacheLine) float sums[kBlockColumns / kStrip * kStripWords];
+  alignas(kCacheLine) float widened[kWidenedWords];  // a piece of a packed weight, or its scales
   Prefetches prefetches;
 
   float* run_sums(int64_t run) { return sums + run / 2 * kStripWords + run % 2 * kRun; }

@@ -24,18 +24,19 @@ struct Plan {
 struct GatherMm {
   Policy policy;
   Plan plan;
-  Tensor tokens, weight, bias, out;
+  Weight weight;
+  Tensor tokens, bias, out;
 
   void run() const {
     prefer_huge_pages({out});
-    const int64_t depth = weight.size[1], width = weight.size[2];
-    const Routes routes = plan.routes({}, tokens.size[0], weight.size[0]);
+    const int64_t depth = weight.size(1), width = weight.size(2);
+    const Routes routes = plan.routes({}, tokens.size[0], weight.size(0));
     const auto extent = [&](const Group& group) { return Extent{group.count, width, depth}; };
     run_tasks(block_tasks(routes.groups, extent, [&](const Block& block) {
       const Group& group = block.group;
       const int64_t row = group.start + block.row;
       const Operand left{tokens.matrix().gathered(&routes.tokens[row])};
-      const Operand right = Operand::of(weight.expert(group.expert).transposed());
+      const Operand right = weight.expert(group.expert, true);
       const Method method = policy.for_rows(tokens.dtype, right, group.count, depth);
       multiply({left, right, block.rows, depth, block.column, block.columns, method},
                Store(out.matrix().from(row), bias.matrix().from(group.expert)));
@@ -55,16 +56,16 @@ struct GatherMm {
 struct CombineMm {
   Policy policy;
   Plan plan;
-  Tensor rows, weight, bias, topk_weights, out;
+  Weight weight;
+  Tensor rows, bias, topk_weights, out;
 
   void run() const {
     prefer_huge_pages({out});
     require(rows.size[0] == plan.route_of_row.size[0], Status::kBadIndex);
-    const Routes routes = plan.routes(topk_weights, out.size[0], weight.size[0]);
+    const Routes routes = plan.routes(topk_weights, out.size[0], weight.size(0));
     const TokenSums sums(out, routes, policy);
     for (const Wave& wave : routes.waves) {
-      run_tasks(
-          sums.add(wave, rows.matrix().from(wave.start), weight.transposed(), bias.matrix(), routes.scales.data()));
+      run_tasks(sums.add(wave, rows.matrix().from(wave.start), {weight, true}, bias.matrix(), routes.scales.data()));
     }
     sums.finish();
   }

@@ -144,7 +144,9 @@ inline void run_together(const std::vector<Tasks>& batches) {
   require(queue.status == Status::kOk, queue.status);
 }
 
-inline void run_tasks(Tasks tasks) { run_together({std::move(tasks)}); }
+inline void run_tasks(Tasks tasks) {
+  if (tasks.count > 0) run_together({std::move(tasks)});
+}
 
 // Calls body(first, end) over ranges of rows, for work that is bound by memory. The ranges are long, so that two
 // threads seldom wait for the same fresh huge page.

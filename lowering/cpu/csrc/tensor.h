@@ -14,7 +14,7 @@ constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t most(int64_t a, int64_t b) { return a < b ? b : a; }
 
 // In the order of library.py.
-enum class Dtype : int64_t { kAbsent, kF32, kBf16, kF16, kI32, kI64, kOther };
+enum class Dtype : int64_t { kAbsent, kF32, kBf16, kF16, kI32, kI64, kU8, kI8, kOther };
 
 constexpr int64_t float_size(Dtype dtype) { return dtype == Dtype::kF32 ? 4 : 2; }
 
@@ -58,9 +58,7 @@ EP_INLINE Vec rounded_to(Dtype dtype, Vec values) {
 
 // Zeros from lane `count` on.
 EP_INLINE Vec first_lanes(Vec values, int64_t count) {
-  Ints lane{};
-  EP_UNROLL for (int i = 0; i < kLanes; ++i) lane[i] = i;
-  return lane < static_cast<int32_t>(least(count, kLanes)) ? values : Vec{};
+  return bit_cast<Ints>(lanes()) < static_cast<int32_t>(least(count, kLanes)) ? values : Vec{};
 }
 
 inline __attribute__((noinline)) Vec load_each(Dtype dtype, const char* data, int64_t stride, int64_t count) {

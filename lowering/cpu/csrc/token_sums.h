@@ -4,8 +4,7 @@
 // of the result for each thread, and a token's terms are added in the same order in any batch.
 #pragma once
 
-#include "multiply.h"
-#include "routes.h"
+#include "lora.h"
 
 namespace ep_ops {
 
@@ -36,6 +35,13 @@ class Accumulate final : public Epilogue {
   const float* scales_;
 };
 
+// The right side of a GEMM: [e, columns, depth], which is a weight or its transpose.
+struct Projection {
+  const Weight& weight;
+  bool transposed;
+  const LowRank* low_rank = nullptr;
+};
+
 class TokenSums {
  public:
   // The sums are kept in fp32: in `out` itself if that is its dtype.
@@ -49,13 +55,13 @@ class TokenSums {
     if (out) zero_rows(totals_.data, out.size[0], totals_.row_stride);
   }
 
-  // Adds (rows @ weight[expert].T + bias[expert]) * scales. `rows` is the wave's own, and `weight` is [e, D, depth].
-  Tasks add(const Wave& wave, const Matrix& rows, const Tensor& weight, const Matrix& bias, const float* scales) const {
+  // Adds (rows @ weight[expert].T + bias[expert]) * scales. `rows` is the wave's own.
+  Tasks add(const Wave& wave, const Matrix& rows, const Projection& by, const Matrix& bias, const float* scales) const {
     if (!out_) return {};
-    const int64_t depth = weight.size[2];
+    const int64_t depth = by.weight.size(by.transposed ? 1 : 2);
     const Division division = divide(wave, depth);
     const std::vector<int64_t> bounds = token_bounds(wave, division.ranges);
-    const auto body = [this, &wave, rows, weight, bias, scales, depth, division, bounds](int64_t task) {
+    const auto body = [this, &wave, rows, by, bias, scales, depth, division, bounds](int64_t task) {
       const int64_t slab = task % division.slabs, range = task / division.slabs;
       const int64_t column = cut(width_, division.unit, division.slabs, slab);
       const int64_t columns = cut(width_, division.unit, division.slabs, slab + 1) - column;
@@ -63,12 +69,13 @@ class TokenSums {
         const int32_t* tokens = routes_.tokens.data() + group.start;
         const int64_t first = std::lower_bound(tokens, tokens + group.count, bounds[range]) - tokens;
         const int64_t count = std::lower_bound(tokens, tokens + group.count, bounds[range + 1]) - tokens - first;
-        const Operand right = Operand::of(weight.expert(group.expert));
+        const Operand right = by.weight.expert(group.expert, by.transposed);
         const Method method = policy_.for_rows(out_.dtype, right, group.count, depth);
         for (int64_t piece = 0, pieces = cdiv(count, kBlockRows); piece < pieces; ++piece) {
           const int64_t offset = cut(count, kTileRows, pieces, piece), row = group.start + first + offset;
           const int64_t height = cut(count, kTileRows, pieces, piece + 1) - offset;
-          multiply({{rows.from(row - wave.start)}, right, height, depth, column, columns, method},
+          const Update update = by.low_rank != nullptr ? by.low_rank->update(group.expert, row) : Update{};
+          multiply({{rows.from(row - wave.start)}, right, height, depth, column, columns, method, 0, update},
                    Accumulate(totals_.gathered(&routes_.tokens[row]), bias.from(group.expert),
                               scales != nullptr ? scales + row : nullptr));
         }

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "product.h"
+#include "widen.h"
 
 namespace ep_ops {
 
@@ -25,7 +25,7 @@ inline Matrix for_torch(const Operand& operand, int64_t lines, int64_t depth, st
     const int64_t rows = operand.by_depth ? depth : lines, columns = operand.by_depth ? lines : depth;
     room.resize(most(static_cast<int64_t>(room.size()), rows * columns));
     matrix = dense_matrix(room.data(), Dtype::kBf16, columns);
-    copy(operand.matrix, matrix, rows, columns);
+    operand.packed ? widen_into(operand.packed, rows, columns, matrix) : copy(operand.matrix, matrix, rows, columns);
   }
   return operand.by_depth ? matrix.transposed() : matrix;
 }

@@ -1,0 +1,221 @@
+"""``PackedTensor``: the experts' weights in four or eight bits, with their scales."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, parts_of, wrapper
+from ep_ops.lowering.reference import packing as reference
+from ep_ops.meta import checks, formats, operands, packing
+from ep_ops.meta.formats import WHOLE, Format
+from ep_ops.meta.operands import Operand
+
+FORMAT_VERSION = 1
+_PARTS = ("qdata", "scale", "zero_point", "expert_scale")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SCALE_DTYPES = {"mxfp4": (torch.uint8, torch.float8_e8m0fnu), "nvfp4": (torch.uint8, torch.float8_e4m3fn)}
+
+
+class PackedTensor(PartedTensor):
+    """Frozen weights ``[e, out, in]``, stored as codes with a scale for each block along ``in``.
+
+    A value is ``(level[code] - zero_point) * scale * expert_scale``. The tensor can be transposed, and sliced, joined,
+    copied, saved and sharded by expert. It has no arithmetic and gets no gradient. No part is copied.
+
+    Args:
+        data: bytes ``[e, out, in / 2]``, or for ``"int8"`` ``[e, out, in]``. The last dimension may be split by
+            block, as in gpt-oss. A byte's earlier code is its low half, and for ``"nf4"`` its high half. Integers
+            are two's complement.
+        scale: ``[e, out, blocks]``: e8m0 for ``"mxfp4"``, e4m3 for ``"nvfp4"``, either also as uint8, and otherwise
+            fp32, bf16 or fp16. Its shape gives an integer format its block.
+        format: ``"mxfp4"``, ``"nvfp4"``, ``"nf4"``, ``"int4"`` or ``"int8"``.
+        zero_point: of an integer format; shaped like ``scale``, in int8 or a floating dtype.
+        expert_scale: of ``"nvfp4"``; ``[e]`` in fp32.
+        dtype: the dtype that it reports, as a stand-in for the original. ``to(dtype)`` changes only this.
+
+    Attributes:
+        qdata: ``data`` as uint8. It and the other parts have three dimensions, and turn with the tensor.
+        block: the values that share a scale.
+    """
+
+    scale: Tensor
+    zero_point: Tensor | None
+    expert_scale: Tensor | None
+    format: str
+    block: int
+    _format: Format
+    _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # tensor_ops.py adds to it
+    _TAKEN_BY = "grouped_mm or fused_moe"
+
+    @staticmethod
+    def __new__(
+        cls: Any,
+        data: Tensor,
+        scale: Tensor,
+        format: str,
+        *,
+        zero_point: Tensor | None = None,
+        expert_scale: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> "PackedTensor":
+        fmt = packing.named(format)
+        checks.float_dtype("A PackedTensor", dtype)
+        given = {"data": data, "scale": scale, "zero_point": zero_point, "expert_scale": expert_scale}
+        for name, part in given.items():
+            if part is not None or name in ("data", "scale"):
+                check_part("PackedTensor", name, part)
+                checks.same_device(name, part, "data", data)  # type: ignore[arg-type]
+        data = _checked_data(data, format)
+        scale, fmt = _checked_scale(scale, format, packing.values_shape(data.shape, fmt))
+        parts = (data, scale, _checked_zero(zero_point, format, scale), _checked_whole(expert_scale, format, data))
+        return assemble([p.detach() if p is not None and p.requires_grad else p for p in parts], format, fmt, dtype)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values, as a plain tensor."""
+        checks.float_dtype("The result of dequantize", dtype)
+        weight = operand_of(self)
+        if self.dim() == 2 or torch.compiler.is_compiling():
+            return reference.values(weight).to(dtype)
+        values = self.qdata.new_empty(self.shape, dtype=dtype)
+        for expert in range(0 if self.is_meta else len(values)):  # the temporaries are several times the result
+            values[expert] = reference.values(weight, expert)
+        return values
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"PackedTensor(shape={tuple(self.shape)}, format={self.format!r}, block={self.block}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Plain tensors and values only, so that the stored form depends on nothing private, here or in torch.
+        transposed = self._format.rows != 1
+        parts = {name: getattr(self, name) for name in _PARTS}
+        state = {name: part.mT if transposed and part is not None else part for name, part in parts.items()}
+        state |= {"format": self.format, "transposed": transposed, "dtype": self.dtype}
+        return _load, (FORMAT_VERSION, state | {"parameter": isinstance(self, torch.nn.Parameter)})
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return [n for n in _PARTS if getattr(self, n) is not None], (self.format, tuple(self._format), self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "PackedTensor":
+        name, fmt, dtype = context
+        return assemble([parts.get(part) for part in _PARTS], name, Format(*fmt), dtype, (size, stride))
+
+    def _with_parts(
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, fmt: Format | None = None
+    ) -> "PackedTensor":
+        named = dict(zip(self.__tensor_flatten__()[0], parts, strict=True))
+        return assemble([named.get(name) for name in _PARTS], self.format, fmt or self._format, dtype or self.dtype)
+
+
+def assemble(parts: Sequence[Any], name: str, fmt: Format, dtype: torch.dtype, layout: Any = None) -> PackedTensor:
+    """A PackedTensor from parts that are known to fit."""
+    qdata, ratio, along = parts[0], packing.per_byte(fmt), -1 if fmt.rows == 1 else -2
+    stride = [step * ratio for step in qdata.stride()]
+    stride[along] = qdata.stride(along)
+    size, stride = layout or (packing.values_shape(qdata.shape, fmt), stride)
+    self = wrapper(PackedTensor, size, stride, qdata.storage_offset() * ratio, dtype, qdata)
+    self.qdata, self.scale, self.zero_point, self.expert_scale = parts
+    block = (fmt.rows, fmt.columns)[along]
+    self.format, self._format, self.block = name, fmt, operator.index(size[along]) if block == WHOLE else block
+    return self
+
+
+def operand_of(q: PackedTensor) -> Operand:
+    return operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
+
+
+def check_block(name: str, width: int, format: str, block: int) -> None:
+    if block == WHOLE:
+        return
+    if block < 1 or (format == "int4" and block % packing.GROUP_MULTIPLE):
+        rule = f"a multiple of {packing.GROUP_MULTIPLE}" if format == "int4" else "positive"
+        raise ValueError(f"The block of {name} is {block}; in {format} it must be {rule}.")
+    if width % block:
+        raise ValueError(
+            f"{name} has {width} input features, which {format}'s block of {block} does not divide. Use 'int4' with "
+            "a block that does, or 'int8'."
+        )
+
+
+def _checked_data(data: Tensor, format: str) -> Tensor:
+    if data.dtype not in ((torch.int8, torch.uint8) if format == "int8" else _BYTES):
+        raise ValueError(f"data has dtype {data.dtype}, but {format} is stored as bytes: uint8 or int8.")
+    if data.dim() not in (3, 4):
+        raise ValueError(f"data must have shape [e, out, bytes] or [e, out, blocks, bytes], not {tuple(data.shape)}.")
+    return data.view(torch.uint8).flatten(2)
+
+
+_BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+
+
+def _checked_scale(scale: Tensor, format: str, shape: Sequence[int]) -> tuple[Tensor, Format]:
+    fmt, dtypes, (experts, out, width) = packing.NAMED[format], _SCALE_DTYPES.get(format, _FLOATS), shape
+    if scale.dtype not in dtypes:
+        raise ValueError(f"scale has dtype {scale.dtype}, but {format} needs {' or '.join(map(str, dtypes))}.")
+    scale = scale[..., None] if scale.dim() == 2 else scale
+    blocks = operator.index(scale.shape[2]) if scale.dim() == 3 else 0
+    if format in ("int4", "int8") and blocks and width and width % blocks == 0 and (format, blocks) != ("int8", 1):
+        fmt = fmt._replace(columns=operator.index(width // blocks))
+    check_block("data", width, format, fmt.columns)
+    expected = (experts, out, formats.count(width, fmt.columns))
+    if tuple(scale.shape) != expected:
+        raise ValueError(f"scale has shape {tuple(scale.shape)}, but {tuple(shape)} in {format} needs {expected}.")
+    return scale.view(torch.uint8) if format in _SCALE_DTYPES else scale, fmt
+
+
+def _checked_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> Tensor | None:
+    if zero_point is None:
+        return None
+    check_zero_point(format)
+    if zero_point.dtype not in (torch.int8, *_FLOATS):
+        raise ValueError(f"zero_point has dtype {zero_point.dtype}; use int8, float32, bfloat16 or float16.")
+    zero_point = zero_point[..., None] if zero_point.dim() == 2 else zero_point
+    if zero_point.shape != scale.shape:
+        raise ValueError(f"zero_point has shape {tuple(zero_point.shape)}, but scale has {tuple(scale.shape)}.")
+    return zero_point
+
+
+def check_zero_point(format: str) -> None:
+    if format not in ("int4", "int8"):
+        raise ValueError(f"zero_point is for 'int4' and 'int8', but the format is {format!r}.")
+
+
+def _checked_whole(expert_scale: Tensor | None, format: str, data: Tensor) -> Tensor | None:
+    if expert_scale is None:
+        return None
+    if format != "nvfp4":
+        raise ValueError(f"expert_scale is for 'nvfp4', but the format is {format!r}.")
+    if expert_scale.dtype != torch.float32 or expert_scale.numel() != data.shape[0]:
+        raise ValueError(
+            f"expert_scale is {expert_scale.dtype} of shape {tuple(expert_scale.shape)}; it must be float32, with "
+            f"one value for each of the {data.shape[0]} experts."
+        )
+    return expert_scale.reshape(data.shape[0], 1, 1)
+
+
+def _load(version: int, state: dict[str, Any]) -> Tensor:
+    """Stored files name this function as ``ep_ops.quant._load``."""
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"This PackedTensor is stored in format {version}, but this ep_ops reads format {FORMAT_VERSION}. "
+            "Upgrade ep_ops."
+        )
+    single = state["qdata"].dim() == 2  # one expert
+    data, scale, zero_point, whole = (p[None] if single and p is not None else p for p in map(state.get, _PARTS))
+    q = PackedTensor(data, scale, state["format"], zero_point=zero_point, expert_scale=whole, dtype=state["dtype"])  # type: ignore[arg-type]
+    parts = [part[0] if single else part for part in parts_of(q)]
+    if state["transposed"]:
+        q = q._with_parts([part.mT for part in parts], fmt=q._format.transposed())
+    else:
+        q = q._with_parts(parts)
+    return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
+
+
+_load.__module__ = "ep_ops.quant"
+torch.serialization.add_safe_globals([_load])

@@ -1,0 +1,135 @@
+"""torchao's weight-only tensors as operands. They are read by their attributes, so torchao is never imported."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ep_ops import _writes
+from ep_ops.meta import formats, operands, packing
+from ep_ops.meta.formats import WHOLE, Format
+from ep_ops.meta.operands import Operand
+
+_ACTIVATION_SETTINGS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
+_derived = WeakIdKeyDictionary()  # by the first source
+
+
+def read(name: str, weight: Any, kind: str) -> Operand:
+    """``kind`` is a key of ``READERS``."""
+    settings = [setting for setting in _ACTIVATION_SETTINGS if getattr(weight, setting, None) is not None]
+    if getattr(weight, "activation_dtype", torch.bfloat16) != torch.bfloat16:
+        settings.append("activation_dtype")
+    if settings:
+        raise ValueError(
+            f"{name} is torchao's {kind} with {settings[0]} set, but ep_ops leaves activations as they are. "
+            "Use a weight-only config, or plain weights with fp8=."
+        )
+    return READERS[kind](name, weight)
+
+
+def _once(function: Callable[..., Any], *sources: Tensor) -> Any:
+    """``function(*sources)``, kept until one of them changes. It passes over the scales of all experts, busy or not."""
+    if torch.compiler.is_compiling() or any(type(source) is not Tensor for source in sources):
+        return function(*sources)
+    stamps = list(map(_writes.stamp, sources))
+    known = _derived.get(sources[0])
+    if known is None or known[0] != stamps:
+        with torch.inference_mode(False), torch.no_grad():  # backward must be able to save the result
+            known = _derived[sources[0]] = stamps, function(*sources)
+    return known[1]
+
+
+def _bytes(name: str, weight: Any) -> Operand:
+    """One code in each byte, and blocks of any shape."""
+    data, scale, zero_point = weight.qdata, weight.scale, getattr(weight, "zero_point", None)
+    whole = tuple(data.shape)
+    experts, *block = map(operator.index, weight.block_size or whole)
+    counts = [formats.count(size, along) for size, along in zip(whole[1:], block, strict=True)]
+    if experts not in (1, whole[0]):
+        raise ValueError(f"{name} has blocks of {experts} experts; ep_ops takes those of one expert, or of all.")
+
+    def by_expert(part: Tensor) -> Tensor:
+        return part.reshape(whole[0] if experts == 1 else 1, *counts).expand(whole[0], *counts)
+
+    rows, columns = [WHOLE if count == 1 else along for count, along in zip(counts, block, strict=True)]
+    fmt = Format(formats.ELEMENTS.get(data.dtype, "int8"), rows, columns, False)
+    if zero_point is not None:
+        zero_point = by_expert(zero_point if zero_point.dtype == torch.int8 else zero_point.float())
+    return operands.packed(fmt, data.view(torch.uint8), by_expert(scale), zero_point)
+
+
+def _microscaled(name: str, weight: Any) -> Operand:
+    """MXTensor and NVFP4Tensor. They show a transpose only in their strides."""
+    is_mx, data, scale = hasattr(weight, "elem_dtype"), weight.qdata, weight.scale
+    dtype = weight.elem_dtype if is_mx else torch.float4_e2m1fn_x2
+    element = "e2m1" if dtype == torch.float4_e2m1fn_x2 else formats.ELEMENTS.get(dtype)
+    if element is None:
+        raise ValueError(f"{name} is torchao's MXTensor of {dtype}; ep_ops takes those of four and of eight bits.")
+    fmt, turned = Format(element, 1, operator.index(weight.block_size), is_mx), data.stride(1) < data.stride(2)
+    data = (data.mT if turned else data).view(torch.uint8)
+    experts, out, width = packing.values_shape(data.shape, fmt)
+    _check_block(name, width, fmt.columns)
+
+    def in_order(stored: Tensor) -> Tensor:
+        stored = (stored.mT if turned else stored).view(torch.uint8)
+        return _unswizzled(stored, experts, out, width // fmt.columns) if weight.is_swizzled_scales else stored
+
+    whole = getattr(weight, "per_tensor_scale", None)
+    whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
+    scale = _once(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
+    operand = operands.packed(fmt, data, scale, None, whole)
+    return operand.transposed() if turned else operand
+
+
+def _unswizzled(scale: Tensor, experts: int, out: int, blocks: int) -> Tensor:
+    """From cuBLAS's layout: tiles of 128 rows and 4 blocks, in which a row lies beside the one 32 below it."""
+    down, across = formats.count(experts * out, 128), formats.count(blocks, 4)
+    rows = scale.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * 128, across * 4)
+    return rows[: experts * out, :blocks].reshape(experts, out, blocks).clone()
+
+
+def _int4(name: str, weight: Any) -> Operand:
+    def converted(scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
+        scale = scale.mT.float().contiguous()
+        scale = scale.where(scale != 0, 2.0**-60)
+        return scale, (-offset.mT / scale).contiguous()
+
+    fmt = Format("int4", 1, operator.index(weight.block_size[-1]), False)
+    _check_block(name, weight.shape[2], fmt.columns)
+    return operands.packed(fmt, weight.qdata.view(torch.uint8), *_once(converted, weight.scale, weight.zero_point))
+
+
+def _nf4(name: str, weight: Any) -> Operand:
+    (experts, out, width), block, dtype = weight.shape, operator.index(weight.block_size), weight.dtype
+    _check_block(name, width, block)
+
+    def scales(codes: Tensor, factor: Tensor, mean: Tensor) -> Tensor:
+        """They are quantized themselves."""
+        centred = codes.view(factor.shape[0], -1) / factor[:, None]
+        return (centred.to(dtype) + mean).view(experts, out, width // block)
+
+    scale = _once(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
+    return operands.packed(Format("nf4", 1, block, False), weight.quantized_data.view(experts, out, width // 2), scale)
+
+
+def _check_block(name: str, width: int, block: int) -> None:
+    if width % block or block % packing.GROUP_MULTIPLE:
+        raise ValueError(
+            f"{name} has blocks of {block} along {width} features. The block must divide the features, and be a "
+            f"multiple of {packing.GROUP_MULTIPLE}."
+        )
+
+
+READERS = {
+    "Int8Tensor": _bytes,
+    "IntxUnpackedToInt8Tensor": _bytes,
+    "Float8Tensor": _bytes,
+    "Int4Tensor": _int4,
+    "MXTensor": _microscaled,
+    "NVFP4Tensor": _microscaled,
+    "NF4Tensor": _nf4,
+}

@@ -1,0 +1,68 @@
+"""``quantize_experts``: packs a model's experts in place."""
+
+from typing import Any
+
+from torch import nn
+
+from ep_ops.integrations.transformers import register
+from ep_ops.lowering.compat import is_under_fsdp
+from ep_ops.nn import Experts
+from ep_ops.quant._quantize import checked_format, quantize
+
+
+def quantize_experts(model: nn.Module, format: str, *, block: int | None = None, zero_point: bool = False) -> None:
+    """Replace the weights of every ``ep_ops.nn.Experts`` and of transformers' experts in ``model`` by packed ones.
+
+    It goes expert by expert, and lets go of each weight before the next. Biases and adapters stay as they are.
+    transformers' experts are switched to ``experts_implementation="ep_ops"``. The options are those of
+    :func:`quantize`. If it refuses any weight, none is changed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}. Use quantize for a tensor.")
+    layers: dict[str, Any] = {path: module for path, module in model.named_modules() if _weight_names(module)}
+    if not layers:
+        raise ValueError("model has no ep_ops.nn.Experts, and no module of transformers' experts interface.")
+    owners: dict[int, list[tuple[Any, str]]] = {}  # layers may share a weight
+    for path, module in layers.items():
+        _check_layer(path or "model", module)
+        for name in _weight_names(module):
+            weight = _turned(module, getattr(module, name))
+            checked_format(f"{path}.{name}".lstrip("."), weight, format, block, zero_point)
+            owners.setdefault(id(getattr(module, name)), []).append((module, name))
+    del weight
+    for module in layers.values():
+        if not isinstance(module, Experts):
+            register()
+            module.config._experts_implementation = "ep_ops"
+    for same in owners.values():
+        module, name = same[0]
+        weight = _turned(module, getattr(module, name).detach())
+        packed = _turned(module, quantize(weight, format, block=block, zero_point=zero_point))
+        parameter = nn.Parameter(packed, requires_grad=False)
+        for module, name in same:
+            setattr(module, name, parameter)
+
+
+def _weight_names(module: Any) -> tuple[str, ...]:
+    if isinstance(module, Experts):
+        return "w_in", "w_out"
+    if all(name in vars(module) for name in ("config", "has_gate", "is_transposed")):
+        return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    return ()
+
+
+def _turned(module: Any, weight: Any) -> Any:
+    """Between ``[e, out, in]`` and the order in which ``module`` stores its weights."""
+    return weight.mT if getattr(module, "is_transposed", False) else weight
+
+
+def _check_layer(path: str, module: Any) -> None:
+    if getattr(module, "fp8", None) is not None:
+        raise ValueError(f"{path} has an FP8 recipe, but packed weights multiply plain activations. Set its fp8=None.")
+    if is_under_fsdp(module):
+        raise ValueError(
+            f"FSDP manages {path}, and cannot divide a packed weight. Pack first, and pass the packed weights to "
+            "fully_shard as ignored_params."
+        )
+    if hasattr(module, "_hf_hook") and getattr(module._hf_hook, "offload", False):
+        raise ValueError(f"{path} is offloaded, so its weights cannot be replaced. Load it on the CPU, and pack there.")

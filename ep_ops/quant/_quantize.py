@@ -1,0 +1,72 @@
+"""``quantize``: packs the weights of one projection."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_ops._arguments import is_dtensor
+from ep_ops._packed.tensor import PackedTensor, assemble, check_block, check_zero_point
+from ep_ops.lowering.reference.packing import pack
+from ep_ops.meta import checks, packing, sizes
+from ep_ops.meta.formats import WHOLE, Format
+
+
+def quantize(weight: Tensor, format: str, *, block: int | None = None, zero_point: bool = False) -> Tensor:
+    """Round ``weight [e, out, in]`` to a :class:`PackedTensor`, one expert at a time.
+
+    A DTensor that is sharded by expert gives a DTensor of packed shards.
+
+    Args:
+        format: ``"mxfp4"``, ``"nvfp4"``, ``"nf4"``, ``"int4"`` or ``"int8"``.
+        block: of an integer format, the values along ``in`` that share a scale. By default 32 in ``"int4"``, and the
+            whole row in ``"int8"``.
+        zero_point: of an integer format, store one for each block, so that the levels span its least and its
+            greatest value.
+
+    Raises:
+        ValueError: if the block does not divide ``in``.
+    """
+    fmt = checked_format("weight", weight, format, block, zero_point)
+    if not is_dtensor(weight):
+        return _packed(weight.detach(), format, fmt, zero_point)
+    from torch.distributed.tensor import DTensor
+
+    shards: Any = weight
+    local = _packed(shards.to_local().detach(), format, fmt, zero_point)
+    stride = (weight.shape[1] * weight.shape[2], weight.shape[2], 1)
+    return DTensor.from_local(local, shards.device_mesh, shards.placements, shape=weight.shape, stride=stride)
+
+
+def checked_format(name: str, weight: Any, format: str, block: int | None, zero_point: bool) -> Format:
+    """Raises whatever packing ``weight`` would."""
+    fmt = packing.named(format)
+    checks.floating(name, weight, "e, out, in")
+    local = weight.to_local() if is_dtensor(weight) else weight
+    if hasattr(local, "dequantize") and type(local).dequantize is not Tensor.dequantize:
+        raise ValueError(f"{name} is already quantized, as a {type(local).__name__}. Call its dequantize() first.")
+    if is_dtensor(weight) and not all(p.is_replicate() or p.is_shard(0) for p in weight.placements):
+        raise ValueError(f"{name} is placed as {weight.placements}, but packed weights are sharded by expert only.")
+    if 0 in weight.shape[1:]:
+        raise ValueError(f"{name} has shape {tuple(weight.shape)}; an expert with no weights cannot be packed.")
+    if zero_point:
+        check_zero_point(format)
+    if block is not None:
+        checks.integer("block", block, 1, sizes.MAX_ROWS)
+        if format not in ("int4", "int8") and block != fmt.columns:
+            raise ValueError(f"block is {block}, but that of {format} is always {fmt.columns}.")
+        fmt = fmt._replace(columns=WHOLE if (format, block) == ("int8", weight.shape[2]) else block)
+    check_block(name, weight.shape[2], format, fmt.columns)
+    return fmt
+
+
+@torch.compiler.disable
+def _packed(weight: Tensor, format: str, fmt: Format, zero_point: bool) -> PackedTensor:
+    experts, out, width = weight.shape
+    forms = pack(torch.empty(out, width, dtype=weight.dtype, device="meta"), fmt, zero_point)
+    parts = [None if form is None else weight.new_empty((experts, *form.shape), dtype=form.dtype) for form in forms]
+    for expert in range(0 if weight.is_meta else experts):
+        for whole, part in zip(parts, pack(weight[expert], fmt, zero_point), strict=True):
+            if whole is not None and part is not None:
+                whole[expert] = part
+    return assemble(parts, format, fmt, weight.dtype)

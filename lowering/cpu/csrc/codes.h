@@ -1,0 +1,98 @@
+// Turns the codes of a packed weight into their levels. Codes stay in their 32-bit words, and `at` takes the same one
+// from each word of a vector: that needs no shuffle across lanes.
+#pragma once
+
+#include "tensor.h"
+
+namespace ep_ops {
+
+// In the order of weights.py.
+enum class Code : int64_t {
+  kNibbles,  // any 16 levels
+  kHalves,   // 16 levels that are multiples of 0.5
+  kInt8,
+  kE4m3,
+  kBytes,  // any 256 levels
+};
+
+constexpr int per_word(Code code) { return code == Code::kNibbles || code == Code::kHalves ? 8 : 4; }
+
+// Byte `index` of each word as its highest, above zeros. As a signed integer, that is the byte times 2**24.
+EP_INLINE Ints on_top(Bits words, int index) {
+  if (index == 0) return bit_cast<Ints>(words << 24);
+  if (index == 3) return bit_cast<Ints>(words & 0xff000000U);
+  return bit_cast<Ints>(shuffle_bytes(words, ((lanes() % 4 * 4 + index) << 24) | 0x808080U));
+}
+
+// e4m3 values divided by 256, through fp16, whose subnormal numbers cost nothing to convert. A NaN comes as a number.
+EP_INLINE Vec from_e4m3(Ints on_top) { return from_f16(truncate(bit_cast<Bits>(on_top >> 17) & 0xbf80U)); }
+
+// `values`, with a NaN for each word that holds e4m3's.
+EP_INLINE Vec with_e4m3_nans(Vec values, Bits words) {
+  return (((words & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U) != 0 ? splat(__builtin_nanf("")) : values;
+}
+
+template <Code C>
+class Decoder {
+ public:
+  static constexpr int kPerWord = per_word(C);
+  // What the results of `at` must be multiplied by. It goes into the scales.
+  static constexpr float kUnit = C == Code::kHalves ? 0x1p-25F
+                                 : C == Code::kInt8 ? 0x1p-24F
+                                 : C == Code::kE4m3 ? 256
+                                                    : 1;
+
+  explicit Decoder(const float* levels) : levels_(levels) {
+    if constexpr (C == Code::kNibbles) std::memcpy(table_, levels, sizeof table_);
+    if constexpr (C == Code::kHalves) {
+      int8_t doubled[sizeof(Vec)];
+      for (size_t i = 0; i < sizeof doubled; ++i) doubled[i] = static_cast<int8_t>(2 * levels[i % 16]);
+      table_[0] = load(doubled);
+    }
+  }
+
+  // The levels of code `index` of each word, counted from its low end.
+  EP_INLINE Vec at(Bits words, int index) const {
+    if constexpr (C == Code::kNibbles) {
+      return look_up(table_, words >> 4 * index);
+    } else if constexpr (C == Code::kHalves) {
+      const Bits doubled = shuffle_bytes(bit_cast<Bits>(table_[0]), words >> index % 2 * 4 & 0x0f0f0f0fU);
+      return __builtin_convertvector(on_top(doubled, index / 2), Vec);
+    } else if constexpr (C == Code::kInt8) {
+      return __builtin_convertvector(on_top(words, index), Vec);
+    } else if constexpr (C == Code::kE4m3) {
+      return from_e4m3(on_top(words, index));
+    } else {
+      Vec values;
+      for (int i = 0; i < kLanes; ++i) values[i] = levels_[words[i] >> 8 * index & 0xffU];
+      return values;
+    }
+  }
+
+  // The scales to multiply the levels of `words` by.
+  EP_INLINE static Vec scales(Vec given, Bits words) { return C == Code::kE4m3 ? with_e4m3_nans(given, words) : given; }
+
+ private:
+  Vec table_[16 / kLanes] = {};
+  const float* levels_;
+};
+
+// Calls body with the code as a compile-time constant.
+template <class Body>
+EP_INLINE void with_code(Code code, Body body) {
+  // AVX-512 looks any 16 levels up in one instruction. Elsewhere only bytes are looked up that fast.
+  constexpr Code kForHalves = kLanes == 16 ? Code::kNibbles : Code::kHalves;
+  if (code == Code::kNibbles) {
+    body(std::integral_constant<Code, Code::kNibbles>{});
+  } else if (code == Code::kHalves) {
+    body(std::integral_constant<Code, kForHalves>{});
+  } else if (code == Code::kInt8) {
+    body(std::integral_constant<Code, Code::kInt8>{});
+  } else if (code == Code::kE4m3) {
+    body(std::integral_constant<Code, Code::kE4m3>{});
+  } else {
+    body(std::integral_constant<Code, Code::kBytes>{});
+  }
+}
+
+}  // namespace ep_ops

@@ -1,0 +1,169 @@
+"""The inner loop of a GEMM whose weight is packed. Each step widens one tile of codes, in registers."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_ops.lowering.target import Target
+from ep_ops.lowering.triton.epilogues import tile_columns
+from ep_ops.lowering.triton.fp8_numbers import from_bytes
+from ep_ops.lowering.triton.tiles import Tile
+from ep_ops.meta import packing
+from ep_ops.meta.formats import WHOLE
+from ep_ops.meta.operands import Operand
+from ep_ops.meta.sizes import static
+
+
+@triton.constexpr_function
+def _nf4_pair(index):
+    """Two levels of ``packing.LEVELS``, in ten-thousandths, as one word. Inductor copies this function alone."""
+    levels = (-10000, -6962, -5251, -3949, -2844, -1848, -911, 0, 796, 1609, 2461, 3379, 4407, 5626, 7230, 10000)
+    return levels[2 * index + 1] << 16 | levels[2 * index] & 0xFFFF
+
+
+@triton.jit
+def _nf4_words(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """The pair that holds each code's level, by a tree of selections. A table would be a load for each value."""
+    if COUNT == 1:
+        word = tl.full(code.shape, _nf4_pair(FIRST), tl.int32)
+    else:
+        upper, lower = _nf4_words(code, FIRST + COUNT // 2, COUNT // 2), _nf4_words(code, FIRST, COUNT // 2)
+        word = tl.where(code & COUNT != 0, upper, lower)
+    return word
+
+
+@triton.jit
+def _nibble_levels(code, ELEMENT: tl.constexpr):
+    """Of the low four bits of ``code``, in fp32, divided by :func:`_unit`."""
+    if ELEMENT == "e2m1":  # as the bits of an fp16, whose subnormal numbers match e2m1's
+        level = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif ELEMENT == "nf4":
+        word = _nf4_words(code, 0, 8)
+        level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32)
+    else:  # as the low bits of 2**23: integers are converted at a quarter of the rate
+        level = ((code & 15) ^ 0x4B000008).to(tl.float32, bitcast=True) - 8388616.0
+    return level
+
+
+@triton.constexpr_function
+def _unit(element):
+    return {"e2m1": 2.0**14, "nf4": 1e-4}.get(element, 1.0)
+
+
+@triton.constexpr_function
+def _per_byte(element):
+    return 2 if element in ("e2m1", "nf4", "int4") else 1
+
+
+@triton.jit
+def _levels(codes, ELEMENT: tl.constexpr):
+    wide = codes.to(tl.int32)
+    if ELEMENT == "nf4":
+        level = tl.interleave(_nibble_levels(wide >> 4, ELEMENT), _nibble_levels(wide, ELEMENT))
+    elif _per_byte(ELEMENT) == 2:
+        level = tl.interleave(_nibble_levels(wide, ELEMENT), _nibble_levels(wide >> 4, ELEMENT))
+    elif ELEMENT == "int8":
+        level = (wide ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
+    else:
+        level = from_bytes(codes, ELEMENT).to(tl.float32)
+    return level
+
+
+@triton.jit
+def _scale_values(stored, POW2: tl.constexpr):
+    if stored.dtype != tl.uint8:
+        value = stored.to(tl.float32)
+    elif POW2:  # as on the CPU, 2**-127 comes as zero
+        value = tl.where(stored == 255, 0x7FC00000, stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:
+        value = from_bytes(stored, "e4m3fn").to(tl.float32)
+    return value
+
+
+@triton.jit
+def _every(STEP: tl.constexpr, k, tile_n, N, K, BN, BK, PAIRED, TURNED):
+    """A step's stored columns, counted in runs of ``STEP``, and which exist."""
+    if TURNED:
+        run, exists = tile_columns(tile_n, (N + STEP - 1) // STEP, BN // STEP, PAIRED)
+    else:
+        run = k // STEP + tl.arange(0, BK // STEP)
+        exists = (run < (K + STEP - 1) // STEP) | (K % BK == 0)
+    return run, exists
+
+
+@triton.jit
+def packed_product(
+    a_tile, routed, stride_a_k, data, stride_row, stride_column, scale, zero_point, expert_scale, group, tile_n,
+    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PAIRED: tl.constexpr,
+    PRECISION: tl.constexpr, ELEMENT: tl.constexpr, TURNED: tl.constexpr, SPAN: tl.constexpr, POW2: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SCALE_E: tl.constexpr, SCALE_ROW: tl.constexpr,
+    SCALE_COLUMN: tl.constexpr, SCALED_DOT: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TURNED``, ``[K, N]``."""
+    BM: tl.constexpr = a_tile.shape[0]
+    factor = _unit(ELEMENT) * (1.0 if expert_scale is None else tl.load(expert_scale + group))
+    first_scale, inner = group.to(tl.int64) * SCALE_E, tl.arange(0, BK)
+    acc = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
+    for k in range(0, K, BK):
+        inside = (inner < K - k) | (K % BK == 0)
+        left = tl.load(a_tile + tl.cast(k, tl.int64) * stride_a_k, mask=routed[:, None] & inside[None, :], other=0.0)
+        row, live = (k + inner, inside) if TURNED else tile_columns(tile_n, N, BN, PAIRED)
+        byte, stored = _every(_per_byte(ELEMENT), k, tile_n, N, K, BN, BK, PAIRED, TURNED)
+        places = row.to(tl.int64)[:, None] * stride_row + byte.to(tl.int64)[None, :] * stride_column
+        codes = tl.load(data + places, mask=live[:, None] & stored[None, :], other=0)
+        span, spanned = _every(SPAN, k, tile_n, N, K, BN, BK, PAIRED, TURNED)
+        down = row * 0 if BLOCK_ROWS == 0 else row // BLOCK_ROWS
+        across = span * 0 if BLOCK_COLUMNS == 0 else span // (BLOCK_COLUMNS // SPAN)
+        blocks = first_scale + down[:, None] * SCALE_ROW + across[None, :] * SCALE_COLUMN
+        known = live[:, None] & spanned[None, :]
+        scales = tl.load(scale + blocks, mask=known, other=0)
+        if SCALED_DOT and SWAP:
+            acc = tl.dot_scaled(codes, scales, "e2m1", tl.trans(left), None, "bf16", acc)
+        elif SCALED_DOT:
+            acc = tl.dot_scaled(left, None, "bf16", tl.trans(codes), scales, "e2m1", acc)
+        else:
+            level = _levels(codes, ELEMENT)
+            by_span = tl.reshape(level, [level.shape[0], level.shape[1] // SPAN, SPAN])
+            if zero_point is not None:
+                by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(tl.float32)[:, :, None]
+            values = tl.reshape(by_span * (_scale_values(scales, POW2) * factor)[:, :, None], level.shape)
+            values = values.to(left.dtype)
+            if SWAP:
+                acc = tl.dot(tl.trans(values) if TURNED else values, tl.trans(left), acc, input_precision=PRECISION)
+            else:
+                acc = tl.dot(left, values if TURNED else tl.trans(values), acc, input_precision=PRECISION)
+    return tl.trans(acc) if SWAP else acc
+
+
+def packed_arguments(
+    b: Operand, dtype: torch.dtype, gpu: Target, tile: Tile, paired: bool
+) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
+    """For a weight ``[e, K, N]``: a kernel's ``scale, zero_point, expert_scale``, and their constants."""
+    assert b.format is not None and b.data is not None and b.scale is not None
+    turned, width = packing.is_turned(b.data.mT.stride(), b.format.transposed()), static(b.tensor.shape[2])
+    scale, zero_point = b.scale, b.zero_point
+    if zero_point is not None and list(map(static, zero_point.stride())) != list(map(static, scale.stride())):
+        scale, zero_point = scale.contiguous(), zero_point.contiguous()
+    fmt, (by_expert, by_k, by_n) = b.format if turned else b.format.transposed(), map(static, scale.stride())
+    rows, columns = (0 if size == WHOLE else size for size in (fmt.rows, fmt.columns))
+    # The adjacent columns that are sure to share a scale.
+    span = math.gcd(columns, *((tile.n // 2, width // 2) if turned and paired else (tile.n if turned else tile.k,)))
+    is_mxfp4 = fmt == packing.NAMED["mxfp4"] and scale.dtype == torch.uint8 and not turned
+    constants = {
+        "ELEMENT": fmt.element,
+        "TURNED": turned,
+        "SPAN": span,
+        "POW2": fmt.pow2,
+        "BLOCK_ROWS": rows,
+        "BLOCK_COLUMNS": columns,
+        "SCALE_E": by_expert,
+        "SCALE_ROW": by_k if turned else by_n,
+        "SCALE_COLUMN": by_n if turned else by_k,
+        "SCALED_DOT": is_mxfp4 and dtype == torch.bfloat16 and tile.scaled_dot and tile.k >= 64,
+        "SWAP": tile.swap,
+    }
+    return (scale, zero_point, None if b.expert_scale is None else b.expert_scale.contiguous()), constants
