@@ -8,13 +8,15 @@ import time
 
 import torch
 
-from bench import decode, fusion, layer, ops, report, scaling
+from bench import decode, fusion, layer, lora, ops, packed, report, scaling
 from bench.measure import Suite
 
 SECTIONS = {
     "layer": layer.training,
     "sizes": layer.sizes,
     "decode": decode.run,
+    "packed": packed.run,
+    "lora": lora.run,
     "fp8": layer.fp8,
     "fusion": fusion.run,
     "ops": ops.run,

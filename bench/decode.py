@@ -38,13 +38,19 @@ def _in_torch(make: Callable[[Shape], Layer], shape: Shape, inputs: Inputs) -> C
     return [functools.partial(layer, *arguments) for arguments in inputs]
 
 
+def graph_bytes(shape: Shape) -> int:
+    """Room for one layer's graph and activations in ggml."""
+    return 2**20 + 4 * shape.tokens * shape.top_k * 8 * (shape.dim + shape.hidden)
+
+
 def _llama(shape: Shape, inputs: Inputs) -> Calls:
-    activations = 4 * shape.tokens * shape.top_k * 8 * (shape.dim + shape.hidden)
-    ggml = llama.Ggml(sum(2**20 + activations + sum(tensor.nbytes for tensor in each) for each in inputs))
-    return [ggml.layer(*arguments) for arguments in inputs]
+    ggml = llama.Ggml(sum(graph_bytes(shape) + sum(tensor.nbytes for tensor in each) for each in inputs))
+    return [
+        ggml.layer(ids, x, weights, ggml.tensor(w_in), ggml.tensor(w_out)) for ids, x, weights, w_in, w_out in inputs
+    ]
 
 
-def _in_turn(calls: Calls) -> None:
+def in_turn(calls: Calls) -> None:
     for call in calls:
         call()
 
@@ -63,7 +69,7 @@ def _contest(suite: Suite, shape: Shape, inputs: Inputs, reads: list[Run], read_
         try:
             calls = make(shape, inputs)
             verify(name, [calls[0]()], [want], LIMITS[shape.dtype])
-            runs[name] = functools.partial(_in_turn, calls)
+            runs[name] = functools.partial(in_turn, calls)
         except Exception as error:
             if name == "ep_ops":
                 raise

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import pathlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 _TYPES = {torch.float32: 0, torch.int32: 26, torch.bfloat16: 30}
+_QUANTIZED = {"q8_0": 8, "mxfp4": 39}
+Node = ctypes.c_void_p
 
 
 class _Memory(ctypes.Structure):
@@ -25,7 +28,7 @@ class Ggml:
     """Builds the graph that llama.cpp builds for a layer of SwiGLU experts. Its activations are fp32."""
 
     def __init__(self, size: int) -> None:
-        """``size`` bytes hold every tensor, the weights' copies included."""
+        """``size`` bytes hold every tensor, the weights' copies included unless they are quantized."""
         package = importlib.util.find_spec("llama_cpp")
         if package is None or not package.submodule_search_locations:
             raise ModuleNotFoundError(name="llama-cpp-python")
@@ -38,28 +41,59 @@ class Ggml:
         self._memory = torch.empty(size, dtype=torch.uint8)
         self._context = self._call("init", _Memory(size, self._memory.data_ptr(), False))
 
-    def _call(self, name: str, *arguments: Any) -> ctypes.c_void_p:
+    def _call(self, name: str, *arguments: Any) -> Node:
         function = getattr(self._base, f"ggml_{name}")
         function.restype = ctypes.c_void_p
         return ctypes.c_void_p(function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments)))
 
-    def _node(self, name: str, *arguments: Any) -> ctypes.c_void_p:
+    def _node(self, name: str, *arguments: Any) -> Node:
         return self._call(name, self._context, *arguments)
 
-    def _values(self, node: ctypes.c_void_p, like: Tensor) -> Tensor:
+    def _values(self, node: Node, like: Tensor) -> Tensor:
         start = (self._call("get_data", node).value or 0) - self._memory.data_ptr()
         return self._memory[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
-    def tensor(self, values: Tensor) -> ctypes.c_void_p:
+    def tensor(self, values: Tensor) -> Node:
         sizes = (ctypes.c_int64 * values.dim())(*reversed(values.shape))
         node = self._node("new_tensor", _TYPES[values.dtype], values.dim(), sizes)
         self._values(node, values).copy_(values)
         return node
 
-    def layer(self, ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Callable[[], Tensor]:
+    def quantized(self, values: Tensor, format: str, copies: int, repack: bool) -> list[Node]:
+        """``copies`` of a weight. llama.cpp will ``repack`` it for this processor's kernels, if it has any such."""
+        sizes, kind = (ctypes.c_int64 * 3)(*reversed(values.shape)), _QUANTIZED[format]
+        context = self._call("init", _Memory(2**20, None, True))
+        nodes = [self._call("new_tensor", context, kind, 3, sizes) for _ in range(copies)]
+        self._cpu.ggml_backend_cpu_reg.restype = Node
+        registry = Node(self._cpu.ggml_backend_cpu_reg())
+        device = self._call("backend_reg_dev_get", registry, 0)
+        memory = self._call("backend_dev_buffer_type", device)
+        if repack:
+            address = self._call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
+            memory = Node(ctypes.CFUNCTYPE(ctypes.POINTER(Node), Node)(address.value or 0)(device)[0])
+        if memory:
+            buffer = self._call("backend_alloc_ctx_tensors_from_buft", context, memory)
+            weakref.finalize(self, self._base.ggml_backend_buffer_free, buffer)
+        inputs = (self.tensor(torch.zeros(1, 1, values.shape[2])), self.tensor(torch.zeros(1, 1, dtype=torch.int32)))
+        self._base.ggml_backend_dev_supports_op.restype = ctypes.c_bool
+        if not memory or not self._base.ggml_backend_dev_supports_op(
+            device, self._node("mul_mat_id", nodes[0], *inputs)
+        ):
+            raise RuntimeError(f"llama.cpp does not repack {format} on this processor")
+        wide, data = (
+            values.float().contiguous(),
+            torch.empty(self._call("nbytes", nodes[0]).value or 0, dtype=torch.uint8),
+        )
+        rows = values.shape[0] * values.shape[1]
+        self._call("quantize_chunk", kind, wide.data_ptr(), data.data_ptr(), 0, rows, values.shape[2], None)
+        for node in nodes:
+            self._call("backend_tensor_set", node, data.data_ptr(), 0, data.nbytes)
+        return nodes
+
+    def layer(self, ids: Tensor, x: Tensor, weights: Tensor, w_in: Node, w_out: Node) -> Callable[[], Tensor]:
         (tokens, dim), top_k, experts = x.shape, ids.shape[1], self.tensor(ids.int())
-        pre = self._node("mul_mat_id", self.tensor(w_in), self.tensor(x.float()[:, None]), experts)
-        rows = self._node("mul_mat_id", self.tensor(w_out), self._node("swiglu", pre), experts)
+        pre = self._node("mul_mat_id", w_in, self.tensor(x.float()[:, None]), experts)
+        rows = self._node("mul_mat_id", w_out, self._node("swiglu", pre), experts)
         rows = self._node("mul", rows, self.tensor(weights.float()[..., None]))
         total, *others = (self._node("view_2d", rows, dim, tokens, 4 * top_k * dim, 4 * k * dim) for k in range(top_k))
         for other in others:

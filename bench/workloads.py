@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,8 +46,8 @@ def routing(shape: Shape) -> Tensor:
     return odds.expand(shape.tokens, -1).multinomial(shape.top_k, generator=torch.Generator().manual_seed(0))
 
 
-def ours(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *, fp8: str | None = None) -> Tensor:
-    return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out, fp8=fp8)
+def ours(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, **options: Any) -> Tensor:
+    return ep_ops.fused_moe(x, ep_ops.make_plan(ids, w_in.shape[0]), weights, w_in, w_out, **options)
 
 
 class Workload:

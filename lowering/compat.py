@@ -9,7 +9,7 @@ import operator
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,28 @@ def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., A
         if keyset.raw_repr() in _PLAIN_TENSORS:
             return kernel(*args)
         return op.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+
+def _bits(*keys: torch.DispatchKey) -> int:
+    return functools.reduce(operator.or_, (torch.DispatchKeySet(key).raw_repr() for key in keys))
+
+
+_IDLE_THREAD = _bits(_Key.BackendSelect, _Key.ADInplaceOrView)
+_ORDINARY = _bits(_Key.CPU, _Key.CUDA, _Key.AutogradCPU, _Key.AutocastCPU, _Key.AutocastCUDA, _Key.ADInplaceOrView)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether an op would reach its kernel with no autograd, subclass, mode, tracer or profiler on the way."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY:
+            return False
+    return not (
+        torch._C._dispatch_tls_local_include_set().raw_repr() & ~_IDLE_THREAD
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._autograd._profiler_enabled()
+        or needs_graph(tuple(tensors))
+    )
 
 
 def in_joint_graph(tensor: torch.Tensor) -> bool:

@@ -86,7 +86,7 @@ def select(
     packed: tuple[Format, ...] = (),
 ) -> Choice:
     """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
-    dtypes = [arg.dtype for arg in args if isinstance(arg, Tensor)] + [arg for arg in args if type(arg) is torch.dtype]
+    dtypes = [getattr(arg, "dtype", arg) for arg in args if arg is not None and isinstance(arg, (Tensor, torch.dtype))]
     device = args[0].device
     choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation, packed)
     return announce(choice) if _observers else choice

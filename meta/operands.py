@@ -1,5 +1,6 @@
 """What the GEMM ops work on, by name. An op's schema is flat, so each tuple here flattens to arguments and back."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -45,13 +46,28 @@ class Operand(NamedTuple):
 
 
 _PARTS = Operand._fields[2:]
+# By operand, the arguments that quantize it.
+_NAMES = {
+    name: tuple(sys.intern(f"{name}_{part}") for part in Operand._fields[1:])
+    for name in ("x", "w_in", "w_out", "rows", "weight", "tokens", "a", "b")
+}
+
+
+_stand_ins: dict[tuple[Any, ...], Tensor] = {}  # nothing reads or writes them, and making one delays decoding
 
 
 def stand_in(data: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
     """A tensor with the shape of the values in ``data``, which takes no memory of its own."""
     if dtype == data.dtype and packing.per_byte(fmt) == 1:
         return data
-    return data.new_empty((), dtype=dtype).expand(packing.values_shape(data.shape, fmt))
+    shape = packing.values_shape(data.shape, fmt)
+    if torch.compiler.is_compiling() or type(data) is not Tensor:
+        return data.new_empty((), dtype=dtype).expand(shape)
+    if (known := _stand_ins.get(key := (shape, dtype, data.device))) is None:
+        known = data.new_empty((), dtype=dtype).expand(shape)
+        if type(known) is Tensor:
+            _stand_ins[key] = known
+    return known
 
 
 def packed(
@@ -79,16 +95,17 @@ def flatten(name: str, operand: Operand) -> dict[str, Any]:
     """The arguments of :func:`schema` that ``operand`` needs."""
     if operand.format is None:
         return {}
-    parts = {f"{name}_{part}": getattr(operand, part) for part in _PARTS if getattr(operand, part) is not None}
-    return {f"{name}_format": formats.encode(operand.format), **parts}
+    names = _NAMES[name]
+    parts = {key: part for key, part in zip(names[1:], operand[2:], strict=True) if part is not None}
+    return {names[0]: formats.encode(operand.format), **parts}
 
 
 def read(args: Any, name: str) -> Operand:
     """The operand ``name`` among an op's named arguments."""
-    text = getattr(args, name + "_format", "")
+    text = getattr(args, _NAMES[name][0], "")
     if not text:
         return Operand(getattr(args, name))
-    return Operand(getattr(args, name), formats.decode(text), *(getattr(args, f"{name}_{p}", None) for p in _PARTS))
+    return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _NAMES[name][1:]])
 
 
 class Routes(NamedTuple):
@@ -143,6 +160,10 @@ class Layer(NamedTuple):
 
     def has_lora(self) -> bool:
         return self.lora.a_in is not None or self.lora.a_out is not None
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        parts = (*self.x[2:4], *self.w_in[2:], *self.w_out[2:], *self.routes)
+        return tuple([tensor for tensor in (*self.differentiable(), *parts) if tensor is not None])
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         """The tensors that :class:`Needs` is about, as many as ``moe_backward`` has results."""

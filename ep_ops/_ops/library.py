@@ -60,6 +60,17 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
     return op
 
 
+def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
+    """Whether :func:`run_now` gives all that a call of an op would. It spares decoding the dispatcher's time."""
+    return not torch.compiler.is_compiling() and compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
+
+
+def run_now(name: str, tensors: tuple[Tensor, ...], call: Call) -> Any:
+    """The kernel of the op ``name``, whose tensor arguments are ``tensors``."""
+    kernel = select.select(name, tensors, *call[1:]).kernel.run
+    return _without_autocast(kernel, tensors[0], call.operands)
+
+
 def define_call(
     schema: str, fake: Callable[[Any], Any], kernel: Callable[[Any], Any], vmap: Callable[..., Any] | None = None
 ) -> Op:
@@ -93,15 +104,15 @@ def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> 
         inductor.on_trace()
         return fake(*args)
 
-    _kernels[op] = functools.partial(_without_autocast, kernel)
+    _kernels[op] = compat.hidden_from_dynamo(lambda *args: _without_autocast(kernel, args[0], args))
     LIBRARY.impl(op, _kernels[op], "CompositeExplicitAutograd")
     torch.library.register_fake(op, traced, lib=LIBRARY)
 
 
 @compat.hidden_from_dynamo
-def _without_autocast(kernel: Callable[..., Any], *args: Any) -> Any:
+def _without_autocast(kernel: Callable[..., Any], first: Tensor, args: tuple[Any, ...]) -> Any:
     # The public functions have already cast what autocast should. A kernel's own fp32 GEMMs must stay fp32.
-    device = "cpu" if args[0].is_cpu else args[0].device.type
+    device = "cpu" if first.is_cpu else first.device.type
     if (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return kernel(*args)

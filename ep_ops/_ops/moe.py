@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops._ops import gemm
-from ep_ops._ops.library import Gradients, Saved, define, differentiate
+from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
 from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.activation import activate
@@ -19,10 +19,13 @@ from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, R
 
 
 def _bind_forward(args: Any) -> Call:
-    layer = read_layer(args)
+    return _forward_call(read_layer(args), args.keep_pre, args.backend)
+
+
+def _forward_call(layer: Layer, keep_pre: bool, backend: str) -> Call:
     x, w_in, w_out = layer.x.format, layer.w_in.format, layer.w_out.format
     sides = ((x, w_in), (x, w_out)) if x and w_in and w_out else ()
-    return Call((layer, args.keep_pre), args.backend, sides, layer.activation, _packed(layer))
+    return Call((layer, keep_pre), backend, sides, layer.activation, _packed(layer))
 
 
 def _packed(layer: Layer) -> tuple[Format, ...]:
@@ -61,8 +64,11 @@ _ALWAYS_SAVED += ("lora_scale",)
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
-    required, optional = flatten_layer(layer)
-    y, pre = moe_forward(*required, keep_pre, backend, **optional)
+    if not keep_pre and not torch.compiler.is_compiling() and skips_dispatcher(tensors := layer.tensors()):
+        y, pre = run_now("moe_forward", tensors, _forward_call(layer, keep_pre, backend))
+    else:
+        required, optional = flatten_layer(layer)
+        y, pre = moe_forward(*required, keep_pre, backend, **optional)
     return y, pre
 
 

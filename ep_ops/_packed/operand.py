@@ -1,15 +1,17 @@
 """Tells which weights are packed, and refuses the tensor subclasses that no kernel can read."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from ep_ops._arguments import autocast
+from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._ops import gemm
 from ep_ops._packed import torchao
 from ep_ops._packed.tensor import PackedTensor, operand_of
 from ep_ops.meta import checks
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import Operand
+from ep_ops.meta.operands import Operand, stand_in
 
 SUPPORTED = (
     "Expert weights may be plain tensors, ep_ops.quant.PackedTensor, ep_ops.fp8.QuantizedTensor, torchao's "
@@ -17,9 +19,12 @@ SUPPORTED = (
 )
 
 
-def weight_operand(name: str, weight: Tensor, dims: str, recipe: Recipe | None) -> tuple[Tensor, Operand, bool]:
-    """``weight [dims]`` after autocast; its operand, but for a ``recipe``; and whether it is or will be quantized."""
-    packed = _packed(name, weight, dims)
+def weight_operand(name: str, weight: Any, dims: str, recipe: Recipe | None) -> tuple[Tensor, Operand, bool]:
+    """``weight [dims]`` after autocast; its operand, but for a ``recipe``; and whether it is or will be quantized.
+
+    An integration may give the :func:`packed_operand` itself, which it can transpose though torchao's tensors cannot.
+    """
+    packed = weight if isinstance(weight, Operand) else packed_operand(name, weight, dims)
     if packed is None:
         weight = autocast(weight) if recipe is None else weight
         return weight, Operand(weight), recipe is not None
@@ -27,33 +32,41 @@ def weight_operand(name: str, weight: Tensor, dims: str, recipe: Recipe | None) 
         raise ValueError(
             f"{name} is packed, so it multiplies plain activations. It goes with neither fp8= nor a QuantizedTensor."
         )
+    if isinstance(weight, Operand) and weight.data is not None and weight.format is not None:
+        weight = stand_in(weight.data, weight.format, torch.float32)
     return weight, packed, True
 
 
-def _packed(name: str, weight: Tensor, dims: str) -> Operand | None:
+def packed_operand(name: str, weight: Tensor, dims: str) -> Operand | None:
+    """None unless ``weight`` is packed."""
     kind = type(weight)
     if kind is Tensor or kind is nn.Parameter or not isinstance(weight, Tensor):
         return None
     checks.tensor(name, weight, dims)
     if isinstance(weight, PackedTensor):
         return operand_of(weight)
-    package = _package(kind)
-    if is_torchaos(kind):
-        return torchao.read(name, weight, kind.__name__)
+    package, kind_name = _origin(kind)
     if package == "torchao":
-        raise TypeError(f"{name} is torchao's {kind.__name__}, which ep_ops cannot multiply. {SUPPORTED}")
+        if kind_name not in torchao.READERS:
+            raise TypeError(f"{name} is torchao's {kind_name}, which ep_ops cannot multiply. {SUPPORTED}")
+        return torchao.read(name, weight, kind_name)
     if package not in ("torch", "ep_ops") and not torch.compiler.is_compiling():
         _check_passes_ops_on(name, weight)
     return None
 
 
-def is_torchaos(kind: type) -> bool:
-    """Whether it is one of torchao's classes that run as they are."""
-    return _package(kind) == "torchao" and kind.__name__ in torchao.READERS
+def is_packed(weight: Any) -> bool:
+    """Whether ``weight``, or its local tensor, is a ``PackedTensor`` or one of torchao's that run as they are."""
+    kind = type(weight.to_local() if is_dtensor(weight) else weight)
+    if kind is Tensor or kind is nn.Parameter:
+        return False
+    package, name = _origin(kind)
+    return kind is PackedTensor or (package == "torchao" and name in torchao.READERS)
 
 
-def _package(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+@torch.compiler.assume_constant_result
+def _origin(kind: type) -> tuple[str, str]:
+    return kind.__module__.partition(".")[0], kind.__name__
 
 
 def _check_passes_ops_on(name: str, weight: Tensor) -> None:

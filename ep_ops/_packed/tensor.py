@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ep_ops._packed.records import as_records, from_records
 from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, parts_of, wrapper
 from ep_ops.lowering.reference import packing as reference
 from ep_ops.meta import checks, formats, operands, packing
@@ -37,8 +38,9 @@ class PackedTensor(PartedTensor):
         dtype: the dtype that it reports, as a stand-in for the original. ``to(dtype)`` changes only this.
 
     Attributes:
-        qdata: ``data`` as uint8. It and the other parts have three dimensions, and turn with the tensor.
-        block: the values that share a scale.
+        qdata: ``data`` as uint8, in three dimensions, as ``scale``, ``zero_point`` and ``expert_scale`` are.
+        block: how many values share a scale.
+        transposed: whether the tensor is ``[e, in, out]``. Its parts do not turn with it.
     """
 
     scale: Tensor
@@ -46,7 +48,8 @@ class PackedTensor(PartedTensor):
     expert_scale: Tensor | None
     format: str
     block: int
-    _format: Format
+    transposed: bool
+    _format: Format  # of [out, in]
     _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # tensor_ops.py adds to it
     _TAKEN_BY = "grouped_mm or fused_moe"
 
@@ -92,42 +95,54 @@ class PackedTensor(PartedTensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Plain tensors and values only, so that the stored form depends on nothing private, here or in torch.
-        transposed = self._format.rows != 1
-        parts = {name: getattr(self, name) for name in _PARTS}
-        state = {name: part.mT if transposed and part is not None else part for name, part in parts.items()}
-        state |= {"format": self.format, "transposed": transposed, "dtype": self.dtype}
+        state = {name: getattr(self, name) for name in (*_PARTS, "format", "transposed", "dtype")}
         return _load, (FORMAT_VERSION, state | {"parameter": isinstance(self, torch.nn.Parameter)})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return [n for n in _PARTS if getattr(self, n) is not None], (self.format, tuple(self._format), self.dtype)
+        names = [name for name in _PARTS if getattr(self, name) is not None]
+        return names, (self.format, self._format.columns, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "PackedTensor":
-        name, fmt, dtype = context
-        return assemble([parts.get(part) for part in _PARTS], name, Format(*fmt), dtype, (size, stride))
+        name, block, dtype, transposed = context
+        fmt = packing.NAMED[name]._replace(columns=block)
+        return assemble([parts.get(part) for part in _PARTS], name, fmt, dtype, transposed, size)
 
     def _with_parts(
-        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, fmt: Format | None = None
+        self,
+        parts: Sequence[Tensor],
+        dtype: torch.dtype | None = None,
+        transposed: bool | None = None,
+        size: Any = None,
     ) -> "PackedTensor":
         named = dict(zip(self.__tensor_flatten__()[0], parts, strict=True))
-        return assemble([named.get(name) for name in _PARTS], self.format, fmt or self._format, dtype or self.dtype)
+        form = (self.format, self._format, dtype or self.dtype, self.transposed if transposed is None else transposed)
+        return assemble([named.get(name) for name in _PARTS], *form, size)
+
+    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, Any]:
+        return (as_records(parts_of(self), formats.count(size[0], mesh.size())),), None
+
+    def fsdp_post_all_gather(self, gathered: Sequence[Tensor], _: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
+        # The parts are views of FSDP's own buffer, so a later gather has nothing to add.
+        return None if out is not None else (self._with_parts(from_records(gathered[0], parts_of(self)), dtype), ())
 
 
-def assemble(parts: Sequence[Any], name: str, fmt: Format, dtype: torch.dtype, layout: Any = None) -> PackedTensor:
-    """A PackedTensor from parts that are known to fit."""
-    qdata, ratio, along = parts[0], packing.per_byte(fmt), -1 if fmt.rows == 1 else -2
-    stride = [step * ratio for step in qdata.stride()]
-    stride[along] = qdata.stride(along)
-    size, stride = layout or (packing.values_shape(qdata.shape, fmt), stride)
-    self = wrapper(PackedTensor, size, stride, qdata.storage_offset() * ratio, dtype, qdata)
+def assemble(
+    parts: Sequence[Any], name: str, fmt: Format, dtype: torch.dtype, transposed: bool = False, size: Any = None
+) -> PackedTensor:
+    """A PackedTensor from parts that are known to fit. It counts as contiguous, since no copy could reorder it."""
+    *experts, out, width = packing.values_shape(parts[0].shape, fmt)
+    size = ((*experts, width, out) if transposed else (*experts, out, width)) if size is None else size
+    self = wrapper(PackedTensor, size, None, None, dtype, parts[0])
     self.qdata, self.scale, self.zero_point, self.expert_scale = parts
-    block = (fmt.rows, fmt.columns)[along]
-    self.format, self._format, self.block = name, fmt, operator.index(size[along]) if block == WHOLE else block
+    self.format, self._format, self.transposed = name, fmt, transposed
+    self.block = operator.index(width) if fmt.columns == WHOLE else fmt.columns
     return self
 
 
 def operand_of(q: PackedTensor) -> Operand:
-    return operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
+    weight = operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
+    return weight.transposed() if q.transposed else weight
 
 
 def check_block(name: str, width: int, format: str, block: int) -> None:
@@ -209,11 +224,7 @@ def _load(version: int, state: dict[str, Any]) -> Tensor:
     single = state["qdata"].dim() == 2  # one expert
     data, scale, zero_point, whole = (p[None] if single and p is not None else p for p in map(state.get, _PARTS))
     q = PackedTensor(data, scale, state["format"], zero_point=zero_point, expert_scale=whole, dtype=state["dtype"])  # type: ignore[arg-type]
-    parts = [part[0] if single else part for part in parts_of(q)]
-    if state["transposed"]:
-        q = q._with_parts([part.mT for part in parts], fmt=q._format.transposed())
-    else:
-        q = q._with_parts(parts)
+    q = q._with_parts([part[0] if single else part for part in parts_of(q)], transposed=state["transposed"])
     return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
 
 

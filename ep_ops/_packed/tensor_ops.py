@@ -19,7 +19,7 @@ def _require(whole: bool, op: Any, q: PackedTensor) -> None:
     if not whole:
         raise ValueError(
             f"{op} would cut or reshape the experts of {q}. A PackedTensor is divided only along its first dimension, "
-            "so keep it out of FSDP and tensor parallelism; or call dequantize() first."
+            "which is by expert. Call dequantize() first."
         )
 
 
@@ -32,7 +32,7 @@ def _check_alike(action: str, tensors: Sequence[Any]) -> None:
         if not isinstance(q, PackedTensor):
             return "a plain tensor"
         parts = ", ".join(f"{name} in {getattr(q, name).dtype}" for name in q.__tensor_flatten__()[0][1:])
-        return f"{q.format} with block {q.block}{', transposed' * (q._format.rows != 1)} ({parts})"
+        return f"{q.format} with block {q.block}{', transposed' * q.transposed} ({parts})"
 
     kinds = list(dict.fromkeys(map(kind, tensors)))
     if len(kinds) > 1:
@@ -65,6 +65,7 @@ def _zero(op: Any, q: PackedTensor) -> Tensor:
 
 @_handles("t", "transpose.int", "permute")
 def _permute(op: Any, q: PackedTensor, *args: Any) -> Tensor:
+    _require(q.dim() > 1, op, q)
     order = list(range(q.dim()))
     if op is aten.permute.default:
         order = [dim % q.dim() for dim in args[0]]
@@ -72,14 +73,25 @@ def _permute(op: Any, q: PackedTensor, *args: Any) -> Tensor:
         first, second = args or (0, -1)
         order[first], order[second] = order[second], order[first]
     _require(q.dim() == 2 or order[0] == 0, op, q)
-    fmt = q._format if order[-1] == q.dim() - 1 else q._format.transposed()
-    return q._with_parts([op(part, *args) for part in parts_of(q)], fmt=fmt)
+    turns = order[-1] != q.dim() - 1
+    return q._with_parts([aten.alias.default(part) for part in parts_of(q)], transposed=q.transposed != turns)
 
 
 @_handles("view", "_unsafe_view")
 def _view(op: Any, q: PackedTensor, size: Sequence[int]) -> Tensor:
+    if list(size) == [-1]:  # FSDP keeps such a view of its shard, and asks it only for its size, dtype and device
+        return q._with_parts([aten.alias.default(part) for part in parts_of(q)], size=(q.numel(),))
     _require(len(size) == q.dim() and all(new in (old, -1) for new, old in zip(size, q.shape, strict=True)), op, q)
     return map_parts(aten.alias.default, q)
+
+
+@_handles("as_strided")
+def _first_experts(
+    op: Any, q: PackedTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
+    """How FSDP drops the padding of what it has gathered."""
+    _require(q.dim() == 3 and (tuple(size[1:]), tuple(stride)) == (q.shape[1:], q.stride()) and not offset, op, q)
+    return map_parts(lambda part: part[: size[0]], q)
 
 
 @_handles("select.int", "index_select")
@@ -119,8 +131,7 @@ def _join(op: Any, tensors: list[PackedTensor], dim: int = 0) -> Tensor:
 @_handles("new_empty", "new_zeros")
 def _new(op: Any, q: PackedTensor, size: Sequence[int], *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     _require(len(size) == q.dim() == 3 and tuple(size[1:]) == q.shape[1:], op, q)
-    turn = (lambda part: part) if q._format.rows == 1 else (lambda part: part.mT)
-    return q._with_parts([turn(op(p, (size[0], *turn(p).shape[1:]), **options)) for p in parts_of(q)], dtype)
+    return q._with_parts([op(part, (size[0], *part.shape[1:]), **options) for part in parts_of(q)], dtype)
 
 
 @_handles("constant_pad_nd")

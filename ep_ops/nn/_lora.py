@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed.operand import is_torchaos, weight_operand
-from ep_ops._parts import PartedTensor
+from ep_ops._packed.operand import is_packed, weight_operand
 from ep_ops.fp8._tensor import QuantizedTensor, frozen
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.lowering.reference.casts import multiplied
@@ -81,7 +80,7 @@ def _local(tensor: Any) -> Tensor:
 def _room(weight: Any) -> Tensor:
     """Where the merged weight goes: the weight itself, unless it is quantized."""
     local = _local(weight)
-    if not isinstance(local, PartedTensor) and not is_torchaos(type(local)):
+    if not isinstance(local, QuantizedTensor) and not is_packed(local):
         return weight
     plain = torch.empty(local.shape, dtype=local.dtype, device=local.device)
     if not is_dtensor(weight):

@@ -60,9 +60,6 @@ def _check_layer(path: str, module: Any) -> None:
     if getattr(module, "fp8", None) is not None:
         raise ValueError(f"{path} has an FP8 recipe, but packed weights multiply plain activations. Set its fp8=None.")
     if is_under_fsdp(module):
-        raise ValueError(
-            f"FSDP manages {path}, and cannot divide a packed weight. Pack first, and pass the packed weights to "
-            "fully_shard as ignored_params."
-        )
+        raise ValueError(f"FSDP manages {path}, so its weights cannot be replaced. Pack them before fully_shard.")
     if hasattr(module, "_hf_hook") and getattr(module._hf_hook, "offload", False):
         raise ValueError(f"{path} is offloaded, so its weights cannot be replaced. Load it on the CPU, and pack there.")

@@ -33,6 +33,7 @@ _TORCH_FUNCTIONS = (
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
 _DTYPES |= {torch.uint8: 6, torch.int8: 7}
 _OTHER_DTYPE = 8
+_ELEMENTS = {d: (_DTYPES.get(d, _OTHER_DTYPE), d.itemsize) for d in vars(torch).values() if type(d) is torch.dtype}
 _ONLY_COPY = ("gather",)  # the kernels that take it
 _TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
 _ABSENT = bytes(_TENSOR.size)
@@ -115,22 +116,22 @@ def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
     for argument in arguments:
         if argument is None:
             parts.append(_ABSENT)
-        elif isinstance(argument, (int, float)):
-            parts.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
-        elif isinstance(argument, bytes):
-            parts.append(argument)
-        else:
-            address, shape, dtype = argument.data_ptr(), argument.shape, argument.dtype
-            size = dtype.itemsize
-            if not argument.is_cpu or (address <= argument.storage_offset() * size and 0 not in shape):
+        elif isinstance(argument, Tensor):
+            address, shape, (code, size) = argument.data_ptr(), argument.shape, _ELEMENTS[argument.dtype]
+            # Freed storage has the address 0, from which no view starts as far as most real addresses lie.
+            if not argument.is_cpu or (address < 2**42 and address <= argument.storage_offset() * size and all(shape)):
                 raise ValueError(
                     f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
                     "If FSDP manages it, call the module instead of using its parameters directly."
                 )
-            ones, code = _ONES[len(shape)], _DTYPES.get(dtype, _OTHER_DTYPE)
             if code == _OTHER_DTYPE and kernel not in _ONLY_COPY:
-                raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {dtype}.")
+                raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {argument.dtype}.")
+            ones = _ONES[len(shape)]
             parts.append(_TENSOR.pack(address, code, size, *shape, *ones, *argument.stride(), *ones))
+        elif isinstance(argument, bytes):
+            parts.append(argument)
+        else:
+            parts.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
     return b"".join(parts)
 
 

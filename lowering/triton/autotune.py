@@ -52,7 +52,8 @@ def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: path
     specs = _specs(args, (*_BY_TOKEN, "rows") if name == "gather_mm" else _BY_TOKEN)
     if specs is None:
         return form
-    with_torch = name == "grouped_mm" and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
+    with_torch = name == "grouped_mm" and not args.get("weight_format")
+    with_torch = with_torch and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
     key = repr((name, specs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     result = _recall(path)
@@ -129,15 +130,24 @@ def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | No
     return specs
 
 
-def _values(name: str, spec: _Spec, generator: torch.Generator) -> Tensor:
-    """Random, since a GPU's clock depends on them. A weight keeps its GEMM's results near 1."""
+def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Tensor:
+    """Random, since a GPU's clock depends on them. A weight keeps its GEMM's results near 1.
+
+    ``fmt`` is the format of the operand that ``name`` is a part of.
+    """
     shape = (spec.shape[0], spec.shape[2], spec.shape[1]) if spec.transposed else spec.shape
     values = torch.empty(shape, dtype=spec.dtype, device=generator.device)
-    if spec.dtype == torch.uint8:  # in every FP8 format, these are numbers of either sign, and under 2 in size
+    if name.endswith("_zero_point"):
+        values.random_(-2, 3, generator=generator)
+    elif name.endswith("_expert_scale"):
+        values.fill_(1)
+    elif name.endswith("_scale") and spec.dtype == torch.uint8:  # about 2**-6, in e8m0 or in e4m3
+        values.random_(*((120, 123) if "pow2" in fmt else (4, 16)), generator=generator)
+    elif spec.dtype == torch.uint8:  # in every FP8 format, these are numbers of either sign, and under 2 in size
         values.random_(0x61, 0x80, generator=generator)
         values = (values >> 1) | (values << 7)
     elif name.endswith("_scale"):
-        values.random_(0, 3, generator=generator).sub_(7 if len(shape) == 3 else 1).exp2_()
+        values.random_(0, 3, generator=generator).sub_(1 if len(shape) < 3 else 13 if "int8" in fmt else 7).exp2_()
     elif name == "captured":  # an activation may divide by these
         values.uniform_(0.5, 1.5, generator=generator)
     else:
@@ -150,8 +160,8 @@ def _examples(specs: dict[str, Any], device: torch.device, seed: int) -> dict[st
     generator = torch.Generator(device).manual_seed(seed)
     args = dict(specs)
     for name, spec in specs.items():
-        if isinstance(spec, _Spec) and (spec.dtype.is_floating_point or spec.dtype == torch.uint8):
-            args[name] = _values(name, spec, generator)
+        if isinstance(spec, _Spec) and (spec.dtype.is_floating_point or spec.dtype.itemsize == 1):
+            args[name] = _values(name, spec, generator, specs.get(f"{name.removesuffix('_scale')}_format", ""))
     groups = specs["offsets"].shape[0]
     rows = next(specs[name].shape[0] for name in _BY_ROW if specs.get(name) is not None)
     if "row_of_route" in specs:

@@ -22,6 +22,11 @@ def _is_usable(tile: Tile) -> bool:
 
 def _plain_forms(site: Site, tile: Tile) -> Iterator[Tile]:
     change = functools.partial(dataclasses.replace, tile)
+    if site.packed and site.m >= 64 and site.dtype.itemsize == 2:
+        yield from (
+            change(swap=not tile.swap and not tile.scaled_dot, scaled_dot=False),
+            change(k=2 * tile.k, stages=3),
+        )
     if tile.tma:
         simple = functools.partial(change, flatten=False, specialize=False, prefetch=False)
         yield simple()

@@ -139,6 +139,7 @@ def grouped_gemm_kernel(
     SCALE_ROW: tl.constexpr = 0,
     SCALE_COLUMN: tl.constexpr = 0,
     SCALED_DOT: tl.constexpr = False,
+    IN_BF16: tl.constexpr = False,
     SWAP: tl.constexpr = False,
     # Of LoRA: the update narrow [R, RANK] @ factor [e, RANK, N], or the scale of a GEMM that makes narrow rows.
     RANK: tl.constexpr = 0,
@@ -184,32 +185,34 @@ def grouped_gemm_kernel(
         column, exists = tile_columns(tile_n, N, BN, PAIRED)
         inner = tl.arange(0, BK).to(tl.int64)
         a_tile = a + source.to(tl.int64)[:, None] * stride_a_m + inner[None, :] * stride_a_k
-        b_tile = b + group.to(tl.int64) * stride_b_e + inner[:, None] * stride_b_k + column[None, :] * stride_b_n
-        token = tl.where(routed, source, -1)
-        acc = tl.zeros([BM, BN], tl.float32)
+        expert = b + group.to(tl.int64) * stride_b_e
         if scale is not None:
             acc = packed_product(
-                a_tile, routed, stride_a_k, b + group.to(tl.int64) * stride_b_e, stride_b_k if TURNED else stride_b_n,
+                a_tile, routed, stride_a_k, expert, stride_b_k if TURNED else stride_b_n,
                 stride_b_n if TURNED else stride_b_k, scale, zero_point, expert_scale, group, tile_n, N, K, BN, BK,
                 PAIRED, PRECISION, ELEMENT, TURNED, SPAN, POW2, BLOCK_ROWS, BLOCK_COLUMNS, SCALE_E, SCALE_ROW,
-                SCALE_COLUMN, SCALED_DOT, SWAP,
+                SCALE_COLUMN, SCALED_DOT, IN_BF16, SWAP,
             )  # fmt: skip
-        for k in range(0, K if scale is None else 0, BK):
-            a_mask, b_mask = routed[:, None], exists[None, :]
-            if K % BK != 0:
-                a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
-            step = tl.cast(k, tl.int64)
-            if not A_TMA:
-                left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-            elif route_of_row is None:
-                left = a_blocks.load([top, k])  # rows past the group's end give results that are not stored
-            else:
-                left = a_blocks.gather(token, k)
-            if B_TMA == "none":
-                right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
-            else:
-                right = load_weights(b_blocks, group, k, tile_n * BN, BN, BK, B_TMA)
-            acc = tl.dot(left, right, acc, input_precision=PRECISION)
+        else:
+            b_tile = expert + inner[:, None] * stride_b_k + column[None, :] * stride_b_n
+            token = tl.where(routed, source, -1)
+            acc = tl.zeros([BM, BN], tl.float32)
+            for k in range(0, K, BK):
+                a_mask, b_mask = routed[:, None], exists[None, :]
+                if K % BK != 0:
+                    a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
+                step = tl.cast(k, tl.int64)
+                if not A_TMA:
+                    left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
+                elif route_of_row is None:
+                    left = a_blocks.load([top, k])  # rows past the group's end give results that are not stored
+                else:
+                    left = a_blocks.gather(token, k)
+                if B_TMA == "none":
+                    right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+                else:
+                    right = load_weights(b_blocks, group, k, tile_n * BN, BN, BK, B_TMA)
+                acc = tl.dot(left, right, acc, input_precision=PRECISION)
 
         if FLATTEN or PREFETCH:
             tile_m, tile_n, group, top, end = coming

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.triton.epilogues import tile_columns
+from ep_ops.lowering.triton.epilogues import tile_columns, unpacked
 from ep_ops.lowering.triton.fp8_numbers import from_bytes
 from ep_ops.lowering.triton.tiles import Tile
 from ep_ops.meta import packing
@@ -74,6 +74,19 @@ def _levels(codes, ELEMENT: tl.constexpr):
 
 
 @triton.jit
+def _bf16_levels(codes, ELEMENT: tl.constexpr):
+    """Of e2m1 or int4, in half the instructions: one product puts a byte's two codes into the halves of a word."""
+    both = codes.to(tl.uint32) * 0x1001
+    if ELEMENT == "e2m1":
+        level = unpacked(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
+            [1, 1], 2.0**126, tl.bfloat16
+        )
+    else:
+        level = unpacked(both & 0x000F000F ^ 0x43084308, tl.bfloat16) - tl.full([1, 1], 136.0, tl.bfloat16)
+    return level
+
+
+@triton.jit
 def _scale_values(stored, POW2: tl.constexpr):
     if stored.dtype != tl.uint8:
         value = stored.to(tl.float32)
@@ -101,11 +114,12 @@ def packed_product(
     N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PAIRED: tl.constexpr,
     PRECISION: tl.constexpr, ELEMENT: tl.constexpr, TURNED: tl.constexpr, SPAN: tl.constexpr, POW2: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SCALE_E: tl.constexpr, SCALE_ROW: tl.constexpr,
-    SCALE_COLUMN: tl.constexpr, SCALED_DOT: tl.constexpr, SWAP: tl.constexpr,
+    SCALE_COLUMN: tl.constexpr, SCALED_DOT: tl.constexpr, IN_BF16: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
     """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TURNED``, ``[K, N]``."""
     BM: tl.constexpr = a_tile.shape[0]
-    factor = _unit(ELEMENT) * (1.0 if expert_scale is None else tl.load(expert_scale + group))
+    whole = 1.0 if expert_scale is None else tl.load(expert_scale + group)
+    factor = 1.0 if IN_BF16 else _unit(ELEMENT) * whole
     first_scale, inner = group.to(tl.int64) * SCALE_E, tl.arange(0, BK)
     acc = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
     for k in range(0, K, BK):
@@ -121,21 +135,21 @@ def packed_product(
         blocks = first_scale + down[:, None] * SCALE_ROW + across[None, :] * SCALE_COLUMN
         known = live[:, None] & spanned[None, :]
         scales = tl.load(scale + blocks, mask=known, other=0)
-        if SCALED_DOT and SWAP:
-            acc = tl.dot_scaled(codes, scales, "e2m1", tl.trans(left), None, "bf16", acc)
-        elif SCALED_DOT:
+        if SCALED_DOT:
             acc = tl.dot_scaled(left, None, "bf16", tl.trans(codes), scales, "e2m1", acc)
         else:
-            level = _levels(codes, ELEMENT)
+            level = _bf16_levels(codes, ELEMENT) if IN_BF16 else _levels(codes, ELEMENT)
             by_span = tl.reshape(level, [level.shape[0], level.shape[1] // SPAN, SPAN])
             if zero_point is not None:
-                by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(tl.float32)[:, :, None]
-            values = tl.reshape(by_span * (_scale_values(scales, POW2) * factor)[:, :, None], level.shape)
-            values = values.to(left.dtype)
+                by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
+            by_span *= (_scale_values(scales, POW2) * factor).to(level.dtype)[:, :, None]
+            values = tl.reshape(by_span, level.shape).to(left.dtype)
             if SWAP:
                 acc = tl.dot(tl.trans(values) if TURNED else values, tl.trans(left), acc, input_precision=PRECISION)
             else:
                 acc = tl.dot(left, values if TURNED else tl.trans(values), acc, input_precision=PRECISION)
+    if IN_BF16 and expert_scale is not None:
+        acc *= whole
     return tl.trans(acc) if SWAP else acc
 
 
@@ -153,6 +167,8 @@ def packed_arguments(
     # The adjacent columns that are sure to share a scale.
     span = math.gcd(columns, *((tile.n // 2, width // 2) if turned and paired else (tile.n if turned else tile.k,)))
     is_mxfp4 = fmt == packing.NAMED["mxfp4"] and scale.dtype == torch.uint8 and not turned
+    # Whether bf16 holds the scales, and each level less its zero point.
+    exact = scale.dtype in (torch.uint8, dtype) and (zero_point is None or zero_point.dtype == torch.int8)
     constants = {
         "ELEMENT": fmt.element,
         "TURNED": turned,
@@ -163,7 +179,8 @@ def packed_arguments(
         "SCALE_E": by_expert,
         "SCALE_ROW": by_k if turned else by_n,
         "SCALE_COLUMN": by_n if turned else by_k,
-        "SCALED_DOT": is_mxfp4 and dtype == torch.bfloat16 and tile.scaled_dot and tile.k >= 64,
+        "SCALED_DOT": is_mxfp4 and dtype == torch.bfloat16 and tile.scaled_dot and not tile.swap and tile.k >= 64,
+        "IN_BF16": dtype == torch.bfloat16 and exact and fmt.element in ("e2m1", "int4") and not gpu.is_amd,
         "SWAP": tile.swap,
     }
     return (scale, zero_point, None if b.expert_scale is None else b.expert_scale.contiguous()), constants

@@ -132,7 +132,8 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     if not gpu.has_tma:
         return tile
     # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
-    plain = site.updated or (site.long and (derivative or gpu.has_tensor_memory))
+    # Nor does it specialise an epilogue that has a matrix product of its own.
+    plain = (site.long and derivative) or ((site.long or site.updated) and gpu.has_tensor_memory)
     tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
     if m == 128 and gpu.has_tensor_memory and not plain:
         widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue 208 registers
@@ -146,8 +147,13 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
 
 
 def _packed_tile(gpu: Target, site: Site) -> Tile:
+    """The codes pass through registers on their way to the MMAs, so no form of TMA or of flattening applies."""
     tile = _gemm_tile(gpu, site)
-    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, 3, tile.per_processor if site.m == FEW_ROWS else 1)
+    if site.m == FEW_ROWS or site.dtype == torch.float32:
+        return dataclasses.replace(tile, k=min(tile.k, 128))
+    scaled_dot = gpu.has_tensor_memory and site.packed == "e2m1" and site.m == 128
+    swap = gpu.capability == 90 and tile.n >= 128
+    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, stages=4, swap=swap, scaled_dot=scaled_dot)
 
 
 def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:

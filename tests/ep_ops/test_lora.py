@@ -1,49 +1,161 @@
-"""The LoRA example equals the same experts with merged weights."""
+"""LoRA equals the merged weights, with all gradients."""
+
+import copy
+import functools
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import distribute_tensor
+from torch.utils.flop_counter import FlopCounterMode
 
-from examples import lora
-from tests.support.oracle import assert_near, make_case, per_token
-from tests.support.ranks import run_ranks
+import ep_ops
+from bench.measure import saved_mib
+from tests.lowering.triton.shapes import layer, meta
+from tests.support.gates import normed, soft_capped
+from tests.support.oracle import GPT_OSS, assert_near, fused, relative_error
+from tests.support.packed import FACTORS, adapted, frozen_case
 
-
-def check_against_merged_weights(mine, mesh=None, dtype=torch.float32):
-    case = make_case(dtype=dtype)
-    torch.manual_seed(0)
-    layer = lora.LoRAExperts(case.tensors["w_in"], case.tensors["w_out"], rank=4, alpha=2, mesh=mesh)
-    whole = (lambda tensor: tensor) if mesh is None else (lambda tensor: tensor.full_tensor())
-    for product in (layer.up, layer.down):
-        b = torch.randn(product.b.shape, dtype=dtype) / 2
-        product.b.detach().copy_(b if mesh is None else distribute_tensor(b, mesh, product.b.placements))
-    wide = {name: whole(p.detach()).double().requires_grad_() for name, p in layer.named_parameters()}
-    merged = [wide[f"{name}.weight"] + 0.5 * wide[f"{name}.b"] @ wide[f"{name}.a"] for name in ("up", "down")]
-    wide_x = case.tensors["x"].double().requires_grad_()
-    want = per_token(case.ids, wide_x, case.tensors["weights"].double(), *merged)
-    want.backward(case.dy.double())
-
-    x = case.tensors["x"][mine].requires_grad_()
-    y = layer(x, case.ids[mine], case.tensors["weights"][mine])
-    y.backward(case.dy[mine])
-    assert_near({"y": y, "x": x.grad}, {"y": want[mine], "x": wide_x.grad[mine]})
-    grads = {name: whole(p.grad) for name, p in layer.named_parameters() if p.grad is not None}
-    assert_near(grads, {name: p.grad for name, p in wide.items() if not name.endswith("weight")})
-    assert_near(whole(layer.up.merged()), merged[0])
+SHAPE = (9, 24, 20, 3)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_lora_equals_merged_weights(dtype):
-    check_against_merged_weights(slice(None), dtype=dtype)
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        ((3, 5), {"names": (), "bias": True}),
+        ((16, 16), {"dtype": torch.bfloat16, "activation": GPT_OSS}),
+        ((17, 0), {"dtype": torch.float16, "activation": "gelu"}),
+        ((0, 1), {"activation": soft_capped}),
+        ((2, 2), {"activation": normed, "names": ("w_in",)}),
+    ],
+)
+def test_it_equals_the_merged_weights(backend, ranks, options):
+    case = frozen_case(None, *SHAPE, ranks=ranks, **options)
+    for recompute in (False, True):
+        assert_near(case.run(recompute=recompute), case.expected(), options.get("dtype", torch.float32))
 
 
-def _across_ranks(rank):
-    mesh = init_device_mesh("cpu", (2,))
-    check_against_merged_weights([slice(0, 5), slice(5, None)][rank], mesh)
-    return lora.train(mesh, steps=40)
+def test_over_packed_weights(backend):
+    case = frozen_case("nf4", 9, 64, 64, 2, ranks=(4, 2))
+    assert_near(case.run(), case.expected(), torch.float32)
 
 
-def test_lora_under_expert_parallelism_equals_merged_weights_and_learns():
-    for losses in run_ranks(2, _across_ranks):
-        assert losses[-1] < losses[0] / 3
+@pytest.mark.parametrize("name", FACTORS)
+def test_one_factor_alone_is_trained(backend, name, poisoned_memory):
+    case = frozen_case(None, *SHAPE, ranks=(3, 2))
+    want = case.expected()[name]
+    case.weights |= {other: case.case.tensors.pop(other) for other in list(case.case.tensors) if other != name}
+    assert_near(case.run()[name], want, torch.float32)
+
+
+def test_no_tokens_and_rank_zero(backend):
+    case = frozen_case(None, 0, 24, 20, ranks=(3, 2))
+    assert_near(case.run(), case.expected(), torch.float32)
+    case = frozen_case(None, *SHAPE)
+    case.case.tensors |= {"a_in": torch.ones(3, 0, 24), "up_in": torch.ones(3, 40, 0)}
+    assert_near(case.run(), case.expected(), torch.float32)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_beside_fp8_gemms(compiled):
+    """The update itself is not quantized, so the layer is as near the exact one as it is without LoRA."""
+    case = frozen_case(None, 30, 64, 32, ranks=(4, 4), names=())
+    run = torch.compile(adapted, fullgraph=True, backend="aot_eager") if compiled else adapted
+    got, want = case.run(run, fp8="rowwise"), case.expected()
+    assert all(0.005 < relative_error(got[name], want[name]) < 0.09 for name in want)
+    text = ep_ops.explain(adapted, case.case.ids, **case.case.tensors, fp8="rowwise")
+    assert "with LoRA, FP8 GEMMs run one by one" in text
+
+
+@pytest.mark.parametrize("activation", ["swiglu", soft_capped, normed])
+def test_compiled_with_a_scale_that_changes(activation):
+    case = frozen_case(None, *SHAPE, ranks=(3, 2), activation=activation)
+    compiled = torch.compile(adapted, fullgraph=True, backend="aot_eager")
+    for scale in (0.5, 2.0, -0.25):
+        assert_near(case.run(compiled, scale=scale), case.expected(scale=scale), torch.float32)
+
+
+def test_gradients_of_any_order():
+    case = frozen_case(None, 3, 4, 3, 2, ranks=(2, 1), holes=False, dtype=torch.float64)
+    leaves = {name: tensor.requires_grad_() for name, tensor in case.case.tensors.items()}
+
+    def run(*tensors):
+        return adapted(case.case.ids, **dict(zip(leaves, tensors, strict=True)), **case.weights)
+
+    assert torch.autograd.gradcheck(run, tuple(leaves.values()), check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(run, tuple(leaves.values()), fast_mode=True)
+
+
+def test_it_saves_what_the_plain_layer_saves_and_counts_its_own_flops():
+    case = frozen_case(None, 40, 64, 32, ranks=(4, 4), holes=False)
+    given = {name: tensor.requires_grad_() for name, tensor in case.case.tensors.items()} | case.weights
+    parameters = [tensor for name, tensor in given.items() if name not in ("x", "weights")]
+    plain = functools.partial(fused, case.case.ids, **{n: t for n, t in given.items() if n not in FACTORS})
+    assert saved_mib(functools.partial(adapted, case.case.ids, **given), parameters) == saved_mib(plain, parameters)
+    with FlopCounterMode(display=False) as counter:
+        case.run()
+    weights, first, second = 3 * 64 * 32, 4 * 64, 4 * 64  # w_in and w_out; a_in; b_in. a_out is half as large
+    assert counter.get_total_flops() == 2 * 80 * (2 * weights + 4 * first + 3 * second + 4 * first // 2 + 3 * second)
+
+
+def test_a_step_of_rank_16_takes_at_most_26_launches_on_an_h100():
+    ids, x, weights, w_in, w_out = layer(8192, 2048, 768, 32, 4)
+    lora = ep_ops.LoRA(meta(32, 16, 2048), meta(32, 1536, 16), meta(32, 16, 768), meta(32, 2048, 16), 2.0)
+    arguments = (ids, x, weights, w_in.detach(), w_out.detach())
+    graphs = ep_ops.testing.capture(functools.partial(fused, lora=lora), *arguments, stage="lowered", target="sm_90")
+    print(graphs.forward, graphs.backward)
+    assert False
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"a_in": None}, ValueError, "only one of a_in and b_in"),
+        (
+            {"a_out": torch.ones(3, 2, 24)},
+            ValueError,
+            r"lora.a_out \[e, r, in\] has 24 input features, but w_out has 20",
+        ),
+        ({"up_in": torch.ones(3, 40, 2)}, ValueError, "has 2 as its rank, but lora.a_in has 3"),
+        ({"up_out": torch.ones(2, 24, 2)}, ValueError, "lora.b_out has 2 experts"),
+        ({"a_in": torch.ones(3, 3, 24).bfloat16()}, ValueError, "lora.a_in has dtype torch.bfloat16"),
+        ({"scale": float("nan")}, ValueError, "lora.scale is nan"),
+        ({"scale": torch.tensor(1.0)}, TypeError, "lora.scale must be a number"),
+    ],
+)
+def test_bad_factors(change, error, message):
+    case = frozen_case(None, *SHAPE, ranks=(3, 2), names=())
+    with pytest.raises(error, match=message):
+        adapted(case.case.ids, **case.case.tensors | change)
+
+
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_a_module_trains_its_factors_alone_and_merges_them(format):
+    experts, inputs = (
+        ep_ops.nn.Experts(4, 32, 32, bias=True),
+        (torch.randn(16, 32), torch.randint(4, (16, 2)), torch.rand(16, 2)),
+    )
+    if format:
+        ep_ops.quant.quantize_experts(experts, format)
+    base, before, names = copy.deepcopy(experts), experts(*inputs), list(experts.state_dict())
+    experts.add_lora(2, alpha=4)
+    assert torch.equal(experts(*inputs), before)
+    trained = {name: p for name, p in experts.named_parameters() if p.requires_grad}
+    assert list(trained) == ["lora_a_in", "lora_b_in", "lora_a_out", "lora_b_out"]
+    optimizer, losses = torch.optim.Adam(trained.values(), lr=0.02), []
+    for _ in range(25):
+        optimizer.zero_grad()
+        losses.append((experts(*inputs) - 0.5).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 3
+    with pytest.raises(ValueError, match="already have LoRA"):
+        experts.add_lora(2, 4)
+
+    want = experts(*inputs)
+    base.add_lora(2, 4)
+    base.load_state_dict(experts.state_dict())
+    assert torch.equal(base(*inputs), want)
+    experts.merge_lora()
+    assert list(experts.state_dict()) == names and type(experts.w_in) is torch.nn.Parameter
+    assert_near(experts(*inputs), want)
+    with pytest.raises(ValueError, match="no LoRA to merge"):
+        experts.merge_lora()

@@ -26,6 +26,15 @@ def moe(group, form=fused, *, plan=None, dtype=torch.bfloat16, bias=False, **opt
     return Call(form, layer(T, D, F, E, K, dtype=dtype, bias=bias), across | options)
 
 
+def packed(group, *, plan=None):
+    """mxfp4 and int4 with a zero point, under LoRA."""
+    ids, x, weights, w_in, w_out = map(on_cpu, layer(T, D, F, E, K))
+    pair = ep_ops.quant.quantize(w_in, "mxfp4"), ep_ops.quant.quantize(w_out, "int4", zero_point=True)
+    lora = ep_ops.LoRA(*(on_cpu(meta(E, *shape)) for shape in ((16, D), (2 * F, 16), (4, F), (D, 4))), 2.0)
+    across = {} if plan is None else {"experts": 2 * E, "plan": {"group": group, **plan}}
+    return Call(fused, (ids, x, weights, *pair), across | {"lora": lora})
+
+
 def given_plan(group, *, plan=None, fp8=None):
     """The fused and the composed form, with biases, on a plan that is an input of the graph."""
     ids, *tensors = map(on_cpu, layer(T, D, F, E, K, bias=True))
@@ -107,6 +116,7 @@ STEPS = {
     "fused": partial(moe, bias=True, recompute=True),
     "composed": partial(moe, form=composed, bias=True, dtype=torch.float16),
     "mxfp8": partial(moe, fp8="mxfp8"),
+    "packed": packed,
     "given plan": given_plan,
     "given plan, fp8": partial(given_plan, fp8="blockwise"),
     "own gate": rewritten,

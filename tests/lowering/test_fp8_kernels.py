@@ -130,6 +130,12 @@ def dot_scaled(left, a_exponents, a_format, right, b_exponents, b_format, acc):
         scale = tl.exp2(exponents.to(tl.float32) - 127.0)[:, :, None]
         return tl.reshape(tl.reshape(values.to(tl.float32), [*exponents.shape, 32]) * scale, values.shape)
 
+    if b_format == "e2m1":
+        assert (left.dtype, a_exponents, a_format) == (tl.bfloat16, None, "bf16")
+        codes = tl.trans(right).to(tl.int32)
+        codes = tl.interleave(codes & 15, codes >> 4)
+        size = tl.where(codes & 6 == 0, (codes & 1) * 0.5, (1 + (codes & 1) * 0.5) * (1 << (codes >> 1 & 3)) / 2)
+        return tl.dot(left.to(tl.float32), tl.trans(widened(tl.where(codes > 7, -size, size), b_exponents)), acc)
     names = {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
     assert (left.dtype, right.dtype) == (names[a_format], names[b_format])
     return tl.dot(widened(left, a_exponents), tl.trans(widened(tl.trans(right), b_exponents)), acc)

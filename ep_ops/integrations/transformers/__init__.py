@@ -1,5 +1,7 @@
 """ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
 
+import importlib.util
+
 from ep_ops.integrations._require import require
 
 __all__ = ["register"]
@@ -8,16 +10,24 @@ __all__ = ["register"]
 def register() -> None:
     """Make ``experts_implementation="ep_ops"`` and ``DistributedConfig(ep_implementation="ep_ops")`` valid.
 
-    Call it in every process, before loading the model. No model changes until it asks for ``"ep_ops"``.
+    Call it in every process, before loading the model. No model changes until it asks for ``"ep_ops"``. One that does
+    keeps an MXFP4 checkpoint packed, and runs PEFT's LoRA on its experts without merging it.
     """
     require("transformers", (5, 27))
     from transformers.distributed.expert_parallel import EPImplementationInterface
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
+    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
     from ep_ops.integrations.transformers._experts import NAME, experts_forward
+    from ep_ops.integrations.transformers._mxfp4 import Mxfp4Quantizer
     from ep_ops.integrations.transformers._parallel import ExpertParallel
 
     ExpertsInterface.register(NAME, experts_forward)
     FP8ExpertsInterface.register(NAME, experts_forward)
     EPImplementationInterface.register(NAME, ExpertParallel)
+    AUTO_QUANTIZER_MAPPING["mxfp4"] = Mxfp4Quantizer
+    if importlib.util.find_spec("peft") is not None:
+        from ep_ops.integrations.transformers._peft import keep_lora_unmerged
+
+        keep_lora_unmerged()

@@ -6,16 +6,21 @@ import torch
 from torch import Tensor
 
 from ep_ops import _writes
+from ep_ops._arguments import is_dtensor
 from ep_ops._grouped import grouped_mm
 from ep_ops._moe import run_layer
+from ep_ops._packed.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
+from ep_ops.meta.operands import NO_LORA, LoRA, Operand
 
 NAME = "ep_ops"
+# An attribute of the experts. During a call through PEFT it holds, by weight, the factors a and b and their scale.
+ADAPTERS = "_ep_ops_adapters"
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -31,23 +36,51 @@ def routes(top_k_index: Tensor, num_experts: int) -> Tensor:
 
 def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Tensor:
     """The layer's output for any plan, local or across ranks, in the dtype of ``x``."""
-    w_in, b_in = _projection(experts, "gate_up_proj" if experts.has_gate else "up_proj", x.dtype)
-    w_out, b_out = _projection(experts, "down_proj", x.dtype)
+    names = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
+    w_in, b_in, in_dtype = _projection(experts, names[0], x.dtype)
+    w_out, b_out, out_dtype = _projection(experts, names[1], x.dtype)
     gate = experts._apply_gate if experts.has_gate else experts.act_fn
     # Some models keep their norms in fp32, so the tokens can be wider than the weights.
     autocast = torch.is_autocast_enabled(x.device.type)
-    tokens = x if autocast else x.to(w_in.dtype)
+    tokens = x if autocast else x.to(in_dtype)
+    lora = _lora(experts, names, tokens.dtype)
     # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
         parameters = (w_in, w_out, b_in, b_out)
-        y = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), x_stays=True)
+        y = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), lora, x_stays=True)
         return _writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
-    pre = grouped_mm(dispatch(tokens, plan), w_in.mT, plan.offsets, bias=b_in)
-    out = grouped_mm(gate(pre).to(pre.dtype if autocast else w_out.dtype), w_out.mT, plan.offsets, bias=b_out)
+
+    def project(rows: Tensor, weight: Any, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
+        out = grouped_mm(rows, _turned(weight), plan.offsets, bias=bias)
+        if a is None or b is None:
+            return out
+        return out + grouped_mm(grouped_mm(rows, a.mT, plan.offsets) * lora.scale, b.mT, plan.offsets)
+
+    pre = project(dispatch(tokens, plan), w_in, b_in, lora.a_in, lora.b_in)
+    out = project(gate(pre).to(pre.dtype if autocast else out_dtype), w_out, b_out, lora.a_out, lora.b_out)
     if experts.has_post_expert_norm:
         out = experts._apply_post_expert_norm(out, expert_of_row(plan))
     return combine(out, plan, topk_weights).to(x.dtype)
+
+
+def _lora(experts: Any, names: tuple[str, str], dtype: torch.dtype) -> LoRA:
+    """PEFT's active adapters. Several are one of a higher rank, and scales that differ go into the factors."""
+    adapters = getattr(experts, ADAPTERS, None)
+    if not adapters:
+        return NO_LORA
+    scales = [scale for each in adapters.values() for _, _, scale in each]
+    same = all(scale == scales[0] for scale in scales)
+    factors: list[Any] = []
+    for name in names:
+        if name not in adapters:
+            factors += [None, None]
+            continue
+        first = [a if same else a * scale for a, _, scale in adapters[name]]
+        second = [b for _, b, _ in adapters[name]]
+        a, b = (first[0], second[0]) if len(first) == 1 else (torch.cat(first, 1), torch.cat(second, 2))
+        factors += [a.to(dtype), b.to(dtype).contiguous()]  # PEFT stores b with the experts innermost
+    return LoRA(factors[0], factors[1], factors[2], factors[3], scales[0] if same else 1.0)
 
 
 def expert_of_row(plan: Plan) -> Tensor:
@@ -56,16 +89,24 @@ def expert_of_row(plan: Plan) -> Tensor:
     return torch.bucketize(rows, plan.offsets, right=True).clamp(max=plan.offsets.shape[0] - 1)
 
 
-def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """A view ``[e, out, in]`` of the weight, and its bias. A quantized weight stands in for ``dtype``."""
+def _turned(weight: Any) -> Any:
+    return weight.transposed() if isinstance(weight, Operand) else weight.mT
+
+
+def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Any, Tensor | None, torch.dtype]:
+    """A view ``[e, out, in]`` of the weight, its bias, and its dtype. An FP8 weight stands in for ``dtype``."""
     weight = getattr(experts, name)
-    if (kind := intercepting_class(weight)) is not None:
+    packed = is_packed(weight)
+    if not packed and (kind := intercepting_class(weight)) is not None:
         raise NotImplementedError(
             f"{name} is a {kind}, a tensor subclass whose own GEMM experts_implementation='ep_ops' would bypass. "
-            "Use experts_implementation='grouped_mm' or 'eager', which also work with ep_implementation='ep_ops'."
+            "Use experts_implementation='grouped_mm' or 'eager', which also work with ep_implementation='ep_ops'. "
+            + SUPPORTED
         )
-    if weight.element_size() == 1:
+    if weight.dtype.itemsize == 1:
         weight = quantized_weight(experts, name, dtype)
-    elif experts.is_transposed:
-        weight = weight.mT
-    return weight, getattr(experts, f"{name}_bias").to(weight.dtype) if experts.has_bias else None
+    else:
+        dtype = weight.dtype
+        weight = packed_operand(name, weight, "e, m, n") if packed and not is_dtensor(weight) else weight
+        weight = _turned(weight) if experts.is_transposed else weight
+    return weight, getattr(experts, f"{name}_bias").to(dtype) if experts.has_bias else None, dtype

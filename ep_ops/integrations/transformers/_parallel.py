@@ -18,14 +18,22 @@ from ep_ops.lowering.transport import groups
 from ep_ops.meta import sizes
 
 
+EXCHANGE = "_ep_ops_exchange"  # an attribute of experts that have one
+
+
+def has_interface_forward(experts: Any) -> bool:
+    """By where it is defined: the interface's forward has the name of the one that it wraps."""
+    return getattr(experts.forward, "__globals__", None) is vars(moe)
+
+
 class ExpertParallel(EPImplementation):
     """A dropless exchange. The ranks of a tensor-parallel group hold one batch, and each sends its part of it."""
 
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
         self.experts = experts
-        # By where it is defined: the interface's forward has the name of the one that it wraps.
-        self._has_interface_forward = getattr(experts.forward, "__globals__", None) is vars(moe)
+        vars(experts)[EXCHANGE] = self
+        self._has_interface_forward = has_interface_forward(experts)
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, weights, num_experts = hidden_states, top_k_weights, self.num_local_experts * self.ep_mesh.size()
@@ -33,21 +41,30 @@ class ExpertParallel(EPImplementation):
         if self.shares_batch and not torch.is_grad_enabled():
             # Every rank has every token already, so one sum replaces three collectives and a host read. Training
             # exchanges all the same: here each rank would keep a pre-activation with room for all ranks' routes.
-            plan = _replicated_plan(ids, num_experts, 1, not self._runs_ours(), self.ep_mesh.get_group())
+            plan = _replicated_plan(ids, num_experts, 1, not self.runs_ours(), self.ep_mesh.get_group())
             return self._run(x, plan, weights)
         if self.tp_mesh.size() > 1:
             x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
         # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
-        y = self._run(x, make_plan(ids, num_experts, pad_empty=not self._runs_ours(), group=self.ep_mesh), weights)
+        y = self._run(x, make_plan(ids, num_experts, pad_empty=not self.runs_ours(), group=self.ep_mesh), weights)
         return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
 
-    def _runs_ours(self) -> bool:
+    def own_experts(self, whole: Tensor) -> Tensor:
+        """This rank's part of a parameter ``[E, ...]`` that every rank holds.
+
+        Every rank gets the whole gradient, of the mean of the losses of the ranks that it exchanges tokens with.
+        """
+        one_rank_only(whole)
+        own: Tensor = _Split.apply(whole, self.ep_mesh, self.tp_mesh.size() / self.ep_mesh.size())
+        return own
+
+    def runs_ours(self) -> bool:
         """False if the user chose other kernels, or the module has a forward of its own."""
         experts: Any = self.experts
         return self._has_interface_forward and experts.config._experts_implementation in (NAME, "auto")
 
     def _run(self, x: Tensor, plan: Plan, weights: Tensor) -> Tensor:
-        if self._runs_ours():
+        if self.runs_ours():
             return run_experts(self.experts, x, plan, weights)
         rows = dispatch(x, plan)
         out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
@@ -57,7 +74,7 @@ class ExpertParallel(EPImplementation):
         one_rank_only(value)
         ranks, tokens = self.tp_mesh.size(), value.shape[0]
         padded = F.pad(value, (0, 0, 0, sizes.cdiv(tokens, ranks) * ranks - tokens), value=filler)
-        own: Tensor = _Split.apply(padded, self.tp_mesh)
+        own: Tensor = _Split.apply(padded, self.tp_mesh, 1.0)
         return own
 
 
@@ -70,16 +87,16 @@ def _all_parts(part: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 class _Split(torch.autograd.Function):
-    """This rank's part of a tensor that every rank holds. Every rank gets the whole gradient."""
+    """This rank's part of a tensor that every rank holds. Every rank gets the whole gradient, times ``factor``."""
 
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, mesh: DeviceMesh) -> Tensor:
-        ctx.mesh = mesh
+    def forward(ctx: Any, whole: Tensor, mesh: DeviceMesh, factor: float) -> Tensor:
+        ctx.mesh, ctx.factor = mesh, factor
         return _own_part(whole, mesh)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _all_parts(grad, ctx.mesh), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _all_parts(grad if ctx.factor == 1 else grad * ctx.factor, ctx.mesh), None, None
 
 
 class _Join(torch.autograd.Function):

@@ -27,6 +27,12 @@ EP_INLINE Ints on_top(Bits words, int index) {
 // e4m3 values divided by 256, through fp16, whose subnormal numbers cost nothing to convert. A NaN comes as a number.
 EP_INLINE Vec from_e4m3(Ints on_top) { return from_f16(truncate(bit_cast<Bits>(on_top >> 17) & 0xbf80U)); }
 
+// The least scale, 2**-127, comes as zero: subnormal factors are slow. The greatest byte is a NaN, not an infinity.
+EP_INLINE Vec from_e8m0(Bits bytes) {
+  const auto power = bit_cast<Vec>(bytes << 23);
+  return fma(power, Vec{}, power);
+}
+
 // `values`, with a NaN for each word that holds e4m3's.
 EP_INLINE Vec with_e4m3_nans(Vec values, Bits words) {
   return (((words & 0x7f7f7f7fU) + 0x01010101U) & 0x80808080U) != 0 ? splat(__builtin_nanf("")) : values;

@@ -10,63 +10,81 @@ constexpr int64_t kFewPackedRows = 2 * int64_t{kPackedRows};
 
 // A step is the codes of one vector of words. The rows are padded to whole steps.
 inline int64_t packed_rows_stride(int64_t depth) { return round_up(depth, 8 * int64_t{kLanes}) + kLineWords; }
-inline int64_t scales_stride(const Packed& weight) { return round_up(weight.all->scale.size[2], kLanes) + kLanes; }
+
+constexpr int64_t kPackedLead = 16 * int64_t{kCacheLine};
+constexpr int64_t kStreamColumns = 16;  // a stream reads this many at a time, and converts their scales together
 
 inline bool suits_few_packed_rows(const Operand& weight, int64_t rows, int64_t depth) {
-  const int64_t block = weight.packed.all->block_columns, stride = scales_stride(weight.packed);
-  return !weight.by_depth && rows <= kFewPackedRows && (block & (block - 1)) == 0 &&
-         block >= per_word(weight.packed.all->code) && rows * packed_rows_stride(depth) <= Workspace::kRowWords &&
-         (2 * int64_t{kStreams} + kFewPackedRows) * stride <= Workspace::kWidenedWords;
+  const Packing& all = *weight.packed.all;
+  const int64_t block = all.block_columns, scales = (2 * kStreams + kFewPackedRows) * (all.scale.size[2] + 2 * kLanes);
+  return !weight.by_depth && rows <= kFewPackedRows && (block & (block - 1)) == 0 && block >= per_word(all.code) &&
+         rows * packed_rows_stride(depth) <= Workspace::kRowWords && scales <= Workspace::kWidenedWords;
 }
+
+// Some adjacent columns for each stream.
+struct PackedStreams {
+  Streams first;
+  int64_t columns;
+  float *scales[kStreams], *offsets[kStreams];  // [columns, blocks]
+};
 
 // What the tiles of one product share.
 struct PackedDots {
-  const float* rows;
-  const float* scales;  // [kStreams, scales_stride], of the columns at hand
-  int64_t rows_stride, scales_stride, depth, bytes;
-  int block_bits;  // of the block's size
-  Bits blocks;     // of a step's words, counted from its first
+  int64_t rows_stride, weight_stride, blocks, depth, bytes;
+  int block_bits;    // of the block's size
+  Bits word_blocks;  // of a step's words, counted from its first
 };
 
+// The streams' columns, dotted with the ordered `rows`, which are the product's from `first` on.
 template <Code C, int Rows>
-void packed_dot_tile(const Decoder<C>& given, const PackedDots& dots, const Streams& streams, int64_t first) {
-  constexpr int64_t kCodes = Decoder<C>::kPerWord, kLead = 32 * int64_t{kCacheLine};
-  const Decoder<C> decoder = given;
-  const float* rows = dots.rows + first * dots.rows_stride;
-  Vec total[Rows][kStreams] = {};
-  for (int64_t k = 0, at = 0; k < dots.depth; k += kLanes * kCodes, at += sizeof(Vec)) {
-    Bits words[kStreams];
-    Vec scale[kStreams], unscaled[kStreams];
-    if (__builtin_expect(at + int64_t{sizeof(Vec)} <= dots.bytes, 1)) {
-      EP_UNROLL for (int s = 0; s < kStreams; ++s) words[s] = load<Bits>(streams.weights[s] + at);
-    } else {
-      EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-        words[s] = bit_cast<Bits>(load_bytes(streams.weights[s] + at, dots.bytes - at));
-      }
-    }
+void packed_dot_tile(const Decoder<C>& given, const PackedDots& shared, const PackedStreams& streams, const float* rows,
+                     int64_t first) {
+  constexpr int64_t kCodes = Decoder<C>::kPerWord;
+  const Decoder<C> decoder = given;  // copies, which the stores cannot alias
+  const PackedDots dots = shared;
+  for (int64_t column = 0; column < streams.columns; ++column) {
+    const char* weights[kStreams];
+    const float* scales[kStreams];
     EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-      prefetch(bit_cast<uintptr_t>(streams.weights[s]) + at + kLead);
-      const Vec by_block = load(dots.scales + s * dots.scales_stride + (k >> dots.block_bits));
-      scale[s] = decoder.scales(permute(by_block, dots.blocks), words[s]);
+      weights[s] = streams.first.weights[s] + column * dots.weight_stride;
+      scales[s] = streams.scales[s] + column * dots.blocks;
     }
-    EP_UNROLL for (int j = 0; j < kCodes; ++j) {
+    Vec total[Rows][kStreams] = {};
+    for (int64_t k = 0, at = 0; k < dots.depth; k += kLanes * kCodes, at += sizeof(Vec)) {
+      Bits words[kStreams];
+      Vec scale[kStreams], unscaled[kStreams];
       EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-        const Vec level = decoder.at(words[s], j);
-        if constexpr (Rows == 1) {  // one product with the scale serves the whole word
-          const Vec left = load(rows + k + j * kLanes);
-          unscaled[s] = j == 0 ? left * level : fma(left, level, unscaled[s]);
-          if (j == kCodes - 1) total[0][s] = fma(unscaled[s], scale[s], total[0][s]);
-        } else {
-          const Vec value = level * scale[s];
-          EP_UNROLL for (int i = 0; i < Rows; ++i) {
-            total[i][s] = fma(load(rows + i * dots.rows_stride + k + j * kLanes), value, total[i][s]);
+        prefetch_near(bit_cast<uintptr_t>(weights[s]) + at + kPackedLead);
+        scale[s] = permute(load(scales[s] + (k >> dots.block_bits)), dots.word_blocks);
+      }
+      if (__builtin_expect(at + int64_t{sizeof(Vec)} <= dots.bytes, 1)) {
+        EP_UNROLL for (int s = 0; s < kStreams; ++s) words[s] = load<Bits>(weights[s] + at);
+      } else {
+        EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+          words[s] = bit_cast<Bits>(load_bytes(weights[s] + at, dots.bytes - at));
+          scale[s] = first_lanes(scale[s], cdiv(dots.bytes - at, 4));
+        }
+      }
+      EP_UNROLL for (int s = 0; s < kStreams; ++s) scale[s] = decoder.scales(scale[s], words[s]);
+      EP_UNROLL for (int j = 0; j < kCodes; ++j) {
+        EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+          const Vec level = decoder.at(words[s], j);
+          if constexpr (Rows == 1) {  // one product with the scale serves the whole word
+            const Vec left = load(rows + k + j * kLanes);
+            unscaled[s] = j == 0 ? left * level : fma(left, level, unscaled[s]);
+            if (j == kCodes - 1) total[0][s] = fma(unscaled[s], scale[s], total[0][s]);
+          } else {
+            const Vec value = level * scale[s];
+            EP_UNROLL for (int i = 0; i < Rows; ++i) {
+              total[i][s] = fma(load(rows + i * dots.rows_stride + k + j * kLanes), value, total[i][s]);
+            }
           }
         }
       }
     }
-  }
-  EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-    EP_UNROLL for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] = sum(total[i][s]);
+    EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+      EP_UNROLL for (int i = 0; i < Rows; ++i) streams.first.sums[s][(first + i) * kStrip + column] = sum(total[i][s]);
+    }
   }
 }
 
@@ -89,11 +107,26 @@ void order_as_words(const Row& row, int64_t flip, float* out) {
   }
 }
 
-// The sum of each block of `row`, and zeros up to `count`. A block's offset multiplies just that.
-inline void sum_blocks(const Row& row, int64_t block, int64_t count, float* out) {
-  std::fill_n(out, count, 0.F);
+// The sum of each block of `row`. A block's offset multiplies just that.
+inline void sum_blocks(const Row& row, int64_t block, int64_t blocks, float* out) {
+  std::fill_n(out, blocks, 0.F);
   const int64_t width = least(block, kLanes);
   for (int64_t k = 0; k < row.size; k += width) out[k / block] += sum(first_lanes(row.get(k), width));
+}
+
+inline void add_offsets(const PackedStreams& streams, const float* block_sums, int64_t rows, int64_t blocks) {
+  for (int s = 0; s < kStreams; ++s) {
+    for (int64_t column = 0; column < streams.columns; ++column) {
+      for (int64_t i = 0; i < rows; ++i) {
+        Vec total{};
+        for (int64_t b = 0; b < blocks; b += kLanes) {
+          const Vec terms = load(streams.offsets[s] + column * blocks + b) * load(block_sums + i * blocks + b);
+          total += first_lanes(terms, blocks - b);
+        }
+        streams.first.sums[s][i * kStrip + column] += sum(total);
+      }
+    }
+  }
 }
 
 template <Code C>
@@ -102,41 +135,51 @@ void dot_packed_columns(const Product& p, Workspace& space) {
   const Packed weight = p.b.packed;
   const Decoder<C> decoder(weight.all->levels.as<float>());
   const Scales scales(weight, decoder.kUnit);
-  const int64_t block = weight.all->block_columns, stride = scales_stride(weight), blocks = stride - kLanes;
+  const int64_t block = weight.all->block_columns, blocks = weight.all->scale.size[2];
   const int block_bits = __builtin_ctzll(block);
-  float *const by_block = space.widened, *const offsets = by_block + kStreams * stride;
-  float* const block_sums = offsets + kStreams * stride;
   const Bits word_blocks = lanes() * decoder.kPerWord >> least(block_bits, 31);
-  const PackedDots dots{space.rows, by_block,   packed_rows_stride(p.depth), stride, p.depth, weight.bytes_for(p.depth),
-                        block_bits, word_blocks};
-  std::fill_n(by_block, kStreams * stride, 0.F);
+  const PackedDots dots{packed_rows_stride(p.depth), weight.row_stride(), blocks,     p.depth,
+                        weight.bytes_for(p.depth),   block_bits,          word_blocks};
+  float* const block_sums = space.widened;
   for (int64_t i = 0; i < p.rows; ++i) {
     const Row row = p.a.matrix.row(i, 0, p.depth);
     order_as_words<decoder.kPerWord>(row, weight.all->high_first, space.rows + i * dots.rows_stride);
-    if (scales.has_offsets()) sum_blocks(row, block, blocks, block_sums + i * stride);
+    if (scales.has_offsets()) sum_blocks(row, block, blocks, block_sums + i * blocks);
   }
-  const int64_t tiles = cdiv(p.rows, kPackedRows), height = cdiv(p.rows, tiles);
-  for_each_streams(p, space, weight.bytes(0), weight.row_stride(), [&](const Streams& streams) {
+
+  // The columns fall into pieces, and each stream takes a quarter of those.
+  const int64_t halves = p.partner != 0 ? 2 : 1, taken = round_up(kFewPackedRows * blocks, kLanes);
+  const int64_t room = (Workspace::kWidenedWords - taken) / (2 * kStreams);
+  int64_t width = least(kStreamColumns, p.count & -p.count);  // a power of two that divides them
+  while (width > 1 && (width * kStreams > halves * p.count || width * blocks + 2 * kLanes > room)) width /= 2;
+  const int64_t in_half = p.count / width, each = cdiv(halves * in_half, kStreams);
+  const int64_t height = cdiv(p.rows, cdiv(p.rows, kPackedRows)), spacing = round_up(width * blocks, kLanes) + kLanes;
+  float unused[kFewPackedRows * kStrip];  // for a stream that has no piece left
+  PackedStreams streams{{}, width, {}, {}};
+  int64_t columns[kStreams];
+  for (int64_t step = 0; step < each; ++step) {
     for (int s = 0; s < kStreams; ++s) {
-      const int64_t row = weight.block_row(streams.columns[s]);
-      scales.prefetch_row(row + 8);
-      for (int64_t b = 0; b < blocks; b += kLanes) {
-        const Affine affine = scales.at(row, b);
-        store(by_block + s * stride + b, affine.scale);
-        if (scales.has_offsets()) store(offsets + s * stride + b, affine.offset);
-      }
+      const int64_t piece = least(s * each + step, halves * in_half - 1), half = piece >= in_half ? 1 : 0;
+      const int64_t j = (piece - half * in_half) * width, run = j / kRun * halves + half;
+      const int64_t column = p.column(run) + j % kRun;
+      streams.first.weights[s] = weight.bytes(column);
+      streams.first.sums[s] = piece == s * each + step ? space.run_sums(run) + j % kRun : unused;
+      streams.scales[s] = space.widened + taken + s * spacing;
+      streams.offsets[s] = streams.scales[s] + kStreams * spacing;
+      columns[s] = column;
+      if (step > 0) continue;
+      scales.prefetch_rows(column, width);
+      for (int64_t at = 0; at < kPackedLead; at += kCacheLine) prefetch(bit_cast<uintptr_t>(weight.bytes(column)) + at);
     }
-    for (int64_t i = 0; i < p.rows; i += height) kTiles[least(height, p.rows - i) - 1](decoder, dots, streams, i);
-    for (int s = 0; scales.has_offsets() && s < kStreams; ++s) {
-      for (int64_t i = 0; i < p.rows; ++i) {
-        Vec total{};
-        for (int64_t b = 0; b < blocks; b += kLanes) {
-          total = fma(load(offsets + s * stride + b), load(block_sums + i * stride + b), total);
-        }
-        streams.sums[s][i * kStrip] += sum(total);
-      }
+    for (int s = 0; s < kStreams; ++s) {
+      scales.read_rows(columns[s], width, streams.scales[s], streams.offsets[s]);
+      scales.prefetch_rows(columns[s] + width, width);
     }
-  });
+    for (int64_t i = 0; i < p.rows; i += height) {
+      kTiles[least(height, p.rows - i) - 1](decoder, dots, streams, space.rows + i * dots.rows_stride, i);
+    }
+    if (scales.has_offsets()) add_offsets(streams, block_sums, p.rows, blocks);
+  }
 }
 
 inline void multiply_few_packed_rows(const Product& p, Workspace& space) {

@@ -19,7 +19,6 @@ inline bool suits_few_rows(const Operand& weight, int64_t rows, int64_t depth) {
 }
 
 struct Streams {
-  int64_t columns[kStreams];
   char* weights[kStreams];
   float* sums[kStreams];
 };
@@ -66,9 +65,10 @@ constexpr auto dots_by_height(std::integer_sequence<int, Less...> /*heights*/) {
   return std::array{&dot_tile<Source, Less + 1>...};
 }
 
-// Calls body(streams) until all the columns of a weight [columns, depth] have had their turn.
-template <class Body>
-EP_INLINE void for_each_streams(const Product& p, Workspace& space, char* weight, int64_t stride, Body body) {
+// A weight [columns, depth].
+template <Dtype Source>
+void dot_columns(const Product& p, Workspace& space) {
+  static constexpr auto kTiles = dots_by_height<Source>(std::make_integer_sequence<int, kDotRows>{});
   const int64_t columns = p.partner != 0 ? 2 * p.count : p.count, each = cdiv(columns, kStreams);
   float unused[kFewRows * kStrip];  // for a stream that has run out, and reads the last column again
   Streams streams{};
@@ -76,22 +76,13 @@ EP_INLINE void for_each_streams(const Product& p, Workspace& space, char* weight
     for (int s = 0; s < kStreams; ++s) {
       const int64_t index = least(s * each + step, columns - 1), half = index >= p.count ? 1 : 0;
       const int64_t j = index - half * p.count, run = p.partner != 0 ? j / kRun * 2 + half : j / kRun;
-      streams.columns[s] = p.first + j + half * p.partner;
-      streams.weights[s] = weight + streams.columns[s] * stride;
+      streams.weights[s] = p.b.matrix.at(p.column(run) + j % kRun, 0);
       streams.sums[s] = s * each + step < columns ? space.run_sums(run) + j % kRun : unused;
     }
-    body(streams);
-  }
-}
-
-template <Dtype Source>
-void dot_columns(const Product& p, Workspace& space) {
-  static constexpr auto kTiles = dots_by_height<Source>(std::make_integer_sequence<int, kDotRows>{});
-  for_each_streams(p, space, p.b.matrix.data, p.b.matrix.row_stride, [&](const Streams& streams) {
     for (int64_t i = 0; i < p.rows; i += kDotRows) {
       kTiles[least(kDotRows, p.rows - i) - 1](streams, space.rows, i, p.depth);
     }
-  });
+  }
 }
 
 // Adds `Depths` rows of a weight [depth, columns], from row k on and scaled, to the sums.

@@ -87,6 +87,8 @@ EP_INLINE Vec load_bytes(const char* source, int64_t count) {
 
 // Into the second-level cache. A prefetch never faults, so the address may lie outside every tensor.
 EP_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 2); }
+// Into the first-level cache.
+EP_INLINE void prefetch_near(uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 3); }
 
 #if defined(__AVX512F__)
 

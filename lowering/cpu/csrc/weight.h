@@ -43,72 +43,105 @@ struct Packed {
   }
 };
 
-// Reads one expert's scales and zero points, a vector of blocks at a time.
+// Reads one expert's scales and zero points.
 class Scales {
  public:
   // `unit` is the decoder's.
   Scales(const Packed& weight, float unit)
-      : scale_(weight, weight.all->scale),
+      : weight_(weight),
+        scale_(weight, weight.all->scale),
         zero_point_(weight, weight.all->zero_point),
         blocks_(weight.all->scale.size[2]),
-        pow2_(weight.all->pow2 != 0),
         unit_(unit),
         whole_(weight.all->expert_scale ? load<float>(weight.address(weight.all->expert_scale, 0, 0)) : 1.F) {}
 
   bool has_offsets() const { return zero_point_.dtype != Dtype::kAbsent; }
 
-  // Of a row of blocks, from block `first` on. Zeros past the last.
-  EP_INLINE Affine at(int64_t row, int64_t first) const {
-    const int64_t count = blocks_ - first;
-    Vec scale = read(scale_, row, first, count) * whole_;
-    if (count < kLanes) scale = first_lanes(scale, count);
-    if (!has_offsets()) return {scale * unit_, Vec{}};
-    return {scale * unit_, first_lanes(-read(zero_point_, row, first, count) * scale, count)};
+  // Of the weight's row i, from block `first` on. Lanes past the row's last block hold anything.
+  EP_INLINE Affine at(int64_t i, int64_t first) const {
+    const int64_t row = weight_.block_row(i), count = least(blocks_ - first, kLanes);
+    Affine affine;
+    scale_.read(row, first, count, bit_cast<float*>(&affine.scale), unit_ * whole_);
+    if (has_offsets()) {
+      zero_point_.read(row, first, count, bit_cast<float*>(&affine.offset), -1 / unit_);
+      affine.offset *= affine.scale;
+    }
+    return affine;
   }
 
-  EP_INLINE void prefetch_row(int64_t row) const {
-    prefetch(bit_cast<uintptr_t>(scale_.data) + row * scale_.row_stride);
+  // Of `rows` whole rows from row i on, as [rows, blocks]. It writes up to a vector more.
+  void read_rows(int64_t i, int64_t rows, float* scales, float* offsets) const {
+    const bool in_a_row = weight_.all->block_rows == 1 && scale_.follows(blocks_) && zero_point_.follows(blocks_);
+    const int64_t count = in_a_row ? rows * blocks_ : blocks_;
+    for (int64_t j = 0; j < (in_a_row ? 1 : rows); ++j) {
+      const int64_t row = weight_.block_row(i + j);
+      scale_.read(row, 0, count, scales + j * count, unit_ * whole_);
+      if (has_offsets()) zero_point_.read(row, 0, count, offsets + j * count, -1 / unit_);
+    }
+    for (int64_t j = 0; has_offsets() && j < rows * blocks_; j += kLanes) {
+      store(offsets + j, load(offsets + j) * load(scales + j));
+    }
+  }
+
+  void prefetch_rows(int64_t i, int64_t rows) const {
+    const auto first = bit_cast<uintptr_t>(scale_.data) + weight_.block_row(i) * scale_.row_stride;
+    for (int64_t at = 0; at < rows * blocks_ * scale_.size; at += kCacheLine) prefetch(first + at);
   }
 
  private:
   struct Part : Matrix {
-    Part(const Packed& weight, const Tensor& part) : Matrix(part.expert(weight.expert)), size(part.element_size) {
-      if (part && column_stride == size) {
-        last_whole = bit_cast<uintptr_t>(at(part.size[1] - 1, part.size[2])) - kLanes * size;
+    Part(const Packed& weight, const Tensor& part)
+        : Matrix(part.expert(weight.expert)), size(part.element_size), pow2(weight.all->pow2 != 0) {
+      if (part && column_stride == size) end = bit_cast<uintptr_t>(at(part.size[1] - 1, part.size[2]));
+    }
+
+    // Whether each row of `blocks` starts where the last one ends.
+    bool follows(int64_t blocks) const { return !*this || (column_stride == size && row_stride == blocks * size); }
+
+    // `count` values times `factor`, as whole vectors.
+    EP_INLINE void read(int64_t row, int64_t first, int64_t count, float* out, float factor) const {
+      const char* const source = data + row * row_stride + first * column_stride;
+      const bool inside = bit_cast<uintptr_t>(source) + round_up(count, kLanes) * size <= end;
+      inside ? convert(source, count, out, factor) : gather(source, count, out, factor);
+    }
+
+    EP_INLINE void convert(const char* source, int64_t count, float* out, float factor) const {
+      const auto each = [=](auto read) __attribute__((always_inline)) {
+        for (int64_t j = 0; j < count; j += kLanes) store(out + j, read(j) * factor);
+      };
+      if (size != 1) {
+        with_dtype(dtype,
+                   [&](auto type) { each([=](int64_t j) { return load_as(type, source + j * float_size(type)); }); });
+      } else if (dtype == Dtype::kI8) {
+        each([=](int64_t j) { return __builtin_convertvector(on_top(extend_bytes(source + j), 0) >> 24, Vec); });
+      } else if (pow2) {
+        each([=](int64_t j) { return from_e8m0(extend_bytes(source + j)); });
+      } else {
+        each([=](int64_t j) {
+          const Bits bytes = extend_bytes(source + j);
+          return with_e4m3_nans(from_e4m3(on_top(bytes, 0)) * 256, bytes);
+        });
+      }
+    }
+
+    __attribute__((noinline)) void gather(const char* source, int64_t count, float* out, float factor) const {
+      for (int64_t first = 0; first < count; first += kLanes) {
+        char raw[sizeof(Vec)] = {};
+        for (int64_t i = 0; i < least(count - first, kLanes); ++i) {
+          for (int64_t j = 0; j < size; ++j) raw[i * size + j] = source[(first + i) * column_stride + j];
+        }
+        convert(raw, kLanes, out + first, factor);
       }
     }
 
     int64_t size;
-    uintptr_t last_whole = 0;  // the last address at which a whole vector lies inside the expert's part
+    bool pow2;
+    uintptr_t end = 0;  // of the expert's part, if its rows are dense
   };
 
-  EP_INLINE Vec read(const Part& part, int64_t row, int64_t first, int64_t count) const {
-    const char* source = part.data + row * part.row_stride + first * part.column_stride;
-    Vec gathered;
-    if (__builtin_expect(bit_cast<uintptr_t>(source) > part.last_whole, 0)) {
-      gathered = gather(part, source, count);
-      source = bit_cast<const char*>(&gathered);
-    }
-    if (part.size != 1) return load_as(part.dtype, source);
-    const Bits bytes = extend_bytes(source);
-    if (part.dtype == Dtype::kI8) return __builtin_convertvector(on_top(bytes, 0) >> 24, Vec);
-    if (!pow2_) return with_e4m3_nans(from_e4m3(on_top(bytes, 0)) * 256, bytes);
-    // The least scale, 2**-127, comes as zero: subnormal factors are slow. The greatest byte is a NaN, not an infinity.
-    const auto power = bit_cast<Vec>(bytes << 23);
-    return fma(power, Vec{}, power);
-  }
-
-  static __attribute__((noinline)) Vec gather(const Part& part, const char* source, int64_t count) {
-    char raw[sizeof(Vec)] = {};
-    for (int64_t i = 0; i < least(count, kLanes); ++i) {
-      for (int64_t j = 0; j < part.size; ++j) raw[i * part.size + j] = source[i * part.column_stride + j];
-    }
-    return load(raw);
-  }
-
+  Packed weight_;
   Part scale_, zero_point_;
   int64_t blocks_;
-  bool pow2_;
   float unit_, whole_;
 };
 

@@ -36,7 +36,7 @@ void widen_rows(const Packed& weight, int64_t rows, int64_t columns, float* out)
     for (int64_t j = 0; j < count; ++j) blocks[j / kLanes][j % kLanes] = weight.block_column(first + j) - block;
     const char* source = count > 0 ? weight.from(0, first).bytes(0) : nullptr;
     for (int64_t i = 0; i < rows; ++i) {
-      const Affine affine = count > 0 ? scales.at(weight.block_row(i), block) : Affine{};
+      const Affine affine = count > 0 ? scales.at(i, block) : Affine{};
       EP_UNROLL for (int64_t j = 0; j < kPanel; j += kLanes) {
         if (j >= chunk) break;
         Vec values{};
@@ -81,7 +81,7 @@ void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) 
   Vec by_block[2][kLanes];  // the scales and offsets of the next kLanes blocks
   const auto turn_scales = [&] {
     for (int64_t i = 0; i < kLanes; ++i) {
-      const Affine affine = i < lines ? scales.at(weight.block_row(i), block) : Affine{};
+      const Affine affine = i < lines ? scales.at(i, block) : Affine{};
       by_block[0][i] = affine.scale;
       by_block[1][i] = affine.offset;
     }

@@ -1,0 +1,87 @@
+"""Inference on packed weights, beside bf16 and llama.cpp. Layers take turns, so no weight is in cache."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import ep_ops
+from bench import llama
+from bench.decode import graph_bytes, in_turn
+from bench.layer import FP8_LIMIT
+from bench.measure import Result, Run, Suite, reason, verify
+from bench.workloads import LIMITS, Shape, Workload, ours
+from ep_ops._parts import PartedTensor, parts_of
+from ep_ops.meta.packing import NAMED
+
+FORMATS: dict[str, Callable[[Tensor], Tensor]] = {
+    "bf16": lambda weight: weight,
+    **{name: functools.partial(ep_ops.quant.quantize, format=name) for name in NAMED},
+    "frozen FP8": lambda weight: ep_ops.fp8.quantize(weight, (128, 128)),
+}
+# llama.cpp's formats, and ours whose values each is given.
+_LLAMA = {"q8_0": "int8", "mxfp4": "mxfp4"}
+_LLAMA_LIMIT = 3e-2  # it rounds activations to 8 bits
+
+
+@dataclasses.dataclass
+class _Contender:
+    layers: list[tuple[Any, ...]]  # copies of w_in and w_out
+    values: tuple[Tensor, ...]
+    limit: float
+    bind: Callable[..., Callable[[], Tensor]] = functools.partial(functools.partial, ours)
+    nbytes: int = 0
+
+
+def run(suite: Suite) -> Iterator[Result]:
+    shape = Shape(4, 64, 64, dtype=torch.bfloat16) if suite.quick else Shape(128, 1024, 512, dtype=torch.bfloat16)
+    work, copies = Workload(shape, suite.device), 1 if suite.quick else 8
+    contenders, skipped = {}, {}
+    for name, pack in FORMATS.items():
+        pair = tuple(pack(weight.detach()) for weight in (work.w_in, work.w_out))
+        values = tuple(w.dequantize(shape.dtype) if isinstance(w, PartedTensor) else w for w in pair)  # type: ignore[call-arg]
+        limit = FP8_LIMIT if name == "frozen FP8" else LIMITS[shape.dtype]
+        layers = [tuple(weight.clone() for weight in pair) for _ in range(copies)]
+        contenders[f"ep_ops, {name}"] = _Contender(layers, values, limit, nbytes=sum(map(_nbytes, pair)))
+    for format, repack in () if suite.on_gpu else ((f, r) for f in _LLAMA for r in (False, True)):
+        name, values = f"llama.cpp, {format}{', repacked' * repack}", contenders[f"ep_ops, {_LLAMA[format]}"].values
+        try:
+            ggml = llama.Ggml(2 * copies * (graph_bytes(shape) + 2**22))
+            layers = list(zip(*(ggml.quantized(each, format, copies, repack) for each in values), strict=True))
+            contenders[name] = _Contender(layers, values, _LLAMA_LIMIT, ggml.layer)
+        except Exception as error:
+            skipped[name] = reason(error)
+    for tokens in [1] if suite.quick else [1, 16, 128]:
+        yield _contest(suite, work, tokens, contenders, skipped)
+
+
+def _nbytes(weight: Tensor) -> int:
+    return sum(part.nbytes for part in parts_of(weight)) if isinstance(weight, PartedTensor) else weight.nbytes
+
+
+@torch.no_grad()
+def _contest(
+    suite: Suite, work: Workload, tokens: int, contenders: dict[str, _Contender], skipped: dict[str, str]
+) -> Result:
+    shape, x, weights = work.shape, work.x.detach()[:tokens], work.weights.detach()[:tokens]
+    # One token visits a layer several times, for other experts each time.
+    routings = torch.arange(shape.experts, device=x.device).view(shape.top_k, -1).T.contiguous()[:, None]
+    routings = routings if tokens == 1 else work.ids[None, :tokens]
+    result = Result("packed", f"inference, a layer, {dataclasses.replace(shape, tokens=tokens)}", {}, dict(skipped))
+    runs: dict[str, Run] = {}
+    for name, contender in contenders.items():
+        calls = [contender.bind(ids, x, weights, *pair) for ids in routings for pair in contender.layers]
+        with ep_ops.backend("reference"):
+            want = ours(routings[0], x, weights, *contender.values)
+        verify(name, [calls[0]()], [want], contender.limit)
+        runs[name] = functools.partial(in_turn, calls)
+    busy = len(routings[0].unique()) / shape.experts
+    for name, ms in suite.race(runs, 25).items():
+        contender = contenders[name]
+        row = result.rows[name] = {"ms": ms / len(routings) / len(contender.layers)}
+        if contender.nbytes:
+            row |= {"MiB": contender.nbytes / 2**20, "GB/s": busy * contender.nbytes / row["ms"] / 1e6}
+    return result

@@ -1,0 +1,33 @@
+"""A packed weight as one tensor of bytes, with a row for each expert. FSDP gathers it in that form."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ep_ops.meta.sizes import round_up
+
+_ALIGN = 16  # bytes, of each part: it must be viewed in its dtype, and loaded by vectors
+
+
+def _bytes(part: Tensor) -> int:
+    return math.prod(part.shape[1:]) * part.element_size()
+
+
+def as_records(parts: Sequence[Tensor], experts: int) -> Tensor:
+    """``[experts, bytes]``, where those that ``parts`` lack are zeros."""
+    records = parts[0].new_zeros(experts, sum(round_up(_bytes(part), _ALIGN) for part in parts), dtype=torch.uint8)
+    for place, part in zip(from_records(records, parts), parts, strict=True):
+        place[: len(part)] = part
+    return records
+
+
+def from_records(records: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Views, each with the dtype and the expert's shape of its counterpart in ``like``."""
+    widths = [round_up(_bytes(part), _ALIGN) for part in like]
+    columns = records.view(-1, sum(widths)).split(widths, 1)
+    return [
+        each[:, : _bytes(part)].view(part.dtype).unflatten(1, part.shape[1:])
+        for each, part in zip(columns, like, strict=True)
+    ]
