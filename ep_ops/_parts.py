@@ -17,6 +17,7 @@ from ep_ops.meta import checks
 
 UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
 Handler = Callable[..., Any]
+Subclass = TypeVar("Subclass", bound=Tensor)
 Parted = TypeVar("Parted", bound="PartedTensor")
 
 
@@ -37,6 +38,11 @@ class PartedTensor(Tensor):
         """A tensor of this format, from parts in the order of :func:`parts_of`."""
         raise NotImplementedError
 
+    def _stable_hash_for_caching(self) -> str:
+        """Its part of AOTAutograd's cache key."""
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in (self, *parts_of(self))]
+        return repr((type(self).__name__, self.__tensor_flatten__(), self.requires_grad, layouts))
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -56,6 +62,14 @@ class PartedTensor(Tensor):
 
 def parts_of(tensor: PartedTensor) -> list[Tensor]:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+
+
+def unguarded(tensor: Subclass) -> Subclass:
+    """``tensor``, whose parts Dynamo can read even if it is ``weight.mT``.
+
+    It would guard on ``weight.mT.scale``, and take such views, which each check makes afresh, for one tensor.
+    """
+    return tensor.detach() if torch.compiler.is_dynamo_compiling() else tensor  # type: ignore[return-value]
 
 
 def map_parts(function: Callable[[Tensor], Tensor], tensor: Parted) -> Parted:

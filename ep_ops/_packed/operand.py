@@ -9,6 +9,7 @@ from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._ops import gemm
 from ep_ops._packed import torchao
 from ep_ops._packed.tensor import PackedTensor, operand_of
+from ep_ops._parts import unguarded
 from ep_ops.meta import checks
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand, stand_in
@@ -49,7 +50,7 @@ def packed_operand(name: str, weight: Tensor, dims: str) -> Operand | None:
     if package == "torchao":
         if kind_name not in torchao.READERS:
             raise TypeError(f"{name} is torchao's {kind_name}, which ep_ops cannot multiply. {SUPPORTED}")
-        return torchao.read(name, weight, kind_name)
+        return torchao.read(name, unguarded(weight), kind_name)
     if package not in ("torch", "ep_ops") and not torch.compiler.is_compiling():
         _check_passes_ops_on(name, weight)
     return None

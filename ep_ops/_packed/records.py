@@ -15,11 +15,11 @@ def _bytes(part: Tensor) -> int:
     return math.prod(part.shape[1:]) * part.element_size()
 
 
-def as_records(parts: Sequence[Tensor], experts: int) -> Tensor:
-    """``[experts, bytes]``, where those that ``parts`` lack are zeros."""
-    records = parts[0].new_zeros(experts, sum(round_up(_bytes(part), _ALIGN) for part in parts), dtype=torch.uint8)
+def as_records(parts: Sequence[Tensor]) -> Tensor:
+    width = sum(round_up(_bytes(part), _ALIGN) for part in parts)
+    records = parts[0].new_empty(len(parts[0]), width, dtype=torch.uint8)
     for place, part in zip(from_records(records, parts), parts, strict=True):
-        place[: len(part)] = part
+        place.copy_(part)
     return records
 
 

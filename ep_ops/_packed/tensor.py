@@ -50,6 +50,7 @@ class PackedTensor(PartedTensor):
     block: int
     transposed: bool
     _format: Format  # of [out, in]
+    _is_gathered = False
     _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # tensor_ops.py adds to it
     _TAKEN_BY = "grouped_mm or fused_moe"
 
@@ -120,11 +121,16 @@ class PackedTensor(PartedTensor):
         return assemble([named.get(name) for name in _PARTS], *form, size)
 
     def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, Any]:
-        return (as_records(parts_of(self), formats.count(size[0], mesh.size())),), None
+        if size[0] % mesh.size():
+            raise ValueError(f"FSDP divides packed weights by expert, and {mesh.size()} ranks do not divide {size[0]}.")
+        return (as_records(parts_of(self)),), None
 
     def fsdp_post_all_gather(self, gathered: Sequence[Tensor], _: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
-        # The parts are views of FSDP's own buffer, so a later gather has nothing to add.
-        return None if out is not None else (self._with_parts(from_records(gathered[0], parts_of(self)), dtype), ())
+        if out is not None:  # its parts are views of FSDP's own buffer, so a later gather has nothing to add
+            return None
+        whole = self._with_parts(from_records(gathered[0], parts_of(self)), dtype)
+        whole._is_gathered = True
+        return whole, ()
 
 
 def assemble(

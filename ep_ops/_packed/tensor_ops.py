@@ -74,7 +74,8 @@ def _permute(op: Any, q: PackedTensor, *args: Any) -> Tensor:
         order[first], order[second] = order[second], order[first]
     _require(q.dim() == 2 or order[0] == 0, op, q)
     turns = order[-1] != q.dim() - 1
-    return q._with_parts([aten.alias.default(part) for part in parts_of(q)], transposed=q.transposed != turns)
+    # The very same parts: Dynamo guards on ``weight.mT.qdata``, and would take two fresh views for one tensor.
+    return q._with_parts(parts_of(q), transposed=q.transposed != turns)
 
 
 @_handles("view", "_unsafe_view")
@@ -86,12 +87,14 @@ def _view(op: Any, q: PackedTensor, size: Sequence[int]) -> Tensor:
 
 
 @_handles("as_strided")
-def _first_experts(
-    op: Any, q: PackedTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
-) -> Tensor:
-    """How FSDP drops the padding of what it has gathered."""
-    _require(q.dim() == 3 and (tuple(size[1:]), tuple(stride)) == (q.shape[1:], q.stride()) and not offset, op, q)
-    return map_parts(lambda part: part[: size[0]], q)
+def _as_gathered(op: Any, q: PackedTensor, size: Sequence[int], *rest: Any) -> Tensor:
+    """For FSDP alone. A compiled function would rebuild a view so too, but strides tell nothing of a packed one."""
+    if not q._is_gathered or tuple(size) != q.shape:
+        raise NotImplementedError(
+            "A PackedTensor does not support as_strided, so a compiled function cannot return a view of one that it "
+            "was given. Take the view outside, or clone() it."
+        )
+    return map_parts(aten.alias.default, q)
 
 
 @_handles("select.int", "index_select")

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
-from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, wrapper
+from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, unguarded, wrapper
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Format
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import Operand
+from ep_ops.meta.operands import Operand, packed
 
 FORMAT_VERSION = 1
 
@@ -106,12 +106,12 @@ def assemble(
 
 
 def format_of(q: QuantizedTensor) -> Format:
-    return Format(formats.ELEMENTS[q.qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
+    return Format(formats.ELEMENTS[unguarded(q).qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
 
 
 def frozen(q: QuantizedTensor) -> Operand:
-    data = q.qdata.view(torch.uint8)
-    return Operand(data, format_of(q), data, q.scale)
+    parts = unguarded(q)
+    return packed(format_of(q), parts.qdata.view(torch.uint8), parts.scale)
 
 
 class Copies(NamedTuple):

@@ -152,8 +152,7 @@ def _packed_tile(gpu: Target, site: Site) -> Tile:
     if site.m == FEW_ROWS or site.dtype == torch.float32:
         return dataclasses.replace(tile, k=min(tile.k, 128))
     scaled_dot = gpu.has_tensor_memory and site.packed == "e2m1" and site.m == 128
-    swap = gpu.capability == 90 and tile.n >= 128
-    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, stages=4, swap=swap, scaled_dot=scaled_dot)
+    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, stages=4, scaled_dot=scaled_dot)
 
 
 def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:

@@ -47,8 +47,8 @@ def test_one_factor_alone_is_trained(backend, name, poisoned_memory):
 
 
 def test_no_tokens_and_rank_zero(backend):
-    case = frozen_case(None, 0, 24, 20, ranks=(3, 2))
-    assert_near(case.run(), case.expected(), torch.float32)
+    grads = frozen_case(None, 0, 24, 20, ranks=(3, 2)).run()
+    assert all(grads[name].numel() and not grads[name].any() for name in FACTORS)
     case = frozen_case(None, *SHAPE)
     case.case.tensors |= {"a_in": torch.ones(3, 0, 24), "up_in": torch.ones(3, 40, 0)}
     assert_near(case.run(), case.expected(), torch.float32)
@@ -101,8 +101,8 @@ def test_a_step_of_rank_16_takes_at_most_26_launches_on_an_h100():
     lora = ep_ops.LoRA(meta(32, 16, 2048), meta(32, 1536, 16), meta(32, 16, 768), meta(32, 2048, 16), 2.0)
     arguments = (ids, x, weights, w_in.detach(), w_out.detach())
     graphs = ep_ops.testing.capture(functools.partial(fused, lora=lora), *arguments, stage="lowered", target="sm_90")
-    print(graphs.forward, graphs.backward)
-    assert False
+    launches = (graphs.forward + graphs.backward).splitlines()
+    assert sum("RANK=16" in line for line in launches) == 4 and len(launches) <= 26
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from ep_ops.integrations.transformers._experts import NAME, expert_of_row, route
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import sizes
 
-
 EXCHANGE = "_ep_ops_exchange"  # an attribute of experts that have one
 
 

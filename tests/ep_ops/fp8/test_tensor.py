@@ -141,3 +141,12 @@ def test_it_is_an_input_an_output_and_a_temporary_under_compile(dynamic):
     got, want = torch.compile(function, fullgraph=True, dynamic=dynamic)(*arguments), function(*arguments)
     assert_same_parts(got[0], want[0].qdata, want[0].scale)
     assert got[0].block == (1, 32) and torch.equal(got[1], want[1]) and torch.equal(got[2], want[2])
+
+
+def test_a_compiled_function_transposes_the_weights_that_it_is_given():
+    def function(rows, first, second, offsets):
+        return ep_ops.grouped_mm(ep_ops.grouped_mm(rows, first.mT, offsets), second.mT, offsets)
+
+    weights = [fp8.quantize(torch.randn(2, 32, 32), (1, -1)) for _ in range(2)]
+    arguments = torch.randn(5, 32), *weights, torch.tensor([2, 5])
+    assert torch.equal(torch.compile(function, fullgraph=True, backend="aot_eager")(*arguments), function(*arguments))

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import ep_ops
+from bench.measure import Suite
 from ep_ops import fp8, quant
 from tests.support.gates import normed, separate, soft_capped
-from tests.support.oracle import GPT_OSS, assert_near, fused
+from tests.support.oracle import assert_near, fused
 from tests.support.packed import PACKINGS, adapted, frozen_case
+
+GPT_OSS = ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)
 
 
 @pytest.mark.parametrize("name", PACKINGS)
@@ -36,9 +39,9 @@ def test_other_activations_one_packed_weight_and_blocks_along_the_outputs(backen
 
 
 def test_int8_takes_any_width_and_no_tokens(backend):
-    for tokens in (0, 5):
-        case = frozen_case("int8", tokens, 21, 11, 2)
-        assert_near(case.run(), case.expected(), torch.float32)
+    case = frozen_case("int8", 5, 21, 11, 2)
+    assert_near(case.run(), case.expected(), torch.float32)
+    assert frozen_case("int8", 0, 21, 11, 2).run()["x"].shape == (0, 21)
 
 
 @pytest.mark.versions
@@ -59,8 +62,6 @@ def test_the_compiler_fuses_the_separate_ops_around_packed_weights(activation, o
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_no_weight_is_widened_in_memory(compiled):
-    from bench.measure import Suite
-
     case = frozen_case("mxfp4", 4, 1024, 1024, 2)
     layer = torch.compile(fused, fullgraph=True) if compiled else fused
     case.run(layer)

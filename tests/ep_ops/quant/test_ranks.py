@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import ep_ops
 from ep_ops import quant
+from ep_ops.nn._init import init_experts_
 from ep_ops.parallel import ExpertParallel, ExpertPlacement, place_experts
 from tests.support.oracle import assert_near
 from tests.support.packed import FORMATS
@@ -30,7 +31,7 @@ def make(format, experts=4, mesh=None, late=False, seed=0, **options):
     module.add_lora(3, 6)
     module.b_in.requires_grad_()
     for factor in (module.lora_b_in, module.lora_b_out):
-        ep_ops.nn._init.init_experts_(factor, 0.3, module._layout.expert_of_slot())
+        init_experts_(factor, 0.3, module._layout.expert_of_slot())
     if mesh is not None and not late:
         parallelize_module(module, mesh, ExpertParallel(grad_reduce="sum", **options))
     return module
@@ -45,7 +46,7 @@ def step(module, own=slice(None), forward=None, gradients=True):
     )
     x, weights = x[own].requires_grad_(), weights[own].requires_grad_()
     module.zero_grad()
-    y = (forward or module)(x, ids[own], weights)
+    y = (module if forward is None else forward)(x, ids[own], weights)
     y.backward(dy[own])
     trained = {name: p.grad for name, p in module.named_parameters() if p.requires_grad and gradients}
     whole = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in trained.items()}
@@ -108,13 +109,15 @@ def test_they_move_with_a_placement_and_go_through_a_distributed_checkpoint(tmp_
 
 
 def _fsdp(rank):
-    for format, experts in (("nvfp4", 4), ("int8", 3)):
+    for format, experts in (("nvfp4", 4), ("int8", 2)):
         module = fully_shard(make(format, experts))
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        assert module.w_in.to_local().qdata.shape[0] <= 2
+        assert module.w_in.to_local().qdata.shape[0] == experts // 2
         for _ in range(2):
             check(module, make(format, experts), SHARES[rank])
+    with pytest.raises(ValueError, match="2 ranks do not divide 3"):
+        step(fully_shard(make("nf4", 3)))
     with pytest.raises(ValueError, match="Call add_lora before fully_shard"):
         fully_shard(ep_ops.nn.Experts(4, 64, 64)).add_lora(2, 2)
     with pytest.raises(ValueError, match="Pack them before fully_shard"):

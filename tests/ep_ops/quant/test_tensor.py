@@ -161,12 +161,18 @@ def test_packing_peaks_near_the_packed_size(format):
 def test_it_is_an_input_an_output_and_a_temporary_under_compile(dynamic):
     def function(rows, weight, offsets):
         rebuilt = PackedTensor(weight.qdata, weight.scale, "nvfp4", expert_scale=weight.expert_scale)
-        return ep_ops.grouped_mm(rows, rebuilt.mT, offsets), weight[1:].mT, weight.dequantize()
+        return ep_ops.grouped_mm(rows, rebuilt.mT, offsets), weight[1:].mT.clone(), weight.dequantize()
 
     arguments = torch.randn(5, 64), quant.quantize(torch.randn(3, 8, 64), "nvfp4"), torch.tensor([1, 1, 5])
     got, want = torch.compile(function, fullgraph=True, dynamic=dynamic)(*arguments), function(*arguments)
     assert torch.equal(got[0], want[0]) and torch.equal(got[2], want[2])
     assert torch.equal(got[1].dequantize(), want[1].dequantize())
+
+
+def test_a_view_that_a_compiled_function_cannot_rebuild_is_an_error():
+    square = quant.quantize(torch.randn(2, 32, 32), "mxfp4")
+    with pytest.raises(NotImplementedError, match="cannot return a view of one"):
+        torch.compile(lambda weight: weight.mT, fullgraph=True, backend="aot_eager")(square)
 
 
 @pytest.mark.versions

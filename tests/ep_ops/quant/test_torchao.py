@@ -77,6 +77,18 @@ def test_compiled(kind):
     assert_near(case.run(torch.compile(fused, fullgraph=True, backend="aot_eager")), want, torch.float32)
 
 
+def test_a_compiled_function_transposes_them():
+    def function(rows, first, second, offsets):
+        return ep_ops.grouped_mm(ep_ops.grouped_mm(rows, first.mT, offsets), second.mT, offsets)
+
+    arguments = (
+        torch.randn(5, 32),
+        *(Float8Tensor.from_hp(torch.randn(2, 32, 32)) for _ in range(2)),
+        torch.tensor([2, 5]),
+    )
+    assert torch.equal(torch.compile(function, fullgraph=True, backend="aot_eager")(*arguments), function(*arguments))
+
+
 def test_grouped_mm_takes_them():
     weight, rows = Int8Tensor.from_hp(torch.randn(2, 9, 5), PerRow(-2)), torch.randn(4, 9)
     multiply = functools.partial(ep_ops.grouped_mm, rows, offsets=torch.tensor([1, 4]))
@@ -89,6 +101,10 @@ def test_rearranged_scales_follow_a_write():
     for part in (case.weights["w_out"].scale, case.weights["w_out"].zero_point):
         part.mul_(2)
     assert_near(case.run()["y"], 2 * before)
+
+
+class Tagged(torch.Tensor):
+    pass
 
 
 class Opaque(torch.Tensor):
@@ -116,5 +132,5 @@ def test_other_subclasses_are_refused_by_name_unless_they_pass_ops_on():
     ):
         with pytest.raises(error, match=message):
             frozen_case(make).run()
-    tagged = frozen_case(lambda weight: weight.as_subclass(type("Tagged", (torch.Tensor,), {})))
+    tagged = frozen_case(lambda weight: weight.as_subclass(Tagged))
     assert torch.equal(tagged.run()["y"], frozen_case().run()["y"])
