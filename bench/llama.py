@@ -13,6 +13,7 @@ from torch import Tensor
 _TYPES = {torch.float32: 0, torch.int32: 26, torch.bfloat16: 30}
 _QUANTIZED = {"q8_0": 8, "mxfp4": 39}
 Node = ctypes.c_void_p
+_QUIET = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, Node)(lambda *_: None)  # or it logs each repacking
 
 
 class _Memory(ctypes.Structure):
@@ -37,6 +38,7 @@ class Ggml:
         if not (self._cpu.ggml_cpu_has_avx2() or self._cpu.ggml_cpu_has_neon()):
             raise RuntimeError("this llama-cpp-python has no vector code; build it for this processor")
         self._cpu.ggml_cpu_init()
+        self._base.ggml_log_set(_QUIET, None)
         self._cpu.ggml_graph_plan.restype = _Plan
         self._memory = torch.empty(size, dtype=torch.uint8)
         self._context = self._call("init", _Memory(size, self._memory.data_ptr(), False))

@@ -32,7 +32,7 @@ class _Contender:
     layers: list[tuple[Any, ...]]  # copies of w_in and w_out
     values: tuple[Tensor, ...]
     limit: float
-    bind: Callable[..., Callable[[], Tensor]] = functools.partial(functools.partial, ours)
+    bind: Callable[..., Callable[[], Tensor]]  # a layer's arguments, into its call
     nbytes: int = 0
 
 
@@ -45,7 +45,7 @@ def run(suite: Suite) -> Iterator[Result]:
         values = tuple(w.dequantize(shape.dtype) if isinstance(w, PartedTensor) else w for w in pair)  # type: ignore[call-arg]
         limit = FP8_LIMIT if name == "frozen FP8" else LIMITS[shape.dtype]
         layers = [tuple(weight.clone() for weight in pair) for _ in range(copies)]
-        contenders[f"ep_ops, {name}"] = _Contender(layers, values, limit, nbytes=sum(map(_nbytes, pair)))
+        contenders[f"ep_ops, {name}"] = _Contender(layers, values, limit, _bind, sum(map(stored_bytes, pair)))
     for format, repack in () if suite.on_gpu else ((f, r) for f in _LLAMA for r in (False, True)):
         name, values = f"llama.cpp, {format}{', repacked' * repack}", contenders[f"ep_ops, {_LLAMA[format]}"].values
         try:
@@ -58,7 +58,11 @@ def run(suite: Suite) -> Iterator[Result]:
         yield _contest(suite, work, tokens, contenders, skipped)
 
 
-def _nbytes(weight: Tensor) -> int:
+def _bind(*arguments: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(ours, *arguments)
+
+
+def stored_bytes(weight: Tensor) -> int:
     return sum(part.nbytes for part in parts_of(weight)) if isinstance(weight, PartedTensor) else weight.nbytes
 
 

@@ -83,7 +83,7 @@ def check_part(kind: str, name: str, part: object) -> None:
         raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")
 
 
-def wrapper(kind: type[Parted], size: Any, stride: Any, offset: int | None, dtype: torch.dtype, like: Tensor) -> Parted:
+def wrapper(kind: type[Parted], size: Any, stride: Any, offset: Any, dtype: torch.dtype, like: Tensor) -> Parted:
     """A tensor with no parts yet."""
     return Tensor._make_wrapper_subclass(
         kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=like.device

@@ -53,21 +53,11 @@ _NAMES = {
 }
 
 
-_stand_ins: dict[tuple[Any, ...], Tensor] = {}  # nothing reads or writes them, and making one delays decoding
-
-
 def stand_in(data: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
     """A tensor with the shape of the values in ``data``, which takes no memory of its own."""
     if dtype == data.dtype and packing.per_byte(fmt) == 1:
         return data
-    shape = packing.values_shape(data.shape, fmt)
-    if torch.compiler.is_compiling() or type(data) is not Tensor:
-        return data.new_empty((), dtype=dtype).expand(shape)
-    if (known := _stand_ins.get(key := (shape, dtype, data.device))) is None:
-        known = data.new_empty((), dtype=dtype).expand(shape)
-        if type(known) is Tensor:
-            _stand_ins[key] = known
-    return known
+    return data.new_empty((), dtype=dtype).expand(packing.values_shape(data.shape, fmt))
 
 
 def packed(

@@ -130,6 +130,7 @@ class Stages:
 def _checks(device: torch.device, small: bool) -> Iterator[check_kernels.Check]:
     yield from check_kernels.plain_checks(device, small)
     yield from check_kernels.fp8_checks(device, small)
+    yield from check_kernels.packed_checks(device, small)
 
 
 def _movers(inputs: Sequence[torch.Tensor]) -> None:

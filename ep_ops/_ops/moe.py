@@ -59,8 +59,8 @@ _BACKWARDS = {
 moe_backward = _BACKWARDS[6]
 _TRAINED = ("x", "weights", *Needs._fields[2:])  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
-_ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, "activation", "backend", "x_format", "grad_format")
-_ALWAYS_SAVED += ("lora_scale",)
+_SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale")
+_ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, *_SETTINGS)
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:

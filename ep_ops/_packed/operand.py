@@ -18,6 +18,7 @@ SUPPORTED = (
     "Expert weights may be plain tensors, ep_ops.quant.PackedTensor, ep_ops.fp8.QuantizedTensor, torchao's "
     f"weight-only {', '.join(torchao.READERS)}, or DTensors of these."
 )
+_passing: set[type] = set()
 
 
 def weight_operand(name: str, weight: Any, dims: str, recipe: Recipe | None) -> tuple[Tensor, Operand, bool]:
@@ -72,10 +73,14 @@ def _origin(kind: type) -> tuple[str, str]:
 
 def _check_passes_ops_on(name: str, weight: Tensor) -> None:
     """A subclass that runs any op on the tensors inside it works. Only a call tells: a GEMM of no rows."""
+    kind = type(weight)
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or kind in _passing:
+        return
     rows = torch.empty(0, weight.shape[1], dtype=weight.dtype, device=weight.device)
     offsets = torch.zeros(weight.shape[0], dtype=torch.int32, device=weight.device)
     try:
         with torch.no_grad():
             gemm.grouped_mm(rows, weight, offsets, None, weight.dtype, "reference")
     except Exception as error:
-        raise TypeError(f"{name} is a {type(weight).__name__}, which ep_ops cannot multiply. {SUPPORTED}") from error
+        raise TypeError(f"{name} is a {kind.__name__}, which ep_ops cannot multiply. {SUPPORTED}") from error
+    _passing.add(kind)

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ep_ops._packed.records import as_records, from_records
-from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, parts_of, wrapper
+from ep_ops._packed.fsdp import Gatherable
+from ep_ops._parts import COMMON_HANDLERS, check_part, parts_of, wrapper
+from ep_ops.lowering import functorch
 from ep_ops.lowering.reference import packing as reference
 from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
@@ -20,7 +21,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCALE_DTYPES = {"mxfp4": (torch.uint8, torch.float8_e8m0fnu), "nvfp4": (torch.uint8, torch.float8_e4m3fn)}
 
 
-class PackedTensor(PartedTensor):
+class PackedTensor(Gatherable):
     """Frozen weights ``[e, out, in]``, stored as codes with a scale for each block along ``in``.
 
     A value is ``(level[code] - zero_point) * scale * expert_scale``. The tensor can be transposed, and sliced, joined,
@@ -43,6 +44,7 @@ class PackedTensor(PartedTensor):
         transposed: whether the tensor is ``[e, in, out]``. Its parts do not turn with it.
     """
 
+    qdata: Tensor
     scale: Tensor
     zero_point: Tensor | None
     expert_scale: Tensor | None
@@ -50,7 +52,6 @@ class PackedTensor(PartedTensor):
     block: int
     transposed: bool
     _format: Format  # of [out, in]
-    _is_gathered = False
     _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # tensor_ops.py adds to it
     _TAKEN_BY = "grouped_mm or fused_moe"
 
@@ -120,18 +121,6 @@ class PackedTensor(PartedTensor):
         form = (self.format, self._format, dtype or self.dtype, self.transposed if transposed is None else transposed)
         return assemble([named.get(name) for name in _PARTS], *form, size)
 
-    def fsdp_pre_all_gather(self, mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[Any, Any]:
-        if size[0] % mesh.size():
-            raise ValueError(f"FSDP divides packed weights by expert, and {mesh.size()} ranks do not divide {size[0]}.")
-        return (as_records(parts_of(self)),), None
-
-    def fsdp_post_all_gather(self, gathered: Sequence[Tensor], _: Any, dtype: torch.dtype, *, out: Any = None) -> Any:
-        if out is not None:  # its parts are views of FSDP's own buffer, so a later gather has nothing to add
-            return None
-        whole = self._with_parts(from_records(gathered[0], parts_of(self)), dtype)
-        whole._is_gathered = True
-        return whole, ()
-
 
 def assemble(
     parts: Sequence[Any], name: str, fmt: Format, dtype: torch.dtype, transposed: bool = False, size: Any = None
@@ -146,8 +135,18 @@ def assemble(
     return self
 
 
+_stand_ins: dict[tuple[Any, ...], Tensor] = {}  # nothing reads or writes them, and making one delays decoding
+
+
 def operand_of(q: PackedTensor) -> Operand:
-    weight = operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
+    data, fmt = q.qdata, q._format
+    if fmt.element == "int8" or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
+        like = operands.stand_in(data, fmt, data.dtype)
+    elif (like := _stand_ins.get(key := (data.shape, data.device))) is None:  # type: ignore[assignment]
+        like = operands.stand_in(data, fmt, data.dtype)
+        if type(like) is Tensor:  # and not a fake
+            _stand_ins[key] = like
+    weight = Operand(like, fmt, data, q.scale, None, None, q.zero_point, q.expert_scale)
     return weight.transposed() if q.transposed else weight
 
 

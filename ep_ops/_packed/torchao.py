@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_ops import _writes
+from ep_ops.lowering import functorch, versions
 from ep_ops.meta import formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
@@ -30,12 +31,14 @@ def read(name: str, weight: Any, kind: str) -> Operand:
     return READERS[kind](name, weight)
 
 
-def _once(function: Callable[..., Any], *sources: Tensor) -> Any:
-    """``function(*sources)``, kept until one of them changes. It passes over the scales of all experts, busy or not."""
-    if torch.compiler.is_compiling() or any(type(source) is not Tensor for source in sources):
+def _once(weight: Tensor, function: Callable[..., Any], *sources: Tensor) -> Any:
+    """``function(*sources)``, of parts of ``weight``, kept until a write. It passes over every expert's scales."""
+    if torch.compiler.is_compiling() or functorch.is_active():
         return function(*sources)
-    stamps = list(map(_writes.stamp, sources))
-    known = _derived.get(sources[0])
+    if any(type(source) is not Tensor or source.is_inference() for source in sources):  # those count no writes
+        return function(*sources)
+    # torchao's own writes move only the version of the whole.
+    stamps, known = [versions.version(weight), *map(_writes.stamp, sources)], _derived.get(sources[0])
     if known is None or known[0] != stamps:
         with torch.inference_mode(False), torch.no_grad():  # backward must be able to save the result
             known = _derived[sources[0]] = stamps, function(*sources)
@@ -79,7 +82,7 @@ def _microscaled(name: str, weight: Any) -> Operand:
 
     whole = getattr(weight, "per_tensor_scale", None)
     whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
-    scale = _once(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
+    scale = _once(weight, in_order, scale) if weight.is_swizzled_scales else in_order(scale)
     operand = operands.packed(fmt, data, scale, None, whole)
     return operand.transposed() if turned else operand
 
@@ -100,7 +103,9 @@ def _int4(name: str, weight: Any) -> Operand:
 
     fmt = Format("int4", 1, operator.index(weight.block_size[-1]), False)
     _check_block(name, weight.shape[2], fmt.columns)
-    return operands.packed(fmt, weight.qdata.view(torch.uint8), *_once(converted, weight.scale, weight.zero_point))
+    return operands.packed(
+        fmt, weight.qdata.view(torch.uint8), *_once(weight, converted, weight.scale, weight.zero_point)
+    )
 
 
 def _nf4(name: str, weight: Any) -> Operand:
@@ -112,7 +117,7 @@ def _nf4(name: str, weight: Any) -> Operand:
         centred = codes.view(factor.shape[0], -1) / factor[:, None]
         return (centred.to(dtype) + mean).view(experts, out, width // block)
 
-    scale = _once(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
+    scale = _once(weight, scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
     return operands.packed(Format("nf4", 1, block, False), weight.quantized_data.view(experts, out, width // 2), scale)
 
 

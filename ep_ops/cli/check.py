@@ -14,7 +14,7 @@ import ep_ops
 from ep_ops.cli import UsageError, check_kernels, check_ranks, ranks
 from ep_ops.lowering import select
 
-_SUITES = [check_kernels.plain_checks, check_kernels.fp8_checks, check_ranks.checks]
+_SUITES = [check_kernels.plain_checks, check_kernels.fp8_checks, check_kernels.packed_checks, check_ranks.checks]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

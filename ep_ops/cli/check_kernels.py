@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ep_ops
 from ep_ops.lowering.target import gpu_of, settled
-from ep_ops.meta import formats, fp8_recipe
+from ep_ops.meta import formats, fp8_recipe, packing
 
 LIMITS = {"fp32": (torch.float32, 1e-5), "bf16": (torch.bfloat16, 1.5e-2), "fp16": (torch.float16, 2e-3)}
 _ACTIVATIONS = {
@@ -188,3 +188,27 @@ def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
             yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(_fused, *given, True), _LAYER_LIMIT)
             if name != "rowwise" and layer.hidden % 128 == 0:  # without a bias, the derivative runs in its GEMM
                 yield Check(f"fused_moe swiglu  {size}", name, functools.partial(_fused, *given, False), _LAYER_LIMIT)
+
+
+def _adapted(layer: Layer, pack: Callable[[Tensor], Tensor], rank: int) -> list[Tensor]:
+    """Frozen weights, and LoRA unless ``rank`` is 0. The factors are slices of the weights."""
+    w_in, w_out = pack(layer.w_in), pack(layer.w_out)
+
+    def run(x: Tensor, weights: Tensor, *f: Tensor) -> Tensor:
+        lora = ep_ops.LoRA(f[0], f[1], f[2], f[3], 2.0) if f else None
+        return ep_ops.fused_moe(x, layer.plan(), weights, w_in, w_out, lora=lora)
+
+    factors = [each.contiguous() for w in (layer.w_in, layer.w_out) for each in (w[:, :rank], w[:, :, :rank])]
+    return with_gradients(run, layer.x, layer.weights, *(factors if rank else ()))
+
+
+def packed_checks(device: torch.device, small: bool) -> Iterator[Check]:
+    dtype, limit = LIMITS["bf16"]
+    for shape in [(7, 64, 64)] if small else [(3, 256, 128), (700, 768, 640)]:
+        layer, size = Layer(device, dtype, *shape), "x".join(map(str, shape))
+        for name in packing.NAMED:
+            pack = functools.partial(ep_ops.quant.quantize, format=name, zero_point=name == "int4")
+            rank = 16 * (name == "nf4")
+            run = functools.partial(_adapted, layer, pack, rank)
+            yield Check(f"fused_moe packed{', LoRA' * bool(rank)}  {size}", name, run, limit)
+        yield Check(f"fused_moe LoRA  {size}", "bf16", functools.partial(_adapted, layer, Tensor.detach, 16), limit)

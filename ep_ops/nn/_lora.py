@@ -51,6 +51,8 @@ def reset_factors(experts: Any) -> None:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+@torch.autocast("cuda", enabled=False)
 def merge_factors(experts: Any) -> None:
     if experts._lora_scale is None:
         raise ValueError("These experts have no LoRA to merge. Call add_lora first.")

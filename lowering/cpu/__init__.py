@@ -13,6 +13,10 @@ def _built(signature: Signature) -> str | None:
     return library.obstacle()
 
 
+def _casts_rows(signature: Signature) -> str | None:
+    return None if kernels.casts_rows(signature.formats[0][0]) else "the C++ casts only to e4m3fn, along rows"
+
+
 _ANY = (library.computes_in, _built, activation.compiles)
 _PLAIN = (unquantized, *_ANY)
 
@@ -27,6 +31,7 @@ KERNELS = [
     Kernel("combine_backward", kernels.combine_backward, _ANY, inline=True, traced=pointwise.combine_backward),
     Kernel("gather_sum_into", kernels.sum_rows, _ANY),
     Kernel("group_sum", kernels.group_sum, _ANY),
+    Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),
     Kernel("grouped_mm", kernels.grouped_mm, _PLAIN),
     Kernel("grouped_wgrad", kernels.grouped_wgrad, _PLAIN),
     *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.gather_mm, kernels.combine_mm, kernels.gather_wgrad)),

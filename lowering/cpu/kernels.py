@@ -12,7 +12,8 @@ from ep_ops.lowering.cpu.weights import weight_fields
 from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, packed
 from ep_ops.meta.program import LAYOUTS
 
 
@@ -59,6 +60,25 @@ def combine_backward(
     rows = None if rows is None else dense_rows(rows)
     call("combine_backward", dense_rows(dy), rows, topk_weights, route_of_row, d_rows, d_weights)
     return d_rows, d_weights
+
+
+def casts_rows(fmt: Format) -> bool:
+    """Whether :func:`quantize` takes ``fmt``."""
+    return fmt.rows == 1 and fmt.element in (DEVICE_E4M3, "e4m3fn")
+
+
+def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    data, scale = fakes.quantize(x, fmt)
+    rows = [each.flatten(0, -2) for each in (x, data, scale)]
+    call("quantize_rows", extent(x.shape[-1], fmt.columns), fmt.pow2, *rows)
+    return data, scale
+
+
+def dequantize(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+    """``[M, N]`` in fp32."""
+    out = scale.new_empty(data.shape)
+    call("dequantize", *weight_fields(packed(fmt, data.contiguous()[None], scale[None])), out)
+    return out
 
 
 @functools.cache

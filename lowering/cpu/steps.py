@@ -15,13 +15,8 @@ from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand, Routes, packed
 
 
-def _look_up(data: Tensor, dtype: torch.dtype) -> Tensor:
-    # torch converts from FP8 one element at a time, with branches. A table is several times faster.
-    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float()
-    return table.index_select(0, data.reshape(-1).int()).view(data.shape)
-
-
-_widened = functools.partial(casts.values, widen=_look_up)
+def _quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+    return (kernels.quantize if kernels.casts_rows(fmt) else casts.quantize)(x, fmt)
 
 
 class CpuSteps(QuantizedSteps):
@@ -31,7 +26,7 @@ class CpuSteps(QuantizedSteps):
     combine_backward = staticmethod(kernels.combine_backward)
     group_sum = staticmethod(kernels.group_sum)
     grouped_mm = staticmethod(kernels.grouped_mm)
-    quantize = staticmethod(casts.quantize)  # this backend has no cast of its own
+    quantize = staticmethod(_quantize)
 
     @functools.cached_property
     def _busy(self) -> dict[int, slice]:
@@ -64,11 +59,11 @@ class CpuSteps(QuantizedSteps):
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
         out.zero_()
         for expert, left, right in zip(self._busy, a, b, strict=True):
-            out[expert] = _widened(*left).T @ _widened(*right)
+            out[expert] = kernels.dequantize(*left).T @ kernels.dequantize(*right)
         return out
 
     def _rows(self, values: Tensor | Quantized, routes: Routes | None) -> Tensor:
-        wide = _widened(*values) if isinstance(values, Quantized) else values.float()
+        wide = kernels.dequantize(*values) if isinstance(values, Quantized) else values.float()
         return wide if routes is None else self.gather(wide, routes.row_of_route, routes.route_of_row)
 
     def _evaluate(self, source: Source) -> tuple[Tensor, Tensor | None]:

@@ -14,6 +14,7 @@ _CODES = {"nf4": 0, "e2m1": 1, "int4": 1, "int8": 2, "e4m3fn": 3}  # `Code` in c
 _ANY_BYTES = 4
 _WHOLE_BLOCK = 2**40  # a power of two that no dimension reaches
 _NOT_PACKED = fields([None] * 5 + [0] * 6)
+_tables: dict[str, Tensor] = {}  # they must outlive the fields that point to them, whichever thread made those
 
 
 def weight_fields(weight: Operand) -> tuple[Argument, ...]:
@@ -25,13 +26,13 @@ def weight_fields(weight: Operand) -> tuple[Argument, ...]:
     parts = [data, weight.scale, weight.zero_point, weight.expert_scale]
     if turned := packing.is_turned(data.stride(), fmt):
         parts, data = [None if part is None else part.mT for part in parts], data.mT
-    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *parts[1:], _description(fmt, turned)[0]
+    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *parts[1:], _description(fmt, turned)
 
 
 @functools.cache
-def _description(fmt: Format, turned: bool) -> tuple[bytes, Tensor]:
-    """The fields from ``levels`` on, and the tensor that they point to."""
-    table, stored = levels(fmt.element, "cpu"), fmt.transposed() if turned else fmt
+def _description(fmt: Format, turned: bool) -> bytes:
+    """The fields from ``levels`` on."""
+    table, stored = _tables.setdefault(fmt.element, levels(fmt.element, "cpu")), fmt.transposed() if turned else fmt
     block = [_WHOLE_BLOCK if size == WHOLE else size for size in (stored.rows, stored.columns)]
     flags = (fmt.pow2, fmt.element == packing.HIGH_FIRST, turned)
-    return fields([table, _CODES.get(fmt.element, _ANY_BYTES), *block, *flags]), table
+    return fields([table, _CODES.get(fmt.element, _ANY_BYTES), *block, *flags])

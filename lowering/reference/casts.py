@@ -1,7 +1,5 @@
 """Quantization in plain PyTorch: the definition that the Triton kernels match byte for byte."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -57,18 +55,12 @@ def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     return data, scales.copy_(scale[..., 0, :, 0])
 
 
-def _convert(data: Tensor, dtype: torch.dtype) -> Tensor:
-    return data.view(dtype).float()
-
-
-def values(
-    data: Tensor, scale: Tensor, fmt: Format, widen: Callable[[Tensor, torch.dtype], Tensor] = _convert
-) -> Tensor:
-    """The values in fp32, in the memory order of ``data``. ``widen`` turns bytes of an FP8 dtype into fp32."""
+def values(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+    """The values in fp32, in the memory order of ``data``."""
     flip = data.stride(-2) == 1 and data.stride(-1) != 1
     if flip:
         data, scale, fmt = data.mT, scale.mT, fmt.transposed()
-    blocks = widen(_in_blocks(data, fmt), _dtype(fmt, data))
+    blocks = _in_blocks(data, fmt).view(_dtype(fmt, data)).float()
     wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
     return wide.mT if flip else wide
 

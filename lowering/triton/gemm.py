@@ -296,7 +296,8 @@ def grouped_gemm(
     route_of_row, top_k = gathered or (None, 1)
     gpu, constants = target_of(a.device), activation_options(epilogue.activation, epilogue.kind == "differentiate")
     b, paired = weight.tensor, epilogue.kind == "activate" and constants["GATE"] == "stacked"
-    parts, narrow, factor, forms = (None, None, None), None, None, dict[str, object]()
+    parts: tuple[Tensor | None, ...] = (None, None, None)
+    narrow, factor, forms = None, None, dict[str, object]()
     if tile.tma:
         a_tma = suits_rows(a) and (gathered is None or tile.specialize)  # a gather by TMA needs a warp to itself
         b_tma = weight_layout(b, paired)

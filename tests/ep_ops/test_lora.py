@@ -154,7 +154,8 @@ def test_a_module_trains_its_factors_alone_and_merges_them(format):
     base.add_lora(2, 4)
     base.load_state_dict(experts.state_dict())
     assert torch.equal(base(*inputs), want)
-    experts.merge_lora()
+    with torch.autocast("cpu"):  # which must not round the weights
+        experts.merge_lora()
     assert list(experts.state_dict()) == names and type(experts.w_in) is torch.nn.Parameter
     assert_near(experts(*inputs), want)
     with pytest.raises(ValueError, match="no LoRA to merge"):

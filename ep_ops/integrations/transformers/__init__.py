@@ -1,6 +1,6 @@
 """ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
 
-import importlib.util
+import contextlib
 
 from ep_ops.integrations._require import require
 
@@ -27,7 +27,7 @@ def register() -> None:
     FP8ExpertsInterface.register(NAME, experts_forward)
     EPImplementationInterface.register(NAME, ExpertParallel)
     AUTO_QUANTIZER_MAPPING["mxfp4"] = Mxfp4Quantizer
-    if importlib.util.find_spec("peft") is not None:
+    with contextlib.suppress(ImportError):  # a PEFT that is absent, or cannot be imported, has no adapters to run
         from ep_ops.integrations.transformers._peft import keep_lora_unmerged
 
         keep_lora_unmerged()

@@ -66,6 +66,8 @@ def _lent(wrapper: Any, adapters: list[str]) -> Iterator[None]:
         if name in wrapper.lora_A:
             a = wrapper.lora_A[name].weight.unflatten(0, (count, -1))
             b = wrapper.lora_B[name].weight.unflatten(1, (-1, count)).permute(2, 0, 1)
+            if not (experts.is_transposed or getattr(wrapper, "_did_swap_in_out_features", False)):
+                a, b = b.mT, a.mT  # older releases take every weight for [e, in, out]
             if exchange is not None:
                 a, b = exchange.own_experts(a), exchange.own_experts(b)
             lent.append((a, b, wrapper.scaling[name]))

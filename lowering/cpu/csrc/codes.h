@@ -24,8 +24,13 @@ EP_INLINE Ints on_top(Bits words, int index) {
   return bit_cast<Ints>(shuffle_bytes(words, ((lanes() % 4 * 4 + index) << 24) | 0x808080U));
 }
 
-// e4m3 values divided by 256, through fp16, whose subnormal numbers cost nothing to convert. A NaN comes as a number.
-EP_INLINE Vec from_e4m3(Ints on_top) { return from_f16(truncate(bit_cast<Bits>(on_top >> 17) & 0xbf80U)); }
+// Byte `index` of each word as e4m3, divided by 256. It goes through fp16, whose subnormal numbers cost nothing to
+// convert. A NaN comes as a number.
+EP_INLINE Vec from_e4m3(Bits words, int index) {
+  const Bits on_top = unzip_halves(words) << (index % 2 == 0 ? 8 : 0);
+  const Bits halves = bit_cast<Bits>(bit_cast<Shorts>(on_top) >> 1) & 0xbf80bf80U;
+  return from_f16(load<Halves>(bit_cast<const char*>(&halves) + index / 2 * sizeof(Halves)));
+}
 
 // The least scale, 2**-127, comes as zero: subnormal factors are slow. The greatest byte is a NaN, not an infinity.
 EP_INLINE Vec from_e8m0(Bits bytes) {
@@ -67,7 +72,7 @@ class Decoder {
     } else if constexpr (C == Code::kInt8) {
       return __builtin_convertvector(on_top(words, index), Vec);
     } else if constexpr (C == Code::kE4m3) {
-      return from_e4m3(on_top(words, index));
+      return from_e4m3(words, index);
     } else {
       Vec values;
       for (int i = 0; i < kLanes; ++i) values[i] = levels_[words[i] >> 8 * index & 0xffU];

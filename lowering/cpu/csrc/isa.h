@@ -43,6 +43,7 @@ constexpr int kCacheLine = 64;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 template <class To, class From>
@@ -110,7 +111,13 @@ EP_INLINE Vec permute(Vec v, Bits index) { return _mm512_permutexvar_ps(bit_cast
 // The same among 16 values, by the low four bits of `index`.
 EP_INLINE Vec look_up(const Vec* table, Bits index) { return permute(table[0], index); }
 
-// The same of bytes, within each 16. An index of 0x80 gives zero.
+// The low halves of the words, then their high halves.
+EP_INLINE Bits unzip_halves(Bits v) {
+  const Bits index = lanes() % 8 * 0x40004U + 0x20000U + lanes() / 8 * 0x10001U;
+  return bit_cast<Bits>(_mm512_permutexvar_epi16(bit_cast<__m512i>(index), bit_cast<__m512i>(v)));
+}
+
+// As permute, of bytes, within each 16. An index of 0x80 gives zero.
 EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
   return bit_cast<Bits>(_mm512_shuffle_epi8(bit_cast<__m512i>(v), bit_cast<__m512i>(index)));
 }
@@ -151,6 +158,11 @@ EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
   return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(v), bit_cast<__m256i>(index)));
 }
 
+EP_INLINE Bits unzip_halves(Bits v) {
+  const Bits index = lanes() % 2 * 0x08080808U + 0x05040100U + lanes() / 2 % 2 * 0x02020202U;
+  return bit_cast<Bits>(_mm256_permute4x64_epi64(bit_cast<__m256i>(shuffle_bytes(v, index)), 0xd8));
+}
+
 EP_INLINE float sum(Vec v) {
   __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
   half += _mm_movehl_ps(half, half);
@@ -187,6 +199,10 @@ EP_INLINE Halves to_f16(Vec v) { return bit_cast<Halves>(vcvt_f16_f32(v)); }
 
 EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
   return bit_cast<Bits>(vqtbl1q_u8(bit_cast<uint8x16_t>(v), bit_cast<uint8x16_t>(index)));
+}
+
+EP_INLINE Bits unzip_halves(Bits v) {
+  return shuffle_bytes(v, Bits{0x05040100U, 0x0d0c0908U, 0x07060302U, 0x0f0e0b0aU});
 }
 
 EP_INLINE Bits extend_bytes(const void* source) {

@@ -119,7 +119,7 @@ class Scales {
       } else {
         each([=](int64_t j) {
           const Bits bytes = extend_bytes(source + j);
-          return with_e4m3_nans(from_e4m3(on_top(bytes, 0)) * 256, bytes);
+          return with_e4m3_nans(from_e4m3(bytes, 0) * 256, bytes);
         });
       }
     }

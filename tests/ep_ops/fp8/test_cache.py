@@ -9,7 +9,7 @@ import torch
 
 import ep_ops
 from ep_ops import fp8
-from ep_ops.lowering.reference import casts
+from ep_ops.lowering.cpu.steps import CpuSteps
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
 from tests.support.gates import swiglu, unfused
 from tests.support.oracle import make_case
@@ -17,13 +17,17 @@ from tests.support.oracle import make_case
 CASE = make_case()
 
 
+def casts_of_weights():
+    return mock.patch.object(CpuSteps, "quantize", wraps=CpuSteps.quantize)
+
+
 def step(experts, call=None):
     """The output and gradients, and how many times a weight was quantized."""
     x = CASE.tensors["x"].clone().requires_grad_()
     experts.zero_grad()
-    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as forward:
+    with casts_of_weights() as forward:
         y = (experts if call is None else call)(x, CASE.ids, CASE.tensors["weights"])
-    with mock.patch.object(casts, "_in_blocks", wraps=casts._in_blocks) as backward:
+    with casts_of_weights() as backward:
         y.backward(CASE.dy)
     count = sum(
         any(seen.args[0].untyped_storage() is weight.untyped_storage() for seen in blocks.call_args_list)

@@ -69,12 +69,14 @@ def test_no_weight_is_widened_in_memory(compiled):
 
 
 def test_gradients_of_any_order_and_transforms():
-    case = frozen_case("nf4", 3, 64, 64, 2, holes=False, dtype=torch.float64)
+    case = frozen_case("nf4", 3, 64, 64, 7, holes=False, dtype=torch.float64)
     x, weights = (case.case.tensors[name].requires_grad_() for name in ("x", "weights"))
 
     def layer(x, weights):
         return fused(case.case.ids, x, weights, **case.weights)
 
+    # First, so that no later call may find anything of these levels.
+    torch.func.grad(lambda x: torch.func.grad(lambda x: layer(x, weights).sum())(x).sum())(x)
     assert torch.autograd.gradcheck(layer, (x, weights), check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(layer, (x, weights), fast_mode=True)
     assert_near(torch.func.grad(lambda x: (layer(x, weights) * case.case.dy).sum())(x), case.run()["x"])

@@ -11,6 +11,7 @@ from torchao.quantization import Float8Tensor, Int4Tensor, Int8Tensor, IntxUnpac
 from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import NF4Tensor, SubclassTensorArgs
 
 import ep_ops
+from tests.ep_ops.integrations.op_log import OpLog
 from tests.support.oracle import assert_near, fused, make_case
 from tests.support.packed import Frozen, frozen_case
 
@@ -95,7 +96,21 @@ def test_grouped_mm_takes_them():
     assert_near(multiply(weight), multiply(weight.dequantize()))
 
 
-def test_rearranged_scales_follow_a_write():
+@pytest.mark.parametrize("kind", ["int4", "nf4", "nvfp4, swizzled"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_rearranged_scales_follow_a_load(kind, mode):
+    with mode():
+        experts, inputs = [], (torch.randn(3, 128), torch.randint(2, (3, 2)), torch.rand(3, 2))
+        for size in (1, 5):
+            experts.append(ep_ops.nn.Experts(2, 128, 128))
+            for name, weight in list(experts[-1].named_parameters()):
+                setattr(experts[-1], name, torch.nn.Parameter(KINDS[kind](weight.detach() * size)[0], False))
+        assert not torch.equal(experts[0](*inputs), experts[1](*inputs))
+        experts[0].load_state_dict(experts[1].state_dict())
+        assert torch.equal(experts[0](*inputs), experts[1](*inputs))
+
+
+def test_rearranged_scales_follow_a_write_to_a_part():
     case, _ = torchao_case("int4")
     before = case.run()["y"]
     for part in (case.weights["w_out"].scale, case.weights["w_out"].zero_point):
@@ -133,4 +148,7 @@ def test_other_subclasses_are_refused_by_name_unless_they_pass_ops_on():
         with pytest.raises(error, match=message):
             frozen_case(make).run()
     tagged = frozen_case(lambda weight: weight.as_subclass(Tagged))
+    with OpLog() as log:
+        tagged.run()
+    assert "grouped_mm" not in log.calls
     assert torch.equal(tagged.run()["y"], frozen_case().run()["y"])

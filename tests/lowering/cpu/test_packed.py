@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ep_ops
 from ep_ops import fp8, quant
@@ -71,3 +72,20 @@ def test_the_layer_with_lora(pack, shape, ranks, options, dtype):
     want = case.expected()
     for recompute in (False, True):
         assert_near(case.run(recompute=recompute), want, dtype)
+
+
+@pytest.mark.parametrize("pow2", [False, True])
+@pytest.mark.parametrize("block", [(1, -1), (1, 32), (1, 5)])
+def test_rows_are_cast_to_the_references_bytes(block, pow2):
+    every_bf16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    finite = every_bf16[every_bf16.isfinite()]
+    inside = F.pad(finite[finite.abs() <= 448].float()[:, None], (0, 1), value=448)
+    for x in (inside, finite.view(-1, 51), torch.randn(2, 37, 70).half().mT, torch.ones(0, 4), torch.ones(3, 0)):
+        got = fp8.quantize(x, block, pow2_scale=pow2)
+        with ep_ops.backend("reference"):
+            want = fp8.quantize(x, block, pow2_scale=pow2)
+        assert torch.equal(got.qdata.view(torch.uint8), want.qdata.view(torch.uint8))
+        assert torch.equal(got.scale, want.scale)
+    for bad in (torch.nan, torch.inf):
+        got = fp8.quantize(torch.tensor([[1, bad], [1, 2]]), block, pow2_scale=pow2)
+        assert got.scale[0].isnan().all() and got.dequantize()[0].isnan().all() and got.dequantize()[1, 1] == 2

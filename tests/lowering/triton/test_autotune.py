@@ -15,6 +15,7 @@ from ep_ops.lowering.triton import autotune, fp8_gemm, fp8_wgrad, gemm, tuning, 
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call
 from tests.support.oracle import assert_near, fused, make_case
+from tests.support.packed import adapted, frozen_case
 
 
 class Timer:
@@ -65,6 +66,20 @@ def test_max_autotune_uses_and_remembers_the_winners(timer):
         with config.patch(max_autotune=tuned):
             generated_source(Call(fused, args), "cpu")
         assert timer.calls == 0 and [each["num_warps"] for each in timer.launches if "EPILOGUE" in each] == [warps] * 4
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")
+def test_packed_weights_and_lora_are_tuned_too(timer):
+    case = frozen_case(None, 5, 32, 32, 2, ranks=(2, 0))
+    w_in, w_out = case.weights.values()
+    for pair in (("mxfp4", "nvfp4"), ("int8", "int4")):
+        timer.calls = 0
+        packed = [ep_ops.quant.quantize(w, f, zero_point="int" in f) for w, f in zip((w_in, w_out), pair, strict=True)]
+        given = case.case.tensors | dict(zip(case.weights, packed, strict=True))
+        got = torch.compile(adapted, fullgraph=True, options={"max_autotune_gemm": True})(case.case.ids, **given)
+        assert timer.calls > 4
+        assert_near(got, adapted(case.case.ids, **given))
 
 
 @pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")

@@ -58,6 +58,13 @@ def test_results_and_gradients_equal_pefts_own(name, options, unmerged):
     assert_same(model.merge_and_unload()(tokens, use_cache=False).logits, want["logits"])
 
 
+def test_factors_that_lie_the_other_way_as_in_older_releases(unmerged):
+    model, loop = (adapted(make_model("olmoe", each, intermediate_size=50), BOTH[:1]) for each in ("ep_ops", "eager"))
+    for each in (model, loop):  # 2F = D, so nothing but this tells
+        each.base_model.model.model.layers[0].mlp.experts._did_swap_in_out_features = False
+    assert_same(unmerged(train_step, model, make_tokens()), train_step(loop, make_tokens()))
+
+
 def test_it_compiles_whole_and_recomputes(unmerged):
     model, loop, tokens = *(adapted(make_model("gpt_oss", each)) for each in ("ep_ops", "eager")), make_tokens()
     want = train_step(loop, tokens)

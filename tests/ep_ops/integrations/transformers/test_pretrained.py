@@ -85,3 +85,11 @@ def test_the_example_lowers_the_loss(ranks):
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
     assert len(losses) == 3
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_lora_example_lowers_the_loss_of_four_bit_experts():
+    command = [sys.executable, EXAMPLE.with_name("lora.py"), "--steps", "3"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+    assert len(losses) == 3 and losses[-1] < losses[0] / 2
