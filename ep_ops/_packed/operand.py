@@ -66,7 +66,6 @@ def is_packed(weight: Any) -> bool:
     return kind is PackedTensor or (package == "torchao" and name in torchao.READERS)
 
 
-@torch.compiler.assume_constant_result
 def _origin(kind: type) -> tuple[str, str]:
     return kind.__module__.partition(".")[0], kind.__name__
 

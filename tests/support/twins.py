@@ -82,6 +82,8 @@ class Twins:
         """``slots`` is the number on each rank, or None for a model without ``ExpertParallel``."""
         self.folder, self.experts, self.fp8, self.dtype = folder, experts, fp8, torch.float32
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        # The two models batch an expert's rows differently, and FP8 can turn a sum's last bit into a whole step.
+        torch.use_deterministic_algorithms(fp8 is not None)
         self.kind, self.wrapper = OPTIMIZERS[optimizer], wrapper
         self.generator = torch.Generator().manual_seed(0)
         self.model, self.placement = self._build(), None

@@ -169,10 +169,12 @@ def test_it_is_an_input_an_output_and_a_temporary_under_compile(dynamic):
     assert torch.equal(got[1].dequantize(), want[1].dequantize())
 
 
-def test_a_view_that_a_compiled_function_cannot_rebuild_is_an_error():
+def test_a_compiled_function_returns_its_input_transposed_and_refuses_to_return_a_slice():
     square = quant.quantize(torch.randn(2, 32, 32), "mxfp4")
+    turned = torch.compile(lambda weight: weight.mT, fullgraph=True, backend="aot_eager")(square)
+    assert torch.equal(turned.dequantize(), square.dequantize().mT)
     with pytest.raises(NotImplementedError, match="cannot return a view of one"):
-        torch.compile(lambda weight: weight.mT, fullgraph=True, backend="aot_eager")(square)
+        torch.compile(lambda weight: weight[1:], fullgraph=True, backend="aot_eager")(square)
 
 
 @pytest.mark.versions
