@@ -59,7 +59,7 @@ def make_plan(
         group = process_group(group)
         return _exchange_plan(topk_ids, num_experts, align, pad_empty, group, capacity_factor, max_tokens, transport)
     rows = checks.padded_rows("topk_ids", topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
-    return Plan(*plan_ops.sort_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
+    return Plan(*plan_ops.sorted_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
 
 
 def _exchange_plan(

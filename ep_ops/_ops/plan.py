@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call
+from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_now, skips_dispatcher
 from ep_ops.lowering import compat, functorch, routing
+from ep_ops.lowering.registry import Call
 from ep_ops.meta import exchange, fakes
 
 sort_routes = define(
@@ -50,6 +51,12 @@ unless_recomputing = define_call(
     lambda args: args.counts.new_empty(args.counts.shape),
     lambda args: routing.unless_recomputing(*args),
 )
+
+
+def sorted_routes(ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, backend: str) -> Any:
+    if not torch.compiler.is_compiling() and skips_dispatcher((ids,)):
+        return run_now("sort_routes", (ids,), Call((ids, groups, align, pad_empty, rows), backend))
+    return sort_routes(ids, groups, align, pad_empty, rows, backend)
 
 
 def _add(args: Any) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu.library import Argument, fields
@@ -32,7 +33,15 @@ def weight_fields(weight: Operand) -> tuple[Argument, ...]:
 @functools.cache
 def _description(fmt: Format, turned: bool) -> bytes:
     """The fields from ``levels`` on."""
-    table, stored = _tables.setdefault(fmt.element, levels(fmt.element, "cpu")), fmt.transposed() if turned else fmt
+    table, stored = _tables.setdefault(fmt.element, _table(fmt.element)), fmt.transposed() if turned else fmt
     block = [_WHOLE_BLOCK if size == WHOLE else size for size in (stored.rows, stored.columns)]
     flags = (fmt.pow2, fmt.element == packing.HIGH_FIRST, turned)
     return fields([table, _CODES.get(fmt.element, _ANY_BYTES), *block, *flags])
+
+
+def _table(element: str) -> Tensor:
+    """The bytes of ``Levels`` in ``csrc/isa.h``."""
+    values = levels(element, "cpu")
+    first = values[:16].repeat(2)
+    parts = (values.repeat(256 // len(values)), first.view(torch.uint8).view(-1, 4).T, (2 * first).to(torch.int8))
+    return torch.cat([part.flatten().view(torch.uint8) for part in parts])

@@ -53,21 +53,16 @@ class Decoder {
                                  : C == Code::kE4m3 ? 256
                                                     : 1;
 
-  explicit Decoder(const float* levels) : levels_(levels) {
-    if constexpr (C == Code::kNibbles) std::memcpy(table_, levels, sizeof table_);
-    if constexpr (C == Code::kHalves) {
-      int8_t doubled[sizeof(Vec)];
-      for (size_t i = 0; i < sizeof doubled; ++i) doubled[i] = static_cast<int8_t>(2 * levels[i % 16]);
-      table_[0] = load(doubled);
-    }
+  explicit Decoder(const Levels& levels) : table_(levels), values_(levels.values) {
+    if constexpr (C == Code::kHalves) doubled_ = load<Bits>(levels.doubled);
   }
 
   // The levels of code `index` of each word, counted from its low end.
   EP_INLINE Vec at(Bits words, int index) const {
     if constexpr (C == Code::kNibbles) {
-      return look_up(table_, words >> 4 * index);
+      return table_.at(words, index);
     } else if constexpr (C == Code::kHalves) {
-      const Bits doubled = shuffle_bytes(bit_cast<Bits>(table_[0]), words >> index % 2 * 4 & 0x0f0f0f0fU);
+      const Bits doubled = shuffle_bytes(doubled_, words >> index % 2 * 4 & 0x0f0f0f0fU);
       return __builtin_convertvector(on_top(doubled, index / 2), Vec);
     } else if constexpr (C == Code::kInt8) {
       return __builtin_convertvector(on_top(words, index), Vec);
@@ -75,7 +70,7 @@ class Decoder {
       return from_e4m3(words, index);
     } else {
       Vec values;
-      for (int i = 0; i < kLanes; ++i) values[i] = levels_[words[i] >> 8 * index & 0xffU];
+      for (int i = 0; i < kLanes; ++i) values[i] = values_[words[i] >> 8 * index & 0xffU];
       return values;
     }
   }
@@ -84,8 +79,9 @@ class Decoder {
   EP_INLINE static Vec scales(Vec given, Bits words) { return C == Code::kE4m3 ? with_e4m3_nans(given, words) : given; }
 
  private:
-  Vec table_[16 / kLanes] = {};
-  const float* levels_;
+  Table table_;
+  Bits doubled_{};
+  const float* values_;
 };
 
 // Calls body with the code as a compile-time constant.

@@ -39,8 +39,9 @@ struct PackedDots {
 template <Code C, int Rows>
 void packed_dot_tile(const Decoder<C>& given, const PackedDots& shared, const PackedStreams& streams, const float* rows,
                      int64_t first) {
-  constexpr int64_t kCodes = Decoder<C>::kPerWord;
-  const Decoder<C> decoder = given;  // copies, which the stores cannot alias
+  constexpr int kCodes = Decoder<C>::kPerWord;
+  constexpr bool kByStream = C == Code::kNibbles && kLanes == 8;  // AVX2's table needs most of the registers
+  const Decoder<C> decoder = given;                               // copies, which the stores cannot alias
   const PackedDots dots = shared;
   for (int64_t column = 0; column < streams.columns; ++column) {
     const char* weights[kStreams];
@@ -50,7 +51,7 @@ void packed_dot_tile(const Decoder<C>& given, const PackedDots& shared, const Pa
       scales[s] = streams.scales[s] + column * dots.blocks;
     }
     Vec total[Rows][kStreams] = {};
-    for (int64_t k = 0, at = 0; k < dots.depth; k += kLanes * kCodes, at += sizeof(Vec)) {
+    for (int64_t k = 0, at = 0; k < dots.depth; k += int64_t{kLanes} * kCodes, at += sizeof(Vec)) {
       Bits words[kStreams];
       Vec scale[kStreams], unscaled[kStreams];
       EP_UNROLL for (int s = 0; s < kStreams; ++s) {
@@ -66,18 +67,17 @@ void packed_dot_tile(const Decoder<C>& given, const PackedDots& shared, const Pa
         }
       }
       EP_UNROLL for (int s = 0; s < kStreams; ++s) scale[s] = decoder.scales(scale[s], words[s]);
-      EP_UNROLL for (int j = 0; j < kCodes; ++j) {
-        EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-          const Vec level = decoder.at(words[s], j);
-          if constexpr (Rows == 1) {  // one product with the scale serves the whole word
-            const Vec left = load(rows + k + j * kLanes);
-            unscaled[s] = j == 0 ? left * level : fma(left, level, unscaled[s]);
-            if (j == kCodes - 1) total[0][s] = fma(unscaled[s], scale[s], total[0][s]);
-          } else {
-            const Vec value = level * scale[s];
-            EP_UNROLL for (int i = 0; i < Rows; ++i) {
-              total[i][s] = fma(load(rows + i * dots.rows_stride + k + j * kLanes), value, total[i][s]);
-            }
+      EP_UNROLL for (int n = 0; n < kCodes * kStreams; ++n) {
+        const int s = kByStream ? n / kCodes : n % kStreams, j = kByStream ? n % kCodes : n / kStreams;
+        const Vec level = decoder.at(words[s], j);
+        if constexpr (Rows == 1) {  // one product with the scale serves the whole word
+          const Vec left = load(rows + k + j * int64_t{kLanes});
+          unscaled[s] = j == 0 ? left * level : fma(left, level, unscaled[s]);
+          if (j == kCodes - 1) total[0][s] = fma(unscaled[s], scale[s], total[0][s]);
+        } else {
+          const Vec value = level * scale[s];
+          EP_UNROLL for (int i = 0; i < Rows; ++i) {
+            total[i][s] = fma(load(rows + i * dots.rows_stride + k + j * int64_t{kLanes}), value, total[i][s]);
           }
         }
       }
@@ -133,7 +133,7 @@ template <Code C>
 void dot_packed_columns(const Product& p, Workspace& space) {
   static constexpr auto kTiles = packed_dots_by_height<C>(std::make_integer_sequence<int, kPackedRows>{});
   const Packed weight = p.b.packed;
-  const Decoder<C> decoder(weight.all->levels.as<float>());
+  const Decoder<C> decoder(weight.all->table());
   const Scales scales(weight, decoder.kUnit);
   const int64_t block = weight.all->block_columns, blocks = weight.all->scale.size[2];
   const int block_bits = __builtin_ctzll(block);

@@ -91,6 +91,14 @@ EP_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bit_cast<const v
 // Into the first-level cache.
 EP_INLINE void prefetch_near(uintptr_t address) { __builtin_prefetch(bit_cast<const void*>(address), 0, 3); }
 
+// What the codes of a packed weight stand for. weights.py makes it.
+struct Levels {
+  float values[256];
+  // Of the first 16, once for each half of a vector:
+  uint8_t planes[4][32];  // each byte of the value
+  int8_t doubled[32];     // twice the value, as an integer
+};
+
 #if defined(__AVX512F__)
 
 EP_INLINE Vec splat(float value) { return _mm512_set1_ps(value); }
@@ -108,8 +116,15 @@ EP_INLINE Bits extend_bytes(const void* source) { return bit_cast<Bits>(_mm512_c
 // The lanes of `v` that `index` names.
 EP_INLINE Vec permute(Vec v, Bits index) { return _mm512_permutexvar_ps(bit_cast<__m512i>(index), v); }
 
-// The same among 16 values, by the low four bits of `index`.
-EP_INLINE Vec look_up(const Vec* table, Bits index) { return permute(table[0], index); }
+// 16 levels, of which `at` picks one by nibble `index` of each word.
+class Table {
+ public:
+  explicit Table(const Levels& levels) : values_(load(levels.values)) {}
+  EP_INLINE Vec at(Bits words, int index) const { return permute(values_, words >> 4 * index); }
+
+ private:
+  Vec values_;
+};
 
 // The low halves of the words, then their high halves.
 EP_INLINE Bits unzip_halves(Bits v) {
@@ -150,13 +165,31 @@ EP_INLINE Bits extend_bytes(const void* source) {
   return bit_cast<Bits>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
 }
 
-EP_INLINE Vec look_up(const Vec* table, Bits index) {
-  return _mm256_blendv_ps(permute(table[0], index), permute(table[1], index), bit_cast<Vec>(index << 28));
-}
-
 EP_INLINE Bits shuffle_bytes(Bits v, Bits index) {
   return bit_cast<Bits>(_mm256_shuffle_epi8(bit_cast<__m256i>(v), bit_cast<__m256i>(index)));
 }
+
+// Each byte of the levels has a table of its own. A word's nibbles share most of the steps, and none crosses the
+// vector's halves, which is slow on AMD.
+class Table {
+ public:
+  explicit Table(const Levels& levels) { std::memcpy(planes_, levels.planes, sizeof planes_); }
+
+  EP_INLINE Vec at(Bits words, int index) const {
+    const Bits codes = shuffle_bytes(words, lanes() % 4 * 0x01010101U + 0x0c080400U) >> index % 2 * 4 & 0x0f0f0f0fU;
+    __m256i halves[2];
+    EP_UNROLL for (int i = 0; i < 2; ++i) {
+      const auto low = bit_cast<__m256i>(shuffle_bytes(planes_[i][0], codes));
+      const auto high = bit_cast<__m256i>(shuffle_bytes(planes_[i][1], codes));
+      halves[i] = index < 4 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+    }
+    return bit_cast<Vec>(index % 4 < 2 ? _mm256_unpacklo_epi16(halves[0], halves[1])
+                                       : _mm256_unpackhi_epi16(halves[0], halves[1]));
+  }
+
+ private:
+  Bits planes_[2][2];
+};
 
 EP_INLINE Bits unzip_halves(Bits v) {
   const Bits index = lanes() % 2 * 0x08080808U + 0x05040100U + lanes() / 2 % 2 * 0x02020202U;
@@ -213,10 +246,18 @@ EP_INLINE Vec permute(Vec v, Bits index) {
   return bit_cast<Vec>(shuffle_bytes(bit_cast<Bits>(v), index * 0x04040404U + 0x03020100U));
 }
 
-EP_INLINE Vec look_up(const Vec* table, Bits index) {
-  const Bits bytes = (index & 15U) * 0x04040404U + 0x03020100U;
-  return bit_cast<Vec>(vqtbl4q_u8(load<uint8x16x4_t>(table), bit_cast<uint8x16_t>(bytes)));
-}
+class Table {
+ public:
+  explicit Table(const Levels& levels) : values_(load<uint8x16x4_t>(levels.values)) {}
+
+  EP_INLINE Vec at(Bits words, int index) const {
+    const Bits bytes = (words >> 4 * index & 15U) * 0x04040404U + 0x03020100U;
+    return bit_cast<Vec>(vqtbl4q_u8(values_, bit_cast<uint8x16_t>(bytes)));
+  }
+
+ private:
+  uint8x16x4_t values_;
+};
 
 EP_INLINE void zip(Vec a, Vec b, Vec& low, Vec& high) {
   low = vzip1q_f32(a, b);

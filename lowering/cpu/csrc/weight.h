@@ -16,6 +16,7 @@ struct Packing {
   int64_t turned;      // the weight is the transpose of this
 
   int64_t per_byte() const { return per_word(code) / 4; }
+  const Levels& table() const { return *static_cast<const Levels*>(levels.as<void>()); }
 };
 
 // A value is level * scale + offset.

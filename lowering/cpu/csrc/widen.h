@@ -24,7 +24,7 @@ EP_INLINE Bits spread_codes(const char* source, int64_t count, Bits shifts) {
 // [rows, columns] as it lies -> [rows, kPanel] in fp32, with zeros past `columns`.
 template <Code C>
 void widen_rows(const Packed& weight, int64_t rows, int64_t columns, float* out) {
-  const Decoder<C> decoder(weight.all->levels.as<float>());
+  const Decoder<C> decoder(weight.all->table());
   const Scales scales(weight, decoder.kUnit);
   const Bits shifts = (lanes() % 8 ^ static_cast<uint32_t>(weight.all->high_first)) * 4;
   const int64_t stride = weight.row_stride();
@@ -73,7 +73,7 @@ inline void widen_into(const Packed& weight, int64_t rows, int64_t columns, cons
 // takes an eighth or a quarter of the shuffles. Each must lie inside one block.
 template <bool Pairs, Code C>
 void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) {
-  const Decoder<C> decoder(weight.all->levels.as<float>());
+  const Decoder<C> decoder(weight.all->table());
   const Scales scales(weight, decoder.kUnit);
   constexpr int64_t kCodes = Decoder<C>::kPerWord;
   const int64_t flip = weight.all->high_first, block_size = weight.all->block_columns;
