@@ -61,8 +61,8 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
 
 
 def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
-    """Whether :func:`run_now` gives all that a call of an op would. It spares decoding the dispatcher's time."""
-    return not torch.compiler.is_compiling() and compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
+    """Whether, in eager, :func:`run_now` gives all that an op would. It spares decoding the dispatcher's time."""
+    return compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
 
 
 def run_now(name: str, tensors: tuple[Tensor, ...], call: Call) -> Any:
