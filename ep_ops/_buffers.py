@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ep_ops._arguments import process_group
-from ep_ops.lowering import transport
-from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport import agreement, carriers, groups
 from ep_ops.lowering.transport.header import Header, restart_serials
 from ep_ops.lowering.transport.one_sided import pool as pools
 from ep_ops.meta import checks
@@ -22,8 +21,8 @@ class BufferUsage(NamedTuple):
 
 def buffer_usage(group: Any) -> BufferUsage:
     """The ``leased``, ``reserved`` and ``limit`` bytes of this rank's pool for ``group``. It does not communicate."""
-    state = pools.of_group(process_group(group))
-    made = state.by_device.values()
+    group = process_group(group)
+    state, made = pools.of_group(group), [pool for each in _with_levels(group) for pool in _pools(each).values()]
     return BufferUsage(sum(pool.leased() for pool in made), sum(pool.reserved() for pool in made), state.limit)
 
 
@@ -45,12 +44,22 @@ def free_buffers(group: Any) -> None:
     _reset(group, "free_buffers", pools.of_group(group).limit)
 
 
+def _with_levels(group: Any) -> list[Any]:
+    """In two levels, the pool is that of the rank's node."""
+    return [group, *groups.levels(group).values()]
+
+
+def _pools(group: Any) -> dict[torch.device, pools.Pool]:
+    return pools.of_group(group).by_device
+
+
 def _reset(group: Any, call: str, limit: int) -> None:
-    for device in pools.of_group(group).by_device:
+    for device in {device for each in _with_levels(group) for device in _pools(each)}:
         if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
             torch.cuda.synchronize(device)
     like = torch.empty(0, device=groups.control_device(group))
     agreement.agree(group, Header.of(call, {"max_bytes": limit}), like, read=True, by_pool=False)
-    pools.drop(group, limit)
-    restart_serials(group)
-    transport.warned.discard(group)
+    for each in _with_levels(group):
+        pools.drop(each, limit)
+        restart_serials(each)
+        carriers.warned.discard(each)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ep_ops import _callable, _exchange, _tokens, _writes
+from ep_ops import _callable, _exchange, _pipeline, _tokens, _writes
 from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
@@ -15,9 +15,9 @@ from ep_ops._plan import Plan
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
 from ep_ops.meta import checks, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation, apply, encode
-from ep_ops.meta.exchange import SameTokens, pack_header
+from ep_ops.meta.exchange import Home, SameTokens
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand
+from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, Routes
 
 Function = Callable[[Tensor], Tensor]
 ActivationLike = str | Activation | Function
@@ -59,7 +59,7 @@ def fused_moe(
         lora: low-rank updates of the weights, in the dtype of ``x``. They are never added to the weights.
     """
     parameters = (w_in, w_out, b_in, b_out)
-    y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
+    y, _ = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
     return _writes.watch_dtensors(y, x, topk_weights, *parameters, *(lora or ()))
 
 
@@ -75,16 +75,17 @@ def run_layer(
     cached: tuple[Copies | None, Copies | None],
     lora: LoRA | None = None,
     x_stays: bool = False,
-) -> Tensor:
+) -> tuple[Tensor, list[Plan]]:
     """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any.
 
-    ``x_stays`` promises that nothing writes to ``x`` before backward.
+    ``x_stays`` promises that nothing writes to ``x`` before backward. It also returns the plan, or of a draft, each
+    chunk's.
     """
     activation = resolve_activation(activation)
     shared = None if shared is None else _checked_shared(shared)
     if shared is not None and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
-        y = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora)
-        return y + shared(x)
+        y, plans = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora)
+        return y + shared(x), plans
     given = _tokens.local_tokens("x", x, plan, "T, D")
     x = autocast(given)
     topk_weights = _tokens.local_weights(topk_weights, plan)
@@ -122,40 +123,38 @@ def run_layer(
             as_operand(w, fp8_recipe.weights(recipe), c) for w, c in zip((w_in, w_out), cached, strict=True)
         ]
     trained = (first.tensor, second.tensor, b_in, b_out, *lora[:4])
-    exchange, extra = plan._exchange(backend), None
-    if exchange is not None:
-        fields: dict[str, object] = {
-            "fp8": None if recipe is None else f"{recipe.name} in {fp8_recipe.activations(recipe).element}",
-            "the dtype of topk_weights": topk_weights.dtype,
-            "whether x needs a gradient": needs_grad(x),
-            "whether topk_weights needs a gradient": needs_grad(topk_weights),
-            "whether the experts need gradients": needs_grad(*trained),
-        }
-        if recipe is not None:  # the header travels with the scales, which do not show these
-            fields |= {"the dtype of x": x.dtype, "the width of x": x.shape[1]}
-        tokens, extra = _exchange.send_tokens(exchange, tokens, pack_header("fused_moe", fields), shared)
-        topk_weights = _exchange.send(exchange, topk_weights)
-
-    split: tuple[str | SameTokens, ...] = (*plan._same_tokens, *hidden_groups)  # each computes a partial sum
-    if split:
-        tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
-        topk_weights = _exchange.copy_to_groups(topk_weights, split)
     if recipe is not None and adapted and isinstance(activation, Activation):
         activation = functools.partial(_in_fp32, activation)  # the FP8 kernels take no factors
     name = encode(activation) if isinstance(activation, Activation) else ""
-    layer = Layer(tokens, topk_weights, first, second, b_in, b_out, plan._routes, name, grad_format, None, lora)
-    if isinstance(activation, Activation):
-        y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, topk_weights, *trained), backend)
-    else:
-        borrowed = not x_stays and exchange is None and x is given
-        y = _callable.run(layer, activation, plan._exchanges, borrowed, recompute, backend)
-    y = _exchange.sum_over_groups(y, split)
+    split: tuple[str | SameTokens, ...] = (*plan._same_tokens, *hidden_groups)  # each computes a partial sum
+    exchanged = plan._exchanges
 
-    if exchange is not None:
-        y = _exchange.send(exchange, y, back=True)
-    elif shared is not None:
-        extra = shared(x)
-    return _tokens.placed(y if extra is None else y + extra, plan)
+    def experts(routes: Routes, tokens: Operand, weights: Tensor, home: Home | None) -> Tensor:
+        if split:
+            tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
+            weights, home = _exchange.copy_to_groups(weights, split), None
+        layer = Layer(tokens, weights, first, second, b_in, b_out, routes, name, grad_format, None, lora, home)
+        if isinstance(activation, Activation):
+            y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, weights, *trained), backend)
+        else:
+            borrowed = not x_stays and not exchanged and x is given
+            y = _callable.run(layer, activation, exchanged, borrowed, recompute, backend)
+        return _exchange.sum_over_groups(y, split) if split else y
+
+    if not exchanged:
+        y = experts(plan._routes, tokens, topk_weights, None)
+        return _tokens.placed(y if shared is None else y + shared(x), plan), [plan]
+    fields: dict[str, object] = {
+        "fp8": None if recipe is None else f"{recipe.name} in {fp8_recipe.activations(recipe).element}",
+        "the dtype of topk_weights": topk_weights.dtype,
+        "whether x needs a gradient": needs_grad(x),
+        "whether topk_weights needs a gradient": needs_grad(topk_weights),
+        "whether the experts need gradients": needs_grad(*trained),
+    }
+    if recipe is not None:  # the bytes do not show it
+        fields["the dtype of x"] = x.dtype
+    y, plans = _pipeline.run(plan, tokens, topk_weights, fields, experts, shared)
+    return _tokens.placed(y, plan), plans
 
 
 def _in_fp32(activation: Activation, pre: Tensor) -> Tensor:

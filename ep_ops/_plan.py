@@ -45,6 +45,13 @@ class Plan:
     _placements: Any = None
     _all_tokens: Tensor | None = None  # [global T, 0]: a size, held where it can be symbolic
 
+    # In two levels, as in Exchange:
+    _ranks_per_node: int = 0
+    _relay_send_of_token: Tensor | None = None
+    _relay_token_of_send: Tensor | None = None
+    _relay_splits: Tensor | None = None
+    _relay_order: Tensor | None = None
+
     @property
     def num_rows(self) -> int:
         """R, a multiple of ``align``. It may exceed ``offsets[-1]``."""
@@ -96,7 +103,8 @@ class Plan:
         if self._group is None or self._send_of_token is None or self._token_of_send is None:
             return None
         sends = self._send_of_token, self._token_of_send, self._splits, self._row_of_route.shape[0]
-        return Exchange(*sends, self._group, self._transport, backend, self._identity)
+        relay = self._relay_send_of_token, self._relay_token_of_send, self._relay_splits, self._relay_order
+        return Exchange(*sends, self._group, self._transport, backend, self._identity, self._ranks_per_node, *relay)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({_RENAMED.get(name, name): value for name, value in state.items()})
@@ -106,14 +114,15 @@ class Plan:
 
 
 _RENAMED = {"_slot_of_token": "_send_of_token", "_token_of_slot": "_token_of_send"}  # since the first release
-_STATIC = ("_group", "_transport", "_mesh", "_placements")
+_STATIC = ("_group", "_transport", "_mesh", "_placements", "_ranks_per_node")
 _TENSORS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in _STATIC)
 
 
 def _flatten(plan: Plan) -> tuple[list[Tensor], list[Any]]:
     # Lists throughout: torch.export stores the context as JSON, and compares what it loads with this.
     names = [name for name in _TENSORS if getattr(plan, name) is not None]
-    return [getattr(plan, name) for name in names], [names, [getattr(plan, name) for name in _STATIC]]
+    static = _STATIC if plan._ranks_per_node else _STATIC[:-1]  # as the first release stored it
+    return [getattr(plan, name) for name in names], [names, [getattr(plan, name) for name in static]]
 
 
 def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
@@ -122,7 +131,7 @@ def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[Any, Tensor]], list[Any]]
 
 
 def _unflatten(tensors: Any, context: list[Any]) -> Plan:
-    return Plan(**dict(zip(context[0], tensors, strict=True)), **dict(zip(_STATIC, context[1], strict=True)))
+    return Plan(**dict(zip(context[0], tensors, strict=True)), **dict(zip(_STATIC, context[1], strict=False)))
 
 
 pytree.register_pytree_node(

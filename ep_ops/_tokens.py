@@ -50,7 +50,7 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
         topk_weights = _exchange.send(exchange, topk_weights, header)
     header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
     handle = start_combine(rows, topk_weights, *index, header, *exchange)  # it sums straight into the buffer
-    return placed(finish_exchange(handle, None, rows.shape[1], rows.dtype, True, *exchange), plan)
+    return placed(finish_exchange(handle, rows.shape[1], rows.dtype, True, *exchange), plan)
 
 
 def _note(plan: Plan) -> None:

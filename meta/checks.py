@@ -116,6 +116,15 @@ def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: b
         raise ValueError(f"capacity_factor is {capacity_factor}; it must be positive and finite, or None.")
 
 
+def levels(chunks: int, ranks_per_node: int | None, ranks: int | None = None) -> None:
+    """The options that shape an exchange among ``ranks``, if those are known yet."""
+    integer("chunks", chunks, 1, sizes.MAX_CHUNKS)
+    if ranks_per_node is not None:
+        integer("ranks_per_node", ranks_per_node, 1, sizes.MAX_EXPERTS)
+        if ranks is not None and ranks % ranks_per_node != 0:
+            raise ValueError(f"ranks_per_node is {ranks_per_node}, which does not divide the group's {ranks} ranks.")
+
+
 def even_experts(num_experts: int, ranks: int) -> None:
     if num_experts % ranks != 0:
         raise ValueError(f"num_experts is {num_experts}, which does not divide evenly over {ranks} ranks.")

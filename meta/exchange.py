@@ -1,4 +1,4 @@
-"""What describes an exchange between ranks, and the fake implementations of the ops that plan and make one.
+"""What describes an exchange between ranks.
 
 A *send* is one token's trip to one rank. A rank's sends are ordered by destination, then token.
 ``send_of_token [T, K]`` lists a token's sends in rank order, with -1 between them; ``token_of_send`` is its inverse, as
@@ -6,15 +6,11 @@ flat indices. The pair works like ``row_of_route`` and ``route_of_row``, so the 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ep_ops.meta import fakes, sizes
-from ep_ops.meta.sizes import static
-
-REPORT_FIELDS = 3  # for each destination: tokens, routes, and one bad id or else -1
+REPORT_FIELDS = 5  # for each destination: tokens, routes, one bad id or else -1, T, and a hash of the ids
 
 
 class Exchange(NamedTuple):
@@ -28,6 +24,12 @@ class Exchange(NamedTuple):
     transport: str
     backend: str
     identity: Tensor | None = None  # [] int64, the plan's: the same on every rank
+    # In two levels, the fields above are about the way to the relays, but for N. These are about the way on from there.
+    ranks_per_node: int = 0  # zero is one level
+    relay_send_of_token: Tensor | None = None
+    relay_token_of_send: Tensor | None = None
+    relay_splits: Tensor | None = None
+    relay_order: Tensor | None = None  # [N, 2]: where each of the plan's tokens arrives, and the inverse
     forward_handle: Tensor | None = None  # in a backward pass, that of the exchange which it differentiates
 
     def backward_of(self, handle: Tensor) -> "Exchange":
@@ -44,8 +46,58 @@ class SameTokens(NamedTuple):
 
 EXCHANGE_SCHEMA = (
     "Tensor send_of_token, Tensor token_of_send, Tensor? splits, SymInt received, str group, str transport,"
-    " str backend, Tensor? identity, Tensor? forward_handle"
+    " str backend, Tensor? identity, int ranks_per_node, Tensor? relay_send_of_token, Tensor? relay_token_of_send,"
+    " Tensor? relay_splits, Tensor? relay_order, Tensor? forward_handle"
 )
+
+
+class Terms(NamedTuple):
+    """What a rank's report is checked against."""
+
+    num_experts: int
+    capacity_factor: float | None
+    max_tokens: int | None
+
+
+class Home(NamedTuple):
+    """How a layer's tokens came from other ranks. With it, the layer's backward pass itself sends their gradient home.
+
+    The exchange that it starts is then the gradient of ``handle``.
+    """
+
+    handle: Tensor
+    exchange: Exchange
+    compiled: bool = False  # the tokens come from a graph, whose backward pass sends a gradient even if it gets none
+
+    def flatten(self) -> dict[str, Any]:
+        fields = zip(HOME_NAMES, (self.handle, *self.exchange[:-1]), strict=True)
+        return {name: field for name, field in fields if field is not None}
+
+
+HOME_NAMES = ("home", *(f"home_{name}" for name in Exchange._fields[:-1]))
+_ABSENT = {"Tensor": "Tensor? {}=None", "Tensor?": "Tensor? {}=None", "str": 'str {}=""', "int": "int {}=0"}
+HOME_SCHEMA = ", ".join(
+    _ABSENT.get(argument.split()[0], "SymInt {}=0").format(name)
+    for argument, name in zip(["Tensor", *EXCHANGE_SCHEMA.split(",")], HOME_NAMES, strict=False)
+)
+
+
+def read_home(args: Any) -> Home | None:
+    if getattr(args, "home", None) is None:
+        return None
+    return Home(args.home, Exchange(*[getattr(args, name) for name in HOME_NAMES[1:]]))
+
+
+def level_name(group: str, level: str, ranks_per_node: int) -> str:
+    """The name of this rank's ``"node"`` or ``"rail"`` within ``group``."""
+    return f"ep_ops:{level}:{ranks_per_node}:{group}"
+
+
+def read_level_name(name: str) -> tuple[str, str, int] | None:
+    if not name.startswith("ep_ops:"):
+        return None
+    _, level, ranks_per_node, group = name.split(":", 3)
+    return group, level, int(ranks_per_node)
 
 
 def pack_header(call: str, fields: Mapping[str, object]) -> list[str]:
@@ -55,74 +107,3 @@ def pack_header(call: str, fields: Mapping[str, object]) -> list[str]:
 
 def unpack_header(header: Sequence[str]) -> dict[str, str]:
     return dict(zip(header[::2], header[1::2], strict=True))
-
-
-def plan_sends(
-    ids: Tensor, num_experts: int, ranks: int, routes_per_rank: int | None, tokens_per_rank: int | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The kept ids plus one (so zeros are no route), ``send_of_token``, ``token_of_send``, the report, ``dropped``."""
-    tokens, top_k = ids.shape[0], static(ids.shape[1])
-    return (
-        ids.new_empty((tokens, top_k), dtype=torch.int32),
-        ids.new_empty((tokens, top_k), dtype=torch.int32),
-        ids.new_empty(sizes.max_sends(tokens, top_k, ranks, tokens_per_rank), dtype=torch.int32),
-        ids.new_empty((ranks, REPORT_FIELDS), dtype=torch.int64),
-        ids.new_empty((), dtype=torch.int64),
-    )
-
-
-def exchange_reports(report: Tensor, tokens_per_rank: int | None) -> tuple[Tensor, Tensor, Tensor]:
-    """``source_ends [W]``, where each rank's tokens end among the received ones, ``splits [3, W]``, and the identity.
-
-    ``splits`` counts tokens sent, tokens received and routes received, on the host. Bounded mode has no use for it,
-    and gets an empty tensor on the device, so that CUDA graphs see no host tensor.
-    """
-    ranks = static(report.shape[0])
-    splits = report.new_empty((3, ranks), device="cpu") if tokens_per_rank is None else report.new_empty(0)
-    return report.new_empty(ranks), splits, report.new_empty(())
-
-
-def received_sizes() -> tuple[int, int]:
-    """The number of tokens received, and R, which only the data knows.
-
-    R is a symbol of its own. From a formula of the routes, Inductor cannot recover their number in the backward graph.
-    """
-    context = torch.library.get_ctx()
-    return context.new_dynamic_size(min=sizes.MIN_ROUTED_SIZE), context.new_dynamic_size(min=sizes.MIN_ROUTED_SIZE)  # type: ignore[return-value]
-
-
-def plan_received(
-    ids: Tensor, source_ends: Tensor, num_experts: int, rank: int, align: int, pad_empty: bool, rows: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As ``sort_routes`` over this rank's experts, and then ``recv_counts [e, W]``."""
-    ranks = static(source_ends.shape[0])
-    layout = fakes.sort_routes(ids, num_experts // ranks, align, pad_empty, rows)
-    return *layout, ids.new_empty((num_experts // ranks, ranks), dtype=torch.int64)
-
-
-def start_exchange(x: Tensor) -> Tensor:
-    """The handle of an exchange in flight. Its value is 1."""
-    static(x.shape[1])
-    return x.new_empty((), dtype=torch.float32)
-
-
-def finish_exchange(handle: Tensor, width: int, dtype: torch.dtype, back: bool, exchange: Exchange) -> Tensor:
-    """The received tokens ``[N, D]`` or, on the way back, this rank's own ``[T, D]``."""
-    return handle.new_empty((exchange.send_of_token.shape[0] if back else exchange.received, width), dtype=dtype)
-
-
-def plan_shuffle(splits: Tensor, ranks: int, packed_rows: int, spread_rows: int) -> tuple[Tensor, ...]:
-    """The layout of ``all_to_all_2d``, in either direction.
-
-    Returns the splits from the other side, ``out_offsets``, the host's ``splits [2, W]``, the identity map of
-    ``packed_rows`` rows, and both maps between the received order and the expert-major one.
-    """
-    cells = static(splits.shape[0])
-    return (
-        splits.new_empty(cells),
-        splits.new_empty(cells),
-        splits.new_empty((2, ranks), dtype=torch.int64, device="cpu"),
-        splits.new_empty(packed_rows, dtype=torch.int32),
-        splits.new_empty(spread_rows, dtype=torch.int32),
-        splits.new_empty(spread_rows, dtype=torch.int32),
-    )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.meta import formats, packing
+from ep_ops.meta.exchange import HOME_SCHEMA, Home, read_home
 from ep_ops.meta.formats import Format
 
 
@@ -147,6 +148,7 @@ class Layer(NamedTuple):
     grad_format: Format | None
     captured: Tensor | None = None  # [n, F] in fp32, which a program reads
     lora: LoRA = NO_LORA
+    home: Home | None = None
 
     def has_lora(self) -> bool:
         return self.lora.a_in is not None or self.lora.a_out is not None
@@ -174,7 +176,7 @@ LAYER_SCHEMA = (
     f"{ROUTES_SCHEMA}, str activation",
     f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
     f"Tensor? captured=None, {packing_schema('w_in')}, {packing_schema('w_out')}, "
-    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0",
+    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0, {HOME_SCHEMA}",
 )
 
 
@@ -189,6 +191,8 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
         optional["captured"] = layer.captured
     if layer.has_lora():
         optional |= dict(zip((*FACTORS, "lora_scale"), layer.lora, strict=True))
+    if layer.home is not None:
+        optional |= layer.home.flatten()
     return (*tensors, layer.activation), optional
 
 
@@ -197,7 +201,7 @@ def read_layer(args: Any) -> Layer:
     tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
     lora = LoRA(args.lora_a_in, args.lora_b_in, args.lora_a_out, args.lora_b_out, args.lora_scale)
-    return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora)
+    return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora, read_home(args))
 
 
 class Needs(NamedTuple):

@@ -11,6 +11,7 @@ MAX_ROWS = 2**31 - 2**16  # indices are int32, and a kernel's last tile looks pa
 MAX_EXPERTS = 2**16
 MAX_TOP_K = 2**10
 MAX_ALIGN = 2**16
+MAX_CHUNKS = 64  # each is a layer of its own in the graph
 
 # The least size that follows the routing. torch.compile specializes on 0 and 1, so an idle rank would recompile.
 MIN_ROUTED_SIZE = 2

@@ -141,7 +141,7 @@ def differentiate(
     save: Callable[[Any, Any], dict[str, Any]],
     backward: Callable[..., Gradients],
     *,
-    first_only: bool = False,
+    leading: int = 0,
     in_forward: Callable[[Any], Any] | None = None,
     linear_in: transforms.LinearIn = (),
     decomposed: Callable[[Any], Any] | None = None,
@@ -152,7 +152,7 @@ def differentiate(
     arguments and 120 us for 24.
 
     Args:
-        first_only: only the first result has a gradient.
+        leading: only this many results have gradients. Those that nothing used come as None.
         in_forward: the arguments, without those that only backward reads. A compiler may then compute these there.
         linear_in: what gives the tangent, in forward mode.
         decomposed: what runs in the op's place in forward mode and under ``torch.func.grad``. An op with neither of
@@ -169,15 +169,16 @@ def differentiate(
         ctx.names = [name for name, value in kept.items() if value is not None and isinstance(value, Tensor)]
         ctx.save_for_backward(*[kept.pop(name) for name in ctx.names])
         ctx.values = kept
-        if first_only:
-            ctx.mark_non_differentiable(*result[1:])
+        if leading:
+            ctx.mark_non_differentiable(*result[leading:])
             ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
         return result
 
     def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad[1:]
         saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
-        found = {} if grads[0] is None else backward(saved, *(grads[:1] if first_only else grads))
+        grads = grads[:leading] if leading else grads
+        found = backward(saved, *grads) if any(grad is not None for grad in grads[: leading or 1]) else {}
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
     def dual_forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from ep_ops._ops import gemm
+from ep_ops._ops.exchange import in_order, start_gradients
 from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
 from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
+from ep_ops.lowering import compat
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, operands
+from ep_ops.meta.exchange import read_home
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
 
@@ -148,6 +151,8 @@ def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
             operand = operand._replace(data=None, scale=None)
         saved |= gemm.save_operand(name, operand)
     saved |= {name: getattr(args, name) for name in _ALWAYS_SAVED}
+    home = read_home(args)  # in a tuple, as an exchange's own formula keeps it
+    saved["way_home"] = None if home is None else home.exchange.backward_of(home.handle)
     return saved | {"transposed": [gemm.is_transposed(args.w_in), gemm.is_transposed(args.w_out)]}
 
 
@@ -159,7 +164,19 @@ def _backward(saved: Saved, dy: Tensor) -> Gradients:
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
     layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
-    return dict(zip(_TRAINED, fused_backward(layer, dy, saved.pre, needs, transposed, saved.backend), strict=False))
+    arguments = layer, dy, saved.pre, needs, transposed, saved.backend
+    if saved.way_home is None or saved.needs.isdisjoint(("w_in", "w_out")):
+        return dict(zip(_TRAINED, fused_backward(*arguments), strict=False))
+
+    # The weights' gradients run while that of the tokens travels.
+    early, finish = split_backward(*arguments)
+    grads: Gradients = dict(zip(_TRAINED, early, strict=False))
+    leaving = [grad for name in _TRAINED[:2] if (grad := grads.pop(name)) is not None and name in saved.needs]
+    handle, traced = start_gradients(leaving, True, saved.way_home), compat.in_joint_graph(dy)
+    late = finish(in_order(layer.routes.offsets, []) if traced else layer.routes.offsets)
+    if traced:
+        in_order(handle, list(late.values()))
+    return grads | late | {"home": handle}
 
 
 def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
@@ -181,7 +198,7 @@ def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would g
     raise RuntimeError("A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
 
 
-differentiate(moe_forward, _save, _backward, first_only=True, decomposed=_decomposed)
+differentiate(moe_forward, _save, _backward, leading=1, decomposed=_decomposed)
 for _op in _BACKWARDS.values():
     differentiate(_op, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_now, skips_dispatcher
 from ep_ops.lowering import compat, functorch, routing
 from ep_ops.lowering.registry import Call
-from ep_ops.meta import exchange, fakes
+from ep_ops.meta import exchange_fakes, fakes
 
 sort_routes = define(
     "sort_routes(Tensor ids, int groups, int align, bool pad_empty, SymInt rows, str backend)"
@@ -23,12 +23,12 @@ index_padding = define(
 plan_sends = define(
     "plan_sends(Tensor ids, int num_experts, int ranks, int? routes_per_rank, int? tokens_per_rank, str backend)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    exchange.plan_sends,
+    exchange_fakes.plan_sends,
 )
 plan_received = define(
     "plan_received(Tensor ids, Tensor source_ends, int num_experts, int rank, int align, bool pad_empty, SymInt rows,"
     " str backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    exchange.plan_received,
+    exchange_fakes.plan_received,
 )
 
 # The indices of the k largest keys of the last dimension, best first. Of two equal keys the earlier wins.

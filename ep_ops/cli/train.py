@@ -114,8 +114,10 @@ def _distribute(model: Transformer, args: argparse.Namespace, device: torch.devi
         mesh = init_device_mesh(device.type, (args.fsdp, args.ep), mesh_dim_names=("fsdp", "ep"))
     if args.ep > 1:
         max_tokens = args.batch // world * args.seq_len if args.capacity_factor else None
+        levels = {"chunks": args.chunks, "ranks_per_node": args.ranks_per_node}
+        style = ExpertParallel(args.capacity_factor, max_tokens, args.transport, **levels)
         for block in model.blocks:
-            parallelize_module(block.moe, mesh["ep"], ExpertParallel(args.capacity_factor, max_tokens, args.transport))
+            parallelize_module(block.moe, mesh["ep"], style)
     if not args.eager:
         # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
         for module in [model] if args.fsdp == 1 else model.blocks:

@@ -65,6 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp", "ranks that shard each expert; above 1, FSDP2 shards the rest over all ranks", type=count, default=1)
     add("--capacity-factor", "bound the exchange, and drop what overflows (default: dropless)", type=amount)
     add("--transport", "how tokens cross ranks", choices=transport.names(), default="auto")
+    add("--chunks", "parts of a batch, one of which travels while another is multiplied", type=count, default=1)
+    add("--ranks-per-node", "of the --ep ranks: a token then crosses to each node once (default: one level)", type=count)
     add = section("checkpoints")
     add("--checkpoint-dir", "save here, and resume from here, on any number of ranks", type=pathlib.Path, metavar="DIR")
     add("--checkpoint-every", "steps between checkpoints", type=count, default=50)
@@ -96,6 +98,9 @@ def run(args: argparse.Namespace) -> int:
         (args.top_k > args.experts, f"--top-k {args.top_k} is more than --experts {args.experts}"),
         (args.dim % HEAD_WIDTH, f"--dim {args.dim} is not a multiple of {HEAD_WIDTH}, the width of a head"),
         (args.capacity_factor and args.ep == 1, "--capacity-factor bounds the exchange, so it needs --ep 2 or more"),
+        (args.chunks > sizes.MAX_CHUNKS, f"--chunks {args.chunks} is more than the limit, {sizes.MAX_CHUNKS}"),
+        (args.chunks > 1 and args.ep == 1, "--chunks overlaps the exchange, so it needs --ep 2 or more"),
+        (args.ep % (args.ranks_per_node or 1), f"--ranks-per-node {args.ranks_per_node} does not divide --ep {args.ep}"),
         (args.encoding and not args.data, "--encoding describes --data, which was not given"),
     ):
         if wrong:

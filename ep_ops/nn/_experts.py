@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ep_ops._legs import settle
 from ep_ops._moe import ActivationLike, Function, resolve_activation, run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops.fp8 import Recipe
@@ -143,15 +144,10 @@ class Experts(StatefulModule):
         """``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]`` give ``y [T, D]``.
 
         ``shared`` is as in :func:`ep_ops.fused_moe`. With ``return_plan`` the result is ``(y, plan)``, which gives
-        this call's own ``kept``, ``dropped`` and ``recv_counts``.
+        this call's own ``kept``, ``dropped`` and ``recv_counts``. With ``ExpertParallel(chunks=...)`` that plan takes
+        an exchange of its own, so all ranks must ask for it or none.
         """
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
-        if not is_exporting():
-            if self.recv_counts.device != topk_ids.device:
-                self._repair_buffers(topk_ids.device)
-            count_once(self.recv_counts, plan.recv_counts)
-            if plan._is_bounded:
-                count_once(self.dropped, plan.dropped)
         w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)
         b_in, b_out = (None if b is None else self._layout.operand(self, b, plan) for b in (self.b_in, self.b_out))
         recipe = fp8_recipe.resolve(self.fp8)
@@ -161,9 +157,22 @@ class Experts(StatefulModule):
         if self._lora_scale is not None:
             factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
             lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale)
-        y = run_layer(x, plan, topk_weights, parameters, self.activation, recipe, self.recompute, shared, cached, lora)
+        options = self.activation, recipe, self.recompute, shared, cached, lora
+        try:
+            y, plans = run_layer(x, plan, topk_weights, parameters, *options)
+        except checks.BadId as error:
+            raise self._layout.explained(error) from None
+        if not is_exporting():
+            if self.recv_counts.device != topk_ids.device:
+                self._repair_buffers(topk_ids.device)
+            for each in plans:
+                count_once(self.recv_counts, each.recv_counts)
+            if plans[0]._is_bounded:
+                count_once(self.dropped, plans[0].dropped)
         self._layout.watch(y, x, topk_weights, *parameters, *factors)
-        return (y, plan) if return_plan else y
+        if not return_plan:
+            return y
+        return y, plans[0] if len(plans) == 1 else settle(plan)
 
     def extra_repr(self) -> str:
         activation = getattr(self.activation, "name", self.activation)

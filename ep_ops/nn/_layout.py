@@ -6,14 +6,19 @@ from torch import Tensor
 from ep_ops import _writes
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
+from ep_ops.meta.checks import BadId
 
 
 class Layout:
     """Every expert on this rank."""
 
     def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
-        """The plan of one forward pass of the module ``experts``."""
+        """The plan, or its draft, of one forward pass of the module ``experts``."""
         return make_plan(topk_ids, num_experts)
+
+    def explained(self, error: BadId) -> BadId:
+        """The plan's ``error``, in terms of the experts that the caller knows."""
+        return error
 
     def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
         """A parameter as the layer uses it, with whatever its gradient needs on the way back."""

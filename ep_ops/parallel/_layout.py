@@ -10,10 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ep_ops import _dtensor, _writes
+from ep_ops._legs import Options
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
-from ep_ops._planning import make_plan
+from ep_ops._planning import draft_plan
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
@@ -39,6 +40,8 @@ class Sharded(Layout):
     grad_reduce: str
     placement: ExpertPlacement
     module_parameters: dict[str, Any]  # the module's own table: it follows replaced parameters, and makes no cycle
+    chunks: int = 1
+    ranks_per_node: int | None = None
 
     def __post_init__(self) -> None:
         self.num_experts, self.num_slots = self.placement.num_experts, self.placement.num_slots
@@ -102,19 +105,13 @@ class Sharded(Layout):
             slots = _dtensor.like_tokens(self._assign(topk_ids.to_local(), self.rank if exchanged else 0), topk_ids)
         else:
             slots = self._assign(topk_ids, self.rank)
-        try:
-            return make_plan(
-                slots,
-                self.num_slots,
-                group=self.mesh,
-                capacity_factor=self.capacity_factor,
-                max_tokens=self.max_tokens,
-                transport=self.transport,
-            )
-        except checks.BadId:
-            if self.num_slots == num_experts:
-                raise
-            raise checks.BadId(f"On some rank, {checks.bad_id_message(num_experts)}.") from None
+        bounds = self.capacity_factor, self.max_tokens, self.transport, self.ranks_per_node, self.chunks
+        return draft_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds))
+
+    def explained(self, error: checks.BadId) -> checks.BadId:
+        if self.num_slots == self.num_experts:
+            return error
+        return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
     def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.

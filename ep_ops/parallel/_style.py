@@ -27,6 +27,9 @@ class ExpertParallel(ParallelStyle):
             hold the same tokens and a slice of F each.
         slots_per_rank: room for this many experts on each rank, instead of exactly E / W. It serves an E that W does
             not divide, and :func:`rebalance` fills what is spare with replicas of hot experts.
+        chunks: pipelines the layer, forward and backward: some of the tokens are in flight while others are multiplied.
+            The same routes are dropped as with one chunk, and only the rounding changes.
+        ranks_per_node: exchange in two levels, as in :func:`ep_ops.make_plan`.
     """
 
     def __init__(
@@ -38,14 +41,18 @@ class ExpertParallel(ParallelStyle):
         *,
         weight_mesh: DeviceMesh | None = None,
         slots_per_rank: int | None = None,
+        chunks: int = 1,
+        ranks_per_node: int | None = None,
     ) -> None:
         super().__init__()
         checks.capacity(capacity_factor, max_tokens, has_group=True)
         check_transport(transport)
+        checks.levels(chunks, ranks_per_node)
         if grad_reduce not in ("mean", "sum"):
             raise ValueError(f"grad_reduce is {grad_reduce!r}; use 'mean' or 'sum'.")
         self.capacity_factor, self.max_tokens, self.transport = capacity_factor, max_tokens, transport
         self.grad_reduce, self.weight_mesh, self.slots_per_rank = grad_reduce, weight_mesh, slots_per_rank
+        self.chunks, self.ranks_per_node = chunks, ranks_per_node
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         experts = module.experts if isinstance(module, MoE) else module
@@ -54,6 +61,7 @@ class ExpertParallel(ParallelStyle):
         if isinstance(experts.w_in, DTensor):
             raise ValueError("These experts are already sharded. Apply ExpertParallel once, and before fully_shard.")
         ranks = device_mesh.size()
+        checks.levels(self.chunks, self.ranks_per_node, ranks)
         if self.slots_per_rank is None and experts.num_experts % ranks != 0:
             raise ValueError(
                 f"num_experts is {experts.num_experts}, which does not divide evenly over {ranks} ranks. "
@@ -76,7 +84,7 @@ class ExpertParallel(ParallelStyle):
         experts._repair_buffers()
         experts._weights_changed()
         options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
-        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters)
+        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, self.chunks, self.ranks_per_node)
         _state.watch_module(experts)
         if slots.num_slots != experts.num_experts:
             _state.watch_optimizers()

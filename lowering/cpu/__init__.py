@@ -29,6 +29,7 @@ KERNELS = [
     Kernel("gather", kernels.gather, (no_float64, _built), inline=True, traced=pointwise.gather),
     Kernel("gather_sum", kernels.gather_sum, _ANY, inline=True, traced=pointwise.gather_sum),
     Kernel("combine_backward", kernels.combine_backward, _ANY, inline=True, traced=pointwise.combine_backward),
+    Kernel("gather_into", kernels.gather_into, (no_float64, _built)),
     Kernel("gather_sum_into", kernels.sum_rows, _ANY),
     Kernel("group_sum", kernels.group_sum, _ANY),
     Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),

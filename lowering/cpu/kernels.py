@@ -36,8 +36,12 @@ def index_padding(
 
 
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    out = fakes.gather(x, row_of_route, route_of_row)
-    call("gather", dense_rows(x), route_of_row, out, max(row_of_route.shape[1], 1))
+    return gather_into(x, route_of_row, max(row_of_route.shape[1], 1), fakes.gather(x, row_of_route, route_of_row))
+
+
+def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Tensor:
+    """``gather`` into ``out``, whose rows are dense."""
+    call("gather", dense_rows(x), route_of_row, out, top_k)
     return out
 
 

@@ -12,4 +12,5 @@ KERNELS = [
     *(Kernel(run.__name__, run) for run in (gemm.grouped_mm, gemm.grouped_wgrad, gemm.group_sum)),
     *(Kernel(run.__name__, run) for run in (gemm.gather_mm, gemm.combine_mm, gemm.gather_wgrad)),
     *(Kernel(run.__name__, run) for run in (gemm.moe_forward, gemm.moe_backward, rows.gather_sum_into)),
+    Kernel("gather_into", rows.gather_into),
 ]

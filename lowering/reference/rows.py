@@ -35,6 +35,10 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     return take(x, route_of_row // max(row_of_route.shape[1], 1))
 
 
+def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Tensor:
+    return out.copy_(take(x, route_of_row // top_k))
+
+
 def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     total = widen(fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row).zero_())
     for choice in range(row_of_route.shape[1]):

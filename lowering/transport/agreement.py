@@ -2,28 +2,32 @@
 
 Left alone, gloo returns garbage if a peer sends too little and aborts if it sends too much, and NCCL hangs. So a step
 first swaps a message of one fixed size: a digest of its header, and a few numbers. On CPU every step does, so whatever
-a rank has skipped, its message meets another of that size. On a GPU only the first exchange of a call does.
+a rank has skipped, its message meets another of that size. On a GPU only the first exchange of a call does,
+unless it has ``stamps``.
 A plan's numbers are its *report*: how much each rank will send, whether any rank's input is bad, and a hash of its ids.
 """
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from ep_ops.lowering import values
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
-from ep_ops.lowering.transport.header import DIGEST, Header, differ, digest_ids, disagreement
+from ep_ops.lowering.transport.header import DIGEST, Header, differ, disagreement, wrapped
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
 from ep_ops.meta import checks, sizes
+from ep_ops.meta.exchange import REPORT_FIELDS, Terms, pack_header
 
-NUMBERS = 5
+NUMBERS = REPORT_FIELDS
+FACTS = slice(2, NUMBERS)  # the columns of a report that bounded mode needs
+Table = list[list[int]]
 _READING = NUMBERS
 
 _seen: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[int]]" = weakref.WeakKeyDictionary()
@@ -46,12 +50,12 @@ def agree(
     read: bool,
     numbers: Tensor | None = None,
     by_pool: bool = True,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor | None, tuple[Table, Table] | None]:
     """Check that every rank brings the same ``header``.
 
-    Row r of ``numbers [W, n]`` goes to rank r. Returns the rows that arrive, ``[W, n]``, and with ``read`` a host
-    copy ``[2, W, n]`` of those sent and those that arrived. Without ``read`` the check is a device assertion.
-    Without ``by_pool`` the message goes by the process group, even if the group has a pool that is faster.
+    Row r of ``numbers [W, n]`` goes to rank r. Returns the rows that arrive, if they are on a GPU; and with ``read``,
+    as lists, those sent and those that arrived. Either may have more columns. Without ``read`` the check is a device
+    assertion. Without ``by_pool`` the message goes by the process group, even if the group has a faster pool.
     """
     if group in _cut_short:
         raise RuntimeError(
@@ -60,28 +64,40 @@ def agree(
         )
     read = read or values.host_can_read(like)
     width = 0 if numbers is None else numbers.shape[1]
-    message = header.message(like, group.size(), NUMBERS + 1)
-    if read:
-        message[:, _READING].fill_(1)
-    if numbers is not None:
-        message[:, :width] = numbers
-    try:
-        arrived = (pool.swap if by_pool else groups.swap)(message, group)
-    except Mismatch:
-        raise disagreement(group, header) from None
     if not read:
-        same = (arrived[:, DIGEST] == message[:, DIGEST]).all()
-        values.assert_on_device(same, f"ep_ops: the ranks disagree on the plan or the call; {_own(group, header)}")
+        message = header.message(like, group.size(), NUMBERS + 1)
+        if numbers is not None:
+            message[:, :width] = numbers
+        arrived = groups.swap(message, group)
+        assert_same(group, header, arrived[:, DIGEST], message[:, DIGEST])
         return arrived[:, :width], None
-    host = torch.stack([message, arrived]).cpu()
-    messages = host[1].tolist()
+    if values.host_can_read(like):  # in Python's own numbers, which take a tenth of the time
+        rest = [0] * (NUMBERS - width) + [1, *header.numbers()]
+        sent = [rest] * group.size() if numbers is None else [row + rest for row in numbers.tolist()]
+        try:
+            messages = (pool.swap if by_pool else groups.swap_numbers)(sent, group)
+        except Mismatch:
+            raise disagreement(group, header) from None
+        on_device = None
+    else:
+        message = header.message(like, group.size(), NUMBERS + 1)
+        message[:, _READING].fill_(1)
+        if numbers is not None:
+            message[:, :width] = numbers
+        on_device = groups.swap(message, group)
+        sent, messages = torch.stack([message, on_device]).cpu().tolist()
     if differ(messages):
         if all(row[_READING] for row in messages):
             raise disagreement(group, header)
         # The others have gone on to a device assertion, and will not answer.
         others = [rank for rank, row in enumerate(messages) if row[DIGEST] != messages[group.rank()][DIGEST]]
         raise ValueError(f"The ranks disagree: {_own(group, header)}, unlike {name_ranks(others)}.")
-    return arrived[:, :width], host[:, :, :width]
+    return on_device, (sent, messages)
+
+
+def assert_same(group: "dist.ProcessGroup", header: Header, digests: Tensor, own: Tensor) -> None:
+    message = f"ep_ops: the ranks disagree on the plan or the call; {_own(group, header)}"
+    values.assert_on_device((digests == own).all(), message)
 
 
 def _own(group: "dist.ProcessGroup", header: Header) -> str:
@@ -89,7 +105,7 @@ def _own(group: "dist.ProcessGroup", header: Header) -> str:
 
 
 @contextlib.contextmanager
-def in_step(group: "dist.ProcessGroup", header: Header, like: Tensor) -> Iterator[None]:
+def in_step(group: "dist.ProcessGroup", header: Header, like: Tensor, report: "Report | None" = None) -> Iterator[None]:
     """For a block that starts collectives whose sizes follow from ``header``. On CPU the ranks compare it first.
 
     Allocate before the block. A rank that leaves it early can use the group no more: its next message would meet the
@@ -100,7 +116,10 @@ def in_step(group: "dist.ProcessGroup", header: Header, like: Tensor) -> Iterato
         return
     agreed = False
     try:
-        agree(group, header, like, read=True)
+        if report is not None and not report.heard:
+            report.swap()
+        else:
+            agree(group, header, like, read=True)
         agreed = True
         yield
     except BaseException as error:
@@ -109,41 +128,52 @@ def in_step(group: "dist.ProcessGroup", header: Header, like: Tensor) -> Iterato
         raise
 
 
-def exchange_reports(
-    report: Tensor,
-    ids: Tensor,
-    num_experts: int,
-    capacity_factor: float | None,
-    max_tokens: int | None,
-    tokens_per_rank: int | None,
-    transport: str,
-    group_name: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """In dropless mode this is the plan's one host read.
+class Report:
+    """What a rank tells each other rank of its routing, with the header of the call that makes the plan.
 
     The plan's identity follows from every rank's routing, and not from a count of plans. So a plan that a checkpoint
     or a CUDA graph makes again has the identity that it had.
     """
-    group, (tokens, top_k) = groups.resolve(group_name), ids.shape
-    fields: dict[str, object] = {"num_experts": num_experts, "top-k": top_k, "capacity_factor": capacity_factor}
-    header = Header.of("make_plan", fields | {"max_tokens": max_tokens, "transport": transport})
-    numbers = F.pad(report, (0, 2), value=tokens)
-    numbers[:, 4] = digest_ids(ids, group.rank())
-    arrived, host = agree(group, header, report, read=tokens_per_rank is None, numbers=numbers)
-    identity = arrived[:, 4].sum() + header.digest
-    if host is not None:
-        _check(host[1, :, 2].tolist(), host[1, :, 3].tolist(), num_experts, max_tokens)
-    else:
+
+    identity: Tensor
+    splits: Table
+
+    def __init__(self, numbers: Tensor, ids: Tensor, call: list[str], terms: Terms, group: str) -> None:
+        self.group, self.numbers, self.terms, self.heard = groups.resolve(group), numbers, terms, False
+        self.tokens, top_k = ids.shape
+        self.header = Header((*call, *pack_header("", {"top-k": top_k, **terms._asdict()})[2:]))
+
+    def swap(self) -> None:
+        """In a message of its own. In dropless mode this is the plan's one host read."""
+        dropless = self.terms.capacity_factor is None
+        on_device, host = agree(self.group, self.header, self.numbers, read=dropless, numbers=self.numbers)
+        if host is None:
+            assert on_device is not None
+            self.hear(on_device[:, FACTS])
+            return
+        (sent, *_), (received, routes, culprits, tokens, digests, *_) = (map(list, zip(*t, strict=True)) for t in host)
+        _check(culprits, tokens, self.terms.num_experts, self.terms.max_tokens)
+        self.splits, self.heard = [sent, received, routes], True
+        self.identity = self.numbers.new_full((), wrapped(sum(digests) + self.header.digest))
+
+    def hear(self, facts: Tensor) -> None:
+        """In bounded mode, with no host read."""
+        num_experts, _, max_tokens = self.terms
         assert max_tokens is not None
-        if tokens > max_tokens:
-            raise ValueError(_too_many_tokens({group.rank(): tokens}, max_tokens))
-        values.assert_on_device((arrived[:, 2] == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
-        values.assert_on_device((arrived[:, 3] <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
-    if tokens_per_rank is not None:
-        source_ends = torch.arange(1, group.size() + 1, device=report.device) * tokens_per_rank
-        return source_ends, report.new_empty(0), identity
-    assert host is not None
-    return arrived[:, 0].cumsum(0), torch.stack([host[0, :, 0], host[1, :, 0], host[1, :, 1]]), identity
+        if self.tokens > max_tokens:
+            raise ValueError(_too_many_tokens({self.group.rank(): self.tokens}, max_tokens))
+        values.assert_on_device((facts[:, 0] == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
+        values.assert_on_device((facts[:, 1] <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
+        self.identity, self.heard = facts[:, 2].sum() + self.header.digest, True
+
+
+def exchange_reports(report: Report) -> tuple[Tensor, Tensor, Tensor]:
+    report.swap()
+    like = report.numbers
+    if report.terms.capacity_factor is not None:
+        return like.new_empty(0), like.new_empty(0), report.identity
+    source_ends = torch.tensor(list(itertools.accumulate(report.splits[1])), device="cpu")
+    return source_ends.to(like.device, non_blocking=True), torch.tensor(report.splits, device="cpu"), report.identity
 
 
 def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) -> tuple[int, int]:

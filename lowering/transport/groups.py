@@ -3,19 +3,65 @@
 An op's arguments and a plan can hold a name, but not a group.
 """
 
+import contextlib
+import datetime
+import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_ops.meta.exchange import read_level_name
+
+_c10d: Any = dist.distributed_c10d
+_levels: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
+_held: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Callable[[], None]]]" = weakref.WeakKeyDictionary()
+
 
 def resolve(name: str) -> "dist.ProcessGroup":
-    """The group called ``name``, through a registry that torch keeps private."""
+    """The group called ``name``, through a registry that torch keeps private.
+
+    The ranks of a level of a group make it together, when they first ask for it.
+    """
+    if level := read_level_name(name):
+        whole = resolve(level[0])
+        made = levels(whole)
+        return made.get(name) or made.setdefault(name, _new_level(whole, name, *level[1:]))
     try:
-        return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        group: dist.ProcessGroup = _c10d._resolve_process_group(name)
     except RuntimeError as error:
         raise RuntimeError(f"The plan's process group {name!r} no longer exists. Make a new plan.") from error
+    return group
+
+
+def levels(group: "dist.ProcessGroup") -> dict[str, "dist.ProcessGroup"]:
+    """This rank's nodes and rails within ``group``, by name."""
+    return _levels.setdefault(group, {})
+
+
+def _new_level(whole: "dist.ProcessGroup", name: str, level: str, ranks_per_node: int) -> "dist.ProcessGroup":
+    # Not new_group. It needs every rank of the job or, with local synchronization, ranks that are in equally many
+    # groups. And from a default group that is bound to a device, NCCL would split the new one with every rank's help.
+    node, index = divmod(whole.rank(), ranks_per_node)
+    ranks, first = dist.get_process_group_ranks(whole), node * ranks_per_node
+    ranks, own = (ranks[first : first + ranks_per_node], index) if level == "node" else (ranks[index::ranks_per_node], node)
+    world, seconds = _c10d._get_default_group(), timeout(whole, control_device(whole))
+    with contextlib.ExitStack() as stack:
+        if world.bound_device_id is not None:
+            stack.callback(setattr, world, "bound_device_id", world.bound_device_id)
+            world.bound_device_id = None
+        arguments = len(ranks), own, ranks, dist.get_backend(whole), _c10d._get_default_store(), f"{name}/{ranks[0]}"
+        group: dist.ProcessGroup
+        group, _ = _c10d._new_process_group_helper(*arguments, timeout=datetime.timedelta(seconds=seconds))
+    _c10d._world.pg_group_ranks[group] = {rank: place for place, rank in enumerate(ranks)}
+    return group
+
+
+def held(group: "dist.ProcessGroup") -> list[Callable[[], None]]:
+    """What posts each payload that the ranks have agreed on, but that waits for one more header."""
+    return _held.setdefault(group, [])
 
 
 def moves_data(group: "dist.ProcessGroup") -> bool:
@@ -29,6 +75,10 @@ def swap(table: Tensor, group: "dist.ProcessGroup") -> Tensor:
     if moves_data(group):
         dist.all_to_all_single(arrived, table, group=group)
     return arrived
+
+
+def swap_numbers(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
+    return swap(torch.tensor(table, dtype=torch.int64, device="cpu"), group).tolist()
 
 
 def all_to_all(
@@ -69,7 +119,7 @@ def timeout(group: "dist.ProcessGroup", device: torch.device) -> float:
 
 def control_device(group: "dist.ProcessGroup") -> torch.device:
     """A device that the group's collectives take; the CPU if it is one."""
-    return torch.device(dist.distributed_c10d._get_object_coll_device(group))
+    return torch.device(_c10d._get_object_coll_device(group))
 
 
 def name_ranks(ranks: list[int]) -> str:

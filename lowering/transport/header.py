@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
 from ep_ops.meta.exchange import pack_header, unpack_header
 
@@ -41,15 +42,28 @@ class Header(NamedTuple):
         """Of the fields alone."""
         return _digest(self.fields)
 
+    @property
+    def call(self) -> str:
+        return self.fields[1]
+
+    def digests(self, like: Tensor, ranks: int) -> Tensor:
+        """``[ranks]`` int64, of the fields and the plan. A CUDA graph can capture a fill, but no copy from the host."""
+        digests = like.new_full((ranks,), self.digest, dtype=torch.int64)
+        return digests if self.plan is None else digests.add_(self.plan)
+
     def message(self, like: Tensor, ranks: int, width: int) -> Tensor:
         """``[ranks, width + 2]`` int64: zeros for the caller to fill, and then this header's columns."""
         message = like.new_zeros((ranks, width + 2), dtype=torch.int64)
-        digests = message[:, DIGEST].fill_(self.digest)  # a CUDA graph can capture a fill, but no copy from the host
+        digests = message[:, DIGEST].fill_(self.digest)
         if self.plan is not None:
             digests.add_(self.plan)
         if self.serial:
             message[:, SERIAL].fill_(self.serial)
         return message
+
+    def numbers(self) -> list[int]:
+        """Those two columns, where the host can read the plan."""
+        return [self.digest if self.plan is None else wrapped(self.digest + int(self.plan)), self.serial]
 
     def __str__(self) -> str:
         return "; ".join(f"{name}={value}" for name, value in unpack_header(self.fields).items())
@@ -58,6 +72,11 @@ class Header(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _digest(fields: tuple[str, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=6).digest(), "little")
+
+
+def wrapped(number: int) -> int:
+    """As an int64."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
@@ -88,6 +107,7 @@ def restart_serials(group: "dist.ProcessGroup") -> None:
 def disagreement(group: "dist.ProcessGroup", header: Header) -> ValueError:
     """The error for headers that differ. All ranks call this together."""
     restart_serials(group)
+    groups.held(group).clear()
     fields = unpack_header(header.fields)
     if header.plan is not None:
         fields["the plan"] = f"{int(header.plan) % 2**32:08x}"

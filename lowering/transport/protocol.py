@@ -2,8 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ep_ops.lowering import select
 from ep_ops.lowering.transport.header import Header
+from ep_ops.meta import wire
 
-Arrival = Callable[[], Tensor]  # waits for an exchange, and gives its result
+if TYPE_CHECKING:
+    from ep_ops.lowering.transport.agreement import Report
 
 
 class Unavailable(RuntimeError):
@@ -23,25 +25,85 @@ class AcrossHosts(Unavailable):
     """The ranks are not on one host. That is no fault, so "auto" moves on without a warning."""
 
 
-@dataclasses.dataclass(frozen=True)
+class Load:
+    """Tensors with equally many rows, which travel in one message.
+
+    Attributes:
+        like: has the width, dtype and device of the rows that travel.
+    """
+
+    def __init__(self, parts: Sequence[Tensor], stamped: bool = False) -> None:
+        self.parts, self.stamped = parts, stamped
+        self.layout = [(part.shape[1], part.dtype) for part in parts]
+        self.like = parts[0]
+        if wire.is_shared(self.layout, stamped):
+            self.like = parts[0].new_empty((0, wire.pitch(self.layout, stamped)), dtype=torch.uint8)
+
+    def columns(self, rows: Tensor) -> list[Tensor]:
+        return wire.columns(rows, self.layout, self.stamped)
+
+    def gather(self, route_of_row: Tensor, top_k: int, rows: Tensor, backend: str) -> None:
+        """Fill ``rows`` with the tokens ``route_of_row // top_k``."""
+        for part, out in zip(self.parts, self.columns(rows), strict=True):
+            select.run("gather_into", part, route_of_row, top_k, out, backend=backend)
+
+
+class Partials(NamedTuple):
+    """Partial sums on their way home, before they are written: a transport has them written into its own buffer."""
+
+    load: Load
+    backend: str
+    # With these, the sums exist nowhere yet: they are the weighted sums of the load's rows.
+    row_of_route: Tensor | None = None
+    topk_weights: Tensor | None = None
+    order: Tensor | None = None  # which of them comes at each place, or -1; by default they keep their order
+
+    def write(self, rows: Tensor) -> None:
+        """Fill ``rows`` with the first of them."""
+        count, index, weights = rows.shape[0], self.row_of_route, self.topk_weights
+        if index is not None:
+            chosen = slice(count) if self.order is None else self.order[:count].clamp(min=0)
+            weights = None if weights is None else weights[chosen]
+            select.run("gather_sum_into", self.load.like, weights, index[chosen], rows, backend=self.backend)
+        elif self.order is not None:
+            self.load.gather(self.order[:count], 1, rows, self.backend)
+        else:
+            for part, out in zip(self.load.parts, self.load.columns(rows), strict=True):
+                out.copy_(part[:count])
+
+
+@dataclasses.dataclass
 class Sends:
-    """An ``Exchange``, with its process group looked up, and its header."""
+    """One level of an ``Exchange``, with its process group looked up, and its header.
+
+    Attributes:
+        splits: the sends to each destination, and those from each source. None in bounded mode.
+        report: of a plan whose ranks have yet to hear it. It takes the place of the header.
+        hold: another exchange starts at once, so this one's rows may wait for that one's header.
+        stamps: the header travels in the rows.
+    """
 
     group: "dist.ProcessGroup"
     send_of_token: Tensor
     token_of_send: Tensor
-    splits: Tensor | None
+    splits: list[list[int]] | None
     received: int
     backend: str
     header: Header = dataclasses.field(default_factory=lambda: Header(()))
+    report: "Report | None" = None
+    hold: bool = False
+    stamps: bool = False
+
+    @property
+    def top_k(self) -> int:
+        return max(self.send_of_token.shape[1], 1)
 
     def counts(self) -> tuple[list[int], list[int]]:
         """The sends to each destination, and those from each source. In bounded mode, the room for them."""
         if self.splits is None:
             even = [self.received // self.group.size()] * self.group.size()
             return even, even
-        sent, received = self.splits[:2].tolist()
-        return sent, received
+        return self.splits[0], self.splits[1]
 
     def bounds(self, counts: list[int]) -> Tensor:
         """``[W + 1]`` on the device: where each rank's ``counts`` sends start, and where the last ends."""
@@ -55,51 +117,32 @@ class Sends:
         ranks = self.group.size()
         return (self.token_of_send >= 0).view(ranks, self.received // ranks).sum(1)
 
-    def pack(self, x: Tensor, count: int) -> Tensor:
-        """``[T, D] -> [count, D]``."""
-        return select.run("gather", x, self.send_of_token, self.token_of_send[:count], backend=self.backend)
+    def pack(self, load: Load, count: int) -> Tensor:
+        """The rows of the first ``count`` sends."""
+        rows = load.like.new_empty(count, load.like.shape[1])
+        load.gather(self.token_of_send[:count], self.top_k, rows, self.backend)
+        return rows
 
-    def sum_partials(self, partials: Tensor) -> Tensor:
-        """``[sends, D] -> [T, D]``, in rank order and in fp32."""
-        sends, tokens = self.send_of_token, self.token_of_send
-        if sends.shape[1] == 1:  # nothing to add, so this serves any dtype, bit for bit
-            return select.run("gather", partials, tokens[:, None], sends[:, 0], backend=self.backend)
-        return select.run("gather_sum", partials, None, sends, tokens, backend=self.backend)
-
-
-class Partials(NamedTuple):
-    """Partial sums on their way home, before they are written: a transport has them written into its own buffer."""
-
-    like: Tensor  # has their width, dtype and device
-    write: Callable[[Tensor], object]  # fills a contiguous [n, D] with the first n of them
-
-
-def copied(partials: Tensor) -> Partials:
-    """Partial sums ``[N, D]`` that already exist."""
-    return Partials(partials, lambda out: out.copy_(partials[: out.shape[0]]))
-
-
-def summed(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, backend: str) -> Partials:
-    """The weighted sums of each received token's ``rows``, which exist nowhere but in the transport's buffer."""
-
-    def write(out: Tensor) -> Tensor:
-        first = None if topk_weights is None else topk_weights[: out.shape[0]]
-        return select.run("gather_sum_into", rows, first, row_of_route[: out.shape[0]], out, backend=backend)
-
-    return Partials(rows, write)
+    def sum_partials(self, parts: list[Tensor], send_of_token: Tensor) -> list[Tensor]:
+        """Each part's ``[T, n]``, added in rank order and in fp32. ``send_of_token`` indexes their rows."""
+        tokens, backend = self.token_of_send, self.backend
+        if send_of_token.shape[1] == 1:  # nothing to add, so this serves any dtype, bit for bit
+            return [select.run("gather", part, tokens[:, None], send_of_token[:, 0], backend=backend) for part in parts]
+        return [select.run("gather_sum", part, None, send_of_token, tokens, backend=backend) for part in parts]
 
 
 class Transport(Protocol):
     """A module will do. Every rank makes the same calls, and neither direction reads its input after it returns.
 
     On CPU both directions compare ``sends.header`` with the peers' before rows move, as ``agreement.in_step`` does.
+    Each returns the function that waits for the exchange.
     """
 
     def refusal(self, like: Tensor, sends: Sends, automatic: bool) -> str | None:
         """Why rows like these should go another way, judged only by what the ranks have agreed on."""
 
-    def send(self, x: Tensor, sends: Sends) -> Arrival:
-        """Start ``[T, D] -> [N, D]``, to the experts' ranks. It may raise :class:`Unavailable`."""
+    def send(self, load: Load, sends: Sends) -> Callable[[], Tensor]:
+        """Start T rows to the experts' ranks, where N like ``load.like`` arrive. It may raise :class:`Unavailable`."""
 
-    def send_back(self, partials: Partials, sends: Sends) -> Arrival:
-        """Start ``[N, D] -> [T, D]``: partial sums go home, and are added there in rank order."""
+    def send_back(self, partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
+        """Start N partial sums home, where each part's are added in rank order."""

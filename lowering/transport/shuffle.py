@@ -64,7 +64,7 @@ def _check_everywhere(call: str, group: "dist.ProcessGroup", like: Tensor, name:
     numbers = like.new_tensor([facts] * group.size(), dtype=torch.int64)
     _, host = agreement.agree(group, Header.of(f"the middle of {call}", {}), numbers, read=True, numbers=numbers)
     assert host is not None
-    table = host[1].tolist()
+    table = [row[: len(facts)] for row in host[1]]
     for rank, (least, reach, rows, _, _) in enumerate(table):
         if least < 0:
             raise ValueError(f"{call}: {name} on rank {rank} describe a negative or overlapping range of rows.")

@@ -26,6 +26,7 @@ _KERNELS = [
     *layer.kernels(steps.PlainSteps, (unquantized, no_float64), inline=True),
     *layer.kernels(fp8_steps.Fp8Steps, (_FP8, no_float64), inline=True),
     # For the transports.
+    Kernel("gather_into", rows.gather_into, (no_float64,)),
     Kernel("gather_sum_into", rows.sum_rows, (no_float64,)),
     Kernel("peer_put", peer.peer_put),
     Kernel("peer_get", peer.peer_get),

@@ -1,6 +1,7 @@
 """Kernels that reach the peers' buffers through a table of their addresses.
 
 Put gathers tokens and stores them straight there. Get adds a token's partial sums in rank order as it reads them.
+A ``pitch`` is the bytes from one of a peer's rows to the next. If it exceeds a token, it is a multiple of 16.
 """
 
 import torch
@@ -33,6 +34,7 @@ def peer_put_kernel(
     W: tl.constexpr,
     K: tl.constexpr,
     D: tl.constexpr,
+    PITCH: tl.constexpr,
     BR: tl.constexpr,
     BD: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -45,7 +47,7 @@ def peer_put_kernel(
     route = tl.load(token_of_send + send, mask=send < tl.load(bounds + peer + 1), other=-1)
     real = (route >= 0)[:, None] & (column < D)[None, :]
     values = tl.load(x + (route // K).to(tl.int64)[:, None] * stride_t + column[None, :] * stride_d, mask=real, other=0)
-    tl.store(peer_pointer(addresses, peer, x, ALIGNED) + row[:, None] * D + column[None, :], values, mask=real)
+    tl.store(peer_pointer(addresses, peer, x, ALIGNED) + row[:, None] * PITCH + column[None, :], values, mask=real)
 
 
 def rows_are_aligned(rows: Tensor) -> bool:
@@ -59,7 +61,7 @@ def peer_tile(rows: Tensor, size: int) -> tuple[int, int]:
 
 
 def peer_put(
-    x: Tensor, token_of_send: Tensor, bounds: Tensor, addresses: Tensor, top_k: int, most: int, rank: int
+    x: Tensor, token_of_send: Tensor, bounds: Tensor, addresses: Tensor, top_k: int, most: int, rank: int, pitch: int = 0
 ) -> None:
     """Write the tokens of sends ``bounds[r]:bounds[r + 1]``, at most ``most``, to the rows at ``addresses[r]``."""
     ranks, width = addresses.shape[0], x.shape[1]
@@ -71,6 +73,7 @@ def peer_put(
         W=ranks,
         K=top_k,
         D=width,
+        PITCH=pitch // x.element_size() or width,
         BR=height,
         BD=columns,
         ALIGNED=rows_are_aligned(x),
@@ -87,6 +90,7 @@ def peer_get_kernel(
     W: tl.constexpr,
     K: tl.constexpr,
     D: tl.constexpr,
+    PITCH: tl.constexpr,
     BT: tl.constexpr,
     BK: tl.constexpr,
     BD: tl.constexpr,
@@ -104,12 +108,12 @@ def peer_get_kernel(
     for peer in tl.range(0, W, loop_unroll_factor=UNROLL):  # unrolled, loads from several peers are in flight at once
         first, end = tl.load(bounds + peer).to(tl.int32), tl.load(bounds + peer + 1).to(tl.int32)
         row = tl.max(tl.where(sends < end, sends - first, -1), 1).to(tl.int64)  # a token has one send a peer at most
-        source = peer_pointer(addresses, peer, out, ALIGNED) + row[:, None] * D + column[None, :]
+        source = peer_pointer(addresses, peer, out, ALIGNED) + row[:, None] * PITCH + column[None, :]
         total += tl.load(source, mask=(row >= 0)[:, None] & (column < D)[None, :], other=0).to(total.dtype)
     tl.store(out + token[:, None] * D + column[None, :], total, mask=(token < tokens)[:, None] & (column < D)[None, :])
 
 
-def peer_get(send_of_token: Tensor, bounds: Tensor, addresses: Tensor, out: Tensor) -> None:
+def peer_get(send_of_token: Tensor, bounds: Tensor, addresses: Tensor, out: Tensor, pitch: int = 0) -> None:
     """Sum each token's sends into a contiguous ``out [T, D]``.
 
     Sends ``bounds[r]:bounds[r + 1]`` lie at ``addresses[r]``. One integer send a token is copied bit for bit.
@@ -123,6 +127,7 @@ def peer_get(send_of_token: Tensor, bounds: Tensor, addresses: Tensor, out: Tens
         W=ranks,
         K=top_k,
         D=width,
+        PITCH=pitch // out.element_size() or width,
         BT=height,
         BK=triton.next_power_of_2(max(top_k, 1)),
         BD=columns,

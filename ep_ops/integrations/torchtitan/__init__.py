@@ -3,7 +3,8 @@
 - ``ep_ops.integrations.torchtitan.experts`` replaces the routed experts' GEMMs and their token dispatcher.
 - ``ep_ops.integrations.torchtitan.token_dispatcher`` replaces the dispatcher, and keeps any experts.
 
-Both take ``capacity_factor``, ``max_tokens`` and ``transport``. Parameters and checkpoints stay torchtitan's.
+Both take ``capacity_factor``, ``max_tokens``, ``transport`` and ``ranks_per_node``; on torchtitan 0.4 the first takes
+``chunks`` too. Parameters and checkpoints stay torchtitan's.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchtitan.config.override import derive
 
+from ep_ops._legs import Options, unchunked
 from ep_ops._plan import Plan
-from ep_ops._planning import make_plan
+from ep_ops._planning import draft_plan, make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._require import require
 from ep_ops.lowering.transport import check_transport
@@ -21,6 +22,7 @@ BaseEPTokenDispatcher: Any = importlib.import_module(f"{_PACKAGE}.token_dispatch
 # Fields of torchtitan's dispatchers that only describe their buffers, and those that ask for static shapes.
 _BUFFER_FIELDS = ("hidden_dim", "num_max_tokens_per_rank", "dtype", "device")
 _STATIC_FIELDS = ("non_blocking_capacity_factor", "cudagraphable", "cuda_graph_compatible")
+_SEPARATE = "only the override `experts` on torchtitan 0.4 runs that, and these experts take dispatched rows"
 
 
 class TokenDispatcher(BaseEPTokenDispatcher):
@@ -28,30 +30,33 @@ class TokenDispatcher(BaseEPTokenDispatcher):
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(BaseEPTokenDispatcher.Config):
-        """``pad_multiple`` is :func:`ep_ops.make_plan`'s ``align``; the others are its arguments of the same names."""
+        """``pad_multiple`` is :func:`ep_ops.make_plan`'s ``align``; the others are as in ``ExpertParallel``."""
 
         pad_multiple: int | None = None
         capacity_factor: float | None = None
         max_tokens: int | None = None
         transport: str = "auto"
+        chunks: int = 1
+        ranks_per_node: int | None = None
 
         def __post_init__(self) -> None:
             if self.pad_multiple is not None:
                 checks.integer("pad_multiple", self.pad_multiple, 1, sizes.MAX_ALIGN)
             checks.capacity(self.capacity_factor, self.max_tokens, has_group=True)
             check_transport(self.transport)
+            checks.levels(self.chunks, self.ranks_per_node)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._align = config.pad_multiple or 1
         self._capacity_factor, self._max_tokens = config.capacity_factor, config.max_tokens
-        self._transport = config.transport
+        self._transport, self._chunks, self._ranks_per_node = config.transport, config.chunks, config.ranks_per_node
 
     def dispatch(
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor
     ) -> tuple[Tensor, Tensor, tuple[Plan, Tensor]]:
         """The rows, each local expert's count with its padding, and the metadata for :meth:`combine`."""
-        plan = self._make_plan(topk_expert_ids_TK)
+        plan = unchunked(self._make_plan(topk_expert_ids_TK), _SEPARATE)
         counts = torch.diff(plan.offsets, prepend=plan.offsets.new_zeros(1)).long()
         return self._region("dispatch", dispatch)(x_TD, plan), counts, (plan, topk_scores_TK)
 
@@ -61,21 +66,14 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         return y.to(x_TD.dtype)
 
     def _make_plan(self, topk_ids: Tensor) -> Plan:
+        """Across ranks, a draft."""
         # torchao's quantized GEMMs need every group to have rows, which is why it pads.
         align, mesh = self._align, self.ep_mesh
         if mesh is None:
             self._check_nothing_would_drop(topk_ids)
             return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)
-        return make_plan(
-            topk_ids,
-            self.num_experts,
-            align=align,
-            pad_empty=align > 1,
-            group=mesh,
-            capacity_factor=self._capacity_factor,
-            max_tokens=self._max_tokens,
-            transport=self._transport,
-        )
+        exchange = self._capacity_factor, self._max_tokens, self._transport, self._ranks_per_node, self._chunks
+        return draft_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange))
 
     def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
         """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""

@@ -14,6 +14,7 @@ from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
 from ep_ops._grouped import grouped_mm
+from ep_ops._legs import unchunked
 from ep_ops._moe import ActivationLike, fused_moe
 from ep_ops._plan import Plan
 from ep_ops._tokens import combine, dispatch
@@ -106,6 +107,8 @@ class Experts(RoutedExperts):
 
     def _layer(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         plan = self.token_dispatcher._make_plan(topk_ids)
+        if self.output_postprocess is not None or self._known_activation() is None:
+            plan = unchunked(plan, "these experts have an activation of their own, or an output_postprocess")
         (w_in, b_in), (w_out, b_out) = _operands(self.w13), _operands(self.w2)
         with maybe_set_sparse_mesh():
             if self.output_postprocess is None:

@@ -3,16 +3,19 @@
 import contextlib
 
 from ep_ops.integrations._require import require
+from ep_ops.meta import checks
 
 __all__ = ["register"]
 
 
-def register() -> None:
+def register(*, chunks: int = 1, ranks_per_node: int | None = None) -> None:
     """Make ``experts_implementation="ep_ops"`` and ``DistributedConfig(ep_implementation="ep_ops")`` valid.
 
     Call it in every process, before loading the model. No model changes until it asks for ``"ep_ops"``. One that does
     keeps an MXFP4 checkpoint packed, and runs PEFT's LoRA on its experts without merging it.
+    ``chunks`` and ``ranks_per_node`` are as in :class:`ep_ops.parallel.ExpertParallel`, for models loaded from now on.
     """
+    checks.levels(chunks, ranks_per_node)
     require("transformers", (5, 27))
     from transformers.distributed.expert_parallel import EPImplementationInterface
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
@@ -25,6 +28,7 @@ def register() -> None:
 
     ExpertsInterface.register(NAME, experts_forward)
     FP8ExpertsInterface.register(NAME, experts_forward)
+    ExpertParallel.registered = chunks, ranks_per_node
     EPImplementationInterface.register(NAME, ExpertParallel)
     AUTO_QUANTIZER_MAPPING["mxfp4"] = Mxfp4Quantizer
     with contextlib.suppress(ImportError):  # a PEFT that is absent, or cannot be imported, has no adapters to run

@@ -8,6 +8,7 @@ from torch import Tensor
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._grouped import grouped_mm
+from ep_ops._legs import unchunked
 from ep_ops._moe import run_layer
 from ep_ops._packed.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops._plan import Plan
@@ -48,8 +49,10 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
         parameters = (w_in, w_out, b_in, b_out)
-        y = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), lora, x_stays=True)
+        y, _ = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), lora, True)
         return _writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
+
+    plan = unchunked(plan, "these experts have a norm after them, or only one quantized weight")
 
     def project(rows: Tensor, weight: Any, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
         out = grouped_mm(rows, _turned(weight), plan.offsets, bias=bias)

@@ -1,6 +1,6 @@
 """``ep_implementation="ep_ops"``: transformers shards the experts, and this brings them their tokens."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +9,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
+from ep_ops._legs import Options, unchunked
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
-from ep_ops._planning import _replicated_plan, make_plan
+from ep_ops._planning import _replicated_plan, draft_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations.transformers._experts import NAME, expert_of_row, routes, run_experts
 from ep_ops.lowering.transport import groups
-from ep_ops.meta import sizes
+from ep_ops.meta import checks, sizes
 
 EXCHANGE = "_ep_ops_exchange"  # an attribute of experts that have one
 
@@ -28,9 +29,14 @@ def has_interface_forward(experts: Any) -> bool:
 class ExpertParallel(EPImplementation):
     """A dropless exchange. The ranks of a tensor-parallel group hold one batch, and each sends its part of it."""
 
+    registered: ClassVar[tuple[int, int | None]] = 1, None
+    chunks: int = 1
+    ranks_per_node: int | None = None
+
     def __init__(self, experts: nn.Module, ep_mesh: DeviceMesh, tp_mesh: DeviceMesh) -> None:
         super().__init__(experts, ep_mesh, tp_mesh)
-        self.experts = experts
+        self.experts, (self.chunks, self.ranks_per_node) = experts, self.registered
+        checks.levels(self.chunks, self.ranks_per_node, ep_mesh.size())
         vars(experts)[EXCHANGE] = self
         self._has_interface_forward = has_interface_forward(experts)
 
@@ -45,7 +51,8 @@ class ExpertParallel(EPImplementation):
         if self.tp_mesh.size() > 1:
             x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
         # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
-        y = self._run(x, make_plan(ids, num_experts, pad_empty=not self.runs_ours(), group=self.ep_mesh), weights)
+        options = Options(num_experts, 1, not self.runs_ours(), ranks_per_node=self.ranks_per_node, chunks=self.chunks)
+        y = self._run(x, draft_plan(ids, self.ep_mesh, options), weights)
         return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
 
     def own_experts(self, whole: Tensor) -> Tensor:
@@ -65,6 +72,7 @@ class ExpertParallel(EPImplementation):
     def _run(self, x: Tensor, plan: Plan, weights: Tensor) -> Tensor:
         if self.runs_ours():
             return run_experts(self.experts, x, plan, weights)
+        plan = unchunked(plan, "these experts run other kernels")
         rows = dispatch(x, plan)
         out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
         return combine(out, plan, weights)

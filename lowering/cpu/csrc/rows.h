@@ -7,7 +7,7 @@
 
 namespace ep_ops {
 
-// out[row] = x[route_of_row[row] / top_k], or zeros. The rows of x are dense, and of any dtype.
+// out[row] = x[route_of_row[row] / top_k], or zeros. The rows are dense, and of any dtype.
 struct Gather {
   Tensor x, route_of_row, out;
   int64_t top_k;
@@ -16,15 +16,15 @@ struct Gather {
     const int64_t row_bytes = out.size[1] * out.element_size;
     if (row_bytes == 0) return;
     prefer_huge_pages({out});
-    const Matrix tokens = x.matrix(), routes = route_of_row.matrix();
+    const Matrix tokens = x.matrix(), rows = out.matrix(), routes = route_of_row.matrix();
     over_rows(out.size[0], row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
         const int64_t route = routes.integer(row);
         require(route < x.size[0] * top_k, Status::kBadIndex);
         if (route < 0) {
-          std::memset(out.data + row * row_bytes, 0, row_bytes);
+          std::memset(rows.at(row, 0), 0, row_bytes);
         } else {
-          std::memcpy(out.data + row * row_bytes, tokens.at(route / top_k, 0), row_bytes);
+          std::memcpy(rows.at(row, 0), tokens.at(route / top_k, 0), row_bytes);
         }
       }
     });

@@ -1,9 +1,11 @@
 """What the one-sided transport asks of a provider: a block of memory on each rank that every rank can address."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+
+ByRank = list[int] | Tensor  # a number for each rank, on the host or on the GPU
 
 
 class Mismatch(ValueError):
@@ -21,8 +23,8 @@ class PeerMemory(Protocol):
     def begin(self, timeout: float) -> None:
         """Start an exchange, in which no wait lasts longer than ``timeout`` seconds."""
 
-    def swap(self, table: Tensor) -> Tensor:
-        """Send row r of ``table [W, n]`` to rank r. This is a barrier too."""
+    def swap(self, table: Any) -> Any:
+        """Send row r of ``table [W, n]`` to rank r. This is a barrier too. A table on the host is lists."""
 
     def barrier(self) -> None:
         """What any rank did to the memory before its barrier comes before what any rank does after its own."""

@@ -26,6 +26,7 @@ from ep_ops.meta import sizes
 
 GRAIN = 2**16  # memory is committed in whole pages, on any processor
 _ALIGN = 512
+_CPU = torch.device("cpu")
 
 
 class Buffer(NamedTuple):
@@ -144,22 +145,17 @@ def pool_in_use(group: "dist.ProcessGroup", device: torch.device) -> Iterator[Po
         raise
 
 
-def swap(header: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """As ``groups.swap``, through the group's shared memory if it has any, which is many times faster than gloo.
+def swap(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
+    """As ``groups.swap_numbers``, through the group's shared memory if it has any: that is many times faster than gloo.
 
     The way does not depend on the call's transport, so ranks that disagree on that still meet.
     """
-    pool = of_group(group).by_device.get(header.device)
+    pool = of_group(group).by_device.get(_CPU)
     if pool is None or not pool.memory.on_host:
-        return groups.swap(header, group)
-    with pool_in_use(group, header.device):
-        return pool.memory.swap(header)
-
-
-def is_untried(group: "dist.ProcessGroup", device: torch.device) -> bool:
-    """Whether the next exchange on ``device`` will try to make the group's pool."""
-    pools = of_group(group)
-    return device not in pools.by_device and device not in pools.obstacles
+        return groups.swap_numbers(table, group)
+    with pool_in_use(group, _CPU):
+        arrived: list[list[int]] = pool.memory.swap(table)
+    return arrived
 
 
 def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:

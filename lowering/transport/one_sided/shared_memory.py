@@ -19,7 +19,6 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
@@ -43,7 +42,7 @@ class SharedMemory:
     def __init__(self, group: "dist.ProcessGroup", size: int) -> None:
         self._rank, self._ranks, self._timeout = group.rank(), group.size(), 0.0
         self.origin = self._rank * size
-        if len({host for (host,) in _swap([[_host()]] * self._ranks, group)}) > 1:
+        if len({host for (host,) in groups.swap_numbers([[_host()]] * self._ranks, group)}) > 1:
             raise AcrossHosts("the ranks are on several hosts, so they share no memory")
         self._pipes = Pipes()
         failure, file, inboxes = 0, _NOWHERE, [_NOWHERE] * self._ranks
@@ -51,13 +50,13 @@ class SharedMemory:
             file, inboxes = self._create(size)
         except OSError as error:
             failure = error.errno or errno.EIO
-        table = _swap([[failure, *file, *inbox] for inbox in inboxes], group)
+        table = groups.swap_numbers([[failure, *file, *inbox] for inbox in inboxes], group)
         _check([row[0] for row in table], f"create shared memory in {FOLDER}")
         try:
             self._attach(size, table)
         except OSError as error:
             failure = error.errno or errno.EIO
-        _check([row[0] for row in _swap([[failure]] * self._ranks, group)], f"map the others' memory in {FOLDER}")
+        _check([row[0] for row in groups.swap_numbers([[failure]] * self._ranks, group)], f"map the others' memory in {FOLDER}")
 
     def _create(self, size: int) -> tuple[_Locator, list[_Locator]]:
         if sys.platform != "linux":
@@ -88,13 +87,13 @@ class SharedMemory:
     def begin(self, timeout: float) -> None:
         self._timeout = timeout
 
-    def swap(self, table: Tensor) -> Tensor:
-        width = table.shape[1]
-        messages = [_MESSAGE.pack(width, *row, *[0] * (_MOST_NUMBERS - width)) for row in table.tolist()]
+    def swap(self, table: list[list[int]]) -> list[list[int]]:
+        width = len(table[0])
+        messages = [_MESSAGE.pack(width, *row, *[0] * (_MOST_NUMBERS - width)) for row in table]
         arrived = [_MESSAGE.unpack(message) for message in self._pipes.swap(messages, self._timeout)]
         if any(message[0] != width for message in arrived):
             raise Mismatch
-        return table.new_tensor([message[1 : 1 + width] for message in arrived])
+        return [list(message[1 : 1 + width]) for message in arrived]
 
     def barrier(self) -> None:
         self._pipes.swap([bytes(_MESSAGE.size)] * self._ranks, self._timeout)
@@ -130,10 +129,6 @@ def _reopen(process: int, descriptor: int, inode: int, *, flags: int) -> int:
     if os.stat(path).st_ino % 2**63 != inode:  # in another container, the same number is another process
         raise OSError(errno.ESRCH, "not the peer's file", path)
     return os.open(path, flags)
-
-
-def _swap(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
-    return groups.swap(torch.tensor(table, dtype=torch.int64, device="cpu"), group).tolist()
 
 
 def _check(failures: list[int], step: str) -> None:

@@ -17,7 +17,7 @@ def _failures():
 def _sound_then_broken(rank):
     assert _failures()[0] == []
     get = one_sided.get
-    with mock.patch.object(one_sided, "get", lambda *args: get(*args).roll(1, 0)):
+    with mock.patch.object(one_sided, "get", lambda *args: [part.roll(1, 0) for part in get(*args)]):
         failed, names = _failures()
     assert failed == [name for name in names if name.startswith("one_sided")] and 0 < len(failed) < len(names)
 

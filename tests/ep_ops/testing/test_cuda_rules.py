@@ -69,7 +69,7 @@ class FakePeers(symmetric_memory.SymmetricMemory):
 def test_the_one_sided_transport_breaks_no_rule(bounded, monkeypatch):
     for module in (pool, symmetric_memory):  # a fake tensor's storage cannot be sliced
         monkeypatch.setattr(module, "rows_at", lambda storage, place, rows, like: like.new_empty(rows, like.shape[1]))
-    splits = None if bounded else torch.tensor([[3, 5], [4, 4], [8, 8]])
+    splits = None if bounded else [[3, 5], [4, 4], [8, 8]]
     with (
         pretend_world(2) as group,
         mock.patch.object(pool, "connect", FakePeers),
@@ -77,8 +77,8 @@ def test_the_one_sided_transport_breaks_no_rule(bounded, monkeypatch):
         _replay.on_fake_tensors(KNOWN["sm_90"], strict=True) as device,
     ):
         sends = Sends(group, gpu(5, 2, dtype=torch.int32), gpu(8, dtype=torch.int32), splits, 8, "auto")
-        arrived = one_sided.send(gpu(5, 64, dtype=torch.bfloat16), sends)()
-        assert one_sided.send_back(protocol.copied(arrived), sends)().shape == (5, 64)
+        arrived = one_sided.send(protocol.Load([gpu(5, 64, dtype=torch.bfloat16)]), sends)()
+        assert one_sided.send_back(protocol.Partials(protocol.Load([arrived]), "auto"), sends)()[0].shape == (5, 64)
     assert not device.read and device.uploaded != bounded
 
 

@@ -17,6 +17,7 @@ from ep_ops._ops.exchange import finish_exchange, start_exchange
 from ep_ops.lowering.transport import groups, one_sided
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
 from tests.conftest import on_backend
+from ep_ops.lowering.transport.one_sided.memory import rows_at
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.oracle import composed, fused, make_case
 from tests.support.ranks import run_ranks
@@ -53,10 +54,10 @@ def _real_rows_only(rank):
     traffic = Traffic(0, (40, 3), bounded=True)
     put = one_sided.put
 
-    def watched(x, order, memory, places):
+    def watched(load, order, memory, places):
         peer = 1 - rank
-        theirs = one_sided.rows_at(memory.storage, int(places[peer]), 40, x).fill_(7)
-        put(x, order, memory, places)
+        theirs = rows_at(memory.storage, places[peer], 40, load.like).fill_(7)
+        put(load, order, memory, places)
         assert (theirs != 7).any(1).sum() == (traffic.ids[rank] == peer).any(1).sum() < 40
 
     with mock.patch.object(one_sided, "put", side_effect=watched) as spy:

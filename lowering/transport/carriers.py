@@ -1,0 +1,66 @@
+"""The table of transports, and the choice of one for an exchange within one process group."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_ops.lowering import select, values
+from ep_ops.lowering.transport import agreement, collective, one_sided
+from ep_ops.lowering.transport.header import disagreement
+from ep_ops.lowering.transport.one_sided import pool
+from ep_ops.lowering.transport.one_sided.memory import Mismatch
+from ep_ops.lowering.transport.protocol import AcrossHosts, Load, Partials, Sends, Transport, Unavailable
+
+# "auto" takes the first that accepts an exchange. The last accepts all.
+TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collective}
+
+# The groups whose "auto" has fallen back. The reason holds a size, so Python's own filter would not see the repeats.
+warned: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
+
+def listed(splits: Tensor | None) -> list[list[int]] | None:
+    return None if splits is None else splits.tolist()
+
+
+def start(cargo: Load | Partials, sends: Sends, wanted: str) -> Callable[[], Any]:
+    """Every rank takes the same branch: each condition is one that the ranks have agreed on."""
+    like = (cargo.load if isinstance(cargo, Partials) else cargo).like
+    if wanted != "collective" and values.host_can_read(like):
+        _meet_for_the_pool(like, sends)
+    automatic, reason = wanted == "auto", f"transport is {wanted!r}"
+    for name in TRANSPORTS if automatic else (wanted, "collective"):
+        transport = TRANSPORTS[name]
+        if refusal := transport.refusal(like, sends, automatic):
+            reason = refusal
+            continue
+        try:
+            arrival = transport.send_back(cargo, sends) if isinstance(cargo, Partials) else transport.send(cargo, sends)
+        except Mismatch:
+            raise disagreement(sends.group, sends.header) from None
+        except Unavailable as error:
+            if not automatic:
+                message = f"transport={name!r} cannot run: {error}. transport='collective' needs no such buffers."
+                raise RuntimeError(message) from None
+            reason = f"{name} cannot run: {error}"
+            if not isinstance(error, AcrossHosts) and sends.group not in warned:
+                warned.add(sends.group)
+                warnings.warn(f"ep_ops falls back to the slower collective transport: {error}.", stacklevel=1)
+            continue
+        select.announce(select.Choice("exchange", name, reason, transport))
+        return arrival
+    raise AssertionError("the collective transport refuses nothing")
+
+
+def _meet_for_the_pool(like: Tensor, sends: Sends) -> None:
+    """The one-sided transport compares headers, but it carries no report, and to make a pool takes collectives."""
+    pools = pool.of_group(sends.group)
+    if like.device in pools.obstacles:
+        return
+    if sends.report is not None:
+        sends.report.swap()
+    elif like.device not in pools.by_device:
+        agreement.agree(sends.group, sends.header, like, read=True)

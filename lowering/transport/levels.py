@@ -1,0 +1,47 @@
+"""An exchange in two levels: along a *rail*, the ranks with one index in their nodes, and then inside each node.
+
+The rank that takes a token off the rail is its *relay*. It sends the rows on as they are, and adds their partial sums.
+The level inside a node runs in line; the one between nodes is in flight from the start to the finish.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering.transport import carriers, groups
+from ep_ops.lowering.transport.header import Header
+from ep_ops.lowering.transport.one_sided import pool
+from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.meta.exchange import Exchange, level_name
+
+
+def send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
+    rail, node, order = _levels(exchange, header, hold)
+    relayed = carriers.start(load, rail, "collective")
+
+    def arrival() -> Tensor:
+        arrived = Load([carriers.start(Load([relayed()]), node, exchange.transport)()])
+        # They came by relay. The plan has them by source, as with one level.
+        rows = torch.empty_like(arrived.like)
+        arrived.gather(order[:, 0].contiguous(), 1, rows, exchange.backend)
+        return rows
+
+    return arrival
+
+
+def send_back(partials: Partials, exchange: Exchange, header: Header, hold: bool) -> Callable[[], list[Tensor]]:
+    rail, node, order = _levels(exchange, header, hold)
+    sums = carriers.start(partials._replace(order=order[:, 1].contiguous()), node, exchange.transport)()
+    arrival: Callable[[], list[Tensor]] = carriers.start(Partials(Load(sums), exchange.backend), rail, "collective")
+    return arrival
+
+
+def _levels(exchange: Exchange, header: Header, hold: bool) -> tuple[Sends, Sends, Tensor]:
+    relay, order, backend = exchange.relay_send_of_token, exchange.relay_order, exchange.backend
+    assert relay is not None and exchange.relay_token_of_send is not None and order is not None
+    rail, node = (groups.resolve(level_name(exchange.group, each, exchange.ranks_per_node)) for each in ("rail", "node"))
+    pool.of_group(node).limit = pool.of_group(groups.resolve(exchange.group)).limit
+    first = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), relay.shape[0]
+    second = relay, exchange.relay_token_of_send, carriers.listed(exchange.relay_splits), exchange.received
+    return Sends(rail, *first, backend, header, hold=hold), Sends(node, *second, backend, header), order

@@ -1,0 +1,43 @@
+"""The rows of an exchange as they travel. Tensors that go together lie side by side in one row of bytes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ep_ops.meta.sizes import round_up
+
+Part = tuple[int, torch.dtype]  # a tensor's width, and its dtype
+
+STAMP = 32  # the bytes at the end of a *stamped* row, where a header can travel
+
+
+def is_shared(parts: Sequence[Part], stamped: bool) -> bool:
+    """Whether the rows are bytes, and not simply those of the one part."""
+    return stamped or len(parts) > 1
+
+
+def places(parts: Sequence[Part]) -> list[int]:
+    """Where each part starts in a shared row, and where the last ends."""
+    starts = [0]
+    for width, dtype in parts:
+        starts.append(starts[-1] + round_up(width * dtype.itemsize, 16))
+    return starts
+
+
+def pitch(parts: Sequence[Part], stamped: bool = False) -> int:
+    """The bytes of a row. The GEMMs read the first part in place, so a shared row suits their vector loads."""
+    width, dtype = parts[0]
+    if not is_shared(parts, stamped):
+        return width * dtype.itemsize
+    return round_up(places(parts)[-1] + STAMP * stamped, 16 * max(dtype.itemsize, 2))
+
+
+def columns(rows: Tensor, parts: Sequence[Part], stamped: bool) -> list[Tensor]:
+    """Each part of ``rows``, as a view."""
+    if not is_shared(parts, stamped):
+        return [rows]
+    return [
+        rows.view(dtype).narrow(1, place // dtype.itemsize, width)
+        for place, (width, dtype) in zip(places(parts), parts, strict=False)
+    ]
