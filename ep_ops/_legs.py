@@ -76,11 +76,9 @@ def settle(plan: Plan) -> Plan:
         return plan
     draft = dataclasses.replace(plan, _options=Options(*plan._options[:-1]))
     header = call_header(draft, "make_plan", {})
-    (leg,), _ = open_legs(draft, header)
+    (leg,), _ = open_legs(draft, header, alone=True)
     if leg.plan is not None:
         made = leg.plan
-    elif leg.report is None:
-        made = arrived(draft, leg, send(leg.exchange, leg.ids))
     else:
         parts, way = (leg.ids, None, None, None, None), ([False, False], True, False, *leg.exchange)
         handle = exchange_ops.start_tokens(*parts, header, *way, False, leg.report, *terms(draft))
@@ -118,8 +116,11 @@ def terms(draft: Draft) -> Terms:
     return Terms(options.num_experts, factor, options.max_tokens)
 
 
-def open_legs(draft: Draft, header: list[str]) -> tuple[list[Leg], list[int] | None]:
-    """The legs, and how many of the tokens each takes in turn. With None, each takes some routes of all of them."""
+def open_legs(draft: Draft, header: list[str], alone: bool = False) -> tuple[list[Leg], list[int] | None]:
+    """The legs, and how many of the tokens each takes in turn. With None, each takes some routes of all of them.
+
+    ``alone`` says that no tokens will take the ids along.
+    """
     options, ids, ranks = draft._options, draft._ids, draft._ranks
     room, needed = _room(draft)
     if needed > sizes.MAX_ROWS or options.num_experts % ranks != 0 or not _fits(options, ranks):
@@ -136,7 +137,7 @@ def open_legs(draft: Draft, header: list[str]) -> tuple[list[Leg], list[int] | N
     lengths = [tokens * (chunk + 1) // chunks - tokens * chunk // chunks for chunk in range(chunks)]
     pieces = [ids] if chunks == 1 else ids.split(lengths)
     if room is None:
-        return [_dropless_leg(draft, piece, header) for piece in pieces], lengths
+        return [_dropless_leg(draft, piece, header, alone) for piece in pieces], lengths
 
     shifted, *sends, report, dropped = _sends(draft, ids, room.routes, room.tokens)
     if chunks == 1 and not _node_size(draft):
@@ -209,17 +210,25 @@ def _report(draft: Draft, report: Tensor, ids: Tensor, header: list[str]) -> Any
     return exchange_ops.exchange_reports(report, ids, header, draft._group, *terms(draft))
 
 
-def _dropless_leg(draft: Draft, ids: Tensor, header: list[str]) -> Leg:
-    options = draft._options
+def _dropless_leg(draft: Draft, ids: Tensor, header: list[str], alone: bool) -> Leg:
+    options, way = draft._options, (draft._options.transport, current_backend())
     shifted, *sends, report, dropped = _sends(draft, ids, None, None)
-    source_ends, splits, identity = _report(draft, report, ids, header)
+    if alone and not _node_size(draft):
+        results = exchange_ops.start_ids(report, shifted, header, draft._group, *sends, *way, *terms(draft))
+    else:
+        results = _report(draft, report, ids, header)
+    source_ends, splits, identity, *handle = results
     received, rows = exchange_ops.received_sizes(splits, draft.offsets.shape[0], options.align, options.pad_empty)
     torch._check(rows % options.align == 0)
     checks.row_count("This rank's part of topk_ids", received * sizes.static(ids.shape[1]))
     if _node_size(draft):
         return _relayed(draft, shifted, identity, None, received, rows, dropped)
-    exchange = Exchange(*sends, splits, received, draft._group, options.transport, current_backend(), identity)
-    return Leg(exchange, None, shifted, None, source_ends, rows, dropped)
+    exchange = Exchange(*sends, splits, received, draft._group, *way, identity)
+    leg = Leg(exchange, None, shifted, None, source_ends, rows, dropped)
+    if not handle:
+        return leg
+    came = exchange_ops.finish_exchange(handle[0], shifted.shape[1], shifted.dtype, False, *exchange)
+    return Leg(exchange, arrived(draft, leg, came))
 
 
 def _bounded_leg(

@@ -13,7 +13,7 @@ from torch import Tensor
 from ep_ops._ops.library import Gradients, Saved, define_call, define_ordered, detach_results, differentiate
 from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
 from ep_ops.lowering import placement, transport
-from ep_ops.lowering.transport import agreement, collective, groups, shuffle
+from ep_ops.lowering.transport import agreement, collective, groups, ids, shuffle
 from ep_ops.lowering.transport.protocol import Load, Partials
 from ep_ops.meta import exchange_fakes as fakes
 from ep_ops.meta.exchange import EXCHANGE_SCHEMA, Exchange, Terms
@@ -32,9 +32,9 @@ def _is_dropless(args: Any) -> bool:
     return args.splits is not None
 
 
-def _report(args: Any, ids: Tensor) -> agreement.Report:
+def _report(args: Any, routing: Tensor) -> agreement.Report:
     terms = Terms(args.num_experts, args.capacity_factor, args.max_tokens)
-    return agreement.Report(args.report, ids, args.header, terms, args.group)
+    return agreement.Report(args.report, routing, args.header, terms, args.group)
 
 
 def _start(args: Any, load: Load, report: agreement.Report | None = None) -> Tensor:
@@ -45,6 +45,11 @@ def _start(args: Any, load: Load, report: agreement.Report | None = None) -> Ten
 def _start_combine(args: Any) -> Tensor:
     partials = Partials(Load([args.rows]), args.backend, args.row_of_route, args.weights)
     return transport.start(partials, args.header, _exchange(args))
+
+
+def _start_ids(args: Any) -> tuple[Tensor, ...]:
+    exchange = Exchange(args.send_of_token, args.token_of_send, None, 0, args.group, args.transport, args.backend)
+    return ids.start(_report(args, args.ids), args.ids, exchange)
 
 
 def _travelling(widths: Sequence[int]) -> list[int]:
@@ -89,6 +94,13 @@ exchange_reports = define_ordered(
     lambda args: fakes.exchange_reports(args.report, args.capacity_factor is None),
     lambda args: agreement.exchange_reports(_report(args, args.ids)),
     lambda args: args.capacity_factor is None,
+)
+# As exchange_reports in dropless mode, and then start_exchange of the ids.
+start_ids = define_ordered(
+    "start_ids(Tensor report, Tensor ids, str[] header, str group, Tensor send_of_token, Tensor token_of_send, "
+    f"str transport, str backend, {_TERMS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda args: (*fakes.exchange_reports(args.report, True), fakes.start_exchange(args.ids)),
+    _start_ids,
 )
 received_sizes = define_call(
     "received_sizes(Tensor splits, int experts, int align, bool pad_empty) -> (SymInt, SymInt)",

@@ -62,10 +62,16 @@ def start(
         wait = levels.send_back(cargo, exchange, header, hold)
     else:
         wait = levels.send(cargo, exchange, header, hold)
-    handle = like.new_ones((), dtype=torch.float32)
-    _in_flight[handle.untyped_storage()] = _unpacked(wait, load, report) if cargo is load else wait
+    handle = in_flight(like, _unpacked(wait, load, report) if cargo is load else wait)
     if on_host:
         _serials[handle.untyped_storage()] = next_serial(group)
+    return handle
+
+
+def in_flight(like: Tensor, arrival: Arrival) -> Tensor:
+    """A new handle, whose finish calls ``arrival``."""
+    handle = like.new_ones((), dtype=torch.float32)
+    _in_flight[handle.untyped_storage()] = arrival
     return handle
 
 

@@ -50,12 +50,14 @@ def agree(
     read: bool,
     numbers: Tensor | None = None,
     by_pool: bool = True,
+    rider: Tensor | None = None,
 ) -> tuple[Tensor | None, tuple[Table, Table] | None]:
     """Check that every rank brings the same ``header``.
 
     Row r of ``numbers [W, n]`` goes to rank r. Returns the rows that arrive, if they are on a GPU; and with ``read``,
     as lists, those sent and those that arrived. Either may have more columns. Without ``read`` the check is a device
     assertion. Without ``by_pool`` the message goes by the process group, even if the group has a faster pool.
+    On a GPU, with ``read``, the columns of ``rider`` go along unread, and come last in the rows that arrive.
     """
     if group in _cut_short:
         raise RuntimeError(
@@ -84,8 +86,8 @@ def agree(
         message[:, _READING].fill_(1)
         if numbers is not None:
             message[:, :width] = numbers
-        on_device = groups.swap(message, group)
-        sent, messages = torch.stack([message, on_device]).cpu().tolist()
+        on_device = groups.swap(message if rider is None else torch.cat([message, rider], 1), group)
+        sent, messages = torch.stack([message, on_device[:, : message.shape[1]]]).cpu().tolist()
     if differ(messages):
         if all(row[_READING] for row in messages):
             raise disagreement(group, header)
@@ -137,6 +139,10 @@ class Report:
 
     identity: Tensor
     splits: Table
+    # On a GPU, in dropless mode: what goes along, and then what came; the room that this rank needs, and the most of any.
+    rider: Tensor | None = None
+    need: Tensor | None = None
+    most_need = 0
 
     def __init__(self, numbers: Tensor, ids: Tensor, call: list[str], terms: Terms, group: str) -> None:
         self.group, self.numbers, self.terms, self.heard = groups.resolve(group), numbers, terms, False
@@ -145,13 +151,17 @@ class Report:
 
     def swap(self) -> None:
         """In a message of its own. In dropless mode this is the plan's one host read."""
-        dropless = self.terms.capacity_factor is None
-        on_device, host = agree(self.group, self.header, self.numbers, read=dropless, numbers=self.numbers)
+        dropless, numbers = self.terms.capacity_factor is None, self.numbers
+        if self.need is not None:  # any number but zero says that this rank reads
+            numbers = torch.cat([numbers, (self.need + 1).expand(numbers.shape[0], 1)], 1)
+        on_device, host = agree(self.group, self.header, numbers, read=dropless, numbers=numbers, rider=self.rider)
         if host is None:
             assert on_device is not None
             self.hear(on_device[:, FACTS])
             return
-        (sent, *_), (received, routes, culprits, tokens, digests, *_) = (map(list, zip(*t, strict=True)) for t in host)
+        (sent, *_), (received, routes, culprits, tokens, digests, needs, *_) = (_columns(table) for table in host)
+        if self.rider is not None and on_device is not None:
+            self.rider, self.most_need = on_device[:, on_device.shape[1] - self.rider.shape[1] :], max(needs) - 1
         _check(culprits, tokens, self.terms.num_experts, self.terms.max_tokens)
         self.splits, self.heard = [sent, received, routes], True
         self.identity = self.numbers.new_full((), wrapped(sum(digests) + self.header.digest))
@@ -165,6 +175,10 @@ class Report:
         values.assert_on_device((facts[:, 0] == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
         values.assert_on_device((facts[:, 1] <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
         self.identity, self.heard = facts[:, 2].sum() + self.header.digest, True
+
+
+def _columns(table: Table) -> Table:
+    return [list(column) for column in zip(*table, strict=True)]
 
 
 def exchange_reports(report: Report) -> tuple[Tensor, Tensor, Tensor]:

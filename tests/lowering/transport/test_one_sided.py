@@ -148,7 +148,7 @@ def _stress(rank):
             while len(pending) > mine.randrange(6):
                 handle, order, want = pending.pop(mine.randrange(len(pending)))
                 if mine.random() < 0.9:
-                    kept.append((finish_exchange(handle, None, 64, torch.float32, *order), want))
+                    kept.append((finish_exchange(handle, 64, torch.float32, *order), want))
             while len(kept) > 16:
                 assert torch.equal(*kept.pop(mine.randrange(len(kept)))), step
             if step in (299, 999):
