@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ep_ops.lowering.registry import Kernel, Test
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, term_dtype
 
 
 class Forms(NamedTuple):
@@ -52,6 +53,14 @@ class Steps(abc.ABC):
     @abc.abstractmethod
     def columns(self, a: Operand, routes: Routes | None) -> Any:
         """``a`` as a ``Forms.columns``. With ``routes``, it holds tokens."""
+
+    @abc.abstractmethod
+    def keep_columns(self, columns: Any, width: int, fmt: Format | None) -> KeptRows:
+        """A ``Forms.columns`` as tensors that an op can return."""
+
+    @abc.abstractmethod
+    def kept_columns(self, rows: KeptRows) -> Any:
+        """The inverse of :meth:`keep_columns`."""
 
     @abc.abstractmethod
     def weight_gradient(self, a: Any, b: Any, out: Tensor, transposed: bool) -> Tensor:
@@ -185,11 +194,71 @@ def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Ten
 def moe_backward(
     backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
-    routes, dy, (in_transposed, out_transposed) = layer.routes, row_major(dy), transposed
+    steps, dy, (in_transposed, out_transposed) = _planned(backend, layer.routes), row_major(dy), transposed
+    grads = {}
+    if needs.w_in:
+        grads["w_in"] = fakes.gradient(layer.w_in.tensor, in_transposed)
+    if needs.w_out:
+        grads["w_out"] = fakes.gradient(layer.w_out.tensor, out_transposed)
+
+    def with_hidden(columns: Any) -> None:
+        tokens = steps.columns(Operand(dy, layer.grad_format), layer.routes)
+        steps.weight_gradient(tokens, columns, grads["w_out"], out_transposed)
+
+    def with_d_pre(columns: Any) -> None:
+        steps.weight_gradient(columns, steps.columns(layer.x, layer.routes), grads["w_in"], in_transposed)
+
+    grads |= _backward(steps, layer, dy, pre, needs, with_hidden, with_d_pre)
+    names = Needs._fields[: len(layer.differentiable())]
+    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
+
+
+def moe_backward_rows(
+    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    assert layer.x.format is not None or rows_dtype == dy.dtype
+    steps, kept = _planned(backend, layer.routes), {}
+
+    def with_hidden(columns: Any) -> None:
+        kept["w_out"] = steps.keep_columns(columns, layer.w_out.tensor.shape[2], layer.x.format)
+
+    def with_d_pre(columns: Any) -> None:
+        kept["w_in"] = steps.keep_columns(columns, layer.w_in.tensor.shape[1], layer.grad_format)
+
+    grads = _backward(steps, layer, row_major(dy), pre, needs, with_hidden, with_d_pre)
+    results = [grads.get(name) for name in Needs._fields]
+    for name in ("w_in", "w_out"):
+        results += kept[name][:2] if name in kept else (None, None)
+    return tuple(dy.new_empty(0) if result is None else result for result in results)
+
+
+def moe_backward_weight(
+    backend: type[Steps],
+    tokens: Operand,
+    rows: KeptRows,
+    routes: Routes,
+    out_dtype: torch.dtype,
+    rows_first: bool,
+    transposed: bool,
+) -> Tensor:
     steps = _planned(backend, routes)
-    grad, grads = Operand(dy, layer.grad_format), {}
-    dw_in = fakes.gradient(layer.w_in.tensor, in_transposed) if needs.w_in else None
-    dw_out = fakes.gradient(layer.w_out.tensor, out_transposed) if needs.w_out else None
+    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
+    by_token, by_row = steps.columns(tokens, routes), steps.kept_columns(rows)
+    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
+    return steps.weight_gradient(left, right, out, transposed)
+
+
+def _backward(
+    steps: Steps,
+    layer: Layer,
+    dy: Tensor,
+    pre: Tensor | None,
+    needs: Needs,
+    with_hidden: Callable[[Any], None],
+    with_d_pre: Callable[[Any], None],
+) -> dict[str, Tensor]:
+    """All gradients but those of w_out and w_in. If these are needed, the two functions get their ``Forms.columns``."""
+    routes, grad, grads = layer.routes, Operand(dy, layer.grad_format), {}
     # LoRA's narrow rows are computed again, so that forward need not save them.
     first = _update(steps, layer, layer.x, "in", routes) if pre is None or needs.lora_b_in else None
     second_back = _update(steps, layer, grad, "out", routes, back=True)
@@ -201,8 +270,8 @@ def moe_backward(
     hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), second_back)
     if needs.topk_weights:
         grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
-    if dw_out is not None:
-        grads["w_out"] = steps.weight_gradient(steps.columns(grad, routes), hidden.columns, dw_out, out_transposed)
+    if needs.w_out:
+        with_hidden(hidden.columns)
     if needs.lora_a_out:
         grads["lora_a_out"] = _factor_gradient(steps, second_back, hidden.columns, layer.lora.a_out, False)
     if needs.lora_b_out:
@@ -211,8 +280,8 @@ def moe_backward(
     del hidden
     d_pre = make_d_pre()
     del make_d_pre  # it holds d_hidden
-    if dw_in is not None:
-        grads["w_in"] = steps.weight_gradient(d_pre.columns, steps.columns(layer.x, routes), dw_in, in_transposed)
+    if needs.w_in:
+        with_d_pre(d_pre.columns)
     first_back = _update(steps, layer, d_pre.rows, "in", None, back=True) if needs.x or needs.lora_a_in else None
     if needs.lora_a_in:
         grads["lora_a_in"] = _factor_gradient(steps, first_back, steps.columns(layer.x, routes), layer.lora.a_in, False)
@@ -225,11 +294,11 @@ def moe_backward(
     if needs.x:
         d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype), None, None, first_back)
         grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
-    names = Needs._fields[: len(layer.differentiable())]
-    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
+    return grads
 
 
 def kernels(backend: type[Steps], supports: tuple[Test, ...], *, inline: bool = False) -> list[Kernel]:
     """The ops above, on ``backend``'s steps."""
-    ops = (grouped_mm, grouped_wgrad, gather_mm, combine_mm, gather_wgrad, moe_forward, moe_backward)
+    gemms = (grouped_mm, grouped_wgrad, gather_mm, combine_mm, gather_wgrad)
+    ops = (*gemms, moe_forward, moe_backward, moe_backward_rows, moe_backward_weight)
     return [Kernel(op.__name__, functools.partial(op, backend), supports, inline) for op in ops]

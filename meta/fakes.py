@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ep_ops.meta import formats
-from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
-from ep_ops.meta.sizes import static
+from ep_ops.meta.formats import WHOLE, Format
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
+from ep_ops.meta.sizes import COLUMN_TILE, max_row_tiles, static
 
 
 def _indices(like: Tensor, *shape: int) -> Tensor:
@@ -56,6 +56,18 @@ def quantize(x: Tensor, fmt: Format, shape: tuple[int, ...] | None = None) -> tu
     shape = (*outer, static(width))
     scales = formats.scale_shape(shape, (fmt.rows, fmt.columns))
     return x.new_empty(shape, dtype=torch.uint8), x.new_empty(scales, dtype=torch.float32)
+
+
+def column_form(offsets: Tensor, rows: int, width: int, fmt: Format) -> tuple[Tensor, Tensor]:
+    """Bytes ``[tiles, width, 128]`` and scales ``[blocks, width]``, for rows quantized along each group's columns.
+
+    Tiles start with their group, and its last one is filled with zeros. A whole group's scale is repeated for each of
+    its tiles. The tiles past the last group are unwritten.
+    """
+    tiles = max_row_tiles(rows, static(offsets.shape[0]), COLUMN_TILE)
+    blocks = tiles * (1 if fmt.columns == WHOLE else COLUMN_TILE // fmt.columns)
+    data = offsets.new_empty((tiles, width, COLUMN_TILE), dtype=torch.uint8)
+    return data, data.new_empty((blocks, width), dtype=torch.float32)
 
 
 def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
@@ -123,6 +135,40 @@ def moe_backward(
         gradient(of, flip) if need and of is not None else dy.new_empty(0)
         for of, need, flip in zip((dy, *layer.differentiable()[1:]), needs, flips, strict=False)
     )
+
+
+def moe_backward_rows(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """A gradient for each field of ``needs``, with ``[0]`` for the two weights. Then two pairs of values and scales.
+
+    The pairs are the gradient of ``pre``, if w_in needs a gradient, and the activation times the routing weights, if
+    w_out does. Plain values are in ``rows_dtype`` and have no scales, and rows that have no route may be unwritten.
+    """
+    grads = moe_backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), [False, False])
+    rows = layer.routes.route_of_row.shape[0]
+
+    def kept(need: bool, width: int, fmt: Format | None) -> tuple[Tensor, Tensor]:
+        if need and fmt is not None:
+            return column_form(layer.routes.offsets, rows, static(width), fmt)
+        return dy.new_empty((rows, static(width)), dtype=rows_dtype) if need else dy.new_empty(0), dy.new_empty(0)
+
+    return (
+        *grads,
+        *[dy.new_empty(0) for _ in needs[len(grads) :]],
+        *kept(needs.w_in, layer.w_in.tensor.shape[1], layer.grad_format),
+        *kept(needs.w_out, layer.w_out.tensor.shape[2], layer.x.format),
+    )
+
+
+def moe_backward_weight(
+    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+) -> Tensor:
+    """``[e, D, C]`` as ``gather_wgrad`` gives it or, with ``rows_first``, ``[e, C, D]``."""
+    static(routes.row_of_route.shape[1])
+    groups, dim, width = map(static, (routes.offsets.shape[0], tokens.tensor.shape[1], rows.values.shape[1]))
+    shape = (groups, width, dim) if rows_first else (groups, dim, width)
+    return gradient(rows.values.new_empty((), dtype=out_dtype).expand(shape), transposed)
 
 
 def gradient(of: Tensor, transposed: bool) -> Tensor:

@@ -99,6 +99,14 @@ def read(args: Any, name: str) -> Operand:
     return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _NAMES[name][1:]])
 
 
+class KeptRows(NamedTuple):
+    """One side of a weight gradient that is computed later: ``values [R, C]`` or, with a format, the column form."""
+
+    values: Tensor
+    scale: Tensor | None = None
+    format: Format | None = None  # of the transpose, within a group
+
+
 class Routes(NamedTuple):
     """A plan on one rank. -1 is no row, and no route."""
 

@@ -13,6 +13,8 @@ MAX_TOP_K = 2**10
 MAX_ALIGN = 2**16
 MAX_CHUNKS = 64  # each is a layer of its own in the graph
 
+COLUMN_TILE = 128  # the rows in a tile of the column form: every recipe's block divides it
+
 # The least size that follows the routing. torch.compile specializes on 0 and 1, so an idle rank would recompile.
 MIN_ROUTED_SIZE = 2
 

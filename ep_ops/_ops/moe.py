@@ -1,6 +1,6 @@
 """The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now
 from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering import compat
+from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
-from ep_ops.meta import checks, fakes, operands
+from ep_ops.meta import checks, fakes, formats, operands
 from ep_ops.meta.exchange import read_home
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
@@ -48,6 +49,21 @@ def _bind_backward(args: Any) -> Call:
     return Call(bound, args.backend, sides, layer.activation, _packed(layer))
 
 
+def _bind_rows(args: Any) -> Call:
+    call, dy = _bind_backward(args), args.dy
+    # The dtype in which moe_backward holds these rows on the same backend, so that both give the same bits.
+    on_triton = args.backend == "triton" or (args.backend == "auto" and dy.device.type != "cpu")
+    rows_dtype = dy.dtype if on_triton else torch.promote_types(dy.dtype, torch.float32)
+    return call._replace(operands=(*call.operands[:-1], rows_dtype))
+
+
+def _bind_weight(args: Any) -> Call:
+    tokens, routes = operands.read(args, "tokens"), Routes(*(getattr(args, name) for name in Routes._fields))
+    rows = operands.KeptRows(args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None)
+    sides = ((tokens.format, rows.format),) if tokens.format and rows.format else ()
+    return Call((tokens, rows, routes, args.out_dtype, args.rows_first, args.transposed), args.backend, sides)
+
+
 moe_forward = define(
     "moe_forward({}, bool keep_pre, str backend, {}) -> (Tensor, Tensor)".format(*LAYER_SCHEMA),
     fakes.moe_forward,
@@ -60,6 +76,20 @@ _BACKWARDS = {
     for name, results in (("moe_backward", 6), ("moe_backward.captured", 7), ("moe_backward.lora", 11))
 }
 moe_backward = _BACKWARDS[6]
+# moe_backward in two steps: all but the gradients of w_in and w_out, and then either of those.
+moe_backward_rows = define(
+    f"moe_backward_rows{_BACKWARD} -> ({', '.join(['Tensor'] * (len(Needs._fields) + 4))})",
+    fakes.moe_backward_rows,
+    _bind_rows,
+)
+moe_backward_weight = define(
+    f"moe_backward_weight(Tensor tokens, Tensor rows, {operands.ROUTES_SCHEMA}, ScalarType out_dtype, bool rows_first, "
+    f'bool transposed, str backend, {operands.schema("tokens")}, str rows_format="", '
+    "Tensor? rows_scale=None) -> Tensor",
+    fakes.moe_backward_weight,
+    _bind_weight,
+)
+
 _TRAINED = ("x", "weights", *Needs._fields[2:])  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
 _SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale")
@@ -81,6 +111,54 @@ def fused_backward(
     required, optional = flatten_layer(layer)
     results = len(layer.differentiable())
     return list(_BACKWARDS[results](dy, pre, *required, needs[:results], transposed, backend, **optional))
+
+
+def split_backward(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
+) -> tuple[list[Tensor], Callable[[Tensor], dict[str, Tensor]]]:
+    """:func:`fused_backward` in two steps, so that the weights' GEMMs can run while the tokens' gradient travels.
+
+    Returns:
+        The list of ``fused_backward``, in which the entries of w_in and w_out are empty; and a function that returns
+        those of the two that are needed, by name. It takes a tensor with the values of ``layer.routes.offsets``, which
+        its GEMMs read, so a compiler cannot run them before that tensor exists.
+    """
+    wanted, results = Needs(*needs), len(layer.differentiable())
+    if not (wanted.w_in or wanted.w_out):
+        return fused_backward(layer, dy, pre, needs, transposed, backend), lambda offsets: {}
+    (required, optional), dy = flatten_layer(layer), row_major(dy)  # both steps read dy
+    *grads, d_pre, d_pre_scale, hidden, hidden_scale = moe_backward_rows(
+        dy, pre, *required, needs[:results], transposed, backend, **optional
+    )
+
+    def weight_gradients(offsets: Tensor) -> dict[str, Tensor]:
+        routes, found = layer.routes._replace(offsets=offsets), {}
+        if wanted.w_out:
+            tokens, rows = Operand(dy, layer.grad_format), operands.KeptRows(hidden, hidden_scale, layer.x.format)
+            found["w_out"] = _weight_gradient(tokens, rows, routes, layer.w_out, False, transposed[1], backend)
+        if wanted.w_in:
+            rows = operands.KeptRows(d_pre, d_pre_scale, layer.grad_format)
+            found["w_in"] = _weight_gradient(layer.x, rows, routes, layer.w_in, True, transposed[0], backend)
+        return found
+
+    return grads[:results], weight_gradients
+
+
+def _weight_gradient(
+    tokens: Operand,
+    rows: operands.KeptRows,
+    routes: Routes,
+    weight: Operand,
+    rows_first: bool,
+    transposed: bool,
+    backend: str,
+) -> Tensor:
+    optional = operands.flatten("tokens", tokens)
+    if rows.format is not None:
+        optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
+    settings = (weight.tensor.dtype, rows_first, transposed, backend)
+    gradient: Tensor = moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
+    return gradient
 
 
 def _narrow(rows: Tensor, a: Tensor, layer: Layer, backend: str, gathers: bool = False) -> Tensor:
@@ -201,6 +279,8 @@ def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would g
 differentiate(moe_forward, _save, _backward, leading=1, decomposed=_decomposed)
 for _op in _BACKWARDS.values():
     differentiate(_op, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
+differentiate(moe_backward_rows, lambda *_: {}, _no_gradient)
+differentiate(moe_backward_weight, lambda *_: {}, _no_gradient)
 
 
 def _flops(args: Any, first: int, second: int, factors: Sequence[int]) -> int:
@@ -209,12 +289,14 @@ def _flops(args: Any, first: int, second: int, factors: Sequence[int]) -> int:
     return 2 * gemm.real_rows(args) * sum(n * w.shape[1] * w.shape[2] for n, w in weights if w is not None)
 
 
-def _backward_flops(args: Any) -> int:
+def _backward_flops(args: Any, weights: bool = True) -> int:
     n, again = Needs(*args.needs), args.pre is None
     a_in, b_in = n.x + n.lora_a_in + (n.lora_b_in or again), (n.x or n.lora_a_in) + n.lora_b_in + again
     factors = (a_in, b_in, 1 + n.lora_a_out + n.lora_b_out, 1 + n.lora_b_out)
-    return _flops(args, n.x + n.w_in + again, 1 + n.w_out, factors)
+    return _flops(args, n.x + (weights and n.w_in) + again, 1 + (weights and n.w_out), factors)
 
 
 gemm.count_flops(moe_forward, lambda args: _flops(args, 1, 1, (1, 1, 1, 1)))
 gemm.count_flops(moe_backward, _backward_flops)
+gemm.count_flops(moe_backward_rows, lambda args: _backward_flops(args, weights=False))
+gemm.count_flops(moe_backward_weight, lambda args: 2 * gemm.real_rows(args) * args.tokens.shape[1] * args.rows.shape[1])

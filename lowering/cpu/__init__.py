@@ -38,5 +38,6 @@ KERNELS = [
     *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.gather_mm, kernels.combine_mm, kernels.gather_wgrad)),
     Kernel("moe_forward", kernels.moe_forward, _PLAIN),
     Kernel("moe_backward", kernels.moe_backward, _PLAIN),
+    *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.moe_backward_rows, kernels.moe_backward_weight)),
     *layer.kernels(steps.CpuSteps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
 ]

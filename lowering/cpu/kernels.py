@@ -13,7 +13,7 @@ from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, packed
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, packed
 from ep_ops.meta.program import LAYOUTS
 
 
@@ -175,9 +175,39 @@ def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
     grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
+    _backward(layer, dy, pre, needs, grads, (None, None))
+    return grads
+
+
+def moe_backward_rows(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    results = fakes.moe_backward_rows(layer, dy, pre, needs, rows_dtype)
+    d_pre, _, hidden, _ = results[len(needs) :]
+    kept = (d_pre if needs.w_in else None, hidden if needs.w_out else None)
+    _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), results, kept)
+    return results
+
+
+def moe_backward_weight(
+    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+) -> Tensor:
+    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
+    sides = (dense_rows(tokens.tensor), dense_rows(rows.values))
+    call("gather_wgrad", *policy(out_dtype), *routes, *sides, out.mT if rows_first else out)
+    return out
+
+
+def _backward(
+    layer: Layer,
+    dy: Tensor,
+    pre: Tensor | None,
+    needs: Needs,
+    grads: tuple[Tensor, ...],
+    kept: tuple[Tensor | None, Tensor | None],
+) -> None:
     wanted = [grads[index] if need else None for index, need in enumerate(needs)]
     parts = grads[6].new_empty(layer.w_in.tensor.shape[0], grads[6].numel()) if needs.captured else None
-    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted[:6], parts, *wanted[7:])
+    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted[:6], parts, *wanted[7:], *kept)
     if parts is not None:
         torch.sum(parts, 0, out=grads[6].view(-1))
-    return grads

@@ -12,7 +12,7 @@ from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Operand, Routes, packed
+from ep_ops.meta.operands import KeptRows, Operand, Routes, packed
 
 
 def _quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
@@ -55,6 +55,17 @@ class CpuSteps(QuantizedSteps):
         weight = packed(b.format, b.data, b.scale).transposed()
         left = Operand(self._rows(a, routes))
         return out.copy_(self.grouped_mm(left, weight, self.offsets, bias, torch.float32))
+
+    def keep_columns(self, columns: list[Quantized], width: int, fmt: Format | None) -> KeptRows:
+        assert fmt is not None
+        kept = KeptRows(*fakes.column_form(self.offsets, self.rows, width, fmt), fmt)
+        casts.store_columns([(group.data.T, group.scale.T) for group in columns], kept)
+        return kept
+
+    def kept_columns(self, rows: KeptRows) -> list[Quantized]:
+        down = self._settled(rows.format).transposed()
+        groups = casts.load_columns(rows, [own.stop - own.start for own in self._busy.values()])
+        return [Quantized(data.T.contiguous(), scale.T.contiguous(), down) for data, scale in groups]
 
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
         out.zero_()

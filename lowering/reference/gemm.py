@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.reference import casts
 from ep_ops.lowering.reference.activation import activate, activate_backward
 from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, term_dtype
 
 
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -90,7 +91,49 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
 def moe_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
 ) -> tuple[Tensor, ...]:
-    grads, layer = fakes.moe_backward(layer, dy, pre, needs, transposed), _merged(layer)
+    grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
+    _backward(layer, dy, pre, needs, grads)
+    return grads
+
+
+def moe_backward_rows(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    results = fakes.moe_backward_rows(layer, dy, pre, needs, rows_dtype)
+    d_pre, weighted = _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), results)
+    ranges = group_ranges(layer.routes.offsets, d_pre.tensor.shape[0])
+    for need, rows, (values, scale) in ((needs.w_in, d_pre, results[-4:-2]), (needs.w_out, weighted, results[-2:])):
+        if need and rows.format is not None:
+            groups = [casts.quantize(rows.tensor[start:end].T, rows.format) for start, end in ranges if end > start]
+            casts.store_columns(groups, KeptRows(values, scale, rows.format))
+        elif need:
+            values.copy_(rows.tensor)
+    return results
+
+
+def moe_backward_weight(
+    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+) -> Tensor:
+    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed).zero_()
+    gathered = _by_row(routes, Operand(tokens.tensor) if tokens.data is None else tokens).tensor
+    ranges = enumerate(group_ranges(routes.offsets, gathered.shape[0]))
+    busy = {group: slice(start, end) for group, (start, end) in ranges if end > start}
+    if rows.format is None:
+        sides = (widen(rows.values[own].T) for own in busy.values())
+    else:
+        sizes = [own.stop - own.start for own in busy.values()]
+        sides = (casts.values(data, scale, rows.format) for data, scale in casts.load_columns(rows, sizes))
+    for (group, own), by_row in zip(busy.items(), sides, strict=True):
+        by_token = multiplied(Operand(gathered[own].T, tokens.format))
+        out[group] = by_row @ by_token.T if rows_first else by_token @ by_row.T
+    return out
+
+
+def _backward(
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, grads: tuple[Tensor, ...]
+) -> tuple[Operand, Operand]:
+    """Write ``grads``. Returns the gradient of ``pre``, and the activation times the routing weights."""
+    layer = _merged(layer)
     _, offsets, row_of_route, route_of_row = layer.routes
     x_format, grad_format, between = layer.x.format, layer.grad_format, _between(layer, dy.dtype)
     pre = widen(_pre(layer, dy.dtype) if pre is None else pre)
@@ -130,4 +173,7 @@ def moe_backward(
         lambda: b_out.mT @ dw_out(),
         lambda: dw_out() @ a_out.mT,
     )
-    return tuple(grad.copy_(f()) if need else grad for grad, f, need in zip(grads, formulas, needs, strict=False))
+    for grad, formula, need in zip(grads, formulas, needs, strict=False):
+        if need:
+            grad.copy_(formula())
+    return d_pre, weighted

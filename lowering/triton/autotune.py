@@ -20,11 +20,16 @@ from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.descriptors import is_aligned, weight_layout
 from ep_ops.lowering.triton.sort import sort_routes
 from ep_ops.lowering.values import assert_on_device
-from ep_ops.meta import checks
+from ep_ops.meta import checks, formats
+from ep_ops.meta.fakes import column_form
+from ep_ops.meta.operands import Needs
 
 Kernel = Callable[..., Any]
 
-_TUNED = ("grouped_mm", "grouped_wgrad", "gather_mm", "combine_mm", "gather_wgrad", "moe_forward", "moe_backward")
+_TUNED = (
+    *("grouped_mm", "grouped_wgrad", "gather_mm", "combine_mm", "gather_wgrad"),
+    *("moe_forward", "moe_backward", "moe_backward_rows", "moe_backward_weight"),
+)
 _BY_TOKEN = ("x", "dy", "tokens", "weights", "topk_weights", "row_of_route")
 _BY_ROW = ("route_of_row", "rows", "a", "b", "pre")
 _ROWS_PER_GROUP = 512  # where the number of rows is symbolic
@@ -52,6 +57,8 @@ def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: path
     specs = _specs(args, (*_BY_TOKEN, "rows") if name == "gather_mm" else _BY_TOKEN)
     if specs is None:
         return form
+    if name == "moe_backward_weight" and args.get("rows_format"):
+        specs |= _column_specs(specs)
     with_torch = name == "grouped_mm" and not args.get("weight_format")
     with_torch = with_torch and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
     key = repr((name, specs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
@@ -81,6 +88,8 @@ def _compete(
     def is_right(kernel: Kernel = form) -> bool:
         args = _examples(specs, device, next(seeds))
         got, want = kernel(*args.values()), op(*(args | {"backend": "reference"}).values())
+        if compat.op_name(op) == "moe_backward_rows":  # the rows after the gradients have unwritten parts
+            got, want = got[: len(Needs._fields)], want[: len(Needs._fields)]
         return tuning.agree(compat.pytree.tree_leaves(got), compat.pytree.tree_leaves(want))
 
     args = _examples(specs, device, next(seeds)).values()
@@ -128,6 +137,13 @@ def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | No
             transposed = len(shape) == 3 and is_concrete_int(value.stride(1)) and value.stride(1) == 1
             specs[name] = _Spec(shape, value.dtype, transposed)
     return specs
+
+
+def _column_specs(specs: dict[str, Any]) -> dict[str, _Spec]:
+    """Of ``rows`` in the column form, whose first dimension counts tiles."""
+    offsets, rows = torch.empty(specs["offsets"].shape, device="meta"), specs["route_of_row"].shape[0]
+    data, scale = column_form(offsets, rows, specs["rows"].shape[1], formats.decode(specs["rows_format"]))
+    return {name: _Spec(tuple(t.shape), t.dtype, False) for name, t in (("rows", data), ("rows_scale", scale))}
 
 
 def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Tensor:

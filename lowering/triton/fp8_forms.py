@@ -5,7 +5,6 @@ dimension contiguous. Row tiles start with their group, so scales restart there,
 scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,7 +14,7 @@ from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, magnitude, to_b
 from ep_ops.lowering.triton.schedule import Schedule
 from ep_ops.lowering.triton.tiles import EDGE
 from ep_ops.meta import fakes
-from ep_ops.meta.formats import WHOLE, Format
+from ep_ops.meta.formats import Format
 
 
 def empty_rows(like: Tensor, rows: int, width: int, fmt: Format) -> Quantized:
@@ -24,9 +23,7 @@ def empty_rows(like: Tensor, rows: int, width: int, fmt: Format) -> Quantized:
 
 def empty_columns(schedule: Schedule, width: int, fmt: Format) -> Quantized:
     assert schedule.height == EDGE
-    blocks = schedule.capacity * (1 if fmt.columns == WHOLE else EDGE // fmt.columns)
-    data = schedule.offsets.new_empty((schedule.capacity, width, EDGE), dtype=torch.uint8)
-    return Quantized(data, data.new_empty((blocks, width), dtype=torch.float32), fmt)
+    return Quantized(*fakes.column_form(schedule.offsets, schedule.rows, width, fmt), fmt)
 
 
 def parts(form: Quantized | None) -> tuple[Tensor | None, Tensor | None]:

@@ -18,7 +18,7 @@ from ep_ops.lowering.triton.fp8_gemm import Epilogue, fp8_gemm
 from ep_ops.lowering.triton.steps import Batch, PlainSteps, Scheduled, captured_of, gather_of, site_of
 from ep_ops.lowering.triton.tiles import EDGE, FEW_ROWS, Site, Tile, row_class
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -35,6 +35,13 @@ class Fp8Steps(Scheduled, QuantizedSteps):
     def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
         height = EDGE if columns else row_class(torch.uint8, self.rows, self.groups)
         return fp8_rows.quantize_source(source, self.schedule(height), fmt, rows, columns, extra)
+
+    def keep_columns(self, columns: Quantized, width: int, fmt: Format | None) -> KeptRows:
+        return KeptRows(*columns)
+
+    def kept_columns(self, rows: KeptRows) -> Quantized:
+        assert rows.scale is not None
+        return Quantized(rows.values.contiguous(), rows.scale.contiguous(), self._settled(rows.format))
 
     def weight_gradient(self, a: Quantized, b: Quantized, out: Tensor, transposed: bool) -> Tensor:
         return fp8_wgrad.fp8_weight_gradient(*((b, a) if transposed else (a, b)), self.schedule(EDGE), out)

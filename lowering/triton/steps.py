@@ -16,7 +16,8 @@ from ep_ops.lowering.triton.launch import above, at_most
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
 from ep_ops.meta import packing
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -127,6 +128,12 @@ class PlainSteps(Scheduled):
 
     def columns(self, a: Operand, routes: Routes | None) -> wgrad.Side:
         return wgrad.Side(row_major(a.tensor), gather_of(routes))
+
+    def keep_columns(self, columns: wgrad.Side, width: int, fmt: Format | None) -> KeptRows:
+        return KeptRows(columns.values)
+
+    def kept_columns(self, rows: KeptRows) -> wgrad.Side:
+        return wgrad.Side(row_major(rows.values))
 
     def weight_gradient(self, a: wgrad.Side, b: wgrad.Side, out: Tensor, transposed: bool) -> Tensor:
         return wgrad.weight_gradient(*((b, a) if transposed else (a, b)), self.offsets, self.rows, out)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ep_ops.lowering.target import Method, Target, target_of
 from ep_ops.lowering.triton.launch import size_hint
-from ep_ops.meta.sizes import cdiv
+from ep_ops.meta.sizes import COLUMN_TILE, cdiv
 
 FEW_ROWS = 16  # in a group. Reading the weights is then the whole cost, and the smallest tile wastes least
-EDGE = 128  # of a tile that is quantized as it is computed: every recipe's block divides it
+EDGE = COLUMN_TILE  # of a tile that is quantized as it is computed
 _MANY_ROWS = 2**20  # stands in for a row count that depends on the routing
 
 

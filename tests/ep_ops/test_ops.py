@@ -19,6 +19,7 @@ import ep_ops
 from ep_ops._exchange import sum_over_groups
 from ep_ops.lowering import transport
 from ep_ops.meta.exchange import Exchange
+from tests.support.backward import backward_arguments, in_two_steps
 from tests.support.gates import unfused
 from tests.support.oracle import GPT_OSS, composed, fused, make_case
 from tests.support.ranks import run_ranks
@@ -51,7 +52,7 @@ def opcheck(op, args):
     named = dict(zip([argument.name for argument in op._schema.arguments], args, strict=False))
     quantized = any(value for name, value in named.items() if name.endswith("format") or name == "casts")
     # Under create_graph, fused_moe takes the separate ops instead of its own backward, and FP8 refuses.
-    differentiable = op._opname != "moe_backward" and (not quantized or named.get("grad_format"))
+    differentiable = not op._opname.startswith("moe_backward") and (not quantized or named.get("grad_format"))
 
     def leaf(name, value):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
@@ -69,7 +70,10 @@ def opcheck(op, args):
 def calls_on_one_rank():
     case = make_case(T=5, D=8, F=4, bias=True)
     cached = ep_ops.nn.Experts(4, 8, 4, fp8="rowwise")
+    # With no holes, because rows that have no route are unwritten, and opcheck compares them.
+    backward = backward_arguments(make_case(T=5, D=8, F=4, holes=False))
     with Calls() as calls:
+        in_two_steps(*backward)
         case.run(fused, plan={"align": 2})
         case.run(composed)
         case.run(fused, fp8="blockwise")

@@ -67,15 +67,17 @@ struct MoeBackward {
   Tensor dy, pre, dx, d_weights, dw_in, dw_out, db_in, db_out;
   Tensor d_captured;                                            // [e, n * F], each expert's part
   Tensor d_lora_a_in, d_lora_b_in, d_lora_a_out, d_lora_b_out;  // of LoRA's factors
+  Tensor all_d_pre, all_hidden;  // fp32 [R, 2F] and [R, F], for weight gradients that are computed later
 
   void run() const {
-    prefer_huge_pages({dx, dw_in, dw_out});
-    const bool keeps_hidden = dw_out || d_lora_a_out || d_lora_b_out;
+    prefer_huge_pages({dx, dw_in, dw_out, all_d_pre, all_hidden});
+    const bool keeps_hidden = dw_out || all_hidden || d_lora_a_out || d_lora_b_out;
     const int64_t wide = layer.wide(), hidden = keeps_hidden ? layer.hidden() : 0,
                   strips = cdiv(layer.hidden(), kStrip);
     const int64_t again = pre ? 0 : wide, terms = d_captured ? d_captured.size[1] : 0;
     const Routes routes = layer.routes(wide + hidden + again + terms);
-    const Buffer<float> d_pre(routes.most_rows * wide), scaled_hidden(routes.most_rows * hidden);
+    const Buffer<float> d_pre(all_d_pre ? 0 : routes.most_rows * wide);
+    const Buffer<float> scaled_hidden(all_hidden ? 0 : routes.most_rows * hidden);
     const Buffer<float> dots(routes.most_rows * strips), recomputed(routes.most_rows * again);
     const Buffer<float> captured_terms(routes.most_rows * terms);
     WaveRows kept{dense_matrix(recomputed.data(), layer.x.dtype, wide), dense_matrix(d_pre.data(), Dtype::kF32, wide),
@@ -99,6 +101,8 @@ struct MoeBackward {
       } else {
         run_tasks(project_in(layer, routes, wave, first, kept.pre, {}));
       }
+      if (all_d_pre) kept.d_pre = all_d_pre.matrix().from(wave.start);
+      if (all_hidden) kept.scaled_hidden = all_hidden.matrix().from(wave.start);
       differentiate(routes, wave, second_back, dy_rows, kept);
       run_together({dx || d_lora_a_in ? first_back.project(wave, kept.d_pre, dy.dtype) : Tasks{},
                     d_lora_b_out ? second.project(wave, kept.scaled_hidden, dy.dtype) : Tasks{}});

@@ -14,6 +14,7 @@ from ep_ops.lowering import inductor
 from ep_ops.lowering.triton import autotune, fp8_gemm, fp8_wgrad, gemm, tuning, wgrad
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call
+from tests.support.backward import as_call, backward_arguments, in_two_steps
 from tests.support.oracle import assert_near, fused, make_case
 from tests.support.packed import adapted, frozen_case
 
@@ -100,6 +101,18 @@ def test_fp8_is_tuned_too(timer, monkeypatch, recipe, frozen):
         with config.patch(max_autotune=True):
             generated_source(Call(fused, (case.ids, x, weights, *experts), {"fp8": recipe}), "cpu")
     assert timer.calls == 0 and [each["BN"] for each in timer.launches[:2]] == [64, 64]
+
+
+@pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")
+@pytest.mark.parametrize("fp8", [None, "blockwise"])
+def test_backward_in_two_steps_is_tuned_too(timer, monkeypatch, fp8):
+    tuned, compete = [], autotune._compete
+    monkeypatch.setattr(autotune, "_compete", lambda op, *rest: tuned.append(op._opname) or compete(op, *rest))
+    timer.most_stages = 9
+    args = backward_arguments(make_case(E=2, dtype=torch.bfloat16), fp8=fp8)
+    with config.patch(max_autotune=True):
+        generated_source(as_call(in_two_steps, args), "cpu")
+    assert tuned == ["moe_backward_rows", "moe_backward_weight", "moe_backward_weight"]
 
 
 def test_the_fastest_tile_is_dropped_if_its_values_are_wrong(timer, monkeypatch, tmp_path):
