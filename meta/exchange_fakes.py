@@ -11,7 +11,7 @@ from ep_ops.meta.sizes import static
 
 
 def plan_sends(
-    ids: Tensor, num_experts: int, ranks: int, routes_per_rank: int | None, tokens_per_rank: int | None
+    ids: Tensor, num_experts: int, ranks: int, rank: int, routes_per_rank: int | None, tokens_per_rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The kept ids plus one (so zeros are no route), ``send_of_token``, ``token_of_send``, the report, ``dropped``."""
     tokens, top_k = ids.shape[0], static(ids.shape[1])
@@ -47,7 +47,10 @@ def received_sizes() -> tuple[int, int]:
 def plan_received(
     ids: Tensor, source_ends: Tensor, num_experts: int, rank: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As ``sort_routes`` over this rank's experts, and then ``recv_counts [e, W]``."""
+    """As ``sort_routes`` over this rank's experts, and then ``recv_counts [e, W]``.
+
+    Tokens past ``source_ends[-1]`` have no routes, whatever their ids.
+    """
     ranks = static(source_ends.shape[0])
     layout = fakes.sort_routes(ids, num_experts // ranks, align, pad_empty, rows)
     return *layout, ids.new_empty((num_experts // ranks, ranks), dtype=torch.int64)

@@ -21,8 +21,8 @@ index_padding = define(
     fakes.index_padding,
 )
 plan_sends = define(
-    "plan_sends(Tensor ids, int num_experts, int ranks, int? routes_per_rank, int? tokens_per_rank, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "plan_sends(Tensor ids, int num_experts, int ranks, int rank, int? routes_per_rank, int? tokens_per_rank,"
+    " str backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     exchange_fakes.plan_sends,
 )
 plan_received = define(

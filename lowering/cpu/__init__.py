@@ -1,8 +1,6 @@
 """Kernels for the CPU: C++ in ``csrc``, compiled on first use, and the functions that call it."""
 
-import functools
-
-from ep_ops.lowering import layer, routing
+from ep_ops.lowering import layer
 from ep_ops.lowering.cpu import activation, kernels, library, steps
 from ep_ops.lowering.reference import rows as pointwise
 from ep_ops.lowering.registry import Kernel, Signature, elements, no_float64, unquantized
@@ -23,8 +21,8 @@ _PLAIN = (unquantized, *_ANY)
 KERNELS = [
     Kernel("sort_routes", kernels.sort_routes, _ANY),
     Kernel("index_padding", kernels.index_padding, _ANY),
-    Kernel("plan_sends", functools.partial(routing.plan_sends, kernels.sort_routes), _ANY),
-    Kernel("plan_received", functools.partial(routing.plan_received, kernels.sort_routes), _ANY),
+    Kernel("plan_sends", kernels.plan_sends, _ANY),
+    Kernel("plan_received", kernels.plan_received, _ANY),
     # Under Inductor the row movers take the reference's pointwise form, which fuses with its neighbours.
     Kernel("gather", kernels.gather, (no_float64, _built), inline=True, traced=pointwise.gather),
     Kernel("gather_sum", kernels.gather_sum, _ANY, inline=True, traced=pointwise.gather_sum),

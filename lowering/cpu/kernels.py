@@ -11,18 +11,21 @@ from ep_ops.lowering.cpu.library import Argument, call, dense_rows
 from ep_ops.lowering.cpu.weights import weight_fields
 from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
-from ep_ops.meta import fakes
+from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
 from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, packed
 from ep_ops.meta.program import LAYOUTS
+
+
+def _wide(ids: Tensor) -> Tensor:
+    return ids if ids.dtype in (torch.int32, torch.int64) else ids.long()
 
 
 def sort_routes(
     ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     layout = fakes.sort_routes(ids, groups, align, pad_empty, rows)
-    wide = ids if ids.dtype in (torch.int32, torch.int64) else ids.long()
-    call("sort_routes", align, pad_empty, wide, *layout, explain=lambda: values.valid_ids(ids, groups))
+    call("sort_routes", align, pad_empty, _wide(ids), *layout, explain=lambda: values.valid_ids(ids, groups))
     return layout
 
 
@@ -33,6 +36,28 @@ def index_padding(
     layout = fakes.index_padding(*arguments)
     call("index_padding", align, pad_empty, offsets, *layout, explain=lambda: reference.index_padding(*arguments))
     return layout
+
+
+def plan_sends(
+    ids: Tensor, num_experts: int, ranks: int, rank: int, routes_per_rank: int | None, tokens_per_rank: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    results = exchange_fakes.plan_sends(ids, num_experts, ranks, rank, routes_per_rank, tokens_per_rank)
+    routes = ids.numel() if routes_per_rank is None else routes_per_rank
+    tokens = -1 if tokens_per_rank is None else tokens_per_rank
+    call("plan_sends", num_experts, rank, routes, tokens, _wide(ids), *results)
+    return results
+
+
+def plan_received(
+    ids: Tensor, source_ends: Tensor, num_experts: int, rank: int, align: int, pad_empty: bool, rows: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def explain() -> None:
+        values.valid_ids(ids[: int(source_ends[-1])], num_experts)
+
+    results = exchange_fakes.plan_received(ids, source_ends, num_experts, rank, align, pad_empty, rows)
+    inputs = _wide(ids), _wide(source_ends)
+    call("plan_received", align, pad_empty, num_experts, rank, *inputs, *results, explain=explain)
+    return results
 
 
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering import values
+from ep_ops.lowering import routing, values
 from ep_ops.meta import checks, fakes, sizes
 
 
@@ -42,7 +42,7 @@ def index_padding(
 
 
 def plan_sends(
-    ids: Tensor, num_experts: int, ranks: int, routes_per_rank: int | None, tokens_per_rank: int | None
+    ids: Tensor, num_experts: int, ranks: int, rank: int, routes_per_rank: int | None, tokens_per_rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     ids, peers, (tokens, top_k) = ids.long(), torch.arange(ranks, device=ids.device), ids.shape
     least, most = F.pad(ids.flatten(), (0, 1)).aminmax()
@@ -59,7 +59,8 @@ def plan_sends(
         sends = torch.where(sent & (earlier < tokens_per_rank), peers * tokens_per_rank + earlier, -1)
     send_of_token = F.pad(sends, (top_k, 0), value=-1).sort(1).values[:, ranks:].int().contiguous()
     token_of_send = _inverse(send_of_token.flatten(), sizes.max_sends(tokens, top_k, ranks, tokens_per_rank))
-    report = torch.stack([counts, kept.sum((0, 1)), bad_id.expand(ranks)], 1)
+    common = bad_id, ids.new_full((), tokens), routing.digest_ids(ids + 1, rank)
+    report = torch.stack([counts, kept.sum((0, 1)), *(each.expand(ranks) for each in common)], 1)
     shifted = torch.where(kept.any(2), ids + 1, 0).int().contiguous()
     return shifted, send_of_token, token_of_send, report, chosen.sum() - kept.sum()
 
@@ -67,10 +68,11 @@ def plan_sends(
 def plan_received(
     ids: Tensor, source_ends: Tensor, num_experts: int, rank: int, align: int, pad_empty: bool, rows: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    ids, ranks = values.valid_ids(ids, num_experts), source_ends.shape[0]
+    token, ranks = torch.arange(ids.shape[0], device=ids.device)[:, None], source_ends.shape[0]
+    ids = values.valid_ids(ids.long().masked_fill(token >= source_ends[-1], -1), num_experts)
     experts = num_experts // ranks
     local = torch.where(ids // experts == rank, ids % experts, -1)
-    source = (torch.arange(ids.shape[0], device=ids.device)[:, None] >= source_ends[:-1]).sum(1, keepdim=True)
+    source = (token >= source_ends[:-1]).sum(1, keepdim=True)
     cells = ((local + 1) * ranks + source).flatten()
     recv_counts = ids.new_zeros((experts + 1) * ranks).scatter_add_(0, cells, torch.ones_like(cells))
     return *sort_routes(local, experts, align, pad_empty, rows), recv_counts[ranks:].view(experts, ranks).clone()

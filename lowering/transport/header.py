@@ -79,15 +79,6 @@ def wrapped(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
-    """``[]`` int64: a hash of fewer than 2**31 ids and their positions, with no host read. Those of ranks add up."""
-    first = rank * 2**32 + 1
-    spread = torch.arange(first, first + 2 * ids.numel(), 2, device=ids.device) * 0x5851F42D4C957F2D  # this wraps
-    for _ in range(2):  # after one round, small multiples of neighbouring positions still cancel
-        spread = spread * (spread // 2**32 | 1)
-    return (spread * ids.flatten()).sum()
-
-
 def differ(messages: list[list[int]]) -> bool:
     """Whether the ranks' messages hold different headers."""
     return len({row[DIGEST] for row in messages}) > 1 or len({row[SERIAL] for row in messages} - {0}) > 1

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 
-from ep_ops.lowering import layer, routing
+from ep_ops.lowering import layer
 from ep_ops.lowering.registry import Kernel, elements, no_float64, unquantized
-from ep_ops.lowering.triton import fp8_numbers, fp8_quantize, fp8_steps, peer, rows, sort, steps, wgrad
+from ep_ops.lowering.triton import exchange_plan, fp8_numbers, fp8_quantize, fp8_steps, peer, rows, sort, steps, wgrad
 from ep_ops.lowering.triton.repeat import repeated
 
 _FP8 = elements(fp8_numbers.ELEMENTS)
@@ -15,8 +15,8 @@ _DECODING = ("sort_routes", "gather", "gather_sum", "quantize", "grouped_mm", "g
 
 _KERNELS = [
     _inline("sort_routes", sort.sort_routes),
-    _inline("plan_sends", functools.partial(routing.plan_sends, sort.sort_routes)),
-    _inline("plan_received", functools.partial(routing.plan_received, sort.sort_routes)),
+    _inline("plan_sends", exchange_plan.plan_sends),
+    _inline("plan_received", exchange_plan.plan_received),
     _inline("gather", rows.gather),
     _inline("gather_sum", rows.gather_sum),
     _inline("combine_backward", rows.combine_backward),

@@ -151,10 +151,11 @@ def sort_few_routes_kernel(
 
 
 def sort_routes(
-    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int
+    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, message: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """``message`` replaces the assertion's own, where ``ids`` stand for other ids that the user gave."""
     results = fakes.sort_routes(ids, groups, align, pad_empty, rows)
-    ids, routes, assertion = ids.contiguous(), ids.numel(), Assertion(ids, checks.bad_id_message(groups))
+    ids, routes, assertion = ids.contiguous(), ids.numel(), Assertion(ids, message or checks.bad_id_message(groups))
     layout = {"E": groups, "ALIGN": align, "LEAST": int(pad_empty), **assertion.options}
     few, many = (at_most(routes, _FEW_ROUTES), above(routes, _FEW_ROUTES)) if groups <= _FEW_EXPERTS else (0, 1)
     launch(

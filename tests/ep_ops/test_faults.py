@@ -127,7 +127,7 @@ class SmallPlans(TorchDispatchMode):
     """Stops a plan that is about to allocate room for many tokens."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        assert op is not torch.ops.ep_ops.plan_sends.default or args[4] < 100, f"room for {args[4]} tokens a rank"
+        assert op is not torch.ops.ep_ops.plan_sends.default or args[5] < 100, f"room for {args[5]} tokens a rank"
         return op(*args, **(kwargs or {}))
 
 

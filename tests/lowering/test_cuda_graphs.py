@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:ep_ops.* runs its slow reference
 
 CUDA_GRAPHS = {"triton.cudagraphs": True, "graph_partition": True}
 # These complete a buffer that an earlier kernel has partly written.
-SECOND_WRITERS = {"place_routes_kernel", "zero_padding_kernel"}
+SECOND_WRITERS = {"place_routes_kernel", "place_sends_kernel", "zero_padding_kernel"}
 # For a symbolic number of routes, both sorts are in the graph, and one of them launches.
 SECOND_WRITERS |= {"count_routes_kernel", "lay_out_groups_kernel"}
 

@@ -154,7 +154,7 @@ def test_explain_sees_the_transports_and_their_kernels():
 def test_the_plan_across_ranks_matches_the_references(backend, shape, capacity):
     def planned(backend):
         ids = torch.randint(-2, 9, shape, generator=torch.Generator().manual_seed(1))
-        kept, send_of_token, token_of_send, *rest = torch.ops.ep_ops.plan_sends(ids, 8, 4, *capacity, backend)
+        kept, send_of_token, token_of_send, *rest = torch.ops.ep_ops.plan_sends(ids, 8, 4, 1, *capacity, backend)
         ends = torch.tensor([1, 1, 3, 9]).clamp(max=len(ids))
         received = torch.ops.ep_ops.plan_received(kept - 1, ends, 8, 1, 2, True, 64, backend)
         # Where a token's -1s lie among its sends is a kernel's own choice.

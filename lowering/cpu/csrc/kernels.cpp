@@ -2,6 +2,7 @@
 #include "activate_rows.h"
 #include "casts.h"
 #include "entry.h"
+#include "exchange_plan.h"
 #include "grouped_mm.h"
 #include "moe_backward.h"
 #include "moe_forward.h"
@@ -23,5 +24,7 @@ EP_KERNEL(grouped_wgrad, ep_ops::GroupedWgrad)
 EP_KERNEL(index_padding, ep_ops::IndexPadding)
 EP_KERNEL(moe_backward, ep_ops::MoeBackward)
 EP_KERNEL(moe_forward, ep_ops::MoeForward)
+EP_KERNEL(plan_received, ep_ops::PlanReceived)
+EP_KERNEL(plan_sends, ep_ops::PlanSends)
 EP_KERNEL(quantize_rows, ep_ops::QuantizeRows)
 EP_KERNEL(sort_routes, ep_ops::SortRoutes)

@@ -164,6 +164,29 @@ def test_a_users_own_activation(function, activation, mode, target):
 
 
 @pytest.mark.audit
+@pytest.mark.parametrize(
+    ("target", "mode", "tokens", "top_k", "ranks", "room"),
+    [(target, "eager", 65536, 8, 8, (None, None)) for target in KNOWN]
+    + [(target, "eager", 4096, 6, 1024, (30, 30)) for target in ("sm_90", "gfx942")]
+    + [
+        ("sm_90", "eager", 4096, 1024, 2, (None, 4096)),
+        ("sm_90", "eager", 0, 0, 2, (0, 0)),
+        ("sm_90", "static", 1, 1, 1, (1, 1)),
+        ("sm_90", "dynamic", 4096, 8, 8, (5120, 4096)),
+    ],
+)
+def test_a_plan_across_ranks(target, mode, tokens, top_k, ranks, room):
+    def plan(ids, ends):
+        sent = torch.ops.ep_ops.plan_sends(ids, 4 * ranks, ranks, ranks - 1, *room, "triton")
+        return *sent, *torch.ops.ep_ops.plan_received(ids, ends, 4 * ranks, ranks - 1, 1, False, ids.numel(), "triton")
+
+    inputs = meta(tokens, top_k, dtype=torch.int64), meta(ranks, dtype=torch.int64)
+    reports = audit(plan, *inputs, target=target, mode=mode)
+    assert {report.name for report in reports} >= {"count_sends_kernel", "place_sends_kernel", "count_sources_kernel"}
+    assert [fault for report in reports for fault in report.faults()] == []
+
+
+@pytest.mark.audit
 def test_rows_that_are_not_aligned_fit_the_registers():
     assert [fault for report in audit(fused, *layer(D=4100, F=1028), target="sm_90") for fault in report.faults()] == []
 
