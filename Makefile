@@ -9,16 +9,16 @@ VERSIONS := -m "versions and not slow" $$(grep -rl 'mark.versions' tests --inclu
 CPP := lowering/cpu/csrc/kernels.cpp bench/limits.cpp tests/lowering/cpu/emulated.cpp
 TIDY_ISA := $(if $(filter x86_64,$(shell uname -m)),-march=cooperlake)
 
-.PHONY: demo test test-slow test-oldest test-newest test-gpu gpu-report test-pretrained lint bench
+.PHONY: demo test test-slow test-oldest test-newest test-gpu gpu-report test-pretrained test-hosts lint bench
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 test: $(VENV)/.tools
-	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained and not gpu"
+	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained and not gpu and not hosts"
 
 test-slow: $(VENV)/.tools $(TITAN)
-	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained and not gpu"
+	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained and not gpu and not hosts"
 	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan
 
 test-oldest: $(OLDEST)/.tools
@@ -42,6 +42,10 @@ gpu-report:
 
 test-pretrained: $(VENV)/.tools
 	$(VENV)/bin/python -m pytest -m pretrained -s tests/ep_ops/integrations
+
+# As root: it makes network namespaces. One test at a time, since each starts up to four ranks.
+test-hosts: $(VENV)/.tools
+	$(VENV)/bin/python -m pytest -m hosts tests/hosts
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
