@@ -39,6 +39,7 @@ class Options(NamedTuple):
 class Draft(Plan):
     """Of a plan's tensors it has only the shapes that a layer's checks read."""
 
+    _group: str = ""
     _ids: Any = None
     _rank: int = 0
     _options: Any = None
@@ -163,11 +164,10 @@ def arrived(draft: Draft, leg: Leg, ids: Tensor, identity: Tensor | None = None)
     layout = options.num_experts, draft._rank, options.align, options.pad_empty, leg.rows, exchange.backend
     counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(ids - 1, leg.source_ends, *layout)
     identity = exchange.identity if leg.report is None else identity
-    return Plan(
-        *(counts, offsets, row_of_route, route_of_row, exchange.group, recv_counts, leg.ids > 0, identity),
-        *(exchange.transport, leg.dropped, exchange.send_of_token, exchange.token_of_send, exchange.splits),
-        *(draft._mesh, draft._placements, draft._all_tokens, *exchange[8:13]),
-    )
+    planned = counts, offsets, row_of_route, route_of_row, exchange.group, recv_counts, leg.ids > 0, identity
+    sends = exchange.transport, leg.dropped, exchange.send_of_token, exchange.token_of_send, exchange.splits
+    relay = exchange.relay_send_of_token, exchange.relay_token_of_send, exchange.relay_splits, exchange.relay_order
+    return Plan(*planned, *sends, draft._mesh, draft._placements, draft._all_tokens, exchange.ranks_per_node, *relay)
 
 
 def _fits(options: Options, ranks: int) -> bool:
@@ -223,7 +223,7 @@ def _dropless_leg(draft: Draft, ids: Tensor, header: list[str], alone: bool) -> 
     checks.row_count("This rank's part of topk_ids", received * sizes.static(ids.shape[1]))
     if _node_size(draft):
         return _relayed(draft, shifted, identity, None, received, rows, dropped)
-    exchange = Exchange(*sends, splits, received, draft._group, *way, identity)
+    exchange = Exchange(sends[0], sends[1], splits, received, draft._group, *way, identity)
     leg = Leg(exchange, None, shifted, None, source_ends, rows, dropped)
     if not handle:
         return leg
@@ -242,7 +242,7 @@ def _bounded_leg(
 ) -> Leg:
     way = draft._group, draft._options.transport, current_backend(), identity
     source_ends = torch.arange(1, draft._ranks + 1, device=shifted.device) * room.tokens
-    exchange = Exchange(sends[0], sends[1], None, draft._ranks * room.tokens, *way)  # type: ignore[arg-type]
+    exchange = Exchange(sends[0], sends[1], None, draft._ranks * room.tokens, *way)
     return Leg(exchange, None, shifted, report, source_ends, _bounded_rows(draft, room), dropped)
 
 
@@ -266,11 +266,12 @@ def _relayed(
     nodes, experts = draft._ranks // size, draft.offsets.shape[0] * size
 
     def level(name: str, ids: Tensor, count: int, targets: int, tokens: int | None, transport: str) -> Exchange:
-        assert draft._group is not None
         group, splits = level_name(draft._group, name, size), None
         _, sends, inverse, report, _ = plan_ops.plan_sends(ids, count, targets, 0, None, tokens, backend)
         if tokens is None:
-            _, splits, _ = exchange_ops.exchange_reports(report, ids, pack_header(f"planning a {name}", {}), group, count)
+            _, splits, _ = exchange_ops.exchange_reports(
+                report, ids, pack_header(f"planning a {name}", {}), group, count
+            )
             arriving, _ = exchange_ops.received_sizes(splits, 1, 1, False)
         else:
             arriving = targets * tokens
@@ -281,11 +282,11 @@ def _relayed(
     local = relayed.narrow(1, 0, top_k) - (1 + draft._rank // size * experts)
     local = local.masked_fill((local < 0) | (local >= experts), -1)
     node = level("node", local, experts, size, None if room is None else nodes * room.tokens, draft._options.transport)
-    by_relay = send(Exchange(*node[:3], received, *node[4:]), relayed)
+    by_relay = send(Exchange(*node[:3], received, node.group, node.transport, backend, identity), relayed)
     source = by_relay.narrow(1, top_k, 1) - 1
     _, ends, place, arrival = plan_ops.sort_routes(source, draft._ranks, 1, False, received, backend)
     order = torch.stack([arrival, place.squeeze(1)], 1)
     way = draft._group, draft._options.transport, backend, identity
-    exchange = Exchange(*rail[:3], received, *way, size, *node[:3], order)  # type: ignore[arg-type]
+    exchange = Exchange(*rail[:3], received, *way, size, *node[:3], order)
     leg = Leg(exchange, None, shifted, None, ends.long(), rows, dropped)
     return Leg(exchange, arrived(draft, leg, gather(by_relay, place, arrival, backend).narrow(1, 0, top_k)))

@@ -66,7 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--capacity-factor", "bound the exchange, and drop what overflows (default: dropless)", type=amount)
     add("--transport", "how tokens cross ranks", choices=transport.names(), default="auto")
     add("--chunks", "parts of a batch, one of which travels while another is multiplied", type=count, default=1)
-    add("--ranks-per-node", "of the --ep ranks: a token then crosses to each node once (default: one level)", type=count)
+    add(
+        "--ranks-per-node", "of the --ep ranks: a token then crosses to each node once (default: one level)", type=count
+    )
     add = section("checkpoints")
     add("--checkpoint-dir", "save here, and resume from here, on any number of ranks", type=pathlib.Path, metavar="DIR")
     add("--checkpoint-every", "steps between checkpoints", type=count, default=50)
@@ -100,7 +102,10 @@ def run(args: argparse.Namespace) -> int:
         (args.capacity_factor and args.ep == 1, "--capacity-factor bounds the exchange, so it needs --ep 2 or more"),
         (args.chunks > sizes.MAX_CHUNKS, f"--chunks {args.chunks} is more than the limit, {sizes.MAX_CHUNKS}"),
         (args.chunks > 1 and args.ep == 1, "--chunks overlaps the exchange, so it needs --ep 2 or more"),
-        (args.ep % (args.ranks_per_node or 1), f"--ranks-per-node {args.ranks_per_node} does not divide --ep {args.ep}"),
+        (
+            args.ep % (args.ranks_per_node or 1),
+            f"--ranks-per-node {args.ranks_per_node} does not divide --ep {args.ep}",
+        ),
         (args.encoding and not args.data, "--encoding describes --data, which was not given"),
     ):
         if wrong:

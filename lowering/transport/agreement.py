@@ -139,7 +139,7 @@ class Report:
 
     identity: Tensor
     splits: Table
-    # On a GPU, in dropless mode: what goes along, and then what came; the room that this rank needs, and the most of any.
+    # On a GPU, in dropless mode: what goes along, and then what came; the room that this rank needs, and the most.
     rider: Tensor | None = None
     need: Tensor | None = None
     most_need = 0

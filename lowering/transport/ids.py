@@ -37,7 +37,9 @@ def start(report: agreement.Report, ids: Tensor, exchange: Exchange) -> tuple[Te
         arrived = _unpacked(report.rider, splits[1], received, top_k, exchange.backend)
         handle = transport.in_flight(ids, lambda: [arrived])
     else:
-        handle = transport.start(Load([ids]), [], exchange._replace(splits=splits, received=received, identity=identity))
+        handle = transport.start(
+            Load([ids]), [], exchange._replace(splits=splits, received=received, identity=identity)
+        )
     return source_ends, splits, identity, handle
 
 

@@ -40,7 +40,9 @@ def send_back(partials: Partials, exchange: Exchange, header: Header, hold: bool
 def _levels(exchange: Exchange, header: Header, hold: bool) -> tuple[Sends, Sends, Tensor]:
     relay, order, backend = exchange.relay_send_of_token, exchange.relay_order, exchange.backend
     assert relay is not None and exchange.relay_token_of_send is not None and order is not None
-    rail, node = (groups.resolve(level_name(exchange.group, each, exchange.ranks_per_node)) for each in ("rail", "node"))
+    rail, node = (
+        groups.resolve(level_name(exchange.group, each, exchange.ranks_per_node)) for each in ("rail", "node")
+    )
     pool.of_group(node).limit = pool.of_group(groups.resolve(exchange.group)).limit
     first = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), relay.shape[0]
     second = relay, exchange.relay_token_of_send, carriers.listed(exchange.relay_splits), exchange.received

@@ -61,7 +61,14 @@ def peer_tile(rows: Tensor, size: int) -> tuple[int, int]:
 
 
 def peer_put(
-    x: Tensor, token_of_send: Tensor, bounds: Tensor, addresses: Tensor, top_k: int, most: int, rank: int, pitch: int = 0
+    x: Tensor,
+    token_of_send: Tensor,
+    bounds: Tensor,
+    addresses: Tensor,
+    top_k: int,
+    most: int,
+    rank: int,
+    pitch: int = 0,
 ) -> None:
     """Write the tokens of sends ``bounds[r]:bounds[r + 1]``, at most ``most``, to the rows at ``addresses[r]``."""
     ranks, width = addresses.shape[0], x.shape[1]

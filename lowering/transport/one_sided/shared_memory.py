@@ -56,7 +56,10 @@ class SharedMemory:
             self._attach(size, table)
         except OSError as error:
             failure = error.errno or errno.EIO
-        _check([row[0] for row in groups.swap_numbers([[failure]] * self._ranks, group)], f"map the others' memory in {FOLDER}")
+        _check(
+            [row[0] for row in groups.swap_numbers([[failure]] * self._ranks, group)],
+            f"map the others' memory in {FOLDER}",
+        )
 
     def _create(self, size: int) -> tuple[_Locator, list[_Locator]]:
         if sys.platform != "linux":

@@ -32,8 +32,10 @@ def batches(ranks=4):
     generator = torch.Generator().manual_seed(1)
     for tokens, experts in (([12, 0, 9, 2], E), ([11, 12, 8, 10], E // 2), ([0, 0, 12, 1], E)):
         yield [
-            (torch.randint(-1, experts, (T, K), generator=generator),)
-            + tuple(torch.randn(T, width, generator=generator) for width in (D, K, D))
+            (
+                torch.randint(-1, experts, (T, K), generator=generator),
+                *torch.randn(T, 2 * D + K, generator=generator).split([D, K, D], 1),
+            )
             for T in tokens[:ranks]
         ]
 
@@ -57,7 +59,9 @@ def step(layer, ids, x, weights, dy, trained=(True, True)):
     x, weights = (each.clone().requires_grad_(flag) for each, flag in zip((x, weights), trained, strict=True))
     y = layer(x, ids, weights)
     y.backward(dy)
-    return {"y": y.detach()} | {name: each.grad for name, each in (("x", x), ("weights", weights)) if each.requires_grad}
+    return {"y": y.detach()} | {
+        name: each.grad for name, each in (("x", x), ("weights", weights)) if each.requires_grad
+    }
 
 
 def compare(single, sharded, mode, call=lambda module: module, layer=None, inputs=None, ranks=None, **options):
@@ -124,8 +128,7 @@ def _fsdp(rank, shape, ep):
     for mode in ("dropless", "tight"):
         single, sharded = modules(mode, mesh["ep"], **SHAPES[shape])
         fully_shard(sharded, mesh=mesh["dp"])
-        inputs = [(batch * 2)[1 : 1 + world] if world > 4 else batch for batch in [b + b[:1] for b in batches()]]
-        compare(single, sharded, mode, ranks=ep, inputs=[batch[:world] for batch in inputs])
+        compare(single, sharded, mode, ranks=ep, inputs=[(batch + batch[::-1])[:world] for batch in batches()])
 
 
 @pytest.mark.parametrize(("shape", "ep"), [("chunks", 2), pytest.param("both", 4, marks=pytest.mark.slow)])
@@ -162,7 +165,10 @@ def _functions(rank):
     case = make_case(T=sum(tokens), E=12, K=3, bias=True)
     for size, bound in itertools.product((1, 2, 3, 6), ({}, {"capacity_factor": 6, "max_tokens": 7})):
         first, second = (
-            [check_layer(case, layer, rank, tokens, align=4, ranks_per_node=size, **plan) for layer in (fused, composed)]
+            [
+                check_layer(case, layer, rank, tokens, align=4, ranks_per_node=size, **plan)
+                for layer in (fused, composed)
+            ]
             for plan in ({"transport": transport, **bound} for transport in TRANSPORTS)
         )
         torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -216,7 +222,7 @@ def test_fp8_tokens_and_their_gradients_are_those_of_one_flat_exchange():
 
 
 def _bad_options(rank):
-    group, (ids, x, weights, dy) = dist.group.WORLD, next(batches())[rank]
+    group, (ids, x, weights, _) = dist.group.WORLD, next(batches())[rank]
     for bound in ({}, {"capacity_factor": 1.0, "max_tokens": MOST}):
         for bad, message in ((3, "does not divide the group's 4 ranks"), (0, "between 1"), (2.0, "must be an int")):
             with pytest.raises((ValueError, TypeError), match=f"ranks_per_node .*{message}"):
@@ -231,7 +237,7 @@ def _bad_options(rank):
                 modules(mode, **{name: value if rank % 2 else 1})[1](x, ids, weights)
         single, sharded = modules(mode, transport="collective", **SHAPES["both"])
         with pytest.raises(ValueError, match=r"\[0, 8\): 8 on rank 2"):
-            sharded(x, ids.clamp(min=E * (rank == 2) - 1 + (rank == 2)), weights)
+            sharded(x, ids.clamp(min=E if rank == 2 else -1), weights)
         with pytest.raises(ValueError, match="the dtype of topk_weights"):
             sharded(x, ids, weights.bfloat16() if rank == 3 else weights)
         compare(single, sharded, mode)
@@ -242,7 +248,7 @@ def test_bad_options_are_errors_on_every_rank():
     for bad, error in ((0, ValueError), (-1, ValueError), (65, ValueError), (2.0, TypeError), (True, TypeError)):
         with pytest.raises(error, match="chunks"):
             ExpertParallel(chunks=bad)
-    with pytest.raises(ValueError, match="ranks_per_node .* needs a group"):
+    with pytest.raises(ValueError, match=r"ranks_per_node .* needs a group"):
         ep_ops.make_plan(torch.zeros(1, 1).long(), 2, ranks_per_node=2)
 
 

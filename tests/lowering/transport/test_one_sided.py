@@ -15,9 +15,9 @@ import ep_ops
 from ep_ops._exchange import send
 from ep_ops._ops.exchange import finish_exchange, start_exchange
 from ep_ops.lowering.transport import groups, one_sided
+from ep_ops.lowering.transport.one_sided.memory import rows_at
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
 from tests.conftest import on_backend
-from ep_ops.lowering.transport.one_sided.memory import rows_at
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.oracle import composed, fused, make_case
 from tests.support.ranks import run_ranks
