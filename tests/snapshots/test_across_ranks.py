@@ -6,6 +6,9 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+import ep_ops
+from ep_ops._legs import Options
+from ep_ops._planning import draft_plan
 from ep_ops.testing import capture, pretend_world
 from tests.lowering.triton.shapes import layer, meta
 from tests.support.oracle import fused
@@ -35,26 +38,19 @@ def test_dropless_launches_at_256_ranks():
     assert_expected_inline(
         "".join(f"{name}\n" for name in names(graphs.forward)),
         """\
-count_routes_kernel
-scan_chunks_kernel
-lay_out_groups_kernel
-count_routes_kernel
-scan_chunks_kernel
-lay_out_groups_kernel
-place_routes_kernel
-ep_ops.exchange_reports
+count_sends_kernel
+place_sends_kernel
+ep_ops.start_ids
 ep_ops.received_sizes
-ep_ops.start_exchange
 ep_ops.finish_exchange
+local_ids_kernel
 sort_few_routes_kernel
 count_routes_kernel
 scan_chunks_kernel
 lay_out_groups_kernel
 place_routes_kernel
-ep_ops.start_exchange
-ep_ops.finish_exchange
-ep_ops.start_exchange
-ep_ops.finish_exchange
+ep_ops.start_tokens
+ep_ops.finish_tokens
 schedule_kernel
 grouped_gemm_kernel
 grouped_gemm_kernel
@@ -67,18 +63,18 @@ ep_ops.finish_exchange
         "".join(f"{name}\n" for name in names(graphs.backward)),
         """\
 ep_ops.start_exchange
+ep_ops.finish_exchange
 schedule_kernel
-ep_ops.finish_exchange
 grouped_gemm_kernel
 gather_sum_kernel
-ep_ops.start_exchange
 grouped_gemm_kernel
 gather_sum_kernel
-ep_ops.finish_exchange
-ep_ops.start_exchange
-ep_ops.finish_exchange
+ep_ops.start_tokens
+ep_ops.in_order
 grouped_wgrad_kernel
 grouped_wgrad_kernel
+ep_ops.in_order
+ep_ops.finish_tokens
 """,
     )
 
@@ -89,11 +85,47 @@ def test_the_shared_expert_runs_while_tokens_are_in_flight(mode, grad):
     graphs = graphs_at(8, mode, grad=grad, shared=lambda x: torch.relu(x @ up) @ down, stage="lowered", target="sm_90")
 
     def hidden_products(text):
-        steps = "".join({"ep_ops.start_exchange": "(", "ep_ops.finish_exchange": ")", "aten.mm": "m"}.get(name, "")
-                        for name in names(text))  # fmt: skip
+        steps = re.sub("[gw]", "", schedule(text))
         assert re.fullmatch(r"(m|\(m*\))*", steps), f"the exchanges are out of order: {steps}"
         return sum(map(len, re.findall(r"\((m*)\)", steps))), steps.count("m")
 
     assert hidden_products(graphs.forward) == (2, 2)
     if grad:
         assert hidden_products(graphs.backward) == (4, 4)
+
+
+def schedule(text):
+    """An exchange in brackets, g for an expert GEMM, w for a weight gradient's, and m for any other product."""
+    letters = {"ep_ops.start": "(", "ep_ops.finish": ")", "grouped_gemm": "g", "grouped_wgrad": "w", "aten.mm": "m"}
+    return "".join(letter for name in names(text) for start, letter in letters.items() if name.startswith(start))
+
+
+def module_graphs(world, mode, shape, **options):
+    def experts(ids, x, weights, w_in, w_out, group):
+        plan = draft_plan(ids, group, Options(8 * world, **MODES[mode], **shape))  # as ExpertParallel does
+        return ep_ops.fused_moe(x, plan, weights, w_in, w_out)
+
+    with pretend_world(world) as group:
+        return capture(experts, *layer(4096, 2048, 768, 8, 4, grad=True), group, **options)
+
+
+@pytest.mark.parametrize(
+    "mode", [pytest.param("bounded", marks=pytest.mark.versions), pytest.param("dropless", marks=pytest.mark.slow)]
+)
+def test_each_chunk_is_multiplied_while_others_are_in_flight(mode):
+    graphs = module_graphs(8, mode, {"chunks": 4}, stage="lowered", target="sm_90")
+    assert schedule(graphs.forward) == "(()gg(()gg(())gg())gg())"
+    assert schedule(graphs.backward) == "(()gg(ww()gg(ww())gg(ww))gg(ww))"
+
+
+@pytest.mark.parametrize("shape", [{}, pytest.param({"ranks_per_node": 4}, marks=pytest.mark.slow)], ids=str)
+def test_the_weight_gradients_run_while_the_tokens_gradient_travels(shape):
+    graphs = module_graphs(8, "bounded", shape, stage="lowered", target="sm_90")
+    assert schedule(graphs.forward) == "()()" * bool(shape) + "()gg()"  # in two levels the ids go ahead
+    assert schedule(graphs.backward) == "()gg(ww)"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_graph_of_two_levels_does_not_grow_with_the_world(mode):
+    small, large = (str(module_graphs(world, mode, {"ranks_per_node": size})) for world, size in ((4, 2), (256, 8)))
+    assert small.count("\n") == large.count("\n") and names(small) == names(large)

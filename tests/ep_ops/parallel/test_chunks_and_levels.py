@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
+from ep_ops import _pipeline
 from ep_ops.parallel import ExpertParallel
 from tests.ep_ops.test_across_ranks import check_layer
 from tests.support.oracle import assert_near, composed, fused, make_case
@@ -67,7 +68,7 @@ def step(layer, ids, x, weights, dy, trained=(True, True)):
 def compare(single, sharded, mode, call=lambda module: module, layer=None, inputs=None, ranks=None, **options):
     rank, world = dist.get_rank(), dist.get_world_size()
     for batch in inputs or batches(world):
-        got = step(layer or call(sharded), *batch[rank], **options)
+        got = step(call(sharded) if layer is None else layer, *batch[rank], **options)
         want = [step(call(single), kept(ids, mode, ranks or world), *rest, **options) for ids, *rest in batch]
         assert_near(got, want[rank])
         for name, parameter in single.named_parameters():
@@ -253,21 +254,20 @@ def test_bad_options_are_errors_on_every_rank():
 
 
 def _fails_in_a_chunk(rank):
-    calls = itertools.count()
+    """The third chunk's start follows that of the first chunk's way home, whose rows are then still held."""
+    calls, start = itertools.count(), _pipeline.start_tokens
 
-    def activation(pre):
-        if rank == 1 and pre.shape[0] and failing and next(calls) == 1:
+    def failing(*args):
+        if next(calls) == 2:
             raise MemoryError
-        return pre.softmax(1)[:, :16]
+        return start(*args)
 
-    failing, batch = True, list(batches(2))[1]
-    single, sharded = modules("dropless", experts={"activation": activation}, transport="collective", chunks=4)
+    (single, sharded), batch = modules("dropless", transport="collective", chunks=4), list(batches(2))[1]
     if rank == 1:
-        with pytest.raises(MemoryError):
+        with mock.patch.object(_pipeline, "start_tokens", failing), pytest.raises(MemoryError):
             step(sharded, *batch[rank])
     with pytest.raises(ValueError, match="disagree on the call"):
         step(sharded, *batch[rank])
-    failing = False
     compare(single, sharded, "dropless")
 
 
