@@ -1,4 +1,4 @@
-"""Index arithmetic in plain PyTorch: the router's discrete steps, an index's inverse, and a hash of ids."""
+"""Index arithmetic in plain PyTorch: the router's discrete steps, and an index's inverse."""
 
 import torch
 from torch import Tensor
@@ -27,12 +27,3 @@ def invert(index: Tensor, size: int) -> Tensor:
     inverse = index.new_full((size + 1,), -1)  # the extra element takes the writes of every -1
     positions = torch.arange(index.shape[0], dtype=index.dtype, device=index.device)
     return inverse.scatter_(0, torch.where(index < 0, size, index).long(), positions)[:size]
-
-
-def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
-    """``[]`` int64: a hash of fewer than 2**31 ids and their positions, with no host read. Those of ranks add up."""
-    first = rank * 2**32 + 1
-    spread = torch.arange(first, first + 2 * ids.numel(), 2, device=ids.device) * 0x5851F42D4C957F2D  # this wraps
-    for _ in range(2):  # after one round, small multiples of neighbouring positions still cancel
-        spread = spread * (spread // 2**32 | 1)
-    return (spread * ids.flatten()).sum()

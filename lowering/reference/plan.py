@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering import routing, values
+from ep_ops.lowering import values
 from ep_ops.meta import checks, fakes, sizes
 
 
@@ -41,6 +41,15 @@ def index_padding(
     return padded_offsets, padded_of_row, _inverse(padded_of_row, padded_rows)
 
 
+def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
+    """``[]`` int64: a hash of fewer than 2**31 ids and their positions, with no host read. Those of ranks add up."""
+    first = rank * 2**32 + 1
+    spread = torch.arange(first, first + 2 * ids.numel(), 2, device=ids.device) * 0x5851F42D4C957F2D  # this wraps
+    for _ in range(2):  # after one round, small multiples of neighbouring positions still cancel
+        spread = spread * (spread // 2**32 | 1)
+    return (spread * ids.flatten()).sum()
+
+
 def plan_sends(
     ids: Tensor, num_experts: int, ranks: int, rank: int, routes_per_rank: int | None, tokens_per_rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -59,7 +68,7 @@ def plan_sends(
         sends = torch.where(sent & (earlier < tokens_per_rank), peers * tokens_per_rank + earlier, -1)
     send_of_token = F.pad(sends, (top_k, 0), value=-1).sort(1).values[:, ranks:].int().contiguous()
     token_of_send = _inverse(send_of_token.flatten(), sizes.max_sends(tokens, top_k, ranks, tokens_per_rank))
-    common = bad_id, ids.new_full((), tokens), routing.digest_ids(ids + 1, rank)
+    common = bad_id, ids.new_full((), tokens), digest_ids(ids + 1, rank)
     report = torch.stack([counts, kept.sum((0, 1)), *(each.expand(ranks) for each in common)], 1)
     shifted = torch.where(kept.any(2), ids + 1, 0).int().contiguous()
     return shifted, send_of_token, token_of_send, report, chosen.sum() - kept.sum()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import values
-from ep_ops.lowering.routing import digest_ids
+from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import agreement, groups, stamps
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends

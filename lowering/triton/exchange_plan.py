@@ -13,13 +13,13 @@ from ep_ops.lowering.triton.launch import launch
 from ep_ops.lowering.triton.sort import sort_routes
 from ep_ops.meta import checks, exchange_fakes, sizes
 
-_TILE, _WARPS = 1024, 8  # ids in one step of a program, and its warps
+_TILE, _WARPS = 512, 8  # a step of a program takes two ids a thread; with four, ptxas spills at some shapes
 _PROGRAMS = 512  # about four for each multiprocessor; more only if there are more destinations
 
 
 @triton.jit
 def _digest_terms(ids, route, rank):
-    """The terms of ``digest_ids`` in ``routing.py``. The arithmetic wraps."""
+    """The terms of ``digest_ids`` in ``reference/plan.py``. The arithmetic wraps."""
     spread = ((tl.cast(rank, tl.int64) << 32) + 2 * route + 1) * 0x5851F42D4C957F2D
     for _ in tl.static_range(2):
         spread *= (spread >> 32) | 1

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import ep_ops
 from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
-from ep_ops.lowering.routing import digest_ids
+from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups, protocol
 from ep_ops.parallel._together import Ranks
 from tests.lowering.transport.test_symmetric_memory import as_on_gpus, no_host_traffic

@@ -8,7 +8,6 @@ import torch
 
 import ep_ops
 from ep_ops.lowering.reference import plan as reference
-from ep_ops.lowering.routing import digest_ids
 from ep_ops.lowering.triton import exchange_plan
 from ep_ops.testing._memory import PoisonedAllocations
 
@@ -81,7 +80,7 @@ def test_the_report_names_a_bad_id_and_describes_the_ids_as_given(backend, bad, 
     ids = torch.randint(8, (40, 2))
     ids[-len(bad) :, 1] = torch.tensor(bad)
     report = sends(backend, ids, 8, 2, 1023, 5, 5)[3]
-    assert report[:, 2:].tolist() == [[named, 40, digest_ids(ids + 1, 1023)]] * 2
+    assert report[:, 2:].tolist() == [[named, 40, reference.digest_ids(ids + 1, 1023)]] * 2
 
 
 @pytest.mark.parametrize("room", [(None, None), (3, 2)], ids=str)

@@ -6,14 +6,14 @@
 
 namespace ep_ops {
 
-// One route's term of `digest_ids` in routing.py. The arithmetic wraps.
+// One route's term of `digest_ids` in reference/plan.py. The arithmetic wraps.
 inline uint64_t digest_term(int64_t rank, int64_t route, int64_t id) {
   uint64_t spread = ((static_cast<uint64_t>(rank) << 32) + 2 * route + 1) * 0x5851F42D4C957F2DULL;
   for (int round = 0; round < 2; ++round) spread *= static_cast<uint64_t>(static_cast<int64_t>(spread) >> 32) | 1U;
   return spread * (static_cast<uint64_t>(id) + 1);
 }
 
-// On one thread: whether a route is kept depends on all earlier ones, and a route takes only a few nanoseconds.
+// On one thread: whether a route is kept depends on all earlier ones.
 struct PlanSends {
   int64_t num_experts, rank, routes_per_rank;
   int64_t tokens_per_rank;  // -1 packs the sends without gaps
