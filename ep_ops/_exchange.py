@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._ops.exchange import all_reduce, finish_exchange, start_exchange
+from ep_ops._ops.exchange import all_reduce, finish_exchange, start_combine, start_exchange
+from ep_ops._ops.library import skips_dispatcher
 from ep_ops._ops.transforms import one_rank_only
+from ep_ops.lowering import compat, transport
+from ep_ops.lowering.transport.protocol import Load, Partials
 from ep_ops.meta.exchange import Exchange, SameTokens
+from ep_ops.meta.operands import Routes
 
 
 def send(exchange: Exchange, x: Tensor, header: list[str] | None = None, *, back: bool = False) -> Tensor:
@@ -18,9 +22,23 @@ def send(exchange: Exchange, x: Tensor, header: list[str] | None = None, *, back
 
     On the way ``back``, ``[N, D] -> [T, D]``: each partial sum to its token's rank, where they are added in rank order.
     """
+    if not torch.compiler.is_compiling() and skips_dispatcher((x,)):
+        return _at_once(Partials(Load([x]), exchange.backend) if back else Load([x]), header or [], exchange)
     handle = start_exchange(x, header or [], back, *exchange)
     arrived: Tensor = finish_exchange(handle, x.shape[1], x.dtype, back, *exchange)
     return arrived
+
+
+def send_sums(exchange: Exchange, rows: Tensor, weights: Tensor | None, routes: Routes, header: list[str]) -> Tensor:
+    """As :func:`send` on the way back, of each token's weighted ``rows``. They are summed straight into the buffer."""
+    if not torch.compiler.is_compiling() and skips_dispatcher((rows,) if weights is None else (rows, weights)):
+        return _at_once(Partials(Load([rows]), exchange.backend, routes.row_of_route, weights), header, exchange)
+    handle = start_combine(rows, weights, routes.row_of_route, routes.route_of_row, header, *exchange)
+    arrived: Tensor = finish_exchange(handle, rows.shape[1], rows.dtype, True, *exchange)
+    return arrived
+
+
+_at_once = compat.hidden_from_dynamo(transport.at_once)
 
 
 def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:

@@ -6,10 +6,11 @@ from torch import Tensor
 from ep_ops import _exchange, _writes
 from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._ops.exchange import finish_exchange, start_combine
+from ep_ops._ops.library import run_now, skips_dispatcher
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan
+from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks
 from ep_ops.meta.exchange import pack_header
 
@@ -17,13 +18,16 @@ from ep_ops.meta.exchange import pack_header
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copy each token to its rows, ``[T, D] -> [R, D]``, on its experts' ranks. Padding rows are zeros."""
     x = local_tokens("x", x, plan, "T, D")
-    exchange = plan._exchange(current_backend())
+    backend = current_backend()
+    exchange = plan._exchange(backend)
     if exchange is None:
         x = _exchange.copy_to_groups(x, plan._same_tokens)
     else:
         x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     _note(plan)
-    rows: Tensor = gather(x, plan._row_of_route, plan._route_of_row, current_backend())
+    operands = x, plan._row_of_route, plan._route_of_row
+    now = not torch.compiler.is_compiling() and skips_dispatcher(operands)
+    rows: Tensor = run_now("gather", operands, Call(operands, backend)) if now else gather(*operands, backend)
     return rows
 
 
@@ -49,8 +53,7 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
         )
         topk_weights = _exchange.send(exchange, topk_weights, header)
     header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
-    handle = start_combine(rows, topk_weights, *index, header, *exchange)  # it sums straight into the buffer
-    return placed(finish_exchange(handle, rows.shape[1], rows.dtype, True, *exchange), plan)
+    return placed(_exchange.send_sums(exchange, rows, topk_weights, plan._routes, header), plan)
 
 
 def _note(plan: Plan) -> None:

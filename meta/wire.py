@@ -1,6 +1,7 @@
 """The rows of an exchange as they travel. Tensors that go together lie side by side in one row of bytes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,16 @@ from ep_ops.meta.sizes import round_up
 Part = tuple[int, torch.dtype]  # a tensor's width, and its dtype
 
 STAMP = 32  # the bytes at the end of a *stamped* row, where a header can travel
+
+
+class PeerRows(NamedTuple):
+    """One part of the rows in memory that ranks share: ``counts[r]`` rows start at the byte ``places[r]``."""
+
+    storage: torch.UntypedStorage
+    places: list[int]
+    counts: list[int]
+    pitch: int
+    column: int  # where the part starts in a row
 
 
 def is_shared(parts: Sequence[Part], stamped: bool) -> bool:

@@ -28,6 +28,8 @@ KERNELS = [
     Kernel("gather_sum", kernels.gather_sum, _ANY, inline=True, traced=pointwise.gather_sum),
     Kernel("combine_backward", kernels.combine_backward, _ANY, inline=True, traced=pointwise.combine_backward),
     Kernel("gather_into", kernels.gather_into, (no_float64, _built)),
+    Kernel("put_rows", kernels.put_rows, (no_float64, _built)),
+    Kernel("get_rows", kernels.get_rows, _ANY),
     Kernel("gather_sum_into", kernels.sum_rows, _ANY),
     Kernel("group_sum", kernels.group_sum, _ANY),
     Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),

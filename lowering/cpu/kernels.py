@@ -1,6 +1,8 @@
 """The functions that call the C++ kernels. Each passes the fields of its kernel's struct, in order."""
 
+import array
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -15,6 +17,7 @@ from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
 from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, packed
 from ep_ops.meta.program import LAYOUTS
+from ep_ops.meta.wire import PeerRows
 
 
 def _wide(ids: Tensor) -> Tensor:
@@ -80,6 +83,21 @@ def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, ou
     """``gather_sum`` into ``out``, which may be memory that ranks share."""
     call("gather_sum", dense_rows(rows), topk_weights, row_of_route, out, False)
     return out
+
+
+def put_rows(x: Tensor, token_of_send: Tensor, top_k: int, peers: PeerRows) -> None:
+    table = _peer_table(peers)
+    call("peer_put", table.buffer_info()[0], len(peers.places), peers.pitch, peers.column, dense_rows(x), token_of_send, top_k)
+
+
+def get_rows(out: Tensor, send_of_token: Tensor, peers: PeerRows) -> None:
+    table = _peer_table(peers)
+    call("peer_get", table.buffer_info()[0], len(peers.places), peers.pitch, peers.column, send_of_token, out)
+
+
+def _peer_table(peers: PeerRows) -> "array.array[int]":
+    base = peers.storage.data_ptr()
+    return array.array("q", [*itertools.accumulate(peers.counts, initial=0), *[base + place for place in peers.places]])
 
 
 def combine_backward(

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ep_ops.meta import fakes
+from ep_ops.meta.wire import PeerRows
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -52,6 +53,29 @@ def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, 
 
 def gather_sum_into(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
     return out.copy_(gather_sum(rows, topk_weights, row_of_route, row_of_route))
+
+
+def _peer_rows(peers: PeerRows, like: Tensor) -> list[Tensor]:
+    """Views of each peer's rows of the part ``like``."""
+    size = like.element_size()
+    return [
+        like.new_empty(0).set_(peers.storage, (place + peers.column) // size, (count, like.shape[1]), (peers.pitch // size, 1))
+        for place, count in zip(peers.places, peers.counts, strict=True)
+    ]
+
+
+def put_rows(x: Tensor, token_of_send: Tensor, top_k: int, peers: PeerRows) -> None:
+    for rows, routes in zip(_peer_rows(peers, x), token_of_send[: sum(peers.counts)].split(peers.counts), strict=True):
+        tokens = routes[routes >= 0] // top_k  # the real sends come first
+        rows[: tokens.shape[0]] = x[tokens]
+
+
+def get_rows(out: Tensor, send_of_token: Tensor, peers: PeerRows) -> None:
+    rows = torch.cat(_peer_rows(peers, out))
+    if send_of_token.shape[1] == 1:  # nothing to add, so this serves any dtype, bit for bit
+        out.copy_(take(rows, send_of_token[:, 0]))
+    else:
+        gather_sum_into(rows, None, send_of_token, out)
 
 
 def combine_backward(

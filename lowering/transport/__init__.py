@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -41,6 +42,31 @@ def start(
     A ``report`` has a header of its own. The plan's identity then comes last among the results.
     """
     load = cargo.load if isinstance(cargo, Partials) else cargo
+    wait, serial = _start(cargo, load, call, exchange, hold, report)
+    handle = in_flight(load.like, _unpacked(wait, load, report) if cargo is load else wait)
+    if serial:
+        _serials[handle.untyped_storage()] = serial
+    return handle
+
+
+def at_once(cargo: Load | Partials, call: list[str], exchange: Exchange) -> Tensor:
+    """A whole exchange of one tensor that needs no gradient, and so no handle."""
+    if isinstance(cargo, Partials):
+        (arrived,) = _start(cargo, cargo.load, call, exchange)[0]()
+    else:
+        arrived = _start(cargo, cargo, call, exchange)[0]()
+    return cast(Tensor, arrived)
+
+
+def _start(
+    cargo: Load | Partials,
+    load: Load,
+    call: list[str],
+    exchange: Exchange,
+    hold: bool = False,
+    report: Report | None = None,
+) -> tuple[Callable[[], Any], int]:
+    """The transport's function that waits, and on CPU the exchange's number."""
     group, like = groups.resolve(exchange.group), load.like
     on_host = values.host_can_read(like)
     header = _header(call, load, cargo is not load, exchange, hold, on_host) if report is None else report.header
@@ -62,10 +88,7 @@ def start(
         wait = levels.send_back(cargo, exchange, header, hold)
     else:
         wait = levels.send(cargo, exchange, header, hold)
-    handle = in_flight(like, _unpacked(wait, load, report) if cargo is load else wait)
-    if on_host:
-        _serials[handle.untyped_storage()] = next_serial(group)
-    return handle
+    return wait, next_serial(group) if on_host else 0
 
 
 def in_flight(like: Tensor, arrival: Arrival) -> Tensor:

@@ -46,7 +46,7 @@ def send_back(partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
 
     def arrival() -> list[Tensor]:
         payload.wait()
-        return sends.sum_partials(parts, sends.send_of_token)
+        return sends.sum_partials(parts)
 
     return arrival
 

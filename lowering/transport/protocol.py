@@ -30,14 +30,16 @@ class Load:
 
     Attributes:
         like: has the width, dtype and device of the rows that travel.
+        places: the byte at which each part starts in a row, which has ``pitch`` bytes.
     """
 
     def __init__(self, parts: Sequence[Tensor], stamped: bool = False) -> None:
         self.parts, self.stamped = parts, stamped
         self.layout = [(part.shape[1], part.dtype) for part in parts]
-        self.like = parts[0]
+        self.like, self.places, self.pitch = parts[0], [0], parts[0].shape[1] * parts[0].element_size()
         if wire.is_shared(self.layout, stamped):
-            self.like = parts[0].new_empty((0, wire.pitch(self.layout, stamped)), dtype=torch.uint8)
+            self.places, self.pitch = wire.places(self.layout), wire.pitch(self.layout, stamped)
+            self.like = parts[0].new_empty((0, self.pitch), dtype=torch.uint8)
 
     def columns(self, rows: Tensor) -> list[Tensor]:
         return wire.columns(rows, self.layout, self.stamped)
@@ -123,9 +125,9 @@ class Sends:
         load.gather(self.token_of_send[:count], self.top_k, rows, self.backend)
         return rows
 
-    def sum_partials(self, parts: list[Tensor], send_of_token: Tensor) -> list[Tensor]:
-        """Each part's ``[T, n]``, added in rank order and in fp32. ``send_of_token`` indexes their rows."""
-        tokens, backend = self.token_of_send, self.backend
+    def sum_partials(self, parts: list[Tensor]) -> list[Tensor]:
+        """``[sends, n] -> [T, n]`` for each part, in rank order and in fp32."""
+        send_of_token, tokens, backend = self.send_of_token, self.token_of_send, self.backend
         if send_of_token.shape[1] == 1:  # nothing to add, so this serves any dtype, bit for bit
             return [select.run("gather", part, tokens[:, None], send_of_token[:, 0], backend=backend) for part in parts]
         return [select.run("gather_sum", part, None, send_of_token, tokens, backend=backend) for part in parts]

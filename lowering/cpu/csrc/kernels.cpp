@@ -6,6 +6,7 @@
 #include "grouped_mm.h"
 #include "moe_backward.h"
 #include "moe_forward.h"
+#include "peer.h"
 #include "plan.h"
 #include "routed_mm.h"
 #include "rows.h"
@@ -24,6 +25,8 @@ EP_KERNEL(grouped_wgrad, ep_ops::GroupedWgrad)
 EP_KERNEL(index_padding, ep_ops::IndexPadding)
 EP_KERNEL(moe_backward, ep_ops::MoeBackward)
 EP_KERNEL(moe_forward, ep_ops::MoeForward)
+EP_KERNEL(peer_get, ep_ops::PeerGet)
+EP_KERNEL(peer_put, ep_ops::PeerPut)
 EP_KERNEL(plan_received, ep_ops::PlanReceived)
 EP_KERNEL(plan_sends, ep_ops::PlanSends)
 EP_KERNEL(quantize_rows, ep_ops::QuantizeRows)
