@@ -6,11 +6,11 @@ from torch import Tensor
 from ep_ops import _exchange, _writes
 from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._ops.library import run_now, skips_dispatcher
+from ep_ops._ops.library import skips_dispatcher
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan
-from ep_ops.lowering.registry import Call
+from ep_ops.lowering import select
 from ep_ops.meta import checks
 from ep_ops.meta.exchange import pack_header
 
@@ -26,8 +26,8 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
         x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     _note(plan)
     operands = x, plan._row_of_route, plan._route_of_row
-    now = not torch.compiler.is_compiling() and skips_dispatcher(operands)
-    rows: Tensor = run_now("gather", operands, Call(operands, backend)) if now else gather(*operands, backend)
+    now = exchange is not None and not torch.compiler.is_compiling() and skips_dispatcher((x,))
+    rows: Tensor = select.run("gather", *operands, backend=backend) if now else gather(*operands, backend)
     return rows
 
 

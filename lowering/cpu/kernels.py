@@ -87,7 +87,16 @@ def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, ou
 
 def put_rows(x: Tensor, token_of_send: Tensor, top_k: int, peers: PeerRows) -> None:
     table = _peer_table(peers)
-    call("peer_put", table.buffer_info()[0], len(peers.places), peers.pitch, peers.column, dense_rows(x), token_of_send, top_k)
+    call(
+        "peer_put",
+        table.buffer_info()[0],
+        len(peers.places),
+        peers.pitch,
+        peers.column,
+        dense_rows(x),
+        token_of_send,
+        top_k,
+    )
 
 
 def get_rows(out: Tensor, send_of_token: Tensor, peers: PeerRows) -> None:

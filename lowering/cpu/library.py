@@ -116,6 +116,8 @@ def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
     for argument in arguments:
         if argument is None:
             parts.append(_ABSENT)
+        elif type(argument) is int:  # isinstance takes long to say that something is no tensor
+            parts.append(_INTEGER.pack(argument))
         elif isinstance(argument, Tensor):
             address, shape, (code, size) = argument.data_ptr(), argument.shape, _ELEMENTS[argument.dtype]
             # Freed storage has the address 0, from which no view starts as far as most real addresses lie.

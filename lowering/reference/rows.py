@@ -59,7 +59,9 @@ def _peer_rows(peers: PeerRows, like: Tensor) -> list[Tensor]:
     """Views of each peer's rows of the part ``like``."""
     size = like.element_size()
     return [
-        like.new_empty(0).set_(peers.storage, (place + peers.column) // size, (count, like.shape[1]), (peers.pitch // size, 1))
+        like.new_empty(0).set_(
+            peers.storage, (place + peers.column) // size, (count, like.shape[1]), (peers.pitch // size, 1)
+        )
         for place, count in zip(peers.places, peers.counts, strict=True)
     ]
 

@@ -17,6 +17,7 @@ from ep_ops.meta.exchange import read_level_name
 
 _c10d: Any = dist.distributed_c10d
 _levels: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
+_moves: "weakref.WeakKeyDictionary[dist.ProcessGroup, bool]" = weakref.WeakKeyDictionary()
 _held: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Callable[[], None]]]" = weakref.WeakKeyDictionary()
 
 
@@ -68,7 +69,8 @@ def held(group: "dist.ProcessGroup") -> list[Callable[[], None]]:
 
 def moves_data(group: "dist.ProcessGroup") -> bool:
     """False for torch's fake group. Its collectives leave their results unwritten, and those here never do."""
-    return str(dist.get_backend(group)) != "fake"
+    moves = _moves.get(group)
+    return _moves.setdefault(group, str(dist.get_backend(group)) != "fake") if moves is None else moves
 
 
 def swap(table: Tensor, group: "dist.ProcessGroup") -> Tensor:

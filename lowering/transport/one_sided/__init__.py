@@ -81,7 +81,8 @@ def _swap_offsets(
     """
     swap = _swap_on_host if pool.memory.on_host else _swap_on_device
     real = sends.real_sends() if sends.splits is None and not back else None
-    places, rows = swap(pool, taken, like, sends, real, _check_value(sends, row_bytes(like), back))
+    check = 0 if sends.header.plan is not None else _check_value(sends, row_bytes(like), back)  # a plan fixes the sizes
+    places, rows = swap(pool, taken, like, sends, real, check)
     assert isinstance(taken, Buffer)
     return taken, places, rows
 

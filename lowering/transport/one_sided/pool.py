@@ -7,7 +7,6 @@ tokens stay where the peers put them for as long as any tensor refers to them, b
 half is full, tokens land on the stage and are copied out, so a step may keep any number of them.
 """
 
-import bisect
 import contextlib
 import dataclasses
 import weakref
@@ -67,13 +66,14 @@ class Pool:
     def lease(self, rows: int, like: Tensor) -> Buffer | None:
         """The first gap that fits, until the storage of the buffer's rows dies."""
         size = sizes.round_up(rows * row_bytes(like), _ALIGN)
-        place = next((start for start, end in self._gaps() if end - start >= size), None)
-        if size == 0 or place is None or self._commit(1, place + size):
-            return None
-        buffer = Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=True)
-        lease = _Lease(place, place + size, weakref.ref(buffer.rows.untyped_storage()))
-        bisect.insort(self._leases, lease, key=lambda each: each.start)
-        return buffer
+        for index, (place, end) in enumerate(self._gaps()):
+            if 0 < size <= end - place:
+                if self._commit(1, place + size):
+                    break
+                leased = rows_at(self.memory.storage, place, rows, like)
+                self._leases.insert(index, _Lease(place, place + size, weakref.ref(leased.untyped_storage())))
+                return Buffer(place, leased, True)
+        return None
 
     def leased(self) -> int:
         return sum(lease.end - lease.start for lease in self._leases if lease.holder() is not None)
@@ -89,9 +89,11 @@ class Pool:
 
     def _gaps(self) -> list[tuple[int, int]]:
         self._leases = [lease for lease in self._leases if lease.holder() is not None]
-        starts = [self._halves[1], *(lease.end for lease in self._leases)]
-        ends = [*(lease.start for lease in self._leases), self._halves[0] + self.limit]
-        return list(zip(starts, ends, strict=True))
+        gaps, start = [], self._halves[1]
+        for lease in self._leases:
+            gaps.append((start, lease.start))
+            start = lease.end
+        return [*gaps, (start, self._halves[0] + self.limit)]
 
     def _commit(self, half: int, end: int) -> int:
         """Back a half up to ``end``. Returns an errno, or zero."""

@@ -32,6 +32,7 @@ _MOST_NUMBERS = 8
 _MESSAGE = struct.Struct(f"{1 + _MOST_NUMBERS}q")
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)
+_PATIENCE = 3e-4  # seconds that a rank with a core of its own polls: waking up costs a small exchange as much
 
 
 class SharedMemory:
@@ -44,7 +45,7 @@ class SharedMemory:
         self.origin = self._rank * size
         if len({host for (host,) in groups.swap_numbers([[_host()]] * self._ranks, group)}) > 1:
             raise AcrossHosts("the ranks are on several hosts, so they share no memory")
-        self._pipes = Pipes()
+        self._pipes = Pipes(_PATIENCE if self._ranks <= (os.cpu_count() or 1) else 0.0)
         failure, file, inboxes = 0, _NOWHERE, [_NOWHERE] * self._ranks
         try:
             file, inboxes = self._create(size)
@@ -91,12 +92,14 @@ class SharedMemory:
         self._timeout = timeout
 
     def swap(self, table: list[list[int]]) -> list[list[int]]:
-        width = len(table[0])
-        messages = [_MESSAGE.pack(width, *row, *[0] * (_MOST_NUMBERS - width)) for row in table]
-        arrived = [_MESSAGE.unpack(message) for message in self._pipes.swap(messages, self._timeout)]
-        if any(message[0] != width for message in arrived):
-            raise Mismatch
-        return [list(message[1 : 1 + width]) for message in arrived]
+        width, arrived = len(table[0]), []
+        spare = [0] * (_MOST_NUMBERS - width)
+        for message in self._pipes.swap([_MESSAGE.pack(width, *row, *spare) for row in table], self._timeout):
+            count, *numbers = _MESSAGE.unpack(message)
+            if count != width:
+                raise Mismatch
+            arrived.append(numbers[:width])
+        return arrived
 
     def barrier(self) -> None:
         self._pipes.swap([bytes(_MESSAGE.size)] * self._ranks, self._timeout)
@@ -143,11 +146,13 @@ def _check(failures: list[int], step: str) -> None:
 class Pipes:
     """Signals between the ranks, over one pipe for each ordered pair.
 
-    A waiting rank sleeps in the kernel, so ranks may outnumber cores. A write and the read that sees it also order the
-    two ranks' accesses to shared memory, on any processor. A pipe closes with its writer, so a death is seen at once.
+    After ``patience`` seconds a waiting rank sleeps in the kernel, so ranks may outnumber cores. A write and the read
+    that sees it also order the two ranks' accesses to shared memory, on any processor. A pipe closes with its writer,
+    so a death is seen at once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = 0.0) -> None:
+        self._patience = patience
         self._inboxes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
         self.close = weakref.finalize(self, _close, self._inboxes, self._outboxes)
@@ -177,10 +182,12 @@ class Pipes:
         waiting = {inbox: peer for peer, inbox in self._inboxes.items()}
         for inbox in waiting:
             poll.register(inbox, select.POLLIN)
-        deadline = time.monotonic() + timeout
+        now = time.monotonic()
+        deadline, awake = now + timeout, now + self._patience
         while waiting:
-            left = deadline - time.monotonic()
-            ready = poll.poll(min(max(left, 0), 3600) * 1000)  # poll counts milliseconds in 32 bits
+            now = time.monotonic()
+            left = deadline - now
+            ready = poll.poll(0 if now < awake else min(max(left, 0), 3600) * 1000)  # milliseconds, in 32 bits
             if not ready and left <= 0:
                 raise RuntimeError(
                     f"ep_ops: {name_ranks(sorted(waiting.values()))} did not reach an exchange within the group's "
