@@ -218,9 +218,9 @@ def _bytes_sent(rank):
         ep_ops.fused_moe(x, plan, torch.rand(9, 3), w_in, w_out).sum().backward()
     sizes = [call.args[1].nbytes for call in spy.call_args_list]
     out, back = (int(count) * width * 2 for count in (pairs[rank].sum(), pairs[:, rank].sum()))
-    assert [size for size in sizes if size >= width] == [out, back, out, back]
-    assert sizes[::2] == [4 * 64] * 5  # before each exchange, a header for each rank
-    assert [size for size in sizes[1::2] if size < width] == [int(pairs[rank].sum()) * 3 * 4]  # the routing weights
+    first = int(pairs[rank].sum()) * (width * 2 + 16)  # with the routing weights
+    assert sizes[1::2] == [first, back, out, back]
+    assert sizes[::2] == [4 * 64] * 4  # before each exchange, a header for each rank
 
 
 def test_a_token_crosses_to_a_rank_once_each_way():

@@ -17,6 +17,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
 from ep_ops._exchange import sum_over_groups
+from ep_ops._legs import Options
+from ep_ops._ops.library import arguments_of
+from ep_ops._planning import draft_plan
 from ep_ops.lowering import transport
 from ep_ops.meta.exchange import Exchange
 from tests.support.backward import backward_arguments, in_two_steps
@@ -112,35 +115,58 @@ def _opcheck_across_ranks(rank):
         ep_ops.all_to_all_2d_inverse(out, *layout, group, out_rows=5)
         sum_over_groups(case.dy, (group.group_name,))
         torch.ops.ep_ops.sum_replicas(case.dy[:2], torch.tensor([[0, 1], [0, 2]]), 0.5, group.group_name)
+        torch.ops.ep_ops.in_order(case.dy, [case.dy])
     found = {op._opname: (op, args) for (op, _), args in calls.first.items()}
-    finish = found.pop("finish_exchange")[0]
     for name, (op, args) in found.items():
-        if name.startswith("start_"):
-            _opcheck_an_exchange(op, args, finish)
-        elif op._schema.arguments[-1].name != "backend" or name.startswith("plan_"):
+        if name in ("start_exchange", "start_combine"):
+            _opcheck_an_exchange(op, args)
+        elif name == "start_ids":
+            torch.library.opcheck(op, args)
+        elif name != "finish_exchange" and ("backend" not in arguments_of(op)._fields or name.startswith("plan_")):
             opcheck(op, args)
-    return {"finish_exchange", *found}
+    return {*found, *_opcheck_shared_messages(case, group)}
 
 
-def _opcheck_an_exchange(start, args, finish):
+def _opcheck_a_pair(start, args, finish, where):
     """A handle is spent by its one finish, so opcheck cannot call either at will. It gets the pair instead."""
-    (x, *rest), exchange = args, args[-len(Exchange._fields) :]
-    x = torch.randn(x.shape, requires_grad=True)
-    rest = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().nan_to_num(), rest)
+    x, *rest = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
+    x, rest[0] = torch.randn(x.shape, requires_grad=True), rest[0].nan_to_num() if torch.is_tensor(rest[0]) else rest[0]
     torch.library.opcheck(start, (x.detach(), *rest))
     torch.library.opcheck(start, (x, *rest), test_utils=("test_schema", "test_autograd_registration"))
-    where = (x.shape[1], x.dtype, start._opname == "start_combine", *exchange)
     for test in ("test_autograd_registration", "test_faketensor"):  # each finishes once
         handle = start(x, *rest)
         with mock.patch.object(transport, "finish", lambda _, handle=handle, real=transport.finish: real(handle)):
-            torch.library.opcheck(finish, (handle.detach().requires_grad_(), None, *where), test_utils=test)
+            torch.library.opcheck(finish, (handle.detach().requires_grad_(), *where), test_utils=test)
 
     def pair(x):
-        return finish(start(x, *rest), None, *where)
+        results = finish(start(x, *rest), *where)
+        return results if torch.is_tensor(results) else results[0]
 
     compiled = torch.compile(pair, backend="aot_eager", fullgraph=True, dynamic=True)
-    got, want = ([y := run(x), *torch.autograd.grad(y.square().sum(), x)] for run in (compiled, pair))
+    got, want = ([y := run(x), *torch.autograd.grad(y.sum() + y.square().sum(), x)] for run in (compiled, pair))
     torch.testing.assert_close(got, want)
+
+
+def _opcheck_an_exchange(start, args):
+    named = arguments_of(start)(*args)
+    back = start._opname == "start_combine" or named.back
+    where = args[0].shape[1], args[0].dtype, back, *[getattr(named, name) for name in Exchange._fields]
+    _opcheck_a_pair(start, args, torch.ops.ep_ops.finish_exchange.default, where)
+
+
+def _opcheck_shared_messages(case, group):
+    ops = torch.ops.ep_ops.start_tokens.default, torch.ops.ep_ops.finish_tokens.default
+    for options, fp8 in ((Options(4), "rowwise"), (Options(4, capacity_factor=2.0, max_tokens=5), None)):
+        with Calls() as calls:
+            x, weights, *parameters = case.tensors.values()
+            ep_ops.fused_moe(x, draft_plan(case.ids, group, options), weights, *parameters, fp8=fp8)
+        found = {op: args for (op, _), args in calls.first.items()}
+        start, finish = (arguments_of(op)(*found[op])._replace(trained=[True, False]) for op in ops)
+        torch.compiler.reset()
+        _opcheck_a_pair(ops[0], tuple(start), ops[1], tuple(finish[1:]))
+        if fp8:
+            opcheck(torch.ops.ep_ops.exchange_reports.default, found[torch.ops.ep_ops.exchange_reports.default])
+    return "start_tokens", "finish_tokens", "exchange_reports"
 
 
 def test_opcheck_reaches_every_op_of_the_namespace():

@@ -35,6 +35,10 @@ def test_compiled_fsdp_and_bounded_mode_follow_one_process():
     assert "dropped 0.0%" in output
 
 
+def test_chunks_and_two_levels_follow_one_process():
+    assert_follows(losses(finish(start("--eager", "--ep", 4, "--chunks", 2, "--ranks-per-node", 2))), losses(here()))
+
+
 def test_a_killed_run_resumes_on_other_ranks(tmp_path):
     want = losses(here())
     job = start(
@@ -82,6 +86,9 @@ def test_under_torchrun_it_joins_the_given_ranks_and_resumes(tmp_path):
         ("--top-k 5", "--top-k 5 is more than --experts 4"),
         ("--dim 48", "--dim 48 is not a multiple of 32"),
         ("--capacity-factor 1", "needs --ep 2 or more"),
+        ("--chunks 2", "--chunks overlaps the exchange, so it needs --ep 2 or more"),
+        ("--ep 2 --chunks 65", "--chunks 65 is more than the limit, 64"),
+        ("--ep 4 --ranks-per-node 3", "--ranks-per-node 3 does not divide --ep 4"),
         ("--data nowhere.txt", "cannot read --data nowhere.txt: the file does not exist"),
         ("--data .", "cannot read --data .: Is a directory"),
         ("--lr 1e39", "--lr 1e+39 is more than the limit"),

@@ -1,5 +1,6 @@
 """The overrides, against torchtitan's own MoE module. Both compute in bf16."""
 
+import contextlib
 import dataclasses
 import importlib
 
@@ -123,6 +124,12 @@ def _two_ranks(rank):
             compare(name, **common)
             compare(name, **common, gpt_oss=True, pad_multiple=8)
             compare(name, **common, gpt_oss=True, capacity_factor=2.0, max_tokens=14)
+            compare(name, **common, ranks_per_node=2)
+            with pytest.raises(ValueError, match="ranks_per_node is 3"):
+                compare(name, **common, ranks_per_node=3)
+            pipelined = V04 and name == "experts"
+            with contextlib.nullcontext() if pipelined else pytest.raises(ValueError, match="Leave out chunks"):
+                compare(name, **common, chunks=2)
             moe = build(overridden(make_config(2), name), parallel)
             want = step(moe, rank)
             for forward in _checkpointed(moe):

@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 
+from ep_ops.integrations.transformers import register
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import test_experts, test_fp8
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
@@ -68,6 +69,23 @@ def _one_batch(rank, saved):
                 text = model.generate(tokens, max_new_tokens=4)
             assert torch.equal(text, loop.generate(tokens, max_new_tokens=4))
             assert "start_exchange" not in log.calls
+
+
+def _chunks_and_levels(rank, saved):
+    register(chunks=2, ranks_per_node=2)
+    layout, tokens = {"tp_size": 4, "ep_size": 4, "tp_plan": {}}, make_tokens()
+    with OpLog() as log:
+        got = train_step(load(saved / "qwen3_moe", layout), tokens)
+    loop = make_model("qwen3_moe", "eager")
+    assert_same(got, train_step(loop, tokens))
+    assert log.calls.count("moe_forward") == 2 * loop.config.num_hidden_layers
+    assert "sort_routes" in log.calls  # by source, which only two levels need
+    with pytest.raises(ValueError, match="chunks=2 pipelines the fused layer, but these experts run other kernels"):
+        train_step(load(saved / "qwen3_moe", layout, experts_implementation="eager"), tokens)
+
+
+def test_chunks_and_two_levels(saved):
+    run_ranks(4, _chunks_and_levels, saved)
 
 
 def _tensor_parallel(rank, saved):
