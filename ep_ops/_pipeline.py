@@ -16,7 +16,8 @@ from torch import Tensor
 from ep_ops import _legs
 from ep_ops._arguments import needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._legs import Draft, Leg
+from ep_ops._draft import Draft
+from ep_ops._legs import Leg
 from ep_ops._ops.exchange import describe, finish_exchange, finish_tokens, in_order, start_exchange, start_tokens
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
@@ -41,7 +42,7 @@ def run(
     width, dtype = x.tensor.shape[1], x.tensor.dtype
     lengths: list[int] | None = None
     if isinstance(plan, Draft):
-        header = _legs.call_header(plan, "the experts", {"the width": width, "the dtype": dtype} | fields)
+        header = plan.header("the experts", {"the width": width, "the dtype": dtype} | fields)
         legs, lengths = _legs.open_legs(plan, header)
         header = [] if legs[0].report is None else header  # the reports have carried it
     else:
@@ -54,7 +55,7 @@ def run(
     stamped = bool(header) and legs[0].exchange.splits is None and not legs[0].exchange.ranks_per_node
 
     def start(i: int) -> Tensor:
-        report = () if legs[i].report is None else (False, legs[i].report, *_legs.terms(plan))  # type: ignore[arg-type]
+        report = () if legs[i].report is None else (False, legs[i].report, *plan.terms())  # type: ignore[attr-defined]
         handle: Tensor = start_tokens(*parts[i], header, trained, stamped, False, *legs[i].exchange, *report)
         return handle
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_ops import _legs
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._backend import current_backend
-from ep_ops._legs import Draft, Options
+from ep_ops._draft import Draft, Options
 from ep_ops._ops import plan as plan_ops
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import check_transport

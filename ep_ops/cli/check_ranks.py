@@ -10,6 +10,8 @@ from torch import Tensor
 
 import ep_ops
 from ep_ops._backend import current_backend
+from ep_ops._draft import Options
+from ep_ops._planning import draft_plan
 from ep_ops.cli.check_kernels import LIMITS, Check, with_gradients
 
 _LOCAL_EXPERTS, _TOP_K = 2, 3
@@ -49,6 +51,13 @@ class SpreadLayer:
         plan, held = self.plan(transport, bounded), slice(None) if transport is None else self.local
         layer = functools.partial(ep_ops.fused_moe, w_in=self.w_in[held], w_out=self.w_out[held])
         return with_gradients(lambda x, w: layer(x, plan, w), self.x, self.weights)
+
+    def pipelined(self, transport: str, bounded: bool) -> list[Tensor]:
+        """As ``ExpertParallel`` runs it: in chunks and, with enough ranks, in two levels."""
+        bound = (self.ranks, self.max_tokens) if bounded else (None, None)
+        options = Options(self.experts, 1, False, *bound, transport, None if self.ranks % 2 else 2, 3)
+        draft, held = draft_plan(self.ids, dist.group.WORLD, options), (self.w_in[self.local], self.w_out[self.local])
+        return with_gradients(lambda x, w: ep_ops.fused_moe(x, draft, w, *held), self.x, self.weights)
 
     def shuffle(self, transport: str) -> list[Tensor]:
         splits = torch.bincount(self.ids[:, 0].clamp(min=0), minlength=self.experts)
@@ -103,6 +112,9 @@ def checks(device: torch.device, small: bool) -> Iterator[Check]:
                 spread, alone = functools.partial(run, "collective"), functools.partial(run, None)
                 yield Check(f"collective: {name}, {mode}", precision, spread, limit, alone)
                 yield same_bits(f"{name}, {mode}", precision, run)
+            run, name = functools.partial(layer.pipelined, bounded=bounded), f"chunks and levels, {mode}"
+            yield Check(f"collective: {name}", precision, functools.partial(run, "collective"), limit, alone)
+            yield same_bits(name, precision, run)
         yield same_bits("all_to_all_2d and its inverse", precision, layer.shuffle)
     steps = 3 if small else 100
     yield same_bits(f"{steps} steps with lagging ranks", precision, functools.partial(layer.many_steps, steps=steps))

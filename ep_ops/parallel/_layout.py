@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ep_ops import _dtensor, _writes
-from ep_ops._legs import Options
+from ep_ops._draft import Options
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan

@@ -42,6 +42,8 @@ DTYPES: dict[str, frozenset[torch.dtype] | None] = {
         ("sub", _REAL | _COMPLEX),  # add's kernel
         ("pow", _REAL | _COMPLEX),  # PowKernel.cu
         ("floor_divide", _REAL),  # BinaryDivFloorKernel.cu
+        ("remainder", _REAL),  # BinaryRemainderKernel.cu
+        ("__lshift_ __rshift_", _INTEGERS),  # BinaryShiftOpsKernels.cu
         ("bitwise_and bitwise_or bitwise_not", _INTEGERS | _BOOL),  # BinaryBitwiseOpsKernels.cu, UnaryOpsKernel.cu
         ("exp rsqrt sigmoid", _STANDARD),  # UnaryOpsKernel.cu, UnarySpecialOpsKernel.cu
         ("nan_to_num sign", _REAL | _BOOL),  # UnaryOpsKernel.cu, UnarySignKernels.cu

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ep_ops.lowering import transport
 from ep_ops.lowering.target import Target
 from ep_ops.lowering.transport import agreement, groups
 from ep_ops.meta.sizes import MIN_ROUTED_SIZE
@@ -70,7 +71,7 @@ def on_fake_tensors(gpu: Target, *, strict: bool = False) -> Iterator["Device"]:
         fake_gpu(gpu),
         mock.patch.object(JITFunction, "run", checked_run),
         mock.patch.object(groups, "moves_data", lambda group: False),  # so that a real group hears nothing of this
-        mock.patch.object(agreement, "is_new", lambda group, header: False),  # a steady step, not the first
+        mock.patch.object(agreement, "is_new", lambda *_: False),  # a steady step, not the first
         torch.no_grad(),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         _HostIsReal(),
@@ -135,6 +136,9 @@ class _Runner(torch.fx.Interpreter):
             if not own:
                 return pytree.tree_map(lambda value: _stand_in(value, GPU), node.meta["val"])
             result = pytree.tree_map_only(Tensor, lambda value: _stand_in(value, value.device), op(*args))
+            if op is torch.ops.ep_ops.start_ids.default:
+                ids = args[1].new_empty(MIN_ROUTED_SIZE, args[1].shape[1])
+                result = (*result[:-1], transport.in_flight(ids, lambda: [ids]))
         if op is node.target:
             return result
         return (None, *result) if isinstance(result, tuple) else (None, result)

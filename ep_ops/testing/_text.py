@@ -71,15 +71,10 @@ class _Printer:
         op, args = operation(node)
         title = str(op).removesuffix(".default") if hasattr(op, "_schema") else op.__name__
         named = own_arguments(node)
-        # A group's name depends on how many came before it, and the header only repeats the other arguments.
         optional = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()} if named else {}
-        shown = [
-            name if name in ("group", "header") else self._show(arg)
-            for name, arg in named.items()
-            if name not in optional
-        ]
+        shown = [self._argument(name, arg) for name, arg in named.items() if name not in optional]
         shown += [
-            f"{name}={self._show(named[name])}"
+            f"{name}={self._argument(name, named[name])}"
             for name, default in optional.items()
             if named.get(name, default) != default
         ]
@@ -104,6 +99,10 @@ class _Printer:
         self._uses[stem] += 1
         self._names[node.name] = f"{stem}_{count}" if count or stem in ("input", "grad") else stem
         return self._names[node.name]
+
+    def _argument(self, name: str, value: Any) -> str:
+        # A group's name depends on how many came before it, and the header only repeats the other arguments.
+        return name.removeprefix("home_") if name in ("group", "home_group", "header") else self._show(value)
 
     def _show(self, value: Any) -> str:
         if isinstance(value, Node):

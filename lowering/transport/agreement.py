@@ -30,15 +30,15 @@ FACTS = slice(2, NUMBERS)  # the columns of a report that bounded mode needs
 Table = list[list[int]]
 _READING = NUMBERS
 
-_seen: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[int]]" = weakref.WeakKeyDictionary()
+_seen: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 _cut_short: "weakref.WeakKeyDictionary[dist.ProcessGroup, str]" = weakref.WeakKeyDictionary()  # and by what
 
 
-def is_new(group: "dist.ProcessGroup", header: Header) -> bool:
-    """Whether this is the first time that this rank brings the fields of ``header`` to ``group``."""
+def is_new(group: "dist.ProcessGroup", header: Header, room: int = 0) -> bool:
+    """Whether this rank has yet to bring the fields of ``header`` to ``group``, with this ``room`` if it is bounded."""
     seen = _seen.setdefault(group, set())
-    new = header.digest not in seen
-    seen.add(header.digest)
+    new = (header.digest, room) not in seen
+    seen.add((header.digest, room))
     return new
 
 

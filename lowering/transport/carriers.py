@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import agreement, collective, one_sided
+from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.header import disagreement
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import AcrossHosts, Load, Partials, Sends, Transport, Unavailable
+from ep_ops.lowering.transport.protocol import Load, Partials, Sends, Transport
 
 # "auto" takes the first that accepts an exchange. The last accepts all.
 TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collective}

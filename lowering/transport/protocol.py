@@ -17,14 +17,6 @@ if TYPE_CHECKING:
     from ep_ops.lowering.transport.agreement import Report
 
 
-class Unavailable(RuntimeError):
-    """A transport cannot carry an exchange. Where the host can tell, every rank raises this together."""
-
-
-class AcrossHosts(Unavailable):
-    """The ranks are not on one host. That is no fault, so "auto" moves on without a warning."""
-
-
 class Load:
     """Tensors with equally many rows, which travel in one message.
 
@@ -144,7 +136,7 @@ class Transport(Protocol):
         """Why rows like these should go another way, judged only by what the ranks have agreed on."""
 
     def send(self, load: Load, sends: Sends) -> Callable[[], Tensor]:
-        """Start T rows to the experts' ranks, where N like ``load.like`` arrive. It may raise :class:`Unavailable`."""
+        """Start T rows to the experts' ranks, where N like ``load.like`` arrive. It may raise ``Unavailable``."""
 
     def send_back(self, partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
         """Start N partial sums home, where each part's are added in rank order."""

@@ -21,7 +21,7 @@ _shapes: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, tuple[int, int]
 def announce(load: Load, sends: Sends) -> None:
     """Check a header that is new, before the rows set out."""
     group, header = sends.group, sends.header
-    if not agreement.is_new(group, header):
+    if not agreement.is_new(group, header, sends.received):
         return
     shapes = _shapes.setdefault(group, {})
     if header.call in shapes:

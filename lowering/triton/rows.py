@@ -14,8 +14,8 @@ from ep_ops.meta.sizes import cdiv, static
 
 @triton.jit
 def gather_kernel(
-    x, route_of_row, out, rows, stride_t, stride_d,
-    K: tl.constexpr, D: tl.constexpr, PITCH: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
+    x, route_of_row, out, rows, stride_t, stride_d, stride_out,
+    K: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
     """``out[r] = x[route_of_row[r] // K]``, and zeros where the route is -1."""
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)  # row * D passes 2**31 at 512k rows of 4096
@@ -23,7 +23,8 @@ def gather_kernel(
     route = tl.load(route_of_row + row, mask=row < rows, other=-1)
     source = x + (route // K).to(tl.int64)[:, None] * stride_t + column[None, :] * stride_d
     values = tl.load(source, mask=(route >= 0)[:, None] & (column < D)[None, :], other=0.0)
-    tl.store(out + row[:, None] * PITCH + column[None, :], values, mask=(row < rows)[:, None] & (column < D)[None, :])
+    inside = (row < rows)[:, None] & (column < D)[None, :]
+    tl.store(out + row[:, None] * stride_out + column[None, :], values, mask=inside)
 
 
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
@@ -42,10 +43,9 @@ def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Ten
     launch(
         gather_kernel,
         (cdiv(rows, height), cdiv(width, columns)),
-        *(x, route_of_row.contiguous(), out, rows, *x.stride()),
+        *(x, route_of_row.contiguous(), out, rows, *x.stride(), out.stride(0)),
         K=top_k,
         D=width,
-        PITCH=static(out.stride(0)),
         BR=height,
         BD=columns,
     )

@@ -141,9 +141,11 @@ def _checkpointed(rank):
         return fused(second, fused(first, x, weights, w), weights, w)
 
     def save_the_first_report():
+        pair = ("start_tokens", "finish_tokens") if mode else ("start_ids", "finish_exchange")
+
         def policy(ctx, op, *args, **kwargs):
-            saved = op is torch.ops.ep_ops.exchange_reports.default and ctx.is_recompute not in seen
-            seen.update([ctx.is_recompute] * saved)
+            saved = op.namespace == "ep_ops" and op._opname in pair and (op, ctx.is_recompute) not in seen
+            seen.update([(op, ctx.is_recompute)] * saved)
             return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
 
         seen = set()

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
+from ep_ops._draft import Options
 from ep_ops._exchange import sum_over_groups
-from ep_ops._legs import Options
 from ep_ops._ops.library import arguments_of
 from ep_ops._planning import draft_plan
 from ep_ops.lowering import transport

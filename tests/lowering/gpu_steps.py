@@ -1,12 +1,14 @@
-"""Whole steps, for the tests that replay or lower them for a GPU. Each takes a pretended group of 2 ranks."""
+"""Whole steps, for the tests that replay or lower them for a GPU. Each takes a pretended group, mostly of 2 ranks."""
 
 from functools import partial
 
 import torch
 
 import ep_ops
+from ep_ops._draft import Options
 from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
+from ep_ops._planning import draft_plan
 from ep_ops.testing._tracing import Call
 from tests.lowering.triton.shapes import layer, meta
 from tests.support.gates import normed, separate, soft_capped
@@ -24,6 +26,16 @@ def moe(group, form=fused, *, plan=None, dtype=torch.bfloat16, bias=False, **opt
     """On one rank, unless ``plan`` has the options of a plan across ranks."""
     across = {} if plan is None else {"experts": 2 * E, "plan": {"group": group, **plan}}
     return Call(form, layer(T, D, F, E, K, dtype=dtype, bias=bias), across | options)
+
+
+def drafted(group, *, fp8=None, **options):
+    """As ``ExpertParallel`` runs the layer."""
+
+    def step(ids, x, weights, w_in, w_out):
+        plan = draft_plan(ids, group, Options(E * group.size(), **options))
+        return ep_ops.fused_moe(x, plan, weights, w_in, w_out, fp8=fp8)
+
+    return Call(step, layer(T, D, F, E, K))
 
 
 def packed(group, *, plan=None):
@@ -140,6 +152,10 @@ STEPS = {
     "bounded": partial(moe, plan=BOUNDED, shared=torch.sigmoid),
     "bounded, composed": partial(moe, form=composed, plan=BOUNDED | {"align": 8}),
     "bounded, fp8": partial(moe, plan=BOUNDED, fp8="rowwise", bias=True),
+    "bounded, module": partial(drafted, fp8="mxfp8", **BOUNDED),
+    "bounded, chunks": partial(drafted, chunks=2, capacity_factor=0.5, max_tokens=T),
+    "bounded, two levels": partial(drafted, ranks_per_node=2, **BOUNDED),
+    "dropless, two levels": partial(drafted, ranks_per_node=2),
     "dropless": partial(moe, plan={}),
     "dropless, composed": partial(moe, form=composed, plan={}),
     "dropless, fp8": partial(moe, plan={}, fp8="blockwise"),

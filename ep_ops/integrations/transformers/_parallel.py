@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
-from ep_ops._legs import Options, unchunked
+from ep_ops._draft import Options
+from ep_ops._legs import unchunked
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, draft_plan

@@ -59,6 +59,7 @@ struct PeerGet {
         } else if (top_k == 1) {
           std::memcpy(out.matrix().at(token, 0), terms[0].row, row_bytes);
         } else {
+          require(out.dtype <= Dtype::kF16, Status::kBadCall);
           const Row result = out.matrix().row(token, 0, out.size[1]);
           with_dtype(out.dtype, [&](auto dtype) { GatherSum::add<dtype>(terms, result); });
         }

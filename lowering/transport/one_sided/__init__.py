@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.errors import Unavailable
 from ep_ops.lowering.transport.header import DIGEST, differ
 from ep_ops.lowering.transport.one_sided import shared_memory
 from ep_ops.lowering.transport.one_sided.memory import (
@@ -35,7 +36,7 @@ from ep_ops.lowering.transport.one_sided.memory import (
 )
 from ep_ops.lowering.transport.one_sided.moves import get, put
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, pool_in_use
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends, Unavailable
+from ep_ops.lowering.transport.protocol import Load, Partials, Sends
 
 _MISMATCH = "ep_ops: the ranks disagree on the plan, the sizes or the direction of an exchange."
 

@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.groups import name_ranks
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
 
 FOLDER = "/dev/shm"
 

@@ -83,11 +83,12 @@ def _bytes_sent(rank):
     plan = ep_ops.make_plan(case.ids, 4, group=dist.group.WORLD, transport="collective")
     x, weights, w_in, w_out = case.tensors.values()
     slots = sum(len(set(ids)) for ids in (case.ids // 2).tolist())
-    for name, per_token in {None: 2048, "rowwise": 1024 + 4, "blockwise": 1024 + 32, "mxfp8": 1024 + 32}.items():
+    # The routing weights take 16 bytes, and a row is a multiple of 32.
+    for name, per_token in {None: 2048 + 32, "rowwise": 1024 + 32, "blockwise": 1024 + 64, "mxfp8": 1024 + 64}.items():
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
             ep_ops.fused_moe(x, plan, weights, w_in[:2], w_out[:2], fp8=name)
         sent = [call.args[1] for call in exchange.call_args_list[:-1]]  # the last brings the sums back
-        assert sum(t.nbytes for t in sent if t.shape[0] == slots) == slots * (per_token + weights[0].nbytes)
+        assert sum(t.nbytes for t in sent if t.shape[0] == slots) == slots * per_token
 
 
 def test_tokens_cross_at_about_half_the_bytes():

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 import ep_ops
-from ep_ops.lowering import values
+from ep_ops.lowering import transport, values
 from ep_ops.lowering.target import KNOWN
-from ep_ops.lowering.transport import one_sided, protocol
+from ep_ops.lowering.transport import groups, one_sided, protocol, stamps
 from ep_ops.lowering.transport.one_sided import pool, symmetric_memory
 from ep_ops.lowering.transport.protocol import Sends
 from ep_ops.testing import _cuda_rules, _replay, assert_no_host_read, pretend_world
@@ -41,15 +41,28 @@ def replay_strictly(call, targets=("sm_90",)):
 def expected_reads(step):
     if step == "shuffle":
         return ["ep_ops.plan_shuffle in forward", "ep_ops.plan_unshuffle in forward"]
-    return ["ep_ops.exchange_reports in forward"] * (step.startswith("dropless") and "given plan" not in step)
+    if step == "dropless, two levels":
+        return ["ep_ops.exchange_reports in forward"] * 3
+    return ["ep_ops.start_ids in forward"] * (step.startswith("dropless") and "given plan" not in step)
 
 
 @pytest.mark.filterwarnings("ignore:ep_ops")
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_uses_only_listed_ops_and_breaks_no_rule(step):
-    with pretend_world(2) as group:
+    with pretend_world(4 if "two levels" in step else 2) as group:
         for use in replay_strictly(STEPS[step](group), ("sm_90", "gfx942")):
             assert use.reads == expected_reads(step)
+
+
+@pytest.mark.parametrize("step", ["bounded", "bounded, module"])
+def test_headers_that_travel_with_the_rows_break_no_rule(step):
+    """A pretended group moves no data, so by itself it would take the other way."""
+    with (
+        pretend_world(2) as group,
+        mock.patch.object(transport, "groups", mock.Mock(wraps=groups, moves_data=lambda group: True)),
+        mock.patch.object(stamps, "read", wraps=stamps.read) as read,
+    ):
+        assert not replay_strictly(STEPS[step](group))[0].reads and read.called
 
 
 class FakePeers(symmetric_memory.SymmetricMemory):
@@ -80,6 +93,15 @@ def test_the_one_sided_transport_breaks_no_rule(bounded, monkeypatch):
         arrived = one_sided.send(protocol.Load([gpu(5, 64, dtype=torch.bfloat16)]), sends)()
         assert one_sided.send_back(protocol.Partials(protocol.Load([arrived]), "auto"), sends)()[0].shape == (5, 64)
     assert not device.read and device.uploaded != bounded
+
+
+def test_ids_that_travel_with_the_reports_break_no_rule():
+    with _replay.without_launches(), _replay.on_fake_tensors(KNOWN["sm_90"], strict=True) as device:
+        routing = gpu(5, 3, dtype=torch.int32)
+        exchange = Exchange(routing, gpu(10, dtype=torch.int32), None, 0, "", "collective", "auto")
+        message = ids._packed(routing, gpu(2, dtype=torch.int64), 16, exchange)
+        assert ids._unpacked(message, torch.tensor([4, 2]), 6, 3, "auto").shape == (6, 3)
+    assert message.shape == (2, 8) and not device.read
 
 
 def test_a_long_message(device):

@@ -258,7 +258,7 @@ def test_across_ranks_of_which_one_has_no_tokens():
     run_ranks(2, _across_ranks)
 
 
-def test_across_ranks_the_graph_is_that_of_the_fused_layer():
+def test_across_ranks_the_separate_ops_become_the_fused_layer():
     def ops(layer):
         with pretend_world(4) as group:
             plan = {"group": group}
@@ -271,4 +271,9 @@ def test_across_ranks_the_graph_is_that_of_the_fused_layer():
 
             return re.findall(r"ep_ops\.\w+", str(capture(run, *large())))
 
-    assert ops(separate) == ops(fused)
+    # dispatch and combine each send their own, so the weights' gradients have no one message to run beside.
+    named, own = (
+        [op for op in ops(layer) if not re.search("start_|finish_|in_order", op)] for layer in (fused, separate)
+    )
+    split = ["ep_ops.moe_backward_rows", "ep_ops.moe_backward_weight", "ep_ops.moe_backward_weight"]
+    assert named[-3:] == split and own == [*named[:-3], "ep_ops.moe_backward"]
