@@ -168,7 +168,7 @@ def _interleaved(draft: Draft, ids: Tensor, first: int) -> list[Tensor]:
     sends = _sends(draft, ids, None, first, together)[1].unsqueeze(1)
     target = (ids // (draft.offsets.shape[0] * together)).unsqueeze(2)
     turn = torch.where(sends // max(first, 1) == target, sends % max(first, 1), 0).sum(2) % chunks
-    return [ids.masked_fill(turn != chunk, -1) for chunk in range(chunks)]
+    return [torch.where(turn == chunk, ids, -1) for chunk in range(chunks)]
 
 
 def _relayed(
@@ -200,6 +200,7 @@ def _relayed(
     _, ends, place, arrival = plan_ops.sort_routes(source, draft._ranks, 1, False, received, backend)
     order = torch.stack([arrival, place.squeeze(1)], 1)
     way = draft._group, draft._options.transport, backend, identity
-    exchange = Exchange(*rail[:3], received, *way, size, *node[:3], order)
+    first, second = [(each.send_of_token, each.token_of_send, each.splits) for each in (rail, node)]
+    exchange = Exchange(*first, received, *way, size, *second, order)
     leg = Leg(exchange, None, shifted, None, ends.long(), rows, dropped)
     return Leg(exchange, arrived(draft, leg, gather(by_relay, place, arrival, backend).narrow(1, 0, top_k)))

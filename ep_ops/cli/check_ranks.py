@@ -54,8 +54,9 @@ class SpreadLayer:
 
     def pipelined(self, transport: str, bounded: bool) -> list[Tensor]:
         """As ``ExpertParallel`` runs it: in chunks and, with enough ranks, in two levels."""
-        bound = (self.ranks, self.max_tokens) if bounded else (None, None)
-        options = Options(self.experts, 1, False, *bound, transport, None if self.ranks % 2 else 2, 3)
+        options = Options(self.experts, transport=transport, ranks_per_node=None if self.ranks % 2 else 2, chunks=3)
+        if bounded:
+            options = options._replace(capacity_factor=self.ranks, max_tokens=self.max_tokens)
         draft, held = draft_plan(self.ids, dist.group.WORLD, options), (self.w_in[self.local], self.w_out[self.local])
         return with_gradients(lambda x, w: ep_ops.fused_moe(x, draft, w, *held), self.x, self.weights)
 

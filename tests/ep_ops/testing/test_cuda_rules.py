@@ -11,9 +11,10 @@ import triton.language as tl
 import ep_ops
 from ep_ops.lowering import transport, values
 from ep_ops.lowering.target import KNOWN
-from ep_ops.lowering.transport import groups, one_sided, protocol, stamps
+from ep_ops.lowering.transport import groups, ids, one_sided, protocol, stamps
 from ep_ops.lowering.transport.one_sided import pool, symmetric_memory
 from ep_ops.lowering.transport.protocol import Sends
+from ep_ops.meta.exchange import Exchange
 from ep_ops.testing import _cuda_rules, _replay, assert_no_host_read, pretend_world
 from ep_ops.testing._cuda_rules import Refused
 from ep_ops.testing._fake_gpu import GPU

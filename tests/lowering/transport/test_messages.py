@@ -50,6 +50,24 @@ def test_a_forward_pass_makes_two_collectives_in_bounded_mode_and_three_in_dropl
     run_ranks(2, _counts)
 
 
+def _room_for_ids(rank):
+    def rows(tokens, top_k):
+        ids = torch.randint(-1, 4, (tokens, top_k), generator=torch.Generator().manual_seed(rank))
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+            plan = ep_ops.make_plan(ids, 4, group=dist.group.WORLD, transport="collective")
+        return spy.call_count, ep_ops.dispatch(torch.arange(tokens).float()[:, None], plan)
+
+    steps = [(40, 3), (50, 3), (30 * rank, 5), (400, 3), (400, 3), (2, 1), (2, 1), (0, 2), (40, 3)]
+    with as_on_a_gpu():
+        counts, got = zip(*[rows(*step) for step in steps], strict=True)
+    assert counts == (2, 1, 1, 2, 1, 1, 1, 1, 2)  # the room grows, and shrinks again
+    torch.testing.assert_close(got, tuple(rows(*step)[1] for step in steps), rtol=0, atol=0)
+
+
+def test_a_dropless_plans_ids_travel_with_its_reports_when_they_fit():
+    run_ranks(2, _room_for_ids)
+
+
 def _faults(rank):
     """On CPU a device assertion raises at once, and gloo aborts on the wrong size that would hang NCCL."""
     ids, x, weights, _ = list(batches(2))[1][rank]
