@@ -200,7 +200,7 @@ def _relayed(
     _, ends, place, arrival = plan_ops.sort_routes(source, draft._ranks, 1, False, received, backend)
     order = torch.stack([arrival, place.squeeze(1)], 1)
     way = draft._group, draft._options.transport, backend, identity
-    first, second = [(each.send_of_token, each.token_of_send, each.splits) for each in (rail, node)]
-    exchange = Exchange(*first, received, *way, size, *second, order)
+    relay = node.send_of_token, node.token_of_send, node.splits, order
+    exchange = Exchange(rail.send_of_token, rail.token_of_send, rail.splits, received, *way, size, *relay)
     leg = Leg(exchange, None, shifted, None, ends.long(), rows, dropped)
     return Leg(exchange, arrived(draft, leg, gather(by_relay, place, arrival, backend).narrow(1, 0, top_k)))

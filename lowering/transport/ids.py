@@ -34,7 +34,7 @@ def start(report: agreement.Report, ids: Tensor, exchange: Exchange) -> tuple[Te
         _rooms[group] = 2 * report.most_need
     if rides and report.most_need <= room:
         assert report.rider is not None
-        arrived = _unpacked(report.rider, splits[1], received, top_k, exchange.backend)
+        arrived = _unpacked(report.rider, source_ends, received, top_k, exchange.backend)
         handle = transport.in_flight(ids, lambda: [arrived])
     else:
         handle = transport.start(
@@ -55,13 +55,14 @@ def _packed(ids: Tensor, counts: Tensor, room: int, exchange: Exchange) -> Tenso
     return message
 
 
-def _unpacked(message: Tensor, counts: Tensor, received: int, top_k: int, backend: str) -> Tensor:
-    """``[N, K]``. ``counts`` is on the host."""
+def _unpacked(message: Tensor, source_ends: Tensor, received: int, top_k: int, backend: str) -> Tensor:
+    """``[N, K]``, with zeros past the last source's."""
     slots = 2 * message.shape[1] // top_k
     if slots == 0:
         return message.new_zeros((received, top_k), dtype=torch.int32)
     rows = message.view(torch.int32)[:, : slots * top_k].reshape(-1, top_k)
-    index = (torch.arange(slots, device="cpu") < counts[:, None]).flatten().nonzero().int()
-    index = F.pad(index, (0, 0, 0, received - index.shape[0]), value=-1).to(message.device, non_blocking=True)
-    arrived: Tensor = select.run("gather", rows, rows[:, :1], index[:, 0], backend=backend)
+    token = torch.arange(received, device=message.device)
+    source = torch.searchsorted(source_ends, token, right=True)
+    index = torch.where(source < message.shape[0], source * slots + token - F.pad(source_ends, (1, 0))[source], -1)
+    arrived: Tensor = select.run("gather", rows, rows[:, :1], index.int(), backend=backend)
     return arrived

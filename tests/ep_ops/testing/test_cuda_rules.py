@@ -101,7 +101,7 @@ def test_ids_that_travel_with_the_reports_break_no_rule():
         routing = gpu(5, 3, dtype=torch.int32)
         exchange = Exchange(routing, gpu(10, dtype=torch.int32), None, 0, "", "collective", "auto")
         message = ids._packed(routing, gpu(2, dtype=torch.int64), 16, exchange)
-        assert ids._unpacked(message, torch.tensor([4, 2]), 6, 3, "auto").shape == (6, 3)
+        assert ids._unpacked(message, gpu(2, dtype=torch.int64), 6, 3, "auto").shape == (6, 3)
     assert message.shape == (2, 8) and not device.read
 
 
