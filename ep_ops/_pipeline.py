@@ -59,33 +59,39 @@ def run(
         handle: Tensor = start_tokens(*parts[i], header, trained, stamped, False, *legs[i].exchange, *report)
         return handle
 
-    def multiply(i: int) -> tuple[Tensor, Plan]:
+    def multiply(i: int, handle: Tensor) -> tuple[Tensor, Plan]:
         way = trained, stamped, False, *legs[i].exchange, i >= 2
-        tokens, weights, data, scale, ids, identity = finish_tokens(out[i], *describe(parts[i]), *way)
+        tokens, weights, data, scale, ids, identity = finish_tokens(handle, *describe(parts[i]), *way)
         made = legs[i].plan or _legs.arrived(plan, legs[i], ids, identity)  # type: ignore[arg-type]
         operand = Operand(tokens if trained[0] else tokens.detach())
         if x.format is not None:
             operand = Operand(operand.tensor, x.format, data, _from_exponents(scale) if x.format.pow2 else scale)
         home = None
-        if needs_grad(out[i]) and not exporting:
-            home = Home(out[i], _exchange_of(made), torch.compiler.is_dynamo_compiling())
+        if needs_grad(handle) and not exporting:
+            home = Home(handle, _exchange_of(made), torch.compiler.is_dynamo_compiling())
         return experts(made._routes, operand, weights if trained[1] else weights.detach(), home), made
 
-    def collect(i: int) -> Tensor:
-        result: Tensor = finish_exchange(back[i], width, dtype, True, *_exchange_of(plans[i]))
+    def collect(handle: Tensor, made: Plan) -> Tensor:
+        result: Tensor = finish_exchange(handle, width, dtype, True, *_exchange_of(made))
         return result
 
-    out, back, plans, results = [start(i) for i in range(min(count, 2))], [], [], []
+    # After a graph break, a handle in a closure or in an older list would be a result of the graph that finishes it.
+    # Zeros would then be added to its gradient, which is a handle too, and known by its memory.
+    out = tuple([start(i) for i in range(min(count, 2))])
     extra = None if shared is None else _between(shared, x.tensor, out[-1])
+    back: list[Tensor] = []
+    plans: list[Plan] = []
+    results: list[Tensor] = []
     for i in range(count):
         if i >= 2:
-            results.append(collect(i - 2))
-        partial, made = multiply(i)
+            results.append(collect(back[i - 2], plans[i - 2]))
+        partial, made = multiply(i, out[i])
         plans.append(made)
         back.append(start_exchange(partial, [], True, *_exchange_of(made), i + 2 < count))
         if i + 2 < count:
-            out.append(start(i + 2))
-    results += [collect(i) for i in range(max(count - 2, 0), count)]
+            out = (*out, start(i + 2))
+    for i in range(max(count - 2, 0), count):
+        results.append(collect(back[i], plans[i]))
     if count > 1 and lengths is None:
         y = functools.reduce(operator.add, results[1:], widen(results[0])).to(dtype)
     else:

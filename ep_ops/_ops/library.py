@@ -125,6 +125,10 @@ class Saved:
     def __init__(self, ctx: Any, needs: set[str]) -> None:
         self.__dict__.update(ctx.values, needs=needs, _ctx=ctx)
 
+    def forget(self, name: str) -> None:
+        """Have later backward passes find None in place of this value, which is no tensor."""
+        self._ctx.values[name] = None
+
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
         if name not in self._ctx.names:

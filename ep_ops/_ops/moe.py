@@ -240,6 +240,7 @@ def _backward(saved: Saved, dy: Tensor) -> Gradients:
     for name in _OPERANDS:
         gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
+        saved.forget("way_home")  # the tokens now have other readers, whose gradients must join this op's first
         return _differentiable_backward(saved, dy)
     layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
     arguments = layer, dy, saved.pre, needs, transposed, saved.backend

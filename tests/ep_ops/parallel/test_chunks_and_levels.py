@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -289,3 +290,81 @@ def _killed(rank, level):
 @pytest.mark.parametrize("level", ["node", "rail"])
 def test_a_peer_that_dies_on_either_level_is_an_error_on_every_rank(level):
     assert run_ranks(4, _killed, level, group_timeout=8, may_die={3}) == ["raised"] * 3 + [None]
+
+
+def _dynamic(rank, mode):
+    single, sharded = modules(mode, chunks=2)
+    layer = torch.compile(sharded, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in ((11, "default"), (6, "fail_on_recompile"), (9, "fail_on_recompile")):
+        batch = [[each[:tokens].clone() for each in inputs] for inputs in list(batches(2))[1]]
+        with torch.compiler.set_stance(stance):
+            compare(single, sharded, mode, layer=layer, inputs=[batch])
+
+
+@pytest.mark.parametrize("mode", ["roomy", pytest.param("dropless", marks=pytest.mark.slow)])
+def test_one_graph_serves_chunks_of_any_length(mode):
+    run_ranks(2, _dynamic, mode)
+
+
+def breaking(function):
+    def call(value):
+        torch._dynamo.graph_break()
+        return function(value)
+
+    return call
+
+
+def gate(pre):
+    return pre[:, :16].tanh() * pre[:, 16:]
+
+
+def _graph_breaks(rank, where, chunks):
+    """The pieces of a layer then lie in several graphs, each with a backward pass of its own."""
+
+    def call(module):
+        return lambda *args: module(*args, shared=breaking(torch.tanh) if where == "shared" else torch.tanh)
+
+    mode, activation = "dropless" if where == "plan" else "roomy", breaking(gate) if where == "activation" else gate
+    single, sharded = modules(mode, experts={"activation": activation}, transport="collective", chunks=chunks)
+    compare(single, sharded, mode, call, torch.compile(call(sharded), backend="aot_eager"), [list(batches(2))[1]])
+
+
+@pytest.mark.parametrize(
+    ("where", "chunks"),
+    [("plan", 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in (("shared", 3), ("activation", 1)))],
+)
+def test_graph_breaks_inside_the_layer(where, chunks):
+    run_ranks(2, _graph_breaks, where, chunks)
+
+
+def _second_order(rank):
+    ids, x, weights, _ = list(batches())[1][rank]
+    results = []
+    for module in modules("dropless", experts={"dtype": torch.float64}, **SHAPES["both"]):
+        inputs = x.double().requires_grad_(), weights.double().requires_grad_()
+        first = torch.autograd.grad(module(inputs[0], ids, inputs[1]).square().sum(), inputs, create_graph=True)
+        results.append((*first, *torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)))
+    torch.testing.assert_close(*results)
+
+
+def test_gradients_of_gradients():
+    run_ranks(4, _second_order)
+
+
+def _beside_other_options(rank):
+    batch, mesh = list(batches())[1], init_device_mesh("cpu", (4,))
+    want = step(modules("dropless")[0], *batch[rank])
+    assert_near(step(modules("dropless", slots_per_rank=3, **SHAPES["both"])[1], *batch[rank]), want)
+
+    single, sharded = modules("dropless", **SHAPES["both"])
+    placed = [DTensor.from_local(each[:8].contiguous(), mesh, [Shard(0)]) for each in batch[rank]]
+    got = {name: each.to_local() for name, each in step(sharded, *placed).items()}
+    assert_near(got, step(single, *(each[:8] for each in batch[rank])))
+
+    square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "tp"))
+    single, sharded = modules("dropless", square["ep"], weight_mesh=square, chunks=3)
+    assert_near(step(sharded, *batch[rank // 2]), step(single, *batch[rank // 2]))
+
+
+def test_beside_replicas_dtensor_tokens_and_experts_sharded_along_f():
+    run_ranks(4, _beside_other_options)
