@@ -72,9 +72,8 @@ def open_legs(draft: Draft, header: list[str], alone: bool = False) -> tuple[lis
     """
     options, ids, ranks = draft._options, draft._ids, draft._ranks
     if (problem := draft.problem()) is not None:
-        _report(
-            draft, _sends(draft, ids, 0, 0)[3], ids, header
-        )  # it allocates nothing, and the other ranks wait for it
+        # Allocate nothing, but still report: the other ranks wait for that.
+        _report(draft, _sends(draft, ids, 0, 0)[3], ids, header)
         raise problem
     room = draft.room()
     chunks, tokens = sizes.static(options.chunks), ids.shape[0]
