@@ -64,16 +64,8 @@ def agree(
             f"An earlier collective of ep_ops was cut short on this rank ({_cut_short[group]}), and the other ranks "
             "may still be waiting in it. Make a new process group."
         )
-    read = read or values.host_can_read(like)
     width = 0 if numbers is None else numbers.shape[1]
-    if not read:
-        message = header.message(like, group.size(), NUMBERS + 1)
-        if numbers is not None:
-            message[:, :width] = numbers
-        arrived = groups.swap(message, group)
-        assert_same(group, header, arrived[:, DIGEST], message[:, DIGEST])
-        return arrived[:, :width], None
-    if values.host_can_read(like):  # in Python's own numbers, which take a tenth of the time
+    if values.host_can_read(like):  # in Python's own numbers, since a small exchange would feel each call of torch
         rest = [0] * (NUMBERS - width) + [1, *header.numbers()]
         sent = [rest] * group.size() if numbers is None else [row + rest for row in numbers.tolist()]
         try:
@@ -83,10 +75,14 @@ def agree(
         on_device = None
     else:
         message = header.message(like, group.size(), NUMBERS + 1)
-        message[:, _READING].fill_(1)
+        if read:
+            message[:, _READING].fill_(1)
         if numbers is not None:
             message[:, :width] = numbers
         on_device = groups.swap(message if rider is None else torch.cat([message, rider], 1), group)
+        if not read:
+            assert_same(group, header, on_device[:, DIGEST], message[:, DIGEST])
+            return on_device, None
         sent, messages = torch.stack([message, on_device[:, : message.shape[1]]]).cpu().tolist()
     if differ(messages):
         if all(row[_READING] for row in messages):

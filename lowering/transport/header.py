@@ -46,15 +46,10 @@ class Header(NamedTuple):
     def call(self) -> str:
         return self.fields[1]
 
-    def digests(self, like: Tensor, ranks: int) -> Tensor:
-        """``[ranks]`` int64, of the fields and the plan. A CUDA graph can capture a fill, but no copy from the host."""
-        digests = like.new_full((ranks,), self.digest, dtype=torch.int64)
-        return digests if self.plan is None else digests.add_(self.plan)
-
     def message(self, like: Tensor, ranks: int, width: int) -> Tensor:
         """``[ranks, width + 2]`` int64: zeros for the caller to fill, and then this header's columns."""
         message = like.new_zeros((ranks, width + 2), dtype=torch.int64)
-        digests = message[:, DIGEST].fill_(self.digest)
+        digests = message[:, DIGEST].fill_(self.digest)  # a CUDA graph can capture a fill, but no copy from the host
         if self.plan is not None:
             digests.add_(self.plan)
         if self.serial:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport.header import DIGEST
 from ep_ops.lowering.transport.protocol import Load, Sends
 from ep_ops.meta.wire import STAMP
 
@@ -35,7 +36,7 @@ def announce(load: Load, sends: Sends) -> None:
 
 def write(rows: Tensor, sends: Sends) -> Tensor:
     """Stamp ``rows``, and return this rank's digests."""
-    stamps, digests = _stamps(rows, sends.group), sends.header.digests(rows, sends.group.size())
+    stamps, digests = _stamps(rows, sends.group), sends.header.message(rows, sends.group.size(), 0)[:, DIGEST]
     stamps[:, 0] = digests
     if sends.report is not None:
         stamps[:, 1:] = sends.report.numbers[:, agreement.FACTS]

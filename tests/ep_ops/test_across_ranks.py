@@ -71,6 +71,10 @@ def test_every_backend_serves_an_exchange(backend):
     run_ranks(2, _kernels, backend, "collective")
 
 
+def test_the_reference_puts_and_gets_rows_of_several_parts():
+    run_ranks(2, _kernels, "reference", "one_sided")
+
+
 def _compiled(rank, layer, transports, bound):
     for transport in transports:
         counter = CompileCounterWithBackend("inductor")
