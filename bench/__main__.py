@@ -1,4 +1,4 @@
-"""``python -m bench``: check, time, and write a table, JSON and a chart."""
+"""``python -m bench``: check, time, and write a table, JSON and charts."""
 
 import argparse
 import os
@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from bench import decode, fusion, layer, lora, ops, packed, report, scaling
+from bench import charts, decode, fusion, layer, lora, ops, packed, report, scaling
 from bench.measure import Suite
 
 SECTIONS = {
@@ -52,7 +52,7 @@ def main(argv: list[str]) -> int:
             results.append(result)
             print(report.table(result), flush=True)
             report.write(args.out, machine, results)  # each time, so that an interrupted run keeps what it has
-    report.draw(args.out, machine, results)
+    charts.draw(args.out, machine["device"], results)
     print(f"Wrote {args.out} in {time.perf_counter() - started:.0f} s.")
     return 0
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ep_ops
 from bench import limits, llama, peers
-from bench.measure import Result, Run, Suite, reason, verify
+from bench.measure import Headline, Result, Run, Suite, reason, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 Inputs = Sequence[tuple[Tensor, ...]]  # each layer's
@@ -74,6 +74,8 @@ def _contest(suite: Suite, shape: Shape, inputs: Inputs, reads: list[Run], read_
             if name == "ep_ops":
                 raise
             result.skipped[name] = reason(error)
+    others = [name for name in runs if name != "ep_ops"]
+    result.headline = Headline(f"inference, bf16 weights, T={shape.tokens}", "ep_ops", others)
     ways = {f"read {index}": read for index, read in enumerate(reads)}
     times = suite.race(runs | ways, 20)
     bandwidth = read_bytes / min(times[name] for name in ways)

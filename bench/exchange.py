@@ -90,7 +90,10 @@ def _measure(device: torch.device, tokens: int, dim: int, repeats: int) -> list[
         for name, contender in contenders.items():
             times[name].append(_slowest_rank_ms(functools.partial(contender, x, weights), device))
     case = f"W={dist.get_world_size()} T={tokens} D={dim} top {TOP_K} of {EXPERTS} bf16 {device.type}"
-    return [{"case": case, "contender": name, "ms": statistics.median(each)} for name, each in times.items()]
+    return [
+        {"case": case, "tokens": tokens, "contender": name, "ms": statistics.median(each)}
+        for name, each in times.items()
+    ]
 
 
 def _rank_main(device: torch.device, quick: bool, path: str) -> int:

@@ -9,11 +9,11 @@ import torch
 
 import ep_ops
 from bench import limits, peers
-from bench.measure import Result, Run, Suite, reason, saved_mib, verify
+from bench.measure import Headline, Result, Run, Suite, reason, saved_mib, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 BF16 = torch.bfloat16
-OURS, PEAK = "ep_ops", "FMA peak"
+OURS, COMPILED, PEAK = "ep_ops", "ep_ops, compiled", "FMA peak"
 FP8_LIMIT = 10 ** (-21 / 20)
 _TINY = [Shape(32, 32, 16)]
 _GPU = [
@@ -28,10 +28,13 @@ def training(suite: Suite) -> Iterator[Result]:
     """A training step, with the compiled contenders, memory and compile time."""
     cpu = [Shape(2048, 768, 256), Shape(2048, 1024, 512), Shape(256, 1024, 512, dtype=BF16)]
     for shape in suite.pick(quick=_TINY, cpu=cpu, gpu=_GPU):
-        makers = {OURS: lambda _: ours, **peers.peers(suite.on_gpu, shape.dtype, compiled=not suite.quick)}
+        others = peers.peers(suite.on_gpu, shape.dtype, compiled=not suite.quick)
+        makers = {OURS: lambda _: ours, **others}
         if not suite.quick:
-            makers[f"{OURS}, compiled"] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)
-        yield contest(suite, "layer", shape, makers, train=True, memory=True)
+            makers[COMPILED] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)
+        result = contest(suite, "layer", shape, makers, train=True, memory=True)
+        result.headline = Headline(f"training step, {shape.brief}", OURS if suite.quick else COMPILED, list(others))
+        yield result
 
 
 def sizes(suite: Suite) -> Iterator[Result]:

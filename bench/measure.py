@@ -78,6 +78,15 @@ class Suite:
             torch.cuda.synchronize()
 
 
+@dataclasses.dataclass(frozen=True)
+class Headline:
+    """A bar in the chart of speed-ups: the row ``ours``, against the fastest of the rows ``peers``."""
+
+    label: str
+    ours: str
+    peers: Sequence[str]
+
+
 @dataclasses.dataclass
 class Result:
     """One table: each contender's figures by column, or why it was skipped."""
@@ -86,6 +95,11 @@ class Result:
     case: str
     rows: dict[str, dict[str, float]]
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
+    headline: Headline | None = None
+
+    def relative_times(self) -> dict[str, float]:
+        first = next(iter(self.rows.values()))["ms"]
+        return {name: row["ms"] / first for name, row in self.rows.items()}
 
 
 def saved_mib(forward: Run, parameters: Iterable[Tensor]) -> float:

@@ -12,7 +12,7 @@ import ep_ops
 from bench import llama
 from bench.decode import graph_bytes, in_turn
 from bench.layer import FP8_LIMIT
-from bench.measure import Result, Run, Suite, reason, verify
+from bench.measure import Headline, Result, Run, Suite, reason, verify
 from bench.workloads import LIMITS, Shape, Workload, ours
 from ep_ops._parts import PartedTensor, parts_of
 from ep_ops.meta.packing import NAMED
@@ -47,7 +47,7 @@ def run(suite: Suite) -> Iterator[Result]:
         layers = [tuple(weight.clone() for weight in pair) for _ in range(copies)]
         contenders[f"ep_ops, {name}"] = _Contender(layers, values, limit, _bind, sum(map(stored_bytes, pair)))
     for format, repack in () if suite.on_gpu else ((f, r) for f in _LLAMA for r in (False, True)):
-        name, values = f"llama.cpp, {format}{', repacked' * repack}", contenders[f"ep_ops, {_LLAMA[format]}"].values
+        name, values = _llama_name(format, repack), contenders[f"ep_ops, {_LLAMA[format]}"].values
         try:
             ggml = llama.Ggml(2 * copies * (graph_bytes(shape) + 2**22))
             layers = list(zip(*(ggml.quantized(each, format, copies, repack) for each in values), strict=True))
@@ -56,6 +56,10 @@ def run(suite: Suite) -> Iterator[Result]:
             skipped[name] = reason(error)
     for tokens in [1] if suite.quick else [1, 16, 128]:
         yield _contest(suite, work, tokens, contenders, skipped)
+
+
+def _llama_name(format: str, repack: bool) -> str:
+    return f"llama.cpp, {format}{', repacked' * repack}"
 
 
 def _bind(*arguments: Tensor) -> Callable[[], Tensor]:
@@ -75,6 +79,8 @@ def _contest(
     routings = torch.arange(shape.experts, device=x.device).view(shape.top_k, -1).T.contiguous()[:, None]
     routings = routings if tokens == 1 else work.ids[None, :tokens]
     result = Result("packed", f"inference, a layer, {dataclasses.replace(shape, tokens=tokens)}", {}, dict(skipped))
+    others = [_llama_name("mxfp4", repack) for repack in (False, True)]
+    result.headline = Headline(f"inference, mxfp4 weights, T={tokens}", "ep_ops, mxfp4", others)
     runs: dict[str, Run] = {}
     for name, contender in contenders.items():
         calls = [contender.bind(ids, x, weights, *pair) for ids in routings for pair in contender.layers]

@@ -1,4 +1,4 @@
-"""The results as Markdown, JSON and a chart."""
+"""The results as Markdown and JSON."""
 
 import dataclasses
 import importlib.metadata
@@ -10,8 +10,6 @@ import torch
 
 import ep_ops
 from bench.measure import Result
-
-_LIMITS = ("bound", "FMA peak", "copy", "fresh copy")
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
@@ -33,14 +31,9 @@ def heading(machine: dict[str, str]) -> str:
     return f"# {machine['device']}\n\n{versions}\n"
 
 
-def _relative_times(result: Result) -> dict[str, float]:
-    first = next(iter(result.rows.values()))["ms"]
-    return {name: row["ms"] / first for name, row in result.rows.items()}
-
-
 def table(result: Result) -> str:
     """``x first`` is each time over the first row's, in the same run."""
-    relative = _relative_times(result)
+    relative = result.relative_times()
     others = dict.fromkeys(column for row in result.rows.values() for column in row if column != "ms")
     cells = [["", "ms", "x first", *others]]
     for name, row in result.rows.items():
@@ -59,35 +52,3 @@ def write(folder: pathlib.Path, machine: dict[str, str], results: list[Result]) 
     record = {"machine": machine, "results": [dataclasses.asdict(result) for result in results]}
     (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
     (folder / "results.md").write_text("\n".join([heading(machine), *map(table, results)]))
-
-
-def draw(folder: pathlib.Path, machine: dict[str, str], results: list[Result]) -> None:
-    try:
-        _chart(folder / "results.png", machine["device"], [result for result in results if len(result.rows) > 1])
-    except ModuleNotFoundError as error:
-        print(f"Skipped the chart: {error.name} is not installed.")
-
-
-def _chart(path: pathlib.Path, title: str, results: list[Result]) -> None:
-    from matplotlib.figure import Figure
-
-    heights = [len(result.rows) + 1 for result in results]
-    figure = Figure(figsize=(9, 0.6 + 0.26 * sum(heights)), layout="constrained")
-    figure.suptitle(f"Time in ms (shorter is faster)\n{title}", fontsize=10)
-    panels = figure.subplots(len(results), squeeze=False, height_ratios=[height - 1 for height in heights])[:, 0]
-    for axes, result in zip(panels, results, strict=True):
-        names, relative = list(result.rows), _relative_times(result)
-        colours = [
-            "#1f6fb2" if name.startswith("ep_ops") else "#d5d5d5" if name in _LIMITS else "#8a8a8a" for name in names
-        ]
-        bars = axes.barh(names, [row["ms"] for row in result.rows.values()], color=colours)
-        axes.bar_label(
-            bars, [f"{result.rows[name]['ms']:.4g}  ({relative[name]:.2f} x)" for name in names], padding=3, size=8
-        )
-        axes.set_title(result.case, fontsize=8, loc="left")
-        axes.invert_yaxis()
-        axes.margins(x=0.2)
-        axes.set_xticks([])
-        axes.tick_params(labelsize=8, length=0)
-        axes.spines[:].set_visible(False)
-    figure.savefig(path, dpi=110)

@@ -1,8 +1,9 @@
 """What padding, more tokens and more ranks cost."""
 
-import collections
 import dataclasses
 import functools
+import itertools
+import operator
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 import ep_ops
 from bench import exchange
-from bench.measure import MIB, Result, Suite, verify
+from bench.measure import MIB, Headline, Result, Suite, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
 
@@ -60,7 +61,9 @@ def growth(suite: Suite) -> Iterator[Result]:
 
 
 def ranks(suite: Suite) -> Iterator[Result]:
-    cases: dict[str, dict[str, dict[str, float]]] = collections.defaultdict(dict)
-    for row in exchange.run(ranks=max(2, 2 ** (torch.cuda.device_count().bit_length() - 1)), quick=suite.quick):
-        cases[row["case"]][row["contender"]] = {"ms": row["ms"]}
-    return (Result("ranks", case, rows) for case, rows in cases.items())
+    world = max(2, 2 ** (torch.cuda.device_count().bit_length() - 1))
+    default = "ep_ops collective" if torch.cuda.device_count() >= world else "ep_ops one_sided"
+    measured = exchange.run(ranks=world, quick=suite.quick)
+    for (case, tokens), rows in itertools.groupby(measured, operator.itemgetter("case", "tokens")):
+        headline = Headline(f"dispatch and combine, {world} ranks, T={tokens}", default, [exchange.PEER])
+        yield Result("ranks", case, {row["contender"]: {"ms": row["ms"]} for row in rows}, headline=headline)

@@ -26,9 +26,12 @@ class Shape:
     routing: str = "real"  # "uniform", "skewed", or "real", which needs top 8 of 32
 
     def __str__(self) -> str:
+        return f"{self.brief}, top {self.top_k} of {self.experts}, {self.routing} routing"
+
+    @property
+    def brief(self) -> str:
         dtype = {torch.float32: "fp32", torch.bfloat16: "bf16"}[self.dtype]
-        sizes = f"T={self.tokens} D={self.dim} F={self.hidden}"
-        return f"{sizes}, top {self.top_k} of {self.experts}, {dtype}, {self.routing} routing"
+        return f"T={self.tokens} D={self.dim} F={self.hidden}, {dtype}"
 
     @property
     def forward_flops(self) -> int:

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import layer, measure, workloads
+from bench import charts, layer, measure, workloads
 from bench.__main__ import SECTIONS, main
 
 SUITE = measure.Suite(torch.device("cpu"), quick=True)
@@ -17,7 +17,15 @@ def test_a_quick_run_writes_every_section(tmp_path):
     record = json.loads((tmp_path / "results.json").read_text())
     assert {result["section"] for result in record["results"]} == set(SECTIONS)
     assert record["machine"]["torch"] == torch.__version__
-    assert (tmp_path / "results.png").stat().st_size > 0 and "| transformers" in (tmp_path / "results.md").read_text()
+    assert "| transformers" in (tmp_path / "results.md").read_text()
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("results.png", "speedups.png"))
+
+
+def test_a_speed_up_is_over_the_fastest_peer_that_ran():
+    rows = {name: {"ms": ms} for name, ms in {"ours": 4.0, "slow": 9.0, "fast": 2.0, "bound": 1.0}.items()}
+    headlines = measure.Headline("a loss", "ours", ["slow", "absent", "fast"]), measure.Headline("", "ours", ["absent"])
+    results = [measure.Result("layer", "", rows, headline=headline) for headline in (*headlines, None)]
+    assert charts.speedups(results) == [("a loss", "fast", 0.5)]
 
 
 def test_a_wrong_or_absent_peer_is_skipped_by_name_and_a_wrong_result_of_ours_stops_the_run():
