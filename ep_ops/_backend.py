@@ -19,11 +19,9 @@ _VARIABLE = os.environ.encodekey("EP_OPS_BACKEND")
 
 
 class backend:
-    """Context manager that runs every op inside it on one backend: ``"triton"``, ``"cpu"`` or ``"reference"``.
+    """Context manager that runs every op on ``name``: ``"triton"``, ``"cpu"``, ``"reference"`` or ``"auto"``.
 
-    It takes precedence over the ``EP_OPS_BACKEND`` environment variable, and ``"auto"`` restores the selection.
-    It holds for the whole process: of the blocks that are open in any thread, the latest counts. A compiled function
-    recompiles when it changes, and a backward pass uses the backend of its forward.
+    It overrides ``EP_OPS_BACKEND``, in all threads. Backward uses its forward's backend.
     """
 
     def __init__(self, name: str) -> None:

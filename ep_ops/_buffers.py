@@ -20,25 +20,25 @@ class BufferUsage(NamedTuple):
 
 
 def buffer_usage(group: Any) -> BufferUsage:
-    """The ``leased``, ``reserved`` and ``limit`` bytes of this rank's pool for ``group``. It does not communicate."""
+    """This rank's one-sided pool for ``group``, in bytes: ``leased`` to tensors, ``reserved`` and ``limit``."""
     group = process_group(group)
     state, made = pools.of_group(group), [pool for each in _with_levels(group) for pool in _pools(each).values()]
     return BufferUsage(sum(pool.leased() for pool in made), sum(pool.reserved() for pool in made), state.limit)
 
 
 def limit_buffers(group: Any, max_bytes: int) -> None:
-    """Bound each rank's pool for ``group``; the default is 2 GiB. One exchange may take half of it.
+    """As :func:`free_buffers`, and limit ``group``'s pool to ``max_bytes``, rounded down to 128 KiB.
 
-    All ranks call this together, with one value. It frees the present pool, as :func:`free_buffers` does.
+    The default is 2 GiB. One exchange may take half.
     """
     checks.integer("max_bytes", max_bytes, pools.MIN_LIMIT, pools.MAX_LIMIT)
     _reset(process_group(group), "limit_buffers", max_bytes - max_bytes % pools.MIN_LIMIT)
 
 
 def free_buffers(group: Any) -> None:
-    """Free each rank's pool for ``group``; the next exchange makes a new one. All ranks call this together.
+    """Free ``group``'s one-sided pool until the next exchange. All ranks call it.
 
-    Results and pending backward passes stay valid. CUDA graphs that captured an exchange do not.
+    Results and pending backward passes stay valid; captured CUDA graphs do not.
     """
     group = process_group(group)
     _reset(group, "free_buffers", pools.of_group(group).limit)

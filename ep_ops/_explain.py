@@ -13,12 +13,9 @@ from ep_ops.lowering.compat import pytree
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Run ``fn(*args, **kwargs)`` eagerly, and any backward pass, and list each op's kernel or transport.
+    """Run ``fn(*args, **kwargs)`` eagerly, forward and backward. No ``.grad`` changes. All ranks call it.
 
-    It also tells whether a callable activation was fused, or which op prevented that. If ``fn`` runs the separate ops,
-    it is traced once more, to tell what ``torch.compile`` makes of them.
-
-    Compiled code picks the same kernels. No ``.grad`` changes. With a group, every rank must call this.
+    Returns a table, as text, of each op's kernel or transport, and what was fused.
     """
     choices: list[select.Choice] = []
     with select.observe(choices.append, fusions=True), torch.compiler.set_stance("force_eager"):

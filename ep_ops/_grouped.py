@@ -24,12 +24,11 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
     fp8: str | Recipe | None = None,
 ) -> Tensor:
-    """Multiply each group of ``rows [R, in]`` by its ``weight [e, in, out]``, and add its ``bias [e, out]``.
+    """Multiply each group of ``rows [R, in]`` by its ``weight [e, in, out]``, and add ``bias [e, out]``.
 
-    ``offsets [e]`` holds each group's inclusive end. Past ``offsets[-1]`` nothing is read, and the result is zeros.
-    With ``fp8``, a recipe or its name, all three GEMMs take FP8 operands. A ``weight`` that is a
-    ``QuantizedTensor`` is frozen, and implies the recipe that matches its block. So is a packed one, such as
-    ``quant.quantize(w, "nf4").mT``, and it leaves ``rows`` as they are.
+    Returns ``[R, out]`` in ``out_dtype``, by default that of ``rows``. ``offsets [e]``, int32 or int64, are the groups'
+    ends, and must not decrease or pass R. Rows past the last give zeros. ``fp8`` and quantized weights are as in
+    :func:`fused_moe`.
     """
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
         from ep_ops import _dtensor
@@ -54,9 +53,9 @@ def grouped_mm(
 
 
 def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = False) -> tuple[Tensor, Tensor]:
-    """Pad each group of ``rows [n, D]`` with zeros to a multiple of ``align``; return the rows and their offsets.
+    """Zero-pad the groups of ``rows [n, D]``, which end at ``offsets [e]``. Returns the new rows and offsets.
 
-    The number of padded rows depends on shapes alone. It is a multiple of ``align``, and may exceed the last offset.
+    The row count depends on shapes alone. ``align`` and ``pad_empty`` are as in :func:`make_plan`.
     """
     _check_padding("rows", rows, offsets, align)
     padded_rows = checks.padded_rows("rows", rows.shape[0], offsets.shape[0], align, pad_empty)
@@ -68,9 +67,9 @@ def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = F
 
 
 def unpad_groups(padded: Tensor, offsets: Tensor, align: int, num_rows: int, *, pad_empty: bool = False) -> Tensor:
-    """Undo :func:`pad_groups`, given the ``offsets`` and the number of rows that it was given.
+    """Undo :func:`pad_groups`: ``padded`` becomes ``[num_rows, D]``.
 
-    Rows past ``offsets[-1]`` come back as zeros.
+    Pass the original ``offsets``, ``align`` and ``pad_empty``.
     """
     _check_padding("padded", padded, offsets, align)
     checks.integer("num_rows", num_rows, 0, sizes.MAX_ROWS)

@@ -40,23 +40,21 @@ def fused_moe(
     shared: Function | None = None,
     lora: LoRA | None = None,
 ) -> Tensor:
-    """``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``, for ``x [T, D]``.
+    """The expert layer: ``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``.
+
+    ``x`` and ``y`` are ``[T, D]``, and ``plan`` is that of ``topk_ids``. Plain weights have ``x``'s dtype, unless
+    autocast or ``fp8`` applies.
 
     Args:
-        w_in: ``[e, 2F, D]``, the gate half first; ``[e, F, D]`` if the activation has no gate.
-        w_out: ``[e, D, F]``. Either weight may be packed, as a :class:`ep_ops.quant.PackedTensor` or one of torchao's
-            weight-only tensors. It is then frozen.
-        activation: ``"swiglu"``, ``"geglu"``, ``"relu2"``, ``"gelu"`` or an :class:`Activation`; or any callable
-            from ``[R, 2F]`` to ``[R, F]``. A pointwise one is fused as the names are, and :func:`explain` tells.
-        b_in: ``[e, 2F]``.
-        b_out: ``[e, D]``.
-        fp8: ``"rowwise"``, ``"blockwise"``, ``"mxfp8"`` or a :class:`ep_ops.fp8.Recipe`. All GEMMs then take FP8
-            operands, and tokens cross ranks as FP8. A weight that is a ``QuantizedTensor`` is frozen, and implies
-            the recipe that matches its block.
-        recompute: backward keeps the tokens and the pre-activation ``[R, 2F]``; with this, the tokens alone.
-        shared: a shared expert, ``[T, D] -> [T, D]``, whose result is added. Across ranks it runs while the tokens
-            are in flight, forward and backward.
-        lora: low-rank updates of the weights, in the dtype of ``x``. They are never added to the weights.
+        w_in, w_out: ``[e, 2F, D]``, gate half first (ungated: ``[e, F, D]``), and ``[e, D, F]``. Either may be frozen:
+            a :class:`ep_ops.fp8.QuantizedTensor`, whose block implies a recipe; or, without ``fp8``, a
+            :class:`ep_ops.quant.PackedTensor` or weight-only torchao tensor.
+        activation: an :class:`Activation`, its name, or a callable from ``[R, 2F]`` to ``[R, F]``, fused if pointwise.
+        b_in, b_out: ``[e, 2F]`` and ``[e, D]``.
+        fp8: a :class:`ep_ops.fp8.Recipe` or its name. All GEMMs take FP8 operands, and tokens cross ranks as FP8.
+        recompute: do not save the pre-activation ``[R, 2F]`` for backward.
+        shared: a function on ``[T, D]`` whose result is added. It runs while tokens are in flight.
+        lora: a :class:`LoRA`.
     """
     parameters = (w_in, w_out, b_in, b_out)
     y, _ = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)

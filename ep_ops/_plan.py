@@ -13,13 +13,15 @@ from ep_ops.meta.operands import Routes
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    """Where each route's row lies. Only :func:`make_plan` makes one; it is immutable, and usable many times.
-
-    A plan is a pytree. Whatever depends on the routing is in its tensors, so a new routing never recompiles.
+    """The map between routes and rows, from :func:`make_plan`. An immutable, reusable pytree.
 
     Attributes:
-        counts: ``[e]``, the real rows of each local expert.
-        offsets: ``[e]`` int32, the inclusive end of each padded group.
+        counts: ``[e]``, each expert's real rows.
+        offsets: ``[e]`` int32, each padded group's end.
+        recv_counts: ``[e, W]``, ``counts`` by source rank.
+        kept: ``[T, K]`` bool, the routes that reach an expert.
+        dropped: ``[]``, this rank's routes lost to capacity.
+        num_rows: R, which may exceed ``offsets[-1]``.
     """
 
     counts: Tensor

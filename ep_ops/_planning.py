@@ -28,20 +28,22 @@ def make_plan(
     transport: str = "auto",
     ranks_per_node: int | None = None,
 ) -> Plan:
-    """Sort the routes ``topk_ids [T, K]`` by local expert, then source rank, token and top-k position.
+    """Sort routes by local expert, source rank, token and top-k position. Returns a :class:`Plan`.
+
+    All ranks pass the same options.
 
     Args:
-        topk_ids: expert ids in any integer dtype; -1 is no route.
-        num_experts: E, over all ranks.
-        align: each group, and the number of rows, is a multiple of this.
-        pad_empty: an empty group takes ``align`` rows instead of none.
-        group: a process group or a 1-D ``DeviceMesh``. Rank r holds experts ``[r * e, (r + 1) * e)``.
-        capacity_factor: with ``max_tokens``, selects bounded mode: static shapes, no host read, and a rank sends each
-            rank at most ``ceil(capacity_factor * max_tokens * K / W)`` routes. Without it nothing is dropped.
-        max_tokens: the most tokens on any rank, in bounded mode.
-        transport: ``"collective"``, ``"one_sided"`` or ``"auto"``. The choice does not change the bits.
-        ranks_per_node: exchange in two levels. A token crosses once to each node that it chose and fans out inside it,
-            and its partial sums are added there. Consecutive ranks share a node. Only the rounding changes.
+        topk_ids: ``[T, K]``, any integer dtype. -1 is no route; a repeated id counts twice.
+        num_experts: E, which W must divide.
+        align: pads each group, and R, to a multiple. Only other libraries' kernels need it.
+        pad_empty: an empty group takes ``align`` rows.
+        group: rank r's experts start at ``r * e``. Defaults to a DTensor's mesh.
+        capacity_factor, max_tokens: bounded mode, with static shapes and no host read. A rank sends each rank its first
+            ``ceil(capacity_factor * max_tokens * K / W)`` routes; the rest act as -1. ``T > max_tokens`` raises. The
+            default is dropless.
+        transport: ``"collective"``, ``"one_sided"``, or ``"auto"``: one-sided for CPU ranks on one host. Results are
+            identical.
+        ranks_per_node: a token crosses once to each node of this many consecutive ranks. Must divide W.
     """
     if group is not None or is_dtensor(topk_ids):
         options = Options(num_experts, align, pad_empty, capacity_factor, max_tokens, transport, ranks_per_node)

@@ -24,11 +24,13 @@ def all_to_all_2d(
     pad_empty: bool = True,
     transport: str = "auto",
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Send ``rows [n, D]``, grouped by global expert as ``splits [W * e]`` says, to their experts' ranks.
+    """Send ``rows [n, D]``, sorted by expert with counts ``splits [E]``, to their ranks in ``group``.
 
-    Returns ``out [out_rows, D]``, ordered by local expert and then by source, with each expert's total padded to
-    ``align`` with zeros; and ``out_splits`` and ``out_offsets`` (exclusive starts), ``[e * W]``, indexed
-    ``expert * W + source``. If any rank needs more than ``out_rows`` rows, every rank raises.
+    It is differentiable, and reads ``splits`` on the host. ``align``, ``pad_empty`` and ``transport`` are as in
+    :func:`make_plan`.
+
+    Returns ``out [out_rows, D]``, zero-padded, and the counts ``out_splits`` and starts ``out_offsets``, indexed
+    ``local_expert * W + source``. If any rank needs more rows, all raise.
     """
     group = _check("rows", rows, "splits", splits, group, out_rows, transport)
     checks.integer("align", align, 1, sizes.MAX_ALIGN)
@@ -44,7 +46,10 @@ def all_to_all_2d(
 def all_to_all_2d_inverse(
     out: Tensor, out_splits: Tensor, out_offsets: Tensor, group: Any, *, out_rows: int, transport: str = "auto"
 ) -> tuple[Tensor, Tensor]:
-    """Undo :func:`all_to_all_2d`. Returns ``rows [out_rows, D]``, zeros past the last real one, and ``splits``."""
+    """Undo :func:`all_to_all_2d`, given its ``out``, ``out_splits``, ``out_offsets``, ``group`` and ``transport``.
+
+    Returns ``rows [out_rows, D]``, zero-padded, and ``splits``.
+    """
     group = _check("out", out, "out_splits", out_splits, group, out_rows, transport)
     checks.integral("out_offsets", out_offsets, "e * W")
     checks.same_device("out_offsets", out_offsets, "out", out)

@@ -16,7 +16,7 @@ from ep_ops.meta.exchange import pack_header
 
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
-    """Copy each token to its rows, ``[T, D] -> [R, D]``, on its experts' ranks. Padding rows are zeros."""
+    """Copy ``x [T, D]``, in any dtype, to ``plan``'s rows ``[R, D]``. Padding is zeros."""
     x = local_tokens("x", x, plan, "T, D")
     backend = current_backend()
     exchange = plan._exchange(backend)
@@ -32,7 +32,10 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
 
 
 def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Tensor:
-    """Sum each token's rows, ``[R, D] -> [T, D]``, weighted by ``topk_weights [T, K]``. Padding is never read."""
+    """Sum each token's ``rows [R, D]`` by ``plan``, times ``topk_weights [T, K]``, into ``[T, D]``.
+
+    Padding is never read.
+    """
     check_plan(plan)
     checks.floating("rows", rows, "R, D")
     if is_dtensor(rows):

@@ -14,18 +14,14 @@ NAMES = ("swiglu", "geglu", "relu2", "gelu")
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """A named activation, with its options.
-
-    ``"swiglu"`` and ``"geglu"`` are gated, ``f(gate) * (up + up_bias)``; ``"relu2"`` and ``"gelu"`` are not.
-    GPT-OSS uses ``Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)``.
+    """A named activation with options. A ``gated`` one is ``f(gate) * (up + up_bias)``.
 
     Args:
-        name: ``"swiglu"``, ``"geglu"``, ``"relu2"`` or ``"gelu"``.
+        name: ``"swiglu"`` or ``"geglu"`` (gated), ``"relu2"`` or ``"gelu"``.
         alpha: swiglu's ``f`` is ``gate * sigmoid(alpha * gate)``.
-        limit: first clamps ``gate`` to at most ``limit``, and ``up`` to ``[-limit, limit]``.
-        up_bias: added to ``up`` after the clamp.
-        interleaved: gate and up alternate, instead of the gate half coming first.
-        approximate: ``"none"`` or ``"tanh"``, as in ``F.gelu``.
+        limit: first clamps ``gate`` from above, and ``up`` both ways.
+        interleaved: gate and up alternate.
+        approximate: as in ``F.gelu``.
     """
 
     name: str = "swiglu"

@@ -12,12 +12,13 @@ _BLOCKS = {"rowwise": (WHOLE, 1), "blockwise": (128, 128), "mxfp8": (32, 1)}
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How the three GEMMs of a layer are quantized.
+    """How a layer's GEMMs are quantized.
 
     Args:
-        name: ``"rowwise"``, ``"blockwise"`` or ``"mxfp8"``.
-        dtype: of activations and weights. None follows the device: e4m3fnuz on gfx942, and e4m3fn elsewhere.
-        grad_dtype: of gradients, such as ``torch.float8_e5m2``. None is the same as ``dtype``.
+        name: ``"rowwise"``, one scale a row; ``"blockwise"``, 1x128 blocks, and 128x128 for weights; or ``"mxfp8"``,
+            1x32 with power-of-two scales.
+        dtype: of activations and weights; by default e4m3fn, or e4m3fnuz on gfx942.
+        grad_dtype: of gradients; by default ``dtype``.
     """
 
     name: str = "blockwise"

@@ -120,15 +120,10 @@ ROUTES_SCHEMA = ", ".join(f"Tensor {name}" for name in Routes._fields)
 
 
 class LoRA(NamedTuple):
-    """Low-rank updates of the experts' weights: ``w_in + scale * b_in @ a_in``, and ``w_out + scale * b_out @ a_out``.
+    """Low-rank updates: ``w_in`` acts as ``w_in + scale * b_in @ a_in``, and ``w_out`` likewise.
 
-    Either pair may be None, and the two may differ in rank.
-
-    Attributes:
-        a_in: ``[e, r, D]``.
-        b_in: ``[e, 2F, r]``, with rows in the order of ``w_in``'s.
-        a_out: ``[e, r, F]``.
-        b_out: ``[e, D, r]``.
+    The factors are ``a_in [e, r, D]``, ``b_in [e, 2F, r]``, ``a_out [e, r, F]`` and ``b_out [e, D, r]``, in the tokens'
+    dtype. Either pair may be None, and their ranks may differ.
     """
 
     a_in: Tensor | None

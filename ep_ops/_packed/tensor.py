@@ -22,26 +22,17 @@ _SCALE_DTYPES = {"mxfp4": (torch.uint8, torch.float8_e8m0fnu), "nvfp4": (torch.u
 
 
 class PackedTensor(Gatherable):
-    """Frozen weights ``[e, out, in]``, stored as codes with a scale for each block along ``in``.
+    """Frozen weights ``[e, out, in]``, each ``(level[code] - zero_point) * scale * expert_scale``. Nothing is copied.
 
-    A value is ``(level[code] - zero_point) * scale * expert_scale``. The tensor can be transposed, and sliced, joined,
-    copied, saved and sharded by expert. It has no arithmetic and gets no gradient. No part is copied.
+    It supports ``mT``, which sets ``transposed``, and slicing, joining and sharding by expert; no arithmetic.
+    ``format`` and ``block`` are as in :func:`quantize`. ``dtype`` is only a label.
 
     Args:
-        data: bytes ``[e, out, in / 2]``, or for ``"int8"`` ``[e, out, in]``. The last dimension may be split by
-            block, as in gpt-oss. A byte's earlier code is its low half, and for ``"nf4"`` its high half. Integers
-            are two's complement.
-        scale: ``[e, out, blocks]``: e8m0 for ``"mxfp4"``, e4m3 for ``"nvfp4"``, either also as uint8, and otherwise
-            fp32, bf16 or fp16. Its shape gives an integer format its block.
-        format: ``"mxfp4"``, ``"nvfp4"``, ``"nf4"``, ``"int4"`` or ``"int8"``.
-        zero_point: of an integer format; shaped like ``scale``, in int8 or a floating dtype.
-        expert_scale: of ``"nvfp4"``; ``[e]`` in fp32.
-        dtype: the dtype that it reports, as a stand-in for the original. ``to(dtype)`` changes only this.
-
-    Attributes:
-        qdata: ``data`` as uint8, in three dimensions, as ``scale``, ``zero_point`` and ``expert_scale`` are.
-        block: how many values share a scale.
-        transposed: whether the tensor is ``[e, in, out]``. Its parts do not turn with it.
+        data: bytes ``[e, out, in/2]`` (int8: ``[e, out, in]``) or ``[e, out, blocks, bytes]``, kept as ``qdata``. The
+            low four bits come first, except in nf4. Integers are two's complement.
+        scale: ``[e, out, blocks]``; e8m0 for mxfp4 and e4m3 for nvfp4, or their bytes; otherwise fp32, bf16 or fp16.
+        zero_point: like ``scale``, int8 or floating; integer formats only.
+        expert_scale: ``[e]`` fp32; nvfp4 only.
     """
 
     qdata: Tensor
@@ -79,7 +70,7 @@ class PackedTensor(Gatherable):
         return assemble([p.detach() if p is not None and p.requires_grad else p for p in parts], format, fmt, dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The values, as a plain tensor."""
+        """The values, as a plain ``dtype`` tensor."""
         checks.float_dtype("The result of dequantize", dtype)
         weight = operand_of(self)
         if self.dim() == 2 or torch.compiler.is_compiling():

@@ -145,10 +145,9 @@ def _refresh_after_step(wrapper: Any) -> None:
 
 
 def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
-    """Call ``refresh_fp8_cache()`` on the FP8 experts of ``model``, now and after each step of ``optimizer``.
+    """Call :meth:`ep_ops.nn.Experts.refresh_fp8_cache` throughout ``model``, now and after each step of ``optimizer``.
 
-    ``optimizer`` may be a wrapper with ``step`` and ``param_groups``, such as accelerate's.
-    Returns a handle, whose ``remove()`` stops the refreshing.
+    That may be a wrapper, such as accelerate's. Returns a handle with ``remove()``.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")

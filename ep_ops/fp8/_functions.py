@@ -20,11 +20,11 @@ from ep_ops.meta.operands import Operand
 def quantize(
     x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn, pow2_scale: bool = False
 ) -> Any:
-    """``x [..., M, N]`` as a :class:`QuantizedTensor`, with one scale for each ``block`` of its last two dimensions.
+    """Round ``x [..., M, N]`` to a detached :class:`QuantizedTensor` of ``dtype``. A DTensor keeps its placements.
 
-    In ``block``, -1 is the whole dimension; edge blocks may be short. Each block's largest magnitude becomes the
-    largest value of ``dtype`` or, with ``pow2_scale``, the scale is the least power of two that fits it. A NaN or an
-    infinity makes its own block NaN. The result is off the autograd graph. A DTensor gives a DTensor, placed alike.
+    ``block`` has two sizes; -1 is a whole dimension, and edge blocks may be short. A scale is
+    ``amax / finfo(dtype).max``, with ``pow2_scale`` rounded up to a power of two. A NaN or infinity makes its block
+    NaN.
     """
     if isinstance(x, QuantizedTensor):
         raise TypeError("x is already a QuantizedTensor. To change its block or dtype, quantize x.dequantize().")
@@ -62,10 +62,9 @@ def _wrap(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Quant
 
 
 def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """``a [M, K] @ b [K, N]`` for two quantized operands, summed in fp32. It has no gradient.
+    """``a [M, K] @ b [K, N]`` in ``out_dtype``, for two :class:`QuantizedTensor` operands. It has no gradient.
 
-    Any blocks work. FP8 matrix instructions need blocks that run along K in multiples of 32, and are fastest when K
-    is innermost in memory, as in ``quantize(weight, block).mT``.
+    FP8 instructions need blocks along K in multiples of 32, and are fastest with K innermost.
     """
     if is_dtensor(a) or is_dtensor(b):
         return _sharded_mm(a, b, out_dtype)

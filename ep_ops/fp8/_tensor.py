@@ -18,17 +18,10 @@ FORMAT_VERSION = 1
 
 
 class QuantizedTensor(PartedTensor):
-    """A tensor stored as FP8 ``qdata`` and one fp32 ``scale`` for each block: its values are ``qdata * scale``.
+    """FP8 ``qdata [..., M, N]``, not copied, times one fp32 ``scale`` for each ``block``, as in :func:`quantize`.
 
-    It can be viewed, sliced, joined, copied, saved and sharded wherever that leaves its blocks whole. It has no
-    arithmetic and gets no gradient.
-
-    Args:
-        qdata: ``[..., M, N]``, in an FP8 dtype. It is not copied.
-        scale: ``[..., ceil(M / block[0]), ceil(N / block[1])]``. Another floating dtype is converted to fp32.
-        block: over the last two dimensions; -1 is the whole dimension.
-        dtype: the dtype that it reports, as a stand-in for the original. ``to(dtype)`` changes only this.
-        pow2_scale: a promise that every scale is a power of two, which lets a GPU use its scaled dot.
+    ``dtype`` is only a label. ``pow2_scale``, which e8m0 scales imply, promises powers of two. Viewing, joining and
+    sharding must keep blocks whole. Arithmetic raises ``NotImplementedError``.
     """
 
     qdata: Tensor
@@ -56,7 +49,7 @@ class QuantizedTensor(PartedTensor):
         return assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """``qdata * scale``, as a plain tensor."""
+        """The values, as a plain ``dtype`` tensor."""
         checks.float_dtype("The result of dequantize", dtype)
         data, scale = self.qdata.view(torch.uint8), self.scale
         if self.dim() == 1:

@@ -22,16 +22,11 @@ from ep_ops.nn._module import StatefulModule
 
 
 class Experts(StatefulModule):
-    """``num_experts`` feed-forward networks, applied by :func:`ep_ops.fused_moe`.
+    """:func:`ep_ops.fused_moe` as a module, with its ``activation``, ``fp8`` and ``recompute``.
 
-    The parameters are ``w_in [E, 2F, D]`` (``[E, F, D]`` without a gate) and ``w_out [E, D, F]``, and with ``bias``,
-    ``b_in`` and ``b_out``. A callable ``activation`` takes ``[R, 2F]``. With ``fp8``, a recipe or its name, the
-    GEMMs take FP8 operands; the parameters stay as they are.
-
-    Attributes:
-        recv_counts: ``[e, W]``, the rows of each local expert from each rank, summed since :meth:`reset_counts`.
-        dropped: ``[]``, this rank's routes lost to capacity since then. A checkpoint's recomputation adds to
-            neither, and neither is in the ``state_dict``.
+    It holds ``w_in``, ``w_out`` and, with ``bias``, ``b_in`` and ``b_out``, in ``dtype`` on ``device``. E is
+    ``num_experts``, D ``dim`` and F ``hidden_dim``. The buffers ``recv_counts`` and ``dropped`` sum each call's
+    :class:`ep_ops.Plan`, recomputation aside, and are not in the ``state_dict``.
     """
 
     recv_counts: Tensor
@@ -77,7 +72,7 @@ class Experts(StatefulModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Initialise as ``nn.Linear`` does, and zero the counts. One seed gives the same weights, however sharded."""
+        """Initialise as ``nn.Linear`` does, alike under any sharding, and zero the counts."""
         for fan_in, weight, bias in ((self.dim, self.w_in, self.b_in), (self.hidden_dim, self.w_out, self.b_out)):
             for parameter in (weight, bias):
                 if parameter is not None:
@@ -87,27 +82,21 @@ class Experts(StatefulModule):
         self._weights_changed()
 
     def add_lora(self, rank: int, alpha: float) -> None:
-        """Freeze the weights and biases, and train low-rank updates of both weights instead.
+        """Freeze the parameters, and add :class:`ep_ops.LoRA` factors of ``rank``, named ``lora_a_in`` and so on.
 
-        The new parameters are ``lora_a_in``, ``lora_b_in``, ``lora_a_out`` and ``lora_b_out``, shaped as in
-        :class:`ep_ops.LoRA` and sharded as the weights are. The updates start as zeros, and count ``alpha / rank``
-        times. Call it before ``fully_shard`` and before making the optimizer.
+        The scale, ``alpha / rank``, is not in the ``state_dict``. Call it before ``fully_shard``.
         """
         add_factors(self, rank, alpha)
 
     def merge_lora(self) -> None:
-        """Add the updates to the weights, which stay frozen, and remove their parameters.
-
-        A quantized weight becomes a plain one, because rounding it again would lose most of a small update.
-        """
+        """Fold the factors into the weights, which stay frozen. Quantized weights become plain. Raises under FSDP."""
         merge_factors(self)
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:
-        """Quantize the weights now, for every forward and backward pass until they change.
+        """Quantize the weights once, for all passes until they change. Results are identical.
 
-        It is optional: without it, or once an optimizer has stepped, each pass quantizes for itself, with the same
-        result. :func:`ep_ops.fp8.cache_weights` calls it after every step. The copies take two bytes a weight.
+        It takes about 2 bytes a weight, or 2.25 in mxfp8. Raises without ``fp8``, under FSDP, or with F sharded.
         """
         recipe = fp8_recipe.resolve(self.fp8)
         if recipe is None:
@@ -141,11 +130,10 @@ class Experts(StatefulModule):
         shared: Function | None = None,
         return_plan: bool = False,
     ) -> Any:
-        """``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]`` give ``y [T, D]``.
+        """Returns ``y [T, D]`` for ``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]``.
 
-        ``shared`` is as in :func:`ep_ops.fused_moe`. With ``return_plan`` the result is ``(y, plan)``, which gives
-        this call's own ``kept``, ``dropped`` and ``recv_counts``. With ``ExpertParallel(chunks=...)`` that plan takes
-        an exchange of its own, so all ranks must ask for it or none.
+        ``shared`` is as in :func:`ep_ops.fused_moe`. ``return_plan`` gives ``(y, plan)``; with ``chunks``, all ranks
+        must ask or none.
         """
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
         w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)

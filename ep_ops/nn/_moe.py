@@ -19,15 +19,13 @@ from ep_ops.nn._tokens import local_part, without_padding
 
 
 class MoE(nn.Module):
-    """A Mixture-of-Experts layer, ``[..., D] -> [..., D]``, with ``.router``, ``.experts`` and ``.shared``.
-
-    ``activation``, ``bias``, ``fp8`` and ``recompute`` go to :class:`Experts`, and any option not named here to
-    :class:`Router`. The router and the shared expert never use FP8.
+    """A layer of ``.router``, ``.experts`` and ``.shared``, on ``device`` in ``dtype``.
 
     Args:
-        shared_hidden_dim: the width of a shared expert, which every token goes through; n shared experts of width F
-            are one of width ``n * F``. Across ranks it runs while the tokens are in flight.
-        shared_gate: scale the shared expert's result by a learnt sigmoid gate.
+        dim, hidden_dim, num_experts, activation, bias, fp8, recompute: go to :class:`Experts`.
+        top_k, router_options: go to :class:`Router`.
+        shared_hidden_dim: the shared expert's width, ``n * F`` for n of them. It never uses FP8.
+        shared_gate: scale it by a learnt sigmoid gate.
     """
 
     def __init__(
@@ -72,10 +70,10 @@ class MoE(nn.Module):
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None, return_routing: bool = False
     ) -> Any:
-        """``mask`` and ``replay`` are as in :meth:`Router.forward`; a padding token's result is zeros.
+        """Returns ``y``, shaped like ``x [..., D]``, or with ``return_routing``, ``(y, routing)``.
 
-        With ``return_routing`` the result is ``(y, routing)``; add ``routing.aux_loss`` to the training loss.
-        For a DTensor ``x``, its ``topk_weights`` are detached.
+        ``mask`` and ``replay`` are as in :meth:`Router.forward`; padding gives zeros. For a DTensor,
+        ``routing.topk_weights`` is detached.
         """
         routing = self.router(x, mask=mask, replay=replay)
         mask = None if mask is None else local_part("mask", mask, x)

@@ -22,7 +22,14 @@ from ep_ops.nn._tokens import local_part, whole, without_padding
 
 
 class Routing(NamedTuple):
-    """A router's decision. The per-token fields keep the tokens' leading dimensions, and their placement."""
+    """A router's result.
+
+    Attributes:
+        topk_ids, topk_weights: ``[..., K]``, best first; -1 and 0 for padding or over capacity.
+        aux_loss: ``balance_loss + z_loss``, factors included. Add it to your loss.
+        chosen_ids: the ids before capacity applies; record these for ``replay``.
+        logits: ``[..., E]``, never a DTensor.
+    """
 
     topk_ids: Tensor  # [..., K], best first; -1 for a padding token, and for a route over its expert's capacity
     topk_weights: Tensor  # [..., K], fp32; 0 where the id is -1
@@ -34,31 +41,27 @@ class Routing(NamedTuple):
 
 
 class Router(StatefulModule):
-    """Top-k routing, in fp32 whatever the dtypes and autocast say. Of two equal scores, the lower id wins.
+    """Chooses ``top_k`` of ``num_experts`` from ``dim`` features, in at least fp32.
+
+    Ties go to the lower id; NaN ranks last.
 
     Args:
-        score: ``"softmax"`` or ``"sigmoid"`` of the logits.
-        renormalize: make each token's weights sum to 1. With ``top_k=1`` that leaves the router no gradient from the
-            model's output, so it warns.
-        scale: then multiply them by this.
-        logit_bias: add a learnt ``bias`` to the logits.
-        selection_bias: add the buffer ``selection_bias`` to the scores that choose, but not to the weights.
-            :meth:`update_bias` moves it.
-        expert_groups: with ``top_groups``, split the experts into this many consecutive groups, and let each token
-            choose from its ``top_groups`` best.
-        group_score: what ranks a group: ``"top2"``, the sum of its two best scores, or ``"max"``.
-        expert_capacity_factor: an expert takes at most ``ceil(factor * routes / E)`` of this rank's routes in one
-            call. The others become -1, and the remaining weights stay as they are.
-        drop_by: which routes overflow: ``"position"``, the last tokens', or ``"score"``, the lowest.
-        balance_loss: the factor of the balance loss, which is 1 when all experts get the same load.
-        per_sequence: balance each sequence of ``x [..., S, D]`` on its own, rather than the batch as a whole.
-        z_loss: the factor of the mean of ``logsumexp(logits) ** 2``.
-        group: data-parallel ranks, as a process group or a 1-D ``DeviceMesh``. The losses are then those of all
-            their tokens together, and so is the mean of their gradients. A sharded DTensor ``x`` needs no group.
-
-    Attributes:
-        counts: with ``selection_bias``, ``[E]``: the routes that this rank chose in training mode since the last
-            :meth:`update_bias`. It is not in the ``state_dict``.
+        score: ``"softmax"`` or ``"sigmoid"``.
+        renormalize: a token's weights sum to 1. With ``top_k=1`` that stops their gradient, and warns.
+        scale: then multiplies them.
+        logit_bias: adds a learnt ``bias``.
+        selection_bias: adds an fp32 buffer to the scores for choosing only. Training then sums routes in
+            ``counts [E]``.
+        expert_groups, top_groups: a token chooses within its best groups of consecutive experts. Give both.
+        group_score: ranks a group by ``"top2"``, its two best scores' sum, or ``"max"``.
+        expert_capacity_factor: an expert takes ``ceil(factor * routes / E)`` of this rank's routes at most. The rest
+            become -1, without renormalising.
+        drop_by: ``"position"`` drops the last tokens; ``"score"`` the lowest scores, which is not causal.
+        balance_loss: the factor of ``E * sum(route_fraction * mean_probability)``, which is 1 at even load.
+        per_sequence: balance each sequence of ``x [..., S, D]`` separately.
+        z_loss: the factor of the mean ``logsumexp(logits) ** 2``.
+        group: data-parallel ranks whose tokens the losses cover. All make every call. A DTensor needs none.
+        device, dtype: of the parameters.
     """
 
     bias: nn.Parameter | None
@@ -123,7 +126,7 @@ class Router(StatefulModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Initialise the weight as ``nn.Linear`` does, and zero the biases and the counts."""
+        """Initialise as ``nn.Linear`` does, with zero biases and counts."""
         bound = max(self.dim, 1) ** -0.5
         nn.init.uniform_(self.weight, -bound, bound)
         self._repair_buffers()
@@ -132,11 +135,11 @@ class Router(StatefulModule):
                 nn.init.zeros_(vector)
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None) -> Routing:
-        """Route ``x [..., D]``.
+        """Returns the :class:`Routing` of ``x [..., D]``.
 
         Args:
-            mask: ``[...]``, false or 0 for padding. Such a token gets no route, and counts towards nothing.
-            replay: ``[..., K]``, ids to use instead of choosing. The weights still come from this call's scores.
+            mask: ``[...]``, 0 for padding, which gets no route, counts towards nothing and may hold NaN.
+            replay: ``[..., K]``, ids to use instead, or -1. Weights still come from this call's scores.
         """
         if not isinstance(x, Tensor) or x.dim() == 0:
             raise TypeError(f"x must be a tensor of shape [..., {self.dim}], but it is {x!r}.")
@@ -160,12 +163,10 @@ class Router(StatefulModule):
 
     @torch.no_grad()
     def update_bias(self, rate: float = 1e-3, *, group: Any = None) -> None:
-        """Balance without a loss: raise the selection bias of each expert below the mean load by ``rate``, lower
-        that of each above it, and zero ``counts``. Call it after the optimizer's step, on every rank of ``group``.
+        """Move each ``selection_bias`` by ``rate`` towards even load, and zero ``counts``.
 
-        Args:
-            group: all the ranks that hold this router, whose counts are summed so that their biases stay equal. It
-                is the default process group, if there is one; with pipeline stages, pass the ranks of this stage.
+        Call it after the optimizer's step. Raises without that buffer. ``group`` is as in
+        :func:`ep_ops.parallel.measure_load`.
         """
         if self.selection_bias is None or self.counts is None:
             raise ValueError("This router has no selection bias to update. Make it with selection_bias=True.")

@@ -28,13 +28,9 @@ Layers = dict[str, tuple[Experts, Sharded]]
 def rebalance(
     model: nn.Module, optimizers: Optimizers = (), *, group: Any = None, min_gain: float = 0.02
 ) -> dict[str, ExpertLoad]:
-    """Measure each layer's load, move its experts so as to even that out, and reset the counts.
+    """Even out ``model``'s load: :func:`measure_load` over ``group``, then :func:`place_experts` with ``optimizers``.
 
-    Call it between steps, on every rank of ``group``, which is as in :func:`measure_load`. ``optimizers`` is as in
-    :func:`place_experts`. Returns the loads that were measured.
-
-    Args:
-        min_gain: a layer stays as it is unless its busiest rank would lose more than this fraction of its load.
+    A layer moves only if its busiest rank sheds over ``min_gain`` of its load. Returns the measured loads.
     """
     layers = _sharded_layers(model)
     ranks = _ranks(layers, all_ranks(group))
@@ -52,15 +48,17 @@ def rebalance(
 def place_experts(
     model: nn.Module, placements: ExpertPlacement | Mapping[str, ExpertPlacement], optimizers: Optimizers = ()
 ) -> None:
-    """Move experts, with their gradients and optimizer state, and reset their counts. Nothing recompiles.
+    """Move ``model``'s experts in place, with gradients and optimizer state, and reset their counts.
 
-    Call it between steps, on every rank that holds them, with the same placements. If it fails on any of them, it
-    raises on all, and nothing has moved.
+    Nothing recompiles. All ranks call it alike, between steps. If one fails, all raise and undo the move.
 
     Args:
-        placements: one for each ``Experts`` to move, by its name in ``model``; or one for all of them.
-        optimizers: torch optimizers, or wrappers or containers of them. Their state is checked first, and moves now.
-            Any other optimizer's moves before its next step.
+        placements: an :class:`ExpertPlacement` for all layers, or a dict by name.
+        optimizers: torch optimizers, wrappers or containers. Others catch up before their next step.
+
+    Raises:
+        ValueError: for shared weights, quantized ones other than ``PackedTensor``, or optimizer state or weight copies
+            that cannot follow their experts.
     """
     layers = _sharded_layers(model)
     _place(model, layers, placements, optimizers, _ranks(layers))

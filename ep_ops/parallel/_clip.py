@@ -17,10 +17,10 @@ from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
-    """As ``torch.nn.utils.clip_grad_norm_``, which refuses such a mix. Returns the norm, a plain tensor.
+    """Clip the gradients of ``parameters``, plain or on any meshes. All ranks call it.
 
-    Call it on every rank. A plain gradient counts once, so it must already be the same on all of them. So does an
-    expert with replicas.
+    ``max_norm``, ``norm_type`` and ``error_if_nonfinite`` are as in torch. Returns the norm, counting replicas and
+    plain gradients once.
     """
     families, layouts, layout_of_grad = collections.defaultdict(list), layouts_by_parameter(), {}
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:

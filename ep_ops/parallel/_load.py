@@ -18,11 +18,10 @@ _BAR = 30
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ExpertLoad:
-    """The routes that one layer has served. Print it for a picture by rank and by expert.
+    """The routes that a layer served under ``placement``. It prints as a chart.
 
-    Attributes:
-        by_slot: ``[W, slots per rank]``, on the host.
-        placement: where the experts were meanwhile.
+    They are counted ``by_slot [W, slots]``, ``by_rank [W]`` and ``by_expert [E]``. ``imbalance`` is the busiest rank
+    over the mean.
     """
 
     by_slot: Tensor
@@ -57,11 +56,9 @@ class ExpertLoad:
 
 
 def measure_load(model: nn.Module, *, group: Any = None) -> dict[str, ExpertLoad]:
-    """The load of each ``Experts`` in ``model``, by its name, since its counts were last reset.
+    """Returns an :class:`ExpertLoad` for each ``Experts`` in ``model``, by name, from its ``recv_counts``.
 
-    Args:
-        group: all the ranks that hold these layers; each makes the call, and gets the sum of their counts. It is the
-            default process group, if there is one; with pipeline stages, pass the ranks of this stage.
+    Counts are summed over ``group``, whose ranks all call it: by default the world; with pipelining, pass the stage's.
     """
     layers, tables, placements = find_experts(model), [], []
     for experts in layers.values():

@@ -17,10 +17,9 @@ LoadLike = Tensor | Sequence[float]
 
 @dataclasses.dataclass(frozen=True, init=False)
 class ExpertPlacement:
-    """``slots[rank][slot]`` is the expert held there, or -1 for an empty slot.
+    """``slots[rank][slot]`` is an expert's id, or -1 if empty: ``num_slots`` in all, for ``num_experts``.
 
-    All ranks have as many slots. Every expert from 0 to E - 1 is somewhere, and one that is on several ranks has
-    *replicas*, which take turns at its tokens. ``slots`` is plain data, so it can be stored as JSON.
+    Ranks have equally many slots. Every expert needs one; replicas, on different ranks, take turns at its tokens.
     """
 
     slots: tuple[tuple[int, ...], ...]
@@ -45,7 +44,10 @@ class ExpertPlacement:
 
     @classmethod
     def in_order(cls, num_experts: int, ranks: int, slots_per_rank: int | None = None) -> "ExpertPlacement":
-        """Consecutive experts, spread as evenly as they go, with no replicas. By default no more slots than needed."""
+        """Spread ``num_experts`` consecutively over ``ranks``, without replicas.
+
+        ``slots_per_rank`` defaults to the fewest.
+        """
         slots = _checked_slots(num_experts, ranks, slots_per_rank)
         starts = [-(-rank * num_experts // ranks) for rank in range(ranks + 1)]
         runs = [range(starts[rank], starts[rank + 1]) for rank in range(ranks)]
@@ -53,7 +55,7 @@ class ExpertPlacement:
 
     @classmethod
     def balanced(cls, load: LoadLike, ranks: int, slots_per_rank: int | None = None) -> "ExpertPlacement":
-        """A placement that evens out ``load [E]``, the routes of each expert. Spare slots replicate the hottest."""
+        """Even out ``load [E]`` over ``ranks``. Spare ``slots_per_rank`` may replicate the busiest experts."""
         weights = _checked_load(load)
         return cls(_solver.pack(weights, ranks, _checked_slots(len(weights), ranks, slots_per_rank)))
 
@@ -68,12 +70,12 @@ class ExpertPlacement:
         return len(self.slots) * len(self.slots[0])
 
     def assign(self, topk_ids: Tensor) -> Tensor:
-        """``[T, K]`` expert ids as slot ids, for ``make_plan(..., num_slots)``. -1 stays -1, and a bad id bad."""
+        """``topk_ids [T, K]`` as slot ids, for ``make_plan(ids, num_slots)``."""
         checks.integral("topk_ids", topk_ids, "T, K")
         return assign(topk_ids, lookup_table(self).to(topk_ids.device), self.num_slots, 0)
 
     def imbalance(self, load: LoadLike) -> float:
-        """The busiest rank's load over the mean, were the experts to get ``load [E]``."""
+        """The busiest rank over the mean, under ``load [E]``."""
         weights, totals = _checked_load(load), [0.0] * len(self.slots)
         if len(weights) != self.num_experts:
             raise ValueError(f"load has {len(weights)} experts, but the placement has {self.num_experts}.")

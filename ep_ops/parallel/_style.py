@@ -17,19 +17,17 @@ from ep_ops.parallel._placement import ExpertPlacement
 
 
 class ExpertParallel(ParallelStyle):
-    """Makes the weights of an ``Experts`` or ``MoE`` module ``Shard(0)`` DTensors, and sends tokens to them.
+    """A style for ``parallelize_module``: the expert weights of ``Experts`` or ``MoE`` become ``Shard(0)`` DTensors.
+
+    Apply it before ``fully_shard``.
 
     Args:
-        capacity_factor: with ``max_tokens`` and ``transport``, as in :func:`ep_ops.make_plan`.
-        grad_reduce: ``"mean"`` if the ranks are data-parallel: an expert's gradient is that of the mean of their
-            losses, as under DDP and FSDP. ``"sum"`` if they split one loss's tokens.
-        weight_mesh: also shards F. It is a 2-D mesh: one dimension is the experts', and the ranks along the other
-            hold the same tokens and a slice of F each.
-        slots_per_rank: room for this many experts on each rank, instead of exactly E / W. It serves an E that W does
-            not divide, and :func:`rebalance` fills what is spare with replicas of hot experts.
-        chunks: pipelines the layer, forward and backward: some of the tokens are in flight while others are multiplied.
-            The same routes are dropped as with one chunk, and only the rounding changes.
-        ranks_per_node: exchange in two levels, as in :func:`ep_ops.make_plan`.
+        capacity_factor, max_tokens, transport, ranks_per_node: as in :func:`ep_ops.make_plan`.
+        grad_reduce: ``"mean"`` for data-parallel ranks; ``"sum"`` if they split one loss's tokens.
+        weight_mesh: a 2-D mesh that also shards F, over ranks with the same tokens. Not for packed weights.
+        slots_per_rank: room for this many experts a rank, for replicas or an E that W does not divide. Parameters and
+            counts are then by slot.
+        chunks: up to 64 pieces, whose exchanges and GEMMs overlap.
     """
 
     def __init__(
@@ -118,9 +116,9 @@ def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
 
 
 def local_state_names(model: nn.Module) -> list[str]:
-    """The names of the parameters and buffers that differ by rank: sharded experts' weights, and all counts.
+    """The names of ``model``'s parameters and buffers that differ by rank, which DDP must ignore.
 
-    DDP must leave these alone: pass them to ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
+    Pass them to ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
     """
     names = []
     for prefix, module in model.named_modules():

@@ -11,11 +11,10 @@ from ep_ops.quant._quantize import checked_format, quantize
 
 
 def quantize_experts(model: nn.Module, format: str, *, block: int | None = None, zero_point: bool = False) -> None:
-    """Replace the weights of every ``ep_ops.nn.Experts`` and of transformers' experts in ``model`` by packed ones.
+    """:func:`quantize` the experts of ``model`` in place, one at a time, with ``format``, ``block`` and ``zero_point``.
 
-    It goes expert by expert, and lets go of each weight before the next. Biases and adapters stay as they are.
-    transformers' experts are switched to ``experts_implementation="ep_ops"``. The options are those of
-    :func:`quantize`. If it refuses any weight, none is changed.
+    transformers' experts switch to ep_ops. With ``fp8``, FSDP, offloading or a bad width it raises, and changes
+    nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}. Use quantize for a tensor.")

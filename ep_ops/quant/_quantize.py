@@ -13,19 +13,13 @@ from ep_ops.meta.formats import WHOLE, Format
 
 
 def quantize(weight: Tensor, format: str, *, block: int | None = None, zero_point: bool = False) -> Tensor:
-    """Round ``weight [e, out, in]`` to a :class:`PackedTensor`, one expert at a time.
-
-    A DTensor that is sharded by expert gives a DTensor of packed shards.
+    """Round ``weight [e, out, in]`` to a :class:`PackedTensor`. A DTensor may be sharded by expert only.
 
     Args:
-        format: ``"mxfp4"``, ``"nvfp4"``, ``"nf4"``, ``"int4"`` or ``"int8"``.
-        block: of an integer format, the values along ``in`` that share a scale. By default 32 in ``"int4"``, and the
-            whole row in ``"int8"``.
-        zero_point: of an integer format, store one for each block, so that the levels span its least and its
-            greatest value.
-
-    Raises:
-        ValueError: if the block does not divide ``in``.
+        format: ``"mxfp4"`` (block 32), ``"nvfp4"`` (16), ``"nf4"`` (64), ``"int4"`` (32) or ``"int8"`` (a row).
+        block: values that share a scale; must divide ``in``. Only integer formats can change it, int4 to multiples of
+            8.
+        zero_point: asymmetric levels, for integer formats.
     """
     fmt = checked_format("weight", weight, format, block, zero_point)
     if not is_dtensor(weight):

@@ -11,7 +11,7 @@ from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 
 
 def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
-    """Fail unless ``fn(*args, **kwargs)`` traces as one graph, forward and backward. Nothing is run."""
+    """Fail unless ``fn(*args, **kwargs)`` traces as one graph. Nothing runs."""
     from torch._dynamo import exc
 
     try:
@@ -21,7 +21,7 @@ def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[st
 
 
 def assert_no_recompile(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], *, dynamic: bool = False) -> None:
-    """Run ``fn(*args)`` for each ``args`` of ``calls``, and fail unless the first call's graph serves them all.
+    """Run ``fn`` on each argument tuple in ``calls``, and fail if it recompiles, naming the guard.
 
     ``dynamic`` is as in ``torch.compile``.
     """
@@ -41,7 +41,7 @@ def assert_no_recompile(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], 
 
 
 def assert_no_host_read(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
-    """Fail if ``fn(*args, **kwargs)`` or its backward pass would read a GPU value on the host. No GPU is needed."""
+    """Fail, naming the ops, if ``fn(*args, **kwargs)`` or its backward would wait for a GPU value. Nothing runs."""
     from ep_ops.testing._replay import host_reads
 
     reads = host_reads(Call(fn, args, kwargs or {}), KNOWN["sm_90"])

@@ -17,10 +17,9 @@ from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 
 @dataclasses.dataclass(frozen=True)
 class Graphs:
-    """What :func:`capture` returns. ``backward`` is empty if nothing needs a gradient.
+    """The ``forward`` and ``backward`` graphs, as text; the latter is empty without gradients.
 
-    ``saved_bytes`` is what forward keeps for backward at the call's sizes, parameters aside. It is None if that depends
-    on the routing, as in dropless mode across ranks.
+    ``saved_bytes`` is what backward keeps, parameters aside, or None if that depends on the routing.
     """
 
     forward: str
@@ -40,11 +39,10 @@ def capture(
     dynamic: bool = False,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Graphs:
-    """Trace ``fn(*args, **kwargs)`` as one graph, without running it. The text is stable for a given torch version.
+    """Trace ``fn(*args, **kwargs)`` as one graph, without running it. Meta tensors work. Returns :class:`Graphs`.
 
     Args:
-        fn: a function or a module. Its tensors may be on the meta device.
-        stage: ``"aot"`` lists the ops, and is the same for every target. ``"lowered"`` lists what Inductor launches.
+        stage: ``"aot"`` lists ops; ``"lowered"``, Inductor's launches for ``target``.
         target: ``"cpu"``, ``"sm_80"``, ``"sm_90"``, ``"sm_100"`` or ``"gfx942"``. No GPU is needed.
         dynamic: as in ``torch.compile``.
     """
@@ -73,9 +71,9 @@ def capture(
 
 @contextlib.contextmanager
 def pretend_world(size: int, *, rank: int = 0) -> Iterator["dist.ProcessGroup"]:
-    """Act as ``rank`` of ``size`` ranks, and yield the default group.
+    """Context manager that yields a fake default group, as ``rank`` of ``size``. Raises if one exists.
 
-    No data moves, so shapes and graphs are right inside the block, and values mean nothing.
+    Shapes and graphs are right; values mean nothing.
     """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 

@@ -17,10 +17,9 @@ from ep_ops.lowering import target
 
 @contextlib.contextmanager
 def interpret() -> Iterator[None]:
-    """Run the Triton kernels on CPU tensors, eager or compiled, with the tiles of an H100.
+    """Context manager that runs the Triton kernels on CPU tensors, slowly. Keep backward inside it.
 
-    Fresh buffers are poisoned, so an unwritten element shows, and an access outside a kernel's tensors raises.
-    Keep the backward pass inside the block too. Each program takes a millisecond or two, so keep shapes small.
+    Fresh buffers hold NaN, and out-of-bounds accesses raise.
     """
     import numpy as np
     from torch._inductor import config

@@ -27,12 +27,12 @@ __all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
 
 @override(target=RoutedExperts.Config, description="ep_ops' token dispatcher")
 def token_dispatcher(config: Any, **options: Any) -> Any:
-    """``config``, with a :class:`TokenDispatcher` that has these ``options``."""
+    """Override that returns ``config`` with a :class:`TokenDispatcher` that has these ``options``."""
     dispatcher = replace_dispatcher(config.token_dispatcher, TokenDispatcher, options)
     return derive(config, type(config), token_dispatcher=dispatcher)
 
 
 @override(target=RoutedExperts.Config, description="ep_ops' experts and token dispatcher")
 def experts(config: Any, **options: Any) -> Any:
-    """``config``, with :class:`Experts` and a :class:`TokenDispatcher` that has these ``options``."""
+    """As :func:`token_dispatcher`, with its ``config`` and ``options``, and :class:`Experts` too."""
     return replace_experts(token_dispatcher(config, **options))

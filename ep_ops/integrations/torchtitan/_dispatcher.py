@@ -27,7 +27,11 @@ _SEPARATE = "only the override `experts` on torchtitan 0.4 runs that, and these 
 
 
 class TokenDispatcher(BaseEPTokenDispatcher):
-    """Sends each token once to each rank that it chose. With EP = 1 it only sorts."""
+    """Sends a token once to each rank that it chose. In 0.4 its remat regions are ``dispatch`` and ``combine``.
+
+    ``Config`` has ``pad_multiple``, which is ``align``, and ``ExpertParallel``'s ``capacity_factor``, ``max_tokens``,
+    ``transport``, ``ranks_per_node`` and, for 0.4's :func:`experts`, ``chunks``.
+    """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(BaseEPTokenDispatcher.Config):

@@ -17,7 +17,7 @@ __all__ = ["Experts", "TokenDispatcher", "replace_experts"]
 
 
 class Experts(GroupedExperts):
-    """torchtitan's experts on :func:`ep_ops.grouped_mm`."""
+    """torchtitan's experts on :func:`ep_ops.fused_moe` in 0.4, and :func:`ep_ops.grouped_mm` in 0.3."""
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(GroupedExperts.Config):

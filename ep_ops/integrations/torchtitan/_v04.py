@@ -33,7 +33,11 @@ def _saved_or_recomputed(module: Any, name: str, function: Callable[..., Tensor]
 
 
 class TokenDispatcher(_dispatcher.TokenDispatcher):
-    """Sends each token once to each rank that it chose. Its remat regions are ``dispatch`` and ``combine``."""
+    """Sends a token once to each rank that it chose. In 0.4 its remat regions are ``dispatch`` and ``combine``.
+
+    ``Config`` has ``pad_multiple``, which is ``align``, and ``ExpertParallel``'s ``capacity_factor``, ``max_tokens``,
+    ``transport``, ``ranks_per_node`` and, for 0.4's :func:`experts`, ``chunks``.
+    """
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(_dispatcher.TokenDispatcher.Config):
@@ -48,7 +52,7 @@ class TokenDispatcher(_dispatcher.TokenDispatcher):
 
 
 class Experts(RoutedExperts):
-    """torchtitan's routed experts as one fused layer, in bf16 as its own are. Its remat region is ``fused_moe``."""
+    """torchtitan's experts on :func:`ep_ops.fused_moe` in 0.4, and :func:`ep_ops.grouped_mm` in 0.3."""
 
     @dataclasses.dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):

@@ -9,11 +9,10 @@ __all__ = ["register"]
 
 
 def register(*, chunks: int = 1, ranks_per_node: int | None = None) -> None:
-    """Make ``experts_implementation="ep_ops"`` and ``DistributedConfig(ep_implementation="ep_ops")`` valid.
+    """Enable ``experts_implementation="ep_ops"`` and ``DistributedConfig(ep_implementation="ep_ops")``.
 
-    Call it in every process, before loading the model. No model changes until it asks for ``"ep_ops"``. One that does
-    keeps an MXFP4 checkpoint packed, and runs PEFT's LoRA on its experts without merging it.
-    ``chunks`` and ``ranks_per_node`` are as in :class:`ep_ops.parallel.ExpertParallel`, for models loaded from now on.
+    Call it in every process, before loading. ``chunks`` and ``ranks_per_node`` are as in
+    :class:`ep_ops.parallel.ExpertParallel`.
     """
     checks.levels(chunks, ranks_per_node)
     require("transformers", (5, 27))
