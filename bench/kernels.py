@@ -1,4 +1,9 @@
-"""``python -m bench.kernels``: each kernel's traffic, registers and occupancy, from its machine code. Needs no GPU."""
+"""``python -m bench.kernels``: each kernel's traffic, registers and occupancy, from its machine code. Needs no GPU.
+
+``loop`` is the instructions that a warp issues in one step of the main loop. ``least`` counts each operand once, and
+``requested`` every tile that a program loads or stores; L2 serves most repeats, so traffic to memory lies between the
+two. ``registers`` are a thread's, and ``programs`` is how many fit on one multiprocessor.
+"""
 
 import argparse
 import functools

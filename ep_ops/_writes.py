@@ -3,6 +3,10 @@
 Autograd notices a write by the version counter of the tensor that it saved. Two things get past that. A DTensor and its
 local tensor have a counter each, and a write moves only that of the tensor that it was given. And an optimizer's fused
 step moves no counter, nor does its foreach step on a DTensor.
+
+Backward still misses a fused step on a plain tensor that is no parameter of an ``ep_ops.nn`` module. Compiled, it also
+misses an in-place op on a DTensor that is no such parameter, and ``place_experts`` where it holds copies of the
+weights, as under autocast.
 """
 
 import functools

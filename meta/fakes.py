@@ -1,6 +1,7 @@
 """Fake implementations of the rank-local ops: each allocates its op's outputs and nothing else.
 
-Kernels call these to get their output buffers, so the two cannot disagree on a size, a dtype or a stride.
+Many kernels call these for their output buffers. For all of them, ``opcheck`` in the tests compares the sizes, dtypes
+and strides. Widths go through ``static``, since a symbolic one would cost the kernels their vector loads.
 """
 
 import torch

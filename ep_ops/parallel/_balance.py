@@ -1,4 +1,9 @@
-"""Moves the experts of live modules."""
+"""Moves the experts of live modules.
+
+The ranks check everything and reserve one scratch buffer before the first write. After a later failure, what has moved
+goes back through it, with its bits, except that empty slots are zeroed and replicas take the first one's values. Under
+FSDP, replicas can come to differ by the rounding of its reduction; a move or a checkpoint takes the first.
+"""
 
 import collections
 import contextlib

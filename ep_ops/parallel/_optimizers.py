@@ -2,6 +2,10 @@
 
 State is in logical order until this module first meets it, and the order that it is left in is recorded. So an
 optimizer may be made, loaded or stepped at any time, whether or not it was there for a placement.
+
+Two cases stay in slot order. An optimizer that shares another's ``state``, and is made after a move or hidden by
+``gc.freeze()``, does until it steps or is passed. So does a wrapper's ``state_dict`` that reads the state without
+calling a torch optimizer's, and it loads only at the same placement.
 """
 
 import dataclasses

@@ -1,4 +1,16 @@
-"""Kernels for the CPU: C++ in ``csrc``, compiled on first use, and the functions that call it."""
+"""Kernels for the CPU: C++ in ``csrc``, compiled on first use, and the functions that call it.
+
+A kernel is a struct of its arguments, which ``library`` fills in order, in a header that ``kernels.cpp`` exports. They
+need C++17, and no OpenMP or torch headers: ``runtime.h`` takes threads and memory from torch's stable C interface.
+``isa.h`` has each instruction set's tiles and primitives, and ``multiply.h`` picks one of three ways to multiply.
+
+Each GEMM is cut by expert, row and column, so one busy expert, or one token, has work for 64 threads. A thread keeps
+2 MiB for packed pieces of the operands, and no weight is copied whole. An expert with a few rows takes a kernel that
+reads its weights once, fastest from ``[e, out, in]``, and rounds differently; deterministic mode turns it off.
+
+The layer goes through the experts in waves, and holds one wave's activations in fp32: about 16 MiB, or 128 rows for
+each thread, or the largest expert's rows, whichever is most. In 16 bits it also holds one fp32 ``[T, D]``.
+"""
 
 from ep_ops.lowering import layer
 from ep_ops.lowering.cpu import activation, kernels, library, steps

@@ -4,6 +4,10 @@ A cache keyed on the callable would miss a changed attribute, so the key is what
 tree of those seen before, and the program hangs at the end. At the first op that no program could hold, the noted ones
 run after all, the stand-ins turn into their results, and the callable goes on as written. A function whose
 :mod:`inputs` decide what it does is not called while they stay the same.
+
+A callable is called a second time, on real tensors, if it raises; with ``recompute`` or under ``make_fx``, if it is not
+fused; and once if it uses an ``autograd.Function``, a checkpoint, ``vmap``, TorchScript or ``torch.compile``. A float
+that has had 8 values becomes a captured one, so that a schedule compiles no more programs.
 """
 
 import collections

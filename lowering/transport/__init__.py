@@ -1,4 +1,15 @@
-"""How tokens cross ranks: one exchange from its start to its finish."""
+"""How tokens cross ranks: one exchange from its start to its finish.
+
+A layer is a send, the one-rank layer on the received tokens, and a send back. Each exchange is the other's gradient.
+
+- An op that communicates is opaque and ordered. Otherwise Inductor deletes the exchanges of a rank with no tokens, or
+  orders them differently on different ranks, and gradients are silently wrong. ``aot_eager`` hides this.
+- No such op has a data-dependent size, which crashes Inductor. A pure op reads the sizes from the host's splits.
+- The splits stay in one tensor, so the graph does not grow with the ranks.
+- A handle tensor joins a start to its finish, so that other work fits between them. Tokens, ids, routing weights and
+  scales share a row of bytes. A steady forward pass of ``nn.Experts`` on a GPU takes 2 collectives if bounded and 3 if
+  dropless, and a separate ``make_plan`` one more. gloo takes a header before each payload too.
+"""
 
 import weakref
 from collections.abc import Callable

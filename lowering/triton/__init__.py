@@ -1,4 +1,17 @@
-"""Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all."""
+"""Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all.
+
+A plan is a counting sort. The layer's forward pass is a ``schedule`` of tiles, a GEMM that gathers and activates, a
+plain GEMM, and a weighted sum. Backward is a GEMM that differentiates the activation, two weight gradients, a plain
+GEMM and two sums. With up to 16 rows an expert there is no schedule: each program finds its tile in the offsets. LoRA
+adds a narrow GEMM before each of the four, whose result is one more step of that one.
+
+``grouped_gemm`` is persistent, and walks bands of 8 row tiles column by column, so that programs that run together
+share their operands in L2. ``grouped_wgrad`` is not, because groups differ in length. ``tiles`` has the rules for
+each GPU and their reasons, ``candidates`` what tuning may choose instead, and ``repeat`` the fast path of decoding.
+
+``tests/lowering/triton/test_audit.py`` compiles every launch at production sizes, and fails on spills, on missing
+matrix instructions or pipelining, and on narrow loads.
+"""
 
 import dataclasses
 import functools

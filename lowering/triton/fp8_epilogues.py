@@ -2,6 +2,9 @@
 
 The values are those of ``fp8_rows``, which does the same from memory. A tile covers 128 features, so whole blocks.
 The tokens are bf16, and the GPU is NVIDIA's.
+
+Rowwise scales have no such epilogue, because a row's scale depends on all of its tiles. The derivative has none with
+an interleaved gate, a stacked one whose F is no multiple of 128, or a trained bias. ``fp8_rows`` serves those.
 """
 
 # The lengths of tuples are no types that mypy follows.

@@ -1,4 +1,8 @@
-"""The inner loop of a GEMM whose weight is packed. Each step widens one tile of codes, in registers."""
+"""The inner loop of a GEMM whose weight is packed. Each step widens one tile of codes, in registers.
+
+On sm_100, mxfp4 uses Triton's scaled dot, which widens the codes too: the hardware's block-scaled instruction needs
+activations of eight bits or fewer.
+"""
 
 import math
 from typing import Any

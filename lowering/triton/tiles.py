@@ -1,4 +1,10 @@
-"""Tiles, by rules that can be read. Nothing here is timed, so the same call gives the same bits."""
+"""Tiles, by rules that can be read. Nothing here is timed, so the same call gives the same bits.
+
+TMA needs one contiguous dimension, with the start and the other strides in multiples of 16 bytes; other tensors are
+loaded by threads. A graph for training with a dynamic T has the tiles for many rows, unless T has a known bound. So
+does every call in deterministic mode, because a tile decides the order of a sum. The Inductor of torch 2.11 drops
+``kpack``. With a stacked gate whose F is no multiple of 128, FP8's activating GEMM spills outside its main loop.
+"""
 
 import dataclasses
 import functools
