@@ -1,6 +1,7 @@
 """What gets installed, what gets imported, and in which direction."""
 
 import ast
+import functools
 import graphlib
 import os
 import pathlib
@@ -8,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -124,26 +126,32 @@ print([name for name in heavy if name in sys.modules])
 
 @pytest.mark.slow
 @pytest.mark.parametrize("through", ["wheel", "git"])
-def test_an_install_runs_the_job_from_elsewhere(tmp_path, through):
-    project, site = tmp_path / "project", tmp_path / "site"
+def test_an_install_into_an_empty_environment_runs_the_job(tmp_path, through):
+    project, python = tmp_path / "project", tmp_path / "venv/bin/python"
     for name in FOLDERS:
         shutil.copytree(ROOT / name, project / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, project)
-    offline = ("--no-deps", "--no-build-isolation", "--no-index")
+    outside = functools.partial(run, cwd=tmp_path, PYTHONPATH="", EP_OPS_CACHE_DIR=str(tmp_path / "kernels"))
+    pip = (sys.executable, "-m", "pip")
     if through == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", *offline, "-w", tmp_path, project, cwd=tmp_path)
+        outside(*pip, "wheel", "--no-deps", "-w", tmp_path, project)
         (source,) = tmp_path.glob("*.whl")
     else:
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
         for command in (("init",), ("add", "."), (*identity, "commit", "-m", "All")):
             run("git", *command, cwd=project)
         source = f"git+{project.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, source, cwd=tmp_path)
-    assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ep_ops"]
-    where = "import ep_ops.lowering.triton as t, ep_ops.meta as m; print(t.__file__, m.__file__)"
-    found = run(sys.executable, "-c", where, cwd=tmp_path, PYTHONPATH=str(site)).split()
-    assert all(path.startswith(str(site)) for path in found)
-    job = ("-m", "ep_ops", "train", "--device", "cpu", "--eager", "--steps", "2")
-    output = run(sys.executable, *job, cwd=tmp_path, PYTHONPATH=str(site))
-    assert "step 2/2" in output and "compiled C++" in output
+    venv.create(python.parents[1])
+    # The constraint adds no package. It picks the torch that pip has already fetched for development.
+    outside(*pip, "--python", python, "install", "--no-compile", "-c", ROOT / "requirements/torch.txt", source)
+    shutil.rmtree(project)
+
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/ep_ops")
+    assert [name for name in ("meta", "lowering", "bench", "tests") if (package.parent / name).exists()] == []
+    assert sorted(os.listdir(package / "lowering/cpu/csrc")) == sorted(os.listdir(ROOT / "lowering/cpu/csrc"))
+    (tmp_path / "text").write_text("Some text, whose encoding a dependency detects.\n" * 20)
+    job = ("-m", "ep_ops", "train", "--device", "cpu", "--eager", "--steps", "2", "--data", "text")
+    output = outside(python, *job)
+    assert "step 2/2" in output and "compiled C++" in output and list(tmp_path.glob("kernels/kernels-*.so"))
+    shutil.rmtree(python.parents[1])  # pytest keeps its last folders, and torch may take gigabytes

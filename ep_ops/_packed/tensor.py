@@ -150,7 +150,7 @@ def check_block(name: str, width: int, format: str, block: int) -> None:
     if width % block:
         raise ValueError(
             f"{name} has {width} input features, which {format}'s block of {block} does not divide. Use 'int4' with "
-            "a block that does, or 'int8'."
+            "a block that does, or 'int8' with its default block."
         )
 
 
