@@ -2,9 +2,19 @@ import pytest
 import torch
 
 import ep_ops
+from tests.support import speed
 
 # For a test that calls on_backend itself, so that what it compares with runs outside.
 kernels = pytest.mark.parametrize("backend", ["cpu", "triton"])
+
+
+def pytest_report_header():
+    return None if speed.has_quick_compiler() else "Inductor's tests run faster with clang, lld and libomp installed."
+
+
+def pytest_collection_finish():
+    speed.compile_quickly()
+    speed.collect_less()
 
 
 def on_backend(name):

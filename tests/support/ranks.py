@@ -19,7 +19,7 @@ import torch.distributed as dist
 # Ranks fork from a server that has already imported all this, so they start in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["ep_ops", "pytest", "torch._inductor.compile_fx", "torch.distributed.tensor", "torch.distributed.fsdp", __name__]
+    ["ep_ops", "pytest", "torch.distributed.fsdp", "transformers.modeling_utils", __name__, "tests.support.warm"]
 )
 
 TRANSPORTS = ("collective", "one_sided")

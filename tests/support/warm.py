@@ -1,0 +1,14 @@
+"""Imported by the server that ranks fork from. A process's first compile takes seconds more, so it happens here."""
+
+import torch
+
+from tests.support import speed
+
+torch.set_num_threads(1)  # a pool of threads would not survive the fork
+torch._inductor.config.compile_threads = 1
+speed.compile_quickly()
+with torch._inductor.config.patch(fx_graph_cache=False):  # a hit would leave the passes' patterns untraced
+    torch.compile(torch.sin)(torch.ones(2, requires_grad=True)).sum().backward()
+torch._inductor.codecache.torch_key()
+torch.compiler.reset()
+speed.collect_less()
