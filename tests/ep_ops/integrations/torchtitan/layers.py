@@ -12,9 +12,8 @@ from torchtitan.config import Configurable
 from torchtitan.config.override import OverrideConfig, apply_overrides
 from torchtitan.models.common import config_utils
 
-from ep_ops.integrations._require import require
+from tests.ep_ops.integrations.torchtitan.stand_ins import V04, uneven_all_to_all
 
-V04 = require("torchtitan", (0, 3)) >= (0, 4)
 DIM, HIDDEN, EXPERTS, TOP_K = 32, 24, 4, 2  # torchtitan's own products need widths that are multiples of 8
 # A clamp's gradient jumps, so one rounding of its input can change it wholly. Tokens are multiples of 1/2 and expert
 # weights of 1/8, which makes the pre-activation exact in bf16, and the limit lies between two of its values.
@@ -93,20 +92,12 @@ def build(config, parallel=None):
     return moe
 
 
-def _uneven_all_to_all(outputs, inputs, group):
-    """torchtitan's own dispatcher sends lists of uneven tensors, which gloo does not take."""
-    arrived, sizes = torch.cat(outputs), [len(output) for output in outputs]
-    dist.all_to_all_single(arrived, torch.cat(inputs), sizes, [len(part) for part in inputs], group=group)
-    for output, part in zip(outputs, arrived.split(sizes), strict=True):
-        output.copy_(part)
-
-
 @contextlib.contextmanager
 def expert_parallel():
     """torchtitan's meshes, with every rank data-parallel and expert-parallel. Only for a rank's own process."""
     module = importlib.import_module("torchtitan.distributed." + ("parallelism_context" if V04 else "parallel_dims"))
     module.device_type = "cpu"  # it assumes CUDA wherever it finds no accelerator
-    dist.all_to_all = _uneven_all_to_all
+    dist.all_to_all = uneven_all_to_all
     ranks = dist.get_world_size()
     degrees = {"dp_replicate": 1, "dp_shard": ranks, "cp": 1, "tp": 1, "pp": 1, "ep": ranks, "world_size": ranks}
     if V04:
