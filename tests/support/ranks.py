@@ -1,16 +1,21 @@
 """Runs a function on several real processes, on loopback. A failure or a hang on any rank ends them all."""
 
+import contextlib
 import datetime
 import faulthandler
+import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
+import pathlib
 import pickle
 import sys
 import tempfile
 import time
 import traceback
 import warnings
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -21,6 +26,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["ep_ops", "pytest", "torch.distributed.fsdp", "transformers.modeling_utils", __name__, "tests.support.warm"]
 )
+_ENVIRONMENT = dict(os.environ)
 
 TRANSPORTS = ("collective", "one_sided")
 
@@ -35,6 +41,8 @@ def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()
     Ranks that use a GPU cannot be ``forked``.
     """
     context = _context if forked else multiprocessing.get_context("spawn")
+    if forked:
+        _start_server()
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(world)]
         setup = (world, f"file://{folder}/store", group_timeout, dict(os.environ))
@@ -52,6 +60,13 @@ def run_ranks(world, function, *args, timeout=300, group_timeout=120, may_die=()
                 if process.pid is not None:
                     process.kill()
                     process.join()
+
+
+@functools.cache
+def _start_server():
+    """It outlives the test that starts it, so it must not take that test's folder or environment."""
+    with contextlib.chdir(pathlib.Path(__file__).parents[2]), mock.patch.dict(os.environ, _ENVIRONMENT, clear=True):
+        multiprocessing.forkserver.ensure_running()
 
 
 def _collect(readers, processes, deadline, may_die):
