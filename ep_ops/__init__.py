@@ -17,7 +17,7 @@ from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import LoRA
 
 if TYPE_CHECKING:
-    from ep_ops import fp8, integrations, nn, parallel, quant, testing
+    from ep_ops import fp8, integrations, nn, optim, parallel, quant, testing
 
 __version__ = "0.1.0"
 
@@ -40,6 +40,7 @@ __all__ = [
     "limit_buffers",
     "make_plan",
     "nn",
+    "optim",
     "pad_groups",
     "parallel",
     "quant",

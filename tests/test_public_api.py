@@ -15,6 +15,7 @@ MODULES = [
     "ep_ops",
     "ep_ops.fp8",
     "ep_ops.nn",
+    "ep_ops.optim",
     "ep_ops.parallel",
     "ep_ops.quant",
     "ep_ops.testing",

@@ -1,0 +1,184 @@
+"""Muon for stacked and sharded weights. All arithmetic is torch's: this module only hands it whole matrices."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from ep_ops._arguments import is_dtensor
+from ep_ops._matrices import Split, gather_matrices, scatter_matrices, splits_of
+from ep_ops._packed import torchao
+from ep_ops._parts import PartedTensor
+from ep_ops.lowering import compat, versions
+
+__all__ = ["Muon"]
+
+# A rank gathers this many elements of a weight at a time, or one matrix if that is larger.
+_GATHERED_ELEMENTS = 2**22
+
+
+class _Matrix(NamedTuple):
+    """Plain 2-D views: of a whole matrix, or of this rank's shard of one."""
+
+    weight: Tensor
+    grad: Tensor
+    momentum: Tensor
+
+
+class Muon(Optimizer):
+    """:class:`torch.optim.Muon`, with its arguments and defaults, for ``[M, N]`` and stacked ``[E, M, N]`` weights.
+
+    Each matrix gets the bits that torch's Muon gives it as a parameter of its own, however it is sharded. The gate and
+    up projections in ``w_in`` count as one matrix. The only state is ``momentum_buffer``, which has its parameter's
+    shape and placements. Under ``torch.compile`` the step stays eager.
+
+    A rank that holds whole matrices, as under ``ExpertParallel`` with or without FSDP, does not communicate.
+    Ranks that shard the inside of matrices share those out: each gathers the weight, gradient and momentum of a few at
+    a time, steps them, and sends the weight and momentum back. All must then have gradients for the same parameters.
+
+    .. warning::
+        The experts' biases ``b_in`` and ``b_out`` are ``[E, N]``, so they look like matrices and are not refused.
+        They belong to AdamW, as do other biases, norms and embeddings. Choose parameters by name, not by ``ndim``.
+
+    Raises:
+        ValueError: for a parameter that is neither 2-D nor 3-D, is quantized, or has placements other than shards and
+            replicas; in ``step``, for a loaded ``momentum_buffer`` that is not laid out as its parameter is.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+    ) -> None:
+        checked = _torch_muon(
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+        )
+        super().__init__(params, checked.defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. A group that is refused is not added."""
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        for index, parameter in enumerate(group["params"]):
+            _check_parameter(_name(group, index), parameter)
+        self.param_groups.append(group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what ``closure`` does, or None."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    @compat.never_traced
+    @torch.no_grad()
+    def _update(self) -> None:
+        for group in self.param_groups:  # before the first write, so that a refused step changes nothing
+            for index, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    _check_step(_name(group, index), parameter, self.state.get(parameter, {}).get("momentum_buffer"))
+        muon = _torch_muon()
+        for group in self.param_groups:
+            stepped = [parameter for parameter in group["params"] if parameter.grad is not None]
+            # Parameters that are sharded alike travel together, so that 2-D ones too keep every rank busy.
+            alike: dict[tuple[Any, ...], list[_Matrix]] = {}
+            for parameter in stepped:
+                kind = splits_of(parameter), parameter.shape[-2:], parameter.dtype, parameter.grad.dtype
+                alike.setdefault((*kind, parameter.device), []).extend(self._matrices(parameter))
+            for (splits, shape, *_), matrices in alike.items():
+                if splits:
+                    _step_sharded(muon, group, matrices, splits, shape.numel())
+                else:
+                    _step_whole(muon, group, matrices)
+            increment_version(stepped)  # a write to a DTensor's local tensor does not count for the DTensor
+
+    def _matrices(self, parameter: Any) -> list[_Matrix]:
+        grad, state = parameter.grad, self.state[parameter]
+        if is_dtensor(grad) and grad.placements != parameter.placements:  # such as a replicated weight's partial sums
+            grad = grad.redistribute(placements=parameter.placements)
+        if "momentum_buffer" not in state:
+            state["momentum_buffer"] = torch.zeros_like(grad)
+        local = [versions.unwrapped(tensor)[-1].detach() for tensor in (parameter, grad, state["momentum_buffer"])]
+        return [_Matrix(*local)] if parameter.dim() == 2 else list(map(_Matrix, *local))
+
+
+def _torch_muon(**options: Any) -> Optimizer:
+    """torch's optimizer, which checks ``options``. It refuses to be made without a parameter."""
+    return torch.optim.Muon([torch.empty(1, 1, device="meta")], **options)
+
+
+def _step_whole(muon: Optimizer, group: dict[str, Any], matrices: Sequence[_Matrix]) -> None:
+    for weight, grad, momentum in matrices:
+        weight.grad_dtype = grad.dtype
+        weight.grad = grad
+        muon.param_groups = [muon.defaults | group | {"params": [weight]}]
+        muon.state.clear()
+        muon.state[weight] = {"momentum_buffer": momentum}
+        # Without its wrappers, or the hooks that watch every optimizer would count a step for each matrix.
+        inspect.unwrap(type(muon).step)(muon)
+
+
+def _step_sharded(
+    muon: Optimizer, group: dict[str, Any], shards: Sequence[_Matrix], splits: Sequence[Split], elements: int
+) -> None:
+    count = math.prod(len(split.sizes) for split in splits) * max(_GATHERED_ELEMENTS // max(elements, 1), 1)
+    for start in range(0, len(shards), count):
+        weights, grads, momenta = zip(*shards[start : start + count], strict=True)
+        whole = _Matrix(*(gather_matrices(torch.stack(each), splits) for each in (weights, grads, momenta)))
+        _step_whole(muon, group, list(map(_Matrix, *whole)))
+        for targets, results in ((weights, whole.weight), (momenta, whole.momentum)):
+            for target, result in zip(targets, scatter_matrices(results, splits, len(targets)), strict=True):
+                target.copy_(result)
+
+
+def _name(group: dict[str, Any], index: int) -> str:
+    return group["param_names"][index] if "param_names" in group else f"Parameter {index} of its group"
+
+
+def _check_parameter(name: str, parameter: Tensor) -> None:
+    if parameter.dim() not in (2, 3):
+        raise ValueError(
+            f"{name} has shape {tuple(parameter.shape)}, but Muon takes matrices [M, N] and stacks of them [E, M, N]. "
+            "Give it to another optimizer, such as AdamW."
+        )
+    local = versions.unwrapped(parameter)[-1]
+    packed = isinstance(local, PartedTensor) or type(local).__name__ in torchao.READERS
+    if packed or not local.is_floating_point() or local.dtype.itemsize == 1:
+        raise ValueError(
+            f"{name} is stored as {type(local).__name__ if packed else local.dtype}, which Muon cannot update. Pass "
+            "only floating-point parameters of 16 bits or more: over quantized experts, the factors of add_lora()."
+        )
+    splits_of(parameter, name)
+
+
+def _check_step(name: str, parameter: Any, momentum: Tensor | None) -> None:
+    if parameter.grad.is_sparse:
+        raise RuntimeError(f"{name} has a sparse gradient, which Muon does not support.")
+    if momentum is not None and _layout(momentum) != _layout(parameter):
+        raise ValueError(
+            f"{name} has the shape, mesh and placements {_layout(parameter)}, but its momentum_buffer has "
+            f"{_layout(momentum)}. Load sharded state with torch.distributed.checkpoint, which reshards it."
+        )
+
+
+def _layout(tensor: Any) -> tuple[Any, ...]:
+    return tuple(tensor.shape), getattr(tensor, "device_mesh", None), getattr(tensor, "placements", None)
