@@ -23,7 +23,7 @@ def splits_of(tensor: Any, name: str = "A parameter") -> tuple[Split, ...]:
     """The splits of the last two dimensions of ``tensor``, in the order in which they were made."""
     if not is_dtensor(tensor):
         return ()
-    mesh, plain, strided = tensor.device_mesh, [], []
+    mesh, plain, strided = tensor.device_mesh, list[tuple[int, int, int]](), list[tuple[int, int, int]]()
     refusal = f"{name} is placed as {tensor.placements}; use Shard, Replicate, or the placements of fully_shard."
     for axis, placement in enumerate(tensor.placements):
         if placement.is_replicate() or mesh.size(axis) == 1:
