@@ -152,7 +152,8 @@ def _eager(rank):
     # uninitialised tokens, which deterministic mode fills with NaN.
     torch.use_deterministic_algorithms(True)
     replicas, style = ExpertPlacement([[3, 0, 1], [2, 3, 0]]), {"slots_per_rank": 3, "chunks": 2}
-    two_steps(Pipeline(mesh, "ScheduleInterleavedZeroBubble", style, placement=replicas), wants[2])
+    for way in ({"transport": "collective"}, {"transport": "one_sided", **BOUNDED}):
+        two_steps(Pipeline(mesh, "ScheduleInterleavedZeroBubble", style | way, placement=replicas), wants[2])
 
 
 def test_every_schedule_follows_one_process():
