@@ -106,6 +106,27 @@ def _register(ops: list[tuple[Op, Kernel]]) -> None:
     for op, rule in ops:
         call = lowering.fallback_handler(op, add_to_fallback_set=False)
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
+    _keep_reads_behind_writes()
+
+
+@functools.cache
+def _keep_reads_behind_writes() -> None:
+    # When Inductor reshapes a CPU loop to fuse it, older releases forget that the loop reads a buffer after a write to
+    # it. The router's backward pass then reads gather's gradient before the scatter that fills it, and gets zeros.
+    from torch._inductor.scheduler import SchedulerNode
+
+    if torch.__version__ >= "2.16.0.dev":
+        return
+    node: Any = SchedulerNode
+    recompute = node.recompute_size_and_body
+
+    @functools.wraps(recompute)
+    def with_writes(self: Any, *args: Any, **options: Any) -> None:
+        recompute(self, *args, **options)
+        if self.mutation_renames:
+            self.set_read_writes(self.read_writes.rename(self.mutation_renames))
+
+    node.recompute_size_and_body = with_writes
 
 
 def _forbid_cuda_graphs(op: Op) -> None:
