@@ -1,4 +1,9 @@
-"""Muon for stacked and sharded weights. All arithmetic is torch's: this module only hands it whole matrices."""
+"""Muon for stacked and sharded weights. All arithmetic is torch's: this module only hands it whole matrices.
+
+The only state is ``momentum_buffer``, which has its parameter's shape and placements. Ranks that shard the inside of
+matrices share those out: each gathers the weight, gradient and momentum of a few at a time, steps them, and sends the
+weight and momentum back.
+"""
 
 import inspect
 import math
@@ -31,23 +36,13 @@ class _Matrix(NamedTuple):
 
 
 class Muon(Optimizer):
-    """:class:`torch.optim.Muon`, with its arguments and defaults, for ``[M, N]`` and stacked ``[E, M, N]`` weights.
+    """``torch.optim.Muon`` for ``params`` of shape ``[M, N]`` or ``[E, M, N]``, plain or sharded.
 
-    Each matrix gets the bits that torch's Muon gives it as a parameter of its own, however it is sharded. The gate and
-    up projections in ``w_in`` count as one matrix. The only state is ``momentum_buffer``, which has its parameter's
-    shape and placements. Under ``torch.compile`` the step stays eager.
-
-    A rank that holds whole matrices, as under ``ExpertParallel`` with or without FSDP, does not communicate.
-    Ranks that shard the inside of matrices share those out: each gathers the weight, gradient and momentum of a few at
-    a time, steps them, and sends the weight and momentum back. All must then have gradients for the same parameters.
-
-    .. warning::
-        The experts' biases ``b_in`` and ``b_out`` are ``[E, N]``, so they look like matrices and are not refused.
-        They belong to AdamW, as do other biases, norms and embeddings. Choose parameters by name, not by ``ndim``.
+    Each matrix gets the bits that torch gives it alone; gate and up count as one. ``lr``, ``weight_decay``,
+    ``momentum``, ``nesterov``, ``ns_coefficients``, ``eps``, ``ns_steps`` and ``adjust_lr_fn`` are torch's.
 
     Raises:
-        ValueError: for a parameter that is neither 2-D nor 3-D, is quantized, or has placements other than shards and
-            replicas; in ``step``, for a loaded ``momentum_buffer`` that is not laid out as its parameter is.
+        ValueError: for other shapes, quantized weights, or a ``momentum_buffer`` sharded unlike its parameter.
     """
 
     def __init__(
@@ -75,7 +70,7 @@ class Muon(Optimizer):
         super().__init__(params, checked.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. A group that is refused is not added."""
+        """Add ``param_group``, as in torch. One that is refused is not added."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         for index, parameter in enumerate(group["params"]):
