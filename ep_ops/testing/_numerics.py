@@ -60,6 +60,12 @@ def exact_numerics() -> Iterator[None]:
     """Patch the interpreter for the length of the block."""
     plain_cast, plain_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     plain_patch, plain_patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
+    plain_offset = interpreter.interpreter_semantic._convert_elem_to_ir_value
+
+    def offset(value: Any, require_i64: bool) -> Any:
+        # Here a constexpr minus a tensor is a constexpr that holds a tensor, which Triton 3.9 refuses as an offset.
+        inner = value.value if isinstance(value, tl.constexpr) else None
+        return plain_offset(inner if isinstance(inner, tl.tensor) else value, require_i64)
 
     def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
         source = _widened(source)
@@ -93,5 +99,6 @@ def exact_numerics() -> Iterator[None]:
             get_bf16=lambda builder, value: _narrowed([value], tl.bfloat16),
         ),
         mock.patch.multiple(interpreter, _patch_lang_tensor=patch_tensor, _patch_lang_core=patch_core),
+        mock.patch.object(interpreter.interpreter_semantic, "_convert_elem_to_ir_value", offset),
     ):
         yield
