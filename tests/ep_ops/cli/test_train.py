@@ -15,6 +15,7 @@ from ep_ops.__main__ import main
 from ep_ops.cli import memory, train
 from ep_ops.cli.model import Transformer
 from tests.ep_ops.cli.job import SMALL, assert_follows, finish, here, losses, refused, start
+from tests.support import speed
 
 
 def test_two_compiled_ranks_follow_one_process():
@@ -29,8 +30,9 @@ def test_two_compiled_ranks_follow_one_process():
 @pytest.mark.slow
 def test_compiled_fsdp_and_bounded_mode_follow_one_process():
     want = losses(here())
-    assert_follows(losses(finish(start("--ep", 2, "--fsdp", 2))), want)
-    output = finish(start("--ep", 2, "--capacity-factor", 2))
+    compiler = {"CXX": speed.QUICK} if speed.has_quick_compiler() else {}  # the test above has the default one
+    assert_follows(losses(finish(start("--ep", 2, "--fsdp", 2, **compiler))), want)
+    output = finish(start("--ep", 2, "--capacity-factor", 2, **compiler))
     assert_follows(losses(output), want)
     assert "dropped 0.0%" in output
 

@@ -74,10 +74,12 @@ def text_of(function):
     return translate(lambda pre: function(*pre.chunk(2, 1)), Spec((ROWS, 8), torch.float32), 4, ()).text
 
 
-def check(backend, function, gate, up):
+def check(backend, function, gate, up, derivative_at_nan=None):
     """Each result is within 1e-5 of float64's; or, where torch's formula is not in fp32, near what that gives."""
     got = computed(backend, text_of(function), gate, up)
     exact, single = (by_torch(function, gate, up, dtype) for dtype in (torch.float64, torch.float32))
+    if derivative_at_nan is not None:
+        exact[1, gate.isnan()] = single[1, gate.isnan()] = derivative_at_nan
     # A derivative that passes through zero or is a difference keeps only its absolute accuracy.
     allowed = 1e-5 * exact.abs() + torch.tensor([1e-36, 3e-7, 3e-7])[:, None]
     right = ((got - exact).abs() <= allowed) & exact.isfinite()
@@ -88,12 +90,15 @@ def check(backend, function, gate, up):
 
 
 ON_GATE = {name: lambda gate, up, function=function: function(gate) for name, function in UNARY.items()}
+# torch's vector code for CPUs gives these another derivative at NaN than its scalar and GPU code, which ours follows.
+AT_NAN = dict.fromkeys(["celu", "elu", "hardshrink", "hardswish", "hardtanh", "relu6", "softshrink"], 1.0)
+AT_NAN["selu"] = F.selu(torch.tensor(1.0)).item()
 
 
 @kernels
 @pytest.mark.parametrize("name", UNARY)
 def test_of_one_argument(name, backend):
-    check(backend, ON_GATE[name], POINTS, POINTS)
+    check(backend, ON_GATE[name], POINTS, POINTS, AT_NAN.get(name))
 
 
 @kernels
