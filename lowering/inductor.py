@@ -150,6 +150,7 @@ def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args
 
     if reads_host(*args):
         _forbid_cuda_graphs(op)
+    _hide_tokens(V.graph.current_node)
     if not hasattr(V.graph, "additional_star_deps"):  # that table went when torch mended the chain
         return call(*args)
     previous, first = V.graph.effectful_ops.get(torch.library.EffectType.ORDERED), len(V.graph.operations)
@@ -158,6 +159,14 @@ def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args
         if previous is not None and getattr(operation, "op_overload", None) is not None:
             V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
     return result
+
+
+def _hide_tokens(node: torch.fx.Node) -> None:
+    # An ordered op takes and returns a token, an empty CPU tensor that never exists at run time. From torch 2.16,
+    # Inductor takes that for a second device, and would end a CUDA graph between an exchange's start and its finish.
+    if node.target is torch.ops.higher_order.with_effects:
+        token, nowhere = node.all_input_nodes[0], torch.empty(0, device="meta")
+        token.meta["val"], node.meta["val"] = nowhere, (nowhere, *node.meta["val"][1:])
 
 
 def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:

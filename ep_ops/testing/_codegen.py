@@ -105,18 +105,18 @@ def kernel_sources(source: str) -> dict[str, str]:
                 if "user_autotune" in text:
                     kernels[name] = text
             case ast.FunctionDef(name, decorator_list=[ast.Call(ast.Attribute(attr="user_autotune")), *_]):
-                kernels[name] = _defined_in_place(body, index)
+                kernels[name] = _defined_in_place(body, index, name)
     return kernels
 
 
-def _defined_in_place(body: list[ast.stmt], index: int) -> str:
+def _defined_in_place(body: list[ast.stmt], index: int, name: str) -> str:
     """From torch 2.16 a kernel is no string: it stands in the wrapper, between its imports and its helpers."""
 
-    def is_helper(node: ast.stmt) -> bool:
-        return isinstance(node, ast.FunctionDef) and list(map(ast.unparse, node.decorator_list)) == ["triton.jit"]
+    def is_helper(node: ast.stmt) -> bool:  # a function or a constant, whose name Inductor ends with the kernel's
+        return bool(re.search(rf"^(def )?\w+_{name}\b[(: ]", ast.unparse(node), re.MULTILINE))
 
     imports = itertools.takewhile(lambda node: isinstance(node, (ast.Import, ast.ImportFrom)), body[index - 1 :: -1])
-    parts = [*reversed(list(imports)), body[index], *itertools.takewhile(is_helper, body[index + 1 :])]
+    parts = [*reversed(list(imports)), body[index], *filter(is_helper, body[index + 1 :])]
     return "\n".join(map(ast.unparse, parts)) + "\n"
 
 
