@@ -88,7 +88,9 @@ def _view(op: Any, q: PackedTensor, size: Sequence[int]) -> Tensor:
 
 @_handles("as_strided")
 def _as_gathered(op: Any, q: PackedTensor, size: Sequence[int], *rest: Any) -> Tensor:
-    """For FSDP alone. A compiled function would rebuild a view so too, but strides tell nothing of a packed one."""
+    """For FSDP, and for the views that a compiled function returns. Strides tell nothing here, so the size must."""
+    if q.dim() > 1 and q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
+        return q._with_parts(parts_of(q), transposed=not q.transposed)
     if not q._is_gathered or tuple(size) != q.shape:
         raise NotImplementedError(
             "A PackedTensor does not support as_strided, so a compiled function cannot return a view of one that it "
