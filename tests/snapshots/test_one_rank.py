@@ -3,6 +3,7 @@
 # ruff: noqa: E501
 
 import torch
+import torch._inductor.config
 from expecttest import assert_expected_inline
 
 import ep_ops
@@ -90,6 +91,7 @@ gather_sum_kernel[4, 2](K=4, D=2048, BT=1, BD=1024, UNROLL=4, num_warps=4, num_s
     )
 
 
+@torch._inductor.config.patch(reorder_for_peak_memory=False)  # each release orders the last two steps in its own way
 def test_composed_on_cpu():
     assert_expected_inline(
         str(capture(composed, *LAYER, stage="lowered")),

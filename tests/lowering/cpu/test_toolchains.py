@@ -144,7 +144,7 @@ def test_address_sanitizer_finds_nothing():
         "CXX": "g++",
         "EP_OPS_TEST_FLAGS": "-O1 -fsanitize=address",
         "LD_PRELOAD": " ".join(runtimes),
-        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # a stack trace for each of Python's allocations is slow
+        "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # or each allocation takes a stack trace
     }
     tests = [HERE / "test_kernels.py", f"{HERE / 'test_threads.py'}::test_the_bits_do_not_depend_on_the_threads"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", *tests]
