@@ -5,6 +5,9 @@ NEWEST := .venv-newest
 TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
+LATER := (slow or long or audit)
+ELSEWHERE := (pretrained or gpu or hosts)
+TITAN_04 := torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
 VERSIONS := -m "versions and not slow" $$(grep -rl 'mark.versions' tests --include='test_*.py')
 CPP := lowering/cpu/csrc/kernels.cpp bench/limits.cpp tests/lowering/cpu/emulated.cpp
 TIDY_ISA := $(if $(filter x86_64,$(shell uname -m)),-march=cooperlake)
@@ -15,20 +18,21 @@ demo: $(VENV)/.package
 	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 test: $(VENV)/.tools
-	python=$(VENV)/bin/python; $(PYTEST) -m "not slow and not audit and not pretrained and not gpu and not hosts"
+	python=$(VENV)/bin/python; $(PYTEST) -m "not $(LATER) and not $(ELSEWHERE)"
 
 test-slow: $(VENV)/.tools $(TITAN)
-	python=$(VENV)/bin/python; $(PYTEST) -m "(slow or audit) and not pretrained and not gpu and not hosts"
-	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan
+	python=$(VENV)/bin/python; $(PYTEST) -m "$(LATER) and not $(ELSEWHERE)"
+	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan --ignore-glob '*/test_trainer.py'
 
 test-oldest: $(OLDEST)/.tools
 	python=$(OLDEST)/bin/python; $(PYTEST) $(VERSIONS)
 
 test-newest:
 	test -x $(NEWEST)/bin/python || $(PYTHON) -m venv $(NEWEST)
-	$(NEWEST)/bin/python -m pip install --quiet --upgrade torch -r requirements/test.txt
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade -r requirements/newest.txt
+	$(NEWEST)/bin/python -m pip install --quiet --no-deps $(TITAN_04) -e .
 	$(NEWEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
-	python=$(NEWEST)/bin/python; $(PYTEST) $(VERSIONS)
+	python=$(NEWEST)/bin/python; $(PYTEST) -m "not $(ELSEWHERE)"
 
 # On the machine's own torch, which fits its driver. The caching allocator would hide an overrun from the sanitizer.
 test-gpu:
@@ -68,7 +72,7 @@ $(VENV)/.tools: $(VENV)/.package requirements/dev.txt requirements/test.txt
 	touch $@
 
 $(TITAN): | $(VENV)/.tools
-	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
+	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ $(TITAN_04)
 
 $(OLDEST)/.tools: requirements/oldest.txt requirements/test.txt
 	test -x $(OLDEST)/bin/python || $(PYTHON) -m venv $(OLDEST)

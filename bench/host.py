@@ -13,6 +13,7 @@ from triton.compiler.compiler import CompiledKernel
 import ep_ops
 from bench.workloads import ours
 from ep_ops.lowering.target import KNOWN
+from ep_ops.lowering.triton import repeat
 from ep_ops.testing._fake_gpu import pretend, stub_driver
 
 
@@ -41,7 +42,10 @@ def stand_in_driver(note: Callable[..., Any] = lambda name, *args: name) -> Iter
         ep_ops.backend("triton"),
         torch.no_grad(),
     ):
-        yield launches
+        try:
+            yield launches
+        finally:
+            repeat.forget()
 
 
 def main() -> None:

@@ -66,7 +66,7 @@ def test_a_rehearsal(tmp_path):
 
 @pytest.mark.slow
 def test_the_kernels_compile_within_their_stage(tmp_path):
-    """On 16 cores, at 2 s a kernel. ``docs/gpu-performance.md`` has what they take."""
+    """On 16 cores, at 2 s a kernel."""
     jobs = Stages(tmp_path, 16, rehearse=False).jobs(KNOWN["sm_90"])
     assert 300 < len(jobs) < report.SECONDS["compile"] * 16 / 2
 

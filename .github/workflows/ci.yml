@@ -24,4 +24,4 @@ jobs:
       # Each environment takes several gigabytes, because torch brings CUDA's libraries.
       - name: Make room for torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: .ci/run
+      - run: PYTHON=python .ci/run

@@ -39,12 +39,18 @@ class _Script(NamedTuple):
         return tensors[self.results] if isinstance(self.results, int) else tuple([tensors[i] for i in self.results])
 
 
+@functools.lru_cache(maxsize=4096)
+def _history(key: tuple[Any, ...]) -> list[_Script | None]:
+    return []
+
+
+def forget() -> None:
+    """Drop every recording, for when the kernels that they launch are no longer loaded."""
+    _history.cache_clear()
+
+
 def repeated(launcher: Callable[..., Any]) -> Callable[..., Any]:
     """``launcher``, which is recorded the second time that it sees a layout, and from then on repeated."""
-
-    @functools.lru_cache(maxsize=1024)
-    def history(key: tuple[Any, ...]) -> list[_Script | None]:
-        return []
 
     def run(*operands: Any) -> Any:
         tensors: list[Tensor] = []
@@ -54,7 +60,7 @@ def repeated(launcher: Callable[..., Any]) -> Callable[..., Any]:
             return launcher(*operands)
         device = tensors[0].device
         key += (device, target.query(device), compat.sm_carveout(), dot_precision(tensors[0]))
-        past = history((*key, torch.are_deterministic_algorithms_enabled()))
+        past = _history((launcher, *key, torch.are_deterministic_algorithms_enabled()))
         if past and (script := past[-1]):
             with torch.cuda.device(tensors[0].get_device()):
                 return script.run(tensors)

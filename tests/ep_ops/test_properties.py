@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
@@ -106,6 +107,7 @@ def test_the_backends_agree_in_fp8(case, plan, recipe, recompute):
 layers = st.sampled_from([fused, composed]) | recipes.map(lambda recipe: functools.partial(fused, fp8=recipe))
 
 
+@pytest.mark.slow
 @examples(25)
 @given(cases(activations=["swiglu"]), plans, st.sampled_from(BACKENDS), layers)
 def test_fakes_give_the_real_shapes_and_strides(case, plan, backend, layer):

@@ -86,6 +86,7 @@ def test_no_gemm_runs_twice():
     assert flops[0] == flops[1] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 def test_on_sm_90_the_launches_are_the_same_and_the_weights_wait_for_their_offsets(fp8):
     args = backward_arguments(make_case(T=256, D=128, F=128, dtype=torch.bfloat16), fp8=fp8)

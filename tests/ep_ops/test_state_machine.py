@@ -123,6 +123,7 @@ def run(world, prepare=None, **settings):
         run_machine(lambda: Training(ranks), settings=hypothesis.settings(SETTINGS, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [1, 2])
 def test_any_sequence_follows_a_plain_model(world):
     run(world)

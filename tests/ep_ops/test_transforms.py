@@ -186,6 +186,7 @@ def test_a_callable_that_captures_a_transformed_tensor(name):
     assert_same(got, through(dense), torch.float32)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [
@@ -261,6 +262,7 @@ def counters(moe):
     return moe.router.counts, moe.experts.recv_counts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options", [{}, {"expert_groups": 2, "top_groups": 1, "expert_capacity_factor": 1.0, "drop_by": "score"}]
 )

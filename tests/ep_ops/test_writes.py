@@ -146,6 +146,7 @@ def _tables(rank, compiled, folder):
     assert stale == []
 
 
+@pytest.mark.long
 @pytest.mark.versions
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint")
 @pytest.mark.parametrize("compiled", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -219,6 +220,7 @@ def _other_dtensors(rank, compiled):
         assert unnoticed_by_backward(functools.partial(replicated, name), caller(compiled, forward), FEW) == [], name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [None, "aot_eager"])
 def test_grouped_mm_and_replicated_parameters(compiled):
     run_ranks(2, _other_dtensors, compiled)
@@ -270,6 +272,7 @@ def _quantized(rank, compiled):
     assert unnoticed_by_backward(cached, caller(compiled), refreshes) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [None, pytest.param("aot_eager", marks=pytest.mark.versions)])
 @pytest.mark.parametrize("sharded", [False, True])
 def test_saved_bytes(sharded, compiled):

@@ -44,6 +44,7 @@ def test_rows_past_2_31_elements(device, name):
             assert_near(got[key].float() / copies, want[key], torch.bfloat16, key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fused", "fp8"])
 def test_every_candidate(device, name):
     case = case_on(device, T=2048, D=784, F=384, E=8, K=2)

@@ -9,6 +9,7 @@ from ep_ops.lowering import cpu, select
 from ep_ops.lowering.registry import Kernel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [["--device", "cpu"], pytest.param(["--interpret"], marks=pytest.mark.slow)], ids=" ".join
 )

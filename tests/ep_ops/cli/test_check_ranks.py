@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 
 from ep_ops.cli import check, check_ranks
@@ -22,5 +23,6 @@ def _sound_then_broken(rank):
     assert failed == [name for name in names if name.startswith("one_sided")] and 0 < len(failed) < len(names)
 
 
+@pytest.mark.slow
 def test_both_transports_pass_and_a_broken_one_fails_its_own_rows():
     run_ranks(2, _sound_then_broken)

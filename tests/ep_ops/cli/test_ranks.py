@@ -46,12 +46,14 @@ def last_words(job):
     return errors
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_while_it_imports_torch_ends_the_job():
     with running("--eager", "--ep", 2) as job:
         os.kill(rank_ids(job, 1)[0], signal.SIGKILL)
         assert "rank 0 was ended by SIGKILL" in last_words(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["collective", pytest.param("one_sided", marks=pytest.mark.slow)])
 def test_a_rank_that_dies_while_it_saves_ends_the_job_and_leaves_no_folder(tmp_path, transport):
     saving = ("--checkpoint-dir", tmp_path, "--checkpoint-every", 1, "--steps", 10**6)
@@ -84,6 +86,7 @@ def _fail(device, how):
     return 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [("exit", "rank 1 exited with status 0 before"), pytest.param("memory", "out of memory", marks=pytest.mark.slow)],

@@ -18,6 +18,7 @@ from tests.ep_ops.cli.job import SMALL, assert_follows, finish, here, losses, re
 from tests.support import speed
 
 
+@pytest.mark.slow
 def test_two_compiled_ranks_follow_one_process():
     want = losses(here())
     assert want[20] < want[1] - 1
@@ -37,10 +38,12 @@ def test_compiled_fsdp_and_bounded_mode_follow_one_process():
     assert "dropped 0.0%" in output
 
 
+@pytest.mark.slow
 def test_chunks_and_two_levels_follow_one_process():
     assert_follows(losses(finish(start("--eager", "--ep", 4, "--chunks", 2, "--ranks-per-node", 2))), losses(here()))
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_other_ranks(tmp_path):
     want = losses(here())
     job = start(
@@ -63,6 +66,7 @@ def test_a_killed_run_resumes_on_other_ranks(tmp_path):
     assert "has reached --steps" in here("--checkpoint-dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_joins_the_given_ranks_and_resumes(tmp_path):
     want = losses(here())
     here("--steps", 10, "--checkpoint-dir", tmp_path)

@@ -73,6 +73,7 @@ def _compiled(rank):
         _compare(rank, make_case(T=21, D=72), 8, "mxfp8" if shared else "blockwise", layer, plan=plan, shared=shared)
 
 
+@pytest.mark.long
 @pytest.mark.versions
 def test_two_ranks_compiled():
     run_ranks(2, _compiled)
@@ -143,6 +144,7 @@ def _dtensors(rank, folder):
     assert torch.equal(loaded["weight"].dequantize(), q.full_tensor().dequantize())
 
 
+@pytest.mark.slow
 def test_dtensors():
     with tempfile.TemporaryDirectory() as folder:
         run_ranks(2, _dtensors, folder)
@@ -185,5 +187,6 @@ def _modules(rank):
     assert torch.equal(y, want) and sharded.w_in.grad.full_tensor().any()
 
 
+@pytest.mark.slow
 def test_modules_under_expert_parallelism_and_fsdp():
     run_ranks(2, _modules)

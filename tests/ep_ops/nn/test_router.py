@@ -184,6 +184,7 @@ def save_nothing():
     return create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_RECOMPUTE)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
 def test_tied_scores_under_a_checkpoint_keep_the_forward_routing(compiled):
     moe = MoE(D, 6, E, K, selection_bias=True)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -82,6 +83,7 @@ def _tensor_parallel(rank):
         train_on_dtensors(single, moe, run, mesh, [placement])
 
 
+@pytest.mark.slow
 def test_tensor_parallel_replicas_of_the_router_and_shared_expert_stay_equal():
     run_ranks(2, _tensor_parallel)
 

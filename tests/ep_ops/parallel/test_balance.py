@@ -110,6 +110,7 @@ def replicated(tensors, mesh):
     return [distribute_tensor(tensor, mesh, [Replicate()]) for tensor in tensors]
 
 
+@pytest.mark.slow
 def test_training_follows_one_process_through_any_placement():
     run_ranks(2, _eager)
 
@@ -119,6 +120,7 @@ def _compiled(rank, placements, backend, style):
     train_through(pair, placements, torch.compile(pair.model, fullgraph=True, backend=backend))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("placements", "backend", "style"),
     [
@@ -204,6 +206,7 @@ def _reload(rank, folder, want):
     pair.step()
 
 
+@pytest.mark.long
 @pytest.mark.versions
 def test_fsdp_tensor_parallelism_and_checkpoints_in_logical_order(tmp_path):
     run_ranks(2, _reload, tmp_path, run_ranks(4, _with_other_parallelism, tmp_path)[0])

@@ -93,6 +93,7 @@ def _eager(rank, shape):
         assert torch.equal(sharded(x, ids, weights, return_plan=True)[1].kept, kept(ids, mode, 4) >= 0)
 
 
+@pytest.mark.slow
 @every_shape
 def test_outputs_gradients_counts_and_drops_are_those_of_one_process(shape):
     run_ranks(4, _eager, shape)
@@ -119,6 +120,7 @@ def _variants(rank, shape):
             compare(*modules(mode, experts={"activation": activation}, **options), mode, inputs=[next(batches())])
 
 
+@pytest.mark.slow
 @every_shape
 def test_checkpoints_shared_experts_frozen_inputs_and_callables(shape):
     run_ranks(4, _variants, shape)
@@ -149,6 +151,7 @@ def _compiled(rank, shape, mode, call):
     assert counter.frame_count == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "shape", "mode", "call"),
     [
@@ -184,6 +187,7 @@ def _functions(rank):
     assert ep_ops.buffer_usage(group).reserved == 0
 
 
+@pytest.mark.slow
 def test_two_levels_give_the_rows_of_one_and_the_same_bits_on_every_transport():
     run_ranks(6, _functions)
 
@@ -219,6 +223,7 @@ def _fp8(rank):
             assert_near(step(both, *batch[rank]), step(flat, *batch[rank]))
 
 
+@pytest.mark.slow
 def test_fp8_tokens_and_their_gradients_are_those_of_one_flat_exchange():
     run_ranks(4, _fp8)
 
@@ -287,6 +292,7 @@ def _killed(rank, level):
     return "raised"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["node", "rail"])
 def test_a_peer_that_dies_on_either_level_is_an_error_on_every_rank(level):
     assert run_ranks(4, _killed, level, group_timeout=8, may_die={3}) == ["raised"] * 3 + [None]
@@ -301,6 +307,7 @@ def _dynamic(rank, mode):
             compare(single, sharded, mode, layer=layer, inputs=[batch])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["roomy", pytest.param("dropless", marks=pytest.mark.slow)])
 def test_one_graph_serves_chunks_of_any_length(mode):
     run_ranks(2, _dynamic, mode)
@@ -329,6 +336,7 @@ def _graph_breaks(rank, where, chunks):
     compare(single, sharded, mode, call, torch.compile(call(sharded), backend="aot_eager"), [list(batches(2))[1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "chunks"),
     [("plan", 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in (("shared", 3), ("activation", 1)))],

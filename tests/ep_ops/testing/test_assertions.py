@@ -44,6 +44,7 @@ def test_padding_reads_nothing():
     assert_no_host_read(round_trip, torch.ones(13, 4, requires_grad=True), torch.tensor([3, 9], dtype=torch.int32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layer", [fused, composed])
 def test_bounded_mode_reads_nothing_and_dropless_once(layer):
     with pretend_world(4) as group:

@@ -16,6 +16,7 @@ def arguments(**sizes):
     return case.ids, *(tensor.requires_grad_() for tensor in case.tensors.values())
 
 
+@pytest.mark.slow
 def test_the_text_does_not_depend_on_what_came_before():
     with pretend_world(2) as group:
         first = capture(fused, *arguments(), dynamic=True, kwargs={"experts": 8, "plan": {"group": group}})
@@ -34,6 +35,7 @@ def test_nothing_runs_and_any_number_of_captures_works():
     assert counter == 0 and "f32[11]" in graphs.forward and graphs.backward == ""
 
 
+@pytest.mark.long
 @pytest.mark.versions
 def test_a_module_on_the_meta_device():
     with torch.device("meta"):

@@ -47,6 +47,7 @@ def expected_reads(step):
     return ["ep_ops.start_ids in forward"] * (step.startswith("dropless") and "given plan" not in step)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:ep_ops")
 @pytest.mark.parametrize("step", STEPS)
 def test_a_step_uses_only_listed_ops_and_breaks_no_rule(step):

@@ -117,6 +117,7 @@ for delay in range(1, 60, 6):
 """
 
 
+@pytest.mark.long
 def test_an_interrupt_during_a_large_call_is_an_exception_and_the_next_call_is_right():
     done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (0, "True\n" * 10), done.stderr

@@ -24,6 +24,7 @@ def test_the_users_pass_runs_and_sees_the_fused_graph():
     assert torch._inductor.config.pre_grad_custom_pass is None
 
 
+@pytest.mark.long
 def test_the_caches_serve_the_same_program_and_no_other():
     def outcomes(scale, rest):
         torch.compiler.reset()
@@ -39,6 +40,7 @@ def test_the_caches_serve_the_same_program_and_no_other():
         assert [outcomes(2, normed), outcomes(2, normed)] == [miss, hit]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["removed", "ignored"])
 def test_if_torch_moves_the_hook_the_ops_run_unfused_with_one_warning(monkeypatch, how):
     monkeypatch.delattr(OutputGraph, "add_graph_finalizer")
@@ -55,6 +57,7 @@ def test_if_torch_moves_the_hook_the_ops_run_unfused_with_one_warning(monkeypatc
     assert sum("run unfused" in str(each.message) for each in caught) == 1
 
 
+@pytest.mark.long
 def test_a_graph_break_in_the_activation():
     def broken(pre):
         gate, up = pre.chunk(2, 1)

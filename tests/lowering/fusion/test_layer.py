@@ -39,6 +39,7 @@ def large(grad=True):
     return torch.empty(8192, 4, device="meta", dtype=torch.int64), *tensors
 
 
+@pytest.mark.long
 def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_bytes():
     def lowered(layer, activation):
         graphs = capture(layer, *large(), stage="lowered", target="sm_90", kwargs={"activation": activation})
@@ -52,6 +53,7 @@ def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_byte
     assert saved // 2**20 == 96 + 32  # the pre-activation and the tokens
 
 
+@pytest.mark.long
 @forms
 @kernels
 def test_inductor_with_biases_padding_and_trained_captured_tensors(layer, backend):
@@ -75,6 +77,7 @@ def test_a_plan_that_was_made_outside_the_graph(layer):
     assert check(given, case, plan=ep_ops.make_plan(case.ids, 4, align=4)) == SOFT_CAPPED
 
 
+@pytest.mark.long
 @forms
 def test_dynamic_shapes_compile_once(layer):
     def viewed(pre):
@@ -91,6 +94,7 @@ def test_dynamic_shapes_compile_once(layer):
     assert len(notes) <= 2  # Dynamo may start again, to make a float a constant
 
 
+@pytest.mark.long
 @forms
 def test_a_number_that_changes_is_never_stale_and_stops_recompiling(layer):
     class Gate:
@@ -105,6 +109,7 @@ def test_a_number_that_changes_is_never_stale_and_stops_recompiling(layer):
         assert [note[1] for note in notes] == ["fused"] * (step < 2)
 
 
+@pytest.mark.long
 @forms
 def test_a_limit_that_changes_is_never_stale(layer):
     class Gate:
@@ -126,6 +131,7 @@ def test_inside_a_checkpoint(layer):
     assert check(checkpointed, make_case(activation=soft_capped, bias=True)) == SOFT_CAPPED
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 def test_recompute_runs_no_second_forward_and_saves_what_a_name_saves(fp8):
     case = make_case(activation=soft_capped)

@@ -144,6 +144,7 @@ def _two_ranks(rank):
                 assert_near(step(moe, seed, compiled), step(own, seed))
 
 
+@pytest.mark.slow
 def test_two_ranks():
     run_ranks(2, _two_ranks)
 

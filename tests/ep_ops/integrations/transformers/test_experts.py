@@ -93,6 +93,7 @@ def test_layers_without_a_limit_are_fused(name):
     assert check(make_experts(name, swiglu_limits=None))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("act", sorted(ACT2CLS))
 def test_every_activation(act):
     assert check(make_experts("MixtralExperts", hidden_act=act).float())  # xielu's parameters start as bf16
@@ -135,6 +136,7 @@ def test_unfused_classes_compile_whole(name):
     assert_same(step(experts, "ep_ops", ids, compiled), step(experts, "eager", ids))
 
 
+@pytest.mark.slow
 def test_layers_compiled_one_by_one_keep_their_own_activations():
     ids = make_ids()
     for changes in ({"swiglu_limit": 0.5}, {"swiglu_limit": 1.0}, {"swiglu_limit": 0.25}, {"hidden_act": "gelu"}):

@@ -22,6 +22,7 @@ COMPILED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "compiler"), COMPILED)
 def test_loss_and_gradients_under_fullgraph(name, compiler):
     loop, model = make_model(name, "eager"), make_model(name, "ep_ops")

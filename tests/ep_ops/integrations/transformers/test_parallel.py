@@ -148,6 +148,7 @@ def _layouts(rank, saved):
         case(rank, saved)
 
 
+@pytest.mark.slow
 def test_layouts(saved):
     run_ranks(2, _layouts, saved, timeout=600, group_timeout=300)
 

@@ -136,6 +136,7 @@ def _across_ranks(rank, folder):
     assert_same(train_step(model, tokens, compiled), train_step(model, tokens))
 
 
+@pytest.mark.slow
 def test_under_expert_parallelism(tmp_path):
     test_packed.write_checkpoint(tmp_path / "model")
     run_ranks(2, _across_ranks, tmp_path)
