@@ -47,6 +47,9 @@ def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
 
 
 def _assembly(code: str, constraints: str, operands: Any, *_: Any, **__: Any) -> Any:
+    if "@p trap" in code:
+        assert int(operands[0]) >= 0, "The kernel traps."
+        return operands[0]
     if not code.startswith("cvt.rn.bf16x2.f32 "):
         raise NotImplementedError(f"The interpreter cannot run the assembly {code!r}.")
     if len(operands) == 1:

@@ -90,10 +90,25 @@ def rounded(values, DTYPE: tl.constexpr, NVIDIA: tl.constexpr):
 
 
 @triton.jit
+def _slice_start(first, SLICE: tl.constexpr, PARTING: tl.constexpr):
+    """``first``, which is never negative.
+
+    ptxas interleaves an epilogue's slices until the registers run out, unless a branch parts them. ``PARTING`` says
+    which: ``"if"`` is the caller's. Triton cannot flatten a loop that has one, but does not see one in ``"assembly"``.
+    """
+    if PARTING == "assembly":
+        first = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.lt.s32 p, $1, 0; @p trap; mov.b32 $0, $1; }", "=r,r", [first], tl.int32, True, 1
+        )
+        first = tl.multiple_of(first, SLICE)
+    return first
+
+
+@triton.jit
 def activate_tile(
     acc, outputs, captured, top, end, tile_n,
     N: tl.constexpr, SLICE: tl.constexpr, DTYPE: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
-    PARTED: tl.constexpr,
+    PARTING: tl.constexpr,
 ):  # fmt: skip
     """Store the activation of ``acc``, which is rounded first: backward recomputes it from these very values."""
     BM: tl.constexpr = acc.shape[0]
@@ -103,8 +118,8 @@ def activate_tile(
     slices = column_slices(acc, 2 * SLICE if GATE == "interleaved" else SLICE)
     NVIDIA: tl.constexpr = isinstance(outputs[0], tl.tensor_descriptor)
     for i in tl.static_range(COUNT):
-        first = (tile_n * COUNT + i) * SLICE
-        if not PARTED or first < F:  # ptxas interleaves the slices, unless a branch parts them
+        first = _slice_start((tile_n * COUNT + i) * SLICE, SLICE, PARTING)
+        if PARTING != "if" or first < F:
             values = rounded(slices[i], DTYPE, NVIDIA)
             # Either way, one thread already holds a gate value and its up value.
             if GATE == "interleaved":
@@ -170,7 +185,7 @@ def unpacked(words, DTYPE: tl.constexpr):
 @triton.jit
 def differentiate_tile(
     d_hidden, weight, pre, prefetched, d_pre, scaled_hidden, captured, d_captured, top, end, routed, tile_m, left,
-    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, PARTED: tl.constexpr,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, PARTING: tl.constexpr,
 ):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
@@ -181,8 +196,8 @@ def differentiate_tile(
     slices = column_slices(d_hidden, SLICE)
     dot = tl.zeros([BM], tl.float32)
     for i in tl.static_range(len(slices)):
-        first = left + i * SLICE
-        if not PARTED or first < F:  # as in activate_tile
+        first = _slice_start(left + i * SLICE, SLICE, PARTING)
+        if PARTING != "if" or first < F:
             if prefetched is None:
                 runs = load_pre(pre, top + tl.arange(0, BM), routed, first, SLICE, F, GATE)
             else:

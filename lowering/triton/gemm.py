@@ -150,7 +150,8 @@ def grouped_gemm_kernel(
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
-    PARTED: tl.constexpr = EPILOGUE != "store" and not FLATTEN and not is_brief(ACTIVATION)
+    LONG: tl.constexpr = EPILOGUE != "store" and not is_brief(ACTIVATION)
+    PARTING: tl.constexpr = "" if SPECIALIZE else "assembly" if FLATTEN else "if" if LONG else ""
     BITS: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
     a_blocks = describe_rows(a, a_rows, stride_a_m, K, BM if route_of_row is None else 1, BK, A_TMA)
     b_blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, B_TMA)
@@ -231,7 +232,7 @@ def grouped_gemm_kernel(
             acc += shift.to(tl.float32)[None, :]
         if EPILOGUE == "activate":
             activate_tile(
-                acc, outputs, captured, top, end, tile_n, N, SLICE, out.dtype.element_ty, GATE, ACTIVATION, PARTED
+                acc, outputs, captured, top, end, tile_n, N, SLICE, out.dtype.element_ty, GATE, ACTIVATION, PARTING
             )
         elif EPILOGUE == "differentiate":
             row = top + tl.arange(0, BM)
@@ -240,7 +241,7 @@ def grouped_gemm_kernel(
             weight = tl.load(topk_weights + route, mask=route >= 0, other=0.0).to(tl.float32)
             dot = differentiate_tile(
                 acc, weight, pre, prefetched if PREFETCH else None, out, scaled_hidden, captured, d_captured, top, end,
-                route >= 0, tile_m, tile_n * BN, N, GATE, ACTIVATION, PARTED,
+                route >= 0, tile_m, tile_n * BN, N, GATE, ACTIVATION, PARTING,
             )  # fmt: skip
             if dots is not None:
                 tl.store(dots + row.to(tl.int64) * TILES_N + tile_n, dot, mask=row < end)
