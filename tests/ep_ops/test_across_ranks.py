@@ -87,6 +87,7 @@ def _compiled(rank, layer, transports, bound):
         assert counter.frame_count == 1
 
 
+@pytest.mark.long
 @pytest.mark.versions
 @pytest.mark.parametrize("bound", [{}, {"capacity_factor": 2.0, "max_tokens": 6}], ids=["dropless", "bounded"])
 @pytest.mark.parametrize("layer", [fused, composed])
@@ -140,6 +141,7 @@ def _shared_expert(rank, compiled, transport):
         check_layer(case, run, rank, tokens, expected=expected, transport=transport)
 
 
+@pytest.mark.long
 @every_transport
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
 def test_a_shared_expert_runs_during_the_exchange(compiled, transport):
@@ -258,6 +260,7 @@ def _many_steps(rank, transport):
     assert marks[1] == marks[0]
 
 
+@pytest.mark.slow
 @every_transport
 def test_500_steps_leave_live_memory_flat(transport):
     run_ranks(2, _many_steps, transport)

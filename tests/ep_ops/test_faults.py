@@ -165,6 +165,7 @@ def _lose_a_peer(rank, how, transport):
     return str(error.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_a_lost_peer_is_an_error_within_the_timeout(how, transport):

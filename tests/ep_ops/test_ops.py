@@ -101,6 +101,7 @@ def calls_on_one_rank():
     return calls.first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["reference", "triton"], indirect=True)  # the next test covers the third
 def test_opcheck(backend):
     for (op, _), args in calls_on_one_rank().items():

@@ -43,6 +43,7 @@ def test_lora_and_captured_tensors(backend):
     assert_same(layer, dy, pre, [tensor is not None for tensor in layer.differentiable()], transposed, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fp8", "sizes", "bias"),
     [

@@ -177,6 +177,7 @@ def test_rows_past_two_to_the_31_bytes():
         assert fp8.mm(a, b).tolist() == [[32], [64]]
 
 
+@pytest.mark.long
 @pytest.mark.versions
 def test_inductor_inlines_the_same_kernels():
     case = make_case(T=9, E=2)

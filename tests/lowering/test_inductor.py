@@ -87,6 +87,7 @@ def test_cuda_code_launches_the_kernels_and_copies_nothing(mutation_log):
     mutation_log.warning.assert_not_called()  # "assuming every input is mutated"
 
 
+@pytest.mark.long
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("form", "options"), [(fused, {}), (composed, {}), (fused, {"fp8": "blockwise"})], ids=["fused", "composed", "fp8"]

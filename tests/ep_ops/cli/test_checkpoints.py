@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ep_ops.cli import checkpoints, ranks
+from ep_ops.cli import checkpoints, ranks, train
 from tests.ep_ops.cli.job import ROOT, assert_follows, here, losses, refused, run
 from tests.support.ranks import run_ranks
 
@@ -74,7 +74,10 @@ def test_a_checkpoint_of_the_first_release_resumes_with_its_losses(released, wor
     assert "no checksums" not in here(*RELEASED_FLAGS, "--checkpoint-dir", released.parent)
 
 
-def test_a_one_rank_checkpoint_of_format_1_resumes(tmp_path):
+def test_a_one_rank_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
+    # It was trained on Python's language reference, which differs between versions of Python.
+    batches = torch.load(ROOT / "tests/fixtures/train_format_1_batches.pt")
+    monkeypatch.setattr(train, "_batch", lambda data, args, step: batches[step].long())
     shutil.copytree(ROOT / "tests/fixtures/train_format_1", tmp_path, dirs_exist_ok=True)
     tiny = ("--hidden-dim", 2, "--experts", 2, "--steps", 12)
     assert_follows(losses(here(*tiny, "--checkpoint-dir", tmp_path)), losses(here(*tiny)), (11, 12))

@@ -85,6 +85,7 @@ def _ddp(rank, mode):
     return model.experts.recv_counts
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["eager", pytest.param("inductor", marks=pytest.mark.versions)])
 def test_ddp(mode):
     counts = torch.cat(run_ranks(2, _ddp, mode))

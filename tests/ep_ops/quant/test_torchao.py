@@ -66,6 +66,7 @@ def torchao_case(kind):
     return Frozen(case, given), Frozen(case, plain).expected()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_gives_its_own_values(backend, kind):
     case, want = torchao_case(kind)

@@ -28,6 +28,7 @@ def assert_invariant(layer, case):
         assert torch.equal(run(tokens), whole[tokens]), size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("activation", ["swiglu", GPT_OSS], ids=["stacked", "interleaved"])
 def test_the_compiled_kernels(variant, threads, activation, dtype):

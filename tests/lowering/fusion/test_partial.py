@@ -92,6 +92,7 @@ def test_dropout_draws_the_same_numbers():
     assert_near(*results)
 
 
+@pytest.mark.long
 @kernels
 def test_lora_under_inductor(backend):
     case = make_case(activation=swiglu)

@@ -123,6 +123,7 @@ def case_of(seed, special):
     return Case(torch.arange(tokens)[:, None], tensors, uniform(tokens, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_fused_equals_unfused(seed):
     draw = random.Random(seed)

@@ -106,7 +106,7 @@ def check_step(target, mode):
             FORMS[target](report)
 
 
-EVERY_RUN = [("sm_90", "eager"), ("sm_90", "dynamic")]
+EVERY_RUN = [("sm_90", "eager")]
 EVERY_VERSION = [*((target, "eager") for target in FORMS), ("sm_90", "static"), ("gfx942", "static")]
 
 

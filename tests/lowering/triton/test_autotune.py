@@ -83,6 +83,7 @@ def test_packed_weights_and_lora_are_tuned_too(timer):
         assert_near(got, adapted(case.case.ids, **given))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")
 @pytest.mark.parametrize(("recipe", "frozen"), [("blockwise", False), ("mxfp8", True)])
 def test_fp8_is_tuned_too(timer, monkeypatch, recipe, frozen):
