@@ -58,9 +58,9 @@ def store_tile(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.con
 
 
 @triton.constexpr_function
-def activated_features(columns, gate, bits, specialized):
-    """The width of a slice of the activation. Specialised warps leave the epilogue 208 registers."""
-    wide = gate == "stacked" and bits == 16 and not specialized
+def activated_features(columns, gate, bf16, specialized):
+    """The width of a slice of the activation. Specialised warps have fewer registers, and other dtypes need more."""
+    wide = gate == "stacked" and bf16 and not specialized
     return min(columns if gate == "none" else columns // 2, 64 if wide else 32)
 
 

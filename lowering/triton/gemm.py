@@ -150,13 +150,14 @@ def grouped_gemm_kernel(
 ):
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     PAIRED: tl.constexpr = EPILOGUE == "activate" and GATE == "stacked"
-    LONG: tl.constexpr = EPILOGUE != "store" and not is_brief(ACTIVATION)
-    PARTING: tl.constexpr = "" if SPECIALIZE else "assembly" if FLATTEN else "if" if LONG else ""
+    WIDE: tl.constexpr = EPILOGUE == "differentiate" and BN > 128
+    CROWDED: tl.constexpr = WIDE or (EPILOGUE != "store" and not is_brief(ACTIVATION))
+    PARTING: tl.constexpr = "" if SPECIALIZE else "assembly" if FLATTEN else "if" if CROWDED else ""
     BITS: tl.constexpr = out.dtype.element_ty.primitive_bitwidth
     a_blocks = describe_rows(a, a_rows, stride_a_m, K, BM if route_of_row is None else 1, BK, A_TMA)
     b_blocks = describe_weights(b, stride_b_e, stride_b_k, stride_b_n, E, N, K, BN, BK, B_TMA)
     if EPILOGUE == "activate":
-        SLICE: tl.constexpr = activated_features(BN, GATE, BITS, SPECIALIZE)
+        SLICE: tl.constexpr = activated_features(BN, GATE, out.dtype.element_ty == tl.bfloat16, SPECIALIZE)
         outputs = activation_outputs(out, pre, rows, N, BM, SLICE, GATE, OUT_TMA)
     else:
         SLICE: tl.constexpr = stored_columns(BN, BITS, OUT_TMA)  # type: ignore[no-redef]

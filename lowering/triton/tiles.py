@@ -158,7 +158,10 @@ def _packed_tile(gpu: Target, site: Site) -> Tile:
     if site.m == FEW_ROWS or site.dtype == torch.float32:
         return dataclasses.replace(tile, k=min(tile.k, 128))
     scaled_dot = gpu.has_tensor_memory and site.packed == "e2m1" and site.m == 128
-    return Tile(tile.m, min(tile.n, 128), tile.k, tile.warps, stages=4, scaled_dot=scaled_dot)
+    # mma.sync keeps both operands in registers, which leaves too few for nf4's table and LoRA's addresses.
+    crowded = site.packed.startswith("nf4") and site.updated and not gpu.has_tma and not gpu.is_amd
+    k = min(tile.k, 32) if crowded else tile.k
+    return Tile(tile.m, min(tile.n, 128), k, tile.warps, stages=4, scaled_dot=scaled_dot)
 
 
 def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:
