@@ -22,7 +22,7 @@ test: $(VENV)/.tools
 
 test-slow: $(VENV)/.tools $(TITAN)
 	python=$(VENV)/bin/python; $(PYTEST) -m "$(LATER) and not $(ELSEWHERE)"
-	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/ep_ops/integrations/torchtitan --ignore-glob '*/test_trainer.py'
+	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/test_public_api.py tests/ep_ops/integrations/torchtitan --ignore-glob '*/test_trainer.py'
 
 test-oldest: $(OLDEST)/.tools
 	python=$(OLDEST)/bin/python; $(PYTEST) $(VERSIONS)

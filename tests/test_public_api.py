@@ -9,8 +9,10 @@ import re
 
 import ep_ops
 from ep_ops.cli import check, train_options
+from ep_ops.integrations._require import require
 
 SNAPSHOT = pathlib.Path(__file__).parent / "snapshots/public_api.txt"
+TITAN = "ep_ops.integrations.torchtitan"
 MODULES = [
     "ep_ops",
     "ep_ops.fp8",
@@ -20,7 +22,7 @@ MODULES = [
     "ep_ops.quant",
     "ep_ops.testing",
     "ep_ops.integrations.transformers",
-    "ep_ops.integrations.torchtitan",
+    TITAN,
 ]
 
 
@@ -62,8 +64,18 @@ def surface():
             yield f"{label}.state_dict()[{key!r}]: {list(tensor.shape)}"
 
 
-def test_the_public_surface_is_as_promised():
-    text = "\n".join(surface()) + "\n"
+def compare(lines, snapshot):
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        SNAPSHOT.write_text(text)
-    assert text == SNAPSHOT.read_text()
+        snapshot.write_text("\n".join(lines) + "\n")
+    assert lines == snapshot.read_text().splitlines()
+
+
+def test_the_public_surface_is_as_promised():
+    lines = list(surface())
+    if require("torchtitan", (0, 3)) < (0, 4):
+        compare(lines, SNAPSHOT)
+        return
+    # The overrides have the methods of the torchtitan that is installed.
+    compare([line for line in lines if line.startswith(TITAN)], SNAPSHOT.with_stem("public_api_torchtitan_0_4"))
+    promised = SNAPSHOT.read_text().splitlines()
+    assert [line for line in lines if TITAN not in line] == [line for line in promised if TITAN not in line]

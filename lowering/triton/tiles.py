@@ -168,6 +168,8 @@ def _few_rows_tile(gpu: Target, site: Site, step: int) -> Tile:
     """Narrow and deep where wider tiles would leave processors with nothing to read."""
     if site.groups * cdiv(site.n, 64) >= 2 * gpu.processors:
         return Tile(FEW_ROWS, _fit(site.n, 64, 32), _fit(site.k, step), warps=4, stages=4, per_processor=2)
+    if 4 * step < site.k <= 6 * step:  # three long steps are unrolled, and their addresses spill
+        return Tile(FEW_ROWS, 32, step, warps=4, stages=7, per_processor=3)
     return Tile(FEW_ROWS, 32, _fit(site.k, 2 * step), warps=4, stages=4, per_processor=3)
 
 
