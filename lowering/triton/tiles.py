@@ -4,6 +4,10 @@ TMA needs one contiguous dimension, with the start and the other strides in mult
 loaded by threads. A graph for training with a dynamic T has the tiles for many rows, unless T has a known bound. So
 does every call in deterministic mode, because a tile decides the order of a sum. The Inductor of torch 2.11 drops
 ``kpack``. With a stacked gate whose F is no multiple of 128, FP8's activating GEMM spills outside its main loop.
+
+Under Triton 3.9, sm_100's specialised GEMMs spill if they gather. Their loading warps hold 64 tokens each, in the 88
+registers that Triton gives them, and its ptxas keeps the epilogue to 168. Not specialising them would avoid that, at
+the price of the epilogue's overlap; ``max-autotune`` times both.
 """
 
 import dataclasses
