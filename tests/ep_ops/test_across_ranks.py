@@ -114,6 +114,7 @@ def _checkpointed(rank, compiled, transport):
             check_layer(make_case(T=9, bias=True), run, rank, (4, 5), transport=transport)
 
 
+@pytest.mark.long
 @every_transport
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
 def test_checkpoints_span_the_exchanges(compiled, transport):

@@ -103,6 +103,7 @@ def saved_bytes(case, layer):
     return sum(size for address, size in saved.items() if address not in inputs)
 
 
+@pytest.mark.long
 @both_forms
 def test_checkpointing_and_the_memory_budget_keep_less(layer):
     case = make_case(bias=True)

@@ -82,6 +82,7 @@ def test_layout_invariants(tokens, top_k, experts, plan, seed):
             check_layout(ids, experts, **plan)
 
 
+@pytest.mark.slow
 @examples(30)
 @given(cases(), plans, st.booleans())
 def test_the_backends_agree(case, plan, recompute):
@@ -93,6 +94,7 @@ def test_the_backends_agree(case, plan, recompute):
         assert_agree(result, results[0], case.dy.dtype)
 
 
+@pytest.mark.slow
 @examples(12)
 @given(cases(), plans, recipes, st.booleans())
 def test_the_backends_agree_in_fp8(case, plan, recipe, recompute):

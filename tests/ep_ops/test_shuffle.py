@@ -57,6 +57,7 @@ def _shuffle(rank, ranks, transport, compiled):
         assert back[:-2, 0].tolist() == [2 * (row + 2**60) for row in range(len(rows) - 2)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
     ("ranks", "compiled"), [(2, False), (4, False), pytest.param(2, True, marks=pytest.mark.versions)]

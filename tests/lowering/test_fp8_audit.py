@@ -39,6 +39,7 @@ def layer(tokens=8192):
     return *routing, empty(E, 2 * F, D), empty(E, D, F)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_a_blockwise_product_and_its_gradients(target):
     def product(rows, weight, offsets):

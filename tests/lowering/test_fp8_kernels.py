@@ -34,6 +34,7 @@ def agree(case, gpu="sm_90", **options):
         assert_sqnr(case.run(fused, **options), want, AGREEMENT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_layer_of_several_tiles(name):
     agree(make_case(T=170, D=136, F=72, E=2, holes=False), fp8=name, plan={"align": 8})
@@ -55,6 +56,7 @@ def trained_swish(beta):
     return lambda pre: pre[:, :128] * torch.sigmoid(beta * pre[:, :128]) * pre[:, 128:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "features", "options", "epilogues"),
     [

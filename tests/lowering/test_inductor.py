@@ -46,6 +46,7 @@ def mutation_log(monkeypatch):
     return log
 
 
+@pytest.mark.long
 @pytest.mark.versions
 @pytest.mark.parametrize(("form", "dynamic"), [(fused, True), (composed, False)])
 def test_lowered_triton_kernels_match_the_oracle(form, dynamic, new_version, mutation_log):

@@ -282,6 +282,7 @@ def _counts(rank, compiled):
     assert set(copy.deepcopy(experts).state_dict()) == {"w_in", "w_out"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
 def test_checkpointing_counts_load_and_drops_once(compiled):
     run_ranks(2, _counts, compiled)

@@ -42,6 +42,7 @@ def _wrapped(rank, wrapper):
     train_wrapped(wrapper, SHUFFLES, init_device_mesh("cpu", (2,)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "wrapper",
     [

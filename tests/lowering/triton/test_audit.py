@@ -191,6 +191,7 @@ def test_rows_that_are_not_aligned_fit_the_registers():
     assert [fault for report in audit(fused, *layer(D=4100, F=1028), target="sm_90") for fault in report.faults()] == []
 
 
+@pytest.mark.long
 @pytest.mark.versions
 def test_inductor_can_launch_an_activation_that_has_a_string_argument():
     def scaled_gelu(pre):

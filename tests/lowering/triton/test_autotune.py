@@ -53,6 +53,7 @@ def timer(monkeypatch):
         yield timer
 
 
+@pytest.mark.slow
 def test_max_autotune_uses_and_remembers_the_winners(timer):
     case = make_case(E=2, dtype=torch.float16)
     args = case.ids, *(tensor.detach().requires_grad_() for tensor in case.tensors.values())
@@ -104,6 +105,7 @@ def test_fp8_is_tuned_too(timer, monkeypatch, recipe, frozen):
     assert timer.calls == 0 and [each["BN"] for each in timer.launches[:2]] == [64, 64]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::ep_ops.lowering.triton.tuning.WrongValues")
 @pytest.mark.parametrize("fp8", [None, "blockwise"])
 def test_backward_in_two_steps_is_tuned_too(timer, monkeypatch, fp8):

@@ -30,6 +30,7 @@ def _interpreted():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activation", "layouts"), [("swiglu", {"paired", "k", "n"}), (INTERLEAVED, {"k", "n"}), ("gelu", {"k", "n"})]
 )
