@@ -9,7 +9,7 @@ import re
 
 import ep_ops
 from ep_ops.cli import check, train_options
-from ep_ops.integrations._require import require
+from tests.ep_ops.integrations.torchtitan.stand_ins import V04
 
 SNAPSHOT = pathlib.Path(__file__).parent / "snapshots/public_api.txt"
 TITAN = "ep_ops.integrations.torchtitan"
@@ -72,7 +72,7 @@ def compare(lines, snapshot):
 
 def test_the_public_surface_is_as_promised():
     lines = list(surface())
-    if require("torchtitan", (0, 3)) < (0, 4):
+    if not V04:
         compare(lines, SNAPSHOT)
         return
     # The overrides have the methods of the torchtitan that is installed.

@@ -10,9 +10,7 @@ from ep_ops.lowering.registry import Kernel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "flags", [["--device", "cpu"], pytest.param(["--interpret"], marks=pytest.mark.slow)], ids=" ".join
-)
+@pytest.mark.parametrize("flags", [["--device", "cpu"], ["--interpret"]], ids=" ".join)
 def test_every_kernel_passes(capsys, flags):
     assert main(["check", *flags]) == 0
     table = capsys.readouterr().out

@@ -54,7 +54,7 @@ def test_a_rank_that_dies_while_it_imports_torch_ends_the_job():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transport", ["collective", pytest.param("one_sided", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("transport", ["collective", "one_sided"])
 def test_a_rank_that_dies_while_it_saves_ends_the_job_and_leaves_no_folder(tmp_path, transport):
     saving = ("--checkpoint-dir", tmp_path, "--checkpoint-every", 1, "--steps", 10**6)
     # With this factor the capacity would overflow a float.
@@ -88,8 +88,7 @@ def _fail(device, how):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("how", "message"),
-    [("exit", "rank 1 exited with status 0 before"), pytest.param("memory", "out of memory", marks=pytest.mark.slow)],
+    ("how", "message"), [("exit", "rank 1 exited with status 0 before"), ("memory", "out of memory")]
 )
 def test_the_rank_that_fails_first_is_the_one_reported(capfd, how, message):
     with pytest.raises(JobError, match=message):

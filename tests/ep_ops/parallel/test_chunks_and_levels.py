@@ -308,7 +308,7 @@ def _dynamic(rank, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", ["roomy", pytest.param("dropless", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["roomy", "dropless"])
 def test_one_graph_serves_chunks_of_any_length(mode):
     run_ranks(2, _dynamic, mode)
 
@@ -337,10 +337,7 @@ def _graph_breaks(rank, where, chunks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("where", "chunks"),
-    [("plan", 1), *(pytest.param(*each, marks=pytest.mark.slow) for each in (("shared", 3), ("activation", 1)))],
-)
+@pytest.mark.parametrize(("where", "chunks"), [("plan", 1), ("shared", 3), ("activation", 1)])
 def test_graph_breaks_inside_the_layer(where, chunks):
     run_ranks(2, _graph_breaks, where, chunks)
 
