@@ -22,6 +22,7 @@ from ep_ops.lowering.triton.epilogues import (
     activate_tile,
     activated_features,
     activation_outputs,
+    column_slices,
     differentiate_tile,
     load_tile,
     prefetch_pre,
@@ -54,6 +55,16 @@ def row_sources(route_of_row, top, end, BM: tl.constexpr, TOP_K: tl.constexpr):
         route = tl.load(route_of_row + row, mask=row < end, other=-1)
         source, routed = route // TOP_K, route >= 0
     return source, routed
+
+
+@triton.jit
+def _for_four_warps(token):
+    """``token``, in a way that gives a specialised gather four warps. Two would hold 64 tokens each, and spill.
+
+    Triton has no option for this. It counts the warps from their largest tensor, so this passes through a large one,
+    whose copies LLVM drops. A reduction would do too, but Triton 3.6 cannot specialise one.
+    """
+    return tl.reshape(column_slices(tl.broadcast_to(token[:, None], [token.shape[0], 64]), 1)[0], token.shape)
 
 
 @triton.jit
@@ -198,6 +209,8 @@ def grouped_gemm_kernel(
         else:
             b_tile = expert + inner[:, None] * stride_b_k + column[None, :] * stride_b_n
             token = tl.where(routed, source, -1)
+            if SPECIALIZE and route_of_row is not None:
+                token = _for_four_warps(token)
             acc = tl.zeros([BM, BN], tl.float32)
             for k in range(0, K, BK):
                 a_mask, b_mask = routed[:, None], exists[None, :]

@@ -4,10 +4,6 @@ TMA needs one contiguous dimension, with the start and the other strides in mult
 loaded by threads. A graph for training with a dynamic T has the tiles for many rows, unless T has a known bound. So
 does every call in deterministic mode, because a tile decides the order of a sum. The Inductor of torch 2.11 drops
 ``kpack``. With a stacked gate whose F is no multiple of 128, FP8's activating GEMM spills outside its main loop.
-
-Under Triton 3.9, sm_100's specialised GEMMs spill if they gather. Their loading warps hold 64 tokens each, in the 88
-registers that Triton gives them, and its ptxas keeps the epilogue to 168. Not specialising them would avoid that, at
-the price of the epilogue's overlap; ``max-autotune`` times both.
 """
 
 import dataclasses
@@ -146,7 +142,7 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     plain = (site.long and derivative) or ((site.long or site.updated) and gpu.has_tensor_memory)
     tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
     if m == 128 and gpu.has_tensor_memory and not plain:
-        widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue 208 registers
+        widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue about 200 registers
         return dataclasses.replace(tile, n=_fit(n, widest, 32), specialize=True)
     if derivative:  # it holds several values for each one of the accumulator, which rules out 256 columns
         return dataclasses.replace(tile, prefetch=not plain)

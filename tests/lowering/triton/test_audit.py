@@ -84,6 +84,8 @@ def on_blackwell(report):
     if report.name == "grouped_gemm_kernel":
         assert "ttg.warp_specialize" in report.ir and report.count("USETMAXREG"), report
         assert re.search(r"ttng\.tmem_alloc.* !ttg\.memdesc<2x128x\d+xf32", report.ir), f"{report} has one accumulator"
+        # Four warps share the gather of a tile's 128 tokens, and an instruction takes four.
+        assert report.count(r"UTMALDG\S*GATHER4") == (0 if "route_of_row" in report.constants else 8), report
 
 
 def on_mi300(report):
