@@ -3,7 +3,8 @@
 TMA needs one contiguous dimension, with the start and the other strides in multiples of 16 bytes; other tensors are
 loaded by threads. A graph for training with a dynamic T has the tiles for many rows, unless T has a known bound. So
 does every call in deterministic mode, because a tile decides the order of a sum. The Inductor of torch 2.11 drops
-``kpack``. With a stacked gate whose F is no multiple of 128, FP8's activating GEMM spills outside its main loop.
+``kpack``. With a stacked gate whose F is no multiple of 128, FP8's activating GEMM spills outside its main loop. So
+may sm_100's activating GEMM in inference, by up to 16 bytes a tile.
 """
 
 import dataclasses
@@ -138,8 +139,9 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     if not gpu.has_tma:
         return tile
     # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
-    # Nor does it specialise an epilogue that has a matrix product of its own.
-    plain = (site.long and derivative) or ((site.long or site.updated) and gpu.has_tensor_memory)
+    # Nor does it specialise an epilogue that has a matrix product of its own or, in 3.6, a sum after a single step.
+    unsuited = site.long or site.updated or (derivative and k <= tile.k)
+    plain = unsuited if gpu.has_tensor_memory else site.long and derivative
     tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
     if m == 128 and gpu.has_tensor_memory and not plain:
         widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue about 200 registers

@@ -193,6 +193,14 @@ def test_rows_that_are_not_aligned_fit_the_registers():
     assert [fault for report in audit(fused, *layer(D=4100, F=1028), target="sm_90") for fault in report.faults()] == []
 
 
+@pytest.mark.audit
+@pytest.mark.versions
+def test_a_derivative_of_one_step_compiles_for_blackwell():
+    reports = audit(fused, *layer(4096, 64, 32, 8, 2), target="sm_100")
+    assert "differentiate" in {report.constants.get("EPILOGUE") for report in reports}
+    assert [fault for report in reports for fault in faults(report)] == []
+
+
 @pytest.mark.long
 @pytest.mark.versions
 def test_inductor_can_launch_an_activation_that_has_a_string_argument():
