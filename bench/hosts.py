@@ -28,6 +28,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ep_ops.cli.ranks import leave
+
 ROOT = pathlib.Path(__file__).parents[1]
 _DEVICE = "veth0"
 _ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, and known only inside the namespaces
@@ -174,6 +176,7 @@ def _rank_main(folder: pathlib.Path) -> None:
     with contextlib.suppress(RuntimeError):  # a peer's death is that peer's failure
         dist.barrier()
     dist.destroy_process_group()
+    leave(0)
 
 
 if __name__ == "__main__":

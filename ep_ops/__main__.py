@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import NoReturn
 
-from ep_ops.cli import as_job_error, check, train_options
+from ep_ops.cli import as_job_error, check, ranks, train_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,4 +37,7 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    if ranks.given_world() is not None:
+        ranks.leave(status)
+    sys.exit(status)

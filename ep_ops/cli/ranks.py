@@ -1,5 +1,6 @@
 """Starts ranks on this machine, or joins the ones that torchrun started."""
 
+import atexit
 import contextlib
 import datetime
 import multiprocessing
@@ -12,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -50,6 +51,19 @@ def run_on_ranks(world: int, kind: str, function: Callable[..., int], *args: Any
         with _joined(kind, int(os.environ.get("LOCAL_RANK", "0"))) as device:
             return function(device, *args)
     return _spawn(world, kind, function, args)
+
+
+def leave(status: int) -> NoReturn:
+    """End a rank's process after its exit handlers, without shutting Python down.
+
+    DTensor's caches keep a destroyed group's threads alive. If one frees a tensor during that shutdown, Python ends the
+    thread as it asks for the GIL, and C++ aborts the process.
+    """
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(BrokenPipeError):
+            print(end="", file=stream, flush=True)
+    os._exit(status)
 
 
 @contextlib.contextmanager
@@ -146,6 +160,7 @@ def _rank_main(rank: int, world: int, threads: int, kind: str, store: str, pipe:
         watcher.join()  # until the parent ends this rank: leaving would fail the others too, and hide the cause
     else:
         pipe.send(status)
+        leave(0)
 
 
 def _exit_with_parent() -> None:

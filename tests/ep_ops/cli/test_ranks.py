@@ -1,11 +1,13 @@
 """However a rank ends, the job ends too, and says why."""
 
+import atexit
 import contextlib
 import os
 import pathlib
 import resource
 import signal
 import socket
+import threading
 import time
 
 import pytest
@@ -38,6 +40,12 @@ def running(*flags, **options):
             yield job
         finally:
             job.kill()
+
+
+def two_given_ranks():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
 
 
 def last_words(job):
@@ -103,12 +111,59 @@ def test_a_bug_on_a_rank_shows_one_traceback(capfd):
     assert errors.startswith("rank 1: Traceback") and errors.count("Traceback") == 1 and "ZeroDivisionError" in errors
 
 
+class _SlowToFree:
+    def __init__(self, started):
+        self.started = started
+
+    def __del__(self):
+        self.started.set()
+        for _ in range(20_000):
+            time.sleep(0.001)  # each one takes the GIL again
+
+
+_groups = []  # as DTensor's caches keep theirs
+
+
+def _leave_a_thread_busy(device, *_):
+    """Returns while one of gloo's threads frees a tensor."""
+    for sender in range(2):
+        _groups.append(group := dist.new_group())  # a new one, since the busy thread holds its group's lock
+        if dist.get_rank() == sender:
+            tensor, started = torch.ones(1), threading.Event()
+            tensor.slow = _SlowToFree(started)
+            dist.all_reduce(tensor, group=group, async_op=True)
+            del tensor
+            dist.barrier()
+            assert started.wait(60)
+        else:
+            dist.barrier()
+            dist.all_reduce(torch.ones(1), group=group)
+    atexit.register(print, "handlers ran;", end="")
+    return 3
+
+
+@pytest.mark.slow
+def test_a_spawned_rank_ends_cleanly_while_gloo_is_busy(capfd):
+    assert ranks.run_on_ranks(2, "cpu", _leave_a_thread_busy) == 3
+    assert capfd.readouterr() == ("handlers ran;" * 2, "")
+
+
+@pytest.mark.slow
+def test_a_given_rank_ends_cleanly_while_gloo_is_busy():
+    script = (
+        "import runpy, sys; from ep_ops.cli import check; from tests.ep_ops.cli import test_ranks; "
+        "check._check_all = test_ranks._leave_a_thread_busy; del sys.argv[1:3], sys.modules['ep_ops.__main__']; "
+        "runpy.run_module('ep_ops', run_name='__main__')"
+    )
+    options = {"launcher": ("-c", script), "command": ("check", "--device", "cpu"), **two_given_ranks()}
+    with running(RANK="0", **options) as first, running(RANK="1", **options) as second:
+        for job in (first, second):
+            assert (*job.communicate(timeout=120), job.returncode) == ("handlers ran;", "", 3)
+
+
 @pytest.mark.slow
 def test_check_exits_when_a_rank_on_another_host_dies():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
-    options = {"command": ("check", "--device", "cpu"), **group}
+    options = {"command": ("check", "--device", "cpu"), **two_given_ranks()}
     with running(RANK="0", **options) as first, running(RANK="1", **options) as second:
         read_until(first, "precision")
         second.kill()
