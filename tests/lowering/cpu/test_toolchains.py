@@ -20,6 +20,7 @@ from ep_ops.lowering.cpu import kernels as launchers
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
 from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
+from tests.support.speed import QUICK
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +64,13 @@ def test_an_activations_code_compiles_with_no_warning(tmp_path, isa):
     clang = ["clang++", *([f"--target={ARM}", f"-I/usr/{ARM}/include"] if isa == "NEON" else [])]
     for compiler in ([f"{ARM}-g++" if isa == "NEON" else "g++"], clang):
         compile_strictly(compiler, source, tmp_path / "code.s", "-S", *build.ISA_FLAGS[isa])
+
+
+def test_the_suites_precompiled_headers_outlast_a_reinstall(tmp_path):
+    (header := tmp_path / "header.h").write_text("int value;\n")
+    subprocess.run([QUICK, "-xc++-header", header, "-o", f"{header}.pch"], check=True)
+    os.utime(header, (1, 1))
+    subprocess.run([QUICK, "-xc++", "-include-pch", f"{header}.pch", "-fsyntax-only", os.devnull], check=True)
 
 
 def test_clangs_build_gives_the_same_bits(monkeypatch):
