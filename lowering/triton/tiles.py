@@ -136,12 +136,12 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     tile = Tile(m, _fit(n, 128, 32), _fit(k, 64), warps=m // 16, stages=4)
     if n % 8 or k % 8:  # rows are not 16-byte aligned, so values are loaded singly, and each takes an address
         return dataclasses.replace(tile, n=_fit(n, 64 if derivative else 128, 32), k=_fit(k, 32))
-    if not gpu.has_tma:
+    # Triton 3.6 cannot specialise the derivative's sum after a single step, which has no loads to overlap anyway.
+    if not gpu.has_tma or (gpu.has_tensor_memory and derivative and k <= tile.k):
         return tile
     # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
-    # Nor does it specialise an epilogue that has a matrix product of its own or, in 3.6, a sum after a single step.
-    unsuited = site.long or site.updated or (derivative and k <= tile.k)
-    plain = unsuited if gpu.has_tensor_memory else site.long and derivative
+    # Nor does it specialise an epilogue that has a matrix product of its own.
+    plain = (site.long and derivative) or ((site.long or site.updated) and gpu.has_tensor_memory)
     tile = dataclasses.replace(tile, tma=True, tma_store=not derivative, flatten=not plain)
     if m == 128 and gpu.has_tensor_memory and not plain:
         widest = 256 >> (derivative + site.heavy)  # the other warps leave the epilogue about 200 registers
