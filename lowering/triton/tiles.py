@@ -137,7 +137,7 @@ def _gemm_tile(gpu: Target, site: Site) -> Tile:
     if n % 8 or k % 8:  # rows are not 16-byte aligned, so values are loaded singly, and each takes an address
         return dataclasses.replace(tile, n=_fit(n, 64 if derivative else 128, 32), k=_fit(k, 32))
     # Triton 3.6 cannot specialise the derivative's sum after a single step, which has no loads to overlap anyway.
-    if not gpu.has_tma or (gpu.has_tensor_memory and derivative and k <= tile.k):
+    if not gpu.has_tma or (gpu.has_tensor_memory and derivative and k <= tile.k and not site.long):
         return tile
     # Long code needs branches between the epilogue's slices, and Triton can neither flatten nor specialise those.
     # Nor does it specialise an epilogue that has a matrix product of its own.
