@@ -107,7 +107,7 @@ def _pitches(model: Model, two_levels: bool) -> Pitches:
         ids, out = wire.pitch([(model.top_k + 1, torch.int32)]), wire.pitch([values, weights, *scales])
     else:
         parts = [values, weights, *scales, (model.top_k, torch.int32)]
-        ids, out = 0, wire.pitch(parts, stamped=model.capacity_factor is not None)
+        ids, out = 0, wire.pitch(parts)
     return Pitches(ids, out, wire.pitch([row]), wire.pitch([row]), wire.pitch([row, weights]))
 
 

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ep_ops._arguments import process_group
-from ep_ops.lowering.transport import agreement, carriers, groups
-from ep_ops.lowering.transport.header import Header, restart_serials
+from ep_ops.lowering.transport import carriers, groups
+from ep_ops.lowering.transport.agreement import Agreement
+from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool as pools
 from ep_ops.meta import checks
 
@@ -58,8 +59,7 @@ def _reset(group: Any, call: str, limit: int) -> None:
         if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
             torch.cuda.synchronize(device)
     like = torch.empty(0, device=groups.control_device(group))
-    agreement.agree(group, Header.of(call, {"max_bytes": limit}), like, read=True, by_pool=False)
+    Agreement(group, Header.of(call, {"max_bytes": limit}), like, read=True, by_pool=False).check()
     for each in _with_levels(group):
         pools.drop(each, limit)
-        restart_serials(each)
         carriers.warned.discard(each)

@@ -187,11 +187,11 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
             if isinstance(activation, Activation) and activation.gated and not activation.interleaved:
                 local |= {n: _gate_and_up(given[n], dim) for n in ("w_in", "b_in", "lora_b_in") if n in given}
             whole = [name for name in ("lora_a_in", "lora_b_out") if name in local]  # their gradients are partial
-            local |= {name: _exchange.copy_to_groups(local[name], (group,)) for name in whole}
+            local |= {name: _exchange.copy_to_groups(local[name], (group,), plan._layer) for name in whole}
     # Copies that see different tokens of one DTensor each hold a part of the gradient.
     replicated = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
     over = tuple(group for group in replicated if _splits(plan, group))
-    local = {name: _exchange.copy_to_groups(operand, over) for name, operand in local.items()}
+    local = {name: _exchange.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
     return [local.get(name) for name in _PARAMETERS], tuple(hidden_groups)
 
 

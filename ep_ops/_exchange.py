@@ -41,18 +41,18 @@ def send_sums(exchange: Exchange, rows: Tensor, weights: Tensor | None, routes: 
 _at_once = compat.hidden_from_dynamo(transport.at_once)
 
 
-def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:
+def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...], layer: Tensor | None = None) -> Tensor:
     """``value``, which every rank of ``groups`` uses for its part of the work. Its gradient is summed over them."""
     for group in groups:
         one_rank_only(value)
-        value = _CopyToGroup.apply(value, *_with_identity(group))
+        value = _CopyToGroup.apply(value, *_with_identity(group), layer)
     return value
 
 
-def sum_over_groups(part: Tensor, groups: tuple[str | SameTokens, ...]) -> Tensor:
+def sum_over_groups(part: Tensor, groups: tuple[str | SameTokens, ...], layer: Tensor | None = None) -> Tensor:
     """The sum of every rank's ``part``. Each part's gradient is the sum's."""
     for group in groups:
-        part = all_reduce(part, *_with_identity(group))
+        part = all_reduce(part, *_with_identity(group), False, layer)
     return part
 
 
@@ -62,10 +62,10 @@ def _with_identity(group: str | SameTokens) -> SameTokens:
 
 class _CopyToGroup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, group: str, identity: Tensor | None) -> Tensor:
-        ctx.group, ctx.identity = group, identity
+    def forward(ctx: Any, value: Tensor, group: str, identity: Tensor | None, layer: Tensor | None) -> Tensor:
+        ctx.group, ctx.identity, ctx.layer = group, identity, layer
         return value.view_as(value)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return all_reduce(grad, ctx.group, ctx.identity, True), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return all_reduce(grad, ctx.group, ctx.identity, True, ctx.layer), None, None, None

@@ -19,6 +19,7 @@ from ep_ops._ops import plan as plan_ops
 from ep_ops._ops.rows import gather
 from ep_ops._plan import Plan
 from ep_ops.lowering import compat
+from ep_ops.lowering.transport import levels
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.exchange import Exchange, level_name, pack_header
 
@@ -41,12 +42,13 @@ def settle(plan: Plan) -> Plan:
         return plan
     draft = dataclasses.replace(plan, _options=Options(*plan._options[:-1]))
     header = draft.header("make_plan", {})
-    (leg,), _ = open_legs(draft, header, alone=True)
+    (leg,), _ = open_legs(draft, header)
     if leg.plan is not None:
         made = leg.plan
     else:
-        parts, way = (leg.ids, None, None, None, None), ([False, False], True, False, *leg.exchange)
-        handle = exchange_ops.start_tokens(*parts, header, *way, False, leg.report, *draft.terms())
+        parts, frozen = (leg.ids, None, None, None, None), [False, False]
+        handle = exchange_ops.start_tokens(*parts, header, frozen, False, *leg.exchange, *report_of(draft, leg))
+        way = frozen, leg.report is not None, False, *leg.exchange
         results = exchange_ops.finish_tokens(handle, *exchange_ops.describe(parts), *way)
         made = arrived(draft, leg, results[0], results[-1])
     if made._splits is not None and not torch.compiler.is_compiling():
@@ -65,22 +67,21 @@ def unchunked(plan: Plan, obstacle: str) -> Plan:
     return settle(plan)
 
 
-def open_legs(draft: Draft, header: list[str], alone: bool = False) -> tuple[list[Leg], list[int] | None]:
-    """The legs, and how many of the tokens each takes in turn. With None, each takes some routes of all of them.
-
-    ``alone`` says that no tokens will take the ids along.
-    """
+def open_legs(draft: Draft, header: list[str]) -> tuple[list[Leg], list[int] | None]:
+    """The legs, and how many of the tokens each takes in turn. With None, each takes some routes of all of them."""
     options, ids, ranks = draft._options, draft._ids, draft._ranks
     if (problem := draft.problem()) is not None:
         # Allocate nothing, but still report: the other ranks wait for that.
         _report(draft, _sends(draft, ids, 0, 0)[3], ids, header)
         raise problem
+    if draft.node_size():
+        levels.set_up(draft._group, draft.node_size())
     room = draft.room()
     chunks, tokens = sizes.static(options.chunks), ids.shape[0]
     lengths = [tokens * (chunk + 1) // chunks - tokens * chunk // chunks for chunk in range(chunks)]
     pieces = [ids] if chunks == 1 else ids.split(lengths)
     if room is None:
-        return [_dropless_leg(draft, piece, header, alone) for piece in pieces], lengths
+        return [_dropless_leg(draft, piece, header) for piece in pieces], lengths
 
     shifted, *sends, report, dropped = _sends(draft, ids, room.routes, room.tokens)
     if chunks == 1 and not draft.node_size():
@@ -100,16 +101,24 @@ def open_legs(draft: Draft, header: list[str], alone: bool = False) -> tuple[lis
     return legs, lengths if in_turn else None
 
 
+def report_of(draft: Draft, leg: Leg) -> tuple[Any, ...]:
+    """The last arguments of the leg's ``start_tokens``, if its report is still to travel."""
+    return () if leg.report is None else (False, leg.report, *draft.terms(), draft._layer)
+
+
 def arrived(draft: Draft, leg: Leg, ids: Tensor, identity: Tensor | None = None) -> Plan:
     """The leg's plan, from the ids that came, and the ``identity`` that came if its report did."""
     options, exchange = draft._options, leg.exchange
-    layout = options.num_experts, draft._rank, options.align, options.pad_empty, leg.rows, exchange.backend
-    counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(ids - 1, leg.source_ends, *layout)
+    sorting = options.num_experts, draft._rank, options.align, options.pad_empty, leg.rows, exchange.backend
+    counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
+        ids - 1, leg.source_ends, *sorting
+    )
     identity = exchange.identity if leg.report is None else identity
     planned = counts, offsets, row_of_route, route_of_row, exchange.group, recv_counts, leg.ids > 0, identity
     sends = exchange.transport, leg.dropped, exchange.send_of_token, exchange.token_of_send, exchange.splits
     relay = exchange.relay_send_of_token, exchange.relay_token_of_send, exchange.relay_splits, exchange.relay_order
-    return Plan(*planned, *sends, draft._mesh, draft._placements, draft._all_tokens, exchange.ranks_per_node, *relay)
+    layout = draft._mesh, draft._placements, draft._all_tokens
+    return Plan(*planned, *sends, *layout, exchange.ranks_per_node, *relay, draft._layer)
 
 
 def _sends(draft: Draft, ids: Tensor, routes: int | None, tokens: int | None, together: int = 1) -> Any:
@@ -119,28 +128,20 @@ def _sends(draft: Draft, ids: Tensor, routes: int | None, tokens: int | None, to
 
 
 def _report(draft: Draft, report: Tensor, ids: Tensor, header: list[str]) -> Any:
-    return exchange_ops.exchange_reports(report, ids, header, draft._group, *draft.terms())
+    return exchange_ops.exchange_reports(report, ids, header, draft._group, *draft.terms(), draft._layer)
 
 
-def _dropless_leg(draft: Draft, ids: Tensor, header: list[str], alone: bool) -> Leg:
+def _dropless_leg(draft: Draft, ids: Tensor, header: list[str]) -> Leg:
     options, way = draft._options, (draft._options.transport, current_backend())
     shifted, *sends, report, dropped = _sends(draft, ids, None, None)
-    if alone and not draft.node_size():
-        results = exchange_ops.start_ids(report, shifted, header, draft._group, *sends, *way, *draft.terms())
-    else:
-        results = _report(draft, report, ids, header)
-    source_ends, splits, identity, *handle = results
+    source_ends, splits, identity = _report(draft, report, ids, header)
     received, rows = exchange_ops.received_sizes(splits, draft.offsets.shape[0], options.align, options.pad_empty)
     torch._check(rows % options.align == 0)
     checks.row_count("This rank's part of topk_ids", received * sizes.static(ids.shape[1]))
     if draft.node_size():
         return _relayed(draft, shifted, identity, None, received, rows, dropped)
     exchange = Exchange(sends[0], sends[1], splits, received, draft._group, *way, identity)
-    leg = Leg(exchange, None, shifted, None, source_ends, rows, dropped)
-    if not handle:
-        return leg
-    came = exchange_ops.finish_exchange(handle[0], shifted.shape[1], shifted.dtype, False, *exchange)
-    return Leg(exchange, arrived(draft, leg, came))
+    return Leg(exchange, None, shifted, None, source_ends, rows, dropped)
 
 
 def _bounded_leg(

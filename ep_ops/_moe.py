@@ -125,19 +125,21 @@ def run_layer(
         activation = functools.partial(_in_fp32, activation)  # the FP8 kernels take no factors
     name = encode(activation) if isinstance(activation, Activation) else ""
     split: tuple[str | SameTokens, ...] = (*plan._same_tokens, *hidden_groups)  # each computes a partial sum
-    exchanged = plan._exchanges
+    exchanged, layer_number = plan._exchanges, plan._layer
 
     def experts(routes: Routes, tokens: Operand, weights: Tensor, home: Home | None) -> Tensor:
         if split:
-            tokens = Operand(_exchange.copy_to_groups(tokens.tensor, split), tokens.format, tokens.data, tokens.scale)
-            weights, home = _exchange.copy_to_groups(weights, split), None
+            tokens = Operand(
+                _exchange.copy_to_groups(tokens.tensor, split, layer_number), tokens.format, tokens.data, tokens.scale
+            )
+            weights, home = _exchange.copy_to_groups(weights, split, layer_number), None
         layer = Layer(tokens, weights, first, second, b_in, b_out, routes, name, grad_format, None, lora, home)
         if isinstance(activation, Activation):
             y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, weights, *trained), backend)
         else:
             borrowed = not x_stays and not exchanged and x is given
             y = _callable.run(layer, activation, exchanged, borrowed, recompute, backend)
-        return _exchange.sum_over_groups(y, split) if split else y
+        return _exchange.sum_over_groups(y, split, layer_number) if split else y
 
     if not exchanged:
         y = experts(plan._routes, tokens, topk_weights, None)

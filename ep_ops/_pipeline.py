@@ -52,15 +52,14 @@ def run(
     trained = [exporting or needs_grad(x.tensor), exporting or needs_grad(topk_weights)]
     pieces = [_cut(part, count, lengths) for part in (x.tensor, topk_weights, x.data, scale)]
     parts = [(*[piece[i] for piece in pieces], leg.ids) for i, leg in enumerate(legs)]
-    stamped = bool(header) and legs[0].exchange.splits is None and not legs[0].exchange.ranks_per_node
 
     def start(i: int) -> Tensor:
-        report = () if legs[i].report is None else (False, legs[i].report, *plan.terms())  # type: ignore[attr-defined]
-        handle: Tensor = start_tokens(*parts[i], header, trained, stamped, False, *legs[i].exchange, *report)
+        report = _legs.report_of(plan, legs[i])  # type: ignore[arg-type]
+        handle: Tensor = start_tokens(*parts[i], header, trained, False, *legs[i].exchange, *report)
         return handle
 
     def multiply(i: int, handle: Tensor) -> tuple[Tensor, Plan]:
-        way = trained, stamped, False, *legs[i].exchange, i >= 2
+        way = trained, legs[i].report is not None, False, *legs[i].exchange, i >= 2
         tokens, weights, data, scale, ids, identity = finish_tokens(handle, *describe(parts[i]), *way)
         made = legs[i].plan or _legs.arrived(plan, legs[i], ids, identity)  # type: ignore[arg-type]
         operand = Operand(tokens if trained[0] else tokens.detach())
@@ -78,7 +77,7 @@ def run(
     # After a graph break, a handle in a closure or in an older list would be a result of the graph that finishes it.
     # Zeros would then be added to its gradient, which is a handle too, and known by its memory.
     out = tuple([start(i) for i in range(min(count, 2))])
-    extra = None if shared is None else _between(shared, x.tensor, out[-1])
+    extra = None if shared is None else _between(shared, x.tensor)
     back: list[Tensor] = []
     plans: list[Plan] = []
     results: list[Tensor] = []
@@ -120,17 +119,17 @@ def _from_exponents(exponents: Tensor) -> Tensor:
     return (bits << 23 | ((bits == 0) | (bits == 255)).int() << 22).view(torch.float32)
 
 
-def _between(work: Callable[[Tensor], Tensor], x: Tensor, handle: Tensor) -> Tensor:
+def _between(work: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """``work(x)``, which a compiler must leave between the exchanges on either side, forward and backward."""
     if not torch.compiler.is_compiling():
         return work(x)
-    one = handle.detach()
+    one = x.new_ones((), dtype=torch.float32)
     result: Tensor = _Before.apply(work(_After.apply(x, one)), one)
     return result
 
 
 def _after(value: Tensor, one: Tensor) -> Tensor:
-    """``value``, which a compiler cannot use before the exchanges so far: a handle is 1, but it cannot know."""
+    """A scheduling barrier: multiplying by an opaque 1 keeps ``value`` after the exchanges so far."""
     later: Tensor = value * in_order(one, [])
     return later
 

@@ -54,6 +54,8 @@ class Plan:
     _relay_splits: Tensor | None = None
     _relay_order: Tensor | None = None
 
+    _layer: Tensor | None = None  # [] int64, with a group: the layer's number, which the ranks compare
+
     @property
     def num_rows(self) -> int:
         """R, a multiple of ``align``. It may exceed ``offsets[-1]``."""

@@ -1,10 +1,15 @@
 """``make_plan``: on one rank, across ranks, and from DTensor ids."""
 
 import dataclasses
+import itertools
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from ep_ops import _legs
 from ep_ops._arguments import is_dtensor, process_group
@@ -12,8 +17,10 @@ from ep_ops._backend import current_backend
 from ep_ops._draft import Draft, Options
 from ep_ops._ops import plan as plan_ops
 from ep_ops._plan import Plan
-from ep_ops.lowering.transport import check_transport
+from ep_ops.lowering.transport import check_transport, levels
 from ep_ops.meta import checks
+
+_layer_counts: "weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]" = weakref.WeakKeyDictionary()
 
 
 def make_plan(
@@ -27,6 +34,7 @@ def make_plan(
     max_tokens: int | None = None,
     transport: str = "auto",
     ranks_per_node: int | None = None,
+    layer: int | Tensor | None = None,
 ) -> Plan:
     """Sort routes by local expert, source rank, token and top-k position. Returns a :class:`Plan`.
 
@@ -43,11 +51,14 @@ def make_plan(
             default is dropless.
         transport: ``"collective"``, ``"one_sided"``, or ``"auto"``: one-sided for CPU ranks on one host. Results are
             identical.
-        ranks_per_node: a token crosses once to each node of this many consecutive ranks. Must divide W.
+        ranks_per_node: a token crosses once to each node of this many consecutive ranks. Must divide W. The first
+            call with a value makes process groups.
+        layer: a number that the ranks compare, so that one which skips a layer cannot pair with the next. With a ``[]``
+            tensor, layers share a compiled graph.
     """
     if group is not None or is_dtensor(topk_ids):
         options = Options(num_experts, align, pad_empty, capacity_factor, max_tokens, transport, ranks_per_node)
-        return _legs.settle(draft_plan(topk_ids, group, options))
+        return _legs.settle(draft_plan(topk_ids, group, options, layer))
     checks.routing(topk_ids, num_experts, align)
     checks.capacity(capacity_factor, max_tokens, False)
     check_transport(transport)
@@ -57,21 +68,45 @@ def make_plan(
     return Plan(*plan_ops.sorted_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
 
 
-def draft_plan(topk_ids: Tensor, group: Any, options: Options) -> Plan:
+def draft_plan(topk_ids: Tensor, group: Any, options: Options, layer: int | Tensor | None = None) -> Plan:
     """As :func:`make_plan` across ranks, but with no communication yet. Only ``fused_moe`` can take the result."""
     checks.routing(topk_ids, options.num_experts, options.align)
     checks.capacity(options.capacity_factor, options.max_tokens, True)
     check_transport(options.transport)
     if not is_dtensor(topk_ids):
-        return Draft.of(topk_ids, process_group(group), options, {})
+        return Draft.of(topk_ids, process_group(group), options, {"_layer": _layer_number(layer, topk_ids)})
     from ep_ops import _dtensor
 
     group, exchanged, layout = _dtensor.token_layout(topk_ids, group)
     ids = topk_ids.to_local()  # type: ignore[attr-defined]
+    layout["_layer"] = _layer_number(layer, ids)
     if exchanged:
         return Draft.of(ids, group, options, layout)
     checks.levels(options.chunks, options.ranks_per_node, group.size())
     return dataclasses.replace(_replicated_plan(ids, *options[:3], group), **layout)
+
+
+def set_up_layer(mesh: DeviceMesh, ranks_per_node: int | None) -> Tensor:
+    """Make the process groups that a new layer over ``mesh`` needs, and return its ``layer`` for :func:`make_plan`.
+
+    The ranks set their layers up in one order, so a count gives a layer the same number on each.
+    """
+    group = mesh.get_group()
+    number = next(_layer_counts.setdefault(group, itertools.count(1)))
+    levels.set_up(group.group_name, ranks_per_node or 1)
+    with torch.inference_mode(False):  # backward passes read it
+        return torch.tensor(number, device=mesh.device_type)
+
+
+def _layer_number(layer: int | Tensor | None, ids: Tensor) -> Tensor | None:
+    if isinstance(layer, Tensor):
+        if layer.dim() != 0 or layer.is_floating_point():
+            raise ValueError(f"layer is a {layer.dtype} tensor of shape {list(layer.shape)}; it must be one integer.")
+        return layer.to(ids.device, torch.int64)
+    if layer is None:
+        return None
+    checks.integer("layer", layer, 0, 2**62)
+    return ids.new_full((), layer, dtype=torch.int64)
 
 
 def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool, group: Any) -> Plan:

@@ -21,7 +21,7 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
     backend = current_backend()
     exchange = plan._exchange(backend)
     if exchange is None:
-        x = _exchange.copy_to_groups(x, plan._same_tokens)
+        x = _exchange.copy_to_groups(x, plan._same_tokens, plan._layer)
     else:
         x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     _note(plan)
@@ -47,9 +47,11 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     topk_weights = None if topk_weights is None else local_weights(topk_weights, plan)
     exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
     if exchange is None:
-        topk_weights = None if topk_weights is None else _exchange.copy_to_groups(topk_weights, plan._same_tokens)
+        topk_weights = (
+            None if topk_weights is None else _exchange.copy_to_groups(topk_weights, plan._same_tokens, plan._layer)
+        )
         y = _writes.watch_dtensors(gather_sum(rows, topk_weights, *index, current_backend()), given)
-        return placed(_exchange.sum_over_groups(y, plan._same_tokens), plan)
+        return placed(_exchange.sum_over_groups(y, plan._same_tokens, plan._layer), plan)
     if topk_weights is not None:
         header = pack_header(
             "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(topk_weights)}

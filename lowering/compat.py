@@ -202,6 +202,12 @@ def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
     return untraced
 
 
+def called_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
+    """``torch.compiler.assume_constant_result``, without importing Dynamo: it makes the call, outside the graph."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return hidden_from_dynamo(function)
+
+
 def guarded_truth() -> Any:
     """A property that gives ``bool(self)``, and that compiled code evaluates anew before each call.
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 
 Order = Sequence[Sequence[int]]
@@ -29,12 +30,12 @@ def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
     return dict(found)
 
 
-def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) -> Tensor:
+def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str, layer: Tensor | None) -> Tensor:
     """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits."""
     group = groups.resolve(group_name)
     replicated = [copies for copies in holders(order.tolist()).values() if len(copies) > 1]
     transfers = [(*copy, to) for copies in replicated for copy in copies for to, _ in copies]
-    rows = _fetch(grad, transfers, group)
+    rows = _fetch(grad, transfers, group, layer)
     out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))
     wide = torch.promote_types(grad.dtype, torch.float32)
     for copies in replicated:
@@ -44,7 +45,7 @@ def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str) ->
     return out
 
 
-def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[int, int], Tensor]:
+def _fetch(local: Tensor, transfers: list[Transfer], group: Any, layer: Tensor | None) -> dict[tuple[int, int], Tensor]:
     """The slots that ``transfers`` bring this rank, by ``(source rank, slot)``. Only those that change rank travel."""
     rank, ranks = group.rank(), range(group.size())
     rows = {(source, slot): local[slot] for source, slot, to in transfers if source == to == rank}
@@ -64,7 +65,7 @@ def _fetch(local: Tensor, transfers: list[Transfer], group: Any) -> dict[tuple[i
     buffers = arrived.view(len(expected), width), outgoing.view(len(sent), width)
     placement = f"{hash(tuple(transfers)) % 2**48:012x}"  # unlike strings, ints hash alike in every process
     fields = {"the placement": placement, "an expert's shape": list(shape), "the dtype": local.dtype}
-    with agreement.in_step(group, Header.of("the sum of replicas' gradients", fields), local):
+    with Agreement(group, Header.of("the sum of replicas' gradients", fields, layer=layer), local).in_step():
         wait = groups.all_to_all(*buffers, splits(expected), splits(sent), group)
     wait()
     return rows | dict(zip(expected, arrived, strict=True))

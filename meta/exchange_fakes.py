@@ -57,7 +57,7 @@ def plan_received(
 
 
 def start_exchange(x: Tensor) -> Tensor:
-    """The handle of an exchange in flight. Its value is 1."""
+    """The handle of an exchange in flight. Its value is the exchange's serial number."""
     static(x.shape[1])
     return x.new_empty((), dtype=torch.float32)
 
@@ -67,13 +67,11 @@ def finish_exchange(handle: Tensor, width: int, dtype: torch.dtype, back: bool, 
     return handle.new_empty((exchange.send_of_token.shape[0] if back else exchange.received, width), dtype=dtype)
 
 
-def finish_tokens(
-    handle: Tensor, layout: Sequence[wire.Part], stamped: bool, back: bool, exchange: Exchange
-) -> list[Tensor]:
+def finish_tokens(handle: Tensor, layout: Sequence[wire.Part], back: bool, exchange: Exchange) -> list[Tensor]:
     """The parts of one message. On the way out, the first stays in the rows that it came in."""
     parts = [finish_exchange(handle, width, dtype, back, exchange) for width, dtype in layout]
     if not back:
-        pitch = wire.pitch(layout, stamped) // layout[0][1].itemsize
+        pitch = wire.pitch(layout) // layout[0][1].itemsize
         parts[0] = parts[0].new_empty_strided(parts[0].shape, (max(pitch, 1), 1))
     return parts
 

@@ -10,8 +10,6 @@ from ep_ops.meta.sizes import round_up
 
 Part = tuple[int, torch.dtype]  # a tensor's width, and its dtype
 
-STAMP = 32  # the bytes at the end of a *stamped* row, where a header can travel
-
 
 class PeerRows(NamedTuple):
     """One part of the rows in memory that ranks share: ``counts[r]`` rows start at the byte ``places[r]``."""
@@ -23,9 +21,9 @@ class PeerRows(NamedTuple):
     column: int  # where the part starts in a row
 
 
-def is_shared(parts: Sequence[Part], stamped: bool) -> bool:
+def is_shared(parts: Sequence[Part]) -> bool:
     """Whether the rows are bytes, and not simply those of the one part."""
-    return stamped or len(parts) > 1
+    return len(parts) > 1
 
 
 def places(parts: Sequence[Part]) -> list[int]:
@@ -36,17 +34,17 @@ def places(parts: Sequence[Part]) -> list[int]:
     return starts
 
 
-def pitch(parts: Sequence[Part], stamped: bool = False) -> int:
+def pitch(parts: Sequence[Part]) -> int:
     """The bytes of a row. The GEMMs read the first part in place, so a shared row suits their vector loads."""
     width, dtype = parts[0]
-    if not is_shared(parts, stamped):
+    if not is_shared(parts):
         return width * dtype.itemsize
-    return round_up(places(parts)[-1] + STAMP * stamped, 16 * max(dtype.itemsize, 2))
+    return round_up(places(parts)[-1], 16 * max(dtype.itemsize, 2))
 
 
-def columns(rows: Tensor, parts: Sequence[Part], stamped: bool) -> list[Tensor]:
+def columns(rows: Tensor, parts: Sequence[Part]) -> list[Tensor]:
     """Each part of ``rows``, as a view."""
-    if not is_shared(parts, stamped):
+    if not is_shared(parts):
         return [rows]
     return [
         rows.view(dtype).narrow(1, place // dtype.itemsize, width)

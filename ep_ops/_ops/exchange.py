@@ -13,14 +13,14 @@ from torch import Tensor
 from ep_ops._ops.library import Gradients, Saved, define_call, define_ordered, detach_results, differentiate
 from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
 from ep_ops.lowering import placement, transport
-from ep_ops.lowering.transport import agreement, collective, groups, ids, shuffle
+from ep_ops.lowering.transport import agreement, collective, groups, shuffle
 from ep_ops.lowering.transport.protocol import Load, Partials
 from ep_ops.meta import exchange_fakes as fakes
 from ep_ops.meta.exchange import EXCHANGE_SCHEMA, Exchange, Terms
 from ep_ops.meta.sizes import static
 
 _SHUFFLE = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-_TERMS = "int num_experts=0, float? capacity_factor=None, int? max_tokens=None"
+_TERMS = "int num_experts=0, float? capacity_factor=None, int? max_tokens=None, Tensor? layer=None"
 _PARTS = ("x", "weights", "data", "scale", "ids")  # of start_tokens; with data, x itself stays where it is
 
 
@@ -34,7 +34,7 @@ def _is_dropless(args: Any) -> bool:
 
 def _report(args: Any, routing: Tensor) -> agreement.Report:
     terms = Terms(args.num_experts, args.capacity_factor, args.max_tokens)
-    return agreement.Report(args.report, routing, args.header, terms, args.group)
+    return agreement.Report(args.report, routing, args.header, args.group, terms, args.layer)
 
 
 def _start(args: Any, load: Load, report: agreement.Report | None = None) -> Tensor:
@@ -45,11 +45,6 @@ def _start(args: Any, load: Load, report: agreement.Report | None = None) -> Ten
 def _start_combine(args: Any) -> Tensor:
     partials = Partials(Load([args.rows]), args.backend, args.row_of_route, args.weights)
     return transport.start(partials, args.header, _exchange(args))
-
-
-def _start_ids(args: Any) -> tuple[Tensor, ...]:
-    exchange = Exchange(args.send_of_token, args.token_of_send, None, 0, args.group, args.transport, args.backend)
-    return ids.start(_report(args, args.ids), args.ids, exchange)
 
 
 def _travelling(widths: Sequence[int]) -> list[int]:
@@ -65,7 +60,7 @@ def describe(parts: Sequence[Tensor | None]) -> tuple[list[int], list[str]]:
 
 def _start_tokens(args: Any) -> Tensor:
     parts = args[: len(_PARTS)]
-    load = Load([parts[index] for index in _travelling(describe(parts)[0])], args.stamped)
+    load = Load([parts[index] for index in _travelling(describe(parts)[0])])
     return _start(args, load, None if args.report is None else _report(args, args.send_of_token))
 
 
@@ -75,18 +70,14 @@ def _finish_tokens(args: Any, real: bool) -> tuple[Tensor, ...]:
         arrived = transport.finish(like)
     else:
         layout = [(args.widths[index], getattr(torch, args.dtypes[index])) for index in indices]
-        arrived = fakes.finish_tokens(like, layout, args.stamped, args.back, _exchange(args))
+        arrived = fakes.finish_tokens(like, layout, args.back, _exchange(args))
     results = dict(zip((*indices, len(_PARTS)), arrived, strict=False))  # the last is the identity of a report's plan
     if 0 not in results:  # zeros that take no memory: they are there to get the gradient
         results[0] = like.new_empty_strided(arrived[0].shape, (0, 0), dtype=getattr(torch, args.dtypes[0]))
         results[0] = results[0].zero_() if real else results[0]
-    if _brings_identity(args) and not real:
+    if args.reported and not real:
         results[len(_PARTS)] = like.new_empty((), dtype=torch.int64)
     return tuple(results[index] if index in results else like.new_empty(0) for index in range(len(_PARTS) + 1))
-
-
-def _brings_identity(args: Any) -> bool:
-    return args.identity is None and args.stamped
 
 
 exchange_reports = define_ordered(
@@ -94,13 +85,6 @@ exchange_reports = define_ordered(
     lambda args: fakes.exchange_reports(args.report, args.capacity_factor is None),
     lambda args: agreement.exchange_reports(_report(args, args.ids)),
     lambda args: args.capacity_factor is None,
-)
-# As exchange_reports in dropless mode, and then start_exchange of the ids.
-start_ids = define_ordered(
-    "start_ids(Tensor report, Tensor ids, str[] header, str group, Tensor send_of_token, Tensor token_of_send, "
-    f"str transport, str backend, {_TERMS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda args: (*fakes.exchange_reports(args.report, True), fakes.start_exchange(args.ids)),
-    _start_ids,
 )
 received_sizes = define_call(
     "received_sizes(Tensor splits, int experts, int align, bool pad_empty) -> (SymInt, SymInt)",
@@ -132,13 +116,14 @@ finish_exchange = define_ordered(
 # Several tensors in one message. `trained` says whether the gradients of x and of weights come back.
 start_tokens = define_ordered(
     "start_tokens(Tensor x, Tensor? weights, Tensor? data, Tensor? scale, Tensor? ids, str[] header, bool[] trained, "
-    f"bool stamped, bool back, {EXCHANGE_SCHEMA}, bool hold=False, Tensor? report=None, {_TERMS}) -> Tensor",
+    f"bool back, {EXCHANGE_SCHEMA}, bool hold=False, Tensor? report=None, {_TERMS}) -> Tensor",
     lambda args: fakes.start_exchange(args.x),
     _start_tokens,
     _is_dropless,
 )
+# `reported` says that the start had a report, which gives the plan's identity.
 finish_tokens = define_ordered(
-    "finish_tokens(Tensor handle, int[] widths, str[] dtypes, bool[] trained, bool stamped, bool back, "
+    "finish_tokens(Tensor handle, int[] widths, str[] dtypes, bool[] trained, bool reported, bool back, "
     f"{EXCHANGE_SCHEMA}, bool hold=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     lambda args: _finish_tokens(args, False),
     lambda args: _finish_tokens(args, True),
@@ -165,7 +150,7 @@ plan_unshuffle = define_ordered(
 # Ordered, unlike torch's functional all-reduce. On a rank with no tokens a gradient is a constant, and the compiler
 # would move that rank's all-reduce into the forward pass.
 all_reduce = define_ordered(
-    "all_reduce(Tensor part, str group, Tensor? identity=None, bool backward=False) -> Tensor",
+    "all_reduce(Tensor part, str group, Tensor? identity=None, bool backward=False, Tensor? layer=None) -> Tensor",
     lambda args: args.part.new_empty(args.part.shape),
     lambda args: collective.all_reduce(*args),
     lambda args: False,
@@ -173,7 +158,7 @@ all_reduce = define_ordered(
 # As with an exchange, splits is a host tensor that is read at run time: here the placement, [W, slots]. So a new one
 # changes who talks to whom but not the graph. A static all-reduce would carry every replica through every rank.
 sum_replicas = define_ordered(
-    "sum_replicas(Tensor grad, Tensor splits, float factor, str group) -> Tensor",
+    "sum_replicas(Tensor grad, Tensor splits, float factor, str group, Tensor? layer=None) -> Tensor",
     lambda args: args.grad.new_empty(args.grad.shape),
     lambda args: placement.sum_replicas(*args),
 )
@@ -197,7 +182,7 @@ def _finish_backward(saved: Saved, grad: Tensor) -> Gradients:
 def start_gradients(grads: Sequence[Tensor], back: bool, exchange: Exchange, hold: bool = False) -> Tensor:
     """Start the gradients of those of a message's tokens and routing weights that are trained."""
     parts, trained = [*grads, None, None, None, None][: len(_PARTS)], [True, len(grads) > 1]
-    handle: Tensor = start_tokens(*parts, [], trained, False, back, *exchange, hold)
+    handle: Tensor = start_tokens(*parts, [], trained, back, *exchange, hold)
     return handle
 
 
@@ -215,7 +200,7 @@ def _start_tokens_backward(saved: Saved, handle: Tensor) -> Gradients:
 
 def _save_finish_tokens(args: Any, results: Sequence[Tensor]) -> dict[str, Any]:
     exchange = _exchange(args).backward_of(args.handle)
-    if _brings_identity(args):
+    if args.reported:
         exchange = exchange._replace(identity=results[-1].detach())
     wanted = [(index, results[index].dtype) for index in range(2) if args.trained[index]]
     return {"exchange": exchange, "back": args.back, "hold": args.hold, "wanted": wanted, "widths": args.widths}
@@ -251,6 +236,6 @@ differentiate(
 differentiate(all_reduce, lambda *_: {}, lambda saved, grad: {"part": grad})
 differentiate(
     sum_replicas,  # it is its own transpose
-    lambda args, _: {"placement": (args.splits, args.factor, args.group)},
+    lambda args, _: {"placement": (args.splits, args.factor, args.group, args.layer)},
     lambda saved, grad: {"grad": sum_replicas(grad, *saved.placement)},
 )

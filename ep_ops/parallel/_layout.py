@@ -42,6 +42,7 @@ class Sharded(Layout):
     module_parameters: dict[str, Any]  # the module's own table: it follows replaced parameters, and makes no cycle
     chunks: int = 1
     ranks_per_node: int | None = None
+    layer: Tensor | None = None
 
     def __post_init__(self) -> None:
         self.num_experts, self.num_slots = self.placement.num_experts, self.placement.num_slots
@@ -106,7 +107,7 @@ class Sharded(Layout):
         else:
             slots = self._assign(topk_ids, self.rank)
         bounds = self.capacity_factor, self.max_tokens, self.transport, self.ranks_per_node, self.chunks
-        return draft_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds))
+        return draft_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds), self.layer)
 
     def explained(self, error: checks.BadId) -> checks.BadId:
         if self.num_slots == self.num_experts:
@@ -125,7 +126,7 @@ class Sharded(Layout):
         if not spare:
             operand = _ScaleGradient.apply(parameter, factor)
             return operand
-        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group)
+        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
@@ -161,10 +162,10 @@ class _ScaleGradient(torch.autograd.Function):
 
 class _SumReplicas(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, order: Tensor, factor: float, group: str) -> Tensor:
-        ctx.order, ctx.factor, ctx.group = order, factor, group
+    def forward(ctx: Any, value: Tensor, order: Tensor, factor: float, group: str, layer: Tensor | None) -> Tensor:
+        ctx.arguments = order, factor, group, layer
         return value.view_as(value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return sum_replicas(grad, ctx.order, ctx.factor, ctx.group), None, None, None
+        return sum_replicas(grad, *ctx.arguments), None, None, None, None

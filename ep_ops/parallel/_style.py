@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from ep_ops._packed import PackedTensor
+from ep_ops._planning import set_up_layer
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
@@ -19,7 +20,7 @@ from ep_ops.parallel._placement import ExpertPlacement
 class ExpertParallel(ParallelStyle):
     """A style for ``parallelize_module``: the expert weights of ``Experts`` or ``MoE`` become ``Shard(0)`` DTensors.
 
-    Apply it before ``fully_shard``.
+    Apply it before ``fully_shard``, and to the same layers in the same order on every rank.
 
     Args:
         capacity_factor, max_tokens, transport, ranks_per_node: as in :func:`ep_ops.make_plan`.
@@ -69,6 +70,7 @@ class ExpertParallel(ParallelStyle):
         placements = {
             name: self._placements(name, experts, device_mesh) for name, _ in experts.named_parameters(recurse=False)
         }
+        layer = set_up_layer(device_mesh, self.ranks_per_node)
         for name, placement in placements.items():
             whole = getattr(experts, name)
             mesh = device_mesh if self.weight_mesh is None else self.weight_mesh
@@ -82,7 +84,8 @@ class ExpertParallel(ParallelStyle):
         experts._repair_buffers()
         experts._weights_changed()
         options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
-        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, self.chunks, self.ranks_per_node)
+        exchange = self.chunks, self.ranks_per_node, layer
+        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, *exchange)
         _state.watch_module(experts)
         if slots.num_slots != experts.num_experts:
             _state.watch_optimizers()

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 
 Result = TypeVar("Result")
@@ -43,7 +44,9 @@ class Ranks:
         # Made now, because it is needed once memory has run out.
         self._failures = torch.zeros(1, device=device) if self._groups else None
         for each in self._groups:  # a rank that is in a layer instead gets an error, and so does this one
-            with agreement.in_step(each, Header.of("a move of experts", {}), torch.empty(0, device=device)):
+            with Agreement(
+                each, Header.of("a move of experts", {}), torch.empty(0, device=device), read=True
+            ).in_step():
                 pass
 
     def gather(self, work: Callable[[], Result]) -> set[Result]:

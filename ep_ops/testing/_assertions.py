@@ -47,6 +47,6 @@ def assert_no_host_read(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str,
     reads = host_reads(Call(fn, args, kwargs or {}), KNOWN["sm_90"])
     if reads:
         hint = ". A dropless plan reads its sizes once; capacity_factor avoids that" * (
-            any("exchange_reports" in read or "start_ids" in read for read in reads)
+            any("exchange_reports" in read for read in reads)
         )
         raise AssertionError(f"On a GPU, the host would wait for a value at: {', '.join(reads)}{hint}.")

@@ -1,6 +1,6 @@
 """Replays a call, forward and backward, on fake GPU tensors, with each ep_ops op running its real eager code.
 
-That shows what an eager step on a GPU would launch, where it would wait for the device, and what CUDA would refuse.
+That shows what an eager step on a GPU would launch, and where it would wait for the device.
 """
 
 import contextlib
@@ -18,11 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ep_ops.lowering import transport
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport import groups
 from ep_ops.meta.sizes import MIN_ROUTED_SIZE
-from ep_ops.testing import _cuda_rules
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, retarget
 from ep_ops.testing._tracing import Call, aot_graphs, operation, with_dynamo
 
@@ -54,36 +52,22 @@ def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
 
 
 @contextlib.contextmanager
-def on_fake_tensors(gpu: Target, *, strict: bool = False) -> Iterator["Device"]:
-    """Run eager code as on ``gpu``, under CUDA's rules. The caller decides what a valid Triton launch does.
-
-    With ``strict``, an ATen op that the rules do not cover is refused too.
-    """
-    from triton.runtime.jit import JITFunction
-
-    run = JITFunction.run
-
-    def checked_run(kernel: Any, *args: Any, grid: Any, **options: Any) -> Any:
-        _cuda_rules.check_launch(kernel.__name__, grid, dict(zip(kernel.arg_names, args, strict=False)) | options, gpu)
-        return run(kernel, *args, grid=grid, **options)
-
+def on_fake_tensors(gpu: Target) -> Iterator["Device"]:
+    """Run eager code as on ``gpu``. The caller decides what a Triton launch does."""
     with (
         fake_gpu(gpu),
-        mock.patch.object(JITFunction, "run", checked_run),
         mock.patch.object(groups, "moves_data", lambda group: False),  # so that a real group hears nothing of this
-        mock.patch.object(agreement, "is_new", lambda *_: False),  # a steady step, not the first
         torch.no_grad(),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         _HostIsReal(),
-        Device(strict) as device,
+        Device() as device,
     ):
         yield device
 
 
-def replay(graphs: list[GraphModule], gpu: Target, *, strict: bool = False) -> HostUse:
-    """Run ``graphs``. CUDA's rules apply inside ep_ops' ops and, with ``strict``, to the ATen ops between them."""
+def replay(graphs: list[GraphModule], gpu: Target) -> HostUse:
     use = HostUse()
-    with on_fake_tensors(gpu, strict=strict) as device:
+    with on_fake_tensors(gpu) as device:
         for graph, direction in zip(graphs, ("forward", "backward"), strict=False):
             moved, devices = retarget(graph, GPU)
             nodes = moved.graph.find_nodes(op="placeholder")
@@ -119,12 +103,12 @@ class _Runner(torch.fx.Interpreter):
             return None
         args, kwargs = torch.fx.node.map_arg((args, node.kwargs), self.env.__getitem__)
         own, device = getattr(op, "namespace", None) == "ep_ops", self.device
-        device.enforcing, device.read, device.uploaded = own or device.strict, False, False
+        device.read = device.uploaded = False
         try:
             result = _kernel_of(op)(*args) if own else op(*args, **kwargs)
-        except Exception as error:
+        except Exception:
             # After a read, an op works from made-up values, which its own checks may reject.
-            if isinstance(error, _cuda_rules.Refused) or not device.read:
+            if not device.read:
                 raise
             result = None
         name = f"{str(op).removesuffix('.default')} in {self.direction}"
@@ -132,13 +116,9 @@ class _Runner(torch.fx.Interpreter):
             self.use.inputs.append(name)
         if device.read:
             self.use.reads.append(name)
-            device.enforcing = False
             if not own:
                 return pytree.tree_map(lambda value: _stand_in(value, GPU), node.meta["val"])
             result = pytree.tree_map_only(Tensor, lambda value: _stand_in(value, value.device), op(*args))
-            if op is torch.ops.ep_ops.start_ids.default:
-                ids = args[1].new_empty(MIN_ROUTED_SIZE, args[1].shape[1])
-                result = (*result[:-1], transport.in_flight(ids, lambda: [ids]))
         if op is node.target:
             return result
         return (None, *result) if isinstance(result, tuple) else (None, result)
@@ -178,16 +158,11 @@ class _HostIsReal(TorchFunctionMode):
 
 
 class Device(TorchDispatchMode):
-    """Checks each ATen call, and notes what crosses to or from the host. A read gives zeros, so that code goes on."""
+    """Notes what crosses to or from the host. A read gives zeros, so that code goes on."""
 
-    def __init__(self, strict: bool) -> None:
-        super().__init__()
-        self.strict, self.enforcing = strict, True
-        self.read = self.uploaded = False
+    read = uploaded = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.enforcing and func.namespace == "aten":
-            _cuda_rules.check_call(func, args, kwargs or {}, strict=self.strict)
         try:
             result = func(*args, **(kwargs or {}))
         except _NEEDS_VALUES:

@@ -7,8 +7,9 @@ A layer is a send, the one-rank layer on the received tokens, and a send back. E
 - No such op has a data-dependent size, which crashes Inductor. A pure op reads the sizes from the host's splits.
 - The splits stay in one tensor, so the graph does not grow with the ranks.
 - A handle tensor joins a start to its finish, so that other work fits between them. Tokens, ids, routing weights and
-  scales share a row of bytes. A steady forward pass of ``nn.Experts`` on a GPU takes 2 collectives if bounded and 3 if
-  dropless, and a separate ``make_plan`` one more. gloo takes a header before each payload too.
+  scales share a row of bytes.
+- There is one protocol: gloo and NCCL get the same calls. A header of fixed size goes before each payload, so a forward
+  pass of ``nn.Experts`` takes 4 collectives if bounded and 5 if dropless. See ``agreement`` and ``streams``.
 """
 
 import weakref
@@ -18,11 +19,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import values
-from ep_ops.lowering.transport import agreement, carriers, groups, levels, stamps
-from ep_ops.lowering.transport.agreement import Report
+from ep_ops.lowering.transport import carriers, groups, levels
+from ep_ops.lowering.transport.agreement import Agreement, Report
 from ep_ops.lowering.transport.carriers import TRANSPORTS
-from ep_ops.lowering.transport.header import Header, next_serial
+from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends
 from ep_ops.meta import wire
 from ep_ops.meta.exchange import Exchange
@@ -32,8 +32,6 @@ Arrival = Callable[[], list[Tensor]]  # waits for an exchange, and gives its res
 # Keyed by the handle's storage, which outlives the views that autograd and Inductor make of it. An exchange that is
 # never finished, as when a checkpoint stops its recomputation early, goes away with its handle.
 _in_flight: "weakref.WeakKeyDictionary[torch.UntypedStorage, Arrival]" = weakref.WeakKeyDictionary()
-# On CPU, each exchange's number, by its handle. Ranks on GPUs cannot count alike: a CUDA graph replays without Python.
-_serials: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
 
 
 def names() -> tuple[str, ...]:
@@ -48,15 +46,15 @@ def check_transport(name: str) -> None:
 def start(
     cargo: Load | Partials, call: list[str], exchange: Exchange, hold: bool = False, report: Report | None = None
 ) -> Tensor:
-    """Start an exchange and return its handle. ``call`` is the header of the call that it opens, or else empty.
+    """Start an exchange and return its handle, whose value is the exchange's serial number once it is finished.
 
+    ``call`` is the header of the call that it opens, or else empty.
     A ``report`` has a header of its own. The plan's identity then comes last among the results.
     """
     load = cargo.load if isinstance(cargo, Partials) else cargo
-    wait, serial = _start(cargo, load, call, exchange, hold, report)
-    handle = in_flight(load.like, _unpacked(wait, load, report) if cargo is load else wait)
-    if serial:
-        _serials[handle.untyped_storage()] = serial
+    wait, agreement = _start(cargo, load, call, exchange, hold, report)
+    handle = agreement.take_handle(load.like)
+    _in_flight[handle.untyped_storage()] = _unpacked(wait, load, report) if cargo is load else wait
     return handle
 
 
@@ -76,40 +74,20 @@ def _start(
     exchange: Exchange,
     hold: bool = False,
     report: Report | None = None,
-) -> tuple[Callable[[], Any], int]:
-    """The transport's function that waits, and on CPU the exchange's number."""
-    group, like = groups.resolve(exchange.group), load.like
-    on_host = values.host_can_read(like)
-    header = _header(call, load, cargo is not load, exchange, hold, on_host) if report is None else report.header
-    indices = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), exchange.received
-    sends = Sends(group, *indices, exchange.backend, header, report, hold)
-    stamped = load.stamped and not on_host and exchange.transport != "one_sided"
-    if stamped and exchange.received and groups.moves_data(group):
-        sends.stamps = True
-        stamps.announce(load, sends)
-    elif report is not None and not on_host:
-        report.swap()
-    elif exchange.ranks_per_node if on_host else call:  # on CPU a transport compares headers, but only in its level
-        # A GPU reads the result only in dropless mode and only for a new header, so steady steps never wait for it.
-        agreement.agree(group, header, like, read=exchange.splits is not None and agreement.is_new(group, header))
-
+) -> tuple[Callable[[], Any], Agreement]:
+    """The transport's function that waits, and the check of the header."""
+    group = groups.resolve(exchange.group)
+    agreement = report or Agreement(group, _header(call, load, cargo is not load, exchange, hold), load.like)
     if not exchange.ranks_per_node:
-        wait = carriers.start(cargo, sends, exchange.transport)
-    elif isinstance(cargo, Partials):
-        wait = levels.send_back(cargo, exchange, header, hold)
-    else:
-        wait = levels.send(cargo, exchange, header, hold)
-    return wait, next_serial(group) if on_host else 0
+        indices = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), exchange.received
+        return carriers.start(cargo, Sends(agreement, *indices, exchange.backend, hold), exchange.transport), agreement
+    agreement.check()  # a transport compares headers only within its level
+    if isinstance(cargo, Partials):
+        return levels.send_back(cargo, exchange, agreement.header, hold), agreement
+    return levels.send(cargo, exchange, agreement.header, hold), agreement
 
 
-def in_flight(like: Tensor, arrival: Arrival) -> Tensor:
-    """A new handle, whose finish calls ``arrival``."""
-    handle = like.new_ones((), dtype=torch.float32)
-    _in_flight[handle.untyped_storage()] = arrival
-    return handle
-
-
-def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: bool, on_host: bool) -> Header:
+def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: bool) -> Header:
     forward, (width, dtype) = exchange.forward_handle, load.layout[0]
     call = call or ["the call", "the middle of a call" if forward is None else "a backward pass"]
     rows = "the width", str(width), "the dtype", str(dtype)
@@ -118,16 +96,15 @@ def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: b
         way += "what travels with the rows", str(load.layout[1:])
     if hold:  # in backward it follows from which weights are frozen
         way += "whether another exchange starts at once", "True"
-    serial = _serials.get(forward.untyped_storage(), 0) if forward is not None and on_host else 0
     # The rows come early, since a device assertion shows only the start of a header.
-    return Header((*call[:2], *rows, *call[2:], *way), exchange.identity, serial)
+    return Header((*call[:2], *rows, *call[2:], *way), exchange.identity, forward=forward)
 
 
 def _unpacked(wait: Callable[[], Tensor], load: Load, report: Report | None) -> Arrival:
-    layout, stamped = load.layout, load.stamped  # not the load, whose tensors the sender may free by now
+    layout = load.layout  # not the load, whose tensors the sender may free by now
 
     def arrival() -> list[Tensor]:
-        first, *others = wire.columns(wait(), layout, stamped)
+        first, *others = wire.columns(wait(), layout)
         results = [first, *[each.clone(memory_format=torch.contiguous_format) for each in others]]
         return results if report is None else [*results, report.identity]
 

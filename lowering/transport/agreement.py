@@ -1,9 +1,8 @@
 """Makes ranks that disagree fail together, before any payload moves.
 
-Left alone, gloo returns garbage if a peer sends too little and aborts if it sends too much, and NCCL hangs. So a step
-first swaps a message of one fixed size: a digest of its header, and a few numbers. On CPU every step does, so whatever
-a rank has skipped, its message meets another of that size. On a GPU only the first exchange of a call does,
-unless it has ``stamps``.
+Left alone, gloo returns garbage if a peer sends too little and aborts if it sends too much, and NCCL hangs. So every
+step, on every device, first swaps a message of one fixed size: its header, and a few numbers. Whatever a rank has
+skipped, its message meets another of that size. A CPU reads the messages and raises; a GPU asserts on the device.
 A plan's numbers are its *report*: how much each rank will send, whether any rank's input is bad, and a hash of its ids.
 """
 
@@ -19,167 +18,161 @@ from torch import Tensor
 from ep_ops.lowering import values
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
-from ep_ops.lowering.transport.header import DIGEST, Header, differ, disagreement, wrapped
+from ep_ops.lowering.transport.header import COMPARED, LAYER, SERIAL, Header, differ, disagreement, wrapped
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.exchange import REPORT_FIELDS, Terms, pack_header
 
-NUMBERS = REPORT_FIELDS
-FACTS = slice(2, NUMBERS)  # the columns of a report that bounded mode needs
 Table = list[list[int]]
-_READING = NUMBERS
+_READING = REPORT_FIELDS  # the column after the numbers: whether the sender's host reads what arrives
 
-_seen: "weakref.WeakKeyDictionary[dist.ProcessGroup, set[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 _cut_short: "weakref.WeakKeyDictionary[dist.ProcessGroup, str]" = weakref.WeakKeyDictionary()  # and by what
 
 
-def is_new(group: "dist.ProcessGroup", header: Header, room: int = 0) -> bool:
-    """Whether this rank has yet to bring the fields of ``header`` to ``group``, with this ``room`` if it is bounded."""
-    seen = _seen.setdefault(group, set())
-    new = (header.digest, room) not in seen
-    seen.add((header.digest, room))
-    return new
+class Agreement:
+    """One step's message, and the check that every rank brings the same ``header``.
 
+    Args:
+        like: is on the step's device.
+        numbers: ``[W, n]``, of which row r goes to rank r.
+        read: on a GPU too, the host reads the messages, and the check is an exception.
+        by_pool: on CPU, the message may go through the group's shared memory.
 
-def agree(
-    group: "dist.ProcessGroup",
-    header: Header,
-    like: Tensor,
-    *,
-    read: bool,
-    numbers: Tensor | None = None,
-    by_pool: bool = True,
-    rider: Tensor | None = None,
-) -> tuple[Tensor | None, tuple[Table, Table] | None]:
-    """Check that every rank brings the same ``header``.
-
-    Row r of ``numbers [W, n]`` goes to rank r. Returns the rows that arrive, if they are on a GPU; and with ``read``,
-    as lists, those sent and those that arrived. Either may have more columns. Without ``read`` the check is a device
-    assertion. Without ``by_pool`` the message goes by the process group, even if the group has a faster pool.
-    On a GPU, with ``read``, the columns of ``rider`` go along unread, and come last in the rows that arrive.
+    Attributes:
+        message: on a GPU, all that the check reads. It is written at once, so another stream can run the check.
+        sent, arrived: the rows of the messages, once the host has read them.
+        serial: the step's number, once the check has run.
     """
-    if group in _cut_short:
-        raise RuntimeError(
-            f"An earlier collective of ep_ops was cut short on this rank ({_cut_short[group]}), and the other ranks "
-            "may still be waiting in it. Make a new process group."
-        )
-    width = 0 if numbers is None else numbers.shape[1]
-    if values.host_can_read(like):  # in Python's own numbers, since a small exchange would feel each call of torch
-        rest = [0] * (NUMBERS - width) + [1, *header.numbers()]
-        sent = [rest] * group.size() if numbers is None else [row + rest for row in numbers.tolist()]
-        try:
-            messages = (pool.swap if by_pool else groups.swap_numbers)(sent, group)
-        except Mismatch:
-            raise disagreement(group, header) from None
-        on_device = None
-    else:
-        message = header.message(like, group.size(), NUMBERS + 1)
+
+    message: Tensor | None = None
+    sent: Table
+    arrived: Table
+    serial: int | Tensor = 0
+
+    def __init__(
+        self,
+        group: "dist.ProcessGroup",
+        header: Header,
+        like: Tensor,
+        numbers: Tensor | None = None,
+        *,
+        read: bool = False,
+        by_pool: bool = True,
+    ) -> None:
+        self.group, self.header, self.numbers, self._read, self._by_pool = group, header, numbers, read, by_pool
+        if values.host_can_read(like):
+            return
+        self.message = header.message(like, group.size(), _READING + 1)
         if read:
-            message[:, _READING].fill_(1)
+            self.message[:, _READING].fill_(1)
         if numbers is not None:
-            message[:, :width] = numbers
-        on_device = groups.swap(message if rider is None else torch.cat([message, rider], 1), group)
-        if not read:
-            assert_same(group, header, on_device[:, DIGEST], message[:, DIGEST])
-            return on_device, None
-        sent, messages = torch.stack([message, on_device[:, : message.shape[1]]]).cpu().tolist()
-    if differ(messages):
-        if all(row[_READING] for row in messages):
-            raise disagreement(group, header)
-        # The others have gone on to a device assertion, and will not answer.
-        others = [rank for rank, row in enumerate(messages) if row[DIGEST] != messages[group.rank()][DIGEST]]
-        raise ValueError(f"The ranks disagree: {_own(group, header)}, unlike {name_ranks(others)}.")
-    return on_device, (sent, messages)
+            self.message[:, : numbers.shape[1]] = numbers
 
-
-def assert_same(group: "dist.ProcessGroup", header: Header, digests: Tensor, own: Tensor) -> None:
-    message = f"ep_ops: the ranks disagree on the plan or the call; {_own(group, header)}"
-    values.assert_on_device((digests == own).all(), message)
-
-
-def _own(group: "dist.ProcessGroup", header: Header) -> str:
-    return f"rank {group.rank()} has {header}"
-
-
-@contextlib.contextmanager
-def in_step(group: "dist.ProcessGroup", header: Header, like: Tensor, report: "Report | None" = None) -> Iterator[None]:
-    """For a block that starts collectives whose sizes follow from ``header``. On CPU the ranks compare it first.
-
-    Allocate before the block. A rank that leaves it early can use the group no more: its next message would meet the
-    peers' payload.
-    """
-    if not values.host_can_read(like):
-        yield
-        return
-    agreed = False
-    try:
-        if report is not None and not report.heard:
-            report.swap()
+    def check(self) -> Tensor | None:
+        """Swap the messages, and compare them. Returns those that arrive, if the host does not read them."""
+        group = self.group
+        if group in _cut_short:
+            raise RuntimeError(
+                f"An earlier collective of ep_ops was cut short on this rank ({_cut_short[group]}), and the other "
+                "ranks may still be waiting in it. Make a new process group."
+            )
+        if self.message is None:
+            self._swap_on_host()
+        elif self._read:
+            self.sent, self.arrived = torch.stack([self.message, groups.swap(self.message, group)]).cpu().tolist()
         else:
-            agree(group, header, like, read=True)
-        agreed = True
-        yield
-    except BaseException as error:
-        if agreed or not isinstance(error, Exception):  # Ctrl-C surfaces once the wait for the message is over
-            _cut_short[group] = repr(error)
-        raise
+            arrived = groups.swap(self.message, group)
+            message = f"ep_ops: the ranks disagree on the layer, the plan or the call; {self._own()}"
+            values.assert_on_device((arrived[:, COMPARED] == arrived[0, COMPARED]).all(), message)
+            self.serial = arrived[0, SERIAL].float()
+            return arrived
+        if differ(self.arrived):
+            if all(row[_READING] for row in self.arrived):
+                raise disagreement(group, self.header)
+            # The others have gone on to a device assertion, and will not answer.
+            others = [rank for rank, row in enumerate(self.arrived) if differ([row, self.sent[0]])]
+            raise ValueError(f"The ranks disagree: {self._own()}, unlike {name_ranks(others)}.")
+        self.serial = self.arrived[0][SERIAL]
+        return None
+
+    def _own(self) -> str:
+        return f"rank {self.group.rank()} has {self.header}"
+
+    def _swap_on_host(self) -> None:
+        """In Python's own numbers, since a small exchange would feel each call of torch."""
+        rows = [[]] * self.group.size() if self.numbers is None else self.numbers.tolist()
+        rest = [0] * (_READING - len(rows[0])) + [1, *self.header.numbers()]
+        self.sent = [row + rest for row in rows]
+        try:
+            self.arrived = (pool.swap if self._by_pool else groups.swap_numbers)(self.sent, self.group)
+        except Mismatch:
+            raise disagreement(self.group, self.header) from None
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Check, for a block that starts collectives whose sizes follow from the header.
+
+        Allocate before the block. A rank that leaves it early can use the group no more: its next message would meet
+        the peers' payload.
+        """
+        agreed = False
+        try:
+            self.check()
+            agreed = True
+            yield
+        except BaseException as error:
+            if agreed or not isinstance(error, Exception):  # Ctrl-C surfaces once the wait for the message is over
+                _cut_short[self.group] = repr(error)
+            raise
+
+    def take_handle(self, like: Tensor) -> Tensor:
+        """The step's serial number, as a ``[]`` fp32 tensor that nothing else holds."""
+        serial, self.serial = self.serial, 0
+        return serial if isinstance(serial, Tensor) else like.new_full((), serial, dtype=torch.float32)
 
 
-class Report:
+class Report(Agreement):
     """What a rank tells each other rank of its routing, with the header of the call that makes the plan.
 
-    The plan's identity follows from every rank's routing, and not from a count of plans. So a plan that a checkpoint
-    or a CUDA graph makes again has the identity that it had.
+    The plan's identity follows from the layer and every rank's routing, and not from a count of plans. So a plan that
+    a checkpoint or a CUDA graph makes again has the identity that it had. In dropless mode the check is the plan's one
+    host read.
     """
 
+    numbers: Tensor
     identity: Tensor
     splits: Table
-    # On a GPU, in dropless mode: what goes along, and then what came; the room that this rank needs, and the most.
-    rider: Tensor | None = None
-    need: Tensor | None = None
-    most_need = 0
 
-    def __init__(self, numbers: Tensor, ids: Tensor, call: list[str], terms: Terms, group: str) -> None:
-        self.group, self.numbers, self.terms, self.heard = groups.resolve(group), numbers, terms, False
-        self.tokens, top_k = ids.shape
-        self.header = Header((*call, *pack_header("", {"top-k": top_k, **terms._asdict()})[2:]))
+    def __init__(
+        self, numbers: Tensor, ids: Tensor, call: list[str], group: str, terms: Terms, layer: Tensor | None
+    ) -> None:
+        self.terms, (self.tokens, top_k) = terms, ids.shape
+        header = Header((*call, *pack_header("", {"top-k": top_k, **terms._asdict()})[2:]), layer=layer)
+        super().__init__(groups.resolve(group), header, numbers, numbers, read=terms.capacity_factor is None)
 
-    def swap(self) -> None:
-        """In a message of its own. In dropless mode this is the plan's one host read."""
-        dropless, numbers = self.terms.capacity_factor is None, self.numbers
-        if self.need is not None:  # any number but zero says that this rank reads
-            numbers = torch.cat([numbers, (self.need + 1).expand(numbers.shape[0], 1)], 1)
-        on_device, host = agree(self.group, self.header, numbers, read=dropless, numbers=numbers, rider=self.rider)
-        if host is None:
-            assert on_device is not None
-            self.hear(on_device[:, FACTS])
-            return
-        (sent, *_), (received, routes, culprits, tokens, digests, needs, *_) = (_columns(table) for table in host)
-        if self.rider is not None and on_device is not None:
-            self.rider, self.most_need = on_device[:, on_device.shape[1] - self.rider.shape[1] :], max(needs) - 1
-        _check(culprits, tokens, self.terms.num_experts, self.terms.max_tokens)
-        self.splits, self.heard = [sent, received, routes], True
-        self.identity = self.numbers.new_full((), wrapped(sum(digests) + self.header.digest))
-
-    def hear(self, facts: Tensor) -> None:
-        """In bounded mode, with no host read."""
+    def check(self) -> None:
         num_experts, _, max_tokens = self.terms
+        on_device = super().check()
+        if on_device is None:
+            received, routes, culprits, tokens, digests, *_ = map(list, zip(*self.arrived, strict=True))
+            _check(culprits, tokens, num_experts, max_tokens)
+            self.splits = [[row[0] for row in self.sent], received, routes]
+            identity = wrapped(sum(digests) + self.header.digest + self.sent[0][LAYER])
+            self.identity = self.numbers.new_full((), identity)
+            return
         assert max_tokens is not None
         if self.tokens > max_tokens:
             raise ValueError(_too_many_tokens({self.group.rank(): self.tokens}, max_tokens))
-        values.assert_on_device((facts[:, 0] == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
-        values.assert_on_device((facts[:, 1] <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
-        self.identity, self.heard = facts[:, 2].sum() + self.header.digest, True
-
-
-def _columns(table: Table) -> Table:
-    return [list(column) for column in zip(*table, strict=True)]
+        _, _, bad_ids, lengths, hashes, *_ = on_device.unbind(1)
+        values.assert_on_device((bad_ids == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
+        values.assert_on_device((lengths <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
+        self.identity = hashes.sum() + on_device[0, LAYER] + self.header.digest
 
 
 def exchange_reports(report: Report) -> tuple[Tensor, Tensor, Tensor]:
-    report.swap()
-    like = report.numbers
+    report.check()
+    like = report.identity
     if report.terms.capacity_factor is not None:
         return like.new_empty(0), like.new_empty(0), report.identity
     source_ends = torch.tensor(list(itertools.accumulate(report.splits[1])), device="cpu")

@@ -8,11 +8,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops.lowering import select, values
-from ep_ops.lowering.transport import agreement, collective, one_sided
+from ep_ops.lowering import select
+from ep_ops.lowering.transport import collective, one_sided
 from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.header import disagreement
-from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends, Transport
 
@@ -30,8 +29,6 @@ def listed(splits: Tensor | None) -> list[list[int]] | None:
 def start(cargo: Load | Partials, sends: Sends, wanted: str) -> Callable[[], Any]:
     """Every rank takes the same branch: each condition is one that the ranks have agreed on."""
     like = (cargo.load if isinstance(cargo, Partials) else cargo).like
-    if wanted != "collective" and values.host_can_read(like):
-        _meet_for_the_pool(like, sends)
     automatic, reason = wanted == "auto", f"transport is {wanted!r}"
     for name in TRANSPORTS if automatic else (wanted, "collective"):
         transport = TRANSPORTS[name]
@@ -41,7 +38,7 @@ def start(cargo: Load | Partials, sends: Sends, wanted: str) -> Callable[[], Any
         try:
             arrival = transport.send_back(cargo, sends) if isinstance(cargo, Partials) else transport.send(cargo, sends)
         except Mismatch:
-            raise disagreement(sends.group, sends.header) from None
+            raise disagreement(sends.group, sends.agreement.header) from None
         except Unavailable as error:
             if not automatic:
                 message = f"transport={name!r} cannot run: {error}. transport='collective' needs no such buffers."
@@ -54,14 +51,3 @@ def start(cargo: Load | Partials, sends: Sends, wanted: str) -> Callable[[], Any
         select.announce(select.Choice("exchange", name, reason, transport))
         return arrival
     raise AssertionError("the collective transport refuses nothing")
-
-
-def _meet_for_the_pool(like: Tensor, sends: Sends) -> None:
-    """The one-sided transport compares headers, but it carries no report, and to make a pool takes collectives."""
-    pools = pool.of_group(sends.group)
-    if like.device in pools.obstacles:
-        return
-    if sends.report is not None:
-        sends.report.swap()
-    elif like.device not in pools.by_device:
-        agreement.agree(sends.group, sends.header, like, read=True)

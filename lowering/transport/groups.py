@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops.meta.exchange import read_level_name
+from ep_ops.meta.exchange import level_name, read_level_name
 
 _c10d: Any = dist.distributed_c10d
 _levels: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
@@ -22,14 +22,14 @@ _held: "weakref.WeakKeyDictionary[dist.ProcessGroup, list[Callable[[], None]]]" 
 
 
 def resolve(name: str) -> "dist.ProcessGroup":
-    """The group called ``name``, through a registry that torch keeps private.
-
-    The ranks of a level of a group make it together, when they first ask for it.
-    """
+    """The group called ``name``, through a registry that torch keeps private."""
     if level := read_level_name(name):
-        whole = resolve(level[0])
-        made = levels(whole)
-        return made.get(name) or made.setdefault(name, _new_level(whole, name, *level[1:]))
+        if (found := levels(resolve(level[0])).get(name)) is None:
+            raise RuntimeError(
+                f"This process has not made the groups of ranks_per_node={level[2]}. On all ranks, first apply "
+                "ExpertParallel or call make_plan with that option."
+            )
+        return found
     try:
         group: dist.ProcessGroup = _c10d._resolve_process_group(name)
     except RuntimeError as error:
@@ -40,6 +40,13 @@ def resolve(name: str) -> "dist.ProcessGroup":
 def levels(group: "dist.ProcessGroup") -> dict[str, "dist.ProcessGroup"]:
     """This rank's nodes and rails within ``group``, by name."""
     return _levels.setdefault(group, {})
+
+
+def make_levels(whole: "dist.ProcessGroup", ranks_per_node: int) -> None:
+    """Make this rank's node and rail. All ranks of ``whole`` call this together, and never from inside an op."""
+    for level in ("rail", "node"):
+        name = level_name(whole.group_name, level, ranks_per_node)
+        levels(whole)[name] = _new_level(whole, name, level, ranks_per_node)
 
 
 def _new_level(whole: "dist.ProcessGroup", name: str, level: str, ranks_per_node: int) -> "dist.ProcessGroup":

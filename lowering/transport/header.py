@@ -3,7 +3,7 @@
 import collections
 import functools
 import hashlib
-import weakref
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -14,59 +14,75 @@ from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
 from ep_ops.meta.exchange import pack_header, unpack_header
 
-DIGEST, SERIAL = -2, -1  # the columns that a header adds to a message
+# The columns with which a header ends a message. The first is the sender's own, and the others must be equal.
+SERIAL, DIGEST, LAYER, FORWARD = range(-4, 0)
+COMPARED = slice(DIGEST, None)
 
-_exchanges: "weakref.WeakKeyDictionary[dist.ProcessGroup, int]" = weakref.WeakKeyDictionary()
+_serials = itertools.count()
 
 
 class Header(NamedTuple):
-    """Only its digest travels, unless the ranks disagree.
+    """Of the fields only a digest travels, unless the ranks disagree. The tensors are ``[]``, on the device.
 
     Attributes:
         fields: as ``pack_header`` makes them.
-        plan: ``[]`` int64 on the device, the identity of the plan.
-        serial: in a backward pass, the number of the exchange that it differentiates. It tells apart two calls whose
-            routings are equal. Zero is unknown, and agrees with any.
+        plan: the identity of the plan.
+        layer: the layer's number. As a constant, it would give each layer a compiled graph of its own.
+        forward: in a backward pass, the serial number of the exchange that it differentiates. It tells apart two
+            calls whose routings are equal.
     """
 
     fields: tuple[str, ...]
     plan: Tensor | None = None
-    serial: int = 0
+    layer: Tensor | None = None
+    forward: Tensor | None = None
 
     @classmethod
-    def of(cls, call: str, fields: dict[str, object], plan: Tensor | None = None) -> "Header":
-        return cls(tuple(pack_header(call, fields)), plan)
+    def of(
+        cls, call: str, fields: dict[str, object], plan: Tensor | None = None, layer: Tensor | None = None
+    ) -> "Header":
+        return cls(tuple(pack_header(call, fields)), plan, layer)
 
     @property
     def digest(self) -> int:
         """Of the fields alone."""
         return _digest(self.fields)
 
-    @property
-    def call(self) -> str:
-        return self.fields[1]
-
     def message(self, like: Tensor, ranks: int, width: int) -> Tensor:
-        """``[ranks, width + 2]`` int64: zeros for the caller to fill, and then this header's columns."""
-        message = like.new_zeros((ranks, width + 2), dtype=torch.int64)
-        digests = message[:, DIGEST].fill_(self.digest)  # a CUDA graph can capture a fill, but no copy from the host
+        """``[ranks, width + 4]`` int64: zeros for the caller to fill, and then this header's columns."""
+        message = like.new_zeros((ranks, width - SERIAL), dtype=torch.int64)
+        message[:, SERIAL].fill_(_next_serial())  # a CUDA graph can capture a fill, but no copy from the host
+        digests = message[:, DIGEST].fill_(self.digest)
         if self.plan is not None:
             digests.add_(self.plan)
-        if self.serial:
-            message[:, SERIAL].fill_(self.serial)
+        for column, value in ((LAYER, self.layer), (FORWARD, self.forward)):
+            if value is not None:
+                message[:, column].copy_(value)
         return message
 
     def numbers(self) -> list[int]:
-        """Those two columns, where the host can read the plan."""
-        return [self.digest if self.plan is None else wrapped(self.digest + int(self.plan)), self.serial]
+        """Those columns, where the host can read the tensors."""
+        return [_next_serial(), wrapped(self.digest + _read(self.plan)), _read(self.layer), _read(self.forward)]
 
     def __str__(self) -> str:
         return "; ".join(f"{name}={value}" for name, value in unpack_header(self.fields).items())
 
 
+def _next_serial() -> int:
+    """An exchange goes by the number that rank 0 gives it, so the ranks need not count alike.
+
+    They could not: a CUDA graph replays its numbers without Python. A handle holds the number, in fp32.
+    """
+    return next(_serials) % 2**24
+
+
 @functools.lru_cache(maxsize=1024)
 def _digest(fields: tuple[str, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(fields).encode(), digest_size=6).digest(), "little")
+
+
+def _read(number: Tensor | None) -> int:
+    return 0 if number is None else int(number)
 
 
 def wrapped(number: int) -> int:
@@ -76,29 +92,19 @@ def wrapped(number: int) -> int:
 
 def differ(messages: list[list[int]]) -> bool:
     """Whether the ranks' messages hold different headers."""
-    return len({row[DIGEST] for row in messages}) > 1 or len({row[SERIAL] for row in messages} - {0}) > 1
-
-
-def next_serial(group: "dist.ProcessGroup") -> int:
-    """Count an exchange that all ranks have started."""
-    serial = _exchanges[group] = _exchanges.get(group, 0) + 1
-    return serial
-
-
-def restart_serials(group: "dist.ProcessGroup") -> None:
-    """All ranks call this together after a fault, in which one of them may have missed an exchange."""
-    _exchanges.pop(group, None)
+    return any(row[COMPARED] != messages[0][COMPARED] for row in messages)
 
 
 def disagreement(group: "dist.ProcessGroup", header: Header) -> ValueError:
     """The error for headers that differ. All ranks call this together."""
-    restart_serials(group)
     groups.held(group).clear()
     fields = unpack_header(header.fields)
+    if header.layer is not None:
+        fields["the layer"] = f"number {int(header.layer)}"
     if header.plan is not None:
         fields["the plan"] = f"{int(header.plan) % 2**32:08x}"
-    if header.serial:
-        fields["the forward call"] = f"exchange {header.serial}"
+    if header.forward is not None:
+        fields["the forward call"] = f"exchange {int(header.forward)}"
     everyone: list[dict[str, str]] = [{}] * group.size()
     dist.all_gather_object(everyone, fields, group=group)
     same_call = len({each["the call"] for each in everyone}) == 1

@@ -9,11 +9,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ep_ops.lowering import compat
 from ep_ops.lowering.transport import carriers, groups
+from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends
 from ep_ops.meta.exchange import Exchange, level_name
+
+
+@compat.called_while_tracing
+def set_up(group_name: str, ranks_per_node: int) -> None:
+    """Make the process groups of both levels, unless they exist. All ranks call this together."""
+    group = groups.resolve(group_name)
+    two_levels = 1 < ranks_per_node < group.size() and group.size() % ranks_per_node == 0
+    if not two_levels or level_name(group_name, "node", ranks_per_node) in groups.levels(group):
+        return
+    with compat.outside_tracing():
+        if groups.moves_data(group):  # ranks that made different groups would wait for each other until the timeout
+            like = torch.empty(0, device=groups.control_device(group))
+            Agreement(group, Header.of(f"the set-up of ranks_per_node={ranks_per_node}", {}), like, read=True).check()
+        groups.make_levels(group, ranks_per_node)
 
 
 def send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
@@ -46,4 +62,5 @@ def _levels(exchange: Exchange, header: Header, hold: bool) -> tuple[Sends, Send
     pool.of_group(node).limit = pool.of_group(groups.resolve(exchange.group)).limit
     first = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), relay.shape[0]
     second = relay, exchange.relay_token_of_send, carriers.listed(exchange.relay_splits), exchange.received
-    return Sends(rail, *first, backend, header, hold=hold), Sends(node, *second, backend, header), order
+    on_rail, in_node = Agreement(rail, header, order), Agreement(node, header, order)
+    return Sends(on_rail, *first, backend, hold), Sends(in_node, *second, backend), order

@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.transport.header import Header
 from ep_ops.meta import wire
 
 if TYPE_CHECKING:
-    from ep_ops.lowering.transport.agreement import Report
+    from ep_ops.lowering.transport.agreement import Agreement
 
 
 class Load:
@@ -25,16 +24,16 @@ class Load:
         places: the byte at which each part starts in a row, which has ``pitch`` bytes.
     """
 
-    def __init__(self, parts: Sequence[Tensor], stamped: bool = False) -> None:
-        self.parts, self.stamped = parts, stamped
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self.parts = parts
         self.layout = [(part.shape[1], part.dtype) for part in parts]
         self.like, self.places, self.pitch = parts[0], [0], parts[0].shape[1] * parts[0].element_size()
-        if wire.is_shared(self.layout, stamped):
-            self.places, self.pitch = wire.places(self.layout), wire.pitch(self.layout, stamped)
+        if wire.is_shared(self.layout):
+            self.places, self.pitch = wire.places(self.layout), wire.pitch(self.layout)
             self.like = parts[0].new_empty((0, self.pitch), dtype=torch.uint8)
 
     def columns(self, rows: Tensor) -> list[Tensor]:
-        return wire.columns(rows, self.layout, self.stamped)
+        return wire.columns(rows, self.layout)
 
     def gather(self, route_of_row: Tensor, top_k: int, rows: Tensor, backend: str) -> None:
         """Fill ``rows`` with the tokens ``route_of_row // top_k``."""
@@ -68,25 +67,24 @@ class Partials(NamedTuple):
 
 @dataclasses.dataclass
 class Sends:
-    """One level of an ``Exchange``, with its process group looked up, and its header.
+    """One level of an ``Exchange``, with the check of its header, which the transport runs.
 
     Attributes:
         splits: the sends to each destination, and those from each source. None in bounded mode.
-        report: of a plan whose ranks have yet to hear it. It takes the place of the header.
         hold: another exchange starts at once, so this one's rows may wait for that one's header.
-        stamps: the header travels in the rows.
     """
 
-    group: "dist.ProcessGroup"
+    agreement: "Agreement"
     send_of_token: Tensor
     token_of_send: Tensor
     splits: list[list[int]] | None
     received: int
     backend: str
-    header: Header = dataclasses.field(default_factory=lambda: Header(()))
-    report: "Report | None" = None
     hold: bool = False
-    stamps: bool = False
+
+    @property
+    def group(self) -> "dist.ProcessGroup":
+        return self.agreement.group
 
     @property
     def top_k(self) -> int:
@@ -128,7 +126,7 @@ class Sends:
 class Transport(Protocol):
     """A module will do. Every rank makes the same calls, and neither direction reads its input after it returns.
 
-    On CPU both directions compare ``sends.header`` with the peers' before rows move, as ``agreement.in_step`` does.
+    Both directions compare the header with the peers' before rows move, as ``sends.agreement.in_step`` does.
     Each returns the function that waits for the exchange.
     """
 

@@ -1,7 +1,7 @@
 """The layout of ``all_to_all_2d``: rank-major rows on one side, aligned expert-major rows on the other.
 
-The collective needs its splits on the host, so both directions read the device twice: once to agree on the size of
-``splits``, and once for their values and every rank's check of them.
+The collective needs its splits on the host, so both directions read the device twice: once for their values, and
+once for every rank's check of them.
 """
 
 import torch
@@ -9,9 +9,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering import values
 from ep_ops.lowering.routing import invert
-from ep_ops.lowering.transport import agreement, groups
+from ep_ops.lowering.transport import groups
+from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.meta import sizes
 
@@ -50,10 +50,8 @@ def plan_unshuffle(
 def _swap_splits(call: str, table: Tensor, group: "dist.ProcessGroup") -> tuple[Tensor, Tensor]:
     """Host copies of ``table [W, e]``, and of what every source has for this rank."""
     header = Header.of(call, {"the number of splits": table.numel()})
-    if not values.host_can_read(table):
-        agreement.agree(group, header, table, read=agreement.is_new(group, header))
     table = table.long().contiguous()
-    with agreement.in_step(group, header, table):
+    with Agreement(group, header, table).in_step():
         arrived = groups.swap(table, group)
     sent, arrived = torch.stack([table, arrived]).cpu().clamp(-_FAR, _FAR)
     return sent, arrived
@@ -62,9 +60,9 @@ def _swap_splits(call: str, table: Tensor, group: "dist.ProcessGroup") -> tuple[
 def _check_everywhere(call: str, group: "dist.ProcessGroup", like: Tensor, name: str, *facts: int) -> None:
     """Share this rank's facts, so that all ranks raise or none does."""
     numbers = like.new_tensor([facts] * group.size(), dtype=torch.int64)
-    _, host = agreement.agree(group, Header.of(f"the middle of {call}", {}), numbers, read=True, numbers=numbers)
-    assert host is not None
-    table = [row[: len(facts)] for row in host[1]]
+    agreement = Agreement(group, Header.of(f"the middle of {call}", {}), numbers, numbers, read=True)
+    agreement.check()
+    table = [row[: len(facts)] for row in agreement.arrived]
     for rank, (least, reach, rows, _, _) in enumerate(table):
         if least < 0:
             raise ValueError(f"{call}: {name} on rank {rank} describe a negative or overlapping range of rows.")

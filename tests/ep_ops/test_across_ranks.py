@@ -227,7 +227,7 @@ def _bytes_sent(rank):
     out, back = (int(count) * width * 2 for count in (pairs[rank].sum(), pairs[:, rank].sum()))
     first = int(pairs[rank].sum()) * (width * 2 + 16)  # with the routing weights
     assert sizes[1::2] == [first, back, out, back]
-    assert sizes[::2] == [4 * 64] * 4  # before each exchange, a header for each rank
+    assert sizes[::2] == [4 * 80] * 4  # before each exchange, a header for each rank
 
 
 def test_a_token_crosses_to_a_rank_once_each_way():

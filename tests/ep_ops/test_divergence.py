@@ -10,13 +10,16 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ep_ops
 from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
+from ep_ops.lowering import placement
 from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups, protocol
+from ep_ops.parallel import ExpertParallel
 from ep_ops.parallel._together import Ranks
 from tests.lowering.transport.test_symmetric_memory import as_on_gpus, no_host_traffic
 from tests.lowering.transport.traffic import Traffic
@@ -141,7 +144,7 @@ def _checkpointed(rank):
         return fused(second, fused(first, x, weights, w), weights, w)
 
     def save_the_first_report():
-        pair = ("start_tokens", "finish_tokens") if mode else ("start_ids", "finish_exchange")
+        pair = ("start_tokens", "finish_tokens")
 
         def policy(ctx, op, *args, **kwargs):
             saved = op.namespace == "ep_ops" and op._opname in pair and (op, ctx.is_recompute) not in seen
@@ -315,25 +318,104 @@ def test_an_exception_inside_the_collective_transport_never_aborts():
     run_ranks(2, _fails_inside_the_collective)
 
 
-def _as_on_gpus(rank, folder):
-    """On CPU a device assertion raises at once."""
-    with as_on_gpus(folder):
-        for transport in TRANSPORTS:
-            plans = [plan_of(ids, transport, MODES[1]) for ids in (IDS, IDS.flip(0))]
-            with no_host_traffic(), mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
-                losses = [ep_ops.dispatch(leaf(T, D), plan).sum() for plan in plans]
-                spy.reset_mock()
-                losses[0].backward(retain_graph=True)
-                assert spy.call_count == (transport == "collective")  # the payload alone
-                with pytest.raises(RuntimeError, match="disagree on the plan"):
-                    ep_ops.dispatch(leaf(T, D), plans[rank])
-                if transport == "one_sided":
-                    with pytest.raises(RuntimeError, match="disagree on the plan"):
-                        losses[rank].backward()
+def _layers(rank, options):
+    """Two layers with the same shapes, which get the same routing."""
+    mesh, group = init_device_mesh("cpu", (2,)), dist.group.WORLD
+    x, weights, w = inputs()
+    skipped = disagree("the layer: number 1 on rank 0, number 2 on rank 1")
+    first, second = layers = [
+        parallelize_module(ep_ops.nn.Experts(4, D, D), mesh, ExpertParallel(**options)) for _ in range(2)
+    ]
+    with skipped:
+        layers[rank](x, IDS, weights)
+    losses = [layer(x, IDS, weights).sum() for layer in layers]
+    with disagree("the plan"):
+        losses[rank].backward()
+    with skipped:  # each rank has all the tokens, so the layer is a sum over the ranks
+        layers[rank](*(DTensor.from_local(each, mesh, [Replicate()]) for each in (x, IDS, weights)))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    call = torch.compile(lambda layer: layer(x, IDS, weights), backend=counter, fullgraph=True)
+    with skipped:
+        call(layers[rank])
+    assert torch.equal(call(first), first(x, IDS, weights)) and torch.equal(call(second), second(x, IDS, weights))
+    assert counter.frame_count == 1
+
+    for layer in (rank + 1, torch.tensor(rank + 1, dtype=torch.int32)):
+        with skipped:
+            ep_ops.make_plan(IDS, 4, group=group, layer=layer)
+    plans = [ep_ops.make_plan(IDS, 4, group=group, layer=layer) for layer in (1, 2)]
+    with disagree("the plan"):
+        fused(plans[rank], x, weights, w)
+    for bad, message in (("a", "must be an int"), (-1, "between 0"), (torch.ones(2).long(), "must be one integer")):
+        with pytest.raises((TypeError, ValueError), match=f"layer .*{message}"):
+            ep_ops.make_plan(IDS, 4, group=group, layer=bad)
 
 
-def test_on_a_gpu_another_plan_is_a_device_assertion_with_no_host_read(tmp_path):
-    run_ranks(2, _as_on_gpus, tmp_path)
+@pytest.mark.parametrize("options", [{}, MODES[1] | {"transport": "collective"}], ids=["dropless", "bounded"])
+def test_a_rank_that_skips_a_layer_does_not_pair_with_the_next(options):
+    run_ranks(2, _layers, options)
+
+
+def _sums_of_two_layers(rank):
+    mesh = init_device_mesh("cpu", (2,))
+    style = ExpertParallel(slots_per_rank=3)
+    layers = [parallelize_module(ep_ops.nn.Experts(4, D, D), mesh, style) for _ in range(2)]
+    for layer in layers:
+        ep_ops.parallel.place_experts(layer, ep_ops.parallel.ExpertPlacement([[0, 1, 2], [2, 3, 0]]))
+    x, weights, _ = inputs()
+    with mock.patch.object(placement, "sum_replicas", wraps=placement.sum_replicas) as sums:
+        sum(layer(x, IDS, weights).sum() for layer in layers).backward()
+    assert len(sums.call_args_list) == 4
+    with disagree("the layer"):
+        placement.sum_replicas(*sums.call_args_list[2 * rank].args)
+
+
+def test_the_sums_of_two_layers_replicas_do_not_swap():
+    run_ranks(2, _sums_of_two_layers)
+
+
+def _as_on_gpus(rank, transport, folder):
+    """On CPU a device assertion raises at once, and gloo aborts on the unequal sizes that would hang NCCL."""
+    asserts, mode = pytest.raises(RuntimeError, match="the ranks disagree"), MODES[1]
+    with as_on_gpus(folder) if transport == "one_sided" else contextlib.nullcontext(), contextlib.ExitStack() as stack:
+        first, second = plans = [plan_of(ids, transport, mode) for ids in (IDS, IDS.flip(0))]
+        stack.enter_context(no_host_traffic())  # once the pool is made
+
+        def loss(plan, width=D):
+            return ep_ops.dispatch(leaf(T, width), plan).sum()
+
+        with asserts:
+            loss(plans[rank])
+        for pair in ((first, second), (first, first)):
+            losses = [loss(plan) for plan in pair]
+            with asserts:
+                losses[rank].backward()
+        loss(first, 2 * D)
+        for width in (2 * D, 4 * D):  # a size that the group has carried, and one that it has not
+            with asserts:
+                loss(first, width if rank else D)
+        skipped = loss(first)
+        with asserts:
+            loss(first) if rank else skipped.backward()
+        with asserts:
+            ep_ops.make_plan(IDS, 4, group=dist.group.WORLD, transport=transport, layer=rank, **mode)
+        with asserts:
+            sum_over_groups(torch.ones(99 if rank else 3), (dist.group.WORLD.group_name,))
+        with asserts:
+            sum_replicas(torch.ones(2, 99 if rank else 3), torch.tensor([[0, 1], [0, 2]]), 1.0, first._group)
+        if transport == "collective":
+            if rank:
+                with pytest.raises(MemoryError):
+                    fused(first, *inputs(), shared=_fail)
+            with asserts:
+                fused(first, *inputs(), shared=torch.tanh)
+        loss(first).backward()
+
+
+@every_transport
+def test_on_a_gpu_each_of_these_is_a_device_assertion_with_no_host_read(transport, tmp_path):
+    run_ranks(2, _as_on_gpus, transport, tmp_path)
 
 
 def test_every_small_routing_of_two_ranks_has_its_own_identity():

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import pathlib
 from unittest import mock
 
@@ -21,6 +22,7 @@ from ep_ops._exchange import sum_over_groups
 from ep_ops._ops.library import arguments_of
 from ep_ops._planning import draft_plan
 from ep_ops.lowering import transport
+from ep_ops.lowering.transport import header
 from ep_ops.meta.exchange import Exchange
 from tests.support.backward import backward_arguments, in_two_steps
 from tests.support.gates import unfused
@@ -109,6 +111,7 @@ def test_opcheck(backend):
 
 
 def _opcheck_across_ranks(rank):
+    header._serials = itertools.repeat(1)  # opcheck compares the handles of two runs
     case, group = make_case(T=5, D=8, F=4, E=2), dist.group.WORLD
     with Calls() as calls:
         case.run(composed, experts=4, plan={"group": group})
@@ -121,8 +124,8 @@ def _opcheck_across_ranks(rank):
     for name, (op, args) in found.items():
         if name in ("start_exchange", "start_combine"):
             _opcheck_an_exchange(op, args)
-        elif name == "start_ids":
-            torch.library.opcheck(op, args)
+        elif name in ("start_tokens", "finish_tokens"):
+            continue  # as a pair, below
         elif name != "finish_exchange" and ("backend" not in arguments_of(op)._fields or name.startswith("plan_")):
             opcheck(op, args)
     return {*found, *_opcheck_shared_messages(case, group)}

@@ -11,7 +11,7 @@ from torchtitan.config.override import derive
 from ep_ops._draft import Options
 from ep_ops._legs import unchunked
 from ep_ops._plan import Plan
-from ep_ops._planning import draft_plan, make_plan
+from ep_ops._planning import draft_plan, make_plan, set_up_layer
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._require import require
 from ep_ops.lowering.transport import check_transport
@@ -56,6 +56,12 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         self._align = config.pad_multiple or 1
         self._capacity_factor, self._max_tokens = config.capacity_factor, config.max_tokens
         self._transport, self._chunks, self._ranks_per_node = config.transport, config.chunks, config.ranks_per_node
+        self._layer: Tensor | None = None
+
+    def init_buffer(self) -> None:
+        """torchtitan calls this on every rank, once the experts' mesh is known."""
+        mesh = self.ep_mesh
+        self._layer = None if mesh is None else set_up_layer(mesh, self._ranks_per_node)
 
     def dispatch(
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor
@@ -78,7 +84,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             self._check_nothing_would_drop(topk_ids)
             return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)
         exchange = self._capacity_factor, self._max_tokens, self._transport, self._ranks_per_node, self._chunks
-        return draft_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange))
+        return draft_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange), self._layer)
 
     def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
         """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""

@@ -1,5 +1,6 @@
 """``ep_implementation="ep_ops"``: transformers shards the experts, and this brings them their tokens."""
 
+import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from ep_ops._draft import Options
 from ep_ops._legs import unchunked
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
-from ep_ops._planning import _replicated_plan, draft_plan
+from ep_ops._planning import _replicated_plan, draft_plan, set_up_layer
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations.transformers._experts import NAME, expert_of_row, routes, run_experts
 from ep_ops.lowering.transport import groups
@@ -38,6 +39,7 @@ class ExpertParallel(EPImplementation):
         super().__init__(experts, ep_mesh, tp_mesh)
         self.experts, (self.chunks, self.ranks_per_node) = experts, self.registered
         checks.levels(self.chunks, self.ranks_per_node, ep_mesh.size())
+        self._layer = set_up_layer(ep_mesh, self.ranks_per_node)
         vars(experts)[EXCHANGE] = self
         self._has_interface_forward = has_interface_forward(experts)
 
@@ -48,12 +50,12 @@ class ExpertParallel(EPImplementation):
             # Every rank has every token already, so one sum replaces three collectives and a host read. Training
             # exchanges all the same: here each rank would keep a pre-activation with room for all ranks' routes.
             plan = _replicated_plan(ids, num_experts, 1, not self.runs_ours(), self.ep_mesh.get_group())
-            return self._run(x, plan, weights)
+            return self._run(x, dataclasses.replace(plan, _layer=self._layer.to(x.device)), weights)
         if self.tp_mesh.size() > 1:
             x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
         # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
         options = Options(num_experts, 1, not self.runs_ours(), ranks_per_node=self.ranks_per_node, chunks=self.chunks)
-        y = self._run(x, draft_plan(ids, self.ep_mesh, options), weights)
+        y = self._run(x, draft_plan(ids, self.ep_mesh, options, self._layer), weights)
         return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
 
     def own_experts(self, whole: Tensor) -> Tensor:

@@ -3,14 +3,16 @@
 Every exchange takes the same four steps, on either provider:
 
 1. The experts' side takes a buffer from its own pool. On the way back, it writes its partial sums there.
-2. The ranks swap buffer offsets, which say where each peer's part of that buffer lies, and with them their headers.
+2. The ranks swap buffer offsets, which say where each peer's part of that buffer lies.
 3. The tokens' side puts its tokens there, or gets its partial sums from there and adds them.
 4. A barrier.
 
 So a rank touches a peer's memory only where that peer has just asked it to, and only until the barrier. An exchange
 is complete, on a GPU in stream order, when it has been started: one that is never finished leaves nothing behind.
+On CPU the header travels with the offsets. On a GPU it goes ahead, by the process group.
 """
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable
@@ -21,11 +23,12 @@ from torch import Tensor
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.errors import Unavailable
-from ep_ops.lowering.transport.header import DIGEST, differ
+from ep_ops.lowering.transport.header import SERIAL, differ
 from ep_ops.lowering.transport.one_sided import shared_memory
 from ep_ops.lowering.transport.one_sided.memory import (
     CAUSE,
     CHECK,
+    OFFSET_FIELDS,
     PLACE,
     ROWS,
     WANTED,
@@ -35,10 +38,10 @@ from ep_ops.lowering.transport.one_sided.memory import (
     row_bytes,
 )
 from ep_ops.lowering.transport.one_sided.moves import get, put
-from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, pool_in_use
+from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, of_group, pool_in_use
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends
 
-_MISMATCH = "ep_ops: the ranks disagree on the plan, the sizes or the direction of an exchange."
+_MISMATCH = "ep_ops: the ranks disagree on the sizes of an exchange."
 
 
 def refusal(like: Tensor, sends: Sends, automatic: bool) -> str | None:
@@ -49,7 +52,7 @@ def refusal(like: Tensor, sends: Sends, automatic: bool) -> str | None:
 
 def send(load: Load, sends: Sends) -> Callable[[], Tensor]:
     like = load.like
-    with pool_in_use(sends.group, like.device) as pool:
+    with _pool(sends, like) as pool:
         # On a GPU, bounded mode copies the tokens out of the pool: a CUDA graph would write to the same address at
         # every replay, long after the pool has lent that memory to another exchange.
         may_lease = pool.memory.on_host or sends.splits is not None
@@ -63,7 +66,7 @@ def send(load: Load, sends: Sends) -> Callable[[], Tensor]:
 
 def send_back(partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
     like = partials.load.like
-    with pool_in_use(sends.group, like.device) as pool:
+    with _pool(sends, like) as pool:
         taken = pool.stage(sum(sends.counts()[1]), like)
         if isinstance(taken, Buffer):
             partials.write(taken.rows)
@@ -71,6 +74,16 @@ def send_back(partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
         totals = get(partials.load, sends, pool.memory, places)
         pool.memory.barrier()
     return lambda: totals
+
+
+def _pool(sends: Sends, like: Tensor) -> contextlib.AbstractContextManager[Pool]:
+    """The header goes first unless the offsets can carry it. They hold no report, and a new pool takes collectives."""
+    pools = of_group(sends.group)
+    pool = pools.by_device.get(like.device)
+    with_offsets = pool is not None and pool.memory.on_host and sends.agreement.numbers is None
+    if not with_offsets and like.device not in pools.obstacles:
+        sends.agreement.check()
+    return pool_in_use(sends.group, like.device)
 
 
 def _swap_offsets(
@@ -82,7 +95,8 @@ def _swap_offsets(
     """
     swap = _swap_on_host if pool.memory.on_host else _swap_on_device
     real = sends.real_sends() if sends.splits is None and not back else None
-    check = 0 if sends.header.plan is not None else _check_value(sends, row_bytes(like), back)  # a plan fixes the sizes
+    planned = sends.agreement.header.plan is not None  # which fixes the sizes
+    check = 0 if planned else _check_value(sends, row_bytes(like), back)
     places, rows = swap(pool, taken, like, sends, real, check)
     assert isinstance(taken, Buffer)
     return taken, places, rows
@@ -94,11 +108,12 @@ def _swap_on_host(
     incoming, size = sends.counts()[1], row_bytes(like)
     first, refused = (0, taken) if isinstance(taken, Refusal) else (taken.place, (0, 0))
     places = itertools.accumulate([count * size for count in incoming], initial=first)
-    rest = [check, *refused, *sends.header.numbers()]
+    rest = [check, *refused, *sends.agreement.header.numbers()]
     rows = incoming if real is None else real.tolist()
     table = pool.memory.swap([[place, count, *rest] for place, count in zip(places, rows, strict=False)])
     if differ(table) or sum([entry[CHECK] for entry in table]) != 0:
         raise Mismatch
+    sends.agreement.serial = table[0][SERIAL]
     for peer, entry in enumerate(table):
         if entry[WANTED]:
             raise _no_room(peer, Refusal(entry[WANTED], entry[CAUSE]), pool.limit)
@@ -111,7 +126,7 @@ def _swap_on_device(
     rank = sends.group.rank()
     if isinstance(taken, Refusal) and sends.splits is None:
         raise _no_room(rank, taken, pool.limit)  # as every rank does: their sizes are equal
-    offsets = sends.header.message(like, sends.group.size(), CAUSE + 1)
+    offsets = like.new_zeros((sends.group.size(), OFFSET_FIELDS), dtype=torch.int64)
     offsets[:, CHECK].fill_(check)  # a CUDA graph can capture a fill, but no copy
     if isinstance(taken, Refusal):
         offsets[:, WANTED].fill_(taken.wanted)
@@ -120,11 +135,11 @@ def _swap_on_device(
         offsets[:, PLACE] = sends.bounds(sends.counts()[1])[:-1] * row_bytes(like) + taken.place
     if real is not None:
         offsets[:, ROWS] = real
-    digests, offsets = offsets[:, DIGEST], pool.memory.swap(offsets)
+    offsets = pool.memory.swap(offsets)
     if isinstance(taken, Refusal):
         raise _no_room(rank, taken, pool.limit)
     # These stop the stream before a kernel can follow a bad offset.
-    values.assert_on_device((offsets[:, CHECK].sum() == 0) & (offsets[:, DIGEST] == digests).all(), _MISMATCH)
+    values.assert_on_device(offsets[:, CHECK].sum() == 0, _MISMATCH)
     values.assert_on_device(~offsets[:, WANTED].any(), "A peer's pool is too small; see ep_ops.limit_buffers.")
     return offsets[:, PLACE], offsets[:, ROWS].clone()  # after the barrier, a peer may write its next offset
 

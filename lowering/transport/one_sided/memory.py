@@ -45,7 +45,7 @@ ROWS = 1  # in bounded mode, how many real rows the peer will get
 CHECK = 2  # these add up to zero over the ranks if each pair expects the same sizes
 WANTED = 3  # the size of a buffer that this rank could not get, or else zero
 CAUSE = 4  # why not: an errno, or zero for the pool's limit
-OFFSET_FIELDS = 7  # these, and the columns of the exchange's header
+OFFSET_FIELDS = 5  # on CPU, the columns of the exchange's header follow
 
 BY_ADDRESS = "it reaches the peers' memory by address"  # why only Triton has the puts and gets
 

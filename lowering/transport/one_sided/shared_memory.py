@@ -28,7 +28,7 @@ from ep_ops.lowering.transport.one_sided.memory import Mismatch
 FOLDER = "/dev/shm"
 
 # How many numbers follow, which also tells a header from a buffer offset; and those numbers.
-_MOST_NUMBERS = 8
+_MOST_NUMBERS = 10
 _MESSAGE = struct.Struct(f"{1 + _MOST_NUMBERS}q")
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)

@@ -1,6 +1,7 @@
 """Chunks, two levels and both, on real ranks, against one process."""
 
 import copy
+import inspect
 import itertools
 import os
 from unittest import mock
@@ -17,6 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_ops
 from ep_ops import _pipeline
+from ep_ops._ops import exchange as exchange_ops
+from ep_ops.lowering.transport import groups
+from ep_ops.meta.exchange import level_name
 from ep_ops.parallel import ExpertParallel
 from tests.ep_ops.test_across_ranks import check_layer
 from tests.support.oracle import assert_near, composed, fused, make_case
@@ -230,6 +234,9 @@ def test_fp8_tokens_and_their_gradients_are_those_of_one_flat_exchange():
 
 def _bad_options(rank):
     group, (ids, x, weights, _) = dist.group.WORLD, next(batches())[rank]
+    with pytest.raises(ValueError, match="the set-up of ranks_per_node=2 on ranks 0, 1, 2, make_plan on rank 3"):
+        ep_ops.make_plan(ids, E, group=group, ranks_per_node=None if rank == 3 else 2)
+    ep_ops.make_plan(ids, E, group=group, ranks_per_node=2)
     for bound in ({}, {"capacity_factor": 1.0, "max_tokens": MOST}):
         for bad, message in ((3, "does not divide the group's 4 ranks"), (0, "between 1"), (2.0, "must be an int")):
             with pytest.raises((ValueError, TypeError), match=f"ranks_per_node .*{message}"):
@@ -257,6 +264,32 @@ def test_bad_options_are_errors_on_every_rank():
             ExpertParallel(chunks=bad)
     with pytest.raises(ValueError, match=r"ranks_per_node .* needs a group"):
         ep_ops.make_plan(torch.zeros(1, 1).long(), 2, ranks_per_node=2)
+
+
+def _set_up(rank):
+    ids, x, weights, _ = next(batches())[rank]
+    made, new_level = [], groups._new_level
+
+    def outside_any_op(*args):
+        assert not any(frame.filename == exchange_ops.__file__ for frame in inspect.stack(0))
+        made.append(args)
+        return new_level(*args)
+
+    with mock.patch.object(groups, "_new_level", outside_any_op):
+        sharded = modules("dropless", ranks_per_node=2)[1]
+        assert len(made) == 2
+        want = sharded(x, ids, weights, return_plan=True)[1].counts
+        assert len(made) == 2
+
+        for plan in (ep_ops.make_plan, torch.compile(ep_ops.make_plan, backend="eager", fullgraph=True)):
+            assert torch.equal(plan(ids, E, group=dist.new_group(), ranks_per_node=2).counts, want)
+        assert len(made) == 6
+    with pytest.raises(RuntimeError, match="has not made the groups of ranks_per_node=2"):
+        groups.resolve(level_name(dist.new_group().group_name, "node", 2))
+
+
+def test_process_groups_are_made_at_set_up_and_never_inside_an_op():
+    run_ranks(4, _set_up)
 
 
 def _fails_in_a_chunk(rank):

@@ -50,7 +50,7 @@ def test_bounded_mode_reads_nothing_and_dropless_once(layer):
     with pretend_world(4) as group:
         bounded = {"group": group, "capacity_factor": 1.5, "max_tokens": 16}
         assert_no_host_read(layer, *arguments(), kwargs={"experts": 16, "plan": bounded})
-        with pytest.raises(AssertionError, match=r"value at: ep_ops.start_ids in forward\. A dropless"):
+        with pytest.raises(AssertionError, match=r"value at: ep_ops.exchange_reports in forward\. A dropless"):
             assert_no_host_read(layer, *arguments(), kwargs={"experts": 16, "plan": {"group": group}})
 
 

@@ -1,5 +1,6 @@
-"""How many collectives a call makes, and what a GPU still catches when its header travels with the rows."""
+"""A call makes the same collectives whether or not the host may read what arrives."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -7,8 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import ep_ops
-from tests.ep_ops.parallel.test_chunks_and_levels import MOST, batches, modules
+from tests.ep_ops.parallel.test_chunks_and_levels import batches, modules, step
 from tests.lowering.transport.test_symmetric_memory import no_host_traffic
 from tests.support.ranks import run_ranks
 
@@ -18,54 +18,28 @@ def as_on_a_gpu():
 
 
 def collectives(call):
-    """Of a steady step, and its result."""
-    call()
+    """The size of each, and the call's result."""
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         result = call()
-    return spy.call_count, result
+    return [each.args[1].shape for each in spy.call_args_list], result
 
 
-def _counts(rank):
-    ids, x, weights, _ = list(batches(2))[1][rank]
-    for mode, fp8 in itertools.product(("tight", "dropless"), (None, "rowwise", "mxfp8")):
-        _, experts = modules(mode, experts={"fp8": fp8, "bias": False}, transport="collective")
-        bound = {"capacity_factor": 0.5, "max_tokens": MOST} if mode == "tight" else {}
-
-        def module(experts=experts):
-            return experts(x, ids, weights)
-
-        def functions(experts=experts, bound=bound):
-            plan = ep_ops.make_plan(ids, 8, group=dist.group.WORLD, transport="collective", **bound)
-            return ep_ops.fused_moe(x, plan, weights, experts.w_in, experts.w_out, fp8=experts.fp8)
-
-        on_gloo, want = collectives(module)
-        assert on_gloo == (4 if bound else 5)  # a header before each payload
-        with no_host_traffic() if bound else as_on_a_gpu():
-            found = collectives(module), collectives(functions)
-        assert [count for count, _ in found] == ([2, 3] if bound else [3, 4])
-        assert all(torch.equal(y, want) for _, y in found)
+def _sizes(rank):
+    batch, header = list(batches(2))[1][rank], (2, 10)
+    for mode, fp8, chunks in itertools.product(("tight", "dropless"), (None, "mxfp8"), (1, 3)):
+        _, experts = modules(mode, experts={"fp8": fp8}, transport="collective", chunks=chunks)
+        call = functools.partial(step, experts, *batch)
+        on_cpu, want = collectives(call)
+        with no_host_traffic() if mode == "tight" else as_on_a_gpu():
+            on_gpu, got = collectives(call)
+        assert on_gpu == on_cpu
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        if chunks == 1:  # a dropless plan's report, and then a header before each of four payloads
+            assert [size == header for size in on_gpu] == [True] * (mode == "dropless") + [True, False] * 4
 
 
-def test_a_forward_pass_makes_two_collectives_in_bounded_mode_and_three_in_dropless():
-    run_ranks(2, _counts)
-
-
-def _room_for_ids(rank):
-    def rows(tokens, top_k):
-        ids = torch.randint(-1, 4, (tokens, top_k), generator=torch.Generator().manual_seed(rank))
-        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
-            plan = ep_ops.make_plan(ids, 4, group=dist.group.WORLD, transport="collective")
-        return spy.call_count, ep_ops.dispatch(torch.arange(tokens).float()[:, None], plan)
-
-    steps = [(40, 3), (50, 3), (30 * rank, 5), (400, 3), (400, 3), (2, 1), (2, 1), (0, 2), (40, 3)]
-    with as_on_a_gpu():
-        counts, got = zip(*[rows(*step) for step in steps], strict=True)
-    assert counts == (2, 1, 1, 2, 1, 1, 1, 1, 2)  # the room grows, and shrinks again
-    torch.testing.assert_close(got, tuple(rows(*step)[1] for step in steps), rtol=0, atol=0)
-
-
-def test_a_dropless_plans_ids_travel_with_its_reports_when_they_fit():
-    run_ranks(2, _room_for_ids)
+def test_there_is_one_protocol_for_every_device():
+    run_ranks(2, _sizes)
 
 
 def _faults(rank):
@@ -87,5 +61,5 @@ def _faults(rank):
             assert torch.equal(experts(x, ids, weights), want)
 
 
-def test_a_header_that_travels_with_the_rows_catches_what_one_ahead_of_them_does():
+def test_a_report_that_the_host_does_not_read_is_checked_all_the_same():
     run_ranks(2, _faults)
