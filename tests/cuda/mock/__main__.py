@@ -41,13 +41,14 @@ def build():
         sys.exit(f"The mock needs a build of torch for CUDA 13 or newer, and {sys.executable} has none.")
     toolkit = runtime.parents[1]
     sources = [*sorted(HERE.glob("*.h")), HERE / "mock.cpp", HERE / "__main__.py", toolkit / "include/cuda.h"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    headers = sorted((toolkit / "include").iterdir())
+    digest = hashlib.sha256(b"".join([*map(pathlib.Path.read_bytes, sources), *map(bytes, headers)])).hexdigest()[:16]
     folder = HERE.parents[2] / "build" / f"cuda-mock-{digest}"
     if not (folder / "libcuda.so.1").exists():
         (folder / "include").mkdir(parents=True, exist_ok=True)
         (folder / "lib64").mkdir(exist_ok=True)
         # As much of a toolkit as Inductor's C++ wrapper needs. Only Triton brings the compiler's own headers.
-        links = {f"include/{path.name}": path for path in (toolkit / "include").iterdir()}
+        links = {f"include/{path.name}": path for path in headers}
         links.setdefault("include/crt", PACKAGES / "triton/backends/nvidia/include/crt")
         links |= {"libcuda.so": "libcuda.so.1", "lib64/libcuda.so": "../libcuda.so.1"}
         for name, target in links.items():

@@ -22,6 +22,7 @@ struct Communicator {
   int size, rank;
   std::map<int, long> sent, received;  // how many messages, by peer
   int splits = 0;
+  Clock clock;  // NCCL runs a communicator's calls one after another, whatever their streams
 
   std::string path(int source, int target, long number) const {
     return getenv("MOCK_CUDA_FOLDER") + ("/" + name) + json_list(std::vector<long>{source, target, number});
@@ -72,7 +73,11 @@ inline int log_transfers(const std::vector<Transfer>& batch) {
   std::vector<size_t> sent(first.group->size), received(first.group->size);
   for (const Transfer& each : batch) (each.outgoing ? sent : received)[each.peer] += each.size;
   std::string sizes = ", \"sent\": " + json_list(sent) + ", \"received\": " + json_list(received);
-  return enqueue(first.stream, "nccl", first.call, ", \"group\": \"" + first.group->name + "\"" + sizes).code;
+  LOCKED;
+  stream_of(first.stream).wait_for(first.group->clock);
+  Status status = enqueue(first.stream, "nccl", first.call, ", \"group\": \"" + first.group->name + "\"" + sizes);
+  first.group->clock = stream_of(first.stream).clock;
+  return status.code;
 }
 
 inline int run_transfers() {

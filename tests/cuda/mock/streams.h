@@ -25,6 +25,10 @@ struct CUstream_st {
   bool blocking = false;  // it synchronizes with the default stream
   Clock clock;
   Capture* capture = nullptr;
+
+  void wait_for(const Clock& other) {
+    for (auto [stream, count] : other) clock[stream] = std::max(clock[stream], count);
+  }
 };
 
 struct CUevent_st {
@@ -174,7 +178,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned
     return invalidate(*stream.capture, cudaErrorStreamCaptureIsolation, "a wait for an event from outside");
   if (source && &stream != handle) return invalidate(*source, cudaErrorStreamCaptureImplicit, "the default stream");
   if (source && !stream.capture) (stream.capture = source)->streams.push_back(&stream);
-  for (auto [id, count] : event->clock) stream.clock[id] = std::max(stream.clock[id], count);
+  stream.wait_for(event->clock);
   return cudaSuccess;
 }
 

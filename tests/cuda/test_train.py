@@ -1,0 +1,17 @@
+"""``python -m ep_ops train --device cuda``. Its losses mean nothing here."""
+
+import pytest
+
+from ep_ops.__main__ import main
+from tests.cuda import mock
+from tests.cuda.steps import gemms
+
+
+@pytest.mark.parametrize("flags", [[], ["--fp8", "blockwise"]], ids=["bf16", "fp8"])
+def test_the_job_goes_through_inductor_and_tritons_launcher(flags, capsys):
+    with mock.log() as calls:
+        assert main(["train", "--device", "cuda", "--layers", "1", "--steps", "3", *flags]) == 0
+    output = capsys.readouterr().out
+    assert "1 on Mock H100" in output and "kernels  triton" in output and "step 3/3" in output
+    assert len(gemms(calls)) == 3 * 6 and any(name.startswith("triton_poi") for name in mock.names(calls, "kernel"))
+    assert all(call.name.startswith("fp8_") == bool(flags) for call in gemms(calls))
