@@ -5,7 +5,8 @@ The mock is an H100 that refuses what NVIDIA's documentation says a real one ref
 nothing about values or speed.** Only copies and NCCL's all-to-all move bytes. cuDNN is not mocked.
 
 ``python -m tests.cuda.mock COMMAND...`` runs a command and its children under it, by ``LD_PRELOAD``, so the environment
-is left as it is. ``CUDA_VISIBLE_DEVICES`` sets the number of GPUs, which is one by default.
+is left as it is. ``CUDA_VISIBLE_DEVICES`` sets the number of GPUs, which is one by default. With
+``MOCK_CUDA_ZEROS=1`` the host reads zeros from the device, instead of what an earlier tensor left there.
 """
 
 import contextlib

@@ -110,6 +110,7 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaM
                                                : "on the device"));
   if (size <= kMostCopied && !stream_of(stream).capture)
     memmove(mockHostAddress(target), mockHostAddress(source), size);
+  if (kind == cudaMemcpyDeviceToHost && getenv("MOCK_CUDA_ZEROS")) memset(mockHostAddress(target), 0, size);
   return cudaSuccess;
 }
 
