@@ -3,9 +3,11 @@
 Every private name of Inductor that ep_ops needs at run time is in this module.
 """
 
+import contextlib
 import functools
 import hashlib
 import pathlib
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -107,6 +109,7 @@ def _register(ops: list[tuple[Op, Kernel]]) -> None:
         call = lowering.fallback_handler(op, add_to_fallback_set=False)
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
     _keep_reads_behind_writes()
+    _size_scratch_by_grid()
 
 
 @functools.cache
@@ -127,6 +130,26 @@ def _keep_reads_behind_writes() -> None:
             self.set_read_writes(self.read_writes.rename(self.mutation_renames))
 
     node.recompute_size_and_body = with_writes
+
+
+@functools.cache
+def _size_scratch_by_grid() -> None:
+    # Each program of a launch writes its TMA descriptors to its own part of a scratch buffer. Older C++ wrappers, as
+    # AOTInductor's, allocate one program's part, and the others then write out of bounds.
+    if torch.__version__ >= "2.13.0":
+        return
+    from torch._inductor.codegen.cpp_wrapper_gpu import DeferredTritonCallWrapper
+
+    launcher: Any = DeferredTritonCallWrapper
+    generate, size = launcher.generate, re.compile(r"(int64_t \w*scratch\w*_size\[\] = \{)(?!.*grid_0)")
+
+    @functools.wraps(generate)
+    def with_room(self: Any, wrapper: Any) -> None:
+        generate(self, wrapper)
+        lines, programs = wrapper.prefix._lines, r"\1int64_t(grid_0) * grid_1 * grid_2 * "
+        lines[:] = [size.sub(programs, line) if isinstance(line, str) else line for line in lines]
+
+    launcher.generate = with_room
 
 
 def _forbid_cuda_graphs(op: Op) -> None:
@@ -219,10 +242,13 @@ def _lower(op: Op, bind: Callable[..., Call], call: Kernel, *args: Any) -> Any:
         for i in live:
             if i < len(fakes) and isinstance(fakes[i], Tensor):
                 inputs[i] = require_exact_strides(inputs[i], fakes[i].stride())
+    inputs += [] if schedules is None else schedules.lowered
+    # Otherwise Inductor could replace a GEMM of torch's, whose values tuning has checked, by a template of its own.
+    with config.patch(max_autotune=False, max_autotune_gemm=False) if timed else contextlib.nullcontext():
+        results = process_subgraph_nodes(graph, [inputs[i] for i in live])
     if schedules is None:
-        return process_subgraph_nodes(graph, [inputs[i] for i in live])
-    inputs += schedules.lowered
-    result, made = process_subgraph_nodes(graph, [inputs[i] for i in live])
+        return results
+    result, made = results
     schedules.lowered += made
     return result
 

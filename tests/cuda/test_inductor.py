@@ -57,8 +57,9 @@ def test_one_graph_serves_every_number_of_tokens():
 
 
 @pytest.mark.parametrize("torch_wins", [False, True])
-def test_max_autotune_times_candidates_and_runs_the_one_that_it_checked(torch_wins, tmp_path):
+def test_max_autotune_times_candidates_and_runs_the_one_that_it_checked(torch_wins, monkeypatch):
     """Under max-autotune Inductor has templates for ``F.grouped_mm``, whose values ep_ops has not checked."""
+    monkeypatch.setenv("MOCK_CUDA_ZEROS", "1")  # the reference reads its offsets
     _, rows, _, weight, _ = inputs(grad=False)
     arguments = rows, weight.mT, torch.tensor([T] * E, dtype=torch.int32, device="cuda")
     compete, candidates, timed = autotune._compete, tuning.candidates, []
@@ -75,7 +76,6 @@ def test_max_autotune_times_candidates_and_runs_the_one_that_it_checked(torch_wi
         patch.object(autotune, "_recall", return_value=None),
         patch.object(tuning, "candidates", lambda *args: list(candidates(*args))[:2]),
         patch.object(tuning, "agree", return_value=True),
-        patch("ep_ops.lowering.values.group_ranges", return_value=[(0, T)]),
     ):
         compiled = torch.compile(ep_ops.grouped_mm, mode="max-autotune-no-cudagraphs", fullgraph=True)
         compiling = step(compiled, *arguments)
