@@ -5,6 +5,7 @@ NEWEST := .venv-newest
 TITAN := $(VENV)/torchtitan-0.4
 # One process a core: the tests are many and small, and several start ranks of their own.
 PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 $$python -m pytest -n auto --maxprocesses 8 --dist worksteal
+ON_THE_MOCK := CUDA_VISIBLE_DEVICES=0,1 $$python -m tests.cuda.mock env $(PYTEST) tests/cuda
 LATER := (slow or long or audit)
 ELSEWHERE := (pretrained or gpu or hosts)
 TITAN_04 := torchtitan==0.4.0 spmd_types==0.3.1 torch_remat==0.2.2
@@ -12,7 +13,7 @@ VERSIONS := -m "versions and not slow" $$(grep -rl 'mark.versions' tests --inclu
 CPP := lowering/cpu/csrc/kernels.cpp bench/limits.cpp tests/lowering/cpu/emulated.cpp
 TIDY_ISA := $(if $(filter x86_64,$(shell uname -m)),-march=cooperlake)
 
-.PHONY: demo test test-slow test-oldest test-newest test-gpu gpu-report test-pretrained test-hosts lint bench
+.PHONY: demo test test-slow test-oldest test-cuda test-newest test-gpu gpu-report test-pretrained test-hosts lint bench
 
 demo: $(VENV)/.package
 	$(VENV)/bin/python -m ep_ops train --ep $$($(VENV)/bin/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
@@ -27,12 +28,17 @@ test-slow: $(VENV)/.tools $(TITAN)
 test-oldest: $(OLDEST)/.tools
 	python=$(OLDEST)/bin/python; $(PYTEST) $(VERSIONS)
 
+# torch's CUDA build over a mock driver, with two GPUs. It proves nothing about values.
+test-cuda: $(OLDEST)/.tools
+	python=$(OLDEST)/bin/python; $(ON_THE_MOCK)
+
 test-newest:
 	test -x $(NEWEST)/bin/python || $(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade -r requirements/newest.txt
 	$(NEWEST)/bin/python -m pip install --quiet --no-deps $(TITAN_04) -e .
 	$(NEWEST)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	python=$(NEWEST)/bin/python; $(PYTEST) -m "not $(ELSEWHERE)"
+	python=$(NEWEST)/bin/python; $(ON_THE_MOCK)
 
 # On the machine's own torch, which fits its driver. The caching allocator would hide an overrun from the sanitizer.
 test-gpu:
@@ -55,7 +61,7 @@ lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	clang-format --dry-run --Werror $(CPP) lowering/cpu/csrc/*.h
+	clang-format --dry-run --Werror $(CPP) lowering/cpu/csrc/*.h tests/cuda/mock/*.h
 	clang-tidy --quiet $(CPP) -- -std=c++17 -Ilowering/cpu/csrc $(TIDY_ISA)
 
 bench: $(VENV)/.tools

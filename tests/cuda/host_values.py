@@ -6,11 +6,14 @@ The values are the CPU's, and prove nothing about a GPU's. A device assertion ra
 import ctypes
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ep_ops._ops import library
 from tests.cuda import mock
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def on_host(value):
@@ -29,12 +32,15 @@ def on_host(value):
 
 class HostValues(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:  # it comes back with its local tensors
+            return NotImplemented
         kwargs = kwargs or {}
-        if op in library._kernels:
-            with self:
-                return library._kernels[op](*args, **kwargs)
+        with self:  # an op that is made of others, as those of ep_ops are
+            result = library._kernels.get(op, op.decompose)(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
         result = op(*args, **kwargs)
-        on_gpu = any(getattr(each, "is_cuda", False) for each in pytree.tree_leaves((args, result)))
+        on_gpu = any(type(each) in _PLAIN and each.is_cuda for each in pytree.tree_leaves((args, result)))
         if on_gpu and op.namespace == "aten" and not op.is_view and "empty" not in op.name():
             host_args, host_kwargs = pytree.tree_map(on_host, (args, kwargs))
             values = op(*host_args, **host_kwargs)

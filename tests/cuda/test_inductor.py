@@ -63,6 +63,7 @@ def test_max_autotune_times_candidates_and_runs_the_one_that_it_checked(torch_wi
     _, rows, _, weight, _ = inputs(grad=False)
     arguments = rows, weight.mT, torch.tensor([T] * E, dtype=torch.int32, device="cuda")
     compete, candidates, timed = autotune._compete, tuning.candidates, []
+    contests = counters["inductor"]["select_algorithm_autotune"]
 
     def with_a_winner(*args):
         with mock.log() as calls:
@@ -78,12 +79,12 @@ def test_max_autotune_times_candidates_and_runs_the_one_that_it_checked(torch_wi
         patch.object(tuning, "agree", return_value=True),
     ):
         compiled = torch.compile(ep_ops.grouped_mm, mode="max-autotune-no-cudagraphs", fullgraph=True)
-        compiling = step(compiled, *arguments)
+        step(compiled, *arguments)
     calls = step(compiled, *arguments)
     assert len(gemms(timed)) > 20 and any("cutlass" in name for name in mock.names(timed, "aten"))
     assert len(gemms(calls)) == (not torch_wins)
     assert any("cutlass" in name for name in mock.names(calls, "aten")) == torch_wins
-    assert set(mock.names(compiling, "kernel")) <= set(mock.names(calls, "kernel"))  # Inductor timed nothing else
+    assert counters["inductor"]["select_algorithm_autotune"] == contests  # Inductor has timed no template
 
 
 class Layer(torch.nn.Module):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from unittest.mock import patch
 
 import filelock
@@ -93,7 +94,7 @@ def no_header_stalls_the_overlap_of_chunks(mesh):
 
 
 @scenario
-def an_exchange_that_a_checkpoint_abandons_still_joins_a_capture(mesh):
+def an_exchange_that_is_never_finished_still_joins_its_stream(mesh):
     layer, arguments = experts(mesh, **BOUNDED), tokens()
     x = arguments[0].detach()
     plan = ep_ops.make_plan(arguments[1], E * RANKS, group=mesh, **BOUNDED)
@@ -211,6 +212,8 @@ def _run_scenarios(rank, folder):
     store, device = f"file://{folder}/store", torch.device("cuda", rank)
     dist.init_process_group("nccl", init_method=store, rank=rank, world_size=RANKS, device_id=device)
     mesh = init_device_mesh("cuda", (RANKS,))
+    with patch.dict(os.environ, MOCK_CUDA_ZEROS="1"):  # the set-up of two levels reads its header
+        experts(mesh, ranks_per_node=2)
     for function in SCENARIOS.values():
         function(mesh)
     return list(SCENARIOS)

@@ -40,9 +40,10 @@ def test_dropless_launches_at_256_ranks():
         """\
 count_sends_kernel
 place_sends_kernel
-ep_ops.start_ids
+ep_ops.exchange_reports
 ep_ops.received_sizes
-ep_ops.finish_exchange
+ep_ops.start_tokens
+ep_ops.finish_tokens
 local_ids_kernel
 sort_few_routes_kernel
 count_routes_kernel
