@@ -45,10 +45,12 @@ def settle(plan: Plan) -> Plan:
     (leg,), _ = open_legs(draft, header)
     if leg.plan is not None:
         made = leg.plan
+    elif leg.report is None:
+        made = arrived(draft, leg, send(leg.exchange, leg.ids))
     else:
         parts, frozen = (leg.ids, None, None, None, None), [False, False]
         handle = exchange_ops.start_tokens(*parts, header, frozen, False, *leg.exchange, *report_of(draft, leg))
-        way = frozen, leg.report is not None, False, *leg.exchange
+        way = frozen, True, False, *leg.exchange
         results = exchange_ops.finish_tokens(handle, *exchange_ops.describe(parts), *way)
         made = arrived(draft, leg, results[0], results[-1])
     if made._splits is not None and not torch.compiler.is_compiling():

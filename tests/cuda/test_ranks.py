@@ -94,17 +94,23 @@ def no_header_stalls_the_overlap_of_chunks(mesh):
 
 
 @scenario
-def an_exchange_that_is_never_finished_still_joins_its_stream(mesh):
-    layer, arguments = experts(mesh, **BOUNDED), tokens()
-    x = arguments[0].detach()
-    plan = ep_ops.make_plan(arguments[1], E * RANKS, group=mesh, **BOUNDED)
-    torch.cuda.synchronize()
+def exchanges_that_a_checkpoint_never_finishes_still_join_a_capture(mesh):
+    layer, arguments = experts(mesh, chunks=3, **BOUNDED), tokens()
+    recomputed = functools.partial(checkpoint, layer, use_reentrant=False, preserve_rng_state=False)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        calls = step(recomputed, *arguments)
+    assert len(gemms(calls)) == 8 * 3 and all(call.captured for call in collectives(calls))
+
+
+@scenario
+def the_header_of_an_unfinished_exchange_is_read_before_its_memory_is_reused(mesh):
+    x, ids, _ = tokens()
+    plan = ep_ops.make_plan(ids, E * RANKS, group=mesh, **BOUNDED)
     with mock.log() as calls:
-        torch.ops.ep_ops.start_exchange(x, [], False, *plan._exchange("auto"))  # and nothing keeps its handle
+        torch.ops.ep_ops.start_exchange(x.detach(), [], False, *plan._exchange("auto"))  # and nothing keeps its handle
         torch.zeros_like(x)
-    assertion = next(call for call in calls if "assert_async" in call.name)
-    assert calls[-1].follows(assertion) and calls[-1].stream != assertion.stream
-    assert len(gemms(step(functools.partial(checkpoint, layer, use_reentrant=False), *arguments))) == 8
+    (header,) = filter(is_header, collectives(calls))
+    assert calls[-1].follows(header) and calls[-1].stream != header.stream
 
 
 @scenario

@@ -144,7 +144,7 @@ def _checkpointed(rank):
         return fused(second, fused(first, x, weights, w), weights, w)
 
     def save_the_first_report():
-        pair = ("start_tokens", "finish_tokens")
+        pair = ("start_tokens", "finish_tokens") if mode else ("exchange_reports", "start_exchange", "finish_exchange")
 
         def policy(ctx, op, *args, **kwargs):
             saved = op.namespace == "ep_ops" and op._opname in pair and (op, ctx.is_recompute) not in seen

@@ -111,11 +111,11 @@ def _as_on_a_gpu(rank):
         ):
             with pytest.raises((RuntimeError, ValueError), match=message):
                 step("collective", bound=BOUND, **(odd if rank else {}))
-        # Dropless mode reads new terms, so a mistake that is there from the start is named on every rank.
-        with pytest.raises(ValueError, match="the width: 4 on rank 0, 6 on rank 1"):
-            step("collective", width=6 if rank else 4)
+        # A dropless plan reads its reports anyway, so what differs there is named on every rank.
+        with pytest.raises(ValueError, match="top-k: 2 on rank 0, 1 on rank 1"):
+            step("collective", top_k=1 if rank else 2)
         step("collective")
-        with pytest.raises(ValueError if rank else RuntimeError, match=f"rank {rank} has .*width={10 if rank else 8}"):
+        with pytest.raises(RuntimeError, match=f"rank {rank} has .*width={10 if rank else 8}"):
             step("collective", width=10 if rank else 8)
 
 

@@ -124,8 +124,6 @@ def _opcheck_across_ranks(rank):
     for name, (op, args) in found.items():
         if name in ("start_exchange", "start_combine"):
             _opcheck_an_exchange(op, args)
-        elif name in ("start_tokens", "finish_tokens"):
-            continue  # as a pair, below
         elif name != "finish_exchange" and ("backend" not in arguments_of(op)._fields or name.startswith("plan_")):
             opcheck(op, args)
     return {*found, *_opcheck_shared_messages(case, group)}

@@ -42,8 +42,8 @@ count_sends_kernel
 place_sends_kernel
 ep_ops.exchange_reports
 ep_ops.received_sizes
-ep_ops.start_tokens
-ep_ops.finish_tokens
+ep_ops.start_exchange
+ep_ops.finish_exchange
 local_ids_kernel
 sort_few_routes_kernel
 count_routes_kernel
