@@ -152,7 +152,7 @@ def _opcheck_a_pair(start, args, finish, where):
 def _opcheck_an_exchange(start, args):
     named = arguments_of(start)(*args)
     back = start._opname == "start_combine" or named.back
-    where = args[0].shape[1], args[0].dtype, back, *[getattr(named, name) for name in Exchange._fields]
+    where = args[0].shape[1], torch.float32, back, *[getattr(named, name) for name in Exchange._fields]
     _opcheck_a_pair(start, args, torch.ops.ep_ops.finish_exchange.default, where)
 
 

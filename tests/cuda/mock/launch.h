@@ -111,6 +111,8 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction k
 }
 
 CUresult cuFuncSetAttribute(CUfunction kernel, CUfunction_attribute which, int value) {
+  if (which > CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)
+    return refuse(CUDA_ERROR_INVALID_VALUE, "an attribute of a newer GPU");
   return which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? allow_shared_memory(*kernel, value) : Status{};
 }
 
