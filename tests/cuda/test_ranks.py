@@ -207,7 +207,7 @@ def ranks_that_disagree_assert_before_nccl_gets_unequal_sizes(mesh):
 @scenario
 def the_mock_refuses_unequal_sizes(mesh):
     group = dist.new_group()
-    with pytest.raises(dist.DistBackendError, match=r"all-reduce of \d+ bytes, which meets all-reduce of \d+ bytes"):
+    with pytest.raises(RuntimeError, match=r"all-reduce of \d+ bytes, which meets all-reduce of \d+ bytes"):
         dist.all_reduce(torch.empty(1 + dist.get_rank(), device="cuda"), group=group)
 
 

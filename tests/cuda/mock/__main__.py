@@ -21,7 +21,7 @@ def other_functions(toolkit):
 
     def exported(library, prefix):
         listing = subprocess.run(["nm", "-D", "--defined-only", library], capture_output=True, text=True, check=True)
-        return set(re.findall(rf" T ({prefix}\w+)", listing.stdout))
+        return set(re.findall(rf" [TW] ({prefix}\w+)", listing.stdout))
 
     header = (toolkit / "include/cuda.h").read_text()
     lacking = set(re.findall(r"(?:CUDAAPI|#define +cu\w+ +(?:__CUDA_API_PT..\()?) *(cu[A-Z]\w+)", header))

@@ -123,6 +123,8 @@ const char* ncclGetLastError(Communicator*) { return last_reason; }
 int ncclCommGetAsyncError(Communicator*, int* error) { return *error = 0; }
 int ncclCommCount(Communicator* group, int* size) { return *size = group->size, 0; }
 int ncclCommUserRank(Communicator* group, int* rank) { return *rank = group->rank, 0; }
+int ncclCommRegister(Communicator*, void* buffer, size_t, void** handle) { return *handle = buffer, 0; }
+int ncclCommDeregister(Communicator*, void*) { return 0; }
 int ncclCommFinalize(Communicator*) { return 0; }
 int ncclCommDestroy(Communicator*) { return 0; }
 int ncclCommAbort(Communicator*) { return 0; }

@@ -241,6 +241,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t stream) {
   return enqueue(stream, "graph", "cudaGraphLaunch");
 }
+// What a graph owns is never released.
+cudaError_t cudaUserObjectCreate(cudaUserObject_t* object, void* owned, cudaHostFn_t, unsigned, unsigned) {
+  return *object = cudaUserObject_t(owned), cudaSuccess;
+}
+cudaError_t cudaGraphRetainUserObject(cudaGraph_t, cudaUserObject_t, unsigned, unsigned) { return cudaSuccess; }
 cudaError_t cudaGraphDestroy(cudaGraph_t) { return cudaSuccess; }
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t) { return cudaSuccess; }
 }
