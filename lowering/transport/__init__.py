@@ -46,10 +46,10 @@ def check_transport(name: str) -> None:
 def start(
     cargo: Load | Partials, call: list[str], exchange: Exchange, hold: bool = False, report: Report | None = None
 ) -> Tensor:
-    """Start an exchange and return its handle, whose value is the exchange's serial number once it is finished.
+    """Start an exchange and return its handle. Once the exchange is finished, that holds its serial number.
 
-    ``call`` is the header of the call that it opens, or else empty.
-    A ``report`` has a header of its own. The plan's identity then comes last among the results.
+    ``call`` is the header of the call that the exchange opens, or else empty. A ``report`` has a header of its own, and
+    the plan's identity then comes last among the results.
     """
     load = cargo.load if isinstance(cargo, Partials) else cargo
     wait, agreement = _start(cargo, load, call, exchange, hold, report)
@@ -81,10 +81,7 @@ def _start(
     if not exchange.ranks_per_node:
         indices = exchange.send_of_token, exchange.token_of_send, carriers.listed(exchange.splits), exchange.received
         return carriers.start(cargo, Sends(agreement, *indices, exchange.backend, hold), exchange.transport), agreement
-    agreement.check()  # a transport compares headers only within its level
-    if isinstance(cargo, Partials):
-        return levels.send_back(cargo, exchange, agreement.header, hold), agreement
-    return levels.send(cargo, exchange, agreement.header, hold), agreement
+    return levels.start(cargo, exchange, agreement, hold), agreement
 
 
 def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: bool) -> Header:

@@ -5,6 +5,7 @@ The level inside a node runs in line; the one between nodes is in flight from th
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.lowering.transport.streams import SideWork
 from ep_ops.meta.exchange import Exchange, level_name
 
 
@@ -32,7 +34,25 @@ def set_up(group_name: str, ranks_per_node: int) -> None:
         groups.make_levels(group, ranks_per_node)
 
 
-def send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
+def start(cargo: Load | Partials, exchange: Exchange, agreement: Agreement, hold: bool) -> Callable[[], Any]:
+    """Each level compares headers before its own payload. Only the whole group's meets a rank wherever that is."""
+    side, header = SideWork(agreement.group), agreement.header
+    with side.reading(agreement.message):
+        agreement.check()
+    wait = (
+        _send_back(cargo, exchange, header, hold)
+        if isinstance(cargo, Partials)
+        else _send(cargo, exchange, header, hold)
+    )
+
+    def arrival() -> Any:
+        side.join()
+        return wait()
+
+    return arrival
+
+
+def _send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
     rail, node, order = _levels(exchange, header, hold)
     relayed = carriers.start(load, rail, "collective")
 
@@ -46,7 +66,7 @@ def send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable
     return arrival
 
 
-def send_back(partials: Partials, exchange: Exchange, header: Header, hold: bool) -> Callable[[], list[Tensor]]:
+def _send_back(partials: Partials, exchange: Exchange, header: Header, hold: bool) -> Callable[[], list[Tensor]]:
     rail, node, order = _levels(exchange, header, hold)
     sums = carriers.start(partials._replace(order=order[:, 1].contiguous()), node, exchange.transport)()
     arrival: Callable[[], list[Tensor]] = carriers.start(Partials(Load(sums), exchange.backend), rail, "collective")

@@ -1,7 +1,7 @@
 """A GPU stream beside the current one, for an exchange's header, the assertion on it, and then its payload.
 
-A header waits behind the payloads that are still on the link. On the stream of the GEMMs its assertion would hold them
-up that long, and no chunk would overlap. The payload must still follow the assertion, or NCCL could meet unequal sizes.
+A header waits for the slowest rank, and behind the payloads that are still on the link. On the stream of the GEMMs its
+assertion would hold them up that long. The payload must still follow the assertion, or NCCL could meet unequal sizes.
 """
 
 import contextlib

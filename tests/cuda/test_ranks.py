@@ -88,9 +88,12 @@ def every_payload_waits_for_the_assertion_on_its_header(mesh):
 def no_header_stalls_the_overlap_of_chunks(mesh):
     for options in ({}, {"ranks_per_node": 2}):
         calls = step(experts(mesh, chunks=3, **BOUNDED, **options), *tokens())
+        whole = collectives(calls)[0].group
         for gemm in gemms(calls):
-            started = [call for call in collectives(calls[: calls.index(gemm)]) if not is_header(call)]
-            assert not all(gemm.follows(payload) for payload in started), f"{gemm.name} overlaps nothing"
+            started = collectives(calls[: calls.index(gemm)])
+            assert not all(gemm.follows(call) for call in started if not is_header(call)), "it overlaps no payload"
+            latest = [call for call in started if is_header(call) and call.group == whole][-1]
+            assert not gemm.follows(latest), "it waits for every rank to start another chunk"
 
 
 @scenario
@@ -213,6 +216,7 @@ def the_mock_refuses_unequal_sizes(mesh):
 
 def _run_scenarios(rank, folder):
     compile_once(folder)
+    dist.barrier()  # a peer may still be connecting
     dist.destroy_process_group()
     torch.cuda.set_device(rank)
     store, device = f"file://{folder}/store", torch.device("cuda", rank)

@@ -182,3 +182,18 @@ def test_torch_heeds_the_reason_also_from_its_cache(monkeypatch, forbidding_call
             torch.compile(ep_ops.grouped_mm, fullgraph=True, mode="reduce-overhead")(*forbidding_call)
     assert seen == [("ep_ops::grouped_mm", False)] * 2
     assert counters["inductor"]["fxgraph_cache_hit"] == hits + 1
+
+
+@pytest.mark.parametrize(
+    ("step", "reads"),
+    [
+        ("dropless, composed", ["exchange_reports"]),
+        ("dropless, given plan", []),
+        ("dropless, two levels", ["exchange_reports"] * 3),
+        ("shuffle", ["plan_shuffle", "plan_unshuffle"]),
+    ],
+)
+def test_only_planning_reads_the_host(step, reads):
+    with pretend_world(4 if "two levels" in step else 2) as group:
+        found = _replay.host_reads(STEPS[step](group), KNOWN["gfx942"])
+    assert found == [f"ep_ops.{op} in forward" for op in reads]
