@@ -1,6 +1,7 @@
-"""What users stored with the first release loads and runs. ``fixtures/release_1/write.py`` made the files."""
+"""What users stored with each release loads and runs. ``fixtures/release_N/write.py`` made the files."""
 
 import pathlib
+import shutil
 import subprocess
 import sys
 
@@ -9,29 +10,37 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ep_ops
+from tests.ep_ops.cli.job import assert_follows, here, losses
+from tests.fixtures.release_2 import write
 from tests.support.oracle import relative_error
 
 pytestmark = pytest.mark.versions
 
-FOLDER = pathlib.Path(__file__).parent / "fixtures/release_1"
-RESULTS = torch.load(FOLDER / "results.pt")
-PROGRAMS = sorted(path.stem for path in FOLDER.glob("*.pt2"))
+FIXTURES = pathlib.Path(__file__).parent / "fixtures"
+FIRST, SECOND = FIXTURES / "release_1", FIXTURES / "release_2"
+RESULTS = {release: torch.load(release / "results.pt") for release in (FIRST, SECOND)}
+PROGRAMS = sorted(FIXTURES.glob("release_*/*.pt2"))
 
 
-def assert_as_released(got, name):
+def assert_as_released(got, release, name):
     # The kernels have changed the order of their sums since, which moves a bf16 result by an ulp here and there.
-    errors = list(map(relative_error, pytree.tree_leaves(got), pytree.tree_leaves(RESULTS[name])))
-    assert len(errors) == len(pytree.tree_leaves(RESULTS[name])) and max(errors) < 1e-2, errors
+    pairs = zip(pytree.tree_leaves(got), pytree.tree_leaves(RESULTS[release][name]), strict=True)
+    errors = [relative_error(*pair) for pair in pairs]
+    assert all(error < 1e-2 for error in errors), (name, errors)
+
+
+def short_name(path):
+    return f"{path.parent.name}/{path.stem}"
 
 
 def test_a_pickled_model_runs_and_trains():
-    layers = torch.load(FOLDER / "modules.pt", weights_only=False)
-    y = layers(RESULTS["x"])
-    assert_as_released(y, "layers")
+    layers = torch.load(FIRST / "modules.pt", weights_only=False)
+    y = layers(RESULTS[FIRST]["x"])
+    assert_as_released(y, FIRST, "layers")
     y.sum().backward()
     assert all(parameter.grad.any() for parameter in layers.parameters())
     ep_ops.fp8.cache_weights(layers, torch.optim.SGD(layers.parameters()))
-    assert torch.equal(layers(RESULTS["x"]), y)
+    assert torch.equal(layers(RESULTS[FIRST]["x"]), y)
 
 
 def test_a_state_dict_loads():
@@ -41,32 +50,69 @@ def test_a_state_dict_loads():
         ep_ops.nn.MoE(32, 16, 4, 2, activation=gpt_oss, **options),
         ep_ops.nn.MoE(32, 16, 4, 2, fp8="rowwise", **options),
     ).bfloat16()
-    layers.load_state_dict(torch.load(FOLDER / "state_dict.pt"))
-    assert_as_released(layers(RESULTS["x"]), "layers")
+    layers.load_state_dict(torch.load(FIRST / "state_dict.pt"))
+    assert_as_released(layers(RESULTS[FIRST]["x"]), FIRST, "layers")
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_an_exported_program_runs(name):
-    program = torch.export.load(FOLDER / f"{name}.pt2")
+def assert_train_as_released(layers):
+    assert list(layers) == [name.removesuffix("_step") for name in RESULTS[SECOND] if name.endswith("_step")]
+    for name, layer in layers.items():
+        assert_as_released(write.step(layer, RESULTS[SECOND]["x"]), SECOND, f"{name}_step")
+
+
+def test_pickled_layers_with_packed_weights_lora_and_callables_train():
+    assert_train_as_released(torch.load(SECOND / "modules.pt", weights_only=False))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_with_packed_weights_and_lora_loads(assign):
+    torch.manual_seed(1)  # the stored weights came from seed 0
+    layers = write.make_layers()
+    layers.load_state_dict(torch.load(SECOND / "state_dict.pt"), assign=assign)
+    assert_train_as_released(layers)
+
+
+def test_a_pickled_plan_dispatches():
+    plan = torch.load(SECOND / "plan.pt", weights_only=False)
+    got = [plan.counts, plan.offsets, ep_ops.dispatch(RESULTS[SECOND]["x"], plan)]
+    torch.testing.assert_close(got, RESULTS[SECOND]["plan"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=short_name)
+def test_an_exported_program_runs(path):
+    program = torch.export.load(path)
     args, kwargs = program.example_inputs
-    assert_as_released(program.module()(*args, **kwargs), name)
-    assert_as_released(program.run_decompositions().module()(*args, **kwargs), name)
+    assert_as_released(program.module()(*args, **kwargs), path.parent, path.stem)
+    assert_as_released(program.run_decompositions().module()(*args, **kwargs), path.parent, path.stem)
 
 
-def test_an_exported_program_compiles():
-    program = torch.export.load(FOLDER / "functions_fp8.pt2")
+@pytest.mark.parametrize("path", [FIRST / "functions_fp8.pt2", SECOND / "functions_strict.pt2"], ids=short_name)
+def test_an_exported_program_compiles(path):
+    program = torch.export.load(path)
     with torch.no_grad():
-        assert_as_released(torch.compile(program.module())(*program.example_inputs[0]), "functions_fp8")
+        assert_as_released(torch.compile(program.module())(*program.example_inputs[0]), path.parent, path.stem)
+
+
+@pytest.mark.parametrize("name", ["nf4_lora", "callable", "fp8"])
+def test_an_exported_program_trains(name):
+    layer = torch.export.load(SECOND / f"{name}.pt2").module()
+    assert_as_released(write.step(layer, RESULTS[SECOND]["x"]), SECOND, f"{name}_step")
 
 
 def test_an_old_fp8_program_refuses_to_train_without_its_experts():
-    y = torch.export.load(FOLDER / "moe_rowwise.pt2").module()(RESULTS["x"])
+    y = torch.export.load(FIRST / "moe_rowwise.pt2").module()(RESULTS[FIRST]["x"])
     with pytest.raises(RuntimeError, match="Export it again"):
         y.sum().backward()
 
 
 def test_importing_the_package_is_enough_to_load_them():
     script = "import sys, torch, ep_ops; print(len([torch.export.load(path) for path in sys.argv[1:]]))"
-    command = [sys.executable, "-c", script, *FOLDER.glob("*.pt2")]
-    done = subprocess.run(command, cwd=FOLDER.parents[2], capture_output=True, text=True, timeout=600)
-    assert done.stdout == "9\n", done.stderr
+    command = [sys.executable, "-c", script, *PROGRAMS]
+    done = subprocess.run(command, cwd=FIXTURES.parents[1], capture_output=True, text=True, timeout=600)
+    assert done.stdout == "22\n", done.stderr
+
+
+def test_a_training_checkpoint_of_two_ranks_resumes_on_one(tmp_path):
+    shutil.copytree(SECOND / "train", tmp_path, dirs_exist_ok=True)
+    output = here(*write.TRAIN.split(), "--data", SECOND / "text.txt", "--steps", 14, "--checkpoint-dir", tmp_path)
+    assert_follows(losses(output), losses((SECOND / "output.txt").read_text()), range(11, 15))
