@@ -19,7 +19,7 @@ from ep_ops.meta.operands import LoRA
 if TYPE_CHECKING:
     from ep_ops import fp8, integrations, nn, optim, parallel, quant, testing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Activation",
