@@ -140,12 +140,18 @@ def read_text(path: pathlib.Path | None, encoding: str | None, least: int) -> tu
     return data, source
 
 
-def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
-    import chardet
+def _detect_encoding(raw: bytes) -> str | None:
+    try:
+        import chardet
+    except ModuleNotFoundError as error:  # a checkout may run on a machine that installs nothing
+        raise UsageError("detecting the encoding of --data needs chardet. Install it, or pass --encoding.") from error
+    return chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
 
+
+def _read_file(path: pathlib.Path, named: str | None) -> tuple[str, str]:
     try:
         raw = path.read_bytes()
-        encoding = named or chardet.detect(raw, max_bytes=len(raw) + 1)["encoding"]
+        encoding = named or _detect_encoding(raw)
         if encoding is None:
             raise UsageError(f"{path} does not look like text. If it is, name its encoding with --encoding.")
         "".encode(encoding)  # refuses codecs that are not for text, such as base64
