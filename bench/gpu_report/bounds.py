@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bench.kernels import least_bytes, title
 from ep_ops.lowering.triton.launch import Launch, logged
-from ep_ops.lowering.triton.tuning import Timer
+from ep_ops.lowering.triton.timing import Timer
 
 HEADER = "| kernel | ms | TFLOP/s | GB/s | bound | its ms | % of bound |\n|---|---|---|---|---|---|---|"
 
@@ -23,7 +23,7 @@ def rows(step: Callable[[], object], routes: int, timer: Timer) -> Iterator[str]
 
 def _row(launch: Launch, routes: int, timer: Timer) -> str:
     kernel, c = launch.kernel, launch.options
-    ms = timer(functools.partial(kernel[launch.grid], *launch.args, **c))
+    (ms,) = timer([functools.partial(kernel[launch.grid], *launch.args, **c)])
     moved, device, flops = least_bytes(launch.operands()), launch.args[0].device, 0
     bounds = {"copy": _copy_ms(moved, device, timer)}
     if "BK" in c and "BN" in c:
@@ -48,7 +48,7 @@ def _row(launch: Launch, routes: int, timer: Timer) -> str:
 @functools.cache
 def _copy_ms(moved: int, device: torch.device, timer: Timer) -> float:
     source, target = (torch.ones(moved // 2, dtype=torch.uint8, device=device) for _ in range(2))
-    return timer(functools.partial(target.copy_, source))
+    return timer([functools.partial(target.copy_, source)])[0]
 
 
 @functools.cache
@@ -56,4 +56,4 @@ def _bmm_ms(groups: int, m: int, k: int, n: int, device: torch.device, timer: Ti
     def normal(*shape: int) -> Tensor:
         return torch.randn(groups, *shape, dtype=torch.bfloat16, device=device)
 
-    return timer(functools.partial(torch.bmm, normal(m, k), normal(n, k).mT, out=normal(m, n)))
+    return timer([functools.partial(torch.bmm, normal(m, k), normal(n, k).mT, out=normal(m, n))])[0]

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import pathlib
 import sys
-import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -19,7 +19,7 @@ from bench.tune import Case
 from bench.workloads import Layer, Shape, ours
 from ep_ops.cli import check, check_kernels
 from ep_ops.lowering.target import KNOWN, Target, target_of
-from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton import timing
 
 _LARGE, _QWEN = (32768, 4096, 1024, 128, 8), (2048, 768, 128, 8)
 FAMILIES = {
@@ -123,8 +123,8 @@ class Stages:
     def _kernels(self) -> contextlib.AbstractContextManager[None]:
         return ep_ops.testing.interpret() if self.rehearse else contextlib.nullcontext()
 
-    def _timer(self) -> tuning.Timer:
-        return _wall_timer if self.rehearse else tuning.gpu_timer
+    def _timer(self) -> timing.Timer:
+        return _wall_timer if self.rehearse else timing.gpu_timer
 
 
 def _checks(device: torch.device, small: bool) -> Iterator[check_kernels.Check]:
@@ -139,10 +139,8 @@ def _movers(inputs: Sequence[torch.Tensor]) -> None:
     torch.autograd.grad(ep_ops.combine(ep_ops.dispatch(x, plan), plan, weights), (x, weights), x.detach())
 
 
-def _wall_timer(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return 1e3 * (time.perf_counter() - started)
+def _wall_timer(runs: Sequence[timing.Run]) -> list[float]:
+    return [1e3 * timeit.timeit(run, number=1) for run in runs]
 
 
 def main() -> int:

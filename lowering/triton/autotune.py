@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from ep_ops.lowering import compat, target
-from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton import timing, tuning
 from ep_ops.lowering.triton.descriptors import is_aligned, weight_layout
 from ep_ops.lowering.triton.sort import sort_routes
 from ep_ops.lowering.values import assert_on_device
@@ -35,14 +35,14 @@ _BY_ROW = ("route_of_row", "rows", "a", "b", "pre")
 _ROWS_PER_GROUP = 512  # where the number of rows is symbolic
 
 
-def timer_for(device: torch.device) -> tuning.Timer | None:
+def timer_for(device: torch.device) -> timing.Timer | None:
     """What times launches on ``device``, if anything may."""
     if not tuning.can_time(device):
         return None
 
-    def timer(run: Any) -> float:
+    def timer(runs: Sequence[timing.Run]) -> list[float]:
         with torch.cuda.device(device):
-            return tuning.gpu_timer(run)
+            return timing.gpu_timer(runs)
 
     return timer
 
@@ -81,7 +81,7 @@ def _with_tiles(form: Kernel, winners: tuning.Table) -> Kernel:
 
 
 def _compete(
-    op: compat.Op, form: Kernel, specs: dict[str, Any], device: torch.device, timer: tuning.Timer, with_torch: bool
+    op: compat.Op, form: Kernel, specs: dict[str, Any], device: torch.device, timer: timing.Timer, with_torch: bool
 ) -> tuple[tuning.Table, bool]:
     seeds = itertools.count()
 
@@ -94,9 +94,11 @@ def _compete(
 
     args = _examples(specs, device, next(seeds)).values()
     winners = tuning.fastest(tuning.sweep(lambda: form(*args), timer), is_right)
+    if not with_torch:
+        return winners, False
     tuned = _with_tiles(form, winners)
-    torch_is_faster = with_torch and timer(lambda: torch_grouped_mm(*args)) < timer(lambda: tuned(*args))
-    return winners, torch_is_faster and is_right(torch_grouped_mm)
+    torch_ms, tuned_ms = timer([lambda: torch_grouped_mm(*args), lambda: tuned(*args)])
+    return winners, torch_ms < tuned_ms and is_right(torch_grouped_mm)
 
 
 def _recall(path: pathlib.Path) -> tuple[tuning.Table, bool] | None:

@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 import torch
 import triton
 from torch import Tensor
-from triton.errors import TritonError
 
 from ep_ops.lowering.target import Target
 from ep_ops.lowering.triton.candidates import candidates
 from ep_ops.lowering.triton.tiles import Site, Tile, rule
+from ep_ops.lowering.triton.timing import Timer
 
 Result = TypeVar("Result")
-Timer = Callable[[Callable[[], object]], float]
 Table = dict[str, Tile]  # by site
 Timings = dict[str, dict[Tile, float]]  # by site; the rule's tile comes first, and infinity is one that did not build
 
@@ -40,13 +39,6 @@ def can_time(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
 
 
-def gpu_timer(run: Callable[[], object]) -> float:
-    """Median milliseconds on the current GPU, with a cold L2 cache."""
-    from triton.testing import do_bench
-
-    return float(do_bench(run, warmup=5, rep=25, return_mode="median"))
-
-
 def is_overruled() -> bool:
     """Whether this thread is in a sweep, or uses one's winners."""
     return _winners.get() is not None
@@ -57,14 +49,9 @@ def with_tile(gpu: Target, site: Site, run: Callable[[Tile], Result]) -> Result:
     state, winners = _sweep.get(), _winners.get()
     if state is not None and str(site) not in state[1]:
         timer, timings = state
-        times = timings[str(site)] = {}
-        for candidate in candidates(gpu, site):
-            try:
-                times[candidate] = timer(functools.partial(run, candidate))
-            except (TritonError, RuntimeError):  # only the compiler knows whether a tile fits, and its passes can fail
-                if not times:
-                    raise
-                times[candidate] = float("inf")
+        times = timings[str(site)] = {}  # before those of any site that runs inside a candidate
+        tiles = candidates(gpu, site)
+        times.update(zip(tiles, timer([functools.partial(run, tile) for tile in tiles]), strict=True))
     if winners is None and gpu.model and not torch.are_deterministic_algorithms_enabled():
         winners = _shipped(gpu.model)
     return run((winners and winners.get(str(site))) or rule(gpu, site))

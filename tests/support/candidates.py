@@ -15,7 +15,7 @@ def each_round(case, form, fp8):
     with ep_ops.backend("reference"):
         want = run()
     with torch.autograd.set_multithreading_enabled(False):  # tiles are overruled on this thread alone
-        timings = tuning.sweep(run, lambda _: 1)
+        timings = tuning.sweep(run, lambda runs: [1] * len(runs))
         rounds = max(map(len, timings.values()))
         for index in range(rounds):
             with tuning.using({site: list(times)[index % len(times)] for site, times in timings.items()}):

@@ -1,12 +1,12 @@
 """``mode="max-autotune"`` and the tile sweep, with timers that play a GPU."""
 
 import json
+import math
 import uuid
 
 import pytest
 import torch
 from torch._inductor import config
-from triton.runtime.errors import OutOfResources
 
 import ep_ops
 from bench import tune
@@ -25,14 +25,17 @@ class Timer:
     def __init__(self):
         self.calls, self.launches, self.torch_ms, self.most_stages = 0, [], 9.0, 5
 
-    def __call__(self, run):
+    def __call__(self, runs):
+        return [self.time(run) for run in runs]
+
+    def time(self, run):
         self.calls += 1
         self.launches.clear()
         run()
         if not self.launches:
             return self.torch_ms
         if self.launches[-1]["num_stages"] > self.most_stages:
-            raise OutOfResources(2, 1, "shared memory")
+            return math.inf
         return 1.0 if self.launches[-1]["num_warps"] == 2 else 2.0
 
 
@@ -89,10 +92,10 @@ def test_packed_weights_and_lora_are_tuned_too(timer):
 @pytest.mark.parametrize(("recipe", "frozen"), [("blockwise", False), ("mxfp8", True)])
 def test_fp8_is_tuned_too(timer, monkeypatch, recipe, frozen):
     def wide_wins(run):
-        timer(run)
+        timer.time(run)
         return 1.0 if timer.launches[-1]["BN"] == 64 else 2.0
 
-    monkeypatch.setattr(autotune, "timer_for", lambda device: wide_wins)
+    monkeypatch.setattr(autotune, "timer_for", lambda device: lambda runs: [wide_wins(run) for run in runs])
     timer.most_stages = 9
     case = make_case(E=2, dtype=torch.bfloat16)
     x, weights, *experts = (tensor.detach().requires_grad_() for tensor in case.tensors.values())
