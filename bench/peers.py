@@ -58,12 +58,19 @@ def _sonic(shape: Shape) -> Layer:
     return layer
 
 
+def _compiled_sorted_rows(shape: Shape) -> Layer:
+    return torch.compile(_sorted_rows, dynamic=False)
+
+
+COMPILED_SORT = {"sort + F.grouped_mm, compiled": _compiled_sorted_rows}
+
+
 def peers(on_gpu: bool, dtype: torch.dtype, compiled: bool) -> dict[str, Callable[[Shape], Layer]]:
     makers: dict[str, Callable[[Shape], Layer]] = {"transformers": _transformers}
     if compiled:
         makers["transformers, compiled"] = lambda shape: torch.compile(_transformers(shape), dynamic=False)
     if compiled and dtype == torch.bfloat16:  # F.grouped_mm compiles in no other dtype
-        makers["sort + F.grouped_mm, compiled"] = lambda shape: torch.compile(_sorted_rows, dynamic=False)
+        makers |= COMPILED_SORT
     else:
         makers["sort + F.grouped_mm"] = lambda shape: _sorted_rows
     return makers | ({"Liger": _liger, "SonicMoE": _sonic} if on_gpu else {})

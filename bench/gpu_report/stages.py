@@ -1,136 +1,121 @@
 """What each stage does, in a process of its own. It prints its part of the page as it goes."""
 
 import argparse
-import contextlib
 import functools
+import importlib.util
 import pathlib
-import sys
-import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 import ep_ops
 from bench import layer, peers, report, tune
-from bench.gpu_report import bounds, precompile
+from bench.gpu_report import bounds, plan, precompile
+from bench.gpu_report.results import is_mock
 from bench.kernels import layer_inputs
 from bench.measure import Suite
 from bench.tune import Case
 from bench.workloads import Layer, Shape, ours
-from ep_ops.cli import check, check_kernels
-from ep_ops.lowering.target import KNOWN, Target, target_of
+from ep_ops.cli import check, check_kernels, ranks
+from ep_ops.lowering.target import Target, target_of
 from ep_ops.lowering.triton import timing
 
-_LARGE, _QWEN = (32768, 4096, 1024, 128, 8), (2048, 768, 128, 8)
-FAMILIES = {
-    "training": [Case(_LARGE), Case((24576, 1536, 256, 128, 8)), Case((32768, 4096, 512, 128, 8))],
-    "decoding": [Case((tokens, *_QWEN), train=False) for tokens in (1, 16, 1024)],
-    "fp8": [Case(_LARGE, fp8="blockwise")],
-}
-_TINY = (4, 16, 16, 1, 1)
-_REHEARSED = {"training": [Case(_TINY)], "decoding": [], "fp8": [Case(_TINY, fp8="blockwise", train=False)]}
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+_NO_LIGER = """Liger is not installed. On a machine that installs nothing, bring its wheel: run
+`pip download --no-deps -d wheels liger-kernel` elsewhere, and here `PYTHONPATH=$(echo wheels/*.whl) make gpu-report`.
+"""
+_UNTUNED_LIGER = "Liger's tuning is off, since it takes minutes. `python -m bench` tunes it.\n"
 
 
 class Stages:
     def __init__(self, out: pathlib.Path, cores: int, rehearse: bool) -> None:
         self.out, self.cores, self.rehearse = out, cores, rehearse
-        self.device = torch.device("cpu" if rehearse else "cuda")
-        self.families = _REHEARSED if rehearse else FAMILIES
+        self.cases = {name: Case(**each) for name, each in (plan.REHEARSED_CASES if rehearse else plan.CASES).items()}
 
-    def machine(self) -> int:
-        if not self.rehearse and not torch.cuda.is_available():
-            print("torch finds no GPU. To try the report without one, pass --rehearse.", file=sys.stderr)
-            return 2
-        print("**This is a rehearsal on a CPU. Its figures say nothing about any GPU.**\n" * self.rehearse)
-        print(report.heading(report.describe_machine(self.device)).removeprefix("# "))
-        return 0
+    def compile_checks(self) -> int:
+        return self._compile(self.jobs_of_checks)
 
-    def compile(self) -> int:
-        gpu = KNOWN["sm_90"] if self.rehearse else target_of(self.device)
-        jobs = self.jobs(gpu)[: 2 if self.rehearse else None]
-        print(f"{len(jobs)} kernels for {gpu.name}, on {self.cores} cores.", flush=True)
+    def compile_cases(self) -> int:
+        return self._compile(self.jobs_of_cases)
+
+    def _compile(self, find_jobs: Callable[[Target], list[precompile.Job]]) -> int:
+        gpu = target_of(GPU)
+        jobs = find_jobs(gpu)
+        print(f"{len(jobs)} kernels for {gpu.name}, on {self.cores} cores.")
         seconds, problems = precompile.compile_all(gpu, jobs, self.cores)
-        print(f"They took {seconds:.0f} s in all.", *(f"\n- {problem}" for problem in problems))
+        print(f"They took {seconds:.0f} s in all.", *(f"\n- FAILED {problem}" for problem in problems))
         return int(bool(problems))
 
-    def jobs(self, gpu: Target) -> list[precompile.Job]:
-        """The kernels of the later stages, in their order. Inductor and the tests compile their own."""
-        cases = [case for family in self.families.values() for case in family]
+    def jobs_of_checks(self, gpu: Target) -> list[precompile.Job]:
+        """Inductor compiles its own."""
         with precompile.collect(gpu) as jobs:
-            for each in _checks(torch.device("cpu"), self.rehearse):
+            for each in self._checks(CPU):
                 if "compiled" not in each.name:
                     each.run()
+        return list(jobs.values())
+
+    def jobs_of_cases(self, gpu: Target) -> list[precompile.Job]:
+        """The rules' kernels, then the other candidates."""
+        cases = list(self.cases.values())
+        with precompile.collect(gpu) as jobs:
             for case in cases:
-                case.run(layer_inputs(case.shape, case.dtype, "cpu", random=False))
-            _movers(layer_inputs(cases[0].shape, torch.bfloat16, "cpu", random=False))
+                case.run(layer_inputs(case.shape, case.dtype, CPU, random=False))
+            _movers(layer_inputs(cases[0].shape, torch.bfloat16, CPU, random=False))
             for case in cases:
-                case.sweep(layer_inputs(case.shape, case.dtype, "cpu", random=False), _wall_timer)
+                case.sweep(layer_inputs(case.shape, case.dtype, CPU, random=False), _run_untimed)
         return list(jobs.values())
 
     def check(self, part: str) -> int:
         """Neighbours share kernels, so a part is a run of them."""
-        checks, index = list(_checks(self.device, self.rehearse)), int(part)
-        mine = checks[len(checks) * index // self.cores : len(checks) * (index + 1) // self.cores]
-        with self._kernels():
-            return (
-                check.print_checks(mine[:2] if self.rehearse else mine, self.device, heading=index == 0)["failed"] > 0
-            )
+        checks, index, parts = self._checks(GPU), int(part), 1 if self.rehearse else plan.CHECK_PARTS
+        mine = checks[len(checks) * index // parts : len(checks) * (index + 1) // parts]
+        return check.print_checks(mine, GPU, heading=index == 0)["failed"] > 0
 
     def sanitizer(self) -> int:
-        wanted = ("bf16", "blockwise")
-        checks = [each for each in _checks(self.device, self.rehearse) if each.precision in wanted]
-        for each in checks:
-            if "swiglu" in each.name and "compiled" not in each.name:
+        for each in self._checks(GPU):
+            if each.precision in ("bf16", "blockwise") and "swiglu" in each.name and "compiled" not in each.name:
                 each.run()
-                print(f"{each.name}, {each.precision}: ran", flush=True)
+                torch.cuda.synchronize()
+                print(f"{each.name}, {each.precision}: ran")
         return 0
 
     def kernels(self) -> int:
         print("A GEMM's bound is `bmm` on equal groups. Any other kernel's is a copy of the least bytes that it moves.")
-        timer, large = self._timer(), self.families["training"][0]
-        steps = [(str(case), case, case.run) for case in (*self.families["training"][:2], *self.families["fp8"])]
-        with self._kernels():
-            for name, case, step in [*steps, (f"dispatch and combine, {large.shape}", large, _movers)]:
-                print(f"\n### {name}\n\n{bounds.HEADER}")
-                run = functools.partial(step, layer_inputs(case.shape, case.dtype, self.device))
-                for row in bounds.rows(run, case.shape[0] * case.shape[4], timer):
-                    print(row, flush=True)
+        first = next(iter(self.cases.values()))
+        steps = [(str(case), case, case.run) for case in self.cases.values() if case.train or case is first]
+        for name, case, step in [*steps, (f"dispatch and combine, {first.shape}", first, _movers)]:
+            print(f"\n### {name}\n\n{bounds.HEADER}")
+            run = functools.partial(step, layer_inputs(case.shape, case.dtype, GPU))
+            for row in bounds.rows(run, case.shape[0] * case.shape[4], timing.gpu_timer):
+                print(row)
         return 0
 
-    def layer(self) -> int:
-        print("Liger's tuning is off, since it takes minutes. `python -m bench` tunes it, and compiles the peers.\n")
-        suite = Suite(self.device, self.rehearse)
-        training, decoding, fp8 = self.families.values()
-        for case in [training[0], *fp8, *decoding, *training[1:]]:
-            makers: dict[str, Callable[[Shape], Layer]] = {layer.OURS: lambda _: ours}
-            if case.fp8 is None:
-                makers |= peers.peers(suite.on_gpu, case.dtype, compiled=False)
-            else:
-                makers[f"{layer.OURS}, {case.fp8}"] = layer.with_recipe(case.fp8)
-            tokens, dim, hidden, experts, top_k = case.shape
-            shape = Shape(tokens, dim, hidden, experts, top_k, case.dtype, "uniform")
-            limit = layer.FP8_LIMIT if case.fp8 else None
-            print(
-                "#" + report.table(layer.contest(suite, "layer", shape, makers, train=case.train, limit=limit)),
-                flush=True,
-            )
+    def layer(self, name: str) -> int:
+        if name == next(iter(self.cases)):
+            print(_UNTUNED_LIGER if importlib.util.find_spec("liger_kernel") else _NO_LIGER)
+        case = self.cases[name]
+        makers: dict[str, Callable[[Shape], Layer]] = {layer.OURS: lambda _: ours}
+        if case.fp8 is None:
+            makers |= peers.COMPILED_SORT | peers.peers(on_gpu=True, dtype=case.dtype, compiled=False)
+        else:
+            makers[f"{layer.OURS}, {case.fp8}"] = layer.with_recipe(case.fp8)
+        tokens, dim, hidden, experts, top_k = case.shape
+        shape = Shape(tokens, dim, hidden, experts, top_k, case.dtype, "uniform")
+        limit = layer.FP8_LIMIT if case.fp8 else None
+        result = layer.contest(Suite(GPU, self.rehearse), "layer", shape, makers, train=case.train, limit=limit)
+        print("#" + report.table(result))
         return 0
 
-    def candidates(self, family: str) -> int:
-        with self._kernels():
-            return tune.tune(self.families[family], self.device, self._timer(), self.out, every=True)
+    def candidates(self, name: str) -> int:
+        wrong = tune.tune([self.cases[name]], GPU, timing.gpu_timer, self.out, every=True)
+        return wrong and not is_mock(torch.cuda.get_device_name())
 
-    def _kernels(self) -> contextlib.AbstractContextManager[None]:
-        return ep_ops.testing.interpret() if self.rehearse else contextlib.nullcontext()
-
-    def _timer(self) -> timing.Timer:
-        return _wall_timer if self.rehearse else timing.gpu_timer
-
-
-def _checks(device: torch.device, small: bool) -> Iterator[check_kernels.Check]:
-    yield from check_kernels.plain_checks(device, small)
-    yield from check_kernels.fp8_checks(device, small)
-    yield from check_kernels.packed_checks(device, small)
+    def _checks(self, device: torch.device) -> list[check_kernels.Check]:
+        suites = (check_kernels.plain_checks, check_kernels.fp8_checks, check_kernels.packed_checks)
+        checks = [each for suite in suites for each in suite(device, self.rehearse)]
+        if self.rehearse:
+            return [each for each in checks if each.precision == "bf16" and "swiglu" in each.name]
+        return checks
 
 
 def _movers(inputs: Sequence[torch.Tensor]) -> None:
@@ -139,8 +124,10 @@ def _movers(inputs: Sequence[torch.Tensor]) -> None:
     torch.autograd.grad(ep_ops.combine(ep_ops.dispatch(x, plan), plan, weights), (x, weights), x.detach())
 
 
-def _wall_timer(runs: Sequence[timing.Run]) -> list[float]:
-    return [1e3 * timeit.timeit(run, number=1) for run in runs]
+def _run_untimed(runs: Sequence[timing.Run]) -> list[float]:
+    for run in runs:
+        run()
+    return [1.0] * len(runs)
 
 
 def main() -> int:
@@ -155,4 +142,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    ranks.leave(main())  # autograd's thread may still be freeing tensors, and would abort Python's shutdown
