@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import pathlib
 import re
 import subprocess
@@ -13,6 +14,7 @@ from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import get_ptxas_version
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
 
@@ -42,6 +44,7 @@ class Report:
     main_loop: tuple[str, ...]  # NVIDIA: the instructions of one step, with their operands
     ir: str = dataclasses.field(repr=False)  # Triton's, after pipelining
     options: Any = dataclasses.field(repr=False)  # that it was compiled with
+    ptx: str = dataclasses.field(repr=False)  # NVIDIA
     buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
     grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
     operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
@@ -103,7 +106,7 @@ def audit(fn: Callable[..., Any], *args: Any, target: str, mode: str = "eager") 
             _replay.replay(graphs, gpu)
         return reports
     sources = generated_source(call, target, dynamic=mode == "dynamic")
-    with fake_gpu(gpu):
+    with fake_gpu(gpu), _assembler(inductors=True):
         kernels = [_compile_as_inductor(text) for source in sources for text in kernel_sources(source).values()]
     return [_report(kernel, gpu) for kernel in kernels]
 
@@ -122,8 +125,32 @@ def record(target: str) -> Iterator[list[Report]]:
             operands = {name: arg for name, arg in zip(function.arg_names, args, strict=False) if torch.is_tensor(arg)}
             reports.append(dataclasses.replace(_report(kernel, gpu), grid=grid, operands=operands))
 
-    with pretend(gpu), stub_driver(gpu), mock.patch.object(JITFunction, "run", compile_only):
+    with (
+        pretend(gpu),
+        stub_driver(gpu),
+        _assembler(inductors=False),
+        mock.patch.object(JITFunction, "run", compile_only),
+    ):
         yield reports
+
+
+@contextlib.contextmanager
+def _assembler(*, inductors: bool) -> Iterator[None]:
+    """Assemble with Triton's ptxas, or with Inductor's. They allocate registers differently.
+
+    Inductor prefers the one that comes with some CUDA builds of torch, and leaves it set for the whole process.
+    """
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    get_ptxas_version.cache_clear()  # it is a part of the key of Triton's cache
+    try:
+        with mock.patch.dict(os.environ):
+            os.environ.pop("TRITON_PTXAS_PATH", None)
+            if inductors:
+                _set_triton_ptxas_path.__wrapped__()
+            yield
+    finally:
+        get_ptxas_version.cache_clear()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +218,7 @@ def _report(kernel: Any, gpu: Target) -> Report:
         main_loop=main_loop,
         ir=kernel.asm["ttgir"],
         options=kernel.metadata,
+        ptx=kernel.asm.get("ptx", ""),
         buffers=tuple(map(int, depths)),
     )
 

@@ -1,11 +1,16 @@
 """Each check of the audit fails on a kernel that deserves it."""
 
+import pathlib
+
 import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.backends.nvidia.compiler import ptx_get_version
+from triton.knobs import NvidiaTool
 
-from bench.audit import record
+import ep_ops
+from bench.audit import audit, record
 
 
 @triton.jit
@@ -57,3 +62,21 @@ def test_a_kernel_that_does_not_compile_raises():
     fp8 = buffer().to(torch.float8_e4m3fn)
     with pytest.raises(triton.CompilationError, match="fp8e4nv"), record("sm_80"):
         copy_kernel[(1,)](fp8, fp8)
+
+
+@pytest.mark.versions
+def test_each_mode_takes_the_assembler_that_it_takes_on_a_gpu(monkeypatch):
+    """Triton writes the newest PTX that its assembler reads. Only a CUDA build of torch 2.11 gives Inductor another."""
+    monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
+    tritons = inductors = triton.knobs.nvidia.ptxas
+    if torch.__version__.startswith("2.11.") and torch.version.cuda:
+        inductors = NvidiaTool.from_path(str(pathlib.Path(torch.__file__).with_name("bin") / "ptxas"))
+        assert inductors.version != tritons.version
+
+    def counts(ids):
+        return ep_ops.make_plan(ids, 4).counts
+
+    for mode, assembler, left_set in (("static", inductors, tritons), ("eager", tritons, inductors)):
+        monkeypatch.setenv("TRITON_PTXAS_PATH", left_set.path)
+        (report,) = audit(counts, torch.empty(4, 2, dtype=torch.int64, device="meta"), target="sm_90", mode=mode)
+        assert ".version {}.{}".format(*divmod(ptx_get_version(assembler.version), 10)) in report.ptx
