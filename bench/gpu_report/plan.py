@@ -16,7 +16,10 @@ CASES: dict[str, dict[str, Any]] = {
     "narrow": {"shape": (24576, 1536, 256, 128, 8)},
     "medium": {"shape": (32768, 4096, 512, 128, 8)},
 }
-REHEARSED_CASES: dict[str, dict[str, Any]] = {"small": {"shape": _SMALL, "train": False}}
+REHEARSED_CASES: dict[str, dict[str, Any]] = {
+    "training": {"shape": _SMALL},
+    "fp8": {"shape": _SMALL, "fp8": "blockwise", "train": False},
+}
 CHECK_PARTS = 16
 
 CORRECTNESS = ("check", "train", "tests", "sanitizer")
@@ -55,7 +58,7 @@ def stages(out: pathlib.Path, cores: int, rehearse: bool) -> list[Stage]:
     checks = {str(part): worker("check", str(part)) for part in range(1 if rehearse else CHECK_PARTS)}
     train = [*python, "-m", "ep_ops", "train", "--layers", "1", "--device", "cuda"]
     train += ["--steps", "2", "--eager"] if rehearse else ["--steps", "50"]
-    trainings = {"bf16": train} if rehearse else {"bf16": train, "fp8": [*train, "--fp8", "blockwise"]}
+    trainings = {"bf16": train, "fp8": [*train, "--fp8", "blockwise"]}
     pytest = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-rfEp", "-m", "gpu"]
     # A process for each test, so that a fault on the device fails no other. Those of test_bench need no values.
     tests = {test: [*pytest, test] for test in _gpu_tests() if not rehearse or "test_bench" in test}

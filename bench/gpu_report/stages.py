@@ -82,7 +82,7 @@ class Stages:
     def kernels(self) -> int:
         print("A GEMM's bound is `bmm` on equal groups. Any other kernel's is a copy of the least bytes that it moves.")
         first = next(iter(self.cases.values()))
-        steps = [(str(case), case, case.run) for case in self.cases.values() if case.train or case is first]
+        steps = [(str(case), case, case.run) for case in self.cases.values() if case.train]
         for name, case, step in [*steps, (f"dispatch and combine, {first.shape}", first, _movers)]:
             print(f"\n### {name}\n\n{bounds.HEADER}")
             run = functools.partial(step, layer_inputs(case.shape, case.dtype, GPU))

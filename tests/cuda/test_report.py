@@ -21,8 +21,9 @@ def test_a_rehearsal_on_a_machine_without_chardet_or_expecttest(tmp_path):
 
     page = (out / "report.md").read_text()
     assert done.stdout.endswith(page) and "Its values and times mean nothing" in page[-2000:]
-    assert all(f"| {stage.name} | 1 passed |" in page for stage in plan.stages(out, 1, rehearse=True))
-    for words in ("  ok", "step 2/2", "1 passed", ": ran", "| grouped_gemm", "rule, chosen"):
+    for stage in plan.stages(out, 1, rehearse=True):
+        assert f"| {stage.name} | {len(stage.commands)} passed |" in page
+    for words in ("  ok", "step 2/2", "1 passed", ": ran", "| grouped_wgrad", "| ep_ops, blockwise", "rule, chosen"):
         assert words in page
     assert "| sort + F.grouped_mm, compiled |" in page and "pip download --no-deps" in page
 
