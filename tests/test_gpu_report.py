@@ -80,14 +80,15 @@ def test_a_part_that_fails_or_hangs_costs_only_itself(tmp_path):
         stage("check", "echo before; echo row FAILED; echo the cause >&2; exit 1", "echo next part", "kill -SEGV $$"),
         stage("train", "sleep 600 & echo worker $!; wait", seconds=1),
         {"name": "sanitizer", "commands": {"": ["no-such-program"]}},
-        stage("layer", "seq 5000", r"printf '\377'", at_once=2),
+        stage("layer", "echo the speed-up"),
+        stage("candidates", "seq 5000", r"printf '\377'", at_once=2),
     ]
     status, page = run(tmp_path, stages)
     assert status == 1 and "before" in page and "next part" in page
     end = page[-1500:]
     for words in ("row FAILED", "the cause", "Segmentation fault", "train 0: TIMED OUT", "no-such-program is not on"):
         assert words in end
-    assert "| check | 2 FAILED, 1 passed |" in end and "| layer | 2 passed |" in end
+    assert "| check | 2 FAILED, 1 passed |" in end and "| candidates | 2 passed |" in end and "the speed-up" in end
     assert_worker_ends(page)
 
 

@@ -1,4 +1,4 @@
-"""The results as Markdown. The failures and the summary come last, where a terminal or a cut log still shows them."""
+"""The results as Markdown. What matters most comes last, where a terminal or a cut log still shows it."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ _MOCK = "**This ran on a mock of CUDA, which executes no kernel. Its values and 
 def render(stages: Sequence[Stage], results: Results) -> str:
     warning = [_MOCK] if is_mock(results.setup["device"]) else []
     blocks = [f"# ep_ops on {results.setup['device']}", *warning]
-    for stage in stages:
+    for stage in sorted(stages, key=lambda stage: stage.name == "layer"):  # after the long tables of candidates
         if text := "".join(part.stdout for _, part in _parts(stage, results)).strip():
             blocks += [f"## {stage.name}", _fenced(text) if stage.plain else text]
     if failures := [block for stage in stages for block in _failures(stage, results)]:

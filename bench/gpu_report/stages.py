@@ -21,8 +21,9 @@ from ep_ops.lowering.target import Target, target_of
 from ep_ops.lowering.triton import timing
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
-_NO_LIGER = """Liger is not installed. On a machine that installs nothing, bring its wheel: run
-`pip download --no-deps -d wheels liger-kernel` elsewhere, and here `PYTHONPATH=$(echo wheels/*.whl) make gpu-report`.
+_NO_LIGER = """Liger is not installed. On a machine that installs nothing, bring its wheel. Elsewhere, run
+`pip download --no-deps liger-kernel`. Here, run `python -m zipfile -e liger_kernel-*.whl liger`, and put `liger` on
+`PYTHONPATH`.
 """
 _UNTUNED_LIGER = "Liger's tuning is off, since it takes minutes. `python -m bench` tunes it.\n"
 
