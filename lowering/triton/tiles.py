@@ -209,7 +209,10 @@ def _fp8_tile(gpu: Target, site: Site) -> Tile:
     tile = Tile(m, n, k, warps=8 if m == 128 else 4, stages=stages, tma=native and gpu.has_tma, separate=separate)
     if how is Method.NATIVE and gpu.capability == 90 and site.kind != "differentiate" and m != FEW_ROWS:
         # Promotion waits for a step's MMAs. Two programs share a processor, so that one's MMAs run meanwhile.
-        return dataclasses.replace(tile, m=64, warps=4, per_processor=2)
+        tile = dataclasses.replace(tile, m=64, warps=4, per_processor=2)
+        if site.kind == "activate":  # it has no register to spare for stages that a short loop never fills
+            return dataclasses.replace(tile, stages=min(stages, cdiv(site.k, k)))
+        return tile
     return tile if m == 128 else dataclasses.replace(tile, per_processor=2)
 
 
