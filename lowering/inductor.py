@@ -174,6 +174,7 @@ def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args
     if reads_host(*args):
         _forbid_cuda_graphs(op)
     _hide_tokens(V.graph.current_node)
+    _keep_results_aligned(V.graph)
     if not hasattr(V.graph, "additional_star_deps"):  # that table went when torch mended the chain
         return call(*args)
     previous, first = V.graph.effectful_ops.get(torch.library.EffectType.ORDERED), len(V.graph.operations)
@@ -182,6 +183,15 @@ def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args
         if previous is not None and getattr(operation, "op_overload", None) is not None:
             V.graph.additional_star_deps[operation.get_operation_name()].add(previous.get_name())
     return result
+
+
+def _keep_results_aligned(graph: Any) -> None:
+    # Inductor takes every host input for unaligned, and then all results of a call that reads one. The splits that a
+    # dropless backward pass holds would so make its GEMMs load the received gradients one element at a time.
+    values = {node.name: node.meta.get("val") for node in graph.current_node.all_input_nodes}
+    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    if any(tensor.is_cuda for tensor in tensors.values()):
+        graph.unaligned_buffers.difference_update(name for name, tensor in tensors.items() if tensor.is_cpu)
 
 
 def _hide_tokens(node: torch.fx.Node) -> None:
