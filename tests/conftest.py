@@ -13,8 +13,7 @@ def pytest_report_header():
 
 
 def pytest_collection_finish():
-    speed.compile_quickly()
-    speed.collect_less()
+    speed.apply()
 
 
 def on_backend(name):

@@ -6,7 +6,7 @@ from tests.support import speed
 
 torch.set_num_threads(1)  # a pool of threads would not survive the fork
 torch._inductor.config.compile_threads = 1
-speed.compile_quickly()
+speed.apply()
 with torch._inductor.config.patch(fx_graph_cache=False):  # a hit would leave the passes' patterns untraced
     torch.compile(torch.sin)(torch.ones(2))  # with no gradient, since autograd's threads would not survive either
 torch._inductor.codecache.torch_key()  # these two hash all of torch, and of Triton
