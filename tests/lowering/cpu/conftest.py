@@ -17,6 +17,17 @@ if HOST == "AVX-512 with bf16":
     VARIANTS["AVX-512"] = (build.ISA_FLAGS["AVX-512"], False)
 else:
     VARIANTS["emulated bf16 instructions"] = ((*build.ISA_FLAGS[HOST], "-DEP_OPS_EMULATE_PAIRS"), False)
+# One form for each width of vector. The others differ from these only in how they multiply bf16.
+WIDTHS = [name for name in VARIANTS if name in (HOST, "AVX2")]
+
+on_the_host = pytest.mark.parametrize("variant", [HOST], indirect=True)
+on_each_width = pytest.mark.parametrize("variant", WIDTHS, indirect=True)
+
+
+def on_each_form(*dtypes):
+    """bf16 runs on every form, and any other dtype on each width."""
+    cases = [(name, dtype) for dtype in dtypes for name in (VARIANTS if dtype == torch.bfloat16 else WIDTHS)]
+    return pytest.mark.parametrize(("variant", "dtype"), cases, indirect=["variant"], ids=str)
 
 
 @functools.cache

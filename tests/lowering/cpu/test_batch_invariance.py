@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ep_ops
+from tests.lowering.cpu.conftest import on_each_form
 from tests.support.oracle import GPT_OSS, fused, make_case
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")  # which is deterministic mode
@@ -29,7 +30,7 @@ def assert_invariant(layer, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@on_each_form(torch.float32, torch.bfloat16, torch.float16)
 @pytest.mark.parametrize("activation", ["swiglu", GPT_OSS], ids=["stacked", "interleaved"])
 def test_the_compiled_kernels(variant, threads, activation, dtype):
     threads(3)

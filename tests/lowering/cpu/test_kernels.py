@@ -12,6 +12,7 @@ from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta.activation import encode
 from ep_ops.meta.operands import Operand
 from tests.ep_ops.fp8.support import assert_sqnr
+from tests.lowering.cpu.conftest import on_each_form, on_each_width, on_the_host
 from tests.support import oracle
 from tests.support.oracle import GPT_OSS, activate, assert_near, composed, fused, make_case
 
@@ -41,7 +42,7 @@ def stored(case, layout):
     return dataclasses.replace(case, tensors={name: relaid(tensor) for name, tensor in case.tensors.items()})
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@on_each_form(*DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_sizes_and_strides(shape, dtype):
     case = make_case(**SHAPES[shape], dtype=dtype, bias=True)
@@ -53,6 +54,7 @@ def test_sizes_and_strides(shape, dtype):
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("tokens", [2, 50])
+@on_each_width
 def test_activations_over_several_strips(activation, tokens):
     case = make_case(tokens, D=40, F=139, E=2, activation=activation, bias=True)
     for recompute in (False, True):
@@ -82,6 +84,7 @@ def test_a_wider_result_is_not_rounded_on_the_way():
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+@on_each_width
 def test_each_value_of_an_activation_and_its_derivative(activation):
     """One feature, whose gate is the token. The error is relative, so the tails count."""
     ends = torch.tensor([0, 1e-20, -1e-20, 100, -100, 1e9, -1e9, torch.nan])
@@ -113,6 +116,7 @@ def test_results_round_as_torch_does(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (1, 1), (17, 8), (20_000, 3)])
+@on_the_host
 def test_plans(threads, tokens, top_k, dtype):
     threads(5)
     ids = torch.randint(-dtype.is_signed, 6, (top_k, tokens), dtype=dtype).T
@@ -128,6 +132,7 @@ FAR = 2**30
 
 
 @pytest.mark.parametrize("bad", [-2, 4, FAR])
+@on_the_host
 def test_a_bad_id_is_named(threads, bad):
     threads(3)
     ids = torch.zeros(20_000, 2, dtype=torch.int64)
@@ -137,6 +142,7 @@ def test_a_bad_id_is_named(threads, bad):
 
 
 @pytest.mark.parametrize("offsets", [[-1, 4], [3, 2], [2, 5], [2, FAR], [2**40, 4]], ids=str)
+@on_the_host
 def test_bad_offsets_are_named(offsets):
     rows, offsets = torch.ones(4, 3), torch.tensor(offsets)
     for call in (
@@ -153,6 +159,7 @@ def test_bad_offsets_are_named(offsets):
     ("field", "value"),
     [("counts", FAR), ("counts", -1), ("offsets", FAR), ("offsets", -1), ("_route_of_row", FAR), ("_route_of_row", -1)],
 )
+@on_the_host
 def test_a_plan_that_was_written_to_is_refused(field, value):
     case = make_case(holes=False)
     x, weights, w_in, w_out = (tensor.requires_grad_() for tensor in case.tensors.values())
@@ -164,6 +171,7 @@ def test_a_plan_that_was_written_to_is_refused(field, value):
             call()
 
 
+@on_the_host
 def test_the_row_movers_refuse_an_index_past_the_end():
     x, index = torch.ones(2, 3), torch.tensor([0, 2], dtype=torch.int32)
     for call in (
@@ -176,6 +184,7 @@ def test_the_row_movers_refuse_an_index_past_the_end():
             call()
 
 
+@on_the_host
 def test_a_weight_whose_memory_was_freed_is_an_error():
     """FSDP frees a parameter's storage between uses."""
     weight = torch.ones(3, 4, 4)[1:]
@@ -184,6 +193,7 @@ def test_a_weight_whose_memory_was_freed_is_an_error():
         cpu.grouped_mm(Operand(torch.ones(2, 4)), Operand(weight), torch.tensor([1, 2]), None, torch.float32)
 
 
+@on_the_host
 def test_float64_results_and_gradients_of_narrower_operands():
     rows, weight, offsets = torch.ones(2, 3), torch.ones(1, 3, 2), torch.tensor([2])
     assert ep_ops.grouped_mm(rows, weight, offsets, out_dtype=torch.float64).tolist() == [[3, 3], [3, 3]]
@@ -192,6 +202,7 @@ def test_float64_results_and_gradients_of_narrower_operands():
     assert bias.grad.tolist() == [[2, 2]]
 
 
+@on_the_host
 def test_no_kernel_takes_another_dtype_for_one_of_its_own():
     plan, x = ep_ops.make_plan(torch.tensor([[0, 1], [1, -1]]), 2), torch.ones(2, 3, dtype=torch.complex64)
     ep_ops.dispatch(x.requires_grad_(), plan).backward(torch.full((4, 3), 1 + 2j))
@@ -201,7 +212,7 @@ def test_no_kernel_takes_another_dtype_for_one_of_its_own():
 
 
 @pytest.mark.parametrize("activation", [*map(ep_ops.Activation, ["swiglu", "geglu", "relu2", "gelu"]), GPT_OSS])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_each_form(torch.float32, torch.bfloat16)
 def test_the_activation_as_a_pass_of_its_own(activation, dtype):
     pre = (2 * torch.randn(5, 37 * (1 + activation.gated))).to(dtype)
     wide, d_hidden = pre.double().requires_grad_(), torch.randn(5, 37)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import ep_ops
 from ep_ops import fp8, quant
+from tests.lowering.cpu.conftest import on_each_form, on_each_width
 from tests.support.oracle import GPT_OSS, assert_near
 from tests.support.packed import PACKINGS, frozen_case
 
@@ -58,7 +59,7 @@ def test_every_fp8_byte_is_read_as_it_is(dtype):
             torch.testing.assert_close(got, want.expand(count, -1), equal_nan=True, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_each_form(torch.float32, torch.bfloat16)
 @pytest.mark.parametrize(
     ("pack", "shape", "ranks", "options"),
     [
@@ -76,6 +77,7 @@ def test_the_layer_with_lora(pack, shape, ranks, options, dtype):
 
 @pytest.mark.parametrize("pow2", [False, True])
 @pytest.mark.parametrize("block", [(1, -1), (1, 32), (1, 5)])
+@on_each_width
 def test_rows_are_cast_to_the_references_bytes(block, pow2):
     every_bf16 = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
     finite = every_bf16[every_bf16.isfinite()]

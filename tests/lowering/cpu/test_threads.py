@@ -11,9 +11,8 @@ import torch
 import ep_ops
 from bench.measure import Suite
 from ep_ops.lowering.cpu import library
+from tests.lowering.cpu.conftest import on_each_form
 from tests.support.oracle import assert_near, composed, fused, make_case
-
-pytestmark = pytest.mark.versions
 
 
 def routed(kind, tokens, experts):
@@ -21,7 +20,7 @@ def routed(kind, tokens, experts):
     return odds.expand(tokens, -1).multinomial(2, replacement=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@on_each_form(torch.float32, torch.bfloat16)
 @pytest.mark.parametrize(("kind", "tokens"), [("skewed", 300), ("one expert", 150), ("skewed", 2)])
 def test_the_bits_do_not_depend_on_the_threads(variant, threads, poisoned_results, kind, tokens, dtype):
     case = make_case(tokens, D=300, F=150, E=5, dtype=dtype, bias=True, holes=False)
@@ -58,6 +57,7 @@ def team_sizes():
     library.kernels().bind_torch(functions)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(("kind", "tokens"), [("one expert", 256), ("skewed", 256)])
 def test_every_product_has_work_for_64_threads(threads, team_sizes, kind, tokens):
     case = make_case(tokens, D=1024, F=512, E=2, holes=False)
@@ -72,6 +72,7 @@ def test_every_product_has_work_for_64_threads(threads, team_sizes, kind, tokens
         assert team_sizes.count(64) == 2
 
 
+@pytest.mark.versions
 def test_one_token_has_work_for_64_threads(threads, team_sizes):
     case = make_case(1, D=2048, F=768, E=8, K=8, dtype=torch.bfloat16, holes=False)
     threads(64)
@@ -79,6 +80,7 @@ def test_one_token_has_work_for_64_threads(threads, team_sizes):
     assert team_sizes == [64, 64]
 
 
+@pytest.mark.versions
 def test_temporary_memory_grows_with_neither_the_threads_nor_the_rows(threads):
     def extra_mib(tokens, count):
         case = make_case(tokens, D=32, F=256, E=32, K=8, holes=False)
@@ -91,6 +93,7 @@ def test_temporary_memory_grows_with_neither_the_threads_nor_the_rows(threads):
         assert 8 < extra_mib(tokens, count) <= 16 + tokens * 8 * 8 / 2**20
 
 
+@pytest.mark.versions
 def test_calls_from_several_threads_at_once(threads):
     threads(2)
     cases = [make_case(T=80, D=96, F=48, seed=seed) for seed in range(4)] * 3
@@ -117,12 +120,13 @@ for delay in range(1, 60, 6):
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_interrupt_during_a_large_call_is_an_exception_and_the_next_call_is_right():
     done = subprocess.run([sys.executable, "-c", INTERRUPTED], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stdout) == (0, "True\n" * 10), done.stderr
 
 
+@pytest.mark.versions
 def test_every_thread_flushes_subnormal_numbers_if_the_caller_does(threads):
     threads(2)
     operands = torch.full((4096, 64), 1e-21), torch.full((1, 64, 256), 1e-21), torch.tensor([4096])

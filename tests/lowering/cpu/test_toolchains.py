@@ -149,12 +149,15 @@ def test_address_sanitizer_finds_nothing():
         for name in ("libasan.so", "libstdc++.so")  # the first intercepts the second's exceptions
     ]
     environment = {
-        "CXX": "g++",
-        "EP_OPS_TEST_FLAGS": "-O1 -fsanitize=address",
+        "CXX": "env -u LD_PRELOAD g++",  # or the compiler runs under the sanitizer too
+        # Each check is a call, since g++ takes minutes to optimize them inline.
+        "EP_OPS_TEST_FLAGS": "-O1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0",
         "LD_PRELOAD": " ".join(runtimes),
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",  # or each allocation takes a stack trace
     }
     tests = [HERE / "test_kernels.py", f"{HERE / 'test_threads.py'}::test_the_bits_do_not_depend_on_the_threads"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", *tests]
+    # The large shapes are slow here, so they run on one form, and in one dtype where they have several.
+    selection = "not (blocks or waves or do_not_depend) or (AVX2 and not float16 and not expert-150)"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-k", selection, *tests]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
