@@ -7,10 +7,15 @@ import pathlib
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from ep_ops.__main__ import main
+from ep_ops.cli import ranks
+from tests.support.ranks import run_ranks
 
 ROOT = pathlib.Path(__file__).parents[3]
 # 4 x 13 tokens a step: on four ranks, 13 each.
@@ -27,11 +32,11 @@ def assert_follows(got, want, steps=range(1, 21)):
     assert got == pytest.approx({step: want[step] for step in steps}, abs=1e-3)
 
 
-def run(*flags):
-    """The exit status, the output and the errors of an eager job in this process."""
+def run(*flags, eager=True):
+    """The exit status, the output and the errors of a job in this process."""
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()) as errors:
         try:
-            status = main(["train", *SMALL, "--eager", *map(str, flags)])
+            status = main(["train", *SMALL, *["--eager"] * eager, *map(str, flags)])
         except SystemExit as stop:
             status = stop.code
     return status, output.getvalue(), errors.getvalue()
@@ -48,6 +53,23 @@ def refused(*flags, status=2):
     got, _, errors = run(*flags)
     assert got == status and errors.count("\n") == 1, errors
     return errors
+
+
+def on_rank(rank, flags, fault=None, eager=True):
+    cpu = torch.device("cpu")
+    with (
+        mock.patch.object(ranks, "given_world", dist.get_world_size),
+        mock.patch.object(ranks, "run_on_ranks", lambda world, kind, function, *args: function(cpu, *args)),
+        fault(rank) if fault else contextlib.nullcontext(),
+    ):
+        result = run(*flags, eager=eager)
+    dist.barrier()
+    return result
+
+
+def on_ranks(world, *flags, fault=None, eager=True):
+    """Each rank's status, output and errors. The ranks are joined already, which saves them from importing torch."""
+    return run_ranks(world, on_rank, flags, fault, eager)
 
 
 def start(*flags, launcher=(), command=("train", *SMALL), **environment):

@@ -15,30 +15,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ep_ops.cli import checkpoints, ranks, train
-from tests.ep_ops.cli.job import ROOT, assert_follows, here, losses, refused, run
+from ep_ops.cli import checkpoints, train
+from tests.ep_ops.cli.job import ROOT, assert_follows, here, losses, on_rank, on_ranks, refused, run
 from tests.support.ranks import run_ranks
 
 # The first release wrote this on two ranks. output.txt is what it printed, for four steps beyond the checkpoint.
 RELEASED = ROOT / "tests/fixtures/train_format_1_two_ranks"
 RELEASED_FLAGS = ("--hidden-dim", 2, "--data", RELEASED / "text.txt", "--steps", 14)
-
-
-def _on_rank(rank, flags, fault):
-    cpu = torch.device("cpu")
-    with (
-        mock.patch.object(ranks, "given_world", dist.get_world_size),
-        mock.patch.object(ranks, "run_on_ranks", lambda world, kind, function, *args: function(cpu, *args)),
-        fault(rank) if fault else contextlib.nullcontext(),
-    ):
-        result = run(*flags)
-    dist.barrier()
-    return result
-
-
-def on_ranks(world, *flags, fault=None):
-    """Each rank's status, output and errors. The ranks are joined already, which saves them from importing torch."""
-    return run_ranks(world, _on_rank, flags, fault)
 
 
 def contents(folder):
@@ -269,7 +252,7 @@ def test_a_failed_save_is_one_line_and_leaves_the_folder_as_it_was(saved, world,
 
 
 def _in_own_folder(rank, parent):
-    return _on_rank(rank, ("--steps", 1, "--checkpoint-dir", parent / str(rank)), None)
+    return on_rank(rank, ("--steps", 1, "--checkpoint-dir", parent / str(rank)))
 
 
 def test_ranks_that_see_different_folders_save_nothing(tmp_path):

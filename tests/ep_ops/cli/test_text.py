@@ -1,5 +1,6 @@
 """``--data`` takes a file however it was saved."""
 
+import itertools
 import unicodedata
 
 import pytest
@@ -15,7 +16,6 @@ POLISH = "Zażółć gęślą jaźń. Każdy ekspert otrzymuje tylko te słowa, 
 JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取ります。これは短い例の文章です。\n" * 4
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -30,8 +30,9 @@ JAPANESE = "それぞれの専門家は、選ばれた単語だけを受け取�
     ],
     ids=lambda value: value if len(value) < 12 else "",
 )
-def test_every_way_of_saving_gives_the_same_bytes(tmp_path, text, encoding, newline):
-    (tmp_path / "a.txt").write_bytes(text.replace("\n", newline).encode(encoding))
+def test_every_way_of_saving_gives_the_same_bytes(tmp_path, text, encoding):
+    lines = zip(text.splitlines(), itertools.cycle(["\r\n", "\r", "\n"]))
+    (tmp_path / "a.txt").write_bytes("".join(line + end for line, end in lines).encode(encoding))
     data, source = read_text(tmp_path / "a.txt", None, 10)
     assert data == text.encode()
     assert "detected as" in source

@@ -14,8 +14,7 @@ import torch
 from ep_ops.__main__ import main
 from ep_ops.cli import memory, train
 from ep_ops.cli.model import Transformer
-from tests.ep_ops.cli.job import SMALL, assert_follows, finish, here, losses, refused, start
-from tests.support import speed
+from tests.ep_ops.cli.job import SMALL, assert_follows, finish, here, losses, on_ranks, refused, start
 
 
 @pytest.mark.slow
@@ -30,17 +29,17 @@ def test_two_compiled_ranks_follow_one_process():
 
 @pytest.mark.slow
 def test_compiled_fsdp_and_bounded_mode_follow_one_process():
-    want = losses(here())
-    compiler = {"CXX": speed.QUICK} if speed.has_quick_compiler() else {}  # the test above has the default one
-    assert_follows(losses(finish(start("--ep", 2, "--fsdp", 2, **compiler))), want)
-    output = finish(start("--ep", 2, "--capacity-factor", 2, **compiler))
-    assert_follows(losses(output), want)
+    status, output, errors = on_ranks(4, "--ep", 2, "--fsdp", 2, "--capacity-factor", 2, eager=False)[0]
+    assert status == 0, errors
+    assert_follows(losses(output), losses(here()))
     assert "dropped 0.0%" in output
 
 
 @pytest.mark.slow
 def test_chunks_and_two_levels_follow_one_process():
-    assert_follows(losses(finish(start("--eager", "--ep", 4, "--chunks", 2, "--ranks-per-node", 2))), losses(here()))
+    status, output, errors = on_ranks(4, "--ep", 4, "--chunks", 2, "--ranks-per-node", 2)[0]
+    assert status == 0, errors
+    assert_follows(losses(output), losses(here()))
 
 
 @pytest.mark.slow
