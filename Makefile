@@ -21,8 +21,9 @@ demo: $(VENV)/.package
 test: $(VENV)/.tools
 	python=$(VENV)/bin/python; $(PYTEST) -m "not $(LATER) and not $(ELSEWHERE)"
 
+# With QUICK_TOO=1 it runs the quick tests as well, in the same workers, which then start and warm up only once.
 test-slow: $(VENV)/.tools $(TITAN)
-	python=$(VENV)/bin/python; $(PYTEST) -m "$(LATER) and not $(ELSEWHERE)"
+	python=$(VENV)/bin/python; $(PYTEST) -m "$(if $(QUICK_TOO),,$(LATER) and )not $(ELSEWHERE)"
 	PYTHONPATH=$(TITAN) $(VENV)/bin/python -m pytest tests/test_public_api.py tests/ep_ops/integrations/torchtitan --ignore-glob '*/test_trainer.py'
 
 test-oldest: $(OLDEST)/.tools
