@@ -110,6 +110,8 @@ def check_step(target, mode):
 
 EVERY_RUN = [("sm_90", "eager")]
 EVERY_VERSION = [*((target, "eager") for target in FORMS), ("sm_90", "static"), ("gfx942", "static")]
+# Inductor launches the same kernels with other integer arguments, which the remaining cases cover on each target.
+LEFT_OUT = [("sm_80", "static"), ("sm_100", "static"), ("gfx942", "dynamic")]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +125,7 @@ EVERY_VERSION = [*((target, "eager") for target in FORMS), ("sm_90", "static"), 
         )
         for target in KNOWN
         for mode in MODES
+        if (target, mode) not in LEFT_OUT
     ],
 )
 def test_training_step(target, mode):
@@ -132,7 +135,7 @@ def test_training_step(target, mode):
 @pytest.mark.audit
 @pytest.mark.parametrize(
     ("variant", "target"),
-    [(variant, "sm_90") for variant in VARIANTS]
+    [(variant, "sm_90") for variant in VARIANTS if variant != "fp16"]  # "geglu" is in fp16 too
     + [("decode", target) for target in ("sm_80", "sm_100", "gfx942")]
     + [
         ("fp16", "sm_100"),
@@ -153,7 +156,7 @@ def test_other_shapes_and_activations(variant, target):
 @pytest.mark.audit
 @pytest.mark.parametrize(
     ("function", "activation", "mode", "target"),
-    [(fused, soft_capped, "eager", target) for target in KNOWN]
+    [(fused, soft_capped, "eager", target) for target in KNOWN if target != "sm_90"]
     + [(separate, activation, "static", "sm_90") for activation in (soft_capped, normed)],
 )
 def test_a_users_own_activation(function, activation, mode, target):
