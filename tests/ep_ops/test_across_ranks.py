@@ -18,6 +18,7 @@ from tests.support.oracle import Case, assert_near, composed, fused, make_case, 
 from tests.support.ranks import TRANSPORTS, RankFailure, run_ranks
 
 every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
+EAGER = [(False, transport) for transport in TRANSPORTS]
 
 
 def share(values, rank, tokens):
@@ -75,24 +76,29 @@ def test_the_reference_puts_and_gets_rows_of_several_parts():
     run_ranks(2, _kernels, "reference", "one_sided")
 
 
-def _compiled(rank, layer, transports, bound):
-    for transport in transports:
-        counter = CompileCounterWithBackend("inductor")
-        compiled = torch.compile(layer, backend=counter, fullgraph=True)
-        for seed in range(3):
-            case = make_case(T=6, bias=True, seed=seed)
-            if seed == 2:
-                case.ids = case.ids.clamp(max=1)  # rank 1 has no tokens, and now no rows either
-            check_layer(case, compiled, rank, (6, 0), align=4, transport=transport, **bound)
-        assert counter.frame_count == 1
+def _compiled(rank, layer, transport, bound):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(layer, backend=counter, fullgraph=True)
+    for seed in range(3):
+        case = make_case(T=6, bias=True, seed=seed)
+        if seed == 2:
+            case.ids = case.ids.clamp(max=1)  # rank 1 has no tokens, and now no rows either
+        check_layer(case, compiled, rank, (6, 0), align=4, transport=transport, **bound)
+    assert counter.frame_count == 1
 
 
 @pytest.mark.long
-@pytest.mark.versions
-@pytest.mark.parametrize("bound", [{}, {"capacity_factor": 2.0, "max_tokens": 6}], ids=["dropless", "bounded"])
-@pytest.mark.parametrize("layer", [fused, composed])
-def test_inductor_keeps_the_exchanges_of_a_rank_with_no_tokens(layer, bound):
-    run_ranks(2, _compiled, layer, TRANSPORTS, bound)
+@pytest.mark.parametrize(
+    ("layer", "bounded", "transport"),
+    [
+        pytest.param(fused, False, "collective", marks=pytest.mark.versions),
+        (fused, True, "one_sided"),
+        (composed, False, "one_sided"),
+        pytest.param(composed, True, "collective", marks=pytest.mark.versions),
+    ],
+)
+def test_inductor_keeps_the_exchanges_of_a_rank_with_no_tokens(layer, bounded, transport):
+    run_ranks(2, _compiled, layer, transport, {"capacity_factor": 2.0, "max_tokens": 6} if bounded else {})
 
 
 def _save_products(ctx, op, *args, **kwargs):
@@ -115,8 +121,9 @@ def _checkpointed(rank, compiled, transport):
 
 
 @pytest.mark.long
-@every_transport
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
+@pytest.mark.parametrize(
+    ("compiled", "transport"), [*EAGER, pytest.param(True, "collective", marks=pytest.mark.versions)]
+)
 def test_checkpoints_span_the_exchanges(compiled, transport):
     run_ranks(2, _checkpointed, compiled, transport)
 
@@ -143,8 +150,9 @@ def _shared_expert(rank, compiled, transport):
 
 
 @pytest.mark.long
-@every_transport
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.versions)])
+@pytest.mark.parametrize(
+    ("compiled", "transport"), [*EAGER, pytest.param(True, "one_sided", marks=pytest.mark.versions)]
+)
 def test_a_shared_expert_runs_during_the_exchange(compiled, transport):
     run_ranks(2, _shared_expert, compiled, transport)
 

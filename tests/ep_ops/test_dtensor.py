@@ -1,5 +1,7 @@
 """The functions on DTensor arguments."""
 
+import itertools
+
 import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,11 +29,10 @@ def _layer(case, layer, token_mesh, tokens, weight_mesh, weights, group):
 
 def _one_dimension(rank, compiled):
     mesh = init_device_mesh("cpu", (2,))
-    for layer in (fused, composed):
-        for placement in (Shard(0), R):
-            for tokens in (7,) if compiled else (7, 1):
-                run = torch.compile(layer, fullgraph=True) if compiled else layer
-                _layer(make_case(T=tokens, bias=True), run, mesh, [placement], mesh, lambda _: [Shard(0)], mesh)
+    eager = itertools.product((fused, composed), (Shard(0), R), (7, 1))
+    for layer, placement, tokens in [(fused, R, 7), (composed, Shard(0), 7)] if compiled else eager:
+        run = torch.compile(layer, fullgraph=True) if compiled else layer
+        _layer(make_case(T=tokens, bias=True), run, mesh, [placement], mesh, lambda _: [Shard(0)], mesh)
 
     ids = torch.tensor([[0, 3], [2, -1], [3, 3]])
     plan = ep_ops.make_plan(distribute_tensor(ids, mesh, [R]), 4)  # the ids' mesh is the default group

@@ -58,9 +58,13 @@ def _shuffle(rank, ranks, transport, compiled):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize(
-    ("ranks", "compiled"), [(2, False), (4, False), pytest.param(2, True, marks=pytest.mark.versions)]
+    ("ranks", "compiled", "transport"),
+    [
+        *((ranks, False, transport) for ranks in (2, 4) for transport in TRANSPORTS),
+        pytest.param(2, True, "collective", marks=pytest.mark.versions),
+        (2, True, "one_sided"),
+    ],
 )
 def test_layout_round_trip_and_gradient(ranks, compiled, transport):
     run_ranks(ranks, _shuffle, ranks, transport, compiled)

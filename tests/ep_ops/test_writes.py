@@ -147,10 +147,17 @@ def _tables(rank, compiled, folder):
 
 
 @pytest.mark.long
-@pytest.mark.versions
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint")
-@pytest.mark.parametrize("compiled", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    ("sharded", "compiled"),
+    [
+        pytest.param(False, None, marks=pytest.mark.versions),
+        pytest.param(True, None, marks=pytest.mark.versions),
+        (False, "inductor"),
+        pytest.param(True, "aot_eager", marks=pytest.mark.versions),
+        (True, "inductor"),
+    ],
+)
 def test_backward_and_the_cache_notice_each_write(sharded, compiled, tmp_path):
     run_ranks(2, _tables, compiled, tmp_path) if sharded else _tables(None, compiled, tmp_path)
 

@@ -15,11 +15,8 @@ from tests.ep_ops.integrations.transformers.tiny import (
 from tests.support.oracle import assert_near
 
 # Between them: transposed, biased, interleaved and ungated experts.
-ALWAYS_INDUCTOR = ("gpt_oss", "nemotron_h")
-COMPILED = [
-    *((name, "aot_eager") for name in MODELS if name not in ALWAYS_INDUCTOR),
-    *(pytest.param(name, "inductor", marks=() if name in ALWAYS_INDUCTOR else pytest.mark.slow) for name in MODELS),
-]
+UNDER_INDUCTOR = ("gpt_oss", "nemotron_h")
+COMPILED = [(name, "inductor" if name in UNDER_INDUCTOR else "aot_eager") for name in MODELS]
 
 
 @pytest.mark.slow

@@ -40,9 +40,9 @@ def shard(experts):
     apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
 
 
-def _compiled(rank, saved, compiler="aot_eager"):
+def _compiled(rank, saved):
     model, loop = load(saved / "qwen3_moe", ONE_BATCH), make_model("qwen3_moe", "eager")
-    compiled = torch.compile(model, fullgraph=True, backend=compiler)
+    compiled = torch.compile(model, fullgraph=True)
     for seed, stance in enumerate(("default", "fail_on_recompile", "fail_on_recompile")):
         tokens = make_tokens(1, 7, seed)  # an odd number, so the ranks' shares differ
         with torch.compiler.set_stance(stance):
@@ -51,7 +51,7 @@ def _compiled(rank, saved, compiler="aot_eager"):
 
 @pytest.mark.slow
 def test_compiles_whole_with_inductor(saved):
-    run_ranks(2, _compiled, saved, "inductor", timeout=600, group_timeout=300)
+    run_ranks(2, _compiled, saved, timeout=600, group_timeout=300)
 
 
 def _one_batch(rank, saved):
@@ -141,7 +141,6 @@ def _layouts(rank, saved):
         _tensor_parallel,
         _norm_after_each_expert,
         _quantized,
-        _compiled,
         _compiled_inference,
         _own_batches,
     ):
