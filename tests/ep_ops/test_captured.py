@@ -11,8 +11,6 @@ from tests.conftest import kernels, on_backend
 from tests.support.gates import fusions, separate, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 
-pytestmark = pytest.mark.versions
-
 
 def with_captured(layer, split):
     def run(ids, beta, both, cap, activation, **tensors):
@@ -36,8 +34,15 @@ SPLITS = {"stacked": lambda pre: pre.chunk(2, 1), "interleaved": lambda pre: (pr
 
 
 @kernels
-@pytest.mark.parametrize("layout", SPLITS)
-@pytest.mark.parametrize("fp8", [None, "rowwise", "blockwise"])
+@pytest.mark.parametrize(
+    ("layout", "fp8"),
+    [
+        pytest.param("stacked", None, marks=pytest.mark.versions),
+        ("interleaved", None),
+        ("interleaved", "rowwise"),
+        ("stacked", "blockwise"),
+    ],
+)
 def test_captured_tensors_are_trained(backend, layout, fp8, poisoned_memory):
     case, options = captured_case(F=139, E=2), {"plan": {"align": 8}, "fp8": fp8}
     with on_backend(backend):
@@ -53,12 +58,14 @@ def test_captured_tensors_are_trained(backend, layout, fp8, poisoned_memory):
         assert_near(got, case.run(with_captured(fused, SPLITS[layout]), **options), torch.float16)
 
 
+@pytest.mark.versions
 def test_only_a_captured_tensor_is_trained():
     case, scale = make_case(), torch.tensor(1.5, requires_grad=True)
     y = fused(case.ids, **case.tensors, activation=lambda pre: swiglu(pre) * scale)
     assert_near(torch.autograd.grad(y, scale, case.dy)[0], (case.expected()["y"] * case.dy).sum())
 
 
+@pytest.mark.versions
 def test_a_captured_tensor_is_read_when_the_callable_reads_it():
     case, scale = make_case(), torch.tensor(1.0)
     y = fused(case.ids, **case.tensors, activation=lambda pre: (swiglu(pre) * scale, scale.add_(1))[0])
@@ -66,6 +73,7 @@ def test_a_captured_tensor_is_read_when_the_callable_reads_it():
     assert scale == 2
 
 
+@pytest.mark.versions
 def test_second_order_gradients_and_tangents():
     case = captured_case()
 

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import ep_ops
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
 
-pytestmark = pytest.mark.versions
 both_forms = pytest.mark.parametrize("layer", [fused, composed])
+fused_on_every_version = pytest.mark.parametrize("layer", [pytest.param(fused, marks=pytest.mark.versions), composed])
 PLAN = {"align": 4}
 
 
@@ -43,7 +43,7 @@ def counted(function, **options):
     return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
 
-@both_forms
+@fused_on_every_version
 def test_five_routings_make_one_graph(layer):
     compiled, counter = counted(layer)
     for seed in range(5):
@@ -53,6 +53,7 @@ def test_five_routings_make_one_graph(layer):
     assert counter.frame_count == 1
 
 
+@pytest.mark.versions
 @both_forms
 def test_any_number_of_tokens_makes_one_dynamic_graph(layer):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
@@ -63,12 +64,13 @@ def test_any_number_of_tokens_makes_one_dynamic_graph(layer):
             assert_near(case.run(compiled, plan=PLAN), case.expected())
 
 
+@pytest.mark.versions
 def test_an_activation_with_numbers_under_dynamic_shapes():
     case = make_case(activation=GPT_OSS)
     assert_near(case.run(torch.compile(fused, fullgraph=True, dynamic=True)), case.expected())
 
 
-@both_forms
+@fused_on_every_version
 def test_plans_pass_out_of_and_into_compiled_regions(layer, monkeypatch):
     make, made = counted(functools.partial(ep_ops.make_plan, num_experts=4, **PLAN))
     plans = [(case := make_case(bias=True, seed=seed), make(case.ids)) for seed in range(2)]
@@ -104,7 +106,7 @@ def saved_bytes(case, layer):
 
 
 @pytest.mark.long
-@both_forms
+@fused_on_every_version
 def test_checkpointing_and_the_memory_budget_keep_less(layer):
     case = make_case(bias=True)
 
@@ -121,13 +123,14 @@ def test_checkpointing_and_the_memory_budget_keep_less(layer):
         assert saved_bytes(case, torch.compile(layer, fullgraph=True)) < plain
 
 
+@pytest.mark.versions
 def test_the_compiled_fused_layer_keeps_only_the_pre_activation_and_indices():
     case = make_case(T=32, F=64, bias=True, holes=False)
     pre_activation = ep_ops.make_plan(case.ids, 4, **PLAN).num_rows * 2 * 64 * 4
     assert pre_activation <= saved_bytes(case, torch.compile(fused, fullgraph=True)) <= 1.05 * pre_activation
 
 
-@both_forms
+@fused_on_every_version
 def test_autocast(layer):
     case = make_case()
     with torch.autocast("cpu", torch.bfloat16):
@@ -136,7 +139,7 @@ def test_autocast(layer):
     assert_near(got, case.expected(), torch.bfloat16)
 
 
-@both_forms
+@fused_on_every_version
 def test_inference_mode(layer):
     case = make_case()
     with torch.inference_mode():
@@ -166,7 +169,7 @@ def check_module(module, run, tokens=13):
     assert_near(case.tensors["w_in"].grad, want["w_in"])
 
 
-@both_forms
+@fused_on_every_version
 def test_a_module_built_on_the_meta_device(layer):
     with torch.device("meta"):
         module = Layer(layer)
@@ -186,7 +189,7 @@ def reloaded(program):
         return torch.export.load(file).module()
 
 
-@both_forms
+@fused_on_every_version
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_save_and_load(layer, strict):
     case, tokens = make_case(), {0: torch.export.Dim.DYNAMIC}
@@ -196,6 +199,7 @@ def test_export_save_and_load(layer, strict):
     check_module(loaded, loaded if strict else torch.compile(loaded, fullgraph=True, dynamic=dynamic), tokens=7)
 
 
+@pytest.mark.versions
 def test_export_takes_and_returns_a_plan():
     class Step(torch.nn.Module):
         def forward(self, x, plan, ids):
@@ -208,6 +212,7 @@ def test_export_takes_and_returns_a_plan():
     assert torch.equal(rows, ep_ops.dispatch(x, plan)) and torch.equal(made.offsets, plan.offsets)
 
 
+@pytest.mark.versions
 def test_padding():
     def round_trip(rows, offsets):
         padded, padded_offsets = ep_ops.pad_groups(rows, offsets, 4)
@@ -223,6 +228,7 @@ def test_padding():
     assert counter.frame_count == 1
 
 
+@pytest.mark.versions
 def test_a_change_of_backend_recompiles(monkeypatch):
     case = make_case()
     compiled, counter = counted(fused)
@@ -239,6 +245,7 @@ def test_a_change_of_backend_recompiles(monkeypatch):
     assert counter.frame_count == 3
 
 
+@pytest.mark.versions
 def test_a_bad_id_raises_the_eager_error():
     case = make_case()
     case.ids[3, 1] = 4

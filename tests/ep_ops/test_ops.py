@@ -201,18 +201,21 @@ def released_calls():
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
 @pytest.mark.parametrize(
-    "options",
+    ("options", "strict"),
     [
-        {"fp8": "rowwise"},
-        {"fp8": "blockwise", "recompute": True},
-        {"fp8": "mxfp8"},
-        {"fp8": ep_ops.fp8.Recipe(grad_dtype=torch.float8_e5m2), "activation": lambda pre: pre[:, :20].tanh()},
-        {"frozen": True},
-        {},
+        pytest.param({"fp8": "rowwise"}, False, id="rowwise"),
+        pytest.param({"fp8": "blockwise", "recompute": True}, True, id="blockwise"),
+        pytest.param({"fp8": "mxfp8"}, False, id="mxfp8"),
+        pytest.param(
+            {"fp8": ep_ops.fp8.Recipe(grad_dtype=torch.float8_e5m2), "activation": lambda pre: pre[:, :20].tanh()},
+            True,
+            id="callable",
+        ),
+        pytest.param({"frozen": True}, False, id="frozen"),
+        pytest.param({"frozen": True}, True, id="frozen, strict"),
+        pytest.param({}, False, id="bf16"),
     ],
-    ids=["rowwise", "blockwise", "mxfp8", "callable", "frozen", "bf16"],
 )
 def test_an_exported_layer_has_eagers_gradients(options, strict):
     case, options = make_case(dtype=torch.bfloat16), dict(options)

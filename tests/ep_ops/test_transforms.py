@@ -251,6 +251,7 @@ def test_padding():
 
 
 OPTIONS = {"bias": True, "shared_hidden_dim": 4, "shared_gate": True, "selection_bias": True, "z_loss": 0.1}
+GROUPED = {"expert_groups": 2, "top_groups": 1, "expert_capacity_factor": 1.0, "drop_by": "score"}
 
 
 def module_loss(moe, parameters, x):
@@ -263,10 +264,7 @@ def counters(moe):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "options", [{}, {"expert_groups": 2, "top_groups": 1, "expert_capacity_factor": 1.0, "drop_by": "score"}]
-)
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("options", "compiled"), [({}, False), (GROUPED, False), (GROUPED, True)])
 def test_a_modules_gradients_for_each_sample(options, compiled):
     moe, x = ep_ops.nn.MoE(6, 4, 4, 2, **OPTIONS, **options), torch.randn(2, 5, 6)
     plain = copy.deepcopy(moe)

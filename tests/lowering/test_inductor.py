@@ -89,9 +89,10 @@ def test_cuda_code_launches_the_kernels_and_copies_nothing(mutation_log):
 
 
 @pytest.mark.long
-@pytest.mark.versions
 @pytest.mark.parametrize(
-    ("form", "options"), [(fused, {}), (composed, {}), (fused, {"fp8": "blockwise"})], ids=["fused", "composed", "fp8"]
+    ("form", "options"),
+    [pytest.param(fused, {}, marks=pytest.mark.versions), (composed, {}), (fused, {"fp8": "blockwise"})],
+    ids=["fused", "composed", "fp8"],
 )
 def test_a_dropless_layer_lowers_for_a_gpu_with_its_exchanges_in_order(form, options):
     with pretend_world(4) as group:

@@ -165,7 +165,6 @@ def test_it_needs_a_recipe():
         fp8.cache_weights(experts, [])
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize(
     ("activation", "recompute", "copies"),
     [
@@ -173,7 +172,7 @@ def test_it_needs_a_recipe():
         *(("swiglu", True, 3), (swiglu, True, 3), (unfused(swiglu), True, 0)),
     ],
 )
-@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("frozen", [False, pytest.param(True, marks=pytest.mark.versions)])
 def test_backward_saves_only_the_bytes_that_it_multiplies(activation, recompute, copies, frozen):
     experts = ep_ops.nn.Experts(4, 24, 20, fp8="blockwise", activation=activation, recompute=recompute)
     if frozen:

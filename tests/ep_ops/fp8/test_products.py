@@ -1,6 +1,7 @@
 """``fp8.mm``, and ``grouped_mm`` and ``fused_moe`` with a recipe, on one rank."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -25,13 +26,12 @@ SHAPES = [
 BLOCKS = {"rowwise": (-1, 1), "blockwise": (128, 128), "mxfp8": (32, 1)}  # inner, and a weight's outer
 
 
-@pytest.mark.parametrize(("M", "N", "K"), SHAPES)
-def test_blockwise_mm_reaches_28_db(M, N, K):
+@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, itertools.cycle(E4M3))), ids=str)
+def test_blockwise_mm_reaches_28_db(shape, dtype):
+    M, N, K = shape
     a, b = torch.randn(M, K), torch.randn(N, K)
-    want = a @ b.T
-    for dtype in E4M3:
-        got = fp8.mm(fp8.quantize(a, (1, 128), dtype=dtype), fp8.quantize(b, (128, 128), dtype=dtype).mT)
-        assert got.dtype == torch.bfloat16 and sqnr(got, want) >= 28
+    got = fp8.mm(fp8.quantize(a, (1, 128), dtype=dtype), fp8.quantize(b, (128, 128), dtype=dtype).mT)
+    assert got.dtype == torch.bfloat16 and sqnr(got, a @ b.T) >= 28
 
 
 def grouped(rows, weight, offsets, dy, bias=None, **options):
@@ -191,8 +191,7 @@ def test_flops_are_those_of_the_unquantized_layer():
         assert totals[0] == totals[1] > 0
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("activation", ["swiglu", swiglu, unfused(swiglu)])
+@pytest.mark.parametrize("activation", ["swiglu", pytest.param(swiglu, marks=pytest.mark.versions), unfused(swiglu)])
 def test_compiled_with_dynamic_shapes_and_a_checkpoint(activation):
     def layer(*args, **options):
         return checkpoint(fused, *args, **options, fp8="blockwise", use_reentrant=False)

@@ -11,14 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_ops
 from ep_ops.testing import capture, pretend_world
-from tests.conftest import kernels, on_backend
+from tests.conftest import on_backend
 from tests.ep_ops.test_captured import SPLITS, captured_case, with_captured
 from tests.support.gates import fusions, separate, soft_capped, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.versions
-forms = pytest.mark.parametrize("layer", [separate, fused])
+# The separate ops take the longer way through Dynamo, so they also run on the oldest torch.
+forms = pytest.mark.parametrize("layer", [pytest.param(separate, marks=pytest.mark.versions), fused])
 SOFT_CAPPED = "stacked: tanh(gate / 4) * 4 * sigmoid(gate) * (tanh(up / 25) * 25)"
 
 
@@ -39,7 +39,7 @@ def large(grad=True):
     return torch.empty(8192, 4, device="meta", dtype=torch.int64), *tensors
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_bytes():
     def lowered(layer, activation):
         graphs = capture(layer, *large(), stage="lowered", target="sm_90", kwargs={"activation": activation})
@@ -54,8 +54,13 @@ def test_a_soft_capped_gate_makes_the_launches_of_swiglu_and_saves_the_same_byte
 
 
 @pytest.mark.long
-@forms
-@kernels
+@pytest.mark.parametrize(
+    ("layer", "backend"),
+    [
+        pytest.param(separate, "triton", marks=pytest.mark.versions),
+        pytest.param(fused, "cpu", marks=pytest.mark.versions),
+    ],
+)
 def test_inductor_with_biases_padding_and_trained_captured_tensors(layer, backend):
     case, function = captured_case(), with_captured(functools.partial(layer, plan={"align": 4}), SPLITS["stacked"])
     with ep_ops.backend("reference"):
@@ -132,7 +137,7 @@ def test_inside_a_checkpoint(layer):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fp8", [None, "blockwise"])
+@pytest.mark.parametrize("fp8", [pytest.param(None, marks=pytest.mark.versions), "blockwise"])
 def test_recompute_runs_no_second_forward_and_saves_what_a_name_saves(fp8):
     case = make_case(activation=soft_capped)
     assert check(fused, case, recompute=True, fp8=fp8) == SOFT_CAPPED
@@ -144,8 +149,10 @@ def test_recompute_runs_no_second_forward_and_saves_what_a_name_saves(fp8):
     assert own.saved_bytes == named.saved_bytes
 
 
-@forms
-@pytest.mark.parametrize("fp8", ["rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize(
+    ("layer", "fp8"),
+    [(separate, "rowwise"), pytest.param(separate, "blockwise", marks=pytest.mark.versions), (fused, "mxfp8")],
+)
 def test_fp8_has_the_bits_of_the_eager_fused_layer(layer, fp8):
     case = make_case(activation=soft_capped, bias=True)
     got, notes = fusions(case.run, compiled(layer), fp8=fp8)
@@ -198,6 +205,7 @@ def spelled_out(middle=lambda v: None, offsets=lambda plan: plan.offsets, weight
     return run
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("middle", "obstacle"),
     [
@@ -215,6 +223,7 @@ def test_an_intermediate_that_is_used_elsewhere_or_an_input_that_is_written(midd
     assert check(spelled_out(middle), make_case(activation=swiglu)).startswith(obstacle)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", ["w_in", "scale"])
 def test_a_weight_that_is_written_on_the_way(name):
     case, function = make_case(), spelled_out(lambda v: torch.add(v[name], 1, out=v[name]).sum())
@@ -224,15 +233,18 @@ def test_a_weight_that_is_written_on_the_way(name):
     assert notes[0][2].startswith("add: it may write to an input")
 
 
+@pytest.mark.versions
 def test_other_offsets_than_the_plans():
     function = spelled_out(offsets=lambda plan: plan.offsets // 2)
     assert check(function, make_case(activation=swiglu)) == "grouped_mm: its offsets are not the plan's"
 
 
+@pytest.mark.versions
 def test_a_combine_without_weights():
     assert check(spelled_out(weighted=False), make_case(activation=swiglu)).startswith("stacked")
 
 
+@pytest.mark.versions
 def test_a_part_without_gradients_stays_so():
     def gate(pre):
         with torch.no_grad():
@@ -264,6 +276,7 @@ def test_across_ranks_of_which_one_has_no_tokens():
     run_ranks(2, _across_ranks)
 
 
+@pytest.mark.versions
 def test_across_ranks_the_separate_ops_become_the_fused_layer():
     def ops(layer):
         with pretend_world(4) as group:

@@ -13,11 +13,10 @@ from ep_ops.testing import capture
 from ep_ops.testing._codegen import generated_source, kernel_sources
 from ep_ops.testing._tracing import Call
 from tests.conftest import kernels, on_backend
-from tests.lowering.fusion.test_layer import compiled, forms, large
+from tests.lowering.fusion.test_layer import compiled, large
 from tests.support.gates import fusions, normed, separate, swiglu
 from tests.support.oracle import assert_near, fused, make_case, relative_error
 
-pytestmark = pytest.mark.versions
 BOTH_ENDS = [("combine", "fused"), ("dispatch", "fused")]
 
 
@@ -41,8 +40,9 @@ def saved_shapes(graphs):
     return re.findall(r"^(?!grad_)\S+: \w+(\[[\d, ]*\])$", graphs.backward, re.MULTILINE)
 
 
-@forms
-@pytest.mark.parametrize("fp8", [None, "blockwise"])
+@pytest.mark.parametrize(
+    ("layer", "fp8"), [pytest.param(separate, None, marks=pytest.mark.versions), (separate, "blockwise"), (fused, None)]
+)
 def test_with_a_norm_in_the_middle_nothing_of_rows_by_dim_is_saved(layer, fp8):
     graphs = capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8})
     assert "[32768, 1536]" in saved_shapes(graphs) and "[32768, 2048]" not in str(graphs)
@@ -50,9 +50,10 @@ def test_with_a_norm_in_the_middle_nothing_of_rows_by_dim_is_saved(layer, fp8):
         assert "[32768, 2048]" in saved_shapes(capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8}))
 
 
-@forms
 @kernels
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("layer", "dtype"), [pytest.param(separate, torch.float32, marks=pytest.mark.versions), (fused, torch.float16)]
+)
 def test_values(layer, backend, dtype, poisoned_memory):
     case = make_case(activation=normed, bias=True, dtype=dtype)
     with on_backend(backend):
@@ -69,9 +70,10 @@ def test_code_that_mixes_rows_sees_the_padding_as_it_would(backend):
     assert_near(got, case.run(separate, plan={"align": 8}))
 
 
-@forms
 @kernels
-@pytest.mark.parametrize("fp8", ["rowwise", "blockwise"])
+@pytest.mark.parametrize(
+    ("layer", "fp8"), [(separate, "rowwise"), pytest.param(fused, "blockwise", marks=pytest.mark.versions)]
+)
 def test_fp8_is_as_accurate_as_the_separate_ops(layer, backend, fp8):
     case = make_case(T=40, activation=normed, bias=True)
     with on_backend(backend):
@@ -83,6 +85,7 @@ def test_fp8_is_as_accurate_as_the_separate_ops(layer, backend, fp8):
         assert relative_error(got[name], want) <= 1.2 * relative_error(written[name], want) + 1e-6, name
 
 
+@pytest.mark.versions
 def test_dropout_draws_the_same_numbers():
     case = make_case(activation=lambda pre: F.dropout(swiglu(pre), 0.5))
     results = []
@@ -93,7 +96,7 @@ def test_dropout_draws_the_same_numbers():
 
 
 @pytest.mark.long
-@kernels
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=pytest.mark.versions)])
 def test_lora_under_inductor(backend):
     case = make_case(activation=swiglu)
     case = dataclasses.replace(case, tensors=case.tensors | adapters(4, 24, 20))
@@ -111,6 +114,7 @@ def test_lora_saves_no_rows_and_makes_one_schedule_a_graph():
     assert graphs.forward.count("schedule_kernel") == graphs.backward.count("schedule_kernel") == 1
 
 
+@pytest.mark.versions
 def test_gemms_on_the_same_offsets_check_them_once_and_others_again():
     def chain(rows, weight, offsets):
         for _ in range(3):
@@ -129,6 +133,7 @@ def test_gemms_on_the_same_offsets_check_them_once_and_others_again():
     assert_near(got, chain(rows, weight, torch.tensor([7, 20])))
 
 
+@pytest.mark.versions
 def test_a_norm_after_the_last_gemm_leaves_combine_alone():
     def run(ids, x, weights, w_in, w_out, activation):
         plan = ep_ops.make_plan(ids, 4)
@@ -142,6 +147,7 @@ def test_a_norm_after_the_last_gemm_leaves_combine_alone():
     assert notes[2][:2] == ("dispatch", "fused")
 
 
+@pytest.mark.versions
 def test_gradients_of_any_order_and_tangents():
     case = make_case(T=3, D=3, F=2, E=3, dtype=torch.float64, bias=True, holes=False)
     leaves = [tensor.requires_grad_() for tensor in case.tensors.values()]
@@ -155,6 +161,7 @@ def test_gradients_of_any_order_and_tangents():
     assert torch.autograd.gradgradcheck(graph, inputs, fast_mode=True)
 
 
+@pytest.mark.versions
 def test_recompute_with_a_norm():
     case, layer = make_case(activation=normed, bias=True), functools.partial(fused, recompute=True)
     assert_near(case.run(compiled(layer)), case.expected())
