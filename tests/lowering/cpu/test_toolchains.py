@@ -158,6 +158,8 @@ def test_address_sanitizer_finds_nothing():
     tests = [HERE / "test_kernels.py", f"{HERE / 'test_threads.py'}::test_the_bits_do_not_depend_on_the_threads"]
     # The large shapes are slow here, so they run on one form, and in one dtype where they have several.
     selection = "not (blocks or waves or do_not_depend) or (AVX2 and not float16 and not expert-150)"
+    if build.host_isa() == "AVX-512 with bf16":  # without bf16 it has this one's vectors, and multiplies as AVX2 does
+        selection = f"({selection}) and (not AVX-512 or with)"
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "-k", selection, *tests]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[:6000]
