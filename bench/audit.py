@@ -40,14 +40,25 @@ class Report:
     registers: int  # a thread's
     spilled: int  # bytes a thread
     shared_memory: int
-    code: tuple[str, ...]  # each instruction's mnemonic, with modifiers: "LDG.E.128"
-    main_loop: tuple[str, ...]  # NVIDIA: the instructions of one step, with their operands
+    asm: dict[str, Any] = dataclasses.field(repr=False)  # the result of each stage of the compiler
     ir: str = dataclasses.field(repr=False)  # Triton's, after pipelining
     options: Any = dataclasses.field(repr=False)  # that it was compiled with
     ptx: str = dataclasses.field(repr=False)  # NVIDIA
     buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
     grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
     operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def code(self) -> tuple[str, ...]:
+        """Each instruction's mnemonic, with modifiers: ``"LDG.E.128"``. Disassembling takes longer than compiling."""
+        if self.target.is_amd:
+            return tuple(re.findall(r"^\t([a-z]\w+)", self.asm["amdgcn"], re.MULTILINE))
+        return tuple(each.mnemonic for each in _disassemble(self.asm["cubin"]))
+
+    @functools.cached_property
+    def main_loop(self) -> tuple[str, ...]:
+        """NVIDIA: the instructions of one step, with their operands."""
+        return () if self.target.is_amd else sass.main_loop(_disassemble(self.asm["cubin"]))
 
     def count(self, pattern: str) -> int:
         return sum(bool(re.match(pattern, name)) for name in self.code)
@@ -192,16 +203,12 @@ def _compile_as_inductor(source: str) -> Any:
 
 
 def _report(kernel: Any, gpu: Target) -> Report:
-    main_loop: tuple[str, ...] = ()
     if gpu.is_amd:
         code = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:", code), _number(r"\.private_segment_fixed_size:", code)
-        mnemonics = re.findall(r"^\t([a-z]\w+)", code, re.MULTILINE)
     else:
-        usage, code = _disassemble(kernel.asm["cubin"])
+        usage = _inspect(kernel.asm["cubin"], triton.knobs.nvidia.cuobjdump.path, "-res-usage")
         registers, spilled = _number("REG:", usage), _number("STACK:", usage)
-        instructions = sass.parse(code)
-        mnemonics, main_loop = [each.mnemonic for each in instructions], sass.main_loop(instructions)
     names = kernel.src.fn.arg_names
     # One buffer deep is a result on its way out, or an operand that is not pipelined.
     depths = re.findall(r"local_alloc\s+: \(\) -> !ttg\.memdesc<([2-9])x\d+x\d+x", kernel.asm["ttgir"])
@@ -214,8 +221,7 @@ def _report(kernel: Any, gpu: Target) -> Report:
         registers=registers,
         spilled=spilled,
         shared_memory=kernel.metadata.shared,
-        code=tuple(mnemonics),
-        main_loop=main_loop,
+        asm=kernel.asm,
         ir=kernel.asm["ttgir"],
         options=kernel.metadata,
         ptx=kernel.asm.get("ptx", ""),
@@ -229,14 +235,14 @@ def _number(label: str, text: str) -> int:
     return int(match[1])
 
 
+def _disassemble(cubin: bytes) -> list[sass.Instruction]:
+    return sass.parse(_inspect(cubin, triton.knobs.nvidia.nvdisasm.path, "-c", "--no-dataflow"))
+
+
 @functools.cache
-def _disassemble(cubin: bytes) -> tuple[str, str]:
-    """The resource usage and the machine code, from the tools that come with Triton."""
+def _inspect(cubin: bytes, *command: str) -> str:
+    """The output of a tool that comes with Triton."""
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        usage, code = (
-            subprocess.run([tool.path, flag, path], capture_output=True, text=True, check=True).stdout
-            for tool, flag in ((triton.knobs.nvidia.cuobjdump, "-res-usage"), (triton.knobs.nvidia.nvdisasm, "-c"))
-        )
-    return usage, code
+        return subprocess.run([*command, path], capture_output=True, text=True, check=True).stdout
