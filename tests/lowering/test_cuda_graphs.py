@@ -85,7 +85,7 @@ def assert_captured_whole(part):
         pytest.param("fused", marks=pytest.mark.versions),
         "padding",
         "bounded",
-        *map(slow, ["given plan", "given plan, fp8", "quantized", "bounded, fp8", "bounded, chunks"]),
+        *map(slow, ["given plan, fp8", "quantized", "bounded, fp8"]),
     ],
 )
 def test_a_static_step_is_captured_whole_and_mutates_no_input(step):

@@ -14,3 +14,7 @@ class OpLog(TorchDispatchMode):
         if op.namespace == "ep_ops":
             self.calls.setdefault(op.name().removeprefix("ep_ops::"), []).append(args)
         return op(*args, **kwargs or {})
+
+    def layers(self):
+        """The numbers by which dropless plans have named their layers to the other ranks."""
+        return {int(args[-1]) for args in self.calls.get("exchange_reports", ())}

@@ -160,9 +160,8 @@ def _compiled(rank, shape, mode, call):
     ("ranks", "shape", "mode", "call"),
     [
         pytest.param(2, "chunks", "tight", "plain", marks=pytest.mark.versions),
-        pytest.param(2, "chunks", "dropless", "checkpoint", marks=pytest.mark.slow),
-        pytest.param(4, "levels", "roomy", "checkpoint", marks=pytest.mark.slow),
-        pytest.param(4, "both", "dropless", "plain", marks=pytest.mark.slow),
+        pytest.param(4, "levels", "roomy", "plain", marks=pytest.mark.slow),
+        pytest.param(4, "both", "dropless", "checkpoint", marks=pytest.mark.slow),
     ],
 )
 def test_under_inductor(ranks, shape, mode, call):

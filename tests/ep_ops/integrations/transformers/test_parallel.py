@@ -80,6 +80,7 @@ def _chunks_and_levels(rank, saved):
     assert_same(got, train_step(loop, tokens))
     assert len(log.calls["moe_forward"]) == 2 * loop.config.num_hidden_layers
     assert "sort_routes" in log.calls  # by source, which only two levels need
+    assert log.layers() == set(range(1, loop.config.num_hidden_layers + 1))
     with pytest.raises(ValueError, match="chunks=2 pipelines the fused layer, but these experts run other kernels"):
         train_step(load(saved / "qwen3_moe", layout, experts_implementation="eager"), tokens)
 
