@@ -1,6 +1,9 @@
 """Shows which ops an integration really runs."""
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ep_ops._ops.library import arguments_of
 
 
 class OpLog(TorchDispatchMode):
@@ -17,4 +20,8 @@ class OpLog(TorchDispatchMode):
 
     def layers(self):
         """The numbers by which dropless plans have named their layers to the other ranks."""
-        return {int(args[-1]) for args in self.calls.get("exchange_reports", ())}
+        named = (
+            arguments_of(torch.ops.ep_ops.exchange_reports.default)(*args)
+            for args in self.calls.get("exchange_reports", ())
+        )
+        return {int(args.layer) for args in named if args.layer is not None}

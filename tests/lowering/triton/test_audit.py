@@ -245,7 +245,8 @@ def test_every_candidate_on_hopper():
     with record("sm_90") as reports, ep_ops.backend("triton"):
         case = tune.Case(kernels.DEFAULT_SHAPE)
         timings = case.sweep(
-            kernels.layer_inputs(case.shape, case.dtype, "cpu", random=False), lambda run: (run(), 1)[1]
+            kernels.layer_inputs(case.shape, case.dtype, "cpu", random=False),
+            lambda runs: [(run(), 1)[1] for run in runs],
         )
     assert len(timings) == 6 and all(len(times) > 3 and max(times.values()) == 1 for times in timings.values())
     assert [fault for report in reports for fault in faults(report)] == []

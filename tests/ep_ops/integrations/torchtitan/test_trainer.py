@@ -67,7 +67,7 @@ def train(override):
     ):
         trainer.train()
     trainer.close()
-    assert len(ops.layers()) == (0 if override is None else len(model.layers))
+    assert len(ops.layers()) == (len(model.layers) if override in OVERRIDES else 0)
     _, loss, _, grad_norm = torch.tensor([call.args for call in logged.call_args_list]).T
     return {
         "loss": loss,
