@@ -6,7 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.backends.nvidia.compiler import ptx_get_version
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.knobs import NvidiaTool
 
 import ep_ops
@@ -68,7 +68,7 @@ def test_a_kernel_that_does_not_compile_raises():
 def test_each_mode_takes_the_assembler_that_it_takes_on_a_gpu(monkeypatch):
     """Triton writes the newest PTX that its assembler reads. Only a CUDA build of torch 2.11 gives Inductor another."""
     monkeypatch.delenv("TRITON_PTXAS_PATH", raising=False)
-    tritons = inductors = triton.knobs.nvidia.ptxas
+    tritons = inductors = get_ptxas(90)
     if torch.__version__.startswith("2.11.") and torch.version.cuda:
         inductors = NvidiaTool.from_path(str(pathlib.Path(torch.__file__).with_name("bin") / "ptxas"))
         assert inductors.version != tritons.version
