@@ -188,8 +188,8 @@ def _lower_in_order(op: Op, reads_host: Callable[..., bool], call: Kernel, *args
 def _keep_results_aligned(graph: Any) -> None:
     # Inductor takes every host input for unaligned, and then all results of a call that reads one. The splits that a
     # dropless backward pass holds would so make its GEMMs load the received gradients one element at a time.
-    values = {node.name: node.meta.get("val") for node in graph.current_node.all_input_nodes}
-    tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
+    fakes = {node.name: node.meta.get("val") for node in graph.current_node.all_input_nodes}
+    tensors = {name: fake for name, fake in fakes.items() if isinstance(fake, Tensor)}
     if any(tensor.is_cuda for tensor in tensors.values()):
         graph.unaligned_buffers.difference_update(name for name, tensor in tensors.items() if tensor.is_cpu)
 
