@@ -1,21 +1,20 @@
-"""torchao's weight-only tensors as operands. They are read by their attributes, so torchao is never imported."""
+"""torchao's weight-only tensors as operands. They are read by their attributes, so torchao is never imported.
+
+Scales that the kernels cannot read as they lie are rearranged in every call. A kept copy would go stale, because no
+version counter shows a write through ``.data``.
+"""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_ops import _writes
-from ep_ops.lowering import functorch, versions
 from ep_ops.meta import formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
 
 _ACTIVATION_SETTINGS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
-_derived = WeakIdKeyDictionary()  # by the first source
 
 
 def read(name: str, weight: Any, kind: str) -> Operand:
@@ -29,20 +28,6 @@ def read(name: str, weight: Any, kind: str) -> Operand:
             "Use a weight-only config, or plain weights with fp8=."
         )
     return READERS[kind](name, weight)
-
-
-def _once(weight: Tensor, function: Callable[..., Any], *sources: Tensor) -> Any:
-    """``function(*sources)``, of parts of ``weight``, kept until a write. It passes over every expert's scales."""
-    if torch.compiler.is_compiling() or functorch.is_active():
-        return function(*sources)
-    if any(type(source) is not Tensor or source.is_inference() for source in sources):  # those count no writes
-        return function(*sources)
-    # torchao's own writes move only the version of the whole.
-    stamps, known = [versions.version(weight), *map(_writes.stamp, sources)], _derived.get(sources[0])
-    if known is None or known[0] != stamps:
-        with torch.inference_mode(False), torch.no_grad():  # backward must be able to save the result
-            known = _derived[sources[0]] = stamps, function(*sources)
-    return known[1]
 
 
 def _bytes(name: str, weight: Any) -> Operand:
@@ -75,14 +60,11 @@ def _microscaled(name: str, weight: Any) -> Operand:
     data = (data.mT if turned else data).view(torch.uint8)
     experts, out, width = packing.values_shape(data.shape, fmt)
     _check_block(name, width, fmt.columns)
-
-    def in_order(stored: Tensor) -> Tensor:
-        stored = (stored.mT if turned else stored).view(torch.uint8)
-        return _unswizzled(stored, experts, out, width // fmt.columns) if weight.is_swizzled_scales else stored
-
+    scale = (scale.mT if turned else scale).view(torch.uint8)
+    if weight.is_swizzled_scales:
+        scale = _unswizzled(scale, experts, out, width // fmt.columns)
     whole = getattr(weight, "per_tensor_scale", None)
     whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
-    scale = _once(weight, in_order, scale) if weight.is_swizzled_scales else in_order(scale)
     operand = operands.packed(fmt, data, scale, None, whole)
     return operand.transposed() if turned else operand
 
@@ -90,34 +72,27 @@ def _microscaled(name: str, weight: Any) -> Operand:
 def _unswizzled(scale: Tensor, experts: int, out: int, blocks: int) -> Tensor:
     """From cuBLAS's layout: tiles of 128 rows and 4 blocks, in which a row lies beside the one 32 below it."""
     down, across = formats.count(experts * out, 128), formats.count(blocks, 4)
-    rows = scale.reshape(down, across, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(down * 128, across * 4)
-    return rows[: experts * out, :blocks].reshape(experts, out, blocks).clone()
+    words = scale.reshape(-1).view(torch.int32)  # a row's four blocks stay together, and copy faster as one
+    rows = words.view(down, across, 32, 4).permute(0, 3, 2, 1).reshape(-1).view(torch.uint8)
+    return rows.view(down * 128, across * 4)[: experts * out, :blocks].reshape(experts, out, blocks).contiguous()
 
 
 def _int4(name: str, weight: Any) -> Operand:
-    def converted(scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
-        scale = scale.mT.float().contiguous()
-        scale = scale.where(scale != 0, 2.0**-60)
-        return scale, (-offset.mT / scale).contiguous()
-
+    """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
     fmt = Format("int4", 1, operator.index(weight.block_size[-1]), False)
     _check_block(name, weight.shape[2], fmt.columns)
-    return operands.packed(
-        fmt, weight.qdata.view(torch.uint8), *_once(weight, converted, weight.scale, weight.zero_point)
-    )
+    scale = weight.scale.mT.float().contiguous()
+    scale = scale.where(scale != 0, 2.0**-60)
+    zero_point = (-weight.zero_point.mT / scale).contiguous()
+    return operands.packed(fmt, weight.qdata.view(torch.uint8), scale, zero_point)
 
 
 def _nf4(name: str, weight: Any) -> Operand:
     (experts, out, width), block, dtype = weight.shape, operator.index(weight.block_size), weight.dtype
     _check_block(name, width, block)
-
-    def scales(codes: Tensor, factor: Tensor, mean: Tensor) -> Tensor:
-        """They are quantized themselves."""
-        centred = codes.view(factor.shape[0], -1) / factor[:, None]
-        return (centred.to(dtype) + mean).view(experts, out, width // block)
-
-    scale = _once(weight, scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
+    factor = weight.quantization_factor  # the scales are quantized themselves
+    centred = weight.quantized_scalers.view(factor.shape[0], -1) / factor[:, None]
+    scale = (centred.to(dtype) + weight.scaler_mean).view(experts, out, width // block)
     return operands.packed(Format("nf4", 1, block, False), weight.quantized_data.view(experts, out, width // 2), scale)
 
 

@@ -111,6 +111,19 @@ def test_rearranged_scales_follow_a_load(kind, mode):
         assert torch.equal(experts[0](*inputs), experts[1](*inputs))
 
 
+@pytest.mark.parametrize("kind", ["int4", "nf4", "nvfp4, swizzled"])
+def test_rearranged_scales_follow_a_write_through_data(kind):
+    experts, plain = ep_ops.nn.Experts(2, 128, 128), ep_ops.nn.Experts(2, 128, 128)
+    inputs = torch.randn(3, 128), torch.randint(2, (3, 2)), torch.rand(3, 2)
+    for name, weight in list(experts.named_parameters()):
+        setattr(experts, name, torch.nn.Parameter(KINDS[kind](weight.detach())[0], False))
+    experts(*inputs)
+    for parameter, other in zip(experts.parameters(), plain.parameters(), strict=True):
+        new, other.data = KINDS[kind](other.detach() * 5)
+        parameter.data.copy_(new)
+    assert_near(experts(*inputs), plain(*inputs))
+
+
 def test_rearranged_scales_follow_a_write_to_a_part():
     case, _ = torchao_case("int4")
     before = case.run()["y"]
