@@ -1,8 +1,6 @@
 """Chooses each token's experts."""
 
 import math
-import sys
-import warnings
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -47,7 +45,8 @@ class Router(StatefulModule):
 
     Args:
         score: ``"softmax"`` or ``"sigmoid"``.
-        renormalize: a token's weights sum to 1. With ``top_k=1`` that stops their gradient, and warns.
+        renormalize: a token's weights sum to 1. The default is ``top_k > 1``, because a single weight would be a
+            constant, through which the router cannot learn.
         scale: then multiplies them.
         logit_bias: adds a learnt ``bias``.
         selection_bias: adds an fp32 buffer to the scores for choosing only. Training then sums routes in
@@ -77,7 +76,7 @@ class Router(StatefulModule):
         top_k: int,
         *,
         score: str = "softmax",
-        renormalize: bool = True,
+        renormalize: bool | None = None,
         scale: float = 1.0,
         logit_bias: bool = False,
         selection_bias: bool = False,
@@ -99,22 +98,20 @@ class Router(StatefulModule):
         checks.integer("top_k", top_k, 1, min(num_experts, sizes.MAX_TOP_K))
         self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
         self.score = _one_of("score", score, "softmax", "sigmoid")
-        self.renormalize, self.scale = renormalize, _factor("scale", scale, positive=True)
+        self.renormalize = top_k > 1 if renormalize is None else renormalize
+        self.scale = _factor("scale", scale, positive=True)
         self.group_score = _one_of("group_score", group_score, "top2", "max")
         self.expert_groups, self.top_groups = expert_groups, self._checked_top_groups(expert_groups, top_groups)
         if expert_capacity_factor is not None:
             _factor("expert_capacity_factor", expert_capacity_factor, positive=True)
         self.expert_capacity_factor = expert_capacity_factor
         self.drop_by = _one_of("drop_by", drop_by, "position", "score")
+        if drop_by == "score" and expert_capacity_factor is None:
+            raise ValueError("drop_by is 'score', but no route is dropped without expert_capacity_factor. Give both.")
         self.balance_loss, self.z_loss = _factor("balance_loss", balance_loss), _factor("z_loss", z_loss)
         self.per_sequence = per_sequence
         # By name, so that the module can be copied and pickled.
         self._replicas = (None, 1) if group is None else (process_group(group).group_name, group.size())
-        if top_k == 1 and renormalize:
-            _warn_caller(
-                "With top_k=1, renormalize=True makes every routing weight the same constant, so the router gets no "
-                "gradient from the model's output. Pass renormalize=False to train it."
-            )
 
         def vector(dtype: torch.dtype | None) -> Tensor:
             return torch.empty(num_experts, device=device, dtype=dtype)
@@ -273,14 +270,6 @@ class Router(StatefulModule):
         if size == 1 and top_groups < groups and self.group_score == "top2":
             raise ValueError("group_score='top2' needs two experts in a group, but there is one. Use 'max'.")
         return top_groups
-
-
-def _warn_caller(message: str) -> None:
-    """Warn at the line that built the module, be it a ``Router`` or an ``MoE``."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def _one_of(name: str, value: str, *choices: str) -> str:

@@ -251,6 +251,7 @@ def test_moe_passes_fp8_on():
         ({"balance_loss": None}, "balance_loss must be a number"),
         ({"expert_capacity_factor": math.nan}, "expert_capacity_factor is nan"),
         ({"drop_by": "chance"}, "drop_by is 'chance'"),
+        ({"drop_by": "score"}, "no route is dropped without expert_capacity_factor"),
         ({"expert_groups": 3, "top_groups": 1}, "expert_groups is 3, which does not divide num_experts=8"),
         ({"expert_groups": 4}, "needs top_groups"),
         ({"expert_groups": 4, "top_groups": 1}, "top_k is 3, but top_groups=1 leaves 2 experts"),

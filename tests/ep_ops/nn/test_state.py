@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -212,17 +211,20 @@ def test_across_ranks():
 
 
 @pytest.mark.parametrize("build", [lambda **o: ep_ops.nn.MoE(D, 4, E, **o), lambda **o: ep_ops.nn.Router(D, E, **o)])
-def test_one_renormalized_route_warns_at_the_callers_line(build):
-    with pytest.warns(UserWarning, match="renormalize=False") as caught:
-        module = build(top_k=1)
-    assert [(each.filename, each.lineno) for each in caught] == [(__file__, build.__code__.co_firstlineno)]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        learning, _ = build(top_k=1, renormalize=False), build(top_k=2)
-    for each, learns in ((module, False), (learning, True)):
-        router = getattr(each, "router", each)
-        router(X).topk_weights.square().sum().backward()
-        assert router.weight.grad.any() == learns
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_a_router_of_one_route_learns_by_default(build, score):
+    def routed(**options):
+        torch.manual_seed(0)
+        module = pickle.loads(pickle.dumps(build(score=score, **options)))
+        router = getattr(module, "router", module)
+        return router.weight, router(X).topk_weights
+
+    weight, got = routed(top_k=1)
+    logits = X @ weight.T
+    want = (logits.softmax(1) if score == "softmax" else logits.sigmoid()).amax(1, keepdim=True)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each.sum(), weight)] for each in (got, want)))
+    for options in ({"top_k": 2}, {"top_k": 1, "renormalize": True}):
+        torch.testing.assert_close(routed(**options)[1].sum(1), torch.ones(T))
 
 
 def test_a_reentrant_checkpoint_differentiates_a_returned_loss_but_not_a_routing():
