@@ -68,13 +68,14 @@ def _bits(*keys: torch.DispatchKey) -> int:
 
 _IDLE_THREAD = _bits(_Key.BackendSelect, _Key.ADInplaceOrView)
 _ORDINARY = _bits(_Key.CPU, _Key.CUDA, _Key.AutogradCPU, _Key.AutocastCPU, _Key.AutocastCUDA, _Key.ADInplaceOrView)
+_keys = torch._C._dispatch_keys
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether an op would reach its kernel with no autograd, subclass, mode, tracer or profiler on the way."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY:
+        if type(tensor) not in _PLAIN_TYPES or _keys(tensor).raw_repr() & ~_ORDINARY:
             return False
     return not (
         torch._C._dispatch_tls_local_include_set().raw_repr() & ~_IDLE_THREAD

@@ -16,6 +16,7 @@ from ep_ops.lowering.cpu import build
 from ep_ops.lowering.registry import Formats, Kernel, Signature, Test
 from ep_ops.lowering.target import Method
 from ep_ops.meta.formats import Format
+from ep_ops.meta.rules import Rule
 
 
 class Backend(NamedTuple):
@@ -54,6 +55,7 @@ class Choice(NamedTuple):
     kernel: Any  # a Kernel, or for an exchange its transport
 
 
+_HAVE_DTYPE = (Tensor, torch.dtype)
 _observers: list[tuple[Callable[[Choice], None], bool]] = []
 
 
@@ -86,7 +88,7 @@ def select(
     packed: tuple[Format, ...] = (),
 ) -> Choice:
     """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
-    dtypes = [getattr(arg, "dtype", arg) for arg in args if arg is not None and isinstance(arg, (Tensor, torch.dtype))]
+    dtypes = [getattr(arg, "dtype", arg) for arg in args if arg is not None and isinstance(arg, _HAVE_DTYPE)]
     device = args[0].device
     choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation, packed)
     return announce(choice) if _observers else choice
@@ -99,7 +101,14 @@ def announce_fusion(what: str, outcome: str, reason: str) -> None:
 
 def run(op: str, *operands: Any, backend: str) -> Any:
     """Run ``op``'s kernel now, without the dispatcher."""
+    _rule(op).check([operand for operand in operands if isinstance(operand, Tensor)])
     return select(op, operands, backend).kernel.run(*operands)
+
+
+@functools.cache
+def _rule(op: str) -> Rule:
+    """Only one device, and memory: a transport sizes its own buffers."""
+    return Rule(op, [f"operand {index}" for index in range(4)])
 
 
 def only(backend: str, op: str, reason: str) -> Callable[..., Any]:

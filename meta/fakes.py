@@ -14,7 +14,7 @@ from ep_ops.meta.sizes import COLUMN_TILE, max_row_tiles, static
 
 
 def _indices(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.int32)
+    return like.new_empty(*shape, dtype=torch.int32)
 
 
 def sort_routes(
@@ -65,10 +65,13 @@ def column_form(offsets: Tensor, rows: int, width: int, fmt: Format) -> tuple[Te
     Tiles start with their group, and its last one is filled with zeros. A whole group's scale is repeated for each of
     its tiles. The tiles past the last group are unwritten.
     """
-    tiles = max_row_tiles(rows, static(offsets.shape[0]), COLUMN_TILE)
-    blocks = tiles * (1 if fmt.columns == WHOLE else COLUMN_TILE // fmt.columns)
-    data = offsets.new_empty((tiles, width, COLUMN_TILE), dtype=torch.uint8)
-    return data, data.new_empty((blocks, width), dtype=torch.float32)
+    data, scale = column_shapes(static(offsets.shape[0]), rows, width, fmt)
+    return offsets.new_empty(data, dtype=torch.uint8), offsets.new_empty(scale, dtype=torch.float32)
+
+
+def column_shapes(groups: int, rows: int, width: int, fmt: Format) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    tiles = max_row_tiles(rows, groups, COLUMN_TILE)
+    return (tiles, width, COLUMN_TILE), (tiles * (1 if fmt.columns == WHOLE else COLUMN_TILE // fmt.columns), width)
 
 
 def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
@@ -121,7 +124,8 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
             static(size)
         for factor in layer.lora[:4]:
             list(map(static, () if factor is None else factor.shape))
-    return x.new_empty(x.shape), x.new_empty((routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else (0,))
+    pre = x.new_empty(routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else x.new_empty(0)
+    return x.new_empty(*x.shape), pre
 
 
 def moe_backward(

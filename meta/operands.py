@@ -156,9 +156,12 @@ class Layer(NamedTuple):
     def has_lora(self) -> bool:
         return self.lora.a_in is not None or self.lora.a_out is not None
 
-    def tensors(self) -> tuple[Tensor, ...]:
-        parts = (*self.x[2:4], *self.w_in[2:], *self.w_out[2:], *self.routes)
-        return tuple([tensor for tensor in (*self.differentiable(), *parts) if tensor is not None])
+    def parts(self) -> tuple[tuple[Tensor | None, ...], tuple[object, ...]]:
+        """The tensors and then the settings that ``LAYER_PARTS`` names. :func:`flatten_layer` takes much longer."""
+        x, w_in, w_out = self.x, self.w_in, self.w_out
+        plain = x.tensor, self.topk_weights, w_in.tensor, w_out.tensor, self.b_in, self.b_out, self.captured
+        tensors = plain + self.lora[:4] + self.routes + x[2:4] + w_in[2:] + w_out[2:]
+        return tensors, (x.format, w_in.format, w_out.format, self.activation)
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         """The tensors that :class:`Needs` is about, as many as ``moe_backward`` has results."""
@@ -166,6 +169,11 @@ class Layer(NamedTuple):
         if self.has_lora():
             return *tensors, self.captured, *self.lora[:4]
         return tensors if self.captured is None else (*tensors, self.captured)
+
+
+LAYER_PARTS = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", *FACTORS, *Routes._fields)
+LAYER_PARTS += (*_NAMES["x"][1:3], *_NAMES["w_in"][1:], *_NAMES["w_out"][1:])
+LAYER_PARTS += ("x_format", "w_in_format", "w_out_format", "activation")
 
 
 def term_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -13,6 +13,7 @@ from ep_ops._ops import transforms
 from ep_ops.lowering import compat, functorch, inductor, select
 from ep_ops.lowering.compat import Op
 from ep_ops.lowering.registry import Call
+from ep_ops.meta.rules import Rule
 
 LIBRARY = torch.library.Library("ep_ops", "DEF")
 
@@ -65,9 +66,10 @@ def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
     return compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
 
 
-def run_now(name: str, tensors: tuple[Tensor, ...], call: Call) -> Any:
-    """The kernel of the op ``name``, whose tensor arguments are ``tensors``."""
-    kernel = select.select(name, tensors, *call[1:]).kernel.run
+def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], call: Call) -> Any:
+    """The kernel of ``rule``'s op. ``args`` are what the rule names, and ``tensors`` the tensors among them."""
+    rule.check(args)
+    kernel = select.select(rule.op, tensors, *call[1:]).kernel.run
     return _without_autocast(kernel, tensors[0], call.operands)
 
 
@@ -100,11 +102,21 @@ def define_ordered(
 
 
 def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+    names = arguments_of(op)._fields
+    rule = Rule(compat.op_name(op), names) if "backend" in names else None  # the other ops only call torch's
+
     def traced(*args: Any) -> Any:
         inductor.on_trace()
+        if rule is not None:
+            rule.check_traced(args)
         return fake(*args)
 
-    _kernels[op] = compat.hidden_from_dynamo(lambda *args: _without_autocast(kernel, args[0], args))
+    def checked(*args: Any) -> Any:
+        if rule is not None:
+            rule.check(args)
+        return _without_autocast(kernel, args[0], args)
+
+    _kernels[op] = compat.hidden_from_dynamo(checked)
     LIBRARY.impl(op, _kernels[op], "CompositeExplicitAutograd")
     torch.library.register_fake(op, traced, lib=LIBRARY)
 

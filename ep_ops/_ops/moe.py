@@ -20,6 +20,7 @@ from ep_ops.meta import checks, fakes, formats, operands
 from ep_ops.meta.exchange import read_home
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
+from ep_ops.meta.rules import Rule
 
 
 def _bind_forward(args: Any) -> Call:
@@ -69,6 +70,7 @@ moe_forward = define(
     fakes.moe_forward,
     _bind_forward,
 )
+_FORWARD_RULE = Rule("moe_forward", operands.LAYER_PARTS)
 _BACKWARD = "(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})".format(*LAYER_SCHEMA)
 # By their number of results, which exported programs store: so the gradients that came later take overloads.
 _BACKWARDS = {
@@ -97,11 +99,13 @@ _ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, *_SETTINGS)
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
-    if not keep_pre and not torch.compiler.is_compiling() and skips_dispatcher(tensors := layer.tensors()):
-        y, pre = run_now("moe_forward", tensors, _forward_call(layer, keep_pre, backend))
-    else:
-        required, optional = flatten_layer(layer)
-        y, pre = moe_forward(*required, keep_pre, backend, **optional)
+    if not keep_pre and not torch.compiler.is_compiling():
+        parts, settings = layer.parts()
+        if skips_dispatcher(tensors := tuple([part for part in parts if part is not None])):
+            y, pre = run_now(_FORWARD_RULE, parts + settings, tensors, _forward_call(layer, keep_pre, backend))
+            return y, pre
+    required, optional = flatten_layer(layer)
+    y, pre = moe_forward(*required, keep_pre, backend, **optional)
     return y, pre
 
 

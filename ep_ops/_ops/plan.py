@@ -9,12 +9,14 @@ from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_
 from ep_ops.lowering import compat, functorch, routing
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import exchange_fakes, fakes
+from ep_ops.meta.rules import Rule
 
 sort_routes = define(
     "sort_routes(Tensor ids, int groups, int align, bool pad_empty, SymInt rows, str backend)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     fakes.sort_routes,
 )
+_SORT_RULE = Rule("sort_routes", ["ids"])
 index_padding = define(
     "index_padding(Tensor offsets, SymInt rows, SymInt padded_rows, int align, bool pad_empty, str backend)"
     " -> (Tensor, Tensor, Tensor)",
@@ -55,7 +57,7 @@ unless_recomputing = define_call(
 
 def sorted_routes(ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, backend: str) -> Any:
     if not torch.compiler.is_compiling() and skips_dispatcher((ids,)):
-        return run_now("sort_routes", (ids,), Call((ids, groups, align, pad_empty, rows), backend))
+        return run_now(_SORT_RULE, (ids,), (ids,), Call((ids, groups, align, pad_empty, rows), backend))
     return sort_routes(ids, groups, align, pad_empty, rows, backend)
 
 

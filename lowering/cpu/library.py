@@ -33,11 +33,9 @@ _TORCH_FUNCTIONS = (
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
 _DTYPES |= {torch.uint8: 6, torch.int8: 7}
 _OTHER_DTYPE = 8
-_ELEMENTS = {d: (_DTYPES.get(d, _OTHER_DTYPE), d.itemsize) for d in vars(torch).values() if type(d) is torch.dtype}
 _ONLY_COPY = ("gather", "peer_put", "peer_get")  # the kernels that take it
-_TENSOR, _INTEGER, _NUMBER = struct.Struct("Q8q"), struct.Struct("q"), struct.Struct("d")
-_ABSENT = bytes(_TENSOR.size)
-_ONES = ((1, 1, 1), (1, 1), (1,), ())  # by a tensor's dimensions: the sizes and strides that it lacks
+_ADDRESS, _LAYOUT, _INTEGER, _NUMBER = map(struct.Struct, ("Q", "8q", "q", "d"))
+_ABSENT = bytes(_ADDRESS.size + _LAYOUT.size)
 
 
 class Status(enum.IntEnum):
@@ -116,25 +114,25 @@ def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
     for argument in arguments:
         if argument is None:
             parts.append(_ABSENT)
-        elif type(argument) is int:  # isinstance takes long to say that something is no tensor
+        elif type(argument) is int or type(argument) is bool:  # isinstance takes long to say that it is no tensor
             parts.append(_INTEGER.pack(argument))
-        elif isinstance(argument, Tensor):
-            address, shape, (code, size) = argument.data_ptr(), argument.shape, _ELEMENTS[argument.dtype]
-            # Freed storage has the address 0, from which no view starts as far as most real addresses lie.
-            if not argument.is_cpu or (address < 2**42 and address <= argument.storage_offset() * size and all(shape)):
-                raise ValueError(
-                    f"A tensor of shape {tuple(shape)} on {argument.device} has no memory on the CPU. "
-                    "If FSDP manages it, call the module instead of using its parameters directly."
-                )
-            if code == _OTHER_DTYPE and kernel not in _ONLY_COPY:
-                raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {argument.dtype}.")
-            ones = _ONES[len(shape)]
-            parts.append(_TENSOR.pack(address, code, size, *shape, *ones, *argument.stride(), *ones))
-        elif isinstance(argument, bytes):
+        elif type(argument) is bytes:
             parts.append(argument)
+        elif isinstance(argument, Tensor):
+            parts.append(_ADDRESS.pack(argument.data_ptr()))
+            parts.append(_layout(argument.dtype, argument.shape, argument.stride(), kernel))
         else:
             parts.append((_NUMBER if isinstance(argument, float) else _INTEGER).pack(argument))
     return b"".join(parts)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], kernel: str) -> bytes:
+    """The fields of ``Tensor`` in ``csrc/tensor.h`` that follow its address."""
+    if dtype not in _DTYPES and kernel not in _ONLY_COPY:
+        raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {dtype}.")
+    ones = (1,) * (3 - len(shape))
+    return _LAYOUT.pack(_DTYPES.get(dtype, _OTHER_DTYPE), dtype.itemsize, *shape, *ones, *strides, *ones)
 
 
 def dense_rows(rows: Tensor) -> Tensor:

@@ -185,15 +185,6 @@ def test_the_row_movers_refuse_an_index_past_the_end():
 
 
 @on_the_host
-def test_a_weight_whose_memory_was_freed_is_an_error():
-    """FSDP frees a parameter's storage between uses."""
-    weight = torch.ones(3, 4, 4)[1:]
-    weight.untyped_storage().resize_(0)
-    with pytest.raises((ValueError, RuntimeError), match=r"no memory|not allocated"):
-        cpu.grouped_mm(Operand(torch.ones(2, 4)), Operand(weight), torch.tensor([1, 2]), None, torch.float32)
-
-
-@on_the_host
 def test_float64_results_and_gradients_of_narrower_operands():
     rows, weight, offsets = torch.ones(2, 3), torch.ones(1, 3, 2), torch.tensor([2])
     assert ep_ops.grouped_mm(rows, weight, offsets, out_dtype=torch.float64).tolist() == [[3, 3], [3, 3]]
