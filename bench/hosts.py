@@ -29,6 +29,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ep_ops.cli.ranks import leave
+from ep_ops.parallel import use_one_gloo_thread
 
 ROOT = pathlib.Path(__file__).parents[1]
 _DEVICE = "veth0"
@@ -170,6 +171,7 @@ def two_hosts() -> Iterator[Hosts]:
 def _rank_main(folder: pathlib.Path) -> None:
     module, name, args, group_timeout = pickle.loads((folder / "job").read_bytes())
     function = getattr(importlib.import_module(module), name)
+    use_one_gloo_thread()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=group_timeout))
     rank = dist.get_rank()
     (folder / str(rank)).write_bytes(pickle.dumps(function(rank, *args)))

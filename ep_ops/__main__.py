@@ -38,6 +38,6 @@ def main(argv: list[str]) -> int:
 
 if __name__ == "__main__":
     status = main(sys.argv[1:])
-    if ranks.given_world() is not None:
+    if ranks.is_given():
         ranks.leave(status)
     sys.exit(status)

@@ -29,8 +29,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.layers < 1:
         parser.error(f"--layers is {args.layers}; it must be at least 1")
-    ranks, first = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
+    world = os.environ.get("WORLD_SIZE", "1")
+    if not world.isdecimal():
+        parser.error(f"WORLD_SIZE is {world!r}; it must be the number of ranks")
+    ranks, first = int(world), os.environ.get("RANK", "0") == "0"
 
+    ep_ops.parallel.use_one_gloo_thread()
     ep_ops.integrations.transformers.register()
     # The ranks share the batch and all that is not an expert. With fsdp_size in place of tp_size, each has its own.
     parallel = DistributedConfig(tp_size=ranks, tp_plan={}, ep_size=ranks, ep_implementation="ep_ops")

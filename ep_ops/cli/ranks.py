@@ -18,20 +18,40 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from ep_ops._backend import current_backend
 from ep_ops.cli import JobError, UsageError, as_job_error
+from ep_ops.lowering.transport.groups import use_one_gloo_thread
 
 _TIMEOUT = datetime.timedelta(minutes=10)  # one rank may compile while the others wait
 _GRACE = 0.5  # seconds
 
 
+def is_given() -> bool:
+    """Whether torchrun, or another launcher, started this process as a rank."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def given_world() -> int | None:
-    """The number of ranks that torchrun started, if it did."""
-    return int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ and "WORLD_SIZE" in os.environ else None
+    """The number of ranks that it started."""
+    world = _number("WORLD_SIZE", 1)
+    if not is_given():
+        return None
+    _number("RANK", 0, world - 1)
+    return world
 
 
 def local_ranks(world: int) -> int:
     """How many of ``world`` ranks run on this machine."""
-    return world if given_world() is None else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return world if given_world() is None else _number("LOCAL_WORLD_SIZE", 1, world)
+
+
+def _number(variable: str, least: int, most: int = 2**31 - 1) -> int:
+    """An environment variable's value, or ``least`` if it is not set."""
+    text = os.environ.get(variable, str(least))
+    with contextlib.suppress(ValueError):
+        if least <= int(text) <= most:
+            return int(text)
+    raise UsageError(f"{variable} is {text!r}; it must be a whole number from {least} to {most}.")
 
 
 def device_type(requested: str) -> str:
@@ -43,12 +63,17 @@ def device_type(requested: str) -> str:
 def run_on_ranks(world: int, kind: str, function: Callable[..., int], *args: Any) -> int:
     """``function(device, *args)`` on each of ``world`` ranks; the exit status. One rank needs no process group."""
     here = local_ranks(world)
+    try:
+        current_backend()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
     if kind == "cuda" and here > torch.cuda.device_count():
         raise UsageError(f"{here} ranks need a GPU each, and this machine has {torch.cuda.device_count()}.")
     if world == 1:
         return function(torch.device(kind), *args)
     if given_world() is not None:
-        with _joined(kind, int(os.environ.get("LOCAL_RANK", "0"))) as device:
+        devices = torch.cuda.device_count() if kind == "cuda" else world
+        with _joined(kind, _number("LOCAL_RANK", 0, devices - 1)) as device:
             return function(device, *args)
     return _spawn(world, kind, function, args)
 
@@ -71,7 +96,13 @@ def _joined(kind: str, local_rank: int, **rendezvous: Any) -> Iterator[torch.dev
     device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
     if kind == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=_TIMEOUT, **rendezvous)
+    use_one_gloo_thread()
+    try:
+        dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=_TIMEOUT, **rendezvous)
+    except (RuntimeError, ValueError) as error:
+        names = ("GLOO_SOCKET_IFNAME",) if rendezvous else ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
+        settings = ", ".join(f"{name}={os.environ.get(name, '')!r}" for name in names)
+        raise JobError(f"the ranks cannot connect with {settings}: {error}") from None
     yield device
     dist.barrier()
     dist.destroy_process_group()

@@ -21,6 +21,8 @@ import torch
 import torch._inductor.config
 import torch.distributed as dist
 
+from ep_ops.lowering.transport.groups import use_one_gloo_thread
+
 # Ranks fork from a server that has already imported all this, so they start in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -88,30 +90,10 @@ def _collect(readers, processes, deadline, may_die):
     return results
 
 
-def _give_gloo_one_worker():
-    """Every gloo group made from here on runs its collectives on one thread.
-
-    With torch's two, both write the name of their last collective to one string, without a lock. A name that is long
-    enough to live on the heap, as that of DTensor's gathers is, then corrupts the heap now and then. torch's own
-    constructors of groups drop gloo's options, so this goes through the class.
-    """
-    gloo, initialize = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
-
-    def with_one_worker(self, store, rank, size, timeout, **newer):
-        options = gloo._Options()
-        for name, value in newer.items():
-            setattr(options, name, value)
-        options._threads, options._timeout = 1, timeout
-        options._devices = [gloo.create_device(interface=os.environ["GLOO_SOCKET_IFNAME"])]
-        initialize(self, store, rank, size, options)
-
-    gloo.__init__ = with_one_worker
-
-
 def _rank_main(rank, world, store, group_timeout, environment, writer, function, args):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     faulthandler.enable(sys.__stderr__)
-    _give_gloo_one_worker()
+    use_one_gloo_thread()
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
     warnings.filterwarnings("error", module="ep_ops")

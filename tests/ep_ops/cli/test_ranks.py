@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from ep_ops.cli import JobError, ranks
-from tests.ep_ops.cli.job import read_until, start
+from tests.ep_ops.cli.job import read_until, refused, start
+from tests.support.ranks import run_ranks
 
 
 def rank_ids(job, count):
@@ -85,6 +86,33 @@ def test_a_write_that_fails_on_one_rank_is_one_line_for_the_whole_job(tmp_path):
     assert {path.name.rstrip("0123456789") for path in tmp_path.iterdir()} == {"step-"}
 
 
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"WORLD_SIZE": "x"}, "WORLD_SIZE is 'x'; it must be a whole number from 1"),
+        ({"RANK": "0", "WORLD_SIZE": "0"}, "WORLD_SIZE is '0'"),
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is '2'; it must be a whole number from 0 to 1"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": ""}, "LOCAL_WORLD_SIZE is ''"),
+        ({"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "-1"}, "LOCAL_RANK is '-1'"),
+        ({"EP_OPS_BACKEND": "fast"}, "EP_OPS_BACKEND is 'fast'"),
+    ],
+)
+def test_a_bad_environment_variable_is_one_line(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert message in refused()
+
+
+def _cannot_connect(rank):
+    dist.destroy_process_group()
+    os.environ.update(RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="x")
+    assert "cannot connect with MASTER_ADDR='127.0.0.1', MASTER_PORT='x'" in refused(status=1)
+
+
+def test_ranks_that_cannot_connect_name_their_settings():
+    run_ranks(1, _cannot_connect)
+
+
 def _fail(device, how):
     if dist.get_rank() == 1:
         if how == "exit":
@@ -128,6 +156,7 @@ def _leave_a_thread_busy(device, *_):
     """Returns while one of gloo's threads frees a tensor."""
     for sender in range(2):
         _groups.append(group := dist.new_group())  # a new one, since the busy thread holds its group's lock
+        assert group._get_backend(device).options._threads == 1  # two can corrupt the heap
         if dist.get_rank() == sender:
             tensor, started = torch.ones(1), threading.Event()
             tensor.slow = _SlowToFree(started)
