@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed.operand import is_packed, weight_operand
+from ep_ops._packed.operand import weight_operand
 from ep_ops.fp8._tensor import QuantizedTensor, frozen
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.lowering.reference.casts import multiplied
@@ -38,8 +38,16 @@ def add_factors(experts: Any, rank: int, alpha: float) -> None:
         parameter.requires_grad_(False)
     for name, factor in factors.items():
         experts.register_parameter(name, nn.Parameter(factor))
-    experts._lora_scale = alpha / rank
+    set_scale(experts, alpha / rank)
     reset_factors(experts)
+
+
+def set_scale(experts: Any, scale: float) -> None:
+    """The kernels take a number, with no host read. The buffer is its copy in the ``state_dict``."""
+    experts._lora_scale = scale
+    with torch.inference_mode(False):
+        value = torch.full((), scale, dtype=torch.float64, device=experts.lora_a_in.device)
+    experts.register_buffer("lora_scale", value)
 
 
 @torch.no_grad()
@@ -68,9 +76,8 @@ def merge_factors(experts: Any) -> None:
         for expert in range(len(target)):
             wide = multiplied(values, expert)
             target[expert] = torch.addmm(wide, b[expert].to(wide), a[expert].to(wide), alpha=experts._lora_scale)
-        if result is not weight:
-            setattr(experts, name, nn.Parameter(result, requires_grad=False))
-    for name in FACTORS:
+        setattr(experts, name, nn.Parameter(result, requires_grad=False))
+    for name in (*FACTORS, "lora_scale"):
         delattr(experts, name)
     experts._lora_scale = None
 
@@ -80,10 +87,8 @@ def _local(tensor: Any) -> Tensor:
 
 
 def _room(weight: Any) -> Tensor:
-    """Where the merged weight goes: the weight itself, unless it is quantized."""
+    """Where the merged weight goes: never into the weight itself, which another layer may share."""
     local = _local(weight)
-    if not isinstance(local, QuantizedTensor) and not is_packed(local):
-        return weight
     plain = torch.empty(local.shape, dtype=local.dtype, device=local.device)
     if not is_dtensor(weight):
         return plain

@@ -4,7 +4,10 @@ import copy
 import functools
 
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
@@ -160,3 +163,51 @@ def test_a_module_trains_its_factors_alone_and_merges_them(format):
     assert_near(experts(*inputs), want)
     with pytest.raises(ValueError, match="no LoRA to merge"):
         experts.merge_lora()
+
+
+def adapted_experts(alpha, **options):
+    torch.manual_seed(0)
+    experts = ep_ops.nn.Experts(4, 8, 8, **options)
+    experts.add_lora(2, alpha)
+    for factor in (experts.lora_b_in, experts.lora_b_out):
+        torch.nn.init.normal_(factor)
+    return experts, (torch.randn(5, 8), torch.randint(4, (5, 2)), torch.rand(5, 2))
+
+
+@pytest.mark.versions
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_scale_is_stored_with_the_factors(tmp_path):
+    saved, inputs = adapted_experts(16 / 3)
+    want, state = saved(*inputs), saved.state_dict()
+    assert copy.deepcopy(saved).bfloat16().to_empty(device="cpu").state_dict()["lora_scale"].item() == 8 / 3
+
+    loaded = adapted_experts(2)[0]
+    compiled = torch.compile(loaded, fullgraph=True, backend="aot_eager")
+    before = compiled(*inputs)
+    loaded.load_state_dict({name: value for name, value in state.items() if name != "lora_scale"})
+    assert torch.equal(compiled(*inputs), before)  # a file without a scale leaves the module's
+    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
+    assert torch.equal(loaded(*inputs), want) and torch.equal(compiled(*inputs), want)
+
+    loaded = adapted_experts(2, device="meta")[0]
+    loaded.load_state_dict(state, assign=True)
+    assert torch.equal(loaded(*inputs), want)
+
+    dcp.save(state, checkpoint_id=tmp_path)
+    loaded = adapted_experts(2, device="meta")[0].to_empty(device="cpu")
+    wrapped = torch.compile(loaded)  # whose names torch's helpers translate
+    target = get_model_state_dict(wrapped)
+    assert target["lora_scale"] == 1
+    dcp.load(target, checkpoint_id=tmp_path)
+    set_model_state_dict(wrapped, target)
+    assert torch.equal(loaded(*inputs), want)
+
+
+def test_a_merge_leaves_a_layer_that_shares_the_weight_as_it_was():
+    (first, inputs), (second, _) = adapted_experts(4), adapted_experts(1)
+    second.w_in = first.w_in
+    want = [layer(*inputs) for layer in (first, second)]
+    for merged in (first, second):
+        merged.merge_lora()
+        for experts, y in zip((first, second), want, strict=True):
+            assert_near(experts(*inputs), y)
