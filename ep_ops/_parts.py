@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -60,6 +61,45 @@ class PartedTensor(Tensor):
         return result
 
 
+class Flattened(Tensor):
+    """Tensors end to end, of which some are quantized and so have no flat view. It supports only what DDP needs.
+
+    DDP flattens and joins a model's parameters, broadcasts the result, and cuts it apart again. FSDP keeps a flat view
+    of each shard, and asks it only for its size, dtype and device.
+    """
+
+    pieces: list[Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, *pieces: Tensor) -> "Flattened":
+        self = wrapper(cls, (sum(piece.numel() for piece in pieces),), None, None, pieces[0].dtype, pieces[0])
+        self.pieces = [each for piece in pieces for each in getattr(piece, "pieces", [piece])]
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, flat = op.name(), args[0]
+        if name == "aten::cat":
+            return cls(*flat)
+        if name == "c10d::broadcast_":
+            for piece in flat[0].pieces:
+                _, work = op([piece], *args[1:])
+                _wait(work)
+            return flat, work
+        if name == "aten::slice.Tensor":
+            ends = itertools.accumulate(piece.numel() for piece in flat.pieces)
+            for piece, end in zip(flat.pieces, ends, strict=True):
+                if args[2:] == (end - piece.numel(), end):
+                    return cls(piece)
+        if name == "aten::view" and len(flat.pieces) == 1:
+            return op(flat.pieces[0], args[1])
+        raise NotImplementedError(f"A flat view of quantized values does not support {op}. Call dequantize() first.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Flattened({self.pieces})"
+
+
 def parts_of(tensor: PartedTensor) -> list[Tensor]:
     return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
 
@@ -83,7 +123,7 @@ def check_part(kind: str, name: str, part: object) -> None:
         raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")
 
 
-def wrapper(kind: type[Parted], size: Any, stride: Any, offset: Any, dtype: torch.dtype, like: Tensor) -> Parted:
+def wrapper(kind: type[Subclass], size: Any, stride: Any, offset: Any, dtype: torch.dtype, like: Tensor) -> Subclass:
     """A tensor with no parts yet."""
     return Tensor._make_wrapper_subclass(
         kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=like.device
@@ -103,7 +143,7 @@ def _run(kind: type[PartedTensor], op: Any, args: Any, kwargs: dict[str, Any]) -
                 f"A {kind.__name__} that a transformed function makes does not support {op}. {UNDER_TRANSFORMS}"
             ) from error
         raise
-    if not op.is_view:
+    if not op.is_view or isinstance(result, Flattened):
         return result
     if torch.is_inference_mode_enabled() and not args[0].is_inference():
         with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor, even in inference mode
@@ -166,9 +206,13 @@ def _distribute(op: Any, outputs: list[PartedTensor], *args: Any) -> Any:
 
     for index in range(len(parts_of(outputs[0]))):
         arrived, work = op(*parts([outputs, *args], index))
-        if work is not None:
-            torch.distributed.Work.unbox(work).wait()
+        _wait(work)
         for q, values in zip(outputs, arrived, strict=True):
             with counting_writes():
                 part(q, index).copy_(values)
     return outputs, work
+
+
+def _wait(work: object) -> None:
+    if work is not None:
+        torch.distributed.Work.unbox(work).wait()

@@ -102,15 +102,11 @@ class PackedTensor(Gatherable):
         return assemble([parts.get(part) for part in _PARTS], name, fmt, dtype, transposed, size)
 
     def _with_parts(
-        self,
-        parts: Sequence[Tensor],
-        dtype: torch.dtype | None = None,
-        transposed: bool | None = None,
-        size: Any = None,
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, transposed: bool | None = None
     ) -> "PackedTensor":
         named = dict(zip(self.__tensor_flatten__()[0], parts, strict=True))
         form = (self.format, self._format, dtype or self.dtype, self.transposed if transposed is None else transposed)
-        return assemble([named.get(name) for name in _PARTS], *form, size)
+        return assemble([named.get(name) for name in _PARTS], *form)
 
 
 def assemble(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_ops._packed.tensor import PackedTensor
-from ep_ops._parts import handles, map_parts, parts_of
+from ep_ops._parts import Flattened, handles, map_parts, parts_of
 from ep_ops.lowering.transport import groups
 
 aten = torch.ops.aten
@@ -65,7 +65,6 @@ def _zero(op: Any, q: PackedTensor) -> Tensor:
 
 @_handles("t", "transpose.int", "permute")
 def _permute(op: Any, q: PackedTensor, *args: Any) -> Tensor:
-    _require(q.dim() > 1, op, q)
     order = list(range(q.dim()))
     if op is aten.permute.default:
         order = [dim % q.dim() for dim in args[0]]
@@ -80,8 +79,8 @@ def _permute(op: Any, q: PackedTensor, *args: Any) -> Tensor:
 
 @_handles("view", "_unsafe_view")
 def _view(op: Any, q: PackedTensor, size: Sequence[int]) -> Tensor:
-    if list(size) == [-1]:  # FSDP keeps such a view of its shard, and asks it only for its size, dtype and device
-        return q._with_parts([aten.alias.default(part) for part in parts_of(q)], size=(q.numel(),))
+    if list(size) == [-1]:
+        return Flattened(q)
     _require(len(size) == q.dim() and all(new in (old, -1) for new, old in zip(size, q.shape, strict=True)), op, q)
     return map_parts(aten.alias.default, q)
 
@@ -89,7 +88,7 @@ def _view(op: Any, q: PackedTensor, size: Sequence[int]) -> Tensor:
 @_handles("as_strided")
 def _as_gathered(op: Any, q: PackedTensor, size: Sequence[int], *rest: Any) -> Tensor:
     """For FSDP, and for the views that a compiled function returns. Strides tell nothing here, so the size must."""
-    if q.dim() > 1 and q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
+    if q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
         return q._with_parts(parts_of(q), transposed=not q.transposed)
     if not q._is_gathered or tuple(size) != q.shape:
         raise NotImplementedError(

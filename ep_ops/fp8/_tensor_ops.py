@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._parts import handles
+from ep_ops._parts import Flattened, handles
 from ep_ops.fp8._tensor import QuantizedTensor, assemble
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import formats
@@ -36,6 +36,8 @@ def _copy(op: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -
         raise ValueError("A plain tensor cannot be copied into a QuantizedTensor. Quantize it with fp8.quantize first.")
     if not isinstance(target, QuantizedTensor):
         return target.copy_(source.dequantize(), non_blocking)
+    if (source.block, target.block) == ((1, source.shape[-1]), (1, formats.WHOLE)):  # a flat view spells the row out
+        source = _like(source, source.qdata, source.scale, target.block)
     _check_alike("Copying", [target, source])
     if target.shape != source.shape or (target.pow2_scale and not source.pow2_scale):
         raise ValueError(f"Copying {source} into {target} needs one shape, and pow2_scale if the target has it.")
@@ -44,8 +46,12 @@ def _copy(op: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -
     return target
 
 
-def _check_alike(action: str, tensors: Sequence[Any]) -> None:
-    kinds = [(q.block, q.qdata.dtype) if isinstance(q, QuantizedTensor) else "a plain tensor" for q in tensors]
+def _kind(q: Tensor) -> object:
+    return (q.block, q.qdata.dtype) if isinstance(q, QuantizedTensor) else "a plain tensor"
+
+
+def _check_alike(action: str, tensors: Sequence[Tensor]) -> None:
+    kinds = list(map(_kind, tensors))
     if any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"{action} needs QuantizedTensors of one block and FP8 dtype, but got {kinds}.")
 
@@ -57,7 +63,12 @@ def _reshaped(q: QuantizedTensor, qdata: Tensor) -> Tensor:
 
 @_handles("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
 def _view(op: Any, q: QuantizedTensor, *args: Any) -> Tensor:
-    return _reshaped(q, op(q.qdata, *args))
+    try:
+        return _reshaped(q, op(q.qdata, *args))
+    except ValueError:
+        if op is aten.view.default and list(args[0]) == [-1]:
+            return Flattened(q)
+        raise
 
 
 @_handles("t", "transpose.int", "permute")
@@ -133,6 +144,8 @@ def _joined(q: QuantizedTensor, lengths: list[int], dim: int) -> list[int]:
 
 @_handles("cat")
 def _cat(op: Any, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
+    if tensors[0].dim() == 1 and len(set(map(_kind, tensors))) > 1:
+        return Flattened(*tensors)
     _check_alike("Joining", tensors)
     first = tensors[0]
     blocks = _joined(first, [q.shape[dim] for q in tensors], dim)

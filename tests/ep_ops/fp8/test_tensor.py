@@ -69,6 +69,11 @@ def test_a_view_that_cuts_a_block_is_an_error(view):
         view(fp8.quantize(torch.randn(4, 6, 16), (4, 8)))
 
 
+def test_a_flat_view_that_cuts_a_block_has_no_values():
+    with pytest.raises(NotImplementedError, match=r"flat view of quantized values does not support.*dequantize"):
+        fp8.quantize(torch.randn(4, 6, 16), (4, 8)).view(-1)[3:]
+
+
 def test_views_share_memory_and_copies_write_through_them():
     q, other = (fp8.quantize(torch.randn(3, 6, 16), (4, 8)) for _ in range(2))
     q[1].mT.copy_(other[2].mT)

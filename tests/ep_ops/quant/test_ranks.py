@@ -1,6 +1,7 @@
 """Packed experts with LoRA on two ranks, against one process on their dequantized weights."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,11 +9,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 import ep_ops
 from ep_ops import quant
 from ep_ops.nn._init import init_experts_
-from ep_ops.parallel import ExpertParallel, ExpertPlacement, place_experts
+from ep_ops.parallel import ExpertParallel, ExpertPlacement, local_state_names, place_experts
+from tests.ep_ops.parallel.test_compositions import whole
 from tests.support.oracle import assert_near
 from tests.support.packed import FORMATS
 from tests.support.ranks import run_ranks
@@ -127,6 +130,50 @@ def _fsdp(rank):
 @pytest.mark.versions
 def test_fsdp_gathers_the_bytes():
     run_ranks(2, _fsdp)
+
+
+def adapted_model(quantize, seed, mesh=None):
+    """Only the frozen weights depend on ``seed``."""
+    torch.manual_seed(seed)
+    weights = {name: quantize(torch.randn(4, rows, 64) / 8) for name, rows in (("w_in", 128), ("w_out", 64))}
+    torch.manual_seed(0)
+    model = ep_ops.nn.MoE(64, 64, 4, 2)
+    for name, weight in weights.items():
+        setattr(model.experts, name, torch.nn.Parameter(weight, requires_grad=False))
+    model.experts.add_lora(2, 4)
+    for factor in (model.experts.lora_b_in, model.experts.lora_b_out):
+        init_experts_(factor, 0.3, None)
+    return model if mesh is None else parallelize_module(model, mesh, ExpertParallel())
+
+
+def _check_ddp(rank, model, single):
+    wrapped, x = DistributedDataParallel(model), torch.randn(2, 5, 64)
+    (single(x).square().sum() / 2).backward()
+    wrapped(x[rank]).square().sum().backward()
+    grads = [{n: whole(p.grad) for n, p in each.named_parameters() if p.requires_grad} for each in (model, single)]
+    assert len(grads[0]) == 5
+    assert_near(*grads)
+
+
+def _ddp(rank):
+    packers = [functools.partial(quant.quantize, format=format) for format in FORMATS]
+    fp8 = [functools.partial(ep_ops.fp8.quantize, block=block) for block in ((128, 128), (1, -1), (1, 32))]
+    for quantize in (*packers, *fp8):  # DDP gives every rank the weights of rank 0
+        _check_ddp(rank, adapted_model(quantize, rank), adapted_model(quantize, 0))
+    for quantize, mesh in ((packers[0], init_device_mesh("cpu", (2,))), (_torchao_int8, None)):
+        model = adapted_model(quantize, 0, mesh)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, local_state_names(model))
+        _check_ddp(rank, model, adapted_model(quantize, 0))
+
+
+def _torchao_int8(weight):
+    from torchao.quantization import Int8Tensor, PerRow
+
+    return Int8Tensor.from_hp(weight, PerRow())
+
+
+def test_ddp_trains_lora_over_quantized_experts():
+    run_ranks(2, _ddp)
 
 
 def _along_hidden(rank):
