@@ -4,6 +4,7 @@ Imported only once a DTensor turns up.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ep_ops import _exchange, _writes
-from ep_ops._arguments import process_group
+from ep_ops import _captured, _exchange, _writes
+from ep_ops._arguments import needs_grad, process_group
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import groups
@@ -28,6 +29,12 @@ _writes.watch_optimizers()  # here, because the first call with a DTensor may be
 @torch.compiler.assume_constant_result
 def _same_ranks(first: str, second: str) -> bool:
     return dist.get_process_group_ranks(groups.resolve(first)) == dist.get_process_group_ranks(groups.resolve(second))
+
+
+@torch.compiler.assume_constant_result
+def _common_ranks(first: str, second: str) -> int:
+    ranks = dist.get_process_group_ranks(groups.resolve(first))
+    return len(set(ranks).intersection(dist.get_process_group_ranks(groups.resolve(second))))
 
 
 def _group_names(value: Any) -> list[str]:
@@ -99,7 +106,7 @@ def flat_tokens(x: Any) -> Tensor:
     tokens = 1
     for size in x.shape[:-1]:
         tokens *= size
-    return wrap(x.to_local().flatten(0, -2), x.device_mesh, placements, (tokens, x.shape[-1]))
+    return wrap(to_local(x).flatten(0, -2), x.device_mesh, placements, (tokens, x.shape[-1]))
 
 
 def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor:
@@ -180,7 +187,8 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
         is_plan_group = plan._group is not None and _same_ranks(group, plan._group)
         split = sharding.experts({name: operand.placements[dim] for name, operand in given.items()}, is_plan_group)
         if split is Split.HIDDEN:
-            _check_hidden_split(w_out.shape[2], mesh.size(dim), activation, bool(hidden_groups), _splits(plan, group))
+            tokens_split = any(_same_ranks(name, group) for name in _token_splits(plan))
+            _check_hidden_split(w_out.shape[2], mesh.size(dim), activation, bool(hidden_groups), tokens_split)
             hidden_groups.append(group)
             if "b_out" in local:
                 local["b_out"] = _counted_once(local["b_out"], mesh, dim)
@@ -189,18 +197,49 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
             whole = [name for name in ("lora_a_in", "lora_b_out") if name in local]  # their gradients are partial
             local |= {name: _exchange.copy_to_groups(local[name], (group,), plan._layer) for name in whole}
     # Copies that see different tokens of one DTensor each hold a part of the gradient.
-    replicated = tuple(g for g, p in zip(_group_names(w_in), w_in.placements, strict=True) if p.is_replicate())
-    over = tuple(group for group in replicated if _splits(plan, group))
+    over = _token_groups_outside(plan) if needs_grad(*local.values()) else ()
     local = {name: _exchange.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
     return [local.get(name) for name in _PARAMETERS], tuple(hidden_groups)
 
 
-def _splits(plan: Plan, group: str) -> bool:
-    """Whether the plan's ids were a DTensor sharded over ``group``."""
-    return plan._mesh is not None and any(
-        not placement.is_replicate() and _same_ranks(plan._mesh.get_group(dim).group_name, group)
-        for dim, placement in enumerate(plan._placements)
-    )
+def _token_splits(plan: Plan) -> dict[str, int]:
+    """The groups that the plan's ids were sharded over, if they were a DTensor, and their sizes."""
+    placed = enumerate(plan._placements or ())
+    return {plan._mesh.get_group(dim).group_name: plan._mesh.size(dim) for dim, p in placed if not p.is_replicate()}
+
+
+def _token_groups_outside(plan: Plan) -> tuple[str, ...]:
+    """Those of them whose ranks hold copies of the same experts."""
+    outside = []
+    for group, size in _token_splits(plan).items():
+        common = _common_ranks(group, plan._group)
+        if 1 < common < size:
+            raise ValueError(
+                f"The tokens are sharded over {size} ranks, of which only {common} are in the experts' group, so the "
+                "gradients cannot be summed. Put the tokens on a mesh that has the experts' group as a dimension."
+            )
+        if common < size:
+            outside.append(group)
+    return tuple(outside)
+
+
+def mean_factor(plan: Plan) -> float:
+    """What turns a sum of gradients over the plan's group into their mean over its losses.
+
+    Each rank with plain tokens has a loss of its own. The ranks that divide a DTensor have one between them.
+    """
+    sharing = 1
+    for group in _token_splits(plan):
+        sharing *= _common_ranks(group, plan._group)
+    return sharing / plan._ranks if plan._exchanges else 1.0
+
+
+def summed_over_tokens(module: object, plan: Plan, factor: float) -> AbstractContextManager[None]:
+    """:func:`_captured.summed_over` the ranks that hold other tokens: the plan's, and those that divide its ids."""
+    over = _token_groups_outside(plan) if torch.is_grad_enabled() else ()
+    if plan._group is not None and plan._exchanges and plan._ranks > 1:
+        over = (*over, plan._group)
+    return _captured.summed_over(module, over, factor, plan._layer)
 
 
 def _check_hidden_split(hidden: int, ranks: int, activation: object, twice: bool, tokens_split: bool) -> None:

@@ -49,6 +49,11 @@ def copy_to_groups(value: Tensor, groups: tuple[str | SameTokens, ...], layer: T
     return value
 
 
+def scale_gradient(value: Tensor, factor: float) -> Tensor:
+    """``value``, whose gradient is multiplied by ``factor``."""
+    return value if factor == 1 else _ScaleGradient.apply(value, factor)
+
+
 def sum_over_groups(part: Tensor, groups: tuple[str | SameTokens, ...], layer: Tensor | None = None) -> Tensor:
     """The sum of every rank's ``part``. Each part's gradient is the sum's."""
     for group in groups:
@@ -58,6 +63,17 @@ def sum_over_groups(part: Tensor, groups: tuple[str | SameTokens, ...], layer: T
 
 def _with_identity(group: str | SameTokens) -> SameTokens:
     return SameTokens(group, None) if isinstance(group, str) else group
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
+        ctx.factor = factor
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.factor, None
 
 
 class _CopyToGroup(torch.autograd.Function):

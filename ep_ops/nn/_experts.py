@@ -17,7 +17,7 @@ from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS, LoRA
 from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
-from ep_ops.nn._lora import add_factors, merge_factors, reset_factors
+from ep_ops.nn._lora import add_factors, merge_factors, reset_factors, set_scale
 from ep_ops.nn._module import StatefulModule
 
 
@@ -84,12 +84,13 @@ class Experts(StatefulModule):
     def add_lora(self, rank: int, alpha: float) -> None:
         """Freeze the parameters, and add :class:`ep_ops.LoRA` factors of ``rank``, named ``lora_a_in`` and so on.
 
-        The scale, ``alpha / rank``, is not in the ``state_dict``. Call it before ``fully_shard``.
+        The buffer ``lora_scale`` records ``alpha / rank``. ``load_state_dict`` takes the stored scale, if there is one.
+        Call this before ``fully_shard``.
         """
         add_factors(self, rank, alpha)
 
     def merge_lora(self) -> None:
-        """Fold the factors into the weights, which stay frozen. Quantized weights become plain. Raises under FSDP."""
+        """Replace the weights by frozen, unquantized ones with the factors folded in. Raises under FSDP."""
         merge_factors(self)
         self._weights_changed()
 
@@ -147,7 +148,8 @@ class Experts(StatefulModule):
             lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale)
         options = self.activation, recipe, self.recompute, shared, cached, lora
         try:
-            y, plans = run_layer(x, plan, topk_weights, parameters, *options)
+            with self._layout.replicated(self, plan):
+                y, plans = run_layer(x, plan, topk_weights, parameters, *options)
         except checks.BadId as error:
             raise self._layout.explained(error) from None
         if not is_exporting():
@@ -167,8 +169,17 @@ class Experts(StatefulModule):
         fp8 = "" if self.fp8 is None else f", fp8={getattr(self.fp8, 'name', self.fp8)!r}"
         return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}{fp8}"
 
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*args, **options)
+    def _tensors_replaced(self) -> None:
+        super()._tensors_replaced()
+        if self._lora_scale is not None:
+            set_scale(self, self._lora_scale)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
+        if self._lora_scale is not None:
+            stored = state_dict.setdefault(f"{prefix}lora_scale", self.get_buffer("lora_scale"))
+            if isinstance(stored, Tensor) and stored.numel() == 1 and not stored.is_meta:
+                self._lora_scale = stored.item()
+        super()._load_from_state_dict(state_dict, prefix, *args)
         self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":

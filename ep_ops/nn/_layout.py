@@ -1,7 +1,9 @@
 """Where a module's experts live. :class:`ep_ops.parallel.ExpertParallel` replaces the default."""
 
+import contextlib
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._plan import Plan
@@ -24,6 +26,10 @@ class Layout:
         """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
         return parameter
 
+    def replicated(self, experts: nn.Module, plan: Plan) -> contextlib.AbstractContextManager[None]:
+        """A context that does the same for the parameters that every rank holds: those of an activation module."""
+        return contextlib.nullcontext()
+
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
         """Have the backward pass of ``result`` fail if what it relies on changes before then."""
         _writes.watch_dtensors(result, *operands)
@@ -35,7 +41,3 @@ class Layout:
     def placed(self, name: str, like: Tensor, weight: Tensor) -> Tensor:
         """Zeros for a new parameter ``name``, shaped as the meta tensor ``like``, and placed to go with ``weight``."""
         return torch.zeros_like(like, device=weight.device)
-
-    def is_over(self, mesh: object) -> bool:
-        """Whether the experts are divided over exactly this ``DeviceMesh``."""
-        return False

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
-from ep_ops._moe import ActivationLike, Function
+from ep_ops._moe import ActivationLike, Function, OnLocalTokens
 from ep_ops.fp8 import Recipe
-from ep_ops.lowering.versions import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing
 from ep_ops.nn._shared import SharedExpert
 from ep_ops.nn._tokens import local_part, without_padding
+from ep_ops.nn._views import reshaped
 
 
 class MoE(nn.Module):
@@ -82,34 +82,23 @@ class MoE(nn.Module):
             # torch cannot compile a DTensor result that wants a gradient and then gets none.
             routing = Routing(routing.topk_ids, routing.topk_weights.detach(), *routing[2:])
         else:
-            y = self._on_local(x, routing.topk_ids, routing.topk_weights, mask, ())
+            flat = [value.reshape(math.prod(x.shape[:-1]), value.shape[-1]) for value in (x, *routing[:2])]
+            y = reshaped(self.experts(*flat, shared=self._shared_layer(mask, ())), x.shape)
         return (y, routing) if return_routing else y
 
     def refresh_fp8_cache(self) -> None:
         """As :meth:`Experts.refresh_fp8_cache`."""
         self.experts.refresh_fp8_cache()
 
-    def _on_local(self, x: Tensor, ids: Tensor, weights: Tensor, mask: Tensor | None, over: tuple[str, ...]) -> Tensor:
-        flat = [value.reshape(math.prod(x.shape[:-1]), value.shape[-1]) for value in (x, ids, weights)]
-        y: Tensor = self.experts(*flat, shared=self._shared_layer(mask, over))
-        return y.view(x.shape)
-
     def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
         from ep_ops import _dtensor
 
-        over, local = _dtensor.token_groups(x), to_local(x)
-        if over and self.experts._layout.is_over(x.device_mesh):
-            # Each rank has tokens of its own, as with plain tensors, with which the shared expert hides the exchange.
-            ids, weights = (value.to_local() for value in routing[:2])  # type: ignore[attr-defined]
-            return _dtensor.like_tokens(self._on_local(local, ids, weights, mask, over), x)
-        y = self.experts(*[_dtensor.flat_tokens(value) for value in (x, *routing[:2])]).to_local()
-        shared = self._shared_layer(mask, over)
-        if shared is not None:
-            y = y + shared(local.flatten(0, -2))
-        return _dtensor.like_tokens(y.view(local.shape), x)
+        flat = [_dtensor.flat_tokens(value) for value in (x, *routing[:2])]
+        y = self.experts(*flat, shared=self._shared_layer(mask, _dtensor.token_groups(x))).to_local()
+        return _dtensor.like_tokens(y.view(x.to_local().shape), x)
 
     def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Function | None:
         shared = self.shared
         if shared is None:
             return None
-        return lambda tokens: without_padding(shared(without_padding(tokens, mask), over), mask)
+        return OnLocalTokens(lambda tokens: without_padding(shared(without_padding(tokens, mask), over), mask))

@@ -14,6 +14,7 @@ from ep_ops.nn._tokens import whole
 class SharedExpert(StatefulModule):
     """``w_in [2F, D]`` and ``w_out [D, F]``, as one of the routed experts; ``w_gate [1, D]`` scales its result."""
 
+    activation: Activation | Function
     w_gate: nn.Parameter | None
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
@@ -29,7 +30,9 @@ class SharedExpert(StatefulModule):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.dim, self.hidden_dim, self.activation = dim, hidden_dim, activation
+        self.dim, self.hidden_dim = dim, hidden_dim
+        # No submodule: the routed experts own it, and FSDP shards a parameter only once.
+        object.__setattr__(self, "activation", activation)
         wide = hidden_dim if isinstance(activation, Activation) and not activation.gated else 2 * hidden_dim
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -59,6 +62,12 @@ class SharedExpert(StatefulModule):
         hidden = apply(self.activation, pre) if isinstance(self.activation, Activation) else self.activation(pre)
         y = linear(hidden, self.w_out, self.b_out)
         return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
+        if "activation" not in self._modules:  # stored files may hold the activation's state here too
+            for key in [key for key in state_dict if key.startswith(f"{prefix}activation.")]:
+                del state_dict[key]
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, hidden_dim={self.hidden_dim}, gate={self.w_gate is not None}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from ep_ops import _dtensor, _writes
+from ep_ops import _dtensor, _exchange, _writes
 from ep_ops._draft import Options
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import draft_plan
+from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
@@ -22,7 +24,7 @@ from ep_ops.parallel import _shards
 from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
 
 # The layouts that are, or have been, out of logical order. An optimizer and clipping see only parameters.
-_REORDERED: "weakref.WeakSet[Sharded]" = weakref.WeakSet()
+_REORDERED: "weakref.WeakValueDictionary[int, Sharded]" = weakref.WeakValueDictionary()
 _MOVED = "The experts have moved since this forward pass. Call place_experts and rebalance between steps."
 
 
@@ -94,9 +96,6 @@ class Sharded(Layout):
         zeros = torch.zeros_like(shard, device=weight.device)
         return DTensor.from_local(zeros, weight.device_mesh, placements, shape=like.shape, stride=like.stride())
 
-    def is_over(self, mesh: object) -> bool:
-        return bool(self.mesh == mesh)
-
     def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
         one_rank_only()
         checks.integral("topk_ids", topk_ids, "T, K")
@@ -115,20 +114,20 @@ class Sharded(Layout):
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
     def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
+        if plan._ranks == 1 or not parameter.requires_grad:
+            return parameter  # type: ignore[no-any-return]
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
-        # Replicated tokens have one loss, which is its own mean.
-        averaged = self.grad_reduce == "mean" and plan._exchanges
-        spare = self.num_slots > self.num_experts
-        operand: Tensor = parameter
-        if plan._ranks == 1 or not parameter.requires_grad or not (averaged or spare):
-            return operand
-        factor = 1 / plan._ranks if averaged else 1.0
-        if not spare:
-            operand = _ScaleGradient.apply(parameter, factor)
-            return operand
+        factor = _dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
+        if self.num_slots == self.num_experts:
+            return _exchange.scale_gradient(parameter, factor)
         local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+
+    def replicated(self, experts: nn.Module, plan: Plan) -> AbstractContextManager[None]:
+        # A mean leaves right whatever then reduces the gradient over these ranks. The experts' FSDP does not.
+        summed = self.grad_reduce == "sum" and is_under_fsdp(experts)
+        return _dtensor.summed_over_tokens(experts, plan, 1.0 if summed else _dtensor.mean_factor(plan))
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
         super().watch(result, *operands)
@@ -141,23 +140,13 @@ class Sharded(Layout):
 
     def _register(self) -> None:
         if not self.is_logical:
-            _REORDERED.add(self)
+            _REORDERED[id(self)] = self
 
 
 def layouts_by_parameter() -> dict[int, Sharded]:
     """The layout of each parameter, by its ``id``, that is or has been out of logical order."""
-    return {id(parameter): layout for layout in _REORDERED for parameter in layout.parameters().values()}
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
+    layouts = filter(None, (each() for each in _REORDERED.valuerefs()))  # a snapshot: another thread may add one
+    return {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
 
 
 class _SumReplicas(torch.autograd.Function):

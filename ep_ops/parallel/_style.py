@@ -1,12 +1,16 @@
 """``ExpertParallel``: shards a module's experts over a mesh."""
 
+import weakref
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_ops._packed import PackedTensor
+from ep_ops._packed.operand import is_packed
 from ep_ops._planning import set_up_layer
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks
@@ -15,6 +19,11 @@ from ep_ops.nn import Experts, MoE, Router
 from ep_ops.parallel import _state
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement
+
+# parallelize_module shows a style one module at a time. For a later one that shares a parameter, this has what replaced
+# the parameter, and the layout of the layer that holds it. An entry goes when the unsharded parameter does.
+_replacements = WeakIdKeyDictionary()
+_styles: "weakref.WeakKeyDictionary[Experts, ExpertParallel]" = weakref.WeakKeyDictionary()
 
 
 class ExpertParallel(ParallelStyle):
@@ -57,7 +66,9 @@ class ExpertParallel(ParallelStyle):
         experts = module.experts if isinstance(module, MoE) else module
         if not isinstance(experts, Experts):
             raise TypeError(f"ExpertParallel applies to ep_ops.nn.Experts or MoE, not to {type(module).__name__}.")
-        if isinstance(experts.w_in, DTensor):
+        if _styles.get(experts) is self and experts._layout.mesh == device_mesh:  # a model may use a module twice
+            return module
+        if any(isinstance(parameter, DTensor) for parameter in experts.parameters(recurse=False)):
             raise ValueError("These experts are already sharded. Apply ExpertParallel once, and before fully_shard.")
         ranks = device_mesh.size()
         checks.levels(self.chunks, self.ranks_per_node, ranks)
@@ -67,17 +78,18 @@ class ExpertParallel(ParallelStyle):
                 f"ExpertParallel(slots_per_rank={-(-experts.num_experts // ranks)}) places them anyway."
             )
         slots = ExpertPlacement.in_order(experts.num_experts, ranks, self.slots_per_rank)
-        placements = {
-            name: self._placements(name, experts, device_mesh) for name, _ in experts.named_parameters(recurse=False)
-        }
+        mesh = device_mesh if self.weight_mesh is None else self.weight_mesh
+        wholes = dict(experts.named_parameters(recurse=False, remove_duplicate=False))
+        placements = {name: self._placements(name, experts, device_mesh) for name in wholes}
+        for name, whole in wholes.items():
+            _check_tie(name, whole, mesh, placements[name], slots)
         layer = set_up_layer(device_mesh, self.ranks_per_node)
-        for name, placement in placements.items():
-            whole = getattr(experts, name)
-            mesh = device_mesh if self.weight_mesh is None else self.weight_mesh
-            shard = distribute_tensor(
-                _in_slots(whole.detach(), slots), mesh, placement, src_data_rank=self.src_data_rank
-            )
-            experts.register_parameter(name, nn.Parameter(shard, whole.requires_grad))
+        for name, whole in wholes.items():
+            if whole not in _replacements:
+                in_slots = _in_slots(whole.detach(), slots)
+                shard = distribute_tensor(in_slots, mesh, placements[name], src_data_rank=self.src_data_rank)
+                _replacements[whole] = nn.Parameter(shard, whole.requires_grad), None
+            experts.register_parameter(name, _replacements[whole][0])
         device = experts.w_in.device
         experts.recv_counts = torch.zeros(slots.num_slots // ranks, ranks, dtype=torch.int64, device=device)
         experts.dropped = torch.zeros((), dtype=torch.int64, device=device)
@@ -86,6 +98,9 @@ class ExpertParallel(ParallelStyle):
         options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
         exchange = self.chunks, self.ranks_per_node, layer
         experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, *exchange)
+        for name, whole in wholes.items():
+            _replacements[whole] = getattr(experts, name), experts._layout
+        _styles[experts] = self
         _state.watch_module(experts)
         if slots.num_slots != experts.num_experts:
             _state.watch_optimizers()
@@ -107,6 +122,18 @@ class ExpertParallel(ParallelStyle):
         return [Shard(0) if dimension == own else along_hidden for dimension in names]
 
 
+def _check_tie(name: str, whole: Tensor, mesh: DeviceMesh, placements: list[Placement], slots: ExpertPlacement) -> None:
+    if whole not in _replacements:
+        return
+    shard, layout = _replacements[whole]
+    order = slots if layout is None else layout.placement
+    if (shard.device_mesh, list(shard.placements), order.slots) != (mesh, placements, slots.slots):
+        raise ValueError(
+            f"{name} is shared with a layer whose experts are placed differently. Give both layers the same mesh, "
+            "weight_mesh and slots_per_rank, and shard both before moving any expert."
+        )
+
+
 def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
     """``[E, ...] -> [slots, ...]`` for a placement that keeps the experts' order. Empty slots are zeros."""
     if placement.num_slots == whole.shape[0]:
@@ -119,15 +146,19 @@ def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:
 
 
 def local_state_names(model: nn.Module) -> list[str]:
-    """The names of ``model``'s parameters and buffers that differ by rank, which DDP must ignore.
+    """The names of ``model``'s parameters and buffers that DDP must ignore.
 
-    Pass them to ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
+    They are those that differ by rank, and experts in torchao's tensors, which DDP cannot broadcast. Pass them to
+    ``DistributedDataParallel._set_params_and_buffers_to_ignore_for_model``.
     """
     names = []
     for prefix, module in model.named_modules():
         if isinstance(module, Experts):
-            if isinstance(module._layout, Sharded):
-                names += [name for name, _ in module.named_parameters(prefix, recurse=False)]
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                if isinstance(module._layout, Sharded) or (
+                    is_packed(parameter) and not isinstance(parameter, PackedTensor)
+                ):
+                    names.append(name)
             names += [name for name, _ in module.named_buffers(prefix, recurse=False)]
         elif isinstance(module, Router) and module.counts is not None:
             names.append(f"{prefix}.counts" if prefix else "counts")

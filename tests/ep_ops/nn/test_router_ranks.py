@@ -92,13 +92,7 @@ def _batch_and_sequence(rank):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep"))
     single, moe = make_moe(per_sequence=True), make_moe(per_sequence=True)
     parallelize_module(moe, mesh["ep"], ExpertParallel(grad_reduce="sum"))
-    for parameter in moe.experts.parameters():
-        parameter.register_hook(lambda grad: _summed(grad, mesh["dp"]))
     train_on_dtensors(single, moe, moe, mesh, [Shard(0), Shard(1)])
-
-
-def _summed(grad, mesh):
-    dist.all_reduce(grad.to_local(), group=mesh.get_group())
 
 
 def test_tokens_divided_by_batch_and_by_sequence():

@@ -1,0 +1,53 @@
+"""The gradients of an activation's own parameters, when each rank runs it on a part of the rows.
+
+A module's parameters can be found, so they are replaced for the call by views whose gradients are summed over the
+ranks. What a function closes over cannot be replaced, so that is refused where it would need a sum.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module as reparametrized
+
+from ep_ops import _exchange
+from ep_ops._arguments import is_dtensor
+from ep_ops.meta.exchange import SameTokens
+
+
+def summed_over(
+    module: object, groups: tuple[str | SameTokens, ...], factor: float = 1.0, layer: Tensor | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """In this context, ``module``'s plain parameters get ``factor`` times their gradient's sum over ``groups``."""
+    trained = _trained(module) if groups else {}
+    if not trained:
+        return contextlib.nullcontext()
+    scaled = {name: _exchange.scale_gradient(parameter, factor) for name, parameter in trained.items()}
+    summed = {name: _exchange.copy_to_groups(parameter, groups, layer) for name, parameter in scaled.items()}
+    return reparametrized(module, summed, tie_weights=True)
+
+
+def refuse_closures(activation: Callable[[Tensor], Tensor], x: Tensor, width: int) -> None:
+    """Raise if ``activation`` reads a trained tensor that :func:`summed_over` does not reach."""
+    if not torch.is_grad_enabled():
+        return
+    pre = x.new_ones(2, width)
+    if isinstance(activation, nn.Module):
+        # Copies, so that this call leaves running statistics as they are.
+        state = _trained(activation) | dict(activation.named_buffers())
+        hidden = torch.func.functional_call(activation, {name: t.detach().clone() for name, t in state.items()}, pre)
+    else:
+        hidden = activation(pre)
+    if hidden.requires_grad:
+        raise ValueError(
+            "activation reads a trained tensor that is not its own plain parameter. The ranks divide the rows of one "
+            "loss, so each would get only a part of that gradient. Pass an nn.Module that holds the tensor as a plain "
+            "nn.Parameter, or detach it."
+        )
+
+
+def _trained(module: object) -> dict[str, Tensor]:
+    if not isinstance(module, nn.Module) or not torch.is_grad_enabled():
+        return {}
+    return {name: each for name, each in module.named_parameters() if each.requires_grad and not is_dtensor(each)}
