@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from ep_ops.cli import JobError, UsageError, causes, manifest
-from ep_ops.cli.model import ModelShape
+from ep_ops.cli.model import ModelShape, Transformer
 
 _UNFINISHED = "unfinished-step"
 
@@ -28,6 +28,7 @@ _UNFINISHED = "unfinished-step"
 class Checkpoint:
     path: pathlib.Path
     step: int
+    renormalize: bool
     has_checksums: bool = True
 
 
@@ -42,21 +43,22 @@ def latest(folder: pathlib.Path, shape: ModelShape) -> Checkpoint | None:
     if not found:
         return None
     step, path = max(found.items())
-    saved, has_checksums = manifest.verify(path, list(dataclasses.asdict(shape)))
+    saved, renormalize, has_checksums = manifest.verify(path, list(dataclasses.asdict(shape)))
     flags = [f"--{name.replace('_', '-')} {value}" for name, value in saved.items() if value != getattr(shape, name)]
     if flags:
         raise UsageError(f"{path} holds another model. Pass {' '.join(flags)}, or another --checkpoint-dir.")
-    return Checkpoint(path, step, has_checksums)
+    return Checkpoint(path, step, renormalize, has_checksums)
 
 
 def save(
-    folder: pathlib.Path, step: int, shape: ModelShape, model: torch.nn.Module, optimizer: torch.optim.Optimizer
+    folder: pathlib.Path, step: int, shape: ModelShape, model: Transformer, optimizer: torch.optim.Optimizer
 ) -> Checkpoint:
     """If it fails on any rank, it raises on all of them and leaves nothing behind."""
     unfinished, path = folder / _UNFINISHED, folder / f"step-{step}"
+    renormalize = model.blocks[0].moe.router.renormalize
 
     def finish() -> None:
-        manifest.write(unfinished, dataclasses.asdict(shape))
+        manifest.write(unfinished, dataclasses.asdict(shape), renormalize)
         unfinished.rename(path)
 
     try:
@@ -69,7 +71,7 @@ def save(
             dist.barrier()  # the first rank to report a failure has the others ended
         shared = " Every rank must see the same --checkpoint-dir." if isinstance(error, FileNotFoundError) else ""
         raise JobError(f"cannot write {path}: {error}.{shared} Earlier checkpoints are untouched.") from error
-    return Checkpoint(path, step)
+    return Checkpoint(path, step, renormalize)
 
 
 def discard_unfinished(folder: pathlib.Path) -> None:

@@ -14,18 +14,20 @@ import torch.distributed.checkpoint as dcp
 
 from ep_ops.cli import UsageError
 
-FORMAT = 1  # a reader ignores the keys that it does not know, so the checksums need no new format
+# Routers renormalize their weights in format 1, and do not in format 2, which is otherwise the same. A reader ignores
+# the keys that it does not know, so a key could not keep an earlier ep_ops from resuming with the wrong routers.
+_RENORMALIZED, _NOT_RENORMALIZED = 1, 2
 NAME = "run.json"
 MOVE_AWAY = "Move {} away to resume from the checkpoint before."
 _METADATA = ".metadata"
 _KEYS_WITHOUT_CHECKSUMS = {"format", "model", "files"}
 
 
-def write(checkpoint: pathlib.Path, model: dict[str, int]) -> None:
+def write(checkpoint: pathlib.Path, model: dict[str, int], renormalize: bool) -> None:
     # The names come from the metadata, so a rank that wrote to another disk is noticed now, not on resuming.
     names = sorted({_METADATA, *(record.relative_path for record in _records(checkpoint))})
     run: dict[str, Any] = {
-        "format": FORMAT,
+        "format": _RENORMALIZED if renormalize else _NOT_RENORMALIZED,
         "model": model,
         "files": {name: (checkpoint / name).stat().st_size for name in names},
         "sha256": {name: _file_digest(checkpoint / name) for name in names},
@@ -37,11 +39,14 @@ def write(checkpoint: pathlib.Path, model: dict[str, int]) -> None:
         os.fsync(file.fileno())
 
 
-def verify(checkpoint: pathlib.Path, fields: list[str]) -> tuple[dict[str, int], bool]:
-    """The model's ``fields``, and whether the checkpoint has checksums. Raises if a file is not as it was written."""
+def verify(checkpoint: pathlib.Path, fields: list[str]) -> tuple[dict[str, int], bool, bool]:
+    """The model's ``fields``, whether its routers renormalize, and whether the checkpoint has checksums.
+
+    Raises if a file is not as it was written.
+    """
     with _blaming(checkpoint / NAME):
         run = json.loads((checkpoint / NAME).read_bytes())
-        if run["format"] != FORMAT:
+        if run["format"] not in (_RENORMALIZED, _NOT_RENORMALIZED):
             raise UsageError(f"{checkpoint / NAME} has format {run['format']}, which needs a newer ep_ops.")
         # Any further key counts, so that damage to the word "sha256" does not switch the check off.
         has_checksums = set(run) != _KEYS_WITHOUT_CHECKSUMS
@@ -57,7 +62,7 @@ def verify(checkpoint: pathlib.Path, fields: list[str]) -> tuple[dict[str, int],
                 raise ValueError("its checksum differs")
     if not has_checksums:
         _verify_tensors(checkpoint)
-    return model, has_checksums
+    return model, run["format"] == _RENORMALIZED, has_checksums
 
 
 def _verify_tensors(checkpoint: pathlib.Path) -> None:

@@ -8,7 +8,6 @@ import math
 import random
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 
 import torch
@@ -39,9 +38,10 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     rank = dist.get_rank() if world > 1 else 0
     shape, data = model_shape(args), torch.frombuffer(bytearray(text), dtype=torch.uint8)
     torch.manual_seed(args.seed)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "With top_k=1")  # its advice is no flag, so the report says it instead
-        model = Transformer(shape, args.fp8).to(device)
+    model = Transformer(shape, args.fp8).to(device)
+    if resume is not None:
+        for block in model.blocks:
+            block.moe.router.renormalize = resume.renormalize
     report = Report(args, [block.moe.experts for block in model.blocks], device)
     report.start(model, source, len(text))
     _distribute(model, args, device)
@@ -57,6 +57,8 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
             raise UsageError(f"{resume.path} holds weights or moments that are not finite. {advice}")
         done = resume.step
         report.say(f"resumed from {resume.path}" + (", which has reached --steps" if done >= args.steps else ""))
+        if resume.renormalize and args.top_k == 1:
+            report.say("in that model every routing weight is 1, so only the balance loss trains the routers")
         if not resume.has_checksums:
             report.say(f"{resume.path} has no checksums: only its files' sizes and its tensors' CRCs were checked")
 
@@ -174,8 +176,6 @@ class Report:
         self.say(
             f"model    {millions:.2f}M parameters, {args.layers} layers, top {args.top_k} of {args.experts} experts"
         )
-        if args.top_k == 1:
-            self.say("         with --top-k 1 every routing weight is 1, so only the balance loss trains the routers")
         self.say(f"ranks    {self._world} on {device} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
         if not args.eager:
             self.say("compiling with fullgraph=True; the first time takes a minute or two")

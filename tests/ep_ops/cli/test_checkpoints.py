@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import pathlib
@@ -15,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from ep_ops.cli import checkpoints, train
+from ep_ops.cli import checkpoints, model, train
 from tests.ep_ops.cli.job import ROOT, assert_follows, here, losses, on_rank, on_ranks, refused, run
 from tests.support.ranks import run_ranks
 
@@ -66,6 +67,21 @@ def test_a_one_rank_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
     assert_follows(losses(here(*tiny, "--checkpoint-dir", tmp_path)), losses(here(*tiny)), (11, 12))
 
 
+def test_a_model_of_one_route_resumes_with_the_routers_that_it_had(tmp_path):
+    runs = []
+    for version, options in ((1, {"renormalize": True}), (2, {})):
+        flags = ("--top-k", 1, "--lr", 0.1, "--checkpoint-dir", folder := tmp_path / str(version))
+        with mock.patch.object(model, "MoE", functools.partial(model.MoE, **options)):
+            runs.append(losses(here(*flags[:4], "--steps", 4)))
+            here(*flags, "--steps", 2)
+        for step in (3, 4):  # the second resumes from what the first has saved
+            output = here(*flags, "--steps", step)
+            assert_follows(losses(output), runs[-1], [step])
+            assert ("only the balance loss trains the routers" in output) == (version == 1)
+            assert json.loads((folder / f"step-{step}/run.json").read_text())["format"] == version
+    assert abs(runs[0][3] - runs[1][3]) > 0.005
+
+
 def test_what_the_first_release_reads_of_run_json_is_still_there(saved):
     old, new = (json.loads((path / "run.json").read_text()) for path in (RELEASED / "step-10", saved))
     assert new["format"] == old["format"] and new["model"] == {**old["model"], "hidden_dim": 24}
@@ -74,7 +90,7 @@ def test_what_the_first_release_reads_of_run_json_is_still_there(saved):
 
 def test_a_checkpoint_that_does_not_fit_is_refused(saved):
     assert "Pass --experts 4" in refused("--experts", 8, "--checkpoint-dir", saved.parent)
-    (saved / "run.json").write_text('{"format": 2}')
+    (saved / "run.json").write_text('{"format": 3}')
     assert "needs a newer ep_ops" in refused("--checkpoint-dir", saved.parent)
 
 

@@ -128,12 +128,6 @@ def test_a_flag_at_its_limit_trains(flags):
     assert 4 < losses(here(*flags.split(), "--steps", 2))[2] < 7
 
 
-@pytest.mark.filterwarnings("error:.*renormalize")
-def test_one_expert_a_token_says_what_trains_the_routers():
-    assert "only the balance loss trains the routers" in here("--top-k", 1, "--steps", 1)
-    assert "balance loss" not in here("--steps", 1)
-
-
 def test_the_largest_rate_gets_through_the_warm_up():
     assert "no longer finite" in here("--lr", 1e38, "--log-every", 20, status=1)
 
