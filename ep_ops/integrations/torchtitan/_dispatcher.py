@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 from typing import Any
 
+import spmd_types as spmd
 import torch
 from torch import Tensor
 from torchtitan.config.override import derive
@@ -78,6 +79,11 @@ class TokenDispatcher(BaseEPTokenDispatcher):
 
     def _make_plan(self, topk_ids: Tensor) -> Plan:
         """Across ranks, a draft."""
+        if spmd.is_type_checking():
+            raise NotImplementedError(
+                "debug.spmd_typechecking is on, but ep_ops' ops have no SPMD types. Turn it off, or check the model "
+                "without the override."
+            )
         # torchao's quantized GEMMs need every group to have rows, which is why it pads.
         align, mesh = self._align, self.ep_mesh
         if mesh is None:
@@ -88,9 +94,11 @@ class TokenDispatcher(BaseEPTokenDispatcher):
 
     def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
         """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""
+        tokens, top_k = topk_ids.shape
+        if self._max_tokens is not None and tokens > self._max_tokens:
+            raise ValueError(f"The microbatch has {tokens} tokens, but max_tokens is {self._max_tokens}. Raise it.")
         if self._capacity_factor is None or self._max_tokens is None:
             return
-        tokens, top_k = topk_ids.shape
         capacity = sizes.route_capacity(self._capacity_factor, self._max_tokens, top_k, 1)
         if tokens * top_k > capacity:
             raise ValueError(

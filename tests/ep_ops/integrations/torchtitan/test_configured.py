@@ -186,6 +186,12 @@ def test_one_rank_refuses_a_capacity_that_would_drop_routes(override):
         step(build(overridden(make_config(), override, capacity_factor=0.5, max_tokens=14)))
 
 
+@pytest.mark.parametrize("override", OVERRIDES)
+def test_one_rank_refuses_more_than_max_tokens(override):
+    with pytest.raises(ValueError, match="14 tokens, but max_tokens is 13"):
+        step(build(overridden(make_config(), override, max_tokens=13)))
+
+
 if V04:
 
     @pytest.mark.parametrize("lora_first", [True, False])

@@ -3,14 +3,17 @@
 import contextlib
 import dataclasses
 import importlib
+import warnings
 
 import pytest
+import spmd_types as spmd
 import torch
+from spmd_types.checker import typecheck
 from torchtitan.config.override import OverrideConfig, apply_overrides, derive
 
 from ep_ops.integrations.torchtitan import Experts, TokenDispatcher
 from tests.ep_ops.integrations.op_log import OpLog
-from tests.ep_ops.integrations.torchtitan.layers import V04, build, expert_parallel, make_config, overridden, step
+from tests.ep_ops.integrations.torchtitan.layers import DIM, V04, build, expert_parallel, make_config, overridden, step
 from tests.support import oracle
 from tests.support.ranks import run_ranks
 
@@ -117,6 +120,21 @@ def _a_forward_replaced_before_sharding(parallel, rank):
         assert_near(step(moe, rank), step(own, rank))
 
 
+def _a_hook_on_one_rank(parallel, rank):
+    moe = build(overridden(make_config(2), "experts"), parallel)
+    if rank == 0:
+        moe.routed_experts.w2.register_forward_hook(lambda *_: None)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="ranks disagree on the call"):
+        step(moe, rank)
+
+
+def _type_checked(moe):
+    x = torch.randn((14, DIM) if V04 else (2, 7, DIM))
+    with typecheck(local=False), pytest.raises(NotImplementedError, match=r"debug\.spmd_typechecking"):
+        spmd.assert_type(x, {"dp": spmd.S(0)})
+        moe(x)
+
+
 def _two_ranks(rank):
     with expert_parallel() as parallel:
         for name in OVERRIDES:
@@ -134,8 +152,10 @@ def _two_ranks(rank):
             want = step(moe, rank)
             for forward in _checkpointed(moe):
                 torch.testing.assert_close(step(moe, rank, forward), want, rtol=0, atol=0)
+            _type_checked(build(overridden(make_config(2), name), parallel))
         if V04:
             _a_forward_replaced_before_sharding(parallel, rank)
+            _a_hook_on_one_rank(parallel, rank)
         own, moe = build(make_config(2), parallel), build(overridden(make_config(2), "experts"), parallel)
         moe.train(not V04)  # in training, 0.4's router reads a ContextVar, which Dynamo cannot trace
         compiled = torch.compile(moe, fullgraph=True, backend="aot_eager")
