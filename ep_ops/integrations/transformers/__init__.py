@@ -15,21 +15,31 @@ def register(*, chunks: int = 1, ranks_per_node: int | None = None) -> None:
     :class:`ep_ops.parallel.ExpertParallel`.
     """
     checks.levels(chunks, ranks_per_node)
+    install()
+    from ep_ops.integrations.transformers._parallel import ExpertParallel
+
+    ExpertParallel.registered = chunks, ranks_per_node
+
+
+def install() -> None:
+    """:func:`register`, which keeps the options of an earlier call."""
     require("transformers", (5, 27))
     from transformers.distributed.expert_parallel import EPImplementationInterface
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
     from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-    from ep_ops.integrations.transformers._experts import NAME, experts_forward
+    from ep_ops.integrations.transformers._experts import experts_forward
+    from ep_ops.integrations.transformers._fp8 import Fp8Quantizer
     from ep_ops.integrations.transformers._mxfp4 import Mxfp4Quantizer
     from ep_ops.integrations.transformers._parallel import ExpertParallel
+    from ep_ops.integrations.transformers._selection import NAME, check_selections
 
     ExpertsInterface.register(NAME, experts_forward)
     FP8ExpertsInterface.register(NAME, experts_forward)
-    ExpertParallel.registered = chunks, ranks_per_node
     EPImplementationInterface.register(NAME, ExpertParallel)
-    AUTO_QUANTIZER_MAPPING["mxfp4"] = Mxfp4Quantizer
+    AUTO_QUANTIZER_MAPPING.update(fp8=Fp8Quantizer, mxfp8=Fp8Quantizer, mxfp4=Mxfp4Quantizer)
+    check_selections()
     with contextlib.suppress(ImportError):  # a PEFT that is absent, or cannot be imported, has no adapters to run
         from ep_ops.integrations.transformers._peft import keep_lora_unmerged
 

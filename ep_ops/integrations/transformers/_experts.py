@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
@@ -19,15 +19,37 @@ from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
 from ep_ops.meta.operands import NO_LORA, LoRA, Operand
 
-NAME = "ep_ops"
 # An attribute of the experts. During a call through PEFT it holds, by weight, the factors a and b and their scale.
 ADAPTERS = "_ep_ops_adapters"
+APPLIED = "_ep_ops_applied"  # whether that call has used them
+EXCHANGE = "_ep_ops_exchange"  # an attribute of experts that have one
 
 
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The interface's forward. The argument names are transformers', since models may pass them by keyword."""
+    if self._is_expert_parallel and not hasattr(self, EXCHANGE):
+        sharded = [name for name, each in self.named_parameters(recurse=False) if each.shape[:1] == (self.num_experts,)]
+        for module, name, _ in replicated_parameters(self, sharded):
+            raise NotImplementedError(
+                f"{type(module).__name__}.{name} is trained and serves all experts, but transformers' own exchanges "
+                "leave each rank with a part of its gradient. Use ep_implementation='ep_ops', or freeze it."
+            )
     plan = make_plan(routes(top_k_index, self.num_experts), self.num_experts)
     return run_experts(self, hidden_states, plan, top_k_weights)
+
+
+def replicated_parameters(experts: nn.Module, sharded: list[str]) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    """What this call trains that ``ep_plan`` does not cover, such as an activation's parameters.
+
+    During a call, transformers replaces the experts' own ``sharded`` parameters by plain tensors.
+    """
+    return [
+        (module, name, parameter)
+        for module in (experts.modules() if torch.is_grad_enabled() else ())
+        for name, parameter in module._parameters.items()
+        if parameter is not None and parameter.requires_grad and not is_dtensor(parameter)
+        if not (name in sharded if module is experts else hasattr(module, "_is_hooked"))
+    ]
 
 
 def routes(top_k_index: Tensor, num_experts: int) -> Tensor:
@@ -72,6 +94,7 @@ def _lora(experts: Any, names: tuple[str, str], dtype: torch.dtype) -> LoRA:
     adapters = getattr(experts, ADAPTERS, None)
     if not adapters:
         return NO_LORA
+    setattr(experts, APPLIED, True)
     scales = [scale for each in adapters.values() for _, _, scale in each]
     same = all(scale == scales[0] for scale in scales)
     factors: list[Any] = []

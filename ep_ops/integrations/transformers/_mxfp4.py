@@ -11,7 +11,7 @@ from transformers.quantizers.quantizers_utils import get_module_from_name, shoul
 from ep_ops._arguments import is_dtensor
 from ep_ops._packed import PackedTensor
 from ep_ops._packed.operand import is_packed
-from ep_ops.integrations.transformers._experts import NAME
+from ep_ops.integrations.transformers._selection import NAME, is_interface_experts
 from ep_ops.quant._quantize import quantize
 
 _WEIGHTS = ("gate_up_proj", "down_proj")
@@ -37,7 +37,7 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
             raise ValueError("Packed experts cannot be offloaded to disk. Leave 'disk' out of device_map.")
         plain = self.get_modules_to_not_convert(model, self.quantization_config.modules_to_not_convert)
         for path, module in model.named_modules():
-            if hasattr(module, "is_transposed") and should_convert_module(path, plain):
+            if is_interface_experts(module) and should_convert_module(path, plain):
                 for name in _WEIGHTS:  # placeholders, so that FSDP and the loader know what they get
                     weight = getattr(module, name)
                     packed = quantize(weight.mT, "mxfp4").mT if module.is_transposed else quantize(weight, "mxfp4")

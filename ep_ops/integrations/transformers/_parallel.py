@@ -10,17 +10,23 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
+from ep_ops._arguments import is_dtensor
 from ep_ops._draft import Options
 from ep_ops._legs import unchunked
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, draft_plan, set_up_layer
 from ep_ops._tokens import combine, dispatch
-from ep_ops.integrations.transformers._experts import NAME, expert_of_row, routes, run_experts
+from ep_ops.integrations.transformers._experts import (
+    EXCHANGE,
+    expert_of_row,
+    replicated_parameters,
+    routes,
+    run_experts,
+)
+from ep_ops.integrations.transformers._selection import NAME
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, sizes
-
-EXCHANGE = "_ep_ops_exchange"  # an attribute of experts that have one
 
 
 def has_interface_forward(experts: Any) -> bool:
@@ -42,8 +48,27 @@ class ExpertParallel(EPImplementation):
         self._layer = set_up_layer(ep_mesh, self.ranks_per_node)
         vars(experts)[EXCHANGE] = self
         self._has_interface_forward = has_interface_forward(experts)
+        self._sharded = [name for name, weight in experts.named_parameters(recurse=False) if is_dtensor(weight)]
+        self._loaded = [(module, name) for module in experts.modules() for name in module._parameters]
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        replicated = replicated_parameters(self.experts, self._sharded)
+        try:
+            for module, name, parameter in replicated:
+                module._parameters[name] = self._own_copy(module, name, parameter)  # type: ignore[assignment]
+            return self._exchange(hidden_states, top_k_index, top_k_weights)
+        finally:
+            for module, name, parameter in replicated:
+                module._parameters[name] = parameter
+
+    def _own_copy(self, module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+        """This rank's rows give only a part of the gradient, so backward adds up the parts of all ranks."""
+        copies = parameter.expand(self.ep_mesh.size(), *parameter.shape)
+        # FSDP divides by the number of batches, but it manages only what the model had when it was loaded.
+        loaded = any(module is owner and name == known for owner, known in self._loaded)
+        return self.own_experts(copies, average=not loaded)[0]
+
+    def _exchange(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, weights, num_experts = hidden_states, top_k_weights, self.num_local_experts * self.ep_mesh.size()
         ids = routes(top_k_index, num_experts)
         if self.shares_batch and not torch.is_grad_enabled():
@@ -56,15 +81,19 @@ class ExpertParallel(EPImplementation):
         # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
         options = Options(num_experts, 1, not self.runs_ours(), ranks_per_node=self.ranks_per_node, chunks=self.chunks)
         y = self._run(x, draft_plan(ids, self.ep_mesh, options, self._layer), weights)
-        return y if self.tp_mesh.size() == 1 else _Join.apply(y, self.tp_mesh)[: hidden_states.shape[0]]
+        if self.tp_mesh.size() == 1:
+            return y
+        # FSDP hooks the result for backward, and a view would lose that hook when the model adds to it in place.
+        joined: Tensor = _Join.apply(y, self.tp_mesh)
+        return joined[: hidden_states.shape[0]].clone()
 
-    def own_experts(self, whole: Tensor) -> Tensor:
+    def own_experts(self, whole: Tensor, average: bool = True) -> Tensor:
         """This rank's part of a parameter ``[E, ...]`` that every rank holds.
 
-        Every rank gets the whole gradient, of the mean of the losses of the ranks that it exchanges tokens with.
+        Every rank gets the whole gradient, of the mean or the sum of the losses of the ranks that it exchanges with.
         """
         one_rank_only(whole)
-        own: Tensor = _Split.apply(whole, self.ep_mesh, self.tp_mesh.size() / self.ep_mesh.size())
+        own: Tensor = _Split.apply(whole, self.ep_mesh, self.tp_mesh.size() / self.ep_mesh.size() if average else 1.0)
         return own
 
     def runs_ours(self) -> bool:

@@ -1,6 +1,5 @@
 """Which rows an FP8 checkpoint's scales belong to, for every width relative to the block."""
 
-import contextlib
 import copy
 import json
 from unittest import mock
@@ -23,22 +22,15 @@ from tests.ep_ops.integrations.transformers.test_fp8 import (
     quantize_blocks,
     step,
 )
-from tests.ep_ops.integrations.transformers.tiny import make_model
+from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model
 from tests.support.oracle import relative_error
 
 pytestmark = pytest.mark.filterwarnings("error:ep_ops")
 DENSE = ["lm_head", "model.layers.0.self_attn"]
 
 
-def doubt(expected=True):
-    return pytest.warns(UserWarning, match="quantized apart.*together") if expected else contextlib.nullcontext()
-
-
-def follow_the_warning(experts):
-    """Run the code at its end, which is for gate and up that were quantized apart."""
-    with doubt() as caught:
-        _experts._projection(experts, "gate_up_proj", torch.float32)
-    exec(str(caught[0].message).partition("its scale: ")[2], {"torch": torch, "experts": experts})
+def unknown_layout():
+    return pytest.raises(ValueError, match=r"fit both .* set gate_up_quantized_apart")
 
 
 def assert_reads_as_plain(model, plain):
@@ -85,7 +77,9 @@ def assert_computes_as_plain(experts, plain, forward=None):
 def test_gate_and_up_quantized_apart(hidden, block, doubtful):
     model, plain = make_pair(hidden, weight_block_size=block)
     if doubtful:
-        follow_the_warning(experts_of(model))
+        with unknown_layout():
+            step(experts_of(model))
+        model.config.gate_up_quantized_apart = True
     assert_reads_as_plain(model, plain)
 
 
@@ -94,10 +88,8 @@ def test_gate_and_up_quantized_together(hidden, block):
     assert_reads_as_plain(*make_pair(hidden, apart=False, weight_block_size=block and (block, block)))
 
 
-def test_scales_that_fit_both_readings_are_read_as_together_with_a_warning():
+def test_a_scale_for_each_row_leaves_no_doubt():
     model, plain = make_pair(96, apart=False)
-    with doubt():
-        assert_reads_as_plain(model, plain)
     scale = experts_of(model).gate_up_proj_scale_inv
     scale.data = scale.data.repeat_interleave(128, 1)[:, :192]
     assert_reads_as_plain(model, plain)
@@ -123,8 +115,8 @@ def test_every_backend(backend, scale_fmt):
 def test_compiles_whole(hidden, dynamic):
     model, plain = make_pair(hidden, apart=hidden != 96)
     compiled = torch.compile(experts_of(model), fullgraph=True, backend="aot_eager", dynamic=dynamic)
-    with doubt(hidden == 96):
-        assert_computes_as_plain(experts_of(model), plain, compiled)
+    model.config.gate_up_quantized_apart = hidden != 96
+    assert_computes_as_plain(experts_of(model), plain, compiled)
 
 
 @pytest.mark.slow
@@ -148,11 +140,12 @@ def test_transposed_and_biased_experts(name, doubtful):
         weight.copy_(values)
     x, (scores, ids) = torch.randn(9, 100), torch.rand(9, 5).topk(2)
     experts.config._experts_implementation, plain.config._experts_implementation = "ep_ops", "eager"
-    with doubt(doubtful):
-        assert torch.equal(
-            _experts._projection(experts, "gate_up_proj", x.dtype)[0].dequantize(), plain.gate_up_proj.mT
-        )
-        assert relative_error(experts(x, ids, scores), plain(x, ids, scores)) < ACTIVATION_ERROR
+    if doubtful:
+        with unknown_layout():
+            experts(x, ids, scores)
+        experts.config.gate_up_quantized_apart = False
+    assert torch.equal(_experts._projection(experts, "gate_up_proj", x.dtype)[0].dequantize(), plain.gate_up_proj.mT)
+    assert relative_error(experts(x, ids, scores), plain(x, ids, scores)) < ACTIVATION_ERROR
 
 
 def load(folder, **options):
@@ -161,43 +154,64 @@ def load(folder, **options):
         return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
 
 
-def save(folder, hidden):
-    make_model("qwen3_moe", "eager", hidden_size=WIDTH, moe_intermediate_size=hidden).save_pretrained(folder)
+def save(folder, hidden, name="qwen3_moe", apart=True):
+    sizes = {"hidden_size": WIDTH, "intermediate_size" if name == "mixtral" else "moe_intermediate_size": hidden}
+    make_model(name, "eager", **sizes).save_pretrained(folder, save_original_format=apart)
 
 
-def save_quantized_apart(folder, hidden):
-    """Returns what was stored, and the dequantized weights under the same names."""
-    save(folder, hidden)
+def save_quantized(folder, hidden, name="qwen3_moe", apart=True, **options):
+    """Returns the model with the dequantized weights."""
+    save(folder, hidden, name, apart)
     stored = safetensors.torch.load_file(folder / "model.safetensors")
-    values = dict(stored)
+    values, quantization = dict(stored), transformers.FineGrainedFP8Config(modules_to_not_convert=DENSE, **options)
     for key in [key for key in stored if ".experts." in key]:
-        weight = stored[key] * (0.1 if "gate_proj" in key else 0.5)
-        stored[key], stored[f"{key}_scale_inv"], values[key] = quantize_blocks(weight, (128, 128))
+        weight = stored[key] * torch.linspace(0.1, 0.5, stored[key].shape[-2])[:, None]
+        stored[key], stored[f"{key}_scale_inv"], values[key] = quantize_blocks(weight, (128, 128), **options)
+    safetensors.torch.save_file(values, folder / "model.safetensors")
+    plain = load(folder, experts_implementation="eager")
     safetensors.torch.save_file(stored, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = transformers.FineGrainedFP8Config(modules_to_not_convert=DENSE).to_dict()
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": quantization.to_dict()}
     (folder / "config.json").write_text(json.dumps(config))
-    return stored, values
+    return plain
 
 
-def test_a_loaded_checkpoint_is_read_as_transformers_dequantizes_it(tmp_path):
-    save_quantized_apart(tmp_path, 96)
-    dequantize = transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=DENSE)
-    plain = load(tmp_path, experts_implementation="eager", quantization_config=dequantize)
+@pytest.mark.parametrize(
+    ("hidden", "name", "apart", "scale_fmt"),
+    [
+        (96, "qwen3_moe", True, "float"),
+        (96, "qwen3_moe", False, "float"),
+        (96, "mixtral", True, "ue8m0"),  # whose stored names differ
+        (192, "qwen3_moe", True, "float"),  # with a row of scales more than the loader expects
+        (64, "qwen3_moe", False, "float"),  # with one fewer
+    ],
+)
+def test_a_checkpoint_is_read_in_its_own_layout(tmp_path, hidden, name, apart, scale_fmt):
+    plain = save_quantized(tmp_path, hidden, name, apart, scale_fmt=scale_fmt)
     model = load(tmp_path, experts_implementation="ep_ops")
-    follow_the_warning(experts_of(model))
     assert_reads_as_plain(model, plain)
+    for original in (True, False):
+        model.save_pretrained(tmp_path / f"{original}", save_original_format=original)
+        assert_reads_as_plain(load(tmp_path / f"{original}", experts_implementation="ep_ops"), plain)
 
 
-def test_scales_that_the_loader_rejects_can_be_assigned(tmp_path):
-    stored, values = save_quantized_apart(tmp_path / "fp8", 192)
-    save(tmp_path / "plain", 192)
-    safetensors.torch.save_file(values, tmp_path / "plain" / "model.safetensors")
-    model = load(tmp_path / "fp8", experts_implementation="ep_ops", ignore_mismatched_sizes=True)
-    key = "model.layers.0.mlp.experts.{}.{}_proj.weight_scale_inv".format
-    scales = [torch.cat([stored[key(expert, "gate")], stored[key(expert, "up")]]) for expert in range(4)]
-    experts_of(model).gate_up_proj_scale_inv.data = torch.stack(scales)
-    assert_reads_as_plain(model, load(tmp_path / "plain", experts_implementation="eager"))
+def test_no_switch_misreads_the_scales(tmp_path):
+    save_quantized(tmp_path, 96)
+    with pytest.raises(ValueError, match="'grouped_mm' would misread"):
+        load(tmp_path, experts_implementation="ep_ops").set_experts_implementation("grouped_mm")
+    model = load(tmp_path)
+    assert not hasattr(model.config, "gate_up_quantized_apart")
+    model.set_experts_implementation("ep_ops")
+    with unknown_layout():
+        step(experts_of(model))
+
+
+def test_transformers_dequantizes_only_blocks_of_one_size(tmp_path):
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=DENSE)}
+    plain = save_quantized(tmp_path, 96)
+    assert_same(load(tmp_path, experts_implementation="ep_ops", **options).state_dict(), plain.state_dict())
+    save_quantized(tmp_path, 192)
+    with pytest.raises(NotImplementedError, match="F = 192 in blocks of 128"):
+        load(tmp_path, experts_implementation="ep_ops", **options)
 
 
 def test_a_projection_that_the_loader_leaves_unquantized_stays_so(tmp_path):

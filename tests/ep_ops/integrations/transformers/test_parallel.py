@@ -13,7 +13,7 @@ from transformers.distributed.expert_parallel import apply_expert_parallelism
 
 from ep_ops.integrations.transformers import register
 from tests.ep_ops.integrations.op_log import OpLog
-from tests.ep_ops.integrations.transformers import test_experts, test_fp8
+from tests.ep_ops.integrations.transformers import test_experts, test_fp8, test_fp8_layouts
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
 from tests.support.ranks import run_ranks
 
@@ -26,6 +26,9 @@ def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name in ("qwen3_moe", "gpt_oss"):
         make_model(name, "eager").save_pretrained(folder / name)
+    make_model("qwen3_moe", "eager", hidden_act="prelu").save_pretrained(folder / "prelu")
+    make_model("qwen3_moe", "eager", num_hidden_layers=2).save_pretrained(folder / "two layers")
+    test_fp8_layouts.save_quantized(folder / "fp8", 192)
     return folder
 
 
@@ -134,6 +137,12 @@ def _quantized(rank, saved):
         got = test_fp8.step(experts)
         assert_same(got[0], want[0])
         test_fp8.assert_close_to_plain(got, plain)
+    folder = saved / "fp8"
+    parallel = DistributedConfig(**ONE_BATCH, ep_implementation="ep_ops")
+    assert_same(
+        test_fp8.step(test_fp8.experts_of(test_fp8_layouts.load(folder, distributed_config=parallel)))[0],
+        test_fp8.step(test_fp8.experts_of(test_fp8_layouts.load(folder, experts_implementation="ep_ops")))[0],
+    )
 
 
 def _layouts(rank, saved):
@@ -151,6 +160,56 @@ def _layouts(rank, saved):
 @pytest.mark.slow
 def test_layouts(saved):
     run_ranks(2, _layouts, saved, timeout=600, group_timeout=300)
+
+
+def assert_same_gradients(model, loop, own=slice(None)):
+    got, want = train_step(model, make_tokens()[own]), train_step(loop, make_tokens())
+    assert_same(got | {"loss": want["loss"]}, want | {"logits": want["logits"][own]})
+
+
+def _add_a_gain(model):
+    experts = model.model.layers[0].mlp.experts
+    gate, experts.gain = experts._apply_gate, torch.nn.Parameter(torch.linspace(1, 2, 20))
+    experts._apply_gate = lambda gate_up: gate(gate_up) * experts.gain
+    return model
+
+
+def _trained_activations(rank, saved):
+    loop = make_model("qwen3_moe", "batched_mm", hidden_act="prelu")
+    gained = _add_a_gain(make_model("qwen3_moe", "batched_mm", hidden_act="prelu"))
+    for layout, own in ((ONE_BATCH, slice(None)), (OWN_BATCHES, slice(rank, rank + 1))):
+        for implementation in ("eager", "ep_ops"):
+            model = load(saved / "prelu", layout, experts_implementation=implementation)
+            assert_same_gradients(model, loop, own)
+        model = _add_a_gain(model)  # after loading, so FSDP does not manage it
+        assert_same_gradients(model, gained, own)
+    experts = model.model.layers[0].mlp.experts
+    experts.forward = torch.compile(experts.forward, fullgraph=True, backend="aot_eager")
+    assert_same_gradients(model, gained, own)
+
+    model = load(saved / "prelu", ONE_BATCH | {"ep_implementation": "auto"}, experts_implementation="ep_ops")
+    with pytest.raises(NotImplementedError, match=r"PReLU\.weight is trained .* ep_implementation='ep_ops'"):
+        train_step(model, make_tokens())
+    for each in (model, loop):
+        each.model.layers[0].mlp.experts.act_fn.requires_grad_(False)
+    assert_same_gradients(model, loop)
+
+
+def _tied_experts(rank, saved):
+    model, loop = load(saved / "two layers", ONE_BATCH), make_model("qwen3_moe", "eager", num_hidden_layers=2)
+    for first, second in (each.model.layers for each in (model, loop)):
+        second.mlp.experts.down_proj = first.mlp.experts.down_proj
+    assert_same_gradients(model, loop)
+
+
+def _everything_trained(rank, saved):
+    _trained_activations(rank, saved)
+    _tied_experts(rank, saved)
+
+
+@pytest.mark.slow
+def test_everything_trained_gets_the_gradient_of_one_process(saved):
+    run_ranks(2, _everything_trained, saved)
 
 
 def _own_forward(rank):
@@ -203,11 +262,9 @@ def test_the_manuals_setting_removes_the_trainers_graph_break(saved, tmp_path):
 
 
 def _both(rank, saved):
-    model, tokens = load(saved / "qwen3_moe", {"tp_size": 2, "fsdp_size": 2, "ep_size": 4}), make_tokens(2, 7)
-    got = train_step(model, tokens[rank // 2 : rank // 2 + 1])
-    want = train_step(make_model("qwen3_moe", "eager"), tokens)
-    for key in want.keys() - {"loss", "logits"}:
-        assert_same(got[key], want[key])
+    model = load(saved / "prelu", {"tp_size": 2, "fsdp_size": 2, "ep_size": 4})
+    model.model.layers[0].mlp.experts.register_forward_hook(lambda _, args, y: y.add_(0))  # as for a shared expert
+    assert_same_gradients(model, make_model("qwen3_moe", "eager", hidden_act="prelu"), slice(rank // 2, rank // 2 + 1))
 
 
 @pytest.mark.slow

@@ -1,5 +1,8 @@
 """PEFT's LoRA on the experts, in low rank, against PEFT on transformers' own loop."""
 
+import dataclasses
+import types
+
 import peft
 import pytest
 import torch
@@ -105,9 +108,39 @@ def test_adapters_over_packed_weights_save_and_load_as_pefts_own(tmp_path):
         assert_same(
             train_step(peft.PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True), tokens), got
         )
-    with pytest.raises(NotImplementedError, match=r"PackedTensor does not support .* dequantize"):
-        model.merge_and_unload()
-    assert_same(train_step(model, tokens), got)
+
+
+def test_a_merge_into_packed_weights_is_refused_before_it_changes_any_layer():
+    model = make_model("granitemoe", "eager", **test_packed.SIZES)
+    quant.quantize_experts(model, "int4")
+    model = peft.get_peft_model(model, dataclasses.replace(config(), target_modules=["q_proj"]))
+    want = train_step(model, make_tokens())
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(NotImplementedError, match=r"experts\.down_proj is quantized.* dequantized"):
+            merge()
+        assert_same(train_step(model, make_tokens()), want)
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize(("option", "value"), [("lora_dropout", 0.1), ("use_dora", True), ("lora_bias", True)])
+def test_options_that_experts_cannot_take_are_refused(option, value, first):
+    with pytest.raises(ValueError, match=option):
+        model = adapted(make_model("qwen3_moe", "ep_ops"), **{option: value} if first else {})
+        model.add_adapter("other", config(**{option: value}))
+        model.set_adapter("other")
+        model(make_tokens())
+
+
+def test_a_replaced_forward_does_not_lose_the_adapter():
+    model, tokens = adapted(make_model("qwen3_moe", "ep_ops")), make_tokens()
+    experts, want = model.base_model.model.model.layers[0].mlp.experts.get_base_layer(), train_step(model, tokens)
+    experts.forward = torch.compile(experts.forward, fullgraph=True, backend="eager")
+    assert_same(train_step(model, tokens), want)
+    experts.forward = types.MethodType(type(experts).forward.__wrapped__, experts)  # transformers' loop
+    with pytest.raises(RuntimeError, match=r"does not run ep_ops.* experts_implementation='eager'"):
+        model(tokens)
+    model.set_experts_implementation("eager")
+    assert_same(train_step(model, tokens), want)
 
 
 def test_experts_are_packed_after_they_are_wrapped():
@@ -134,6 +167,11 @@ def _across_ranks(rank, folder):
     model = adapted(load(folder / "model", ONE_BATCH, experts_implementation="ep_ops"))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_same(train_step(model, tokens, compiled), train_step(model, tokens))
+    with pytest.raises(NotImplementedError, match="is sharded, so no adapter can be merged"):
+        model.merge_and_unload()
+    model = adapted(load(folder / "model", ONE_BATCH | {"ep_implementation": "auto"}, experts_implementation="ep_ops"))
+    with pytest.raises(NotImplementedError, match="Use both ep_implementation='ep_ops'"):
+        model(tokens)
 
 
 @pytest.mark.slow
