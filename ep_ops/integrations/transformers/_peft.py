@@ -48,7 +48,7 @@ def keep_lora_unmerged() -> None:
         _check_mergeable(self.model)
 
     wrapper._activate_lora, wrapper.update_layer, wrapper._ep_ops_takes_lora = activate, update, _takes_lora
-    LoraModel._check_merge_allowed = check  # type: ignore[method-assign]
+    LoraModel._check_merge_allowed = check
 
 
 def _asks_for_ep_ops(experts: Any) -> bool:

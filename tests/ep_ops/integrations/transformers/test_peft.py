@@ -149,8 +149,17 @@ def test_experts_are_packed_after_they_are_wrapped():
     assert_same(train_step(model, make_tokens()), train_step(test_packed.with_values_of(model, loop), make_tokens()))
 
 
+def _data_parallel(rank, folder, tokens):
+    model, loop = adapted(test_packed.packed(folder / "model")), adapted(test_packed.dequantized(folder / "model"))
+    loop.load_state_dict({key: value for key, value in model.state_dict().items() if "lora_" in key}, strict=False)
+    got = train_step(model, tokens[rank : rank + 1], torch.nn.parallel.DistributedDataParallel(model))
+    want = train_step(loop, tokens)
+    assert_same(got | {"loss": want["loss"]}, want | {"logits": want["logits"][rank : rank + 1]})
+
+
 def _across_ranks(rank, folder):
     tokens = make_tokens(2, 7)
+    _data_parallel(rank, folder, tokens)
     for index, (layout, own) in enumerate(((ONE_BATCH, slice(None)), (OWN_BATCHES, slice(rank, rank + 1)))):
         model = adapted(load(folder / "model", layout, experts_implementation="ep_ops"), seed=rank)
         optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
