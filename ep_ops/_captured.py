@@ -13,6 +13,8 @@ from torch.nn.utils.stateless import _reparametrize_module as reparametrized
 
 from ep_ops import _exchange
 from ep_ops._arguments import is_dtensor
+from ep_ops._draft import Draft
+from ep_ops._plan import Plan
 from ep_ops.meta.exchange import SameTokens
 
 
@@ -28,17 +30,18 @@ def summed_over(
     return reparametrized(module, summed, tie_weights=True)
 
 
-def refuse_closures(activation: Callable[[Tensor], Tensor], x: Tensor, width: int) -> None:
-    """Raise if ``activation`` reads a trained tensor that :func:`summed_over` does not reach."""
-    if not torch.is_grad_enabled():
+def refuse_closures(activation: Callable[[Tensor], Tensor], plan: Plan, x: Tensor, width: int) -> None:
+    """For a plan of DTensor ids, raise if ``activation`` reads a trained tensor that :func:`summed_over` misses."""
+    sharded = any(not each.is_replicate() and plan._mesh.size(dim) > 1 for dim, each in enumerate(plan._placements))
+    if not torch.is_grad_enabled() or not (sharded or (plan._same_tokens and plan._ranks > 1)):
         return
-    pre = x.new_ones(2, width)
     if isinstance(activation, nn.Module):
         # Copies, so that this call leaves running statistics as they are.
-        state = _trained(activation) | dict(activation.named_buffers())
-        hidden = torch.func.functional_call(activation, {name: t.detach().clone() for name, t in state.items()}, pre)
-    else:
-        hidden = activation(pre)
+        state = {**_trained(activation), **dict(activation.named_buffers())}
+        with reparametrized(activation, {name: t.detach().clone() for name, t in state.items()}, tie_weights=True):
+            hidden = activation(x.new_ones(2, width))
+    else:  # it may close over a tensor with a value for each of the plan's rows
+        hidden = activation(x.new_ones(2 if isinstance(plan, Draft) else plan.num_rows, width))
     if hidden.requires_grad:
         raise ValueError(
             "activation reads a trained tensor that is not its own plain parameter. The ranks divide the rows of one "

@@ -1,6 +1,5 @@
 """``fused_moe``: dispatch, both expert GEMMs, the activation and combine."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,17 +67,15 @@ def fused_moe(
         lora: a :class:`LoRA`.
     """
     parameters = (w_in, w_out, b_in, b_out)
-    with _summed_over_shards(activation, plan):
-        y, _ = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
+    arguments = (x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
+    if isinstance(plan, Plan) and plan._mesh is not None:
+        from ep_ops import _dtensor
+
+        with _dtensor.summed_over_tokens(activation, plan, _dtensor.mean_factor(plan)):
+            y, _ = run_layer(*arguments)
+    else:
+        y, _ = run_layer(*arguments)
     return _writes.watch_dtensors(y, x, topk_weights, *parameters, *(lora or ()))
-
-
-def _summed_over_shards(activation: ActivationLike, plan: Plan) -> contextlib.AbstractContextManager[None]:
-    if not isinstance(plan, Plan) or plan._mesh is None:
-        return contextlib.nullcontext()
-    from ep_ops import _dtensor
-
-    return _dtensor.summed_over_tokens(activation, plan, _dtensor.mean_factor(plan))
 
 
 def run_layer(
@@ -100,9 +97,9 @@ def run_layer(
     chunk's.
     """
     activation = resolve_activation(activation)
-    takes_dtensor = is_dtensor(x) and not isinstance(shared, OnLocalTokens)  # its parameters are DTensors too
+    is_local = isinstance(shared, OnLocalTokens)
     shared = None if shared is None else _checked_shared(shared)
-    if shared is not None and takes_dtensor:
+    if shared is not None and not is_local and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
         y, plans = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora)
         return y + shared(x), plans
     given = _tokens.local_tokens("x", x, plan, "T, D")
@@ -128,8 +125,8 @@ def run_layer(
     gated = activation.gated if isinstance(activation, Activation) else None
     checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (free_in, free_out))
     checks.local_experts("w_in", w_in, plan.offsets.shape[0], plan._ranks)
-    if plan._mesh is not None and not isinstance(activation, Activation) and _divides_rows(plan):
-        _captured.refuse_closures(activation, x, w_in.shape[1])
+    if plan._mesh is not None and not isinstance(activation, Activation):
+        _captured.refuse_closures(activation, plan, x, w_in.shape[1])
     adapted = lora.a_in is not None or lora.a_out is not None
     if adapted:
         a_in, up, a_out, down = [autocast(factor) for factor in tensors[4:]]
@@ -161,12 +158,12 @@ def run_layer(
             y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, weights, *trained), backend)
         else:
             borrowed = not x_stays and not exchanged and x is given
-            y = _callable.run(layer, activation, exchanged, borrowed, recompute, backend)
+            with _captured.summed_over(activation, plan._same_tokens, layer=layer_number):
+                y = _callable.run(layer, activation, exchanged, borrowed, recompute, backend)
         return _exchange.sum_over_groups(y, split, layer_number) if split else y
 
     if not exchanged:
-        with _captured.summed_over(activation, plan._same_tokens, layer=layer_number):
-            y = experts(plan._routes, tokens, topk_weights, None)
+        y = experts(plan._routes, tokens, topk_weights, None)
         return _tokens.placed(y if shared is None else y + shared(x), plan), [plan]
     fields: dict[str, object] = {
         "fp8": None if recipe is None else f"{recipe.name} in {fp8_recipe.activations(recipe).element}",
@@ -179,12 +176,6 @@ def run_layer(
         fields["the dtype of x"] = x.dtype
     y, plans = _pipeline.run(plan, tokens, topk_weights, fields, experts, shared)
     return _tokens.placed(y, plan), plans
-
-
-def _divides_rows(plan: Plan) -> bool:
-    """Whether several ranks each compute a part of the result for one DTensor of tokens."""
-    sharded = any(not each.is_replicate() and plan._mesh.size(dim) > 1 for dim, each in enumerate(plan._placements))
-    return sharded or (not plan._exchanges and plan._ranks > 1)
 
 
 def _in_fp32(activation: Activation, pre: Tensor) -> Tensor:

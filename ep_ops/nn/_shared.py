@@ -1,5 +1,7 @@
 """The expert that every token goes through."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -63,10 +65,14 @@ class SharedExpert(StatefulModule):
         y = linear(hidden, self.w_out, self.b_out)
         return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "activation" in state["_modules"]:  # an older pickle
+            state["activation"] = state["_modules"].pop("activation")
+        super().__setstate__(state)
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
-        if "activation" not in self._modules:  # stored files may hold the activation's state here too
-            for key in [key for key in state_dict if key.startswith(f"{prefix}activation.")]:
-                del state_dict[key]
+        for key in [key for key in state_dict if key.startswith(f"{prefix}activation.") and not self._modules]:
+            del state_dict[key]  # an older file holds the activation's state here too
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:

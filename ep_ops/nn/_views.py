@@ -13,8 +13,8 @@ from ep_ops.lowering import functorch
 
 
 def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """``y.view(shape)``, with the memory and the version counter of ``y``, but no view to autograd."""
-    if y.dim() == len(shape) and y.shape == shape:
+    """``y [T, n]`` as ``[..., n]``. It has the memory and the version counter of ``y``, but is no view to autograd."""
+    if y.dim() == len(shape):
         return y
     if not y.requires_grad or torch.compiler.is_compiling() or functorch.is_active() or functorch.has_tangent((y,)):
         return y.view(shape)

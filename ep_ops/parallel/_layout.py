@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ep_ops import _dtensor, _exchange, _writes
@@ -16,7 +17,6 @@ from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import draft_plan
-from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
@@ -125,8 +125,8 @@ class Sharded(Layout):
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
     def replicated(self, experts: nn.Module, plan: Plan) -> AbstractContextManager[None]:
-        # A mean leaves right whatever then reduces the gradient over these ranks. The experts' FSDP does not.
-        summed = self.grad_reduce == "sum" and is_under_fsdp(experts)
+        # The experts' own FSDP unit does not reduce over these ranks. Anything that does gets the same from a mean.
+        summed = self.grad_reduce == "sum" and isinstance(experts, FSDPModule)
         return _dtensor.summed_over_tokens(experts, plan, 1.0 if summed else _dtensor.mean_factor(plan))
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:

@@ -29,11 +29,12 @@ _styles: "weakref.WeakKeyDictionary[Experts, ExpertParallel]" = weakref.WeakKeyD
 class ExpertParallel(ParallelStyle):
     """A style for ``parallelize_module``: the expert weights of ``Experts`` or ``MoE`` become ``Shard(0)`` DTensors.
 
-    Apply it before ``fully_shard``, and to the same layers in the same order on every rank.
+    Apply it before ``fully_shard``, and to the same layers in the same order on every rank. Layers that share a weight
+    still share it afterwards.
 
     Args:
         capacity_factor, max_tokens, transport, ranks_per_node: as in :func:`ep_ops.make_plan`.
-        grad_reduce: ``"mean"`` for data-parallel ranks; ``"sum"`` if they split one loss's tokens.
+        grad_reduce: ``"mean"`` or ``"sum"`` of the ranks' losses. Ranks that divide a DTensor have one between them.
         weight_mesh: a 2-D mesh that also shards F, over ranks with the same tokens. Not for packed weights.
         slots_per_rank: room for this many experts a rank, for replicas or an E that W does not divide. Parameters and
             counts are then by slot.

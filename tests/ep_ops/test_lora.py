@@ -202,6 +202,13 @@ def test_the_scale_is_stored_with_the_factors(tmp_path):
     set_model_state_dict(wrapped, target)
     assert torch.equal(loaded(*inputs), want)
 
+    dcp.save({name: value for name, value in state.items() if name != "lora_scale"}, checkpoint_id=tmp_path / "older")
+    loaded = adapted_experts(16 / 3, device="meta")[0].to_empty(device="cpu")
+    target = loaded.state_dict()
+    dcp.load(target, checkpoint_id=tmp_path / "older", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    loaded.load_state_dict(target)
+    assert torch.equal(loaded(*inputs), want)
+
 
 def test_a_merge_leaves_a_layer_that_shares_the_weight_as_it_was():
     (first, inputs), (second, _) = adapted_experts(4), adapted_experts(1)

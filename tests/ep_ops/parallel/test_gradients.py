@@ -1,6 +1,7 @@
 """Whatever is trained gets one process's gradient: an activation's parameters, tied weights, and results written to."""
 
 import functools
+import pickle
 
 import pytest
 import torch
@@ -149,7 +150,8 @@ def _functions(rank):
         with pytest.raises(ValueError, match=r"activation reads a trained tensor.*Pass an nn\.Module"):
             loss(lambda pre: gain(pre) + 0, placement)
         with torch.no_grad():
-            loss(lambda pre: gain(pre) + 0, placement)
+            frozen = loss(lambda pre: gain(pre) + 0, placement)
+        assert_near(loss(lambda pre: gain(pre).detach(), placement), frozen)
 
     # With plain tokens each rank has a loss of its own, and the ranks' gradients add up as those of any other layer.
     own, experts = slice(4 * rank, 4 * rank + 4), slice(2 * rank, 2 * rank + 2)
@@ -260,4 +262,7 @@ def test_the_activation_is_stored_once_and_a_file_with_both_copies_loads():
     moe.load_state_dict(
         state | dict.fromkeys(("experts.activation.gain", "shared.activation.gain"), torch.ones(HIDDEN))
     )
+    moe.shared.activation = moe.experts.activation  # as a submodule, which is how an older pickle has it
+    moe = pickle.loads(pickle.dumps(moe))
+    assert list(moe.state_dict()) == list(state)
     assert moe.shared.activation is moe.experts.activation and moe.shared.activation.gain.eq(1).all()
