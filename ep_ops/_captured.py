@@ -22,8 +22,7 @@ def summed_over(
     module: object, groups: tuple[str | SameTokens, ...], factor: float = 1.0, layer: Tensor | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """In this context, ``module``'s plain parameters get ``factor`` times their gradient's sum over ``groups``."""
-    trained = _trained(module) if groups else {}
-    if not trained:
+    if not groups or not isinstance(module, nn.Module) or not (trained := _trained(module)):
         return contextlib.nullcontext()
     scaled = {name: _exchange.scale_gradient(parameter, factor) for name, parameter in trained.items()}
     summed = {name: _exchange.copy_to_groups(parameter, groups, layer) for name, parameter in scaled.items()}
@@ -50,7 +49,6 @@ def refuse_closures(activation: Callable[[Tensor], Tensor], plan: Plan, x: Tenso
         )
 
 
-def _trained(module: object) -> dict[str, Tensor]:
-    if not isinstance(module, nn.Module) or not torch.is_grad_enabled():
-        return {}
-    return {name: each for name, each in module.named_parameters() if each.requires_grad and not is_dtensor(each)}
+def _trained(module: nn.Module) -> dict[str, Tensor]:
+    named = module.named_parameters() if torch.is_grad_enabled() else ()
+    return {name: each for name, each in named if each.requires_grad and not is_dtensor(each)}

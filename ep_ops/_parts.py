@@ -213,6 +213,6 @@ def _distribute(op: Any, outputs: list[PartedTensor], *args: Any) -> Any:
     return outputs, work
 
 
-def _wait(work: object) -> None:
+def _wait(work: torch.ScriptObject | None) -> None:
     if work is not None:
         torch.distributed.Work.unbox(work).wait()

@@ -115,7 +115,7 @@ class Sharded(Layout):
 
     def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
         if plan._ranks == 1 or not parameter.requires_grad:
-            return parameter  # type: ignore[no-any-return]
+            return parameter
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
         factor = _dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
         if self.num_slots == self.num_experts:

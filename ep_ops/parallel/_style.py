@@ -23,7 +23,7 @@ from ep_ops.parallel._placement import ExpertPlacement
 # parallelize_module shows a style one module at a time. For a later one that shares a parameter, this has what replaced
 # the parameter, and the layout of the layer that holds it. An entry goes when the unsharded parameter does.
 _replacements = WeakIdKeyDictionary()
-_styles: "weakref.WeakKeyDictionary[Experts, ExpertParallel]" = weakref.WeakKeyDictionary()
+_styles: "weakref.WeakKeyDictionary[Experts, tuple[ExpertParallel, DeviceMesh]]" = weakref.WeakKeyDictionary()
 
 
 class ExpertParallel(ParallelStyle):
@@ -67,7 +67,7 @@ class ExpertParallel(ParallelStyle):
         experts = module.experts if isinstance(module, MoE) else module
         if not isinstance(experts, Experts):
             raise TypeError(f"ExpertParallel applies to ep_ops.nn.Experts or MoE, not to {type(module).__name__}.")
-        if _styles.get(experts) is self and experts._layout.mesh == device_mesh:  # a model may use a module twice
+        if _styles.get(experts) == (self, device_mesh):  # a model may use a module twice
             return module
         if any(isinstance(parameter, DTensor) for parameter in experts.parameters(recurse=False)):
             raise ValueError("These experts are already sharded. Apply ExpertParallel once, and before fully_shard.")
@@ -101,7 +101,7 @@ class ExpertParallel(ParallelStyle):
         experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, *exchange)
         for name, whole in wholes.items():
             _replacements[whole] = getattr(experts, name), experts._layout
-        _styles[experts] = self
+        _styles[experts] = self, device_mesh
         _state.watch_module(experts)
         if slots.num_slots != experts.num_experts:
             _state.watch_optimizers()

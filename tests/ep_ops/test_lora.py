@@ -4,7 +4,6 @@ import copy
 import functools
 
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -186,7 +185,7 @@ def test_the_scale_is_stored_with_the_factors(tmp_path):
     before = compiled(*inputs)
     loaded.load_state_dict({name: value for name, value in state.items() if name != "lora_scale"})
     assert torch.equal(compiled(*inputs), before)  # a file without a scale leaves the module's
-    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(state)))
+    loaded.load_state_dict(state)
     assert torch.equal(loaded(*inputs), want) and torch.equal(compiled(*inputs), want)
 
     loaded = adapted_experts(2, device="meta")[0]
@@ -208,6 +207,14 @@ def test_the_scale_is_stored_with_the_factors(tmp_path):
     dcp.load(target, checkpoint_id=tmp_path / "older", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
     loaded.load_state_dict(target)
     assert torch.equal(loaded(*inputs), want)
+
+
+def test_the_scale_goes_through_safetensors():
+    from safetensors.torch import load, save
+
+    (saved, inputs), (loaded, _) = adapted_experts(16), adapted_experts(2)
+    loaded.load_state_dict(load(save(saved.state_dict())))
+    assert torch.equal(loaded(*inputs), saved(*inputs))
 
 
 def test_a_merge_leaves_a_layer_that_shares_the_weight_as_it_was():

@@ -87,7 +87,6 @@ def _two_ranks(rank):
     compare(model, make_moe(), rank, 2, mean=False)
 
 
-@pytest.mark.versions
 def test_an_activations_parameter_under_fsdp_ddp_and_tensor_parallelism():
     run_ranks(2, _two_ranks)
 
