@@ -4,33 +4,39 @@ Autograd notices a write by the version counter of the tensor that it saved. Two
 local tensor have a counter each, and a write moves only that of the tensor that it was given. And an optimizer's fused
 step moves no counter, nor does its foreach step on a DTensor.
 
-Backward still misses a fused step on a plain tensor that is no parameter of an ``ep_ops.nn`` module. Compiled, it also
-misses an in-place op on a DTensor that is no such parameter, and ``place_experts`` where it holds copies of the
-weights, as under autocast.
+So ep_ops has one global hook, which runs before each optimizer's step and looks only at that optimizer's parameters.
+It knows those of ep_ops by an attribute, which counts their steps. If there are any, the optimizer gets a hook of its
+own that moves their counters after the step.
 """
 
 import functools
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ep_ops._arguments import is_dtensor
 from ep_ops.lowering import compat, versions
 
-_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+_STEPS = "_ep_ops_steps"  # an attribute, because a weak reference to a parameter would break swap_tensors
+_first_watch = threading.Lock()
+_counted: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+all_steps = 0
+before_sharded_step: Callable[[Optimizer], None] | None = None  # for an optimizer that has a DTensor
 
 
 def stamp(weight: Tensor) -> tuple[Any, ...]:
-    """A value that changes when ``weight`` is written to, or is given other memory."""
+    """A value that changes when ``weight`` is written to or stepped, or is given other memory."""
     layers = versions.unwrapped(weight)
     local = layers[-1]
     # The storage itself, because the allocator may give the next one the same address.
     memory = weakref.ref(local.untyped_storage()), local.storage_offset(), local.stride(), local.shape
-    return *map(versions.version, layers), *memory
+    return *map(versions.version, layers), getattr(weight, _STEPS, 0), *memory
 
 
 def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
@@ -40,6 +46,8 @@ def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
     for operand in operands:
         if is_dtensor(operand) and isinstance(operand, Tensor) and versions.has_versions(operand):
             base = versions.view_base(operand)  # a view has the counter of its base, but not that of the local tensor
+            if isinstance(base, nn.Parameter):
+                watch_parameter(base)
             layers = (versions.unwrapped(base)[1:] if base is not operand else []) + versions.unwrapped(operand)
             counters = [versions.version_counter(layer) for layer in layers]
             _before_backward(result, functools.partial(_pass_on, counters, list(map(versions.version, counters))))
@@ -72,24 +80,48 @@ def _before_backward(result: Tensor, hook: Any) -> None:
         node.register_prehook(hook)
 
 
-def watch_module(module: nn.Module) -> None:
-    """From now on, any optimizer's step counts as a write to the parameters of ``module``."""
-    _modules.add(module)
+def watch_parameter(parameter: Tensor) -> None:
+    """From now on, any optimizer's step counts as a write to ``parameter``."""
+    vars(parameter).setdefault(_STEPS, 0)
     watch_optimizers()
 
 
-@functools.cache
 def watch_optimizers() -> None:
-    """From now on, any optimizer's step counts as a write to the local tensors of its DTensors."""
-    register_optimizer_step_post_hook(compat.never_traced(_count_step))
+    if _first_watch.acquire(blocking=False):  # it is never released, so only one thread ever gets here
+        register_optimizer_step_pre_hook(_before_step)
 
 
-def watched_parameters() -> list[Tensor]:
-    """Those of every module of ep_ops in this process."""
-    return [parameter for module in _modules for parameter in module.parameters(recurse=False)]
+def count_steps(optimizer: Optimizer) -> None:
+    """Have the steps of ``optimizer`` count as writes, before any hook that it gets from now on runs."""
+    if optimizer not in _counted:
+        _counted.add(optimizer)
+        Optimizer.register_step_post_hook(optimizer, _after_step)
 
 
-def _count_step(optimizer: Optimizer, *_: Any) -> None:
-    ours = set(map(id, watched_parameters()))
-    stepped = (p for group in optimizer.param_groups for p in group["params"] if id(p) in ours or is_dtensor(p))
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@compat.never_traced
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    global all_steps
+    all_steps += 1
+    parameters = parameters_of(optimizer)
+    if before_sharded_step is not None and any(map(is_dtensor, parameters)):
+        before_sharded_step(optimizer)
+    if _count_step(parameters):  # now too, because a step can fail halfway
+        count_steps(optimizer)
+
+
+@compat.never_traced
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    stepped = _count_step(parameters_of(optimizer))
     increment_version([versions.unwrapped(parameter)[-1] for parameter in stepped if parameter.grad is not None])
+
+
+def _count_step(parameters: list[Tensor]) -> list[Tensor]:
+    """Returns those that are watched."""
+    watched = [parameter for parameter in parameters if hasattr(parameter, _STEPS)]
+    for parameter in watched:
+        vars(parameter)[_STEPS] += 1
+    return watched

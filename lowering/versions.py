@@ -13,6 +13,11 @@ def unwrapped(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor] if local is None else [tensor, local]
 
 
+def replace_local(dtensor: Any, local: torch.Tensor) -> None:
+    """Give ``dtensor`` another local tensor. Its aliases keep the old one."""
+    dtensor._local_tensor = local
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ep_ops import _writes
@@ -20,9 +20,7 @@ from ep_ops.lowering import compat
 from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
-_caches: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
 _tied: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()  # the modules of each tie
-_steps = 0  # of all optimizers
 
 
 class WeightCache:
@@ -59,9 +57,8 @@ class WeightCache:
             forms = data, scale, backward_data.mT, backward_scale.mT
             gemm.quantize_both_ways(local, formats.encode(fmt), *forms, current_backend())
             torch.autograd.graph.increment_version(self.copies)
+        _writes.watch_parameter(weight)
         self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, _writes.stamp(weight), True
-        _watch_optimizers()
-        _caches.add(self)
 
     def update(self, name: str, weight: Tensor) -> None:
         """After a write to ``weight``: refresh copies that are in use, and free any others."""
@@ -99,32 +96,11 @@ def _local(name: str, weight: Any) -> Tensor:
     return weight.to_local().detach()
 
 
-def _outdate(optimizer: Optimizer, *_: Any) -> None:
-    stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]} if _caches else ()
-    for cache in _caches:
-        if id(cache.weight) in stepped:
-            cache.fresh = False
-
-
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    global _steps
-    _steps += 1
-    _outdate(optimizer)  # again, because the step's closure may have refreshed the cache before the update
-    _refresh_tied(optimizer)
-
-
-def _refresh_tied(optimizer: object) -> None:
+@compat.never_traced
+def _refresh_tied(optimizer: object, *_: object) -> None:
     for modules in _tied.get(optimizer, {}).values():
         for module in modules:
             module.refresh_fp8_cache()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    _writes.watch_optimizers()  # first, so that a refresh sees the versions that a step leaves
-    # These hooks cover a weight with no version, and a step that fails halfway or discards the gradients.
-    register_optimizer_step_pre_hook(torch.compiler.disable(_outdate))
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
 
 
 def _refresh_after_step(wrapper: Any) -> None:
@@ -135,10 +111,11 @@ def _refresh_after_step(wrapper: Any) -> None:
 
     @functools.wraps(inner)
     def step(self: Any, *args: Any, **options: Any) -> Any:
-        before = _steps
+        before = _writes.all_steps
         result = inner.__func__(self, *args, **options) if own else inner(*args, **options)
-        if _steps != before or not wraps_optimizer:  # while gradients accumulate, accelerate's step does nothing
-            torch.compiler.disable(_refresh_tied)(self)
+        # While gradients accumulate, accelerate's step does nothing.
+        if _writes.all_steps != before or not wraps_optimizer:
+            _refresh_tied(self)
         return result
 
     vars(wrapper)["step"] = types.MethodType(step, wrapper)  # a proxy may pass setattr on to what it wraps
@@ -164,8 +141,10 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
         raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
     for module in modules:
         module.refresh_fp8_cache()
-    _watch_optimizers()
-    if optimizer not in _tied and not compat.has_step_hooks(optimizer):
+    if optimizer not in _tied and compat.has_step_hooks(optimizer):
+        _writes.count_steps(optimizer)  # first, so that a refresh sees the versions that a step leaves
+        Optimizer.register_step_post_hook(optimizer, _refresh_tied)
+    elif optimizer not in _tied:
         _refresh_after_step(optimizer)
     ties = _tied.setdefault(optimizer, collections.OrderedDict())
     handle = RemovableHandle(ties)

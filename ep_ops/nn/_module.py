@@ -1,5 +1,8 @@
 """The base of the modules here, which keeps their state right however they are built, loaded, cast or moved."""
 
+import dataclasses
+import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +14,26 @@ from ep_ops._arguments import is_dtensor
 from ep_ops.lowering import versions
 
 Self = TypeVar("Self", bound="StatefulModule")
+
+_modules: "weakref.WeakValueDictionary[int, StatefulModule]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@dataclasses.dataclass(eq=False)
+class Origin:
+    """Relates a module to its deep copies, which a move of experts takes along.
+
+    Once a module is sharded, its copies share this. Before that each gets its own, because many models make their
+    layers by copying one.
+    """
+
+    copied_from: object = None  # the original's key
+    key: object = dataclasses.field(default_factory=object)
+    is_sharded: bool = False
+    is_placed: bool = False  # whether a move was ever given a model that holds the module
+
+    def __deepcopy__(self, memo: object) -> "Origin":
+        return self if self.is_sharded else Origin(self.key)
 
 
 class StatefulModule(nn.Module):
@@ -24,16 +47,19 @@ class StatefulModule(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        _writes.watch_module(self)
+        self._origin = Origin()
+        _modules[next(_numbers)] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        _writes.watch_module(self)
+        if "_origin" not in state:  # an older pickle
+            self._origin = Origin(is_sharded=any(map(is_dtensor, self._parameters.values())))
         self._tensors_replaced()
+        _modules[next(_numbers)] = self
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
-        _share_versions([self._parameters[name]])
+        _watch([self._parameters[name]])
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -52,7 +78,7 @@ class StatefulModule(nn.Module):
         return self
 
     def _tensors_replaced(self) -> None:
-        _share_versions(self._parameters.values())
+        _watch(self._parameters.values())
         self._repair_buffers()
 
     def _repair_buffers(self, device: torch.device | None = None) -> None:
@@ -72,6 +98,12 @@ class StatefulModule(nn.Module):
                 setattr(self, name, _copy(buffer, target, dtype))
 
 
+def live_modules() -> list[StatefulModule]:
+    """All in this process, oldest first."""
+    references = _modules.valuerefs()  # a snapshot, because another thread may add one
+    return [module for each in references if (module := each()) is not None]
+
+
 def _moved(buffer: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     """``buffer`` on the device where ``fn`` puts it."""
     device = fn(buffer).device
@@ -89,6 +121,13 @@ def _filled(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     if buffer.is_meta:
         return torch.zeros_like(buffer, device=device, dtype=dtype)
     return buffer.to(device, dtype, copy=True)
+
+
+def _watch(parameters: Iterable[Tensor | None]) -> None:
+    for parameter in parameters:
+        if parameter is not None and not torch.compiler.is_compiling():
+            _writes.watch_parameter(parameter)
+            _share_versions([parameter])
 
 
 def _share_versions(tensors: Iterable[Any]) -> None:

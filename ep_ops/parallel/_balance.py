@@ -7,27 +7,40 @@ FSDP, replicas can come to differ by the rounding of its reduction; a move or a 
 
 import collections
 import contextlib
+import gc
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ep_ops import _writes
+from ep_ops.lowering import versions
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.nn import Experts
+from ep_ops.nn._module import Origin, live_modules
 from ep_ops.parallel import _optimizers, _shards, _solver
+from ep_ops.parallel._held import held_by
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
-from ep_ops.parallel._move import Move, moves_of, reserve
+from ep_ops.parallel._move import Move, moves_of, plain_parts, reserve
 from ep_ops.parallel._placement import ExpertPlacement
 from ep_ops.parallel._together import Ranks
 from ep_ops.parallel._wrappers import Unwrapped, unwrap
 
 Optimizers = Optimizer | Iterable[Optimizer]
 Layers = dict[str, tuple[Experts, Sharded]]
+
+
+class _Target(NamedTuple):
+    """A layer, and where its experts go."""
+
+    called: str
+    experts: Experts
+    layout: Sharded
+    placement: ExpertPlacement
 
 
 def rebalance(
@@ -41,11 +54,15 @@ def rebalance(
     ranks = _ranks(layers, all_ranks(group))
     ranks.gather(lambda: _check_gain(min_gain))
     loads, placements = measure_load(model, group=group), {}
-    for name in layers:
-        load, old = loads[name].by_expert, loads[name].placement
+    alike = collections.defaultdict(list)  # a sharded layer and its deep copies keep one placement
+    for name, (experts, _) in layers.items():
+        alike[experts._origin].append(name)
+    for names in alike.values():
+        load, old = torch.stack([loads[name].by_expert for name in names]).sum(0), loads[names[0]].placement
         new = ExpertPlacement.balanced(load, len(old.slots), len(old.slots[0]))
         worthwhile = new.imbalance(load) < (1 - min_gain) * old.imbalance(load)
-        placements[name] = ExpertPlacement(_solver.closest(new.slots, old.slots)) if worthwhile else old
+        chosen = ExpertPlacement(_solver.closest(new.slots, old.slots)) if worthwhile else old
+        placements |= dict.fromkeys(names, chosen)
     _place(model, layers, placements, optimizers, ranks)
     return loads
 
@@ -55,11 +72,13 @@ def place_experts(
 ) -> None:
     """Move ``model``'s experts in place, with gradients and optimizer state, and reset their counts.
 
-    Nothing recompiles. All ranks call it alike, between steps. If one fails, all raise and undo the move.
+    Deep copies of the layers move too, and a ``state_dict`` that was taken before keeps its values. The model does not
+    recompile. All ranks call it alike, between steps. If one fails, all raise and undo the move.
 
     Args:
         placements: an :class:`ExpertPlacement` for all layers, or a dict by name.
-        optimizers: torch optimizers, wrappers or containers. Others catch up before their next step.
+        optimizers: torch optimizers, wrappers or containers. Others move too if they have stepped, or else before
+            their first step.
 
     Raises:
         ValueError: for shared weights, quantized ones other than ``PackedTensor``, or optimizer state or weight copies
@@ -71,6 +90,13 @@ def place_experts(
 
 def _place(model: nn.Module, layers: Layers, placements: Any, optimizers: Any, ranks: Ranks) -> None:
     """The ranks agree on each stage, and all that a move allocates is allocated before the first write."""
+    if len(ranks.gather(lambda: _count_others(layers, placements))) > 1:
+        gc.collect()  # some ranks may have freed a discarded copy or optimizer already
+        if len({copies for copies, _ in ranks.gather(lambda: _count_others(layers, placements))}) > 1:
+            raise ValueError(
+                "The ranks hold different numbers of deep copies of these layers, and copies move with their "
+                "original. Make each copy on every rank, or delete it before the move."
+            )
     job = _Job(model, layers)
     given, surveys = zip(*ranks.gather(lambda: job.check(placements, optimizers)), strict=True)
     for name, its in zip(layers, zip(*given, strict=True), strict=True):
@@ -90,7 +116,38 @@ def _place(model: nn.Module, layers: Layers, placements: Any, optimizers: Any, r
             with contextlib.suppress(Exception):  # an FP8 cache that cannot be refreshed stays out of use
                 switch.experts._weights_changed()
         raise
-    job.state.finish()
+    job.finish()
+
+
+def _targets(layers: Layers, placements: object) -> list[_Target]:
+    """The layers that ``placements`` names, then their deep copies, such as a moving average."""
+    named = [_Target(_called(name), *layers[name], each) for name, each in _by_name(placements, layers).items()]
+    found, given = {target.layout: target for target in named}, {experts._origin for experts, _ in layers.values()}
+    for layout, experts in _live_layers().items():
+        origin = experts._origin
+        leaders = [target for target in named if target.experts._origin is origin]
+        if not origin.is_placed and origin not in given:
+            leaders += [target for target in named if _is_copy(origin, target.experts._origin)]
+        for leader in leaders:
+            if (layout.mesh, _sizes(layout.placement)) == (leader.layout.mesh, _sizes(leader.placement)):
+                found.setdefault(layout, _Target(f"a deep copy of {leader.called}", experts, layout, leader.placement))
+    return [each for i, each in enumerate(found.values()) if i < len(named) or each.placement != each.layout.placement]
+
+
+def _is_copy(first: Origin, second: Origin) -> bool:
+    """Whether one was copied from the other, before it was sharded."""
+    return first.copied_from is second.key or second.copied_from is first.key
+
+
+def _live_layers() -> dict[Sharded, Experts]:
+    experts = (module for module in live_modules() if isinstance(module, Experts))
+    return {layout: each for each in experts if isinstance(layout := getattr(each, "_layout", None), Sharded)}
+
+
+def _count_others(layers: Layers, placements: object) -> tuple[int, int]:
+    """How many deep copies and optimizers move without having been passed."""
+    layouts = {target.layout for target in _targets(layers, placements)}
+    return len(layouts - {layout for _, layout in layers.values()}), len(_optimizers.stepped_optimizers(layouts))
 
 
 class _Job:
@@ -100,34 +157,64 @@ class _Job:
         self.model, self.layers = model, layers
 
     def check(self, placements: Any, optimizers: Any) -> tuple[tuple[int | None, ...], frozenset[int]]:
-        self.placements, inside = _by_name(placements, self.layers), unwrap(optimizers)
-        for module in self.model.modules():
+        named, inside = _by_name(placements, self.layers), unwrap(optimizers)
+        self.targets = _targets(self.layers, placements)
+        for module in [*self.model.modules(), *(target.experts for target in self.targets)]:
             if isinstance(module, FSDPModule):
                 module.reshard()
-        for name, placement in self.placements.items():
-            _check(name, *self.layers[name], placement)
-        orders = {self.layers[name][1]: placement.slots for name, placement in self.placements.items()}
-        self.state = _optimizers.StateMoves(inside.optimizers, orders)
+        for target in self.targets:
+            _check(*target)
+        orders = {target.layout: target.placement.slots for target in self.targets}
         _check_copies(inside, orders, self.model)
-        given = (self.placements.get(name) for name in self.layers)
+        stepped = _optimizers.stepped_optimizers(orders)
+        moving = stepped + [each for each in inside.optimizers if not any(each is other for other in stepped)]
+        held = {target.layout: held_by(target.experts) for target in self.targets}
+        for layout, tensor in _optimizers.renew_state(moving, orders):
+            held[layout].add_aliases([tensor])
+        self.state = _optimizers.StateMoves(moving, orders)
+        given = (named.get(name) for name in self.layers)
         return tuple(None if placement is None else hash(placement.slots) for placement in given), self.state.survey()
 
     def prepare(self, surveys: Iterable[frozenset[int]]) -> tuple[Any, ...]:
         self.moves = [*self._weight_moves(), *self.state.plan(surveys)]
-        self.switches = [_Switch(*self.layers[name], placement) for name, placement in self.placements.items()]
+        self.switches = [_Switch(*target[1:]) for target in self.targets]
+        unmoved = (each for each in self.targets if each.layout.is_logical and each.placement == each.layout.placement)
+        self.held = [held_by(target.experts) for target in set(self.targets).difference(unmoved)]
+        self.clones = [(alias, _cloned(alias)) for held in self.held for alias in held.aliases()]
         reserve(self.moves)
         return tuple(move.describe() for move in self.moves)
 
+    def finish(self) -> None:
+        self.state.finish()
+        for alias, clone in self.clones:
+            versions.replace_local(alias, clone)
+        for held in self.held:
+            held.forget_aliases()
+        for experts, _ in self.layers.values():
+            experts._origin.is_placed = True
+
     def _weight_moves(self) -> Iterable[Move]:
-        uses = collections.Counter(id(p) for _, layout in self.layers.values() for p in layout.parameters().values())
-        for name, placement in self.placements.items():
-            layout = self.layers[name][1]
+        uses = collections.Counter(_memory(p) for layout in _live_layers() for p in layout.parameters().values())
+        for called, _, layout, placement in self.targets:
             for key, parameter in layout.parameters().items() if placement != layout.placement else ():
-                if uses[id(parameter)] > 1:
-                    raise ValueError(f"{key} of {_called(name)} is also another layer's, so it cannot move.")
+                if uses[_memory(parameter)] > 1:
+                    raise ValueError(f"{key} of {called} is also another layer's, so it cannot move.")
                 for tensor in (parameter, parameter.grad):
                     if tensor is not None:
                         yield from moves_of(tensor, layout.placement.slots, placement.slots, layout.mesh)
+
+
+@torch.no_grad()
+def _memory(parameter: Tensor) -> int:
+    """Equal for tied parameters, and for two that ``load_state_dict(assign=True)`` has given the same memory."""
+    part = plain_parts(parameter)[0]
+    return (part.data_ptr() if type(part) is Tensor else 0) or id(parameter)
+
+
+def _cloned(dtensor: Tensor) -> Tensor:
+    local = versions.unwrapped(dtensor)[-1]
+    with torch.inference_mode(local.is_inference()), torch.no_grad():
+        return local.clone()
 
 
 class _Switch:
@@ -182,8 +269,8 @@ def _called(name: str) -> str:
     return f"the layer {name!r}" if name else "the layer"
 
 
-def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement) -> None:
-    layer, old = _called(name), layout.placement
+def _check(layer: str, experts: Any, layout: Sharded, placement: ExpertPlacement) -> None:
+    old = layout.placement
     if is_under_fsdp(experts) and experts.w_in.device_mesh.ndim == layout.mesh_dims:
         raise ValueError(f"FSDP has gathered {layer}. Pass the model that holds its FSDP unit, or reshard() that.")
     if _sizes(placement) != _sizes(old):
@@ -199,9 +286,9 @@ def _check(name: str, experts: Any, layout: Sharded, placement: ExpertPlacement)
 
 def _check_copies(inside: Unwrapped, layouts: Iterable[Sharded], model: nn.Module) -> None:
     """Refuse optimizers that keep copies of the weights where a move cannot find them."""
-    parameters = [*model.parameters(), *_optimizers.expert_parameters(), *_writes.watched_parameters()]
-    state = (optimizer.state.get(parameter, {}) for optimizer in inside.optimizers for parameter in parameters)
-    known = {*map(id, parameters), *(id(p.grad) for p in parameters), *(id(v) for each in state for v in each.values())}
+    parameters = [*model.parameters(), *(p for layout in _live_layers() for p in layout.parameters().values())]
+    parameters += [parameter for module in live_modules() for parameter in module.parameters(recurse=False)]
+    known = {*map(id, parameters), *(id(p.grad) for p in parameters)}
     weights: list[Any] = [layout.parameters()[key] for layout in layouts for key in ("w_in", "w_out")]
     shapes = {weight.shape for weight in weights}
     plain_shapes = shapes | {weight.to_local().shape for weight in weights}
@@ -209,7 +296,7 @@ def _check_copies(inside: Unwrapped, layouts: Iterable[Sharded], model: nn.Modul
         if id(tensor) not in known and tensor.shape in (shapes if isinstance(tensor, DTensor) else plain_shapes):
             raise ValueError(
                 f"{where} holds a tensor of shape {tuple(tensor.shape)}, as the experts' weights have, that is neither "
-                "a parameter of theirs nor in a torch optimizer's state[parameter]. Such a copy cannot follow its "
+                "a parameter of theirs nor only in a torch optimizer's state[parameter]. It cannot follow its "
                 "experts. Keep it in that state, or rebuild the optimizer after the move."
             )
 

@@ -1,7 +1,8 @@
 """Keeps an optimizer's live state in its parameters' order, and its ``state_dict`` in logical expert order.
 
 State is in logical order until this module first meets it, and the order that it is left in is recorded. So an
-optimizer may be made, loaded or stepped at any time, whether or not it was there for a placement.
+optimizer may be made, loaded or stepped at any time. A move takes along those that have stepped, and any other catches
+up before its first step.
 
 Two cases stay in slot order. An optimizer that shares another's ``state``, and is made after a move or hidden by
 ``gc.freeze()``, does until it steps or is passed. So does a wrapper's ``state_dict`` that reads the state without
@@ -18,8 +19,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_ops import _writes
 from ep_ops.lowering.placement import Order
 from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
@@ -48,26 +50,42 @@ class _Entry(NamedTuple):
 
 
 _RECORDS: "weakref.WeakKeyDictionary[Optimizer, _Record]" = weakref.WeakKeyDictionary()
-_WATCHED: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+_BY_STATE: "weakref.WeakValueDictionary[int, _Record]" = weakref.WeakValueDictionary()
+_STEPPED = WeakIdKeyDictionary()  # optimizers of DTensors, with the ids of their state and parameters at the last step
 
 
 class Watched:
-    """Kept on a module, so that its layout is known here: its copies' too, even in another process."""
+    """Kept on a module, so that unpickling it in another process has optimizers watched there."""
 
-    def __init__(self, layout: Sharded) -> None:
-        self.layout = layout
-        _WATCHED.add(self)
+    def __reduce__(self) -> tuple[type, tuple[()], bool]:
+        return Watched, (), True  # without a state, pickle would not call __setstate__
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.layout = state["layout"]
-        _WATCHED.add(self)
-        if not self.layout.is_logical:
-            watch_optimizers()
+    def __setstate__(self, state: object) -> None:
+        watch_optimizers()
 
 
-def expert_parameters() -> list[Tensor]:
-    """Those of every expert-parallel layer in this process."""
-    return [parameter for watched in _WATCHED for parameter in watched.layout.parameters().values()]
+def stepped_optimizers(layouts: Iterable[Sharded]) -> list[Optimizer]:
+    """Those that have stepped with parameters of ``layouts``, in the order of their first steps."""
+    layouts, alive = list(layouts), [optimizer for each in _STEPPED.keyrefs() if (optimizer := each()) is not None]
+    return [each for each in alive if any(_placed(each, layouts)) and takes_hooks(each)]
+
+
+def renew_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> list[tuple[Sharded, Tensor]]:
+    """Put aliases in the place of state that is about to leave logical order. Returns the tensors that were there.
+
+    torch's ``state_dict`` holds the very dicts and tensors of the state. Now nothing else keeps those alive.
+    """
+    aliases: dict[int, Tensor] = {}
+    old = []
+    for entry in [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]:
+        value, layout, state = entry.value, entry.layout, entry.optimizer.state
+        stays = layout.is_logical and orders[layout] == layout.logical_order
+        if isinstance(value, DTensor) and not stays and _recorded(entry) in (None, layout.logical_order):
+            with torch.inference_mode(value.is_inference()):
+                alias = aliases.setdefault(id(value), value.detach())
+            state[entry.parameter] = state[entry.parameter] | {entry.key: alias}
+            old.append((layout, value))
+    return old
 
 
 class StateMoves:
@@ -109,10 +127,17 @@ class StateMoves:
                     _meet(other)
 
 
-@functools.cache
 def watch_optimizers() -> None:
-    """From now on, bring an optimizer's state into order before each step. Others' state is never touched."""
-    register_optimizer_step_pre_hook(torch.compiler.disable(lambda optimizer, args, kwargs: _follow(optimizer)))
+    """From now on, bring an optimizer's state into order before it steps. Others' state is never touched."""
+    _writes.before_sharded_step = _before_step
+    _writes.watch_optimizers()
+
+
+def _before_step(optimizer: Optimizer) -> None:
+    contents = id(optimizer.state), *map(id, _writes.parameters_of(optimizer))
+    if _STEPPED.get(optimizer) != contents:
+        _follow(optimizer)
+        _STEPPED[optimizer] = contents
 
 
 def _follow(optimizer: Optimizer, *, copy: bool = False) -> None:
@@ -143,10 +168,10 @@ def _find_record(optimizer: Optimizer) -> _Record | None:
     own, state = _RECORDS.get(optimizer), optimizer.state
     if own is not None and own.state is state:
         return own
-    record = next((record for record in _RECORDS.values() if record.state is state), None)
+    record = _BY_STATE.get(id(state))
     if record is None and own is not None:  # the state was replaced, and by no load that was seen
         loaded = any(other not in _RECORDS for other in holders(state))
-        record = _RECORDS[optimizer] = _Record(state, {} if loaded else dict(own.orders))
+        _attach(optimizer, record := _Record(state, {} if loaded else dict(own.orders)))
     return record
 
 
@@ -165,7 +190,7 @@ def _attach(optimizer: Optimizer, record: _Record) -> None:
         if "state" in vars(optimizer):
             # torch leaves an optimizer's hooks and other attributes out of its copies, and offers no hook for that.
             vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(optimizer))
-    _RECORDS[optimizer] = record
+    _RECORDS[optimizer] = _BY_STATE[id(record.state)] = record
 
 
 def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:
@@ -191,7 +216,7 @@ def _layouts(optimizer: Optimizer) -> set[Sharded]:
 def _placed(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, Any, Sharded]]:
     """The parameters of ``optimizer`` that belong to ``layouts``, each with its index in the ``state_dict``."""
     by_id = {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"]) if by_id else ()
+    parameters = _writes.parameters_of(optimizer) if by_id else ()
     return ((index, p, by_id[id(p)]) for index, p in enumerate(parameters) if id(p) in by_id)
 
 
@@ -250,5 +275,5 @@ def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 def _load(optimizer: Optimizer) -> None:
     record = _RECORDS.get(optimizer)
     if record is not None and record.state is not optimizer.state:  # or else this hook has run already
-        _RECORDS[optimizer] = _Record(optimizer.state, {})
+        _attach(optimizer, _Record(optimizer.state, {}))
         _follow(optimizer, copy=True)  # the state still shares memory with the caller's state_dict

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 
 class Unwrapped(NamedTuple):
-    """``optimizers`` have each run ``Optimizer.__init__``. ``tensors`` are all that they and their wrappers hold."""
+    """``optimizers`` have each run ``Optimizer.__init__``. ``tensors`` are held outside their ``state``."""
 
     optimizers: list[Optimizer]
     tensors: list[tuple[str, Tensor]]  # with the attribute that leads there, such as "Lookahead.slow"
@@ -28,7 +28,8 @@ def unwrap(given: Any) -> Unwrapped:
                 f"{type(outer).__name__}."
             )
         found.optimizers.extend(each for each in optimizers if not any(each is other for other in found.optimizers))
-        found.tensors.extend((where, value) for where, value in inside if isinstance(value, Tensor))
+        outside = _walk(outer, "", {id(each.state): each.state for each in optimizers})
+        found.tensors.extend((where, value) for where, value in outside if isinstance(value, Tensor))
     return found
 
 

@@ -264,7 +264,9 @@ def _moves_and_checkpoints(folder):
     moves = (
         lambda: place_experts(experts, ExpertPlacement([[5, 0], [3, -1], [1, 5], [2, 4]]), optimizer),
         lambda: rebalance(experts, optimizer, min_gain=0),
-        lambda: place_experts(experts, ExpertPlacement([[-1, 4], [0, 1], [2, 0], [5, 3]])),  # the next step moves it
+        lambda: place_experts(
+            experts, ExpertPlacement([[-1, 4], [0, 1], [2, 0], [5, 3]])
+        ),  # it moves without being passed
         lambda: None,
     )
     for move in moves:

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import sys
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.optim import optimizer as optimizers
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
 from torch.utils.checkpoint import checkpoint
 
@@ -216,7 +219,8 @@ def _other_dtensors(rank, compiled):
         return nn.ParameterList([distribute_tensor(torch.randn(2, F, D), mesh, [Shard(1)])])
 
     call = caller(compiled, lambda weights, x: ep_ops.grouped_mm(x, weights[0].mT, offsets))
-    writes = {"foreach step": FEW["foreach step"], "to_local": each(lambda p: local(p).mul_(2))}
+    # Compiled, a function cannot tell optimizers about its weights, so it misses their foreach steps as F.linear does.
+    writes = {"to_local": each(lambda p: local(p).mul_(2))}
     assert unnoticed_by_backward(weight, call, writes if compiled else writes | FEW) == []
 
     def replicated(name):
@@ -313,6 +317,56 @@ def test_bytes_that_a_recomputation_reads(activation):
     experts = make(fp8="rowwise", activation=activation, recompute=True)
     experts.refresh_fp8_cache()
     assert unnoticed_by_backward(lambda: experts, caller(None), {"a reset": lambda m: m.reset_parameters()}) == []
+
+
+def lines_run_by(function):
+    """How many lines of ep_ops a call runs."""
+    lines = []
+
+    def trace(frame, event, _):
+        lines.append(event)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(lambda frame, *_: trace if frame.f_globals.get("__name__", "").startswith("ep_ops") else None)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return len(lines)
+
+
+def _global_hooks(rank):
+    mesh = init_device_mesh("cpu", (1,))
+    weights = [nn.Parameter(X.clone()), nn.Parameter(distribute_tensor(X.clone(), mesh, [Shard(0)]))]
+    unrelated = torch.optim.SGD([{"params": [weight]} for weight in weights], foreach=True)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+
+    experts = make(mesh, slots=5, fp8="rowwise")
+    own = torch.optim.SGD(experts.parameters())
+    fp8.cache_weights(experts, own)
+    place_experts(experts, ExpertPlacement([[3, 2, -1, 1, 0]]), own)
+    tables = [table for module in (optimizers, nn.modules.module) for table in vars(module).values()]
+    hooks = [hook for table in tables if isinstance(table, dict) for hook in table.values()]
+    assert sum(getattr(hook, "__module__", "").startswith("ep_ops") for hook in hooks if callable(hook)) == 1
+
+    unrelated.step()
+    own.step()
+    version, few = weights[1]._local_tensor._version, [lines_run_by(each.step) for each in (unrelated, own)]
+    copies, interval = [], sys.getswitchinterval()
+    thread = threading.Thread(target=lambda: copies.extend(copy.deepcopy(experts) for _ in range(100)))
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    while thread.is_alive():
+        unrelated.step()
+    sys.setswitchinterval(interval)
+    assert len(copies) == 100 and [lines_run_by(each.step) for each in (unrelated, own)] == few
+    assert weights[1]._local_tensor._version == version and not unrelated._optimizer_step_post_hooks
+
+
+def test_there_is_one_global_hook_and_its_work_follows_the_optimizers_parameters():
+    run_ranks(1, _global_hooks)
 
 
 def test_a_step_leaves_other_tensors_alone():

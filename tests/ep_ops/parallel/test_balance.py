@@ -265,7 +265,10 @@ def _fp8_and_refusals(rank):
         place_experts(pair.model, good, pair.optimizer)
     del state["flat"]
     with pytest.raises(ValueError, match=r"state_dict\['w_in'\] is a DTensor of shape \(4, 12, 8\)"):
-        pair.model.load_state_dict(dict(pair.model.named_parameters()))
+        pair.model.load_state_dict({name: p.detach() for name, p in pair.model.named_parameters()})
+    with pytest.raises(ValueError, match="broadcast_from_rank0=True writes to those"):
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(copy.deepcopy(pair.model), {} if rank else pair.single.state_dict(), options=options)
     with pytest.raises(ValueError, match=r"neither -1 nor in \[0, 3\)"):
         pair.model(torch.randn(1, D), torch.tensor([[3 * rank]]), torch.ones(1, 1))
     assert measure_load(pair.model)[""].placement == ExpertPlacement.in_order(3, 2)

@@ -105,6 +105,9 @@ def _while_moving(rank):
     mesh = init_device_mesh("cpu", (2,))
     assert fail_everywhere(Model(SHUFFLES[0], mesh, fp8="rowwise"), ExpertPlacement(SHUFFLES[0]), stride=3) > 20
     model = Model(UNEVEN[0], mesh, layers=1)
+    model.optimizer = torch.optim.Adagrad(model.parameters())
+    for parameter, state in model.optimizer.state.items():
+        state["sum"] = parameter.detach().square()
     place_experts(model, ExpertPlacement(UNEVEN[0]))  # replicas, and state that lags behind
     assert fail_everywhere(model, ExpertPlacement(UNEVEN[1]), stride=3) > 5
 
@@ -139,13 +142,14 @@ def test_every_rank_that_holds_the_layers_hears_of_a_failure():
 def _checks(rank):
     model = Model(SHUFFLES[0], init_device_mesh("cpu", (2,)))
     good, optimizer = ExpertPlacement(SHUFFLES[0]), model.optimizer
+    made = torch.optim.Adagrad(model.parameters())  # it has state, and has never stepped
     for placements, optimizers, kind, message in (
         ({"2": good}, optimizer, ValueError, "names '2'"),
         (SHUFFLES[0], optimizer, TypeError, "must be ExpertPlacement objects"),
         (ExpertPlacement(UNEVEN[0]), optimizer, ValueError, "has 3 experts on 2 ranks"),
         ({"0": good}, optimizer, ValueError, "2 different placements for the layer '1'"),
         (good, 3, TypeError, "one is a int"),
-        (good, (), ValueError, "All must pass the same optimizers"),
+        (good, [optimizer, made], ValueError, "All must pass the same optimizers"),
     ):
         with model.refuses(kind, message):
             place_experts(model, *((placements, optimizers) if rank else (good, optimizer)))
@@ -153,8 +157,8 @@ def _checks(rank):
         place_experts(model, good) if rank else model()
     with model.refuses(ValueError, "min_gain is 1"):
         rebalance(model, min_gain=rank)
-    state = optimizer.state[model[1].w_out]
-    with mock.patch.dict(state, {"flat": torch.zeros(5)} if rank else {}), model.refuses(ValueError, "state 'flat'"):
+    flat = {model[1].w_out: {"flat": torch.zeros(5)}} if rank else {}
+    with mock.patch.dict(optimizer.state, flat), model.refuses(ValueError, "state 'flat'"):
         place_experts(model, good, optimizer)
     if rank:
         model[1].w_in.grad = None

@@ -66,8 +66,6 @@ def _shared_state(rank):
         pair.step()
         want = copy.deepcopy(saved(pair.model, pair.optimizer))
         place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), inner if passed else ())
-        if not passed:
-            inner.step()  # which has no gradients to apply, and only catches up
         same(saved(pair.model, pair.optimizer), want)
         same(saved(pair.model, copy.deepcopy(pair.optimizer)), want)
 
@@ -137,7 +135,7 @@ def test_state_that_is_made_from_moved_weights_is_not_moved_again():
 def _copied(rank):
     pair = Pair(SHUFFLES[0], init_device_mesh("cpu", (2,)))
     for duplicate in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
-        for slots, given in zip(SHUFFLES, (True, False, False), strict=True):  # the last two copies lag behind
+        for slots, given in zip(SHUFFLES, (True, False, False), strict=True):
             pair.step()
             place_experts(pair.model, ExpertPlacement(slots), pair.optimizer if given else ())
             want = saved(pair.model, pair.optimizer)
