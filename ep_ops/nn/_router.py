@@ -17,6 +17,7 @@ from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import local_part, whole, without_padding
+from ep_ops.nn._views import reshaped
 
 
 class Routing(NamedTuple):
@@ -228,7 +229,7 @@ class Router(StatefulModule):
             count_once(self.counts, _routing.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
 
         ids, weights, chosen, logits, log_scores = (
-            value.view(*leading, value.shape[1]) for value in (ids, weights, chosen, logits, log_scores)
+            reshaped(value, (*leading, value.shape[1])) for value in (ids, weights, chosen, logits, log_scores)
         )
         balance, z = self._losses(logits, log_scores, chosen, mask, _routing.Spread(sequence, batch, *self._replicas))
         return Routing(ids, weights, balance + z, balance, z, chosen, logits)

@@ -53,7 +53,7 @@ def rebalance(
     layers = _sharded_layers(model)
     ranks = _ranks(layers, all_ranks(group))
     ranks.gather(lambda: _check_gain(min_gain))
-    loads, placements = measure_load(model, group=group), {}
+    loads, placements = measure_load(model, group=group), dict[str, ExpertPlacement]()
     alike = collections.defaultdict(list)  # a sharded layer and its deep copies keep one placement
     for name, (experts, _) in layers.items():
         alike[experts._origin].append(name)

@@ -24,7 +24,7 @@ class _Copy:
         self._counters = list(map(versions.version_counter, layers)) if versions.has_versions(entry) else []
         self._versions = list(map(versions.version, self._counters))
         if type(layers[-1]) is Tensor and layers[-1].is_cpu:  # there, a foreach op on a DTensor moves no version
-            data = memoryview(layers[-1].detach().flatten().view(torch.uint8).numpy())
+            data = layers[-1].detach().flatten().view(torch.uint8).numpy().data
             weakref.finalize(entry, self._compare, data, zlib.crc32(data)).atexit = False
 
     def _compare(self, data: memoryview, checksum: int) -> None:

@@ -76,7 +76,7 @@ def renew_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]
     torch's ``state_dict`` holds the very dicts and tensors of the state. Now nothing else keeps those alive.
     """
     aliases: dict[int, Tensor] = {}
-    old = []
+    old: list[tuple[Sharded, Tensor]] = []
     for entry in [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]:
         value, layout, state = entry.value, entry.layout, entry.optimizer.state
         stays = layout.is_logical and orders[layout] == layout.logical_order

@@ -198,6 +198,12 @@ def _across_ranks(rank):
     moe.router.update_bias(1e-3)
     torch.testing.assert_close((moe.router.selection_bias - BIAS).abs(), torch.full((E,), 1e-3), atol=1e-6, rtol=0)
 
+    plain, x = loaded(make()).router, X.view(1, T, D)
+    routers = plain, fully_shard(copy.deepcopy(plain), mesh=mesh)
+    for router in routers:  # a write to a view would take FSDP's hook out of the graph
+        router(x).logits.mul_(2).sum().backward()
+    torch.testing.assert_close(routers[1].weight.grad.full_tensor(), plain.weight.grad)
+
     moe = make()
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(moe, local_state_names(moe))
     model = DistributedDataParallel(moe)
