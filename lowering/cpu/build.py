@@ -3,16 +3,18 @@
 Inductor's builder would do, but importing it and compiling against ``at::vec`` cost an eager call many seconds more.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import os
 import pathlib
 import platform
 import shlex
+import stat
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import filelock
@@ -58,12 +60,16 @@ def host_isa() -> str:
 
 
 def cache_folder() -> pathlib.Path:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ep_ops")
-    return pathlib.Path(os.environ.get("EP_OPS_CACHE_DIR") or default).absolute()
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ep_ops")
+    return pathlib.Path(os.path.expanduser(os.environ.get("EP_OPS_CACHE_DIR") or default)).absolute()
 
 
 def compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+    command = os.environ.get("CXX", "")
+    try:
+        return shlex.split(command) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX is {command!r}, which no shell could read ({error}); correct its quotes") from None
 
 
 def cache_key(source: Source, flags: Sequence[str]) -> str:
@@ -90,33 +96,57 @@ def load(source: Source, isa_flags: Sequence[str]) -> ctypes.CDLL:
         raise BuildError(f"they can be kept neither in {obstacle} nor in a temporary folder ({error})") from None
     warnings.warn(
         f"ep_ops cannot keep its CPU kernels in {obstacle}, so each process compiles them again. "
-        "Set EP_OPS_CACHE_DIR to a folder that you can write.",
+        "Set EP_OPS_CACHE_DIR to a folder that only you can write.",
         stacklevel=2,
     )
     return library
 
 
 def _load_cached(source: Source, flags: Sequence[str], path: pathlib.Path) -> ctypes.CDLL:
-    if not _is_whole(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
-        with filelock.FileLock(path.with_suffix(".lock"), timeout=_LONGEST_WAIT):
-            if not _is_whole(path):
-                draft = path.with_suffix(".draft")
-                draft.write_bytes(_compile(source, flags))
-                path.with_suffix(".sha256").write_bytes(_checksum(draft))
-                draft.replace(path)
-    return ctypes.CDLL(str(path))
+    with _trusted_folder(path.parent) as folder:
+        path = folder / path.name
+        if not _is_usable(path):
+            # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
+            with filelock.FileLock(path.with_suffix(".lock"), timeout=_LONGEST_WAIT):
+                if not _is_usable(path):
+                    draft = path.with_suffix(".draft")
+                    draft.unlink(missing_ok=True)
+                    draft.touch(0o644)
+                    draft.write_bytes(_compile(source, flags))
+                    path.with_suffix(".sha256").write_bytes(_checksum(draft))
+                    draft.replace(path)
+        return ctypes.CDLL(str(path))
+
+
+@contextlib.contextmanager
+def _trusted_folder(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A path to ``folder`` that leads to the one that was checked, even if someone renames a folder above it."""
+    folder.mkdir(0o755, parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        if doubt := _doubt(os.fstat(descriptor)):
+            raise PermissionError(f"{doubt}, and a library in it would run as you")
+        opened = pathlib.Path(f"/proc/self/fd/{descriptor}")
+        yield opened if opened.is_dir() else folder
+    finally:
+        os.close(descriptor)
+
+
+def _doubt(status: os.stat_result) -> str | None:
+    """Why someone other than this user and root may have written a file or a folder."""
+    if status.st_uid not in (0, os.geteuid()):
+        return f"it belongs to the user {status.st_uid}"
+    return "its group or others can write to it" if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 def _checksum(path: pathlib.Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).hexdigest().encode()
 
 
-def _is_whole(path: pathlib.Path) -> bool:
+def _is_usable(path: pathlib.Path) -> bool:
     """Loading a library that was cut short, as by a full disk or a crash, would end the process."""
     try:
-        return path.with_suffix(".sha256").read_bytes() == _checksum(path)
+        return _doubt(path.stat()) is None and path.with_suffix(".sha256").read_bytes() == _checksum(path)
     except FileNotFoundError:
         return False
 

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pathlib
 import re
 import shutil
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import time
 import warnings
+from unittest import mock
 
 import filelock
 import pytest
@@ -100,14 +102,80 @@ def test_a_cache_that_cannot_be_written_costs_a_warning_and_no_speed(source, mon
 
 
 def test_a_full_disk_or_a_lock_that_is_never_freed_does_the_same(source, monkeypatch):
-    build.cache_folder().mkdir()
-    path = build.cache_folder() / build.cache_key(source, (*build.FLAGS, "-DANSWER=1"))
-    path.with_suffix(".draft").symlink_to("/dev/full")
-    with pytest.warns(UserWarning, match="No space left"):
+    path, write = build.cache_folder() / build.cache_key(source, (*build.FLAGS, "-DANSWER=1")), pathlib.Path.write_bytes
+
+    def full(file, data):
+        return write(pathlib.Path("/dev/full") if file.resolve().parent == path.parent else file, data)
+
+    with mock.patch.object(pathlib.Path, "write_bytes", full), pytest.warns(UserWarning, match="No space left"):
         assert answer(0, source) == 1
     monkeypatch.setattr(build, "_LONGEST_WAIT", 0.1)
     with filelock.FileLock(path.with_suffix(".lock")), pytest.warns(UserWarning, match="could not be acquired"):
         assert answer(0, source) == 1
+
+
+@pytest.fixture
+def planted(source):
+    """A library that answers 2, with its checksum, under the name of one that answers 1."""
+    flags = (*build.FLAGS, f"-D{source.parent.name}", "-DANSWER=1")  # a name that this process has not loaded
+    build.cache_folder().mkdir(0o755)
+    path = build.cache_folder() / f"{build.cache_key(source, flags)}.so"
+    path.write_bytes(build._compile(source, (*build.FLAGS, "-DANSWER=2")))
+    path.with_suffix(".sha256").write_bytes(build._checksum(path))
+    path.chmod(0o644)
+    return path, lambda: build.load(source, flags[-2:]).answer()
+
+
+def owned_by(monkeypatch, owners, user):
+    """Pretend that this process runs as ``user``, and owns all but the paths in ``owners``. Only root may chown."""
+    by_inode, doubt = {path.stat().st_ino: owner for path, owner in owners.items()}, build._doubt
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    monkeypatch.setattr(
+        build, "_doubt", lambda real: doubt(mock.Mock(st_mode=real.st_mode, st_uid=by_inode.get(real.st_ino, user)))
+    )
+
+
+@pytest.mark.parametrize(("mode", "owner"), [(0o1777, 1000), (0o775, 0), (0o755, 1001)])
+def test_a_cache_that_others_can_write_to_is_not_used(planted, monkeypatch, mode, owner):
+    path, load = planted
+    path.parent.chmod(mode)
+    owned_by(monkeypatch, {path.parent: owner}, 1000)
+    with pytest.warns(UserWarning, match="(others can write to it|belongs to the user 1001).*only you can write"):
+        assert load() == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("mode", "owner"), [(0o666, 1000), (0o644, 1001)])
+def test_a_library_that_another_user_may_have_written_is_replaced(planted, monkeypatch, mode, owner):
+    path, load = planted
+    path.chmod(mode)
+    owned_by(monkeypatch, {path: owner}, 1000)
+    umask = os.umask(0)
+    try:
+        assert load() == 1 and path.stat().st_mode & 0o777 == 0o644
+    finally:
+        os.umask(umask)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cache_that_root_built_serves_any_user_and_is_not_written(planted, monkeypatch):
+    path, load = planted
+    owned_by(monkeypatch, {path: 0, path.parent: 0}, 1000)
+    assert load() == 2 and len(list(path.parent.iterdir())) == 2
+
+
+def test_a_folder_that_is_swapped_after_its_check_is_not_read(planted, monkeypatch):
+    path, load = planted
+    other, doubt = path.parent.rename(path.parent.with_name("other")), build._doubt
+
+    def swap(status):
+        if other.exists():
+            path.parent.rename(path.parent.with_name("checked"))
+            other.rename(path.parent)
+        return doubt(status)
+
+    monkeypatch.setattr(build, "_doubt", swap)
+    assert load() == 1
 
 
 @pytest.mark.filterwarnings("error")
@@ -132,6 +200,7 @@ def first_use(tmp_path, monkeypatch):
     ("compiler", "cause"),
     [
         ("no-such-compiler", "'no-such-compiler' cannot be run"),
+        ('"g++', "CXX is '\"g\\+\\+', which no shell could read"),
         ("c++ -fno-such-flag", "c\\+\\+ failed: .*no-such-flag"),
     ],
 )
