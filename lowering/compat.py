@@ -1,6 +1,7 @@
 """The private names of torch's dispatcher, Dynamo, checkpoints and FSDP, and of Triton, that ep_ops needs.
 
-Others are in ``inductor.py``, ``functorch.py``, ``versions.py`` and ``transport/groups.py``.
+Others are in ``inductor.py``, ``functorch.py``, ``versions.py`` and ``transport/groups.py``. A name that torch lacks
+has a fallback where it is used, or stops the import. No call fails for it.
 """
 
 import functools
@@ -18,9 +19,38 @@ from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode as get_proxy_mode
+from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy
+
+# By their owner in torch: the names that calls use, here and in those modules, and that have no fallback.
+REQUIRED = {
+    "torch": "_assert_async _check _disable_dynamo",
+    "torch._C": "DisableTorchFunction _AutoDispatchBelowAutograd _DisableTorchDispatch _SetExcludeDispatchKeyGuard "
+    "_after_autograd_keyset _any_requires_grad _dispatch_keys _dispatch_tls_local_include_set _is_fwd_grad_enabled "
+    "_get_sm_carveout_experimental _is_torch_function_mode_enabled _pop_torch_dispatch_stack "
+    "_push_on_torch_dispatch_stack",
+    "torch._C._autograd": "CreationMeta _profiler_enabled _set_creation_meta _top_saved_tensors_default_hooks",
+    "torch._C._functorch": "is_batchedtensor is_gradtrackingtensor",
+    "torch.Tensor": "_base _is_view _use_count _version",
+    "torch.UntypedStorage": "_cdata",
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.nn.modules.module": "_has_any_global_hook",
+}
+
+
+def check_required() -> None:
+    for name in (f"{owner}.{each}" for owner, names in REQUIRED.items() for each in names.split()):
+        try:
+            operator.attrgetter(name.removeprefix("torch."))(torch)
+        except AttributeError:
+            raise ImportError(
+                f"ep_ops needs {name}, which torch {torch.__version__} lacks. Upgrade ep_ops, or use an earlier torch."
+            ) from None
+
+
+check_required()
 
 _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
@@ -28,6 +58,7 @@ HigherOrderOp = torch._ops.HigherOrderOperator
 pytree = _pytree
 to_copy = torch.ops.aten._to_copy.default
 outside_tracing = _disable_current_modes
+reparametrized = _reparametrize_module  # a context in which a module has other tensors, which Dynamo traces
 without_storage: Any = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 _PLAIN_TENSORS = {
@@ -68,14 +99,13 @@ def _bits(*keys: torch.DispatchKey) -> int:
 
 _IDLE_THREAD = _bits(_Key.BackendSelect, _Key.ADInplaceOrView)
 _ORDINARY = _bits(_Key.CPU, _Key.CUDA, _Key.AutogradCPU, _Key.AutocastCPU, _Key.AutocastCUDA, _Key.ADInplaceOrView)
-_keys = torch._C._dispatch_keys
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
     """Whether an op would reach its kernel with no autograd, subclass, mode, tracer or profiler on the way."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or _keys(tensor).raw_repr() & ~_ORDINARY:
+        if type(tensor) not in _PLAIN_TYPES or torch._C._dispatch_keys(tensor).raw_repr() & ~_ORDINARY:
             return False
     return not (
         torch._C._dispatch_tls_local_include_set().raw_repr() & ~_IDLE_THREAD
@@ -223,6 +253,11 @@ def has_step_hooks(optimizer: object) -> bool:
     return getattr(getattr(type(optimizer), "step", None), "hooked", False)
 
 
+def has_global_module_hooks() -> bool:
+    """Whether calling any module runs hooks, as after ``register_module_forward_hook``."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def is_exporting() -> bool:
     """``torch.compiler.is_exporting()``, which the Dynamo of torch 2.11 answers with True under any compile."""
     flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
@@ -237,7 +272,12 @@ def in_environment(key: object) -> bool:
 
 def mark_rows_unbacked(tensor: torch.Tensor) -> None:
     """Keep a compiled function that takes ``tensor`` from specializing on its first dimension."""
-    torch._dynamo.decorators.mark_unbacked(tensor, 0)
+    try:
+        from torch._dynamo.decorators import mark_unbacked
+    except ImportError as error:
+        warnings.warn(f"ep_ops: a compiled function may compile again for each plan ({error}).", stacklevel=1)
+    else:
+        mark_unbacked(tensor, 0)
 
 
 def is_under_fsdp(module: torch.nn.Module) -> bool:
