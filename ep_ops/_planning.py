@@ -47,8 +47,8 @@ def make_plan(
         pad_empty: an empty group takes ``align`` rows.
         group: rank r's experts start at ``r * e``. Defaults to a DTensor's mesh.
         capacity_factor, max_tokens: bounded mode, with static shapes and no host read. A rank sends each rank its first
-            ``ceil(capacity_factor * max_tokens * K / W)`` routes; the rest act as -1. ``T > max_tokens`` raises. The
-            default is dropless.
+            ``ceil(capacity_factor * max_tokens * K / W)`` routes; the rest act as -1. The default is dropless, and
+            so are replicated DTensor ids, since no token travels. ``T > max_tokens`` raises in every mode.
         transport: ``"collective"``, ``"one_sided"``, or ``"auto"``: one-sided for CPU ranks on one host. Results are
             identical.
         ranks_per_node: a token crosses once to each node of this many consecutive ranks. Must divide W. The first
@@ -61,7 +61,10 @@ def make_plan(
         return _legs.settle(draft_plan(topk_ids, group, options, layer))
     checks.routing(topk_ids, num_experts, align)
     checks.capacity(capacity_factor, max_tokens, False)
+    checks.token_limit(topk_ids.shape[0], max_tokens)
     check_transport(transport)
+    if layer is not None:  # one rank has none to compare it with
+        _check_layer(layer)
     if ranks_per_node is not None:
         raise ValueError("ranks_per_node says how a group's ranks exchange tokens, so it needs a group.")
     rows = checks.padded_rows("topk_ids", topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
@@ -82,6 +85,7 @@ def draft_plan(topk_ids: Tensor, group: Any, options: Options, layer: int | Tens
     layout["_layer"] = _layer_number(layer, ids)
     if exchanged:
         return Draft.of(ids, group, options, layout)
+    checks.token_limit(ids.shape[0], options.max_tokens)  # every rank has these ids, so all raise
     checks.levels(options.chunks, options.ranks_per_node, group.size())
     return dataclasses.replace(_replicated_plan(ids, *options[:3], group), **layout)
 
@@ -98,15 +102,20 @@ def set_up_layer(mesh: DeviceMesh, ranks_per_node: int | None) -> Tensor:
         return torch.tensor(number, device=mesh.device_type)
 
 
+def _check_layer(layer: int | Tensor) -> None:
+    if not isinstance(layer, Tensor):
+        checks.integer("layer", layer, 0, 2**62)
+    elif layer.dim() != 0 or layer.is_floating_point():
+        raise ValueError(f"layer is a {layer.dtype} tensor of shape {list(layer.shape)}; it must be one integer.")
+
+
 def _layer_number(layer: int | Tensor | None, ids: Tensor) -> Tensor | None:
-    if isinstance(layer, Tensor):
-        if layer.dim() != 0 or layer.is_floating_point():
-            raise ValueError(f"layer is a {layer.dtype} tensor of shape {list(layer.shape)}; it must be one integer.")
-        return layer.to(ids.device, torch.int64)
     if layer is None:
         return None
-    checks.integer("layer", layer, 0, 2**62)
-    return ids.new_full((), layer, dtype=torch.int64)
+    _check_layer(layer)
+    return (
+        layer.to(ids.device, torch.int64) if isinstance(layer, Tensor) else ids.new_full((), layer, dtype=torch.int64)
+    )
 
 
 def _replicated_plan(ids: Tensor, num_experts: int, align: int, pad_empty: bool, group: Any) -> Plan:

@@ -116,6 +116,17 @@ def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: b
         raise ValueError(f"capacity_factor is {capacity_factor}; it must be positive and finite, or None.")
 
 
+def token_limit(tokens: int, max_tokens: int | None) -> None:
+    """Where no report travels. Ranks that exchange tokens raise together, once they have heard of each other's."""
+    if max_tokens is None:
+        return
+    if guard_or_false(tokens > max_tokens):
+        raise ValueError(
+            f"topk_ids has {tokens} tokens, but max_tokens is {max_tokens}. Raise max_tokens, or split the batch."
+        )
+    torch._check(tokens <= max_tokens)
+
+
 def levels(chunks: int, ranks_per_node: int | None, ranks: int | None = None) -> None:
     """The options that shape an exchange among ``ranks``, if those are known yet."""
     integer("chunks", chunks, 1, sizes.MAX_CHUNKS)

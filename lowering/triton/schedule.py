@@ -62,9 +62,9 @@ def group_lanes(E: tl.constexpr):
 @triton.jit
 def _tiles_of_groups(ends, rows, BM: tl.constexpr):
     lane = tl.arange(0, ends.shape[0])
-    ends = tl.minimum(ends, rows).to(tl.int32)
+    ends = tl.minimum(tl.maximum(ends, 0), rows).to(tl.int32)  # even bad offsets give tiles inside the rows
     starts = tl.where(lane > 0, tl.gather(ends, tl.maximum(lane - 1, 0), 0), 0)
-    return starts, ends, tl.cdiv(ends - starts, BM)
+    return starts, ends, tl.cdiv(tl.maximum(ends - starts, 0), BM)
 
 
 @triton.jit

@@ -117,3 +117,21 @@ def test_dispatch_copies_any_dtype(backend, dtype):
     x = torch.arange(1, 7).view(3, 2).to(dtype)
     rows = ep_ops.dispatch(x, ep_ops.make_plan(torch.tensor([[1], [0], [-1]]), 2))
     assert rows.dtype == dtype and rows.tolist() == [[3, 4], [1, 2], [0, 0]]
+
+
+@pytest.mark.versions
+def test_max_tokens_holds_in_a_graph_with_a_dynamic_number_of_tokens():
+    counts = torch.compile(lambda ids: ep_ops.make_plan(ids, 4, max_tokens=5).counts, backend="eager", dynamic=True)
+    assert [counts(torch.zeros(tokens, 2, dtype=torch.int64))[0] for tokens in (3, 5)] == [6, 10]
+    with pytest.raises(ValueError, match="topk_ids has 9 tokens, but max_tokens is 5"):
+        counts(torch.zeros(9, 2, dtype=torch.int64))
+
+
+def test_offsets_that_were_written_to_keep_triton_inside_its_tensors():
+    """The interpreter fails on any access outside a tensor."""
+    x, w_in, w_out = torch.ones(3, 8), torch.ones(4, 8, 8), torch.ones(4, 8, 4)
+    with ep_ops.testing.interpret():
+        plan = ep_ops.make_plan(torch.tensor([[0], [1], [3]]), 4)
+        for offsets in ([-40, 2, 2, 3], [3, -90, 99, 0]):
+            plan.offsets.copy_(torch.tensor(offsets))
+            assert ep_ops.fused_moe(x, plan, torch.ones(3, 1), w_in, w_out).shape == x.shape
