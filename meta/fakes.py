@@ -7,7 +7,7 @@ and strides. Widths go through ``static``, since a symbolic one would cost the k
 import torch
 from torch import Tensor
 
-from ep_ops.meta import formats
+from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
 from ep_ops.meta.sizes import COLUMN_TILE, max_row_tiles, static
@@ -57,6 +57,20 @@ def quantize(x: Tensor, fmt: Format, shape: tuple[int, ...] | None = None) -> tu
     shape = (*outer, static(width))
     scales = formats.scale_shape(shape, (fmt.rows, fmt.columns))
     return x.new_empty(shape, dtype=torch.uint8), x.new_empty(scales, dtype=torch.float32)
+
+
+def pack(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
+    """The bytes, scales, zero points and expert scales of a packed ``weight``, with ``[0]`` for those it lacks."""
+    experts, out, width = map(static, weight.shape)
+    blocks = (experts, out, formats.count(width, fmt.columns))
+    in_fp32 = fmt.element == "int8" or weight.dtype == torch.float64
+    scale_dtype = torch.uint8 if fmt.element == "e2m1" else torch.float32 if in_fp32 else weight.dtype
+    return (
+        weight.new_empty((experts, out, width // packing.per_byte(fmt)), dtype=torch.uint8),
+        weight.new_empty(blocks, dtype=scale_dtype),
+        weight.new_empty(blocks if zero_point else (0,), dtype=torch.int8),
+        weight.new_empty((experts, 1, 1) if fmt == packing.NAMED["nvfp4"] else (0,), dtype=torch.float32),
+    )
 
 
 def column_form(offsets: Tensor, rows: int, width: int, fmt: Format) -> tuple[Tensor, Tensor]:

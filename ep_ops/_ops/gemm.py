@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 from ep_ops._ops.library import Gradients, Saved, arguments_of, define, define_call, detach_results, differentiate
 from ep_ops.lowering import select
 from ep_ops.lowering.compat import Op
+from ep_ops.lowering.reference.packing import pack_experts
 from ep_ops.lowering.registry import Call, Formats
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.formats import Format
@@ -68,6 +69,12 @@ quantize_both_ways = define_call(
     "Tensor(d!) turned_scale, str backend) -> ()",
     lambda args: None,
     _quantize_both_ways,
+)
+# An op, so that compiled code gives eager's codes: Inductor would round the steps between differently.
+pack = define_call(
+    "pack(Tensor weight, str format, bool zero_point) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda args: fakes.pack(args.weight, formats.decode(args.format), args.zero_point),
+    lambda args: pack_experts(args.weight, formats.decode(args.format), args.zero_point),
 )
 grouped_mm = define(
     "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend, "
@@ -200,6 +207,7 @@ differentiate(
 )
 differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward, linear_in=[{"a"}, {"b"}])
 differentiate(group_sum, _save_group_sum, _group_sum_backward, linear_in=[{"rows"}])
+detach_results(pack)
 detach_results(quantize)
 detach_results(dequantize)
 

@@ -13,8 +13,8 @@ from ep_ops.quant._quantize import checked_format, quantize
 def quantize_experts(model: nn.Module, format: str, *, block: int | None = None, zero_point: bool = False) -> None:
     """:func:`quantize` the experts of ``model`` in place, one at a time, with ``format``, ``block`` and ``zero_point``.
 
-    transformers' experts switch to ep_ops. With ``fp8``, FSDP, offloading or a bad width it raises, and changes
-    nothing.
+    transformers' experts switch to ep_ops, and tied experts stay tied. With ``fp8``, FSDP, offloading, a bad width or
+    a weight that another kind of module shares, it raises, and changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}. Use quantize for a tensor.")
@@ -29,6 +29,12 @@ def quantize_experts(model: nn.Module, format: str, *, block: int | None = None,
             checked_format(f"{path}.{name}".lstrip("."), weight, format, block, zero_point)
             owners.setdefault(id(getattr(module, name)), []).append((module, name))
     del weight
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        holder, _, name = path.rpartition(".")
+        if id(parameter) in owners and name not in _weight_names(model.get_submodule(holder)):
+            raise ValueError(
+                f"{path} is tied to an expert weight, and only experts can use a packed one. Untie it first."
+            )
     for module in layers.values():
         if not isinstance(module, Experts):
             register()

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed.tensor import PackedTensor, assemble, check_block, check_zero_point
-from ep_ops.lowering.reference.packing import pack
-from ep_ops.meta import checks, packing, sizes
+from ep_ops._ops import gemm
+from ep_ops._packed.tensor import PackedTensor, check_block, check_zero_point
+from ep_ops.meta import checks, formats, packing, sizes
 from ep_ops.meta.formats import WHOLE, Format
 
 
@@ -54,13 +53,7 @@ def checked_format(name: str, weight: Any, format: str, block: int | None, zero_
     return fmt
 
 
-@torch.compiler.disable
 def _packed(weight: Tensor, format: str, fmt: Format, zero_point: bool) -> PackedTensor:
-    experts, out, width = weight.shape
-    forms = pack(torch.empty(out, width, dtype=weight.dtype, device="meta"), fmt, zero_point)
-    parts = [None if form is None else weight.new_empty((experts, *form.shape), dtype=form.dtype) for form in forms]
-    for expert in range(0 if weight.is_meta else experts):
-        for whole, part in zip(parts, pack(weight[expert], fmt, zero_point), strict=True):
-            if whole is not None and part is not None:
-                whole[expert] = part
-    return assemble(parts, format, fmt, weight.dtype)
+    data, scale, zero, whole = gemm.pack(weight, formats.encode(fmt), bool(zero_point))
+    optional = {"zero_point": zero if zero_point else None, "expert_scale": whole if format == "nvfp4" else None}
+    return PackedTensor(data, scale, format, **optional, dtype=weight.dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.meta import formats, packing
+from ep_ops.meta import fakes, formats, packing
 from ep_ops.meta.formats import DTYPES, Format
 from ep_ops.meta.operands import Operand
 
@@ -62,6 +62,15 @@ def values(weight: Operand, part: int | slice = slice(None)) -> Tensor:
     if weight.zero_point is not None:
         wide = wide - spread(weight.zero_point[part].float())
     return wide * spread(scale)
+
+
+def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
+    parts = fakes.pack(weight, fmt, zero_point)
+    for expert, values in enumerate(weight):  # the temporaries are several times an expert's size
+        for whole, part in zip(parts, pack(values, fmt, zero_point), strict=True):
+            if part is not None:
+                whole[expert] = part
+    return parts
 
 
 def pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:

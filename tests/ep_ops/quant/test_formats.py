@@ -7,6 +7,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from torchao.quantization import to_nf4
 
 from ep_ops import quant
+from ep_ops.nn import Experts
 from tests.support.oracle import relative_error
 from tests.support.packed import FORMATS, PACKINGS
 
@@ -128,3 +129,27 @@ def test_bad_weights():
     ):
         with pytest.raises(ValueError, match=message):
             quant.quantize(weight, "int4")
+
+
+@pytest.mark.versions
+def test_compiled_code_stores_the_same_bytes():
+    def pack_all(weight):
+        return [pack(weight) for pack in PACKINGS.values()]
+
+    weight = weights(torch.bfloat16)
+    compiled = torch.compile(pack_all, fullgraph=True, dynamic=True, backend="aot_eager")
+    for got, want in zip(compiled(weight), pack_all(weight), strict=True):
+        assert repr(got) == repr(want) and got.__tensor_flatten__() == want.__tensor_flatten__()
+        assert all(torch.equal(getattr(got, name), getattr(want, name)) for name in want.__tensor_flatten__()[0])
+
+
+def test_tied_experts_stay_tied_and_a_tie_to_another_module_is_refused():
+    model = torch.nn.ModuleList([Experts(2, 32, 32), Experts(2, 32, 32), torch.nn.Identity()])
+    model[1].w_in = model[2].weight = model[0].w_in
+    with pytest.raises(ValueError, match=r"2\.weight is tied to an expert weight"):
+        quant.quantize_experts(model, "int4")
+    assert not any(isinstance(parameter, quant.PackedTensor) for parameter in model.parameters())
+    del model[2]
+    quant.quantize_experts(model, "int4")
+    assert model[1].w_in is model[0].w_in and isinstance(model[0].w_in, quant.PackedTensor)
+    assert model[1].w_out is not model[0].w_out
