@@ -50,6 +50,9 @@ def _assembly(code: str, constraints: str, operands: Any, *_: Any, **__: Any) ->
     if "@p trap" in code:
         assert int(operands[0]) >= 0, "The kernel traps."
         return operands[0]
+    if code.startswith("cvt.rna.tf32.f32 "):
+        rounded = (operands[0].to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+        return tl.where(operands[0] == operands[0], rounded, operands[0])
     if not code.startswith("cvt.rn.bf16x2.f32 "):
         raise NotImplementedError(f"The interpreter cannot run the assembly {code!r}.")
     if len(operands) == 1:

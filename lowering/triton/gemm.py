@@ -336,10 +336,9 @@ def grouped_gemm(
         TOP_K=max(top_k, 1),
         EPILOGUE=epilogue.kind,
         ZERO_TAIL=zero_tail,
-        PRECISION=dot_precision(a),
         CHIPLETS=tile.chiplets,
         TIMES=epilogue.times,
         **constants,
-        **forms,
+        **{"PRECISION": dot_precision(a)} | forms,
         **tile.options(),
     )

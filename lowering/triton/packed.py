@@ -42,20 +42,16 @@ def _nf4_words(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
 
 @triton.jit
 def _nibble_levels(code, ELEMENT: tl.constexpr):
-    """Of the low four bits of ``code``, in fp32, divided by :func:`_unit`."""
+    """Of the low four bits of ``code``, in fp32."""
     if ELEMENT == "e2m1":  # as the bits of an fp16, whose subnormal numbers match e2m1's
         level = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+        level *= 2.0**14
     elif ELEMENT == "nf4":
         word = _nf4_words(code, 0, 8)
-        level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32)
+        level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32) * 1e-4
     else:  # as the low bits of 2**23: integers are converted at a quarter of the rate
         level = ((code & 15) ^ 0x4B000008).to(tl.float32, bitcast=True) - 8388616.0
     return level
-
-
-@triton.constexpr_function
-def _unit(element):
-    return {"e2m1": 2.0**14, "nf4": 1e-4}.get(element, 1.0)
 
 
 @triton.constexpr_function
@@ -94,8 +90,9 @@ def _bf16_levels(codes, ELEMENT: tl.constexpr):
 def _scale_values(stored, POW2: tl.constexpr):
     if stored.dtype != tl.uint8:
         value = stored.to(tl.float32)
-    elif POW2:  # as on the CPU, 2**-127 comes as zero
-        value = tl.where(stored == 255, 0x7FC00000, stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif POW2:  # the least is the subnormal 2**-127
+        bits = tl.maximum(stored.to(tl.int32) << 23, 0x400000)
+        value = tl.where(stored == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
     else:
         value = from_bytes(stored, "e4m3fn").to(tl.float32)
     return value
@@ -123,7 +120,9 @@ def packed_product(
     """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TURNED``, ``[K, N]``."""
     BM: tl.constexpr = a_tile.shape[0]
     whole = 1.0 if expert_scale is None else tl.load(expert_scale + group)
-    factor = 1.0 if IN_BF16 else _unit(ELEMENT) * whole
+    factor = whole
+    if IN_BF16 and expert_scale is not None:  # bf16 scales take its power of two exactly, and the sums the rest
+        factor = tl.maximum(whole.to(tl.int32, bitcast=True) & 0x7F800000, 0x800000).to(tl.float32, bitcast=True)
     first_scale, inner = group.to(tl.int64) * SCALE_E, tl.arange(0, BK)
     acc = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
     for k in range(0, K, BK):
@@ -147,14 +146,26 @@ def packed_product(
             if zero_point is not None:
                 by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
             by_span *= (_scale_values(scales, POW2) * factor).to(level.dtype)[:, :, None]
-            values = tl.reshape(by_span, level.shape).to(left.dtype)
+            values = tl.reshape(by_span, level.shape)
+            if left.dtype == tl.float16:  # see operand_dtype
+                left = left.to(tl.float32)
+                if PRECISION == "tf32":  # the instruction itself would truncate
+                    values = tl.inline_asm_elementwise(
+                        "cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], tl.float32, True, 1
+                    )
+            values = values.to(left.dtype)
             if SWAP:
                 acc = tl.dot(tl.trans(values) if TURNED else values, tl.trans(left), acc, input_precision=PRECISION)
             else:
                 acc = tl.dot(left, values if TURNED else tl.trans(values), acc, input_precision=PRECISION)
     if IN_BF16 and expert_scale is not None:
-        acc *= whole
+        acc *= whole / factor
     return tl.trans(acc) if SWAP else acc
+
+
+def operand_dtype(rows: torch.dtype) -> torch.dtype:
+    """What a packed weight is widened to. Scales pass fp16's range. TF32 has fp16's precision and fp32's range."""
+    return torch.float32 if rows == torch.float16 else rows
 
 
 def packed_arguments(
@@ -187,4 +198,6 @@ def packed_arguments(
         "IN_BF16": dtype == torch.bfloat16 and exact and fmt.element in ("e2m1", "int4") and not gpu.is_amd,
         "SWAP": tile.swap,
     }
+    if dtype == torch.float16 and not gpu.is_amd:
+        constants["PRECISION"] = "tf32"
     return (scale, zero_point, None if b.expert_scale is None else b.expert_scale.contiguous()), constants

@@ -13,6 +13,7 @@ from ep_ops.lowering.triton import rows, tuning, wgrad
 from ep_ops.lowering.triton.activation import activation_options, is_brief
 from ep_ops.lowering.triton.gemm import Epilogue, Gather, grouped_gemm
 from ep_ops.lowering.triton.launch import above, at_most
+from ep_ops.lowering.triton.packed import operand_dtype
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
 from ep_ops.meta import packing
@@ -41,7 +42,7 @@ def _plain_site(
     site = site_of(epilogue.kind, b.tensor, batch, routes)._replace(dtype=a.dtype, updated=epilogue.update is not None)
     if b.format is not None and b.data is not None:
         turned = packing.is_turned(b.data.mT.stride(), b.format.transposed())
-        site = site._replace(packed=b.format.element + " turned" * turned)
+        site = site._replace(dtype=operand_dtype(a.dtype), packed=b.format.element + " turned" * turned)
     if epilogue.activation is None:
         return site
     c = activation_options(epilogue.activation, site.kind == "differentiate")

@@ -32,9 +32,10 @@ EP_INLINE Vec from_e4m3(Bits words, int index) {
   return from_f16(load<Halves>(bit_cast<const char*>(&halves) + index / 2 * sizeof(Halves)));
 }
 
-// The least scale, 2**-127, comes as zero: subnormal factors are slow. The greatest byte is a NaN, not an infinity.
+// The least byte is the subnormal 2**-127. The greatest is a NaN, not an infinity.
 EP_INLINE Vec from_e8m0(Bits bytes) {
-  const auto power = bit_cast<Vec>(bytes << 23);
+  const Bits bits = bytes << 23, lowest = Bits{} + 0x400000U;
+  const auto power = bit_cast<Vec>(bits > lowest ? bits : lowest);
   return fma(power, Vec{}, power);
 }
 
@@ -47,7 +48,7 @@ template <Code C>
 class Decoder {
  public:
   static constexpr int kPerWord = per_word(C);
-  // What the results of `at` must be multiplied by. It goes into the scales.
+  // What the results of `at` must be multiplied by.
   static constexpr float kUnit = C == Code::kHalves ? 0x1p-25F
                                  : C == Code::kInt8 ? 0x1p-24F
                                  : C == Code::kE4m3 ? 256
@@ -74,6 +75,8 @@ class Decoder {
       return values;
     }
   }
+
+  EP_INLINE Vec levels(Bits words, int index) const { return at(words, index) * kUnit; }
 
   // The scales to multiply the levels of `words` by.
   EP_INLINE static Vec scales(Vec given, Bits words) { return C == Code::kE4m3 ? with_e4m3_nans(given, words) : given; }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "few_rows.h"
+#include "widen.h"
 
 namespace ep_ops {
 
@@ -83,7 +84,9 @@ void packed_dot_tile(const Decoder<C>& given, const PackedDots& shared, const Pa
       }
     }
     EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-      EP_UNROLL for (int i = 0; i < Rows; ++i) streams.first.sums[s][(first + i) * kStrip + column] = sum(total[i][s]);
+      EP_UNROLL for (int i = 0; i < Rows; ++i) {
+        streams.first.sums[s][(first + i) * kStrip + column] = sum(total[i][s]) * decoder.kUnit;
+      }
     }
   }
 }
@@ -134,7 +137,7 @@ void dot_packed_columns(const Product& p, Workspace& space) {
   static constexpr auto kTiles = packed_dots_by_height<C>(std::make_integer_sequence<int, kPackedRows>{});
   const Packed weight = p.b.packed;
   const Decoder<C> decoder(weight.all->table());
-  const Scales scales(weight, decoder.kUnit);
+  const Scales scales(weight);
   const int64_t block = weight.all->block_columns, blocks = weight.all->scale.size[2];
   const int block_bits = __builtin_ctzll(block);
   const Bits word_blocks = lanes() * decoder.kPerWord >> least(block_bits, 31);
@@ -182,8 +185,30 @@ void dot_packed_columns(const Product& p, Workspace& space) {
   }
 }
 
+inline float widened_dot(const Row& row, const Packed& weight) {
+  float values[kPanel];
+  Vec total{};
+  for (int64_t k = 0; k < row.size; k += kLanes) {
+    if (k % kPanel == 0) widen(weight.from(0, k), 1, least(kPanel, row.size - k), values);
+    total = fma(row.get(k), load(values + k % kPanel), total);
+  }
+  return sum(total);
+}
+
+// The tiles apply scales and units last, so a sum can overflow on its way to a result that fits. Those are done again.
 inline void multiply_few_packed_rows(const Product& p, Workspace& space) {
   with_code(p.b.packed.all->code, [&](auto code) { dot_packed_columns<code>(p, space); });
+  for (int64_t run = 0; run < p.runs(); ++run) {
+    for (int64_t i = 0, width = p.width(run); i < p.rows; ++i) {
+      float* const sums = space.run_sums(run) + i * kStrip;
+      Vec zeros{};  // or NaN
+      for (int64_t j = 0; j < width; j += kLanes) zeros += first_lanes(load(sums + j), width - j) * 0;
+      for (int64_t j = sum(zeros) == 0 ? width : 0; j < width; ++j) {
+        if (__builtin_isfinite(sums[j])) continue;
+        sums[j] = widened_dot(p.a.matrix.row(i, 0, p.depth), p.b.packed.from(p.column(run) + j, 0));
+      }
+    }
+  }
 }
 
 }  // namespace ep_ops

@@ -50,10 +50,7 @@ struct Layer {
   int64_t wide() const { return w_in.size(1); }  // 2F, or F without a gate
   int64_t hidden() const { return w_out.size(2); }
 
-  Routes routes(int64_t row_words) const {
-    require(offsets.size[0] == w_in.size(0) && topk_weights.size[0] == x.size[0], Status::kBadIndex);
-    return {topk_weights, counts, offsets, route_of_row, row_words};
-  }
+  Routes routes(int64_t row_words) const { return {topk_weights, counts, offsets, route_of_row, row_words}; }
 
   LowRank low_rank(const Tensor& first, const Tensor& second, const Routes& routes) const {
     return {first, second, lora_scale, policy, routes};

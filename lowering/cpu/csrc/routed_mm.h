@@ -9,12 +9,11 @@ namespace ep_ops {
 struct Plan {
   Tensor counts, offsets, row_of_route, route_of_row;
 
-  Routes routes(const Tensor& topk_weights, int64_t tokens, int64_t experts) const {
-    require(offsets.size[0] == experts && row_of_route.size[0] == tokens, Status::kBadIndex);
+  Routes routes(const Tensor& topk_weights) const {
     Tensor table = topk_weights;
     if (!table) {
       static float one = 1.F;
-      table = {bit_cast<char*>(&one), Dtype::kF32, 4, {tokens, row_of_route.size[1], 1}, {0, 0, 0}};
+      table = {bit_cast<char*>(&one), Dtype::kF32, 4, {row_of_route.size[0], row_of_route.size[1], 1}, {0, 0, 0}};
     }
     return {table, counts, offsets, route_of_row, 0};
   }
@@ -30,7 +29,7 @@ struct GatherMm {
   void run() const {
     prefer_huge_pages({out});
     const int64_t depth = weight.size(1), width = weight.size(2);
-    const Routes routes = plan.routes({}, tokens.size[0], weight.size(0));
+    const Routes routes = plan.routes({});
     const auto extent = [&](const Group& group) { return Extent{group.count, width, depth}; };
     run_tasks(block_tasks(routes.groups, extent, [&](const Block& block) {
       const Group& group = block.group;
@@ -61,8 +60,7 @@ struct CombineMm {
 
   void run() const {
     prefer_huge_pages({out});
-    require(rows.size[0] == plan.route_of_row.size[0], Status::kBadIndex);
-    const Routes routes = plan.routes(topk_weights, out.size[0], weight.size(0));
+    const Routes routes = plan.routes(topk_weights);
     const TokenSums sums(out, routes, policy);
     for (const Wave& wave : routes.waves) {
       run_tasks(sums.add(wave, rows.matrix().from(wave.start), {weight, true}, bias.matrix(), routes.scales.data()));
@@ -79,8 +77,7 @@ struct GatherWgrad {
 
   void run() const {
     prefer_huge_pages({out});
-    require(rows.size[0] == plan.route_of_row.size[0], Status::kBadIndex);
-    const Routes routes = plan.routes({}, tokens.size[0], out.size[0]);
+    const Routes routes = plan.routes({});
     run_tasks(
         weight_gradient(routes.groups, 0, tokens.matrix().gathered(routes.tokens.data()), rows.matrix(), out, policy));
   }

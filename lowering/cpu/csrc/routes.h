@@ -17,7 +17,6 @@ class Routes {
   Routes(const Tensor& topk_weights, const Tensor& counts, const Tensor& offsets, const Tensor& route_of_row,
          int64_t row_words)
       : groups(groups_of(offsets, route_of_row.size[0])), tokens(route_of_row.size[0]), scales(route_of_row.size[0]) {
-    require(counts.size[0] == offsets.size[0], Status::kBadIndex);
     for (Group& group : groups) {
       const int64_t count = counts.matrix().integer(group.expert);
       require(0 <= count && count <= group.count, Status::kBadIndex);

@@ -91,7 +91,6 @@ struct CombineBackward {
 
   void run() const {
     const int64_t width = dy.size[1], top_k = topk_weights.size[1], row_bytes = width * d_rows.element_size;
-    require(topk_weights.size[0] == dy.size[0] && (!rows || rows.size[0] == d_rows.size[0]), Status::kBadIndex);
     prefer_huge_pages({d_rows});
     if (rows) std::fill_n(d_weights.data, d_weights.bytes(), 0);
     over_rows(d_rows.size[0], row_bytes, [&](int64_t first, int64_t end) {

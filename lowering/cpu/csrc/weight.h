@@ -47,13 +47,11 @@ struct Packed {
 // Reads one expert's scales and zero points.
 class Scales {
  public:
-  // `unit` is the decoder's.
-  Scales(const Packed& weight, float unit)
+  explicit Scales(const Packed& weight)
       : weight_(weight),
         scale_(weight, weight.all->scale),
         zero_point_(weight, weight.all->zero_point),
         blocks_(weight.all->scale.size[2]),
-        unit_(unit),
         whole_(weight.all->expert_scale ? load<float>(weight.address(weight.all->expert_scale, 0, 0)) : 1.F) {}
 
   bool has_offsets() const { return zero_point_.dtype != Dtype::kAbsent; }
@@ -62,9 +60,9 @@ class Scales {
   EP_INLINE Affine at(int64_t i, int64_t first) const {
     const int64_t row = weight_.block_row(i), count = least(blocks_ - first, kLanes);
     Affine affine;
-    scale_.read(row, first, count, bit_cast<float*>(&affine.scale), unit_ * whole_);
+    scale_.read(row, first, count, bit_cast<float*>(&affine.scale), whole_);
     if (has_offsets()) {
-      zero_point_.read(row, first, count, bit_cast<float*>(&affine.offset), -1 / unit_);
+      zero_point_.read(row, first, count, bit_cast<float*>(&affine.offset), -1);
       affine.offset *= affine.scale;
     }
     return affine;
@@ -76,8 +74,8 @@ class Scales {
     const int64_t count = in_a_row ? rows * blocks_ : blocks_;
     for (int64_t j = 0; j < (in_a_row ? 1 : rows); ++j) {
       const int64_t row = weight_.block_row(i + j);
-      scale_.read(row, 0, count, scales + j * count, unit_ * whole_);
-      if (has_offsets()) zero_point_.read(row, 0, count, offsets + j * count, -1 / unit_);
+      scale_.read(row, 0, count, scales + j * count, whole_);
+      if (has_offsets()) zero_point_.read(row, 0, count, offsets + j * count, -1);
     }
     for (int64_t j = 0; has_offsets() && j < rows * blocks_; j += kLanes) {
       store(offsets + j, load(offsets + j) * load(scales + j));
@@ -143,7 +141,7 @@ class Scales {
   Packed weight_;
   Part scale_, zero_point_;
   int64_t blocks_;
-  float unit_, whole_;
+  float whole_;
 };
 
 // A factor of a GEMM. A line is a row of the left factor, or a column of the right one.

@@ -25,7 +25,7 @@ EP_INLINE Bits spread_codes(const char* source, int64_t count, Bits shifts) {
 template <Code C>
 void widen_rows(const Packed& weight, int64_t rows, int64_t columns, float* out) {
   const Decoder<C> decoder(weight.all->table());
-  const Scales scales(weight, decoder.kUnit);
+  const Scales scales(weight);
   const Bits shifts = (lanes() % 8 ^ static_cast<uint32_t>(weight.all->high_first)) * 4;
   const int64_t stride = weight.row_stride();
   // As many columns at a time as one vector of scales covers.
@@ -44,7 +44,7 @@ void widen_rows(const Packed& weight, int64_t rows, int64_t columns, float* out)
           const char* codes = source + i * stride + j * 4 / decoder.kPerWord;
           const Bits words = spread_codes<decoder.kPerWord>(codes, count - j, shifts);
           const Vec scale = decoder.scales(permute(affine.scale, blocks[j / kLanes]), words);
-          values = fma(decoder.at(words, 0), scale, permute(affine.offset, blocks[j / kLanes]));
+          values = fma(decoder.levels(words, 0), scale, permute(affine.offset, blocks[j / kLanes]));
           if (count - j < kLanes) values = first_lanes(values, count - j);
         }
         store(out + i * kPanel + first + j, values);
@@ -74,7 +74,7 @@ inline void widen_into(const Packed& weight, int64_t rows, int64_t columns, cons
 template <bool Pairs, Code C>
 void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) {
   const Decoder<C> decoder(weight.all->table());
-  const Scales scales(weight, decoder.kUnit);
+  const Scales scales(weight);
   constexpr int64_t kCodes = Decoder<C>::kPerWord;
   const int64_t flip = weight.all->high_first, block_size = weight.all->block_columns;
   int64_t block = weight.block_column(0), block_end = (block + 1) * block_size - weight.column, held = 0;
@@ -108,7 +108,8 @@ void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) 
       const Vec scale = decoder.scales(by_block[0][block - held], words), offset = by_block[1][block - held];
       float* const target = out + at / kPerWord<Pairs> * kPanel;
       EP_UNROLL for (int j = 0; j < kCodes; j += 2) {
-        const Vec low = fma(decoder.at(words, j), scale, offset), high = fma(decoder.at(words, j + 1), scale, offset);
+        const Vec low = fma(decoder.levels(words, j), scale, offset);
+        const Vec high = fma(decoder.levels(words, j + 1), scale, offset);
         if constexpr (Pairs) {
           store(target + j / 2 * kPanel, bf16_bits(low) << 16 * flip | bf16_bits(high) << (16 - 16 * flip));
         } else {

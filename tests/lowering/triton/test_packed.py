@@ -56,7 +56,9 @@ def test_blocks_that_no_tile_is_a_multiple_of():
 def audited(format, target, *shape, rank=0, mode="eager", activation="swiglu", **options):
     ids, x, weights, w_in, w_out, *biases = layer(*shape, **options)
     pair = [quant.quantize(w, format) if format else w.detach() for w in (w_in, w_out)]
-    factors = [meta(w.shape[0], *each) for w in pair for each in ((rank, w.shape[2]), (w.shape[1], rank))]
+    factors = [
+        meta(w.shape[0], *each, dtype=x.dtype) for w in pair for each in ((rank, w.shape[2]), (w.shape[1], rank))
+    ]
     step = functools.partial(fused, activation=activation, lora=ep_ops.LoRA(*factors, 2.0) if rank else None)
     reports = audit(step, ids, x, weights, *pair, *biases, target=target, mode=mode)
     assert [fault for report in reports for fault in faults(report)] == []
@@ -74,6 +76,11 @@ def test_each_format_on_hopper(format):
     for report in audited(format, "sm_90"):
         assert report.count("HGMMA") and 0 < len(report.main_loop) <= LONGEST_LOOP[format], report
     audited(format, "sm_90", 8, grad=False)
+
+
+@pytest.mark.audit
+def test_fp16_tokens_multiply_in_tf32():
+    assert all(report.count(r"HGMMA\S*TF32") for report in audited("int4", "sm_90", dtype=torch.float16))
 
 
 @pytest.mark.audit
