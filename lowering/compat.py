@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import FakeTensor as FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import traceback
 from torch.fx.experimental.proxy_tensor import get_proxy_mode as get_proxy_mode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
-from torch.utils.checkpoint import CheckpointPolicy
+from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
 
 # By their owner in torch: the names that calls use, here and in those modules, and that have no fallback.
 REQUIRED = {
@@ -296,12 +296,7 @@ def never_recompute(library: torch.library.Library, op: Op) -> None:
 
     A checkpoint marks every op inside it for recomputation, and an ordered op cannot be repeated in the backward graph.
     """
-    try:
-        from torch._subclasses.functional_tensor import FunctionalTensorMode
-        from torch.utils.checkpoint import _CachingTorchDispatchMode
-    except ImportError as error:
-        warnings.warn(f"ep_ops: compiled checkpoints cannot span {op.name()} in this torch ({error}).", stacklevel=1)
-        return
+    # No fallback either: a router's choice that is made again may differ, and the gradients would then be wrong.
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, _tag_as_saved, lib=library)
     torch.library.register_torch_dispatch(op, _CachingTorchDispatchMode, _overrule_policy, lib=library)
 

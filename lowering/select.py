@@ -101,8 +101,12 @@ def announce_fusion(what: str, outcome: str, reason: str) -> None:
 
 def run(op: str, *operands: Any, backend: str) -> Any:
     """Run ``op``'s kernel now, without the dispatcher."""
+    return _checked(op, select(op, operands, backend).kernel, *operands)
+
+
+def _checked(op: str, kernel: Kernel, *operands: Any, **options: int) -> Any:
     _rule(op).check([operand for operand in operands if isinstance(operand, Tensor)])
-    return select(op, operands, backend).kernel.run(*operands)
+    return kernel.run(*operands, **options)
 
 
 @functools.cache
@@ -114,7 +118,7 @@ def _rule(op: str) -> Rule:
 def only(backend: str, op: str, reason: str) -> Callable[..., Any]:
     """A kernel that no other backend has, whatever the override says."""
     (kernel,) = kernels(backend, op)
-    return announce(Choice(op, backend, reason, kernel)).kernel.run
+    return functools.partial(_checked, op, announce(Choice(op, backend, reason, kernel)).kernel)
 
 
 def kernels(backend: str, op: str) -> list[Kernel]:

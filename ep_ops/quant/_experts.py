@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ep_ops.integrations.transformers import register
+from ep_ops.integrations.transformers import install
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.nn import Experts
 from ep_ops.quant._quantize import checked_format, quantize
@@ -37,7 +37,7 @@ def quantize_experts(model: nn.Module, format: str, *, block: int | None = None,
             )
     for module in layers.values():
         if not isinstance(module, Experts):
-            register()
+            install()
             module.config._experts_implementation = "ep_ops"
     for same in owners.values():
         module, name = same[0]

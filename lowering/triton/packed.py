@@ -122,7 +122,8 @@ def packed_product(
     whole = 1.0 if expert_scale is None else tl.load(expert_scale + group)
     factor = whole
     if IN_BF16 and expert_scale is not None:  # bf16 scales take its power of two exactly, and the sums the rest
-        factor = tl.maximum(whole.to(tl.int32, bitcast=True) & 0x7F800000, 0x800000).to(tl.float32, bitcast=True)
+        exponent = tl.cast(whole, tl.int32, bitcast=True) & 0x7F800000
+        factor = tl.maximum(exponent, 0x800000).to(tl.float32, bitcast=True)
     first_scale, inner = group.to(tl.int64) * SCALE_E, tl.arange(0, BK)
     acc = tl.zeros([BN, BM] if SWAP else [BM, BN], tl.float32)
     for k in range(0, K, BK):

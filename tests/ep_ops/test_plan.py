@@ -4,10 +4,13 @@ import dataclasses
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
 from torch.utils import _pytree as pytree
 
 import ep_ops
 from tests.support.oracle import assert_near
+from tests.support.ranks import run_ranks
 
 
 def expected_routes(ids, experts, align, pad_empty):
@@ -135,3 +138,15 @@ def test_offsets_that_were_written_to_keep_triton_inside_its_tensors():
         for offsets in ([-40, 2, 2, 3], [3, -90, 99, 0]):
             plan.offsets.copy_(torch.tensor(offsets))
             assert ep_ops.fused_moe(x, plan, torch.ones(3, 1), w_in, w_out).shape == x.shape
+
+
+def _too_many_replicated_ids(rank):
+    ids = DTensor.from_local(torch.zeros(9, 2, dtype=torch.int64), init_device_mesh("cpu", (2,)), [Replicate()])
+    for options in ({}, {"capacity_factor": 0.5}):
+        assert ep_ops.make_plan(ids, 4, max_tokens=9, **options).kept.all()
+        with pytest.raises(ValueError, match="topk_ids has 9 tokens, but max_tokens is 4"):
+            ep_ops.make_plan(ids, 4, max_tokens=4, **options)
+
+
+def test_max_tokens_holds_for_replicated_ids():
+    run_ranks(2, _too_many_replicated_ids)
