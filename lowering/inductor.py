@@ -110,6 +110,7 @@ def _register(ops: list[tuple[Op, Kernel]]) -> None:
         lowering.register_lowering(op, type_promotion_kind=None)(functools.partial(rule, call))
     _keep_reads_behind_writes()
     _size_scratch_by_grid()
+    _put_fixed_floats_in_the_graph()
 
 
 @functools.cache
@@ -150,6 +151,32 @@ def _size_scratch_by_grid() -> None:
         lines[:] = [size.sub(programs, line) if isinstance(line, str) else line for line in lines]
 
     launcher.generate = with_room
+
+
+@functools.cache
+def _put_fixed_floats_in_the_graph() -> None:
+    # A float that has changed is an input of Dynamo's graph. If one op can take it as a tensor and another, such as
+    # clamp, needs its value, AOTAutograd compiles that value in, and caches the result with no guard: the next value
+    # gets the same code. Tracing again with the float as a constant puts it in the cache key (PyTorch issue 197889).
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+    from torch._dynamo.symbolic_convert import TensorifyState
+    from torch._functorch._aot_autograd import graph_compile
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    compiler: Any = graph_compile
+    tensorify = compiler.tensorify_python_scalars
+
+    @functools.wraps(tensorify)
+    def with_restart(module: torch.fx.GraphModule, shapes: Any, *more: object) -> None:
+        tensorify(module, shapes, *more)
+        fixed = {symbol for guard in shapes.guards if guard.expr.is_Equality for symbol in guard.expr.free_symbols}
+        floats = [str(symbol) for symbol in fixed if symbol_is_type(symbol, SymT.FLOAT)]
+        if not all(map(TensorifyState.should_specialize, floats)):
+            for name in floats:
+                TensorifyState.specialize(name)
+            raise TensorifyScalarRestartAnalysis
+
+    compiler.tensorify_python_scalars = with_restart
 
 
 def _forbid_cuda_graphs(op: Op) -> None:
