@@ -99,6 +99,7 @@ class Captured(NamedTuple):
     tensor: int
     start: int
     step: int
+    detached: bool = False  # the program only compares it, or detaches it
 
 
 @dataclasses.dataclass(frozen=True)

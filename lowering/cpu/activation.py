@@ -12,7 +12,7 @@ from ep_ops.lowering.programs.scalar import INPUTS, Code
 from ep_ops.lowering.registry import Signature
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
-_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "mul_rn": "*", "div_rn": "/"}
 
 
 def _expression(op: str, *args: float) -> str:

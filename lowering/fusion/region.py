@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 
 from ep_ops.lowering import compat
 from ep_ops.lowering.fusion.graph import add, between, function_of, has_tensor, is_number, is_plain, name_of, value
-from ep_ops.lowering.programs.derive import derive
-from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, translate
+from ep_ops.lowering.programs.derive import fusable
+from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named
 from ep_ops.meta.program import Unfusable
 
 _SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones")
@@ -64,9 +64,7 @@ class Region:
                 known[node] = call_named(name_of(node), function_of(node), args, dict(kwargs))
             return known[self._hidden]
 
-        translation = translate(function, Spec((ROWS, int(pre.shape[1])), pre.dtype), self._features, specs)
-        derive(translation.text)
-        return translation
+        return fusable(function, Spec((ROWS, int(pre.shape[1])), pre.dtype), self._features, specs)
 
     def _spec(self, node: Node) -> Spec:
         tensor, reader = value(node), name_of(next(user for user in node.users if user in self._nodes))
@@ -111,10 +109,10 @@ class Region:
         if not self._translation.captured:
             return None
         unit, rows = add(before, torch.ops.aten.new_ones.default, like, [self._features], dtype=torch.float32), []
-        for index, start, step in self._translation.captured:
+        for index, start, step, detached in self._translation.captured:
             part: Any = self.captured[index]
             if isinstance(value(part), Tensor):
-                part = add(before, torch.reshape, part, (-1,))
+                part = add(before, torch.reshape, add(before, torch.detach, part) if detached else part, (-1,))
                 stop = start + step * self._features
                 part = (
                     add(before, torch.ops.aten.slice.Tensor, part, 0, start, stop, step)

@@ -5,7 +5,7 @@ The derivatives are therefore torch's own formulas. An op with no rule here goes
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ep_ops.lowering import compat
 from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs import functions as f
 from ep_ops.lowering.programs.scalar import Builder, Code, Scalar
-from ep_ops.lowering.programs.translate import in_fresh_thread, program_of
+from ep_ops.lowering.programs.translate import Spec, Translation, in_fresh_thread, program_of, translate
 from ep_ops.meta.program import Program, Unfusable
 
 
@@ -42,7 +42,8 @@ def _xor(a: Scalar, b: Scalar) -> Scalar:
     return (a | b) & ~(a & b)
 
 
-_NAMED = "exp log sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh acosh atan erf erfc"
+_NAMED = """exp exp2 log log2 log10 sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh
+    acosh atan erf erfc"""
 # By the name of an op of ATen or of prims. Numbers arrive as values too.
 _RULES: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(f, name) for name in _NAMED.split()},
@@ -56,9 +57,6 @@ _RULES: dict[str, Callable[..., Scalar]] = {
     "abs": Scalar.__abs__,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / f.sqrt(x),
-    "exp2": lambda x: f.exp(x * math.log(2)),
-    "log2": lambda x: f.log(x) / math.log(2),
-    "log10": lambda x: f.log(x) / math.log(10),
     "sin": lambda x: x.emit("sin", x),
     "cos": lambda x: x.emit("cos", x),
     "tan": lambda x: x.emit("sin", x) / x.emit("cos", x),
@@ -91,6 +89,8 @@ _RULES: dict[str, Callable[..., Scalar]] = {
     **dict.fromkeys(("logical_xor", "bitwise_xor"), _xor),
     **dict.fromkeys(("logical_not", "bitwise_not"), Scalar.__invert__),
 }
+# These jump, so they turn an error in the last place of an operand into a large one. Others decompose into them.
+_DISCONTINUOUS = {"floor", "ceil", "trunc", "round", "sign", "sgn", "signbit", "lt", "le", "gt", "ge", "eq", "ne"}
 _SAME = {
     "alias",
     "broadcast_in_dim",
@@ -136,6 +136,8 @@ class _Number(Tensor):
             args[0].value = scalar(result)
             return args[0]
         if name in _RULES and "decimals" not in kwargs:
+            if name in _DISCONTINUOUS and torch.is_grad_enabled():  # in backward, they only choose a slope at a kink
+                builder.exact |= builder.needed_by(map(scalar, args))
             return cls(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
         if name in _SAME or name in _FILLS or name in ("full_like", "new_full"):
             value = scalar(args[0] if name in _SAME else _FILLS.get(name, args[-1]))
@@ -151,6 +153,8 @@ class Derived(NamedTuple):
     forward: Code  # the value
     backward: Code  # the value, and the gradients of gate, of up and of each captured row
     keeps_zeros: bool  # all of those are zero where the inputs are, so what a kernel did not load needs no mask
+    differentiable: tuple[bool, ...]  # whether autograd would give gate, up and each captured row a gradient at all
+    inexact: str | None  # a function that it rounds or compares, and that the kernels do not compute as torch does
 
 
 @functools.cache
@@ -162,6 +166,18 @@ def derive(activation: str) -> Derived:
         raise Unfusable(f"torch cannot differentiate it ({error})") from error
 
 
+def fusable(function: Callable[..., Any], pre: Spec, features: int, captured: Sequence[Spec]) -> Translation:
+    """As :func:`translate`, but it also raises unless the kernels would keep the function's meaning."""
+    text, rows = translate(function, pre, features, captured)
+    derived = derive(text)
+    gate, up, *others = derived.differentiable
+    if derived.inexact:
+        raise Unfusable(f"it rounds or compares a result of {derived.inexact}, which is not exact in the kernels")
+    if not gate and not up:  # an optimizer skips a gradient of None, but not one of zeros
+        raise Unfusable("no gradient reaches its input")
+    return Translation(text, [row._replace(detached=not flag) for row, flag in zip(rows, others, strict=True)])
+
+
 def _derive(program: Program) -> Derived:
     builder = Builder()
     gate, up, grad = map(_Number, builder.values)
@@ -170,7 +186,11 @@ def _derive(program: Program) -> Derived:
     values = [0.0 if each is None else each.value if isinstance(each, _Number) else each.item() for each in results]
     zeros = [] if captured else _value_and_gradients(program, *(torch.zeros(1, dtype=torch.float32) for _ in range(3)))
     keeps_zeros = not captured and not any(each is not None and each.any() for each in zeros)
-    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros)
+    differentiable = tuple(each is not None for each in results[1:])
+    inexact = min(
+        (each.source[0] for each in builder.exact if each.source and each.source[0] in f.INEXACT), default=None
+    )
+    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros, differentiable, inexact)
 
 
 def _value_and_gradients(program: Program, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:

@@ -1,13 +1,15 @@
 """Elementary functions from the primitives, once for every backend.
 
 Each keeps its relative accuracy near zero, where the textbook formula cancels, and has torch's value at infinity.
+Where the true value is an fp32 number, each gives that, but for those that ``INEXACT`` names.
 """
 
 import math
 from collections.abc import Sequence
 
-from ep_ops.lowering.programs.scalar import Scalar
+from ep_ops.lowering.programs.scalar import Scalar, is_power_of_two
 
+INEXACT = ("log10", "pow")  # as the source of a value: 3 ** 2 may come out a little under 9
 _FAR = 1e4  # from here on, 1 + x * x is x * x
 
 
@@ -28,6 +30,33 @@ def exp(x: Scalar) -> Scalar:
 
 def log(x: Scalar) -> Scalar:
     return x.emit("log", x)
+
+
+def _ldexp(x: Scalar, n: Scalar) -> Scalar:
+    """``x * 2 ** n`` for a whole ``n``. Two factors reach the subnormal numbers, and infinity."""
+    half = floor(n / 2)
+    return x * x.emit("two_to", half) * x.emit("two_to", n - half)
+
+
+def _within_exponents(x: Scalar) -> Scalar:
+    return x.emit("at_most", x.emit("at_least", x, -152), 129)
+
+
+def exp2(x: Scalar) -> Scalar:
+    x = _within_exponents(x)
+    whole = floor(x + 0.5)
+    return _ldexp(exp((x - whole) * math.log(2)), whole)
+
+
+def log2(x: Scalar) -> Scalar:
+    whole = floor(_within_exponents(log(x) * math.log2(math.e)) + 0.5)
+    return whole + log(_ldexp(x, -whole)) * math.log2(math.e)
+
+
+def log10(x: Scalar) -> Scalar:
+    value = log(x) * math.log10(math.e)
+    value.source = ("log10", x)
+    return value
 
 
 def sqrt(x: Scalar) -> Scalar:
@@ -71,7 +100,8 @@ def _is_odd(whole: Scalar) -> Scalar:
 def nearest(x: Scalar) -> Scalar:
     """Ties go to the even integer."""
     below = floor(x)
-    return ((x - below > 0.5) | ((x - below).equals(0.5) & _is_odd(below))).choose(below + 1, below)
+    above = -(-1 - below)  # which is -0.0 above -1, as torch's is
+    return ((x - below > 0.5) | ((x - below).equals(0.5) & _is_odd(below))).choose(above, below)
 
 
 def sigmoid(x: Scalar) -> Scalar:
@@ -169,11 +199,16 @@ def subtract(a: Scalar, b: Scalar) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    exponent = y.constant
-    if exponent is not None and (exponent in range(-16, 17) or abs(exponent) == 0.5):
-        value = sqrt(x) if abs(exponent) == 0.5 else _whole_power(x, int(abs(exponent)))
-        return 1 / value if exponent < 0 else value
-    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, exp(y * log(abs(x))))
+    if y.constant is not None and 2 * y.constant in range(-32, 33):
+        whole, half = divmod(int(2 * abs(y.constant)), 2)
+        value = _whole_power(x, whole) * sqrt(x) if half else _whole_power(x, whole)
+        value = x.equals(-math.inf).choose(math.inf, value) if whole and half else value
+        return 1 / value if y.constant < 0 else value
+    if x.constant is not None and is_power_of_two(x.constant) and x.constant != 1:
+        return exp2(y * math.log2(x.constant))
+    inexact = exp(y * log(abs(x)))
+    inexact.source = ("pow", x)
+    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, inexact)
     no_real_value = (x < 0) & (x > -math.inf) & (floor(y) < y)
     return no_real_value.choose(math.nan, (signbit(x) & _is_odd(y)).choose(-size, size))
 

@@ -25,9 +25,9 @@ from torch.overrides import has_torch_function_unary
 
 from ep_ops.lowering import compat
 from ep_ops.lowering.compat import pytree
-from ep_ops.lowering.programs.derive import derive
+from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.inputs import inputs_of, same
-from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, captured_rows, results_of, translate
+from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, captured_rows, results_of
 from ep_ops.meta.program import Unfusable
 
 Function = Callable[[Tensor], Tensor]
@@ -157,10 +157,15 @@ def record(
         if values and place == (shape[0], like.device) and same(values, known):
             return outcome
     recording = _local.recording = _Recording(tree.root, like, shape, pre, resume)
+    tracer = None if resume else getattr(compat.get_proxy_mode(), "tracer", None)
+    entered = getattr(tracer, "module_stack", {})
+    depth = len(entered)
     try:
         outcome = recording.run(function)
     finally:
         _local.recording = None
+        while len(entered) > depth:  # torch.export does not notice that an exception has left a module
+            entered.popitem()
     if recording.hopeless:
         _local.hopeless[name] = outcome.obstacle
     if tree.inputs and values and outcome.program and outcome.captured is None:
@@ -188,7 +193,7 @@ class _Recording:
         self.like: Tensor = like
         (self.rows, self.width, self.features), self.pre, self.resume = shape, pre, resume
         self.path, self.grad_mode, self.context = [root], torch.is_grad_enabled(), compat.autograd_context()
-        self.captured: list[Tensor] = []
+        self.captured: list[Tensor | float] = []
         self.values: list[Tensor] = []  # by slot, once they have been computed
         self.obstacle, self.hopeless = "", False
 
@@ -252,7 +257,7 @@ class _Recording:
         self.obstacle, self.hopeless = obstacle, True
         raise _Abandon
 
-    def _key(self, args: Any) -> tuple[Any, ...]:
+    def _key(self, args: Any, capture_floats: bool = False) -> tuple[Any, ...]:
         """All that a program may depend on. The values of tensors are captured."""
         key: list[Any] = []
         for arg in args:
@@ -261,28 +266,30 @@ class _Recording:
                 key.append(arg.slot)
             elif kind in _AS_THEY_ARE:
                 key.append(arg)
+            elif isinstance(arg, float) and capture_floats:
+                self.captured.append(arg)  # as a float, which the call takes in full if it runs as written after all
+                key.append(_spec(arg))
             elif isinstance(arg, float):
                 key.append(arg.hex())  # which tells the two zeros apart, and is equal for NaN
             elif isinstance(arg, (tuple, list)):
-                key.append(self._key(arg))
+                key.append(self._key(arg, capture_floats))
             elif kind is slice:
                 key.append((slice, *self._key((arg.start, arg.stop, arg.step))))
             elif isinstance(arg, Tensor):
                 if not compat.is_plain(arg) or not 0 < arg.numel() <= self.width:
                     raise Unfusable(f"it takes a {kind.__name__} {list(arg.shape)}, and not one of [] or [F]")
                 self.captured.append(arg.clone())  # the callable may yet write to it
-                key.append(Spec(tuple(arg.shape), arg.dtype))
+                key.append(_spec(arg))
             else:
                 raise Unfusable(f"it takes a {kind.__name__}")
         return tuple(key)
 
     def _branch(self, key: Any, function: Any, args: Any, kwargs: Any, count: int) -> _Step:
         last, name = self.path[-1], getattr(function, "__name__", str(function))
-        if last.variants[function] >= _FLOAT_VALUES:
+        capture_floats = last.variants[function] >= _FLOAT_VALUES
+        if capture_floats:
             del self.captured[count:]
-            as_tensor = functools.partial(torch.full, (), dtype=torch.float32, device=self.like.device)
-            args, kwargs = pytree.tree_map_only(float, as_tensor, (args, kwargs))
-            key = (function, self._key(args), self._key(kwargs.items()) if kwargs else None)
+            key = (function, self._key(args, True), self._key(kwargs.items(), True) if kwargs else None)
             if key in last.next:
                 return last.next[key]
         if last.variants[function] >= _VALUES:
@@ -290,12 +297,11 @@ class _Recording:
         last.variants[function] += 1
         numbers = iter(range(count, len(self.captured)))
 
-        def slot_of(tensor: Tensor) -> _Slot:
-            if type(tensor) is _StandIn:
-                return tensor.slot
-            return _Slot(next(numbers, -1), Spec(tuple(tensor.shape), tensor.dtype), captured=True)
+        def slot_of(arg: Tensor | float) -> _Slot:
+            return arg.slot if type(arg) is _StandIn else _Slot(next(numbers, -1), _spec(arg), captured=True)
 
-        call = (name, function, *pytree.tree_map_only(Tensor, slot_of, (args, kwargs)))
+        kinds: Any = (Tensor, float) if capture_floats else Tensor
+        call = (name, function, *pytree.tree_map_only(kinds, slot_of, (args, kwargs)))
         slots = [each for each in pytree.tree_leaves(call) if isinstance(each, _Slot)]
         try:
             if sum(slot.captured for slot in slots) != len(self.captured) - count:
@@ -308,7 +314,7 @@ class _Recording:
             last.next[key] = _Step(obstacle=str(obstacle))
         return last.next[key]
 
-    def _replay(self, values: list[Tensor], captured: Sequence[Tensor], rows: int) -> Iterator[_Step]:
+    def _replay(self, values: list[Tensor], captured: Sequence[Tensor | float], rows: int) -> Iterator[_Step]:
         """Extend ``values``, which holds the pre-activation, by the results of each step that is yielded."""
         yield self.path[0]
         for step in self.path[1:]:
@@ -325,9 +331,8 @@ class _Recording:
 
         end: Translation | str
         try:
-            specs = [Spec(tuple(each.shape), each.dtype) for each in self.captured]
-            end = translate(function, Spec((ROWS, self.width), self.like.dtype), self.features, specs)
-            derive(end.text)
+            specs = list(map(_spec, self.captured))
+            end = fusable(function, Spec((ROWS, self.width), self.like.dtype), self.features, specs)
         except Unfusable as obstacle:
             end = str(obstacle)
         self.path[-1].ends[result] = end
@@ -362,7 +367,11 @@ class _Recording:
         return args
 
 
-def _run(call: Any, value_of: Callable[[_Slot], Tensor]) -> Any:
+def _spec(captured: Tensor | float) -> Spec:
+    return Spec(tuple(captured.shape), captured.dtype) if isinstance(captured, Tensor) else Spec((), torch.float32)
+
+
+def _run(call: Any, value_of: Callable[[_Slot], Tensor | float]) -> Any:
     name, function, *arguments = call
     args, kwargs = pytree.tree_map_only(_Slot, value_of, arguments)
     return call_named(name, function, args, kwargs)

@@ -1,6 +1,7 @@
 """Straight-line code on fp32 numbers and truth values. A backend implements ``PRIMITIVES``, and nothing else."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,17 @@ TESTS = ("lt", "le", "eq", "ne", "and", "or", "not")
 PRIMITIVES = (
     *("const", "captured", "where", *TESTS),
     *("add", "sub", "mul", "div", "fma", "abs", "floor", "sqrt", "exp", "log", "sin", "cos"),
+    "two_to",  # a whole power, from -126 to 127
+    *("mul_rn", "div_rn"),  # rounded to nearest. A GPU merges a plain product into a sum, and divides approximately
     *("at_least", "at_most"),  # a value, whose NaN they keep, and a bound
 )
 INPUTS = 3
 Instruction = tuple[Any, ...]
+
+
+def is_power_of_two(number: float) -> bool:
+    """Whether it is one whose reciprocal is a normal fp32 number too."""
+    return math.frexp(number)[0] == 0.5 and 2.0**-126 <= number <= 2.0**126
 
 
 class Code(NamedTuple):
@@ -27,6 +35,7 @@ class Builder:
     def __init__(self) -> None:
         self.values = [Scalar(self, number, ("input",)) for number in range(INPUTS)]
         self._known: dict[str, Scalar] = {}
+        self.exact: set[Scalar] = set()  # values in which an error of the last place could change a result visibly
 
     def emit(self, op: str, *args: Any) -> "Scalar":
         """The value of ``op``, which is computed once however often it is asked for."""
@@ -48,16 +57,25 @@ class Builder:
     def truth(self, value: "Operand") -> "Scalar":
         return value if isinstance(value, Scalar) and value.is_truth else self.emit("ne", value, 0.0)
 
+    def needed_by(self, results: Iterable["Scalar"]) -> set["Scalar"]:
+        """``results``, and all that they are computed from."""
+        needed = set(results)
+        for value in reversed(self.values):
+            needed.update(value.operands if value in needed else ())
+        return needed
+
     def code(self, results: Sequence["Operand"]) -> Code:
         """The instructions that ``results`` need."""
-        wanted = [self.number(result).index for result in results]
-        live = {*range(INPUTS), *wanted}
-        for value in reversed(self.values):
-            live.update(operand.index for operand in value.operands if value.index in live)
-        renamed = {old: new for new, old in enumerate(sorted(live))}
-        kept = [self.values[index] for index in sorted(live)[INPUTS:]]
-        instructions = [(v.op, *[renamed[o.index] for o in v.operands]) if v.operands else v.instruction for v in kept]
-        return Code(tuple(instructions), tuple(renamed[index] for index in wanted))
+        wanted = [self.number(result) for result in results]
+        needed = self.needed_by([*self.values[:INPUTS], *wanted])
+        kept = [value for value in self.values if value in needed]
+        number = {value: index for index, value in enumerate(kept)}
+
+        def instruction(value: Scalar) -> Instruction:
+            op = f"{value.op}_rn" if value.op in ("mul", "div") and value in self.exact else value.op
+            return (op, *[number[each] for each in value.operands]) if value.operands else value.instruction
+
+        return Code(tuple(map(instruction, kept[INPUTS:])), tuple(number[value] for value in wanted))
 
 
 class Scalar:
@@ -86,7 +104,7 @@ class Scalar:
 
     def __truediv__(self, other: "Operand") -> "Scalar":
         by = self.builder.number(other).constant
-        return self * (1 / by) if by is not None and 1e-30 < abs(by) < 1e30 else self.emit("div", self, other)
+        return self * (1 / by) if by is not None and is_power_of_two(abs(by)) else self.emit("div", self, other)
 
     def __rtruediv__(self, other: float) -> "Scalar":
         return self.emit("div", other, self)

@@ -113,14 +113,18 @@ def call_named(name: str, function: Callable[..., Any], args: Any, kwargs: Any) 
         raise Unfusable(f"{name}: it raises {type(error).__name__} when it is traced") from error
 
 
-def captured_rows(rows: Sequence[Captured], like: Tensor, features: int, *tensors: Tensor) -> Tensor:
-    """``[n, F]`` in fp32, on the device of ``like``. Autograd carries its gradient on to ``tensors``."""
+def captured_rows(rows: Sequence[Captured], like: Tensor, features: int, *sources: Tensor | float) -> Tensor:
+    """``[n, F]`` in fp32, on the device of ``like``. Autograd carries its gradient on to ``sources``."""
     parts = []
-    for index, start, step in rows:
-        flat = tensors[index].reshape(-1).float()
-        part = flat[start : start + step * features : step] if step else flat[start]
-        # A product takes a number from the host with no copy, which a CUDA graph could not hold.
-        parts.append(part.expand(features) if part.device == like.device else part * like.new_ones(features).float())
+    for index, start, step, detached in rows:
+        part = sources[index]
+        if isinstance(part, Tensor):
+            flat = (part.detach() if detached else part).reshape(-1).float()
+            part = flat[start : start + step * features : step] if step else flat[start]
+        if isinstance(part, Tensor) and part.device == like.device:
+            parts.append(part.expand(features))
+        else:  # a product takes a number from the host with no copy, which a CUDA graph could not hold
+            parts.append(like.new_ones(features, dtype=torch.float32) * part)
     return torch.stack(parts)
 
 

@@ -55,6 +55,12 @@ def _arg(code, line, place):
 
 
 @triton.jit
+def _rounded(product):
+    """Adding zero takes the one sum that the compiler can merge a product into. The choice keeps the sign of -0.0."""
+    return tl.where(product == 0, product, product + 0.0)
+
+
+@triton.jit
 def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.constexpr):
     """The results of ``CODE``, each shaped like ``gate``. They are zeros outside the ``live`` rows, and past F."""
     v = (gate, up, grad)
@@ -106,6 +112,12 @@ def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.
             v = v + (tl.sqrt_rn(v[_arg(CODE, i, 0)]),)
         elif _op(CODE, i) == "log":
             v = v + (tl.log(v[_arg(CODE, i, 0)]),)
+        elif _op(CODE, i) == "two_to":
+            v = v + (((v[_arg(CODE, i, 0)].to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True),)
+        elif _op(CODE, i) == "mul_rn":
+            v = v + (_rounded(v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)]),)
+        elif _op(CODE, i) == "div_rn":
+            v = v + (tl.div_rn(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)]),)
         elif _op(CODE, i) == "sin":
             v = v + (tl.sin(v[_arg(CODE, i, 0)]),)
         elif _op(CODE, i) == "cos":

@@ -65,6 +65,10 @@ def test_spellings(function, program):
         ),
         (lambda pre: swiglu(pre) + (pre[:, :20] * 2).detach_(), "detach_: it changes a tensor's graph in place"),
         (lambda pre: swiglu(pre) * torch.no_grad()(torch.tanh)(pre[:, :20]), "it changes the grad mode"),
+        (
+            lambda pre: swiglu(pre) * swiglu(pre).abs().log10().floor(),
+            "it rounds or compares a result of log10, which is not exact in the kernels",
+        ),
         (lambda pre: checkpoint(normed, pre, use_reentrant=False), None),
         (torch.vmap(lambda row: F.silu(row[:20]) * row[20:]), None),
         (torch.compile(swiglu, backend="eager", fullgraph=True), None),
@@ -114,6 +118,19 @@ def test_a_number_that_keeps_changing_is_captured_and_not_compiled(monkeypatch):
     assert programs == ["stacked: silu(gate) * up * 1.0", *["stacked: silu(gate) * up * c0"] * 4]
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_a_number_that_keeps_changing_keeps_its_digits_where_the_callable_runs_as_written(dtype):
+    case, seen = make_case(dtype=dtype), []
+
+    def gate(pre):
+        seen.append((torch.ones_like(pre) * scale).double()[0, 0].item())
+        return swiglu(pre)
+
+    for scale in (0.02 * step for step in range(1, 12)):
+        fused(case.ids, **case.tensors, activation=gate)
+        assert seen[-1] == torch.tensor(scale, dtype=dtype).item()
+
+
 def test_the_number_of_rows_is_the_true_one():
     for tokens in (13, 7):
         case = make_case(T=tokens, activation=lambda pre: F.glu(pre) * (pre.shape[0] / 16))
@@ -134,7 +151,7 @@ def test_a_tensor_that_it_keeps_has_values_and_a_graph(recompute):
     def results(layer, **options):
         kept, module = [], torch.nn.GLU()
         module.register_forward_hook(lambda _, inputs, hidden: kept.extend([*inputs, hidden]))
-        case = make_case(activation=module)
+        case = make_case(activation=module, holes=False)
         run = lambda *args, **kwargs: layer(*args, **kwargs) + kept[1].square().mean()  # noqa: E731
         found = case.run(run, **options)
         assert type(kept[0]) is torch.Tensor
@@ -274,6 +291,12 @@ def test_a_tracer_gets_an_unfused_callable_as_written(keeps, tracer):
         call = lambda *arguments: torch.func.functional_call(experts, *arguments)  # noqa: E731
         got = make_fx(call, tracing_mode=tracer)(*arguments)(*arguments)
     assert_near(got, experts(*inputs))
+
+
+def test_export_takes_a_module_that_turns_out_not_to_be_pointwise():
+    activation = torch.nn.Sequential(torch.nn.GLU(), torch.nn.RMSNorm(4))
+    moe, x = ep_ops.nn.MoE(8, 4, 4, 2, activation=activation), torch.randn(5, 8)
+    assert_near(torch.export.export(moe, (x,), strict=False).module()(x), moe(x))
 
 
 @pytest.mark.parametrize("strict", [False, True])

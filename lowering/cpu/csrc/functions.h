@@ -30,6 +30,8 @@ EP_INLINE Vec floor(Vec x) {
   return ((abs(x) < kWhole) & (x != 0.F)) ? (nearest > x ? nearest - 1.F : nearest) : x;
 }
 
+EP_INLINE Vec two_to(Vec n) { return bit_cast<Vec>((bit_cast<Bits>(n + kRounder) + 127U) << 23); }
+
 // 2^(n - 1) * 2 exp(r), with r = x - n ln 2, where n may be 128. It gives zero a little early, and so never a
 // subnormal number.
 EP_INLINE Vec exp(Vec x) {

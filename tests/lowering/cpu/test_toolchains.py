@@ -33,7 +33,7 @@ ARM = "aarch64-linux-gnu"
 def every_primitive(pre):
     gate, up = pre.chunk(2, 1)
     mask = ~(gate > 1) & (up <= 1) | (gate == up) | (up != up)
-    return torch.where(mask, gate.sin() * up.tanh(), (1 + up.abs()).log().sqrt() + gate.clamp(-2, 2).floor())
+    return torch.where(mask, gate.sin() * up.tanh(), (1 + up.abs()).log().sqrt() + (gate.exp2() / up).floor())
 
 
 def compile_strictly(compiler, source, out, *flags):

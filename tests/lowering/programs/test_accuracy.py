@@ -27,6 +27,8 @@ UNARY |= {
     "softplus with options": lambda x: F.softplus(x, beta=2, threshold=8),
     "powers": lambda x: torch.where(x.isfinite() & ~(x > 1), x**3, x**-0.5),
     "a fractional power": lambda x: x**1.5,
+    "any other power": lambda x: x**1.3,
+    "a power of two": lambda x: 0.25**x,
     "a power of a number": lambda x: 1.5**x,
     "nan_to_num": lambda x: x.nan_to_num(1.0, 2.0, -3.0),
     "masks": lambda x: x.masked_fill((x >= 1) | (x == -2), 3) * (x != 0).float(),
@@ -118,9 +120,47 @@ def test_a_gelu_that_is_spelled_out_keeps_its_lower_tail(form, backend):
     torch.testing.assert_close(computed(backend, text_of(function), x, x)[0].double(), want, rtol=2e-5, atol=0)
 
 
+_POWERS = 2.0 ** torch.arange(-149.0, 128)
+_SIMPLE = torch.cat([torch.arange(-200.0, 201), torch.arange(-40, 41) / 8, _POWERS[23:]])
+
+
+@kernels
+@pytest.mark.parametrize("name", [*UNARY, *BINARY])
+def test_a_result_that_torch_gives_exactly_is_exact(name, backend):
+    function = ON_GATE.get(name) or BINARY[name]
+    rounding = derive(text_of(lambda gate, up: function(gate, up).floor()))
+    assert (rounding.inexact is not None) == (name in ("log10", "pow", "any other power", "a power of a number"))
+    gate, up = (_SIMPLE, _SIMPLE) if name in UNARY else torch.cartesian_prod(*[torch.arange(-15.0, 16)] * 2).T
+    gate = gate[gate.abs() < 1e4] if name not in ("log2", "sqrt", "rsqrt", "reciprocal") and name in UNARY else gate
+    up = up[: len(gate)]
+    want = function(gate, up)
+    exact = (want.double() == function(gate.double(), up.double())) & (rounding.inexact is None)
+    torch.testing.assert_close(computed(backend, text_of(function), gate, up)[0][exact], want[exact], rtol=0, atol=0)
+
+
+ROUNDED = {
+    "a power-of-two scale": lambda x, _: torch.exp2(torch.floor(torch.log2(x.abs().clamp(min=2**-13) * 2**-20))),
+    "a scale of at least 2**-13": lambda x, _: torch.exp2(torch.floor(torch.log2((x * 1e-6).clamp(min=2**-13)))),
+    "by a constant": lambda x, _: (x / 49).floor() + (x / 41).trunc() + (x / 47).ceil(),
+    "by a value": lambda x, y: (x / y.abs().clamp(min=1)).floor(),
+    "of a product": lambda x, _: (x * 0.1).round() + (x * 0.7 + 0.5).floor() + (x * 0.1).frac(),
+    "the sign of zero": lambda x, _: torch.ones_like(x).copysign((x * -0.001).round()),
+    "two to the": lambda x, _: (2 ** x.clamp(-149, 127) >= 8) + torch.exp2(x.clamp(-149, 127)),
+}
+
+
+@kernels
+@pytest.mark.parametrize("name", ROUNDED)
+def test_rounding_and_comparing_give_torchs_bits(name, backend):
+    gate, up = torch.arange(-400.0, 401), torch.arange(801.0) % 50
+    assert torch.equal(computed(backend, text_of(ROUNDED[name]), gate, up)[0], ROUNDED[name](gate, up))
+
+
 @pytest.mark.versions
 def test_every_op_has_code_in_this_torch_and_every_primitive_is_used():
-    codes = [derive(text_of(function)).backward for function in (*ON_GATE.values(), *BINARY.values())]
+    codes = [
+        derive(text_of(function)).backward for function in (*ON_GATE.values(), *BINARY.values(), *ROUNDED.values())
+    ]
     assert {op for code in codes for op, *_ in code.instructions} == set(scalar.PRIMITIVES) - {"captured"}
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import re
 
 import pytest
 import torch
@@ -166,6 +167,19 @@ def test_a_users_own_activation(function, activation, mode, target):
     )
     assert [fault for report in reports for fault in faults(report)] == []
     assert [fault for report in reports if report.name in PRODUCTS for fault in report.faults(matmul=True)] == []
+
+
+@pytest.mark.audit
+def test_what_an_activation_rounds_is_first_computed_as_torch_computes_it():
+    def quantized(pre):
+        gate, up = pre.chunk(2, 1)
+        return (gate * 0.7 + 0.5).floor() * (up / 49).floor() * up.exp2()
+
+    reports = audit(functools.partial(fused, activation=quantized), *layer(1, 64, 64, 8, grad=False), target="sm_90")
+    (ptx,) = [report.ptx for report in reports if "floor" in report.constants.get("ACTIVATION", "")]
+    assert "div.rn.f32" in ptx and "div.full.f32" not in ptx
+    addends = re.findall(r"fma\.rn\.f32\s.*, 0f3F333333, (\w+);", ptx)  # of 0.7 times the gate
+    assert set(addends) == {"0f00000000"}
 
 
 @pytest.mark.audit
