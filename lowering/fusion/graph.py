@@ -1,6 +1,7 @@
 """Reading and editing Dynamo's graph, whose nodes are Python calls, and may write to their arguments."""
 
 import contextlib
+import functools
 import operator
 import types
 from collections.abc import Callable, Iterable
@@ -120,6 +121,8 @@ def _writes(node: Node, memory: set[int] | None) -> bool:
         or getattr(node.target, "namespace", None) == "ep_ops"
     ):
         return False
+    if name_of(node) in ("detach_", "requires_grad_"):  # no op would show that they ran
+        return True
     if node.op == "call_module" or isinstance(node.target, compat.HigherOrderOp):
         owner = node.graph.owning_module
         bodies = [getattr(owner, str(each.target)) for each in node.all_input_nodes if each.op == "get_attr"]
@@ -131,11 +134,16 @@ def _writes(node: Node, memory: set[int] | None) -> bool:
         return compat.writes_to(watched, function_of(node), args, kwargs)
 
 
+def is_written(tensors: Iterable[Any], nodes: Iterable[Node]) -> bool:
+    """Whether any of ``nodes`` may write to any of ``tensors``."""
+    memory = compat.storages(list(map(value, tensors)))
+    return any(_writes(node, memory) for node in nodes)
+
+
 def unchanging(tokens: Any, reader: Node) -> Any:
     """``tokens``, as ``reader`` sees them. If a later node writes to them, a copy, which backward can keep."""
     later = between(reader, reader.graph.output_node())
-    memory = compat.storages(value(tokens))
-    return add(reader, torch.clone, tokens) if any(_writes(node, memory) for node in later) else tokens
+    return add(reader, torch.clone, tokens) if is_written([tokens], later) else tokens
 
 
 def same_shape(a: Tensor, b: Tensor) -> bool:
@@ -153,6 +161,11 @@ def without_cast(node: Any) -> Any:
     source, result = value(node.args[0]), value(node)
     floats = source.is_floating_point() and result.is_floating_point() and result.itemsize > 1
     return node.args[0] if floats and source.device == result.device else node
+
+
+def widest(*nodes: Any) -> torch.dtype:
+    """The dtype that holds the values of all ``nodes``."""
+    return functools.reduce(torch.promote_types, [value(node).dtype for node in nodes])
 
 
 def cast(before: Node, node: Any, dtype: torch.dtype) -> Any:

@@ -4,7 +4,9 @@ A graph's own finalizer serves every backend and sets no option. Inductor's ``pr
 takes the place of the user's pass, or loses its own to it.
 """
 
+import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +23,8 @@ def on_trace() -> None:
         output: Any = tls.current_tx.output
         if output.should_exit:  # the graph is with its backend already
             warn_unfused()
-        elif _finalize not in output.register_finalizer_fns:
-            output.add_graph_finalizer(_finalize)
+        elif _finalizer() not in output.register_finalizer_fns:
+            output.add_graph_finalizer(_finalizer())
     except (ImportError, AttributeError, TypeError):
         warn_unfused()
 
@@ -39,9 +41,19 @@ def warn_unfused(*_: object) -> None:
         )
 
 
-def _finalize(root: GraphModule) -> None:
+@functools.cache
+def _finalizer() -> Callable[[GraphModule], None]:
+    """It takes its private names now, while a missing one can still lead to the fallback."""
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as without_hooks
+
     from ep_ops.lowering.fusion.rewrite import rewrite
 
-    # A float is symbolic at the first compile only because of dynamic=True. Later, it is because it has changed.
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    rewrite(root, floats_change=bool(compile_id and compile_id.frame_compile_id))
+    current_compile_id = torch._guards.CompileContext.current_compile_id
+
+    def finalize(root: GraphModule) -> None:
+        # A float is symbolic at the first compile only because of dynamic=True. Later, it is because it has changed.
+        compile_id = current_compile_id()
+        with without_hooks():  # the rewrites run ops on fake tensors, which the user's hooks must not get
+            rewrite(root, floats_change=bool(compile_id and compile_id.frame_compile_id))
+
+    return finalize

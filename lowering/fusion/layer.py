@@ -41,6 +41,8 @@ def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
     out = graph.without_cast(combine.rows)
     if not is_op(out, OPS.grouped_mm):
         raise Unfusable(f"{name_of(out)}: it comes between the last grouped_mm and combine")
+    if graph.widest(out, combine.rows) != value(out).dtype:
+        raise Unfusable(f"{name_of(combine.rows)}: it asks for a sum in another dtype than the layer's")
     down = arguments(out)
     pre = _first_gemm(down.rows)
     up = arguments(pre)
@@ -81,13 +83,8 @@ def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
 
 def _transposed(before: Node, weight: Operand) -> Operand:
     """``Operand.transposed``, as nodes."""
-    parts = [part if part is None else _transpose(before, part) for part in (weight[0], *weight[2:])]
+    parts = [part if part is None else add(before, torch.transpose, part, 1, 2) for part in (weight[0], *weight[2:])]
     return Operand(parts[0], weight.format and weight.format.transposed(), *parts[1:])  # type: ignore[arg-type]
-
-
-def _transpose(before: Node, part: Any) -> Any:
-    is_transpose = part.target is getattr and part.args[1] == "mT"
-    return part.args[0] if is_transpose else add(before, torch.transpose, part, 1, 2)
 
 
 def sent_back(last: Node, y: Any) -> Any:

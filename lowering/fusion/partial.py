@@ -1,5 +1,6 @@
 """Where the whole layer does not fuse, its ends still do: ``dispatch`` and ``combine`` each move into their GEMMs."""
 
+import math
 import operator
 from typing import Any
 
@@ -23,6 +24,7 @@ def fuse_gather(gather: Node, routes: Routes) -> str:
         _check_gemm(gemm, routes, "takes the dispatched rows")
         if graph.without_cast(arguments(gemm).rows) is not gather:
             raise Unfusable("grouped_mm: it takes the dispatched rows as another operand")
+    graph.check_movable(graph.between(gather, max(gemms, default=gather.next)), [])
     tokens = graph.unchanging(gather.args[0], gather)
     for gemm in sorted(gemms):
         args = arguments(gemm)
@@ -60,27 +62,30 @@ def fuse_combine(last: Node, routes: Routes) -> str:
         raise Unfusable("it is called under a torch.func transform")
     inputs = [source for gemm in gemms for source in gemm.all_input_nodes]
     graph.check_movable([node for node in graph.between(min(gemms), last) if node not in inner], inputs)
+    # The sums now come first, so they take the widest dtype on the way. In float16 they could overflow unscaled.
+    dtype = value(combine.rows).dtype if inner == gemms else operands.term_dtype(graph.widest(*inner))
 
     def combined(node: Node) -> Node:
         if is_op(node, OPS.grouped_mm):
             args = arguments(node)
-            inputs = (args.rows, args.weight, args.bias, *routes, args.out_dtype, combine.weights, args.backend)
+            inputs = (args.rows, args.weight, args.bias, *routes, dtype, combine.weights, args.backend)
             return add(last, OPS.combine_mm.default, *inputs, **_formats(args))
         if graph.without_cast(node) is not node:
-            return graph.cast(last, combined(_terms(node)[0]), value(node).dtype)
+            return combined(_terms(node)[0])
         return add(
             last, graph.function_of(node), *(combined(arg) if isinstance(arg, Node) else arg for arg in node.args)
         )
 
     with torch.set_grad_enabled(value(last).requires_grad):
-        last.replace_all_uses_with(sent_back(last, combined(combine.rows)))
+        total = graph.cast(last, combined(combine.rows), value(combine.rows).dtype)
+        last.replace_all_uses_with(sent_back(last, total))
     for node in sorted([last, *inner], reverse=True):
         graph.erase(node)
     return f"into {len(gemms)} grouped_mm"
 
 
 def _terms(node: Node) -> list[Node]:
-    """The operands of a sum, a cast or a product with a number. A combine passes through those."""
+    """The operands of a sum, a cast or a product with a finite number. A combine passes through those."""
     if (source := graph.without_cast(node)) is not node:
         return [source]
     tensors = [arg for arg in node.args if isinstance(arg, Node)]
@@ -88,7 +93,8 @@ def _terms(node: Node) -> list[Node]:
         return []
     if node.target in (operator.add, torch.add) and len(set(tensors)) == 2:
         return tensors if all(graph.same_shape(value(each), value(node)) for each in tensors) else []
-    return tensors if node.target in (operator.mul, torch.mul) and len(tensors) == 1 else []
+    finite = [arg for arg in node.args if isinstance(arg, (int, float)) and math.isfinite(arg)]
+    return tensors if node.target in (operator.mul, torch.mul) and len(finite) == 1 else []
 
 
 def _check_gemm(node: Node, routes: Routes, otherwise: str) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ep_ops.lowering import select
 from ep_ops.lowering.fusion import layer, partial
-from ep_ops.lowering.fusion.graph import OPS, arguments, is_op, value
+from ep_ops.lowering.fusion.graph import OPS, arguments, is_op, is_written, value
 from ep_ops.meta.operands import Routes
 from ep_ops.meta.program import Unfusable
 
@@ -23,10 +24,17 @@ def _rewrite(graph: Graph, floats_change: bool) -> bool:
     notes = [node for node in graph.nodes if is_op(node, OPS.note_plan) or is_op(node, OPS.note_layer)]
     layers = [arguments(note) for note in notes if is_op(note, OPS.note_layer)]
     plans: dict[tuple[Any, ...], Routes] = {}  # by row_of_route and route_of_row
+    by_hand: dict[tuple[Any, ...], Routes] = {}  # those of the separate ops
     for note in notes:
         routes = Routes(*(getattr(arguments(note), name) for name in Routes._fields))
         plans[routes[2:]] = routes
+        if is_op(note, OPS.note_plan):
+            by_hand[routes[2:]] = routes
         graph.erase_node(note)
+    for key, routes in by_hand.items():
+        if obstacle := _obstacle(graph, routes):
+            select.announce_fusion("separate ops", "unfused", obstacle)
+            del plans[key]
 
     def planned(place: int, *ops: Any) -> list[tuple[Node, Routes]]:
         found = [node for node in graph.nodes if any(is_op(node, op) for op in ops)]
@@ -42,6 +50,20 @@ def _rewrite(graph: Graph, floats_change: bool) -> bool:
         if value(gather).is_floating_point() and not _is_a_scale(gather):
             _report("dispatch", partial.fuse_gather, gather, routes)
     return bool(notes)
+
+
+def _obstacle(graph: Graph, routes: Routes) -> str | None:
+    """Why none of the separate ops on a plan may be fused."""
+    if is_written(routes, graph.nodes):
+        return "a tensor of the plan is written to"
+    # The fused backward pass applies the routing weights to the other operand of each GEMM, and sums in another order.
+    # Only float16 is so narrow that a value could then overflow, or vanish, where the written code's does not.
+    for node in graph.nodes:
+        gathers = is_op(node, OPS.gather) and arguments(node).route_of_row is routes.route_of_row
+        multiplies = is_op(node, OPS.grouped_mm) and arguments(node).offsets is routes.offsets
+        if (gathers or multiplies) and value(node).requires_grad and value(node.args[0]).dtype == torch.float16:
+            return "in float16, the fused backward pass has another range than these ops"
+    return None
 
 
 def _is_a_scale(gather: Node) -> bool:

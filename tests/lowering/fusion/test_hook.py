@@ -69,6 +69,29 @@ def test_a_graph_break_in_the_activation():
         assert_near(case.run(torch.compile(layer, backend="aot_eager")), case.expected())
 
 
+@pytest.mark.parametrize(("layer", "activation"), [(fused, soft_capped), (separate, normed)])
+def test_saved_tensor_hooks_see_only_real_tensors_while_a_call_compiles(layer, activation):
+    kinds = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: (kinds.add(type(each)), each)[1], lambda each: each):
+        make_case(activation=activation).run(torch.compile(layer, backend="eager", fullgraph=True))
+    assert kinds == {torch.Tensor}
+
+
+@pytest.mark.long
+def test_a_float_that_a_shared_experts_activation_clamps_at_is_never_stale():
+    class Clamped(torch.nn.Module):
+        def forward(self, pre):
+            return swiglu(pre.clamp(-self.limit, self.limit))
+
+    layer, x = torch.compile(lambda moe, x: moe(x), fullgraph=True), 5 * torch.randn(6, 16)
+    for limit in (0.25, 1.5, 0.7):  # the second makes it an input of the graph, and its backward pass fills the cache
+        moe = ep_ops.nn.MoE(16, 8, 4, 2, activation=Clamped(), shared_hidden_dim=8)
+        moe.experts.activation.limit = limit
+        y = layer(moe, x)
+        y.sum().backward()
+        assert_near(y, moe(x))
+
+
 def explained(layer, activation):
     case = make_case()
     lines = ep_ops.explain(layer, case.ids, **case.tensors, activation=activation).splitlines()

@@ -239,6 +239,33 @@ def test_other_offsets_than_the_plans():
     assert check(function, make_case(activation=swiglu)) == "grouped_mm: its offsets are not the plan's"
 
 
+def test_a_plan_whose_offsets_were_written_to():
+    def shortened(plan):
+        return plan.offsets.clamp_(max=9), plan.offsets
+
+    function = spelled_out(offsets=lambda plan: shortened(plan)[1])
+    with torch.no_grad():
+        case = make_case()
+        got, notes = fusions(compiled(function), case.ids, **case.tensors, activation=swiglu)
+        assert_near(got, function(case.ids, **case.tensors, activation=swiglu))
+    assert [note[2] for note in notes] == ["a tensor of the plan is written to"]
+
+
+def test_a_weight_that_was_transposed_without_gradients_gets_none():
+    def run(ids, x, weights, w_in, w_out):
+        with torch.no_grad():
+            frozen = w_in.mT
+        plan = ep_ops.make_plan(ids, 4)
+        hidden = swiglu(ep_ops.grouped_mm(ep_ops.dispatch(x, plan), frozen, plan.offsets))
+        return ep_ops.combine(ep_ops.grouped_mm(hidden, w_out.mT, plan.offsets), plan, weights)
+
+    case = make_case()
+    w_in, w_out = (case.tensors[name].requires_grad_() for name in ("w_in", "w_out"))
+    y, notes = fusions(compiled(run, "eager"), case.ids, **case.tensors)
+    y.sum().backward()
+    assert notes[0][1] == "fused" and w_in.grad is None and w_out.grad is not None
+
+
 @pytest.mark.versions
 def test_a_combine_without_weights():
     assert check(spelled_out(weighted=False), make_case(activation=swiglu)).startswith("stacked")

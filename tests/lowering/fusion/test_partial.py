@@ -17,6 +17,7 @@ from tests.lowering.fusion.test_layer import compiled, large
 from tests.support.gates import fusions, normed, separate, swiglu
 from tests.support.oracle import assert_near, fused, make_case, relative_error
 
+BOTH_EXPERTS = torch.tensor([[0, 1]])
 BOTH_ENDS = [("combine", "fused"), ("dispatch", "fused")]
 
 
@@ -45,7 +46,7 @@ def saved_shapes(graphs):
 )
 def test_with_a_norm_in_the_middle_nothing_of_rows_by_dim_is_saved(layer, fp8):
     graphs = capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8})
-    assert "[32768, 1536]" in saved_shapes(graphs) and "[32768, 2048]" not in str(graphs)
+    assert "[32768, 768]" in saved_shapes(graphs) and "[32768, 2048]" not in str(graphs)
     with ep_ops.backend("reference"):  # which leaves the graph as it was written
         assert "[32768, 2048]" in saved_shapes(capture(layer, *large(), kwargs={"activation": normed, "fp8": fp8}))
 
@@ -83,6 +84,51 @@ def test_fp8_is_as_accurate_as_the_separate_ops(layer, backend, fp8):
     assert_near(got["y"], written["y"], torch.float16)
     for name, want in exact.items():
         assert relative_error(got[name], want) <= 1.2 * relative_error(written[name], want) + 1e-6, name
+
+
+def one_gemm(x, weight, ids=BOTH_EXPERTS, before=lambda dispatch: dispatch(), after=lambda out: out):
+    plan = ep_ops.make_plan(ids, 2)
+    rows = before(lambda: ep_ops.dispatch(x, plan))
+    return ep_ops.combine(after(ep_ops.grouped_mm(rows, weight, plan.offsets)), plan)
+
+
+@pytest.mark.versions
+def test_rows_that_were_dispatched_without_gradients_pass_none_on():
+    def frozen(dispatch):
+        with torch.no_grad():
+            return dispatch()
+
+    x, weight = torch.ones(1, 1, requires_grad=True), torch.ones(2, 1, 1, requires_grad=True)
+    compiled(one_gemm)(x, weight, before=frozen).sum().backward()
+    assert x.grad is None and weight.grad.flatten().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "terms", "after", "total"),
+    [
+        (torch.float16, (40000, 40000), lambda out: out.float(), 80000),
+        (torch.float16, (40000, 40000), lambda out: 0.5 * out, 40000),
+        (torch.bfloat16, (256, 1), lambda out: out.float(), 257),
+    ],
+)
+def test_a_sum_keeps_the_range_and_the_precision_that_the_code_asked_for(dtype, terms, after, total):
+    x, weight = torch.ones(1, 1, dtype=dtype), torch.tensor(terms, dtype=dtype).view(2, 1, 1)
+    y, notes = fusions(compiled(one_gemm), x, weight, after=after)
+    assert y.item() == total and notes[1][:2] == ("combine", "fused")
+
+
+def test_float16_gradients_keep_the_range_of_the_written_ops():
+    def layer(x, weight, routing):
+        plan = ep_ops.make_plan(BOTH_EXPERTS[:, :1], 1)
+        return ep_ops.combine(ep_ops.grouped_mm(ep_ops.dispatch(x, plan), weight, plan.offsets), plan, routing)
+
+    x, weight = torch.tensor([[40000.0]]).half(), torch.full((1, 1, 1), 0.25).half().requires_grad_()
+    y, notes = fusions(compiled(layer), x, weight, torch.tensor([[2.0]]))
+    y.backward(torch.full_like(y, 0.25))
+    assert weight.grad.item() == 20000  # the token times its routing weight is past the range
+    assert notes == [
+        ("separate ops", "unfused", "in float16, the fused backward pass has another range than these ops")
+    ]
 
 
 @pytest.mark.versions
