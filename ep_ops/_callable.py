@@ -13,6 +13,7 @@ from ep_ops._ops.notes import note_layer
 from ep_ops.lowering import compat, functorch, select
 from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs.record import Outcome, record
+from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.meta import formats
 from ep_ops.meta.operands import Layer, Operand, flatten_layer
 
@@ -81,7 +82,7 @@ def _pre(layer: Layer, exchanged: bool, backend: str, routed: bool) -> Tensor:
     if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
         values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
         layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
-    return moe.project_in(layer, backend, routed)
+    return fill_padding(moe.project_in(layer, backend, routed), layer.routes.route_of_row >= 0)
 
 
 def _as_written(layer: Layer, activation: Function, exchanged: bool, recompute: bool, backend: str) -> Tensor:
