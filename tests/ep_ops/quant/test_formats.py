@@ -131,18 +131,6 @@ def test_bad_weights():
             quant.quantize(weight, "int4")
 
 
-@pytest.mark.versions
-def test_compiled_code_stores_the_same_bytes():
-    def pack_all(weight):
-        return [pack(weight) for pack in PACKINGS.values()]
-
-    weight = weights(torch.bfloat16)
-    compiled = torch.compile(pack_all, fullgraph=True, dynamic=True, backend="aot_eager")
-    for got, want in zip(compiled(weight), pack_all(weight), strict=True):
-        assert repr(got) == repr(want) and got.__tensor_flatten__() == want.__tensor_flatten__()
-        assert all(torch.equal(getattr(got, name), getattr(want, name)) for name in want.__tensor_flatten__()[0])
-
-
 def test_tied_experts_stay_tied_and_a_tie_to_another_module_is_refused():
     model = torch.nn.ModuleList([Experts(2, 32, 32), Experts(2, 32, 32), torch.nn.Identity()])
     model[1].w_in = model[2].weight = model[0].w_in

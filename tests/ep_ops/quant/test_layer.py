@@ -105,3 +105,15 @@ def test_packed_weights_do_not_go_with_fp8():
     case.weights["w_in"] = fp8.quantize(case.weights["w_in"].dequantize(), (1, -1))
     with pytest.raises(ValueError, match=r"w_out is packed.* nor a QuantizedTensor"):
         case.run()
+
+
+@pytest.mark.versions
+def test_a_compiled_quantize_stores_the_same_bytes():
+    def pack_all(weight):
+        return [pack(weight) for pack in PACKINGS.values()]
+
+    weight = torch.randn(3, 8, 64).bfloat16()
+    compiled = torch.compile(pack_all, fullgraph=True, dynamic=True, backend="aot_eager")
+    for got, want in zip(compiled(weight), pack_all(weight), strict=True):
+        assert repr(got) == repr(want) and got.__tensor_flatten__() == want.__tensor_flatten__()
+        assert all(torch.equal(getattr(got, name), getattr(want, name)) for name in want.__tensor_flatten__()[0])
