@@ -17,7 +17,7 @@ from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS, LoRA
 from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
-from ep_ops.nn._lora import add_factors, merge_factors, reset_factors, set_scale
+from ep_ops.nn._lora import Scale, add_factors, merge_factors, reset_factors, set_scale
 from ep_ops.nn._module import StatefulModule
 
 
@@ -33,7 +33,7 @@ class Experts(StatefulModule):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
-    _lora_scale: float | None = None
+    _lora_scale: Scale | None = None
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64}
 
     def __init__(
@@ -84,7 +84,7 @@ class Experts(StatefulModule):
     def add_lora(self, rank: int, alpha: float) -> None:
         """Freeze the parameters, and add :class:`ep_ops.LoRA` factors of ``rank``, named ``lora_a_in`` and so on.
 
-        The buffer ``lora_scale`` records ``alpha / rank``. ``load_state_dict`` takes the stored scale, if there is one.
+        The buffer ``lora_scale`` holds ``alpha / rank``. Loading a ``state_dict`` replaces it, if that has a scale.
         Call this before ``fully_shard``.
         """
         add_factors(self, rank, alpha)
@@ -145,7 +145,7 @@ class Experts(StatefulModule):
         lora, factors = None, []
         if self._lora_scale is not None:
             factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
-            lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale)
+            lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale.value)
         options = self.activation, recipe, self.recompute, shared, cached, lora
         try:
             with self._layout.replicated(self, plan):
@@ -172,13 +172,13 @@ class Experts(StatefulModule):
     def _tensors_replaced(self) -> None:
         super()._tensors_replaced()
         if self._lora_scale is not None:
-            set_scale(self, self._lora_scale)
+            set_scale(self, +self._lora_scale)  # a pickle holds it as a float
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         if self._lora_scale is not None:
             stored = state_dict.setdefault(f"{prefix}lora_scale", self.get_buffer("lora_scale"))
             if isinstance(stored, Tensor) and stored.numel() == 1 and not stored.is_meta:
-                self._lora_scale = stored.item()
+                set_scale(self, float(stored))  # assign=True replaces the buffer, and writes to none
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._weights_changed()
 

@@ -180,19 +180,21 @@ def test_the_scale_is_stored_with_the_factors(tmp_path):
     want, state = saved(*inputs), saved.state_dict()
     assert copy.deepcopy(saved).bfloat16().to_empty(device="cpu").state_dict()["lora_scale"].item() == 8 / 3
 
+    dcp.save(state, checkpoint_id=tmp_path)
     loaded = adapted_experts(2)[0]
     compiled = torch.compile(loaded, fullgraph=True, backend="aot_eager")
     before = compiled(*inputs)
     loaded.load_state_dict({name: value for name, value in state.items() if name != "lora_scale"})
     assert torch.equal(compiled(*inputs), before)  # a file without a scale leaves the module's
-    loaded.load_state_dict(state)
-    assert torch.equal(loaded(*inputs), want) and torch.equal(compiled(*inputs), want)
+    dcp.load(loaded.state_dict(), checkpoint_id=tmp_path)  # which writes in place
+    assert torch.equal(compiled(*inputs), want) and torch.equal(loaded(*inputs), want)
+    loaded.load_state_dict(adapted_experts(2)[0].state_dict())
+    assert torch.equal(compiled(*inputs), before)
 
     loaded = adapted_experts(2, device="meta")[0]
     loaded.load_state_dict(state, assign=True)
     assert torch.equal(loaded(*inputs), want)
 
-    dcp.save(state, checkpoint_id=tmp_path)
     loaded = adapted_experts(2, device="meta")[0].to_empty(device="cpu")
     wrapped = torch.compile(loaded)  # whose names torch's helpers translate
     target = get_model_state_dict(wrapped)
