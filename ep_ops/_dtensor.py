@@ -23,8 +23,6 @@ from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS
 from ep_ops.meta.sharding import Split
 
-_writes.watch_optimizers()  # here, because the first call with a DTensor may be a compiled one
-
 
 @torch.compiler.assume_constant_result
 def _same_ranks(first: str, second: str) -> bool:

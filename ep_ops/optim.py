@@ -20,6 +20,8 @@ from ep_ops._matrices import Split, gather_matrices, scatter_matrices, splits_of
 from ep_ops._packed import torchao
 from ep_ops._parts import PartedTensor
 from ep_ops.lowering import compat, versions
+from ep_ops.nn import Experts
+from ep_ops.nn._module import live_modules
 
 __all__ = ["Muon"]
 
@@ -42,7 +44,8 @@ class Muon(Optimizer):
     ``momentum``, ``nesterov``, ``ns_coefficients``, ``eps``, ``ns_steps`` and ``adjust_lr_fn`` are torch's.
 
     Raises:
-        ValueError: for other shapes, quantized weights, or a ``momentum_buffer`` sharded unlike its parameter.
+        ValueError: for other shapes, biases of ``Experts``, quantized weights, or a ``momentum_buffer`` sharded
+            unlike its parameter.
     """
 
     def __init__(
@@ -73,8 +76,10 @@ class Muon(Optimizer):
         """Add ``param_group``, as in torch. One that is refused is not added."""
         super().add_param_group(param_group)
         group = self.param_groups.pop()
+        layers = [module for module in live_modules() if isinstance(module, Experts)]
+        biases = {id(getattr(layer, name, None)) for layer in layers for name in ("b_in", "b_out")}
         for index, parameter in enumerate(group["params"]):
-            _check_parameter(_name(group, index), parameter)
+            _check_parameter(_name(group, index), parameter, id(parameter) in biases)
         self.param_groups.append(group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -149,7 +154,9 @@ def _name(group: dict[str, Any], index: int) -> str:
     return group["param_names"][index] if "param_names" in group else f"Parameter {index} of its group"
 
 
-def _check_parameter(name: str, parameter: Tensor) -> None:
+def _check_parameter(name: str, parameter: Tensor, is_bias: bool) -> None:
+    if is_bias:
+        raise ValueError(f"{name} holds a bias vector for each expert. Give it to another optimizer, such as AdamW.")
     if parameter.dim() not in (2, 3):
         raise ValueError(
             f"{name} has shape {tuple(parameter.shape)}, but Muon takes matrices [M, N] and stacks of them [E, M, N]. "

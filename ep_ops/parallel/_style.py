@@ -103,8 +103,6 @@ class ExpertParallel(ParallelStyle):
             _replacements[whole] = getattr(experts, name), experts._layout
         _styles[experts] = self, device_mesh
         _state.watch_module(experts)
-        if slots.num_slots != experts.num_experts:
-            _state.watch_optimizers()
         return module
 
     def _placements(self, name: str, experts: Experts, mesh: DeviceMesh) -> list[Placement]:

@@ -151,6 +151,14 @@ def test_the_fp8_cache_follows_the_step():
     same(experts(*inputs), copy.deepcopy(experts)(*inputs))  # a copy has no cache
 
 
+def test_the_experts_biases_are_refused_as_a_linear_layers_is():
+    experts = ep_ops.nn.Experts(2, 4, 4, bias=True)
+    with pytest.raises(ValueError, match="Parameter 2 of its group holds a bias vector for each expert"):
+        Muon(experts.parameters())
+    with pytest.raises(ValueError, match="b_out holds a bias vector"):
+        Muon([("w_in", experts.w_in), ("b_out", experts.b_out)])
+
+
 def test_wrong_parameters_are_refused():
     weight = nn.Parameter(torch.ones(2, 3, 4))
     optimizer = Muon([("weight", weight)])
