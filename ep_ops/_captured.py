@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.stateless import _reparametrize_module as reparametrized
 
 from ep_ops import _exchange
 from ep_ops._arguments import is_dtensor
 from ep_ops._draft import Draft
 from ep_ops._plan import Plan
+from ep_ops.lowering.compat import reparametrized
 from ep_ops.meta.exchange import SameTokens
 
 

@@ -10,6 +10,7 @@ from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._moe import ActivationLike, Function, OnLocalTokens
 from ep_ops.fp8 import Recipe
+from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing
@@ -101,4 +102,9 @@ class MoE(nn.Module):
         shared = self.shared
         if shared is None:
             return None
-        return OnLocalTokens(lambda tokens: without_padding(shared(without_padding(tokens, mask), over), mask))
+
+        def run(tokens: Tensor) -> Tensor:
+            filled = tokens if mask is None else fill_padding(tokens, mask.reshape(-1).bool())
+            return without_padding(shared(filled, over), mask)
+
+        return OnLocalTokens(run)
