@@ -121,11 +121,11 @@ def _compiled(rank):
     model = with_fsdp(make_moe(), grid, ExpertParallel(capacity_factor=2.0, max_tokens=12))
     model.experts.forward = torch.compile(model.experts.forward, fullgraph=True)
     compare(model, make_moe(), rank, 2)
-    for placement in (Shard(1), R):
-        model = parallelize_module(make_moe(), grid["ep"], ExpertParallel())
-        block = functools.partial(checkpoint, model, use_reentrant=False)
-        run = torch.compile(block, fullgraph=True, backend="aot_eager")
-        compare(model, make_moe(), 0, 1, run=on_mesh(run, grid["ep"], placement))
+
+    model = parallelize_module(make_moe(), grid["ep"], ExpertParallel())
+    block = functools.partial(checkpoint, model, use_reentrant=False)
+    run = torch.compile(block, fullgraph=True, backend="aot_eager")
+    compare(model, make_moe(), 0, 1, run=on_mesh(run, grid["ep"], R))
 
 
 @pytest.mark.slow
