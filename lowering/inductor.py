@@ -69,13 +69,14 @@ def source_hash() -> str:
 
 
 _keyed = True
+_INSTRUCTION_SET = torch.backends.cpu.get_cpu_capability()
 
 
 def _key_caches(config: Any) -> None:
     # The caches key on the graph, where an op is only a name, and on this setting. Without the digest they would
-    # serve the kernels of an older ep_ops, or grids for another carve-out.
+    # serve the kernels of an older ep_ops, or grids for another carve-out. Their own key lacks the instruction set.
     global _keyed
-    key = f"{source_hash()} {compat.sm_carveout()}"
+    key = f"{source_hash()} {compat.sm_carveout()} {_INSTRUCTION_SET}"
     try:
         marked = config.unsafe_marked_cacheable_functions
         if marked.get("ep_ops") != key:

@@ -170,6 +170,13 @@ def test_caches_tell_backends_apart(new_version):
         assert lowered_ops() == []
 
 
+def test_caches_tell_instruction_sets_apart(monkeypatch, new_version):
+    with interpret():
+        assert lowered_ops() == BOTH
+        monkeypatch.setattr(inductor, "_INSTRUCTION_SET", "another")
+        assert lowered_ops() == BOTH
+
+
 def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
     monkeypatch.setattr(ep_ops.lowering, "__path__", [str(tmp_path)])
     digests = set()
