@@ -6,8 +6,9 @@ run after all, the stand-ins turn into their results, and the callable goes on a
 :mod:`inputs` decide what it does is not called while they stay the same.
 
 A callable is called a second time, on real tensors, if it raises; with ``recompute`` or under ``make_fx``, if it is not
-fused; and once if it uses an ``autograd.Function``, a checkpoint, ``vmap``, TorchScript or ``torch.compile``. A float
-that has had 8 values becomes a captured one, so that a schedule compiles no more programs.
+fused; and once if it uses an ``autograd.Function``, a checkpoint, ``vmap``, TorchScript or ``torch.compile``. A module
+first gets its :mod:`state` back. A float that has had 8 values becomes a captured one, so that a schedule compiles no
+more programs.
 """
 
 import collections
@@ -27,6 +28,7 @@ from ep_ops.lowering import compat
 from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.inputs import inputs_of, same
+from ep_ops.lowering.programs.state import saved_state
 from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, captured_rows, results_of
 from ep_ops.meta.program import Unfusable
 
@@ -156,6 +158,7 @@ def record(
         values, (place, known, outcome) = tree.inputs.values(function), tree.last
         if values and place == (shape[0], like.device) and same(values, known):
             return outcome
+    restore = saved_state(function) if isinstance(function, torch.nn.Module) else None
     recording = _local.recording = _Recording(tree.root, like, shape, pre, resume)
     tracer = None if resume else getattr(compat.get_proxy_mode(), "tracer", None)
     entered = getattr(tracer, "module_stack", {})
@@ -166,6 +169,8 @@ def record(
         _local.recording = None
         while len(entered) > depth:  # torch.export does not notice that an exception has left a module
             entered.popitem()
+    if restore is not None and outcome.program is None and outcome.hidden is None:  # it will be called again
+        restore()
     if recording.hopeless:
         _local.hopeless[name] = outcome.obstacle
     if tree.inputs and values and outcome.program and outcome.captured is None:

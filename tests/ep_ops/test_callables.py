@@ -170,6 +170,26 @@ def test_a_hook_on_its_input_sees_the_whole_gradient():
     assert_near(gradient(fused), gradient(separate))
 
 
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_module_that_is_called_again_advances_its_state_once(exported):
+    class Rounded(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x.round()), staticmethod(lambda ctx, grad: grad)
+
+    class Annealed(torch.nn.Module):
+        def forward(self, pre):
+            self.calls += not exported
+            self.scale.mul_(2)
+            return swiglu(Rounded.apply(pre)) * self.scale
+
+    experts, inputs = ep_ops.nn.Experts(2, 8, 4), (5 * torch.randn(5, 8), torch.randint(2, (5, 2)), torch.rand(5, 2))
+    experts.activation = lambda pre: swiglu(pre.round()) * 2
+    want, experts.activation = experts(*inputs), Annealed()
+    experts.activation.calls, experts.activation.scale = 0, torch.nn.Buffer(torch.ones(()))
+    layer = torch.export.export(experts, inputs, strict=False).module() if exported else experts
+    assert_near(layer(*inputs), want)
+    assert experts.activation.calls == (not exported)
+
+
 def test_its_own_error_reaches_the_caller():
     with pytest.raises(RuntimeError, match="must match the size"):
         make_case(activation=lambda pre: pre[:, :20] * pre[:, 21:]).run(fused)

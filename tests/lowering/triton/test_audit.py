@@ -2,7 +2,6 @@
 
 import functools
 import re
-import re
 
 import pytest
 import torch
