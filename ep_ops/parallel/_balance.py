@@ -226,7 +226,7 @@ class _Switch:
 
     def apply(self) -> None:
         if self.new != self.old:
-            _optimizers.watch_optimizers()
+            _optimizers.watch_optimizers()  # unpickling a layer of the first release does not
             self.layout.adopt(self.new)
             self.experts._weights_changed()
         self.experts.reset_counts()
