@@ -20,6 +20,7 @@ from ep_ops._plan import Plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._customized import has_hooks, intercepting_class, warn
 from ep_ops.integrations.torchtitan import _dispatcher
+from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.meta.activation import Activation
 
 __all__ = ["Experts", "TokenDispatcher", "replace_experts"]
@@ -132,8 +133,9 @@ class Experts(RoutedExperts):
                 )
                 return y.to(x.dtype)
             pre = grouped_mm(dispatch(x.bfloat16(), plan), w_in.mT, plan.offsets, bias=b_in)
-            out = grouped_mm(self._activate(pre, plan), w_out.mT, plan.offsets, bias=b_out)
-            return combine(self.output_postprocess(out.to(x.dtype)), plan, topk_weights).to(x.dtype)
+            real = plan._route_of_row >= 0
+            out = grouped_mm(self._activate(fill_padding(pre, real), plan), w_out.mT, plan.offsets, bias=b_out)
+            return combine(self.output_postprocess(fill_padding(out, real).to(x.dtype)), plan, topk_weights).to(x.dtype)
 
     def _activate(self, pre: Tensor, plan: Plan) -> Tensor:
         hidden: Tensor = self.activation_fn(pre.unflatten(1, (2, pre.shape[1] // 2)), offsets=plan.offsets)

@@ -17,6 +17,7 @@ from ep_ops._tokens import combine, dispatch
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
+from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.meta.operands import NO_LORA, LoRA, Operand
 
 # An attribute of the experts. During a call through PEFT it holds, by weight, the factors a and b and their scale.
@@ -83,9 +84,11 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
         return out + grouped_mm(grouped_mm(rows, a.mT, plan.offsets) * lora.scale, b.mT, plan.offsets)
 
     pre = project(dispatch(tokens, plan), w_in, b_in, lora.a_in, lora.b_in)
-    out = project(gate(pre).to(pre.dtype if autocast else out_dtype), w_out, b_out, lora.a_out, lora.b_out)
+    real = plan._route_of_row >= 0
+    hidden = gate(fill_padding(pre, real)).to(pre.dtype if autocast else out_dtype)
+    out = project(hidden, w_out, b_out, lora.a_out, lora.b_out)
     if experts.has_post_expert_norm:
-        out = experts._apply_post_expert_norm(out, expert_of_row(plan))
+        out = experts._apply_post_expert_norm(fill_padding(out, real), expert_of_row(plan))
     return combine(out, plan, topk_weights).to(x.dtype)
 
 

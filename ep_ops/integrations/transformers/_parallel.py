@@ -25,6 +25,7 @@ from ep_ops.integrations.transformers._experts import (
     run_experts,
 )
 from ep_ops.integrations.transformers._selection import NAME
+from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, sizes
 
@@ -78,7 +79,7 @@ class ExpertParallel(EPImplementation):
             return self._run(x, dataclasses.replace(plan, _layer=self._layer.to(x.device)), weights)
         if self.tp_mesh.size() > 1:
             x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
-        # Other implementations fail on no rows at all, so they get a row of zeros for each idle expert.
+        # Other implementations fail on no rows at all, so they get a row of padding for each idle expert.
         options = Options(num_experts, 1, not self.runs_ours(), ranks_per_node=self.ranks_per_node, chunks=self.chunks)
         y = self._run(x, draft_plan(ids, self.ep_mesh, options, self._layer), weights)
         if self.tp_mesh.size() == 1:
@@ -105,7 +106,7 @@ class ExpertParallel(EPImplementation):
         if self.runs_ours():
             return run_experts(self.experts, x, plan, weights)
         plan = unchunked(plan, "these experts run other kernels")
-        rows = dispatch(x, plan)
+        rows = fill_padding(dispatch(x, plan), plan._route_of_row >= 0)
         out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
         return combine(out, plan, weights)
 

@@ -1,4 +1,4 @@
-"""A weight that changes the GEMMs that it is given to, in the way that torchao's do."""
+"""A weight that changes the GEMMs that it is given to, in the way that torchao's do, and a trained norm."""
 
 import torch
 
@@ -12,6 +12,17 @@ class Doubling(torch.Tensor):
 
 class Tagged(torch.Tensor):
     """Changes nothing."""
+
+
+class Normalized(torch.nn.Module):
+    """NaN on a row of zeros."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.gain = torch.nn.Parameter(torch.linspace(1, 2, width))
+
+    def forward(self, rows):
+        return rows / rows.norm(dim=-1, keepdim=True) * self.gain
 
 
 def wrap(module, name, kind):

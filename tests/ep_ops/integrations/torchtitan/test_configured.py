@@ -235,6 +235,19 @@ if V04:
         with pytest.warns(UserWarning, match=f"{name} has .*torchtitan's own"):
             assert_near(step(moe), step(own))
 
+    def test_a_global_hook_sees_the_linears():
+        own, moe = build(make_config()), build(overridden(make_config(), "experts"))
+        doubled = (own.routed_experts.w2, moe.routed_experts.w2)
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda m, _, y: 2 * y if m in doubled else y)
+        with hook, pytest.warns(UserWarning, match="has a hook"):
+            assert_near(step(moe), step(own))
+
+    def test_padding_does_not_reach_the_norm_after_the_experts_as_zeros():
+        own, moe = build(make_config()), build(overridden(make_config(), "experts", pad_multiple=8))
+        for layer in (own, moe):
+            layer.routed_experts.output_postprocess = weights.Normalized(32)
+        assert_near(step(moe, dtype=torch.float32), step(own, dtype=torch.float32))
+
     def test_a_hooked_linear_compiles_whole():
         moe = build(overridden(make_config(), "experts")).eval()
         plain = step(moe)["y"]

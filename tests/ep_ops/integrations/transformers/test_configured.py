@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from tests.ep_ops.integrations import weights
 from tests.ep_ops.integrations.transformers.test_experts import check, make_experts, make_ids, step
@@ -54,6 +55,20 @@ def test_a_learned_constant_of_the_gate_gets_its_gradient(name, attribute):
     experts = make_experts(name)
     setattr(experts, attribute, torch.nn.Parameter(torch.tensor(0.75)))
     assert check(experts)
+
+
+def test_a_global_hook_sees_the_activation():
+    experts = make_experts("MixtralExperts")
+    assert check(experts)
+    with register_module_forward_hook(lambda module, _, y: 2 * y if module is experts.act_fn else y):
+        assert check(experts)
+
+
+def test_no_route_does_not_reach_a_gate_or_a_norm_as_zeros():
+    experts, ids = make_experts("MuseSparkExperts"), make_ids()
+    ids[0, 0] = experts.num_experts
+    experts.act_fn, experts.post_expert_norm = weights.Normalized(20), weights.Normalized(100)
+    check(experts, ids)
 
 
 def test_a_parametrized_weight_stays_fused():

@@ -12,6 +12,7 @@ from transformers.distributed import DistributedConfig
 from transformers.distributed.expert_parallel import apply_expert_parallelism
 
 from ep_ops.integrations.transformers import register
+from tests.ep_ops.integrations import weights
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import test_experts, test_fp8, test_fp8_layouts
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
@@ -39,7 +40,8 @@ def load(folder, layout, **options):
 
 def shard(experts):
     mesh = torch.distributed.init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "tp"))
-    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters()} | {"0": "ep_dispatch_experts"}
+    plan = {f"0.{name}": "grouped_gemm" for name, _ in experts.named_parameters() if "act_fn" not in name}
+    plan["0"] = "ep_dispatch_experts"
     apply_expert_parallelism(torch.nn.Sequential(experts), mesh["ep"], mesh["tp"], plan, "ep_ops")
 
 
@@ -228,8 +230,18 @@ def _own_forward(rank):
             assert_same(got[key], 2 * want[key])
 
 
+def _other_kernels(rank):
+    _own_forward(rank)
+    torch.manual_seed(0)
+    experts = test_experts.make_experts("MixtralExperts", num_local_experts=4)
+    experts.act_fn, ids = weights.Normalized(20), torch.tensor([[0, 2]] * 3)  # idle experts get a row of padding
+    want = test_experts.step(experts, "eager", ids)["act_fn.gain"]
+    shard(experts)
+    assert_same(test_experts.step(experts, "eager", ids)["act_fn.gain"], 2 * want)
+
+
 def test_experts_with_a_forward_of_their_own_keep_it():
-    run_ranks(2, _own_forward)
+    run_ranks(2, _other_kernels)
 
 
 def _trainer(rank, saved, output):
