@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ep_ops
 from ep_ops import quant
+from ep_ops.integrations.transformers._parallel import ExpertParallel
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers.test_parallel import ONE_BATCH, OWN_BATCHES, load
 from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model, make_tokens, train_step
@@ -117,6 +118,12 @@ def test_quantize_experts(name, format):
     ep_ops.quant.quantize_experts(model, format)
     assert sum(isinstance(each, quant.PackedTensor) for each in model.parameters()) == 2
     assert_same(train_step(model, tokens), train_step(with_values_of(model, plain), tokens))
+
+
+def test_quantize_experts_keeps_the_registered_options(monkeypatch):
+    monkeypatch.setattr(ExpertParallel, "registered", (2, None))
+    quant.quantize_experts(make_model("granitemoe", "eager", **SIZES), "int4")
+    assert ExpertParallel.registered == (2, None)
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "gpt_oss"])
