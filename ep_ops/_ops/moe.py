@@ -13,7 +13,7 @@ from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering import compat
 from ep_ops.lowering.layer import row_major
-from ep_ops.lowering.reference.activation import activate
+from ep_ops.lowering.reference.activation import activate, fill_padding
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, formats, operands
@@ -221,7 +221,8 @@ def _decomposed(args: Any) -> tuple[Tensor, Tensor]:
     """``moe_forward`` as the separate ops, which have tangents, and gradients of any order."""
     layer = read_layer(args)
     pre = project_in(layer, args.backend)
-    y = project_out(layer, activate(widen(pre), layer.activation, layer.captured), args.backend)
+    hidden = activate(fill_padding(widen(pre), layer.routes.route_of_row >= 0), layer.activation, layer.captured)
+    y = project_out(layer, hidden, args.backend)
     return y, pre.detach() if args.keep_pre else args.x.new_empty(0)
 
 
