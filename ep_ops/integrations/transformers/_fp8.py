@@ -10,6 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform, rename_source_key
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from ep_ops.fp8 import QuantizedTensor
@@ -19,42 +20,67 @@ from ep_ops.meta import formats
 _SCALES = "gate_up_proj_scale_inv"
 
 
-class Fp8Quantizer(FineGrainedFP8HfQuantizer):
-    """transformers' own, which for ep_ops also notes whether the checkpoint stores gate and up as two tensors.
+class _Dequantize(Fp8Dequantize):
+    """transformers' own divides a matrix evenly among its scales, though the last block is the only short one."""
 
-    That matters where the block does not divide F. The loader concatenates them, and keeps no trace of it.
-    """
+    def _dequantize_one(self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None) -> Tensor:
+        block, (rows, columns) = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
+        if block and scales.shape[-2:] == (formats.count(rows, block[0]), formats.count(columns, block[1])):
+            padding = (0, -columns % block[1], 0, -rows % block[0])
+            padded = nn.functional.pad(quantized.view(torch.uint8), padding).view(quantized.dtype)
+            return super()._dequantize_one(padded, scales, output_dtype)[..., :rows, :columns].contiguous()
+        return super()._dequantize_one(quantized, scales, output_dtype)
+
+
+class _DequantizeStacked(_Dequantize):
+    def convert(self, stored: dict[str, list[Tensor]], **options: Any) -> dict[str, Tensor]:
+        parts = {"weight_scale_inv" if "scale_inv" in key else "weight": value for key, value in stored.items()}
+        return super().convert(parts, **options)
+
+
+class Fp8Quantizer(FineGrainedFP8HfQuantizer):
+    """transformers' own, which reads the scales of a model that asks for ep_ops as the checkpoint means them."""
 
     _files: Sequence[str] = ()
+    _is_asked = False
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
         super()._process_model_before_weight_loading(model, **options)
         files = (self.pre_quantized and options.get("checkpoint_files")) or ()
         self._files = [file for file in map(str, files) if file.endswith(".safetensors")]
+        self._is_asked = any(_runs_ep_ops(model, module) for module in model.modules())
+
+    def get_load_operations(self) -> dict[str, type]:
+        return {"dequantize": _Dequantize} if self._is_asked else super().get_load_operations()
 
     def update_weight_conversions(
         self, conversions: list[WeightTransform], model: PreTrainedModel
     ) -> list[WeightTransform]:
         conversions = super().update_weight_conversions(conversions, model)
+        if self._is_asked and self.pre_quantized and self.quantization_config.dequantize:
+            # transformers would drop the scales of experts that are stored in one tensor.
+            for name in ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj"):
+                conversions.append(WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, [_DequantizeStacked(self)]))
+        self._note_layout(conversions, model)
+        return conversions
+
+    def _note_layout(self, conversions: list[WeightTransform], model: PreTrainedModel) -> None:
+        """Whether gate and up are stored as two tensors, which matters where the block does not divide F.
+
+        The loader concatenates them, and keeps no trace of it.
+        """
         block = (self.quantization_config.weight_block_size or (1,))[0]
         uneven = {
-            f"{path}.{_SCALES if hasattr(experts, _SCALES) else 'gate_up_proj'}": experts
+            f"{path}.{_SCALES}": experts
             for path, experts in model.named_modules()
-            if _runs_ep_ops(model, experts) and _hidden_size(experts) % block
+            if _runs_ep_ops(model, experts) and hasattr(experts, _SCALES) and _hidden_size(experts) % block
         }
         for name, parts in _stored_rows(self._files if uneven else (), conversions, model, uneven).items():
-            experts = uneven[name]
-            if (scale := getattr(experts, _SCALES, None)) is not None:
-                setattr(experts.config, APART, getattr(experts.config, APART, len(parts) > 1))
-                # The loader makes room for the scales of one matrix, and two can have a row more.
-                room = scale.new_empty(scale.shape[0], sum(parts.values()), scale.shape[2])
-                setattr(experts, _SCALES, nn.Parameter(room, scale.requires_grad))
-            elif _hidden_size(experts) > block:
-                raise NotImplementedError(
-                    f"{name} has F = {_hidden_size(experts)} in blocks of {block}, but transformers dequantizes as if "
-                    "all blocks had one size. Load it without dequantize=True, on a GPU that supports FP8."
-                )
-        return conversions
+            experts, scale = uneven[name], getattr(uneven[name], _SCALES)
+            setattr(experts.config, APART, getattr(experts.config, APART, len(parts) > 1))
+            # The loader makes room for the scales of one matrix, and two can have a row more.
+            room = scale.new_empty(scale.shape[0], sum(parts.values()), scale.shape[2])
+            setattr(experts, _SCALES, nn.Parameter(room, scale.requires_grad))
 
 
 def _runs_ep_ops(model: PreTrainedModel, module: Any) -> bool:
@@ -78,7 +104,7 @@ def _stored_rows(
         with safe_open(file, "pt") as stored:
             for key in stored.keys():  # noqa: SIM118, it is no dict
                 name, kind = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
-                if name in names and "scale_inv" in (kind or name):
+                if name in names:
                     rows.setdefault(name, {})[kind] = stored.get_slice(key).get_shape()[-2]
     return rows
 

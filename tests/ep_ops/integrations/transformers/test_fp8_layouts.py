@@ -205,13 +205,14 @@ def test_no_switch_misreads_the_scales(tmp_path):
         step(experts_of(model))
 
 
-def test_transformers_dequantizes_only_blocks_of_one_size(tmp_path):
+@pytest.mark.parametrize(("hidden", "apart"), [(192, True), (96, False), (128, False)])
+def test_dequantizing_while_loading_gives_the_checkpoints_values(tmp_path, hidden, apart):
     options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True, modules_to_not_convert=DENSE)}
-    plain = save_quantized(tmp_path, 96)
-    assert_same(load(tmp_path, experts_implementation="ep_ops", **options).state_dict(), plain.state_dict())
-    save_quantized(tmp_path, 192)
-    with pytest.raises(NotImplementedError, match="F = 192 in blocks of 128"):
-        load(tmp_path, experts_implementation="ep_ops", **options)
+    plain = save_quantized(tmp_path, hidden, apart=apart)
+    model = load(tmp_path, experts_implementation="ep_ops", **options)
+    assert_same(model.state_dict(), plain.state_dict())
+    model.save_pretrained(tmp_path / "again")
+    assert_same(load(tmp_path / "again").state_dict(), plain.state_dict())
 
 
 def test_a_projection_that_the_loader_leaves_unquantized_stays_so(tmp_path):
