@@ -15,6 +15,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._draft import Draft
 from ep_ops._plan import Plan
 from ep_ops.lowering.compat import reparametrized
+from ep_ops.lowering.programs.state import saved_state
 from ep_ops.meta.exchange import SameTokens
 
 
@@ -36,9 +37,12 @@ def refuse_closures(activation: Callable[[Tensor], Tensor], plan: Plan, x: Tenso
         return
     if isinstance(activation, nn.Module):
         # Copies, so that this call leaves running statistics as they are.
+        restore = None if torch.compiler.is_compiling() else saved_state(activation)
         state = {**_trained(activation), **dict(activation.named_buffers())}
         with reparametrized(activation, {name: t.detach().clone() for name, t in state.items()}, tie_weights=True):
             hidden = activation(x.new_ones(2, width))
+        if restore is not None:
+            restore()
     else:  # it may close over a tensor with a value for each of the plan's rows
         hidden = activation(x.new_ones(2 if isinstance(plan, Draft) else plan.num_rows, width))
     if hidden.requires_grad:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_ops.lowering import values
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
@@ -30,10 +31,22 @@ def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
     return dict(found)
 
 
-def sum_replicas(grad: Tensor, order: Tensor, factor: float, group_name: str, layer: Tensor | None) -> Tensor:
-    """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits."""
-    group = groups.resolve(group_name)
-    replicated = [copies for copies in holders(order.tolist()).values() if len(copies) > 1]
+def digest(order: Order) -> int:
+    return hash(tuple(map(tuple, order)))
+
+
+def sum_replicas(
+    grad: Tensor, order: Tensor, factor: float, group_name: str, layer: Tensor | None, current: Tensor | None
+) -> Tensor:
+    """``factor`` times each slot's gradient, summed over its expert's replicas. All of them get the same bits.
+
+    ``current`` holds the :func:`digest` of the layer's order on the device, where the replay of a CUDA graph sees it.
+    """
+    group, slots = groups.resolve(group_name), order.tolist()
+    if current is not None:
+        message = "The experts have moved since this CUDA graph was captured. Capture it again."
+        values.assert_on_device(current == digest(slots), message)
+    replicated = [copies for copies in holders(slots).values() if len(copies) > 1]
     transfers = [(*copy, to) for copies in replicated for copy in copies for to, _ in copies]
     rows = _fetch(grad, transfers, group, layer)
     out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))

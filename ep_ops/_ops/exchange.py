@@ -158,7 +158,8 @@ all_reduce = define_ordered(
 # As with an exchange, splits is a host tensor that is read at run time: here the placement, [W, slots]. So a new one
 # changes who talks to whom but not the graph. A static all-reduce would carry every replica through every rank.
 sum_replicas = define_ordered(
-    "sum_replicas(Tensor grad, Tensor splits, float factor, str group, Tensor? layer=None) -> Tensor",
+    "sum_replicas(Tensor grad, Tensor splits, float factor, str group, Tensor? layer=None, Tensor? current=None) "
+    "-> Tensor",
     lambda args: args.grad.new_empty(args.grad.shape),
     lambda args: placement.sum_replicas(*args),
 )

@@ -17,6 +17,7 @@ from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import draft_plan
+from ep_ops.lowering.placement import digest
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
@@ -32,7 +33,7 @@ _MOVED = "The experts have moved since this forward pass. Call place_experts and
 class Sharded(Layout):
     """Rank r of ``mesh`` holds the experts ``placement.slots[r]``.
 
-    A forward pass sees the placement only through two tensors of fixed shape, so a new one recompiles nothing.
+    A forward pass sees the placement only through tensors of fixed shape, so a new one recompiles nothing.
     """
 
     mesh: DeviceMesh
@@ -55,6 +56,7 @@ class Sharded(Layout):
         with torch.inference_mode(False):  # a later placement writes to them
             self.table = lookup_table(self.placement).to(self.mesh.device_type)
             self.order = torch.tensor(self.placement.slots, device="cpu")
+            self.digest = self.table.new_full((), digest(self.placement.slots), dtype=torch.int64)
         self.mesh_dims = self.module_parameters["w_in"].device_mesh.ndim
         self._stored: dict[str, nn.Parameter] = {}
         self._register()
@@ -63,6 +65,7 @@ class Sharded(Layout):
         self.__dict__.update(state)
         with torch.inference_mode(False):
             self.table, self.order = self.table.clone(), self.order.clone()
+            self.digest = self.table.new_full((), digest(self.placement.slots), dtype=torch.int64)
         self._register()
 
     @property
@@ -75,6 +78,7 @@ class Sharded(Layout):
         self.placement = placement
         self.table.copy_(lookup_table(placement))
         self.order.copy_(torch.tensor(placement.slots, device="cpu"))
+        self.digest.fill_(digest(placement.slots))
         self._register()
 
     def parameters(self) -> dict[str, nn.Parameter]:
@@ -120,7 +124,7 @@ class Sharded(Layout):
         factor = _dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
         if self.num_slots == self.num_experts:
             return _exchange.scale_gradient(parameter, factor)
-        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer)
+        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer, self.digest)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
@@ -151,10 +155,12 @@ def layouts_by_parameter() -> dict[int, Sharded]:
 
 class _SumReplicas(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, order: Tensor, factor: float, group: str, layer: Tensor | None) -> Tensor:
-        ctx.arguments = order, factor, group, layer
+    def forward(
+        ctx: Any, value: Tensor, order: Tensor, factor: float, group: str, layer: Tensor | None, current: Tensor
+    ) -> Tensor:
+        ctx.arguments = order, factor, group, layer, current
         return value.view_as(value)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return sum_replicas(grad, *ctx.arguments), None, None, None, None
+        return sum_replicas(grad, *ctx.arguments), None, None, None, None, None

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_ops
 from bench import record_routing
+from ep_ops.lowering import placement
 from ep_ops.parallel import ExpertParallel, ExpertPlacement, clip_grad_norm_, measure_load, place_experts, rebalance
 from tests.ep_ops.parallel.test_compositions import seeded, whole
 from tests.support.oracle import assert_near
@@ -138,6 +140,23 @@ def test_bounded_mode_with_replicas_reads_nothing_on_the_host():
         moe = ep_ops.nn.MoE(64, 32, 16, 2)
         parallelize_module(moe, init_device_mesh("cpu", (8,)), ExpertParallel(2.0, 32, slots_per_rank=3))
         ep_ops.testing.assert_no_host_read(moe, torch.randn(32, 64, requires_grad=True))
+
+
+def _replayed(rank):
+    experts = ep_ops.nn.Experts(2, 4, 4)
+    parallelize_module(experts, init_device_mesh("cpu", (2,)), ExpertParallel(slots_per_rank=2))
+    with mock.patch.object(placement, "sum_replicas", wraps=placement.sum_replicas) as summed:
+        experts(torch.randn(2, 4), torch.tensor([[0], [1]]), torch.rand(2, 1)).sum().backward()
+    grad, order, *rest = summed.call_args.args
+    captured = grad, order.clone(), *rest  # a graph keeps what the host read, and reads the device's tensors again
+    placement.sum_replicas(*captured)
+    place_experts(experts, ExpertPlacement([[0, 1], [1, 0]]))
+    with pytest.raises(RuntimeError, match="The experts have moved since this CUDA graph was captured"):
+        placement.sum_replicas(*captured)
+
+
+def test_the_sum_of_replicas_refuses_a_placement_from_before_a_move():
+    run_ranks(2, _replayed)
 
 
 def _with_other_parallelism(rank, folder):

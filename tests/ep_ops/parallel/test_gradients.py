@@ -139,11 +139,18 @@ def _functions(rank):
     gain = Gain(case.tensors["w_out"].shape[2])
     (want,) = torch.autograd.grad(fused(case.ids, **case.tensors, activation=gain).square().sum(), gain.gain)
 
+    class Counted(nn.GLU):
+        def forward(self, pre):
+            self.calls += 1
+            return super().forward(pre)
+
     def loss(activation, placement):
         tensors = {"ids": case.ids, **case.tensors}
         placed = {n: distribute_tensor(t, mesh, [Shard(0) if "w_" in n else placement]) for n, t in tensors.items()}
         return fused(**placed, experts=4, activation=activation).full_tensor().square().sum()
 
+    (counted := Counted()).calls = 0
+    assert loss(counted, R) > 0 and counted.calls == 1
     for placement in (Shard(0), R):
         assert_near(torch.autograd.grad(loss(gain, placement), gain.gain)[0], want)
         with pytest.raises(ValueError, match=r"activation reads a trained tensor.*Pass an nn\.Module"):
