@@ -1,20 +1,20 @@
-"""torchao's weight-only tensors as operands. They are read by their attributes, so torchao is never imported.
-
-Scales that the kernels cannot read as they lie are rearranged in every call. A kept copy would go stale, because no
-version counter shows a write through ``.data``.
-"""
+"""torchao's weight-only tensors as operands. They are read by their attributes, so torchao is never imported."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_ops.lowering import compat
 from ep_ops.meta import formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
 
 _ACTIVATION_SETTINGS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
+_rearranged = WeakIdKeyDictionary()  # by the first source: the bytes of all sources, and the result
 
 
 def read(name: str, weight: Any, kind: str) -> Operand:
@@ -28,6 +28,24 @@ def read(name: str, weight: Any, kind: str) -> Operand:
             "Use a weight-only config, or plain weights with fp8=."
         )
     return READERS[kind](name, weight)
+
+
+def _kept(function: Callable[..., tuple[Tensor, ...]], *sources: Tensor) -> tuple[Tensor, ...]:
+    """``function(*sources)``, which rearranges the scales of all experts. On a CPU, that takes longer than decoding.
+
+    No version counter shows a write through ``.data``, so the result is kept for as long as the sources' bytes are the
+    same. On a GPU, comparing them would wait for the device.
+    """
+    if torch.compiler.is_compiling() or not sources[0].is_cpu or not compat.is_unobserved(sources):
+        return function(*sources)
+    flat = [source.reshape(-1).view(torch.uint8) for source in sources]
+    words = [each if len(each) % 8 or each.storage_offset() % 8 else each.view(torch.int64) for each in flat]
+    known = _rearranged.get(sources[0])
+    if known is None or not all(map(torch.equal, known[0], words)):
+        with torch.inference_mode(False):  # backward must be able to save the result
+            known = _rearranged[sources[0]] = [each.clone() for each in words], function(*sources)
+    result: tuple[Tensor, ...] = known[1]
+    return result
 
 
 def _bytes(name: str, weight: Any) -> Operand:
@@ -60,9 +78,12 @@ def _microscaled(name: str, weight: Any) -> Operand:
     data = (data.mT if turned else data).view(torch.uint8)
     experts, out, width = packing.values_shape(data.shape, fmt)
     _check_block(name, width, fmt.columns)
-    scale = (scale.mT if turned else scale).view(torch.uint8)
-    if weight.is_swizzled_scales:
-        scale = _unswizzled(scale, experts, out, width // fmt.columns)
+
+    def in_order(stored: Tensor) -> tuple[Tensor]:
+        stored = (stored.mT if turned else stored).view(torch.uint8)
+        return (_unswizzled(stored, experts, out, width // fmt.columns) if weight.is_swizzled_scales else stored,)
+
+    (scale,) = _kept(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
     whole = getattr(weight, "per_tensor_scale", None)
     whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
     operand = operands.packed(fmt, data, scale, None, whole)
@@ -74,25 +95,31 @@ def _unswizzled(scale: Tensor, experts: int, out: int, blocks: int) -> Tensor:
     down, across = formats.count(experts * out, 128), formats.count(blocks, 4)
     words = scale.reshape(-1).view(torch.int32)  # a row's four blocks stay together, and copy faster as one
     rows = words.view(down, across, 32, 4).permute(0, 3, 2, 1).reshape(-1).view(torch.uint8)
-    return rows.view(down * 128, across * 4)[: experts * out, :blocks].reshape(experts, out, blocks).contiguous()
+    return rows.view(down * 128, across * 4)[: experts * out, :blocks].reshape(experts, out, blocks).clone()
 
 
 def _int4(name: str, weight: Any) -> Operand:
-    """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
+    def converted(scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
+        scale = scale.mT.float().contiguous()
+        scale = scale.where(scale != 0, 2.0**-60)
+        return scale, (-offset.mT / scale).contiguous()
+
     fmt = Format("int4", 1, operator.index(weight.block_size[-1]), False)
     _check_block(name, weight.shape[2], fmt.columns)
-    scale = weight.scale.mT.float().contiguous()
-    scale = scale.where(scale != 0, 2.0**-60)
-    zero_point = (-weight.zero_point.mT / scale).contiguous()
-    return operands.packed(fmt, weight.qdata.view(torch.uint8), scale, zero_point)
+    return operands.packed(fmt, weight.qdata.view(torch.uint8), *_kept(converted, weight.scale, weight.zero_point))
 
 
 def _nf4(name: str, weight: Any) -> Operand:
     (experts, out, width), block, dtype = weight.shape, operator.index(weight.block_size), weight.dtype
     _check_block(name, width, block)
-    factor = weight.quantization_factor  # the scales are quantized themselves
-    centred = weight.quantized_scalers.view(factor.shape[0], -1) / factor[:, None]
-    scale = (centred.to(dtype) + weight.scaler_mean).view(experts, out, width // block)
+
+    def scales(codes: Tensor, factor: Tensor, mean: Tensor) -> tuple[Tensor]:
+        """They are quantized themselves."""
+        centred = codes.view(factor.shape[0], -1) / factor[:, None]
+        return ((centred.to(dtype) + mean).view(experts, out, width // block),)
+
+    (scale,) = _kept(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
     return operands.packed(Format("nf4", 1, block, False), weight.quantized_data.view(experts, out, width // 2), scale)
 
 
