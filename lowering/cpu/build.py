@@ -86,7 +86,9 @@ def load(source: Source, isa_flags: Sequence[str]) -> ctypes.CDLL:
     flags, folder = (*FLAGS, *isa_flags), cache_folder()
     path = folder / f"{cache_key(source, flags)}.so"
     try:
-        return _load_cached(source, flags, path)
+        with contextlib.suppress(PermissionError):
+            return _load_cached(source, flags, path)
+        return _load_cached(source, flags, folder / f"user-{os.geteuid()}" / path.name)  # others share the folder
     except (OSError, NotImplementedError) as error:  # the second from a file system without locks
         obstacle = f"{folder} ({getattr(error, 'strerror', None) or error})"
     try:

@@ -136,11 +136,19 @@ def owned_by(monkeypatch, owners, user):
 
 
 @pytest.mark.parametrize(("mode", "owner"), [(0o1777, 1000), (0o775, 0), (0o755, 1001)])
-def test_a_cache_that_others_can_write_to_is_not_used(planted, monkeypatch, mode, owner):
+@pytest.mark.filterwarnings("error")
+def test_in_a_cache_that_others_can_write_to_a_user_has_a_folder_of_their_own(planted, monkeypatch, mode, owner):
     path, load = planted
     path.parent.chmod(mode)
     owned_by(monkeypatch, {path.parent: owner}, 1000)
-    with pytest.warns(UserWarning, match="(others can write to it|belongs to the user 1001).*only you can write"):
+    assert load() == 1 and (path.parent / "user-1000" / path.name).exists()
+
+
+def test_a_users_folder_that_another_user_made_is_not_used(planted, monkeypatch):
+    path, load = planted
+    own = shutil.copytree(path.parent, path.parent.with_name("copy")).rename(path.parent / "user-1000")
+    owned_by(monkeypatch, {path.parent: 1001, own: 1001}, 1000)
+    with pytest.warns(UserWarning, match="belongs to the user 1001.*only you can write"):
         assert load() == 1
 
 
