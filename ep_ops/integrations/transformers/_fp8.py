@@ -60,7 +60,9 @@ class Fp8Quantizer(FineGrainedFP8HfQuantizer):
         if self._is_asked and self.pre_quantized and self.quantization_config.dequantize:
             # transformers would drop the scales of experts that are stored in one tensor.
             for name in ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj"):
-                conversions.append(WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, [_DequantizeStacked(self)]))
+                conversions.append(
+                    WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, [_DequantizeStacked(self)])
+                )
         self._note_layout(conversions, model)
         return conversions
 
