@@ -42,7 +42,7 @@ def _xor(a: Scalar, b: Scalar) -> Scalar:
     return (a | b) & ~(a & b)
 
 
-_NAMED = """exp exp2 log log2 log10 sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh
+_NAMED = """exp exp2 log log2 sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh
     acosh atan erf erfc"""
 # By the name of an op of ATen or of prims. Numbers arrive as values too.
 _RULES: dict[str, Callable[..., Scalar]] = {
@@ -57,9 +57,10 @@ _RULES: dict[str, Callable[..., Scalar]] = {
     "abs": Scalar.__abs__,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / f.sqrt(x),
-    "sin": lambda x: x.emit("sin", x),
-    "cos": lambda x: x.emit("cos", x),
-    "tan": lambda x: x.emit("sin", x) / x.emit("cos", x),
+    "log10": lambda x: f.log(x) * math.log10(math.e),
+    "sin": lambda x: f.approximated("sin", x),
+    "cos": lambda x: f.approximated("cos", x),
+    "tan": lambda x: f.approximated("sin", x) / f.approximated("cos", x),
     "asin": lambda x: f.atan(x / f.sqrt((1 - x) * (1 + x))),
     "acos": lambda x: 2 * f.atan(f.sqrt((1 - x) / (1 + x))),
     "atanh": lambda x: (f.log1p(x) - f.log1p(-x)) / 2,
@@ -90,7 +91,10 @@ _RULES: dict[str, Callable[..., Scalar]] = {
     **dict.fromkeys(("logical_not", "bitwise_not"), Scalar.__invert__),
 }
 # These jump, so they turn an error in the last place of an operand into a large one. Others decompose into them.
-_DISCONTINUOUS = {"floor", "ceil", "trunc", "round", "sign", "sgn", "signbit", "lt", "le", "gt", "ge", "eq", "ne"}
+_ROUNDINGS = {"floor", "ceil", "trunc", "round"}
+_COMPARISONS = {"sign", "sgn", "signbit", "lt", "le", "gt", "ge", "eq", "ne"}
+# These decompose into comparisons too, but only to choose between pieces that meet.
+_CONTINUOUS = {"celu", "elu", "leaky_relu", "log_sigmoid_forward", "mish", "_prelu_kernel", "softplus", "softshrink"}
 _SAME = {
     "alias",
     "broadcast_in_dim",
@@ -136,15 +140,18 @@ class _Number(Tensor):
             args[0].value = scalar(result)
             return args[0]
         if name in _RULES and "decimals" not in kwargs:
-            if name in _DISCONTINUOUS and torch.is_grad_enabled():  # in backward, they only choose a slope at a kink
-                builder.exact |= builder.needed_by(map(scalar, args))
+            if name in _ROUNDINGS | _COMPARISONS and torch.is_grad_enabled():  # in backward, they only choose a slope
+                builder.steps.append((name, list(map(scalar, args))))
             return cls(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
         if name in _SAME or name in _FILLS or name in ("full_like", "new_full"):
             value = scalar(args[0] if name in _SAME else _FILLS.get(name, args[-1]))
             dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype") or args[0].dtype
             return cls(builder.truth(value) if dtype == torch.bool else builder.number(value))
+        steps = len(builder.steps)
         if (result := compat.decomposed(op, args, kwargs)) is NotImplemented:
             raise Unfusable(f"the kernels have no {name}")
+        if name in _CONTINUOUS:
+            del builder.steps[steps:]
         return result
 
 
@@ -154,7 +161,7 @@ class Derived(NamedTuple):
     backward: Code  # the value, and the gradients of gate, of up and of each captured row
     keeps_zeros: bool  # all of those are zero where the inputs are, so what a kernel did not load needs no mask
     differentiable: tuple[bool, ...]  # whether autograd would give gate, up and each captured row a gradient at all
-    inexact: str | None  # a function that it rounds or compares, and that the kernels do not compute as torch does
+    fragile: bool  # whether an approximation's error could change a rounding or a comparison for many inputs
 
 
 @functools.cache
@@ -171,8 +178,8 @@ def fusable(function: Callable[..., Any], pre: Spec, features: int, captured: Se
     text, rows = translate(function, pre, features, captured)
     derived = derive(text)
     gate, up, *others = derived.differentiable
-    if derived.inexact:
-        raise Unfusable(f"it rounds or compares a result of {derived.inexact}, which is not exact in the kernels")
+    if derived.fragile:
+        raise Unfusable("it rounds or compares around a function whose last digit in the kernels is not torch's")
     if not gate and not up:  # an optimizer skips a gradient of None, but not one of zeros
         raise Unfusable("no gradient reaches its input")
     return Translation(text, [row._replace(detached=not flag) for row, flag in zip(rows, others, strict=True)])
@@ -187,10 +194,15 @@ def _derive(program: Program) -> Derived:
     zeros = [] if captured else _value_and_gradients(program, *(torch.zeros(1, dtype=torch.float32) for _ in range(3)))
     keeps_zeros = not captured and not any(each is not None and each.any() for each in zeros)
     differentiable = tuple(each is not None for each in results[1:])
-    inexact = min(
-        (each.source[0] for each in builder.exact if each.source and each.source[0] in f.INEXACT), default=None
-    )
-    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros, differentiable, inexact)
+    fragile = any(_is_fragile(builder, *step) for step in builder.steps)
+    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros, differentiable, fragile)
+
+
+def _is_fragile(builder: Builder, name: str, operands: list[Scalar]) -> bool:
+    """A comparison is safe while its operands vary with the input, since only a few inputs then lie on its edge."""
+    sources = builder.needed_by(builder.approximations & builder.needed_by(operands))
+    flat = any(each.op in ("where", "at_least", "at_most", "floor") for each in sources)
+    return flat or (bool(sources) and name in _ROUNDINGS)
 
 
 def _value_and_gradients(program: Program, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:

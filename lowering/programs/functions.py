@@ -1,7 +1,7 @@
 """Elementary functions from the primitives, once for every backend.
 
 Each keeps its relative accuracy near zero, where the textbook formula cancels, and has torch's value at infinity.
-Where the true value is an fp32 number, each gives that, but for those that ``INEXACT`` names.
+exp2, log2 and whole or half powers are exact wherever the true value is an fp32 number.
 """
 
 import math
@@ -9,14 +9,20 @@ from collections.abc import Sequence
 
 from ep_ops.lowering.programs.scalar import Scalar, is_power_of_two
 
-INEXACT = ("log10", "pow")  # as the source of a value: 3 ** 2 may come out a little under 9
 _FAR = 1e4  # from here on, 1 + x * x is x * x
+
+
+def approximated(op: str, x: Scalar) -> Scalar:
+    value = x.emit(op, x)
+    x.builder.approximations.add(value)
+    return value
 
 
 def _polynomial(x: Scalar, lowest_first: Sequence[float]) -> Scalar:
     value = x.builder.number(lowest_first[-1])
     for coefficient in reversed(lowest_first[:-1]):
         value = x.emit("fma", value, x, coefficient)
+    x.builder.approximations.add(value)
     return value
 
 
@@ -25,11 +31,11 @@ def _odd(x: Scalar, of_magnitude: Scalar) -> Scalar:
 
 
 def exp(x: Scalar) -> Scalar:
-    return x.emit("exp", x)
+    return approximated("exp", x)
 
 
 def log(x: Scalar) -> Scalar:
-    return x.emit("log", x)
+    return approximated("log", x)
 
 
 def _ldexp(x: Scalar, n: Scalar) -> Scalar:
@@ -45,18 +51,12 @@ def _within_exponents(x: Scalar) -> Scalar:
 def exp2(x: Scalar) -> Scalar:
     x = _within_exponents(x)
     whole = floor(x + 0.5)
-    return _ldexp(exp((x - whole) * math.log(2)), whole)
+    return _ldexp(x.emit("exp", (x - whole) * math.log(2)), whole)
 
 
 def log2(x: Scalar) -> Scalar:
-    whole = floor(_within_exponents(log(x) * math.log2(math.e)) + 0.5)
-    return whole + log(_ldexp(x, -whole)) * math.log2(math.e)
-
-
-def log10(x: Scalar) -> Scalar:
-    value = log(x) * math.log10(math.e)
-    value.source = ("log10", x)
-    return value
+    whole = floor(_within_exponents(x.emit("log", x) * math.log2(math.e)) + 0.5)
+    return whole + x.emit("log", _ldexp(x, -whole)) * math.log2(math.e)
 
 
 def sqrt(x: Scalar) -> Scalar:
@@ -206,9 +206,9 @@ def power(x: Scalar, y: Scalar) -> Scalar:
         return 1 / value if y.constant < 0 else value
     if x.constant is not None and is_power_of_two(x.constant) and x.constant != 1:
         return exp2(y * math.log2(x.constant))
-    inexact = exp(y * log(abs(x)))
-    inexact.source = ("pow", x)
-    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, inexact)
+    size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, exp(y * log(abs(x))))
+    if any(each.op == "floor" for each in x.builder.needed_by([x, y])):  # torch gives 10 ** floor(x) exactly
+        x.builder.steps.append(("round", [size]))
     no_real_value = (x < 0) & (x > -math.inf) & (floor(y) < y)
     return no_real_value.choose(math.nan, (signbit(x) & _is_odd(y)).choose(-size, size))
 

@@ -35,7 +35,8 @@ class Builder:
     def __init__(self) -> None:
         self.values = [Scalar(self, number, ("input",)) for number in range(INPUTS)]
         self._known: dict[str, Scalar] = {}
-        self.exact: set[Scalar] = set()  # values in which an error of the last place could change a result visibly
+        self.approximations: set[Scalar] = set()  # values that may differ from torch's in the last place
+        self.steps: list[tuple[str, list[Scalar]]] = []  # ops that round or compare, and so magnify such an error
 
     def emit(self, op: str, *args: Any) -> "Scalar":
         """The value of ``op``, which is computed once however often it is asked for."""
@@ -67,12 +68,13 @@ class Builder:
     def code(self, results: Sequence["Operand"]) -> Code:
         """The instructions that ``results`` need."""
         wanted = [self.number(result) for result in results]
+        exact = self.needed_by(operand for _, operands in self.steps for operand in operands)
         needed = self.needed_by([*self.values[:INPUTS], *wanted])
         kept = [value for value in self.values if value in needed]
         number = {value: index for index, value in enumerate(kept)}
 
         def instruction(value: Scalar) -> Instruction:
-            op = f"{value.op}_rn" if value.op in ("mul", "div") and value in self.exact else value.op
+            op = f"{value.op}_rn" if value.op in ("mul", "div") and value in exact else value.op
             return (op, *[number[each] for each in value.operands]) if value.operands else value.instruction
 
         return Code(tuple(map(instruction, kept[INPUTS:])), tuple(number[value] for value in wanted))

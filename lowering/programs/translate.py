@@ -134,6 +134,7 @@ class _Labels(Tensor):
     labels: Tensor
     has_rows: bool
     tracer: "_Tracer"
+    is_narrowed = False  # by a cast, just now
 
     @staticmethod
     def __new__(cls, tracer: "_Tracer", labels: Tensor, dtype: torch.dtype, has_rows: bool = True) -> "_Labels":
@@ -255,8 +256,12 @@ class _Tracer:
     def _cast(self, source: _Labels, dtype: torch.dtype) -> _Labels:
         """A kernel computes in fp32, so a cast between the layer's dtype and fp32 only drops a rounding."""
         self._check_dtype(dtype)
+        if source.is_narrowed and dtype == torch.float32:
+            raise Unfusable("it rounds to a narrower dtype and back")
         if (dtype == torch.bool) == (source.dtype == torch.bool):
-            return _Labels(self, source.labels.clone(), dtype, source.has_rows)
+            result = _Labels(self, source.labels.clone(), dtype, source.has_rows)
+            result.is_narrowed = dtype.itemsize < source.dtype.itemsize
+            return result
         if dtype == torch.bool:
             return self._pointwise(torch.ne, "ne", (source, 0), {})
         return self._pointwise(lambda mask: mask.to(dtype), "float", (source,), {})

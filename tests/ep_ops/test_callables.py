@@ -67,7 +67,7 @@ def test_spellings(function, program):
         (lambda pre: swiglu(pre) * torch.no_grad()(torch.tanh)(pre[:, :20]), "it changes the grad mode"),
         (
             lambda pre: swiglu(pre) * swiglu(pre).abs().log10().floor(),
-            "it rounds or compares a result of log10, which is not exact in the kernels",
+            "it rounds or compares around a function whose last digit in the kernels is not torch's",
         ),
         (lambda pre: checkpoint(normed, pre, use_reentrant=False), None),
         (torch.vmap(lambda row: F.silu(row[:20]) * row[20:]), None),
@@ -92,6 +92,15 @@ def test_a_custom_backward_is_kept(forward):
             return grad.clamp(-0.1, 0.1)
 
     assert "silu" not in outcome(lambda pre: swiglu(Clipped.apply(pre)))
+
+
+def test_a_cast_to_the_layers_dtype_and_back_still_rounds():
+    def error(pre):
+        exact = swiglu(pre.float())
+        return (exact - exact.bfloat16().float()).bfloat16()
+
+    case = make_case(activation=error, dtype=torch.bfloat16)
+    assert_near(case.run(fused)["y"], case.run(separate)["y"])
 
 
 def test_a_changed_attribute_closure_or_branch_is_never_stale():

@@ -120,21 +120,20 @@ def test_a_gelu_that_is_spelled_out_keeps_its_lower_tail(form, backend):
     torch.testing.assert_close(computed(backend, text_of(function), x, x)[0].double(), want, rtol=2e-5, atol=0)
 
 
+APPROXIMATE = ("log10", "pow", "any other power", "a power of a number")  # even where the true value is simple
 _POWERS = 2.0 ** torch.arange(-149.0, 128)
 _SIMPLE = torch.cat([torch.arange(-200.0, 201), torch.arange(-40, 41) / 8, _POWERS[23:]])
 
 
 @kernels
-@pytest.mark.parametrize("name", [*UNARY, *BINARY])
+@pytest.mark.parametrize("name", [name for name in (*UNARY, *BINARY) if name not in APPROXIMATE])
 def test_a_result_that_torch_gives_exactly_is_exact(name, backend):
     function = ON_GATE.get(name) or BINARY[name]
-    rounding = derive(text_of(lambda gate, up: function(gate, up).floor()))
-    assert (rounding.inexact is not None) == (name in ("log10", "pow", "any other power", "a power of a number"))
     gate, up = (_SIMPLE, _SIMPLE) if name in UNARY else torch.cartesian_prod(*[torch.arange(-15.0, 16)] * 2).T
     gate = gate[gate.abs() < 1e4] if name not in ("log2", "sqrt", "rsqrt", "reciprocal") and name in UNARY else gate
     up = up[: len(gate)]
     want = function(gate, up)
-    exact = (want.double() == function(gate.double(), up.double())) & (rounding.inexact is None)
+    exact = want.double() == function(gate.double(), up.double())
     torch.testing.assert_close(computed(backend, text_of(function), gate, up)[0][exact], want[exact], rtol=0, atol=0)
 
 
@@ -154,6 +153,22 @@ ROUNDED = {
 def test_rounding_and_comparing_give_torchs_bits(name, backend):
     gate, up = torch.arange(-400.0, 401), torch.arange(801.0) % 50
     assert torch.equal(computed(backend, text_of(ROUNDED[name]), gate, up)[0], ROUNDED[name](gate, up))
+
+
+@pytest.mark.parametrize(
+    ("function", "fragile"),
+    [
+        (lambda x, _: (x.log() / math.log(2)).floor(), True),
+        (lambda x, _: x.log10().ceil(), True),
+        (lambda x, _: 10 ** x.floor(), True),
+        (lambda x, _: x * (x.clamp(min=1e-3).log() > math.log(1e-3)), True),
+        (lambda x, _: x * (F.silu(x).abs() > 0.1), False),
+        (lambda x, _: F.softplus(x.clamp(max=7).exp()), False),
+        *[(function, False) for function in ROUNDED.values()],
+    ],
+)
+def test_a_function_that_rounds_an_approximation_is_not_fused(function, fragile):
+    assert derive(text_of(function)).fragile == fragile
 
 
 @pytest.mark.versions

@@ -58,7 +58,7 @@ BINARY = [
     "({0}/{1})",
     "torch.maximum({0},{1})",
     "torch.minimum({0},{1})",
-    "torch.where({0}>0.3,{0},{1})",
+    "torch.where(gate>0.3,{0},{1})",
 ]
 MIXING = [
     "{}.softmax(-1)",
