@@ -38,7 +38,7 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
         if outcome.program is not None:
             keep_pre = not recompute and (training or needs_grad(outcome.captured))
             home = None if layer.home is None or layer.home.compiled else layer.home
-            layer = Layer(*layer[:7], outcome.program, layer.grad_format, outcome.captured, layer.lora, home)
+            layer = layer._replace(activation=outcome.program, captured=outcome.captured, home=home)
             return moe.fused(layer, keep_pre, backend)[0]
         if outcome.hidden is not None:
             return moe.project_out(layer, outcome.hidden, backend, routed=True)

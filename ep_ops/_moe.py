@@ -89,18 +89,21 @@ def run_layer(
     shared: Function | None,
     cached: tuple[Copies | None, Copies | None],
     lora: LoRA | None = None,
+    lora_scale: Tensor | None = None,
     x_stays: bool = False,
 ) -> tuple[Tensor, list[Plan]]:
     """:func:`fused_moe`, given a module's FP8 copies of this rank's weights, if it has any.
 
-    ``x_stays`` promises that nothing writes to ``x`` before backward. It also returns the plan, or of a draft, each
-    chunk's.
+    ``lora_scale`` takes the place of ``lora.scale``. ``x_stays`` promises that nothing writes to ``x`` before backward.
+    It also returns the plan, or of a draft, each chunk's.
     """
     activation = resolve_activation(activation)
     is_local = isinstance(shared, OnLocalTokens)
     shared = None if shared is None else _checked_shared(shared)
     if shared is not None and not is_local and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
-        y, plans = run_layer(x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora)
+        y, plans = run_layer(
+            x, plan, topk_weights, parameters, activation, fp8, recompute, None, cached, lora, lora_scale
+        )
         return y + shared(x), plans
     given = _tokens.local_tokens("x", x, plan, "T, D")
     x = autocast(given)
@@ -153,7 +156,9 @@ def run_layer(
                 _exchange.copy_to_groups(tokens.tensor, split, layer_number), tokens.format, tokens.data, tokens.scale
             )
             weights, home = _exchange.copy_to_groups(weights, split, layer_number), None
-        layer = Layer(tokens, weights, first, second, b_in, b_out, routes, name, grad_format, None, lora, home)
+        layer = Layer(
+            tokens, weights, first, second, b_in, b_out, routes, name, grad_format, None, lora, home, lora_scale
+        )
         if isinstance(activation, Activation):
             y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, weights, *trained), backend)
         else:

@@ -107,7 +107,7 @@ class Steps(abc.ABC):
         assert update is None
         return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
 
-    def narrow(self, a: Tensor, factor: Tensor, scale: float, routes: Routes | None) -> Tensor:
+    def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         """``scale * a @ factor [e, K, r]``, as :meth:`linear`."""
         raise NotImplementedError
 
@@ -118,7 +118,7 @@ def _update(steps: Steps, layer: Layer, a: Any, side: str, routes: Routes | None
     if first is None or second is None:
         return None
     first, second = (second, first) if back else (first.mT, second.mT)
-    return Update(steps.narrow(a.tensor, first, layer.lora.scale, routes), second)
+    return Update(steps.narrow(a.tensor, first, layer.lora_scale(), routes), second)
 
 
 def _factor_gradient(steps: Steps, update: Update | None, columns: Any, factor: Tensor | None, up: bool) -> Tensor:

@@ -152,6 +152,10 @@ class Layer(NamedTuple):
     captured: Tensor | None = None  # [n, F] in fp32, which a program reads
     lora: LoRA = NO_LORA
     home: Home | None = None
+    scale_tensor: Tensor | None = None  # [], which takes the place of lora.scale: a module's is in its state_dict
+
+    def lora_scale(self) -> Tensor | float:
+        return self.lora.scale if self.scale_tensor is None else self.scale_tensor
 
     def has_lora(self) -> bool:
         return self.lora.a_in is not None or self.lora.a_out is not None
@@ -160,7 +164,7 @@ class Layer(NamedTuple):
         """The tensors and then the settings that ``LAYER_PARTS`` names. :func:`flatten_layer` takes much longer."""
         x, w_in, w_out = self.x, self.w_in, self.w_out
         plain = x.tensor, self.topk_weights, w_in.tensor, w_out.tensor, self.b_in, self.b_out, self.captured
-        tensors = plain + self.lora[:4] + self.routes + x[2:4] + w_in[2:] + w_out[2:]
+        tensors = (*plain, self.scale_tensor, *self.lora[:4], *self.routes, *x[2:4], *w_in[2:], *w_out[2:])
         return tensors, (x.format, w_in.format, w_out.format, self.activation)
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
@@ -171,7 +175,7 @@ class Layer(NamedTuple):
         return tensors if self.captured is None else (*tensors, self.captured)
 
 
-LAYER_PARTS = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", *FACTORS, *Routes._fields)
+LAYER_PARTS = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", "scale_tensor", *FACTORS, *Routes._fields)
 LAYER_PARTS += (*_NAMES["x"][1:3], *_NAMES["w_in"][1:], *_NAMES["w_out"][1:])
 LAYER_PARTS += ("x_format", "w_in_format", "w_out_format", "activation")
 
@@ -187,7 +191,7 @@ LAYER_SCHEMA = (
     f"{ROUTES_SCHEMA}, str activation",
     f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
     f"Tensor? captured=None, {packing_schema('w_in')}, {packing_schema('w_out')}, "
-    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0, {HOME_SCHEMA}",
+    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0, {HOME_SCHEMA}, Tensor? scale_tensor=None",
 )
 
 
@@ -202,6 +206,8 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
         optional["captured"] = layer.captured
     if layer.has_lora():
         optional |= dict(zip((*FACTORS, "lora_scale"), layer.lora, strict=True))
+    if layer.scale_tensor is not None:
+        optional["scale_tensor"] = layer.scale_tensor
     if layer.home is not None:
         optional |= layer.home.flatten()
     return (*tensors, layer.activation), optional
@@ -212,7 +218,9 @@ def read_layer(args: Any) -> Layer:
     tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
     lora = LoRA(args.lora_a_in, args.lora_b_in, args.lora_a_out, args.lora_b_out, args.lora_scale)
-    return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora, read_home(args))
+    return Layer(
+        *tensors, routes, args.activation, grad_format, args.captured, lora, read_home(args), args.scale_tensor
+    )
 
 
 class Needs(NamedTuple):

@@ -33,6 +33,7 @@ _COMMON: dict[str, tuple[str, Dtypes]] = {
     **{name: (dims, _INDEX) for name, dims in _INDICES.items()},
     **{name: (dims, FLOATS) for name, dims in (_MULTIPLIED | _FLOATING).items()},
     "captured": ("n, F", FLOATS),
+    "scale_tensor": ("", FLOATS),
     "ids": ("T, K", ()),
 }
 # Where an op differs.
@@ -155,7 +156,7 @@ def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
             dtypes, shared = shared or dtypes, shared or (tensor.dtype,)
         elif args.get(f"{name}_data") or args.get(f"{name}_backward_data"):
             dtypes = ()  # only its shape is read
-        letters = dims.split(", ")
+        letters = dims.replace(",", "").split()
         if len(tensor.shape) == len(letters):
             known = dict(zip(letters, tensor.shape, strict=True)) | known
         yield name, dims, [known.get(letter, letter) for letter in letters], dtypes

@@ -94,7 +94,7 @@ moe_backward_weight = define(
 
 _TRAINED = ("x", "weights", *Needs._fields[2:])  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
-_SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale")
+_SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale", "scale_tensor")
 _ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, *_SETTINGS)
 
 
@@ -171,7 +171,7 @@ def _narrow(rows: Tensor, a: Tensor, layer: Layer, backend: str, gathers: bool =
         narrow: Tensor = gather_mm(rows, a.mT, None, *layer.routes, rows.dtype, backend)
     else:
         narrow = gemm.grouped_mm(rows, a.mT, layer.routes.offsets, None, rows.dtype, backend)
-    return narrow * layer.lora.scale
+    return (widen(narrow) * layer.lora_scale()).to(narrow.dtype)
 
 
 def project_in(layer: Layer, backend: str, routed: bool = False) -> Tensor:

@@ -17,7 +17,7 @@ from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS, LoRA
 from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
-from ep_ops.nn._lora import Scale, add_factors, merge_factors, reset_factors, set_scale
+from ep_ops.nn._lora import add_factors, add_scale, merge_factors, reset_factors
 from ep_ops.nn._module import StatefulModule
 
 
@@ -33,8 +33,9 @@ class Experts(StatefulModule):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
-    _lora_scale: Scale | None = None
-    _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64}
+    lora_scale: Tensor
+    _lora_scale: float | None = None  # as add_lora was given it
+    _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64, "lora_scale": torch.float64}
 
     def __init__(
         self,
@@ -142,11 +143,13 @@ class Experts(StatefulModule):
         recipe = fp8_recipe.resolve(self.fp8)
         cached = (self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe))
         parameters = (w_in, w_out, b_in, b_out)
-        lora, factors = None, []
+        lora, scale, factors = None, None, []
         if self._lora_scale is not None:
             factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
-            lora = LoRA(factors[0], factors[1], factors[2], factors[3], self._lora_scale.value)
-        options = self.activation, recipe, self.recompute, shared, cached, lora
+            lora = LoRA(factors[0], factors[1], factors[2], factors[3])
+            # A copy, because DDP writes to buffers before each forward pass, and backward keeps this.
+            scale = self.lora_scale.to(factors[0].device, torch.promote_types(x.dtype, torch.float32), copy=True)
+        options = self.activation, recipe, self.recompute, shared, cached, lora, scale
         try:
             with self._layout.replicated(self, plan):
                 y, plans = run_layer(x, plan, topk_weights, parameters, *options)
@@ -169,16 +172,17 @@ class Experts(StatefulModule):
         fp8 = "" if self.fp8 is None else f", fp8={getattr(self.fp8, 'name', self.fp8)!r}"
         return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}{fp8}"
 
-    def _tensors_replaced(self) -> None:
-        super()._tensors_replaced()
-        if self._lora_scale is not None:
-            set_scale(self, +self._lora_scale)  # a pickle holds it as a float
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._lora_scale is not None and "lora_scale" not in self._buffers:  # an older pickle
+            add_scale(self)
+
+    def _initial_value(self, name: str) -> float:
+        return self._lora_scale if name == "lora_scale" and self._lora_scale is not None else 0
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
         if self._lora_scale is not None:
-            stored = state_dict.setdefault(f"{prefix}lora_scale", self.get_buffer("lora_scale"))
-            if isinstance(stored, Tensor) and stored.numel() == 1 and not stored.is_meta:
-                set_scale(self, float(stored))  # assign=True replaces the buffer, and writes to none
+            state_dict.setdefault(f"{prefix}lora_scale", self.lora_scale)  # an older file has none
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._weights_changed()
 

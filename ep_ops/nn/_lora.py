@@ -1,7 +1,6 @@
 """LoRA's factors as parameters of :class:`Experts`."""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from ep_ops._arguments import is_dtensor
 from ep_ops._packed.operand import weight_operand
 from ep_ops.fp8._tensor import QuantizedTensor, frozen
-from ep_ops.lowering import versions
 from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.meta import checks, sizes
@@ -18,26 +16,6 @@ from ep_ops.meta.operands import FACTORS
 from ep_ops.nn._init import init_experts_
 
 _PAIRS = {"w_in": FACTORS[:2], "w_out": FACTORS[2:]}
-
-
-class Scale:
-    """A number that follows a buffer. The kernels need the number, and the host reads the buffer only after a write."""
-
-    # Dynamo cannot trace the read of a version, but it calls a getter that is written in C, and guards on the result.
-    value = property(operator.pos)
-
-    def __init__(self, number: float, device: torch.device) -> None:
-        with torch.inference_mode(False):
-            self.buffer = torch.full((), number, dtype=torch.float64, device=device)
-        self.number, self.version = number, versions.version(self.buffer)
-
-    def __pos__(self) -> float:
-        if versions.version(self.buffer) != self.version and not self.buffer.is_meta:
-            self.number, self.version = self.buffer.item(), versions.version(self.buffer)
-        return self.number
-
-    def __reduce__(self) -> tuple[type[float], tuple[float]]:
-        return float, (+self,)  # a copy of a tensor counts its writes anew, so the module's copy makes a new Scale
 
 
 def add_factors(experts: Any, rank: int, alpha: float) -> None:
@@ -60,13 +38,14 @@ def add_factors(experts: Any, rank: int, alpha: float) -> None:
         parameter.requires_grad_(False)
     for name, factor in factors.items():
         experts.register_parameter(name, nn.Parameter(factor))
-    set_scale(experts, alpha / rank)
+    experts._lora_scale = alpha / rank
+    add_scale(experts)
     reset_factors(experts)
 
 
-def set_scale(experts: Any, scale: float) -> None:
-    experts._lora_scale = Scale(scale, experts.lora_a_in.device)
-    experts.register_buffer("lora_scale", experts._lora_scale.buffer)
+def add_scale(experts: Any) -> None:
+    scale = torch.full((), experts._lora_scale, dtype=torch.float64, device=experts.lora_a_in.device)
+    experts.register_buffer("lora_scale", scale)
 
 
 @torch.no_grad()
@@ -94,7 +73,7 @@ def merge_factors(experts: Any) -> None:
         )
         for expert in range(len(target)):
             wide = multiplied(values, expert)
-            target[expert] = torch.addmm(wide, b[expert].to(wide), a[expert].to(wide), alpha=experts._lora_scale.value)
+            target[expert] = torch.addmm(wide, b[expert].to(wide), a[expert].to(wide), alpha=float(experts.lora_scale))
         setattr(experts, name, nn.Parameter(result, requires_grad=False))
     for name in (*FACTORS, "lora_scale"):
         delattr(experts, name)

@@ -1,5 +1,6 @@
 """The base of the modules here, which keeps their state right however they are built, loaded, cast or moved."""
 
+import contextlib
 import dataclasses
 import itertools
 import weakref
@@ -37,10 +38,10 @@ class Origin:
 
 
 class StatefulModule(nn.Module):
-    """A module whose parameters show when they are written to, and whose buffers are running sums.
+    """A module whose parameters show when they are written to, and whose buffers are running sums or settings.
 
-    Such a buffer keeps its dtype through every cast, and its values through every move, ``to_empty`` included. It is
-    zeros when it leaves the meta device, and can be updated in any grad mode.
+    Such a buffer keeps its dtype through every cast, and its values through every move, ``to_empty`` included. It has
+    its initial value when it leaves the meta device, and can be updated in any grad mode.
     """
 
     _BUFFER_DTYPES: ClassVar[dict[str, torch.dtype]] = {}
@@ -72,8 +73,15 @@ class StatefulModule(nn.Module):
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._repair_buffers()
-        sums = {id(self._buffers.get(name)) for name in self._BUFFER_DTYPES}
-        super()._apply(lambda tensor: _moved(tensor, fn) if id(tensor) in sums else fn(tensor), recurse)
+        names = {id(self._buffers.get(name)): name for name in self._BUFFER_DTYPES}
+
+        def moved(tensor: Tensor) -> Tensor:
+            result, name = fn(tensor), names.get(id(tensor))
+            if name is None:
+                return result
+            return tensor if result.device == tensor.device else self._copy(name, result.device)
+
+        super()._apply(moved, recurse)
         self._tensors_replaced()
         return self
 
@@ -95,32 +103,24 @@ class StatefulModule(nn.Module):
             target = homes[0] if target.type == "meta" and homes else target
             read_only = not torch.compiler.is_compiling() and buffer.is_inference()
             if read_only or buffer.device != target or buffer.dtype != dtype:
-                setattr(self, name, _copy(buffer, target, dtype))
+                setattr(self, name, self._copy(name, target))
+
+    def _copy(self, name: str, device: torch.device) -> Tensor:
+        buffer, dtype = getattr(self, name), self._BUFFER_DTYPES[name]
+        # AOTAutograd cannot trace a change of inference mode.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+            if buffer.is_meta:
+                return torch.full_like(buffer, self._initial_value(name), device=device, dtype=dtype)
+            return buffer.to(device, dtype, copy=True)
+
+    def _initial_value(self, name: str) -> float:
+        return 0
 
 
 def live_modules() -> list[StatefulModule]:
     """All in this process, oldest first."""
     references = _modules.valuerefs()  # a snapshot, because another thread may add one
     return [module for each in references if (module := each()) is not None]
-
-
-def _moved(buffer: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
-    """``buffer`` on the device where ``fn`` puts it."""
-    device = fn(buffer).device
-    return buffer if device == buffer.device else _copy(buffer, device, buffer.dtype)
-
-
-def _copy(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    if torch.compiler.is_compiling():  # AOTAutograd cannot trace a change of inference mode
-        return _filled(buffer, device, dtype)
-    with torch.inference_mode(False):
-        return _filled(buffer, device, dtype)
-
-
-def _filled(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    if buffer.is_meta:
-        return torch.zeros_like(buffer, device=device, dtype=dtype)
-    return buffer.to(device, dtype, copy=True)
 
 
 def _watch(parameters: Iterable[Tensor | None]) -> None:

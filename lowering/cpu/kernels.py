@@ -214,7 +214,7 @@ def _layer_fields(layer: Layer) -> tuple[Argument, ...]:
     tensors = (*weight_fields(layer.w_in), *weight_fields(layer.w_out), dense_rows(x), layer.topk_weights)
     settings = (*policy(x.dtype), *_activation_fields(layer.activation), layer.captured)
     plan = (routes.counts, routes.offsets, routes.route_of_row)
-    return *settings, *tensors, layer.b_in, layer.b_out, *plan, *layer.lora
+    return *settings, *tensors, layer.b_in, layer.b_out, *plan, *layer.lora[:4], float(layer.lora_scale())
 
 
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:

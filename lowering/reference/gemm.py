@@ -74,7 +74,7 @@ def _merged(layer: Layer) -> Layer:
     def merged(weight: Operand, a: Tensor | None, b: Tensor | None) -> Operand:
         return weight if a is None or b is None else Operand(multiplied(weight) + scale * widen(b) @ widen(a))
 
-    a_in, b_in, a_out, b_out, scale = layer.lora
+    (a_in, b_in, a_out, b_out, _), scale = layer.lora, layer.lora_scale()
     return layer._replace(w_in=merged(layer.w_in, a_in, b_in), w_out=merged(layer.w_out, a_out, b_out))
 
 
@@ -152,7 +152,9 @@ def _backward(
     ]
     d_pre = Operand(terms[0], grad_format)
     w_in = layer.w_in.for_backward()
-    a_in, b_in, a_out, b_out = (dy if factor is None else layer.lora.scale * widen(factor) for factor in layer.lora[:4])
+    a_in, b_in, a_out, b_out = (
+        dy if factor is None else layer.lora_scale() * widen(factor) for factor in layer.lora[:4]
+    )
 
     def dw_in() -> Tensor:
         return grouped_wgrad(d_pre, Operand(_by_row(layer.routes, layer.x).tensor, x_format), offsets, pre.dtype)

@@ -112,6 +112,7 @@ def grouped_gemm_kernel(
     expert_scale,
     narrow,
     factor,
+    times,
     a_rows,
     stride_a_m,
     stride_a_k,
@@ -239,6 +240,8 @@ def grouped_gemm_kernel(
         if narrow is not None:
             own = factor + group.to(tl.int64) * FACTOR_E + column[None, :] * FACTOR_N
             acc = _updated(acc, narrow, own, exists, top, end, RANK, FACTOR_K, PRECISION)
+        if times is not None:
+            acc *= tl.load(times).to(tl.float32)
         if TIMES != 1.0:
             acc *= TIMES
         if bias is not None:
@@ -291,7 +294,7 @@ class Epilogue(NamedTuple):
     captured: Tensor | None = None
     d_captured: Tensor | None = None
     update: Update | None = None
-    times: float = 1.0
+    times: Tensor | float = 1.0
 
 
 def grouped_gemm(
@@ -325,10 +328,11 @@ def grouped_gemm(
         narrow, factor = epilogue.update
         sizes = map(static, (factor.shape[1], *factor.stride()))
         forms |= dict(zip(("RANK", "FACTOR_E", "FACTOR_K", "FACTOR_N"), sizes, strict=True))
+    times, constant = (epilogue.times, 1.0) if isinstance(epilogue.times, Tensor) else (None, epilogue.times)
     launch(
         grouped_gemm_kernel,
         persistent_grid(gpu, tile, schedule.capacity * cdiv(width, tile.n), active),
-        *(a, b, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:8], *parts, narrow, factor),
+        *(a, b, bias, out, *schedule.arguments(), route_of_row, *epilogue[2:8], *parts, narrow, factor, times),
         *(a.shape[0], *a.stride(), *b.stride(), *strides(bias, 2)),
         E=groups,
         N=width,
@@ -337,7 +341,7 @@ def grouped_gemm(
         EPILOGUE=epilogue.kind,
         ZERO_TAIL=zero_tail,
         CHIPLETS=tile.chiplets,
-        TIMES=epilogue.times,
+        TIMES=constant,
         **constants,
         **{"PRECISION": dot_precision(a)} | forms,
         **tile.options(),

@@ -111,7 +111,7 @@ class PlainSteps(Scheduled):
     ) -> Tensor:
         return self._launch(a.tensor, b, bias, out, routes, Epilogue(), zero_tail)
 
-    def narrow(self, a: Tensor, factor: Tensor, scale: float, routes: Routes | None) -> Tensor:
+    def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         out = a.new_empty(self.rows, factor.shape[2])
         return self._launch(a, Operand(factor), None, out, routes, Epilogue(times=scale), False)
 

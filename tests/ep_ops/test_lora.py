@@ -211,6 +211,22 @@ def test_the_scale_is_stored_with_the_factors(tmp_path):
     assert torch.equal(loaded(*inputs), want)
 
 
+def test_the_scale_is_whatever_the_buffer_holds(backend):
+    (saved, inputs), (other, _) = adapted_experts(16 / 3), adapted_experts(2)
+    want, state = saved(*inputs), saved.state_dict()
+    a_in, b_in, a_out, b_out = (value for name, value in saved.named_parameters() if "lora" in name)
+    plan, lora = ep_ops.make_plan(inputs[1], 4), ep_ops.LoRA(a_in, b_in, a_out, b_out, 8 / 3)
+    by_number = ep_ops.fused_moe(inputs[0], plan, inputs[2], saved.w_in, saved.w_out, lora=lora)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), lora[:4])) for y in (want, by_number)))
+
+    assert torch.equal(torch.func.functional_call(other, state, inputs), want)
+    exported = torch.export.export(other, inputs).module()
+    exported.load_state_dict(state, strict=False)
+    assert torch.equal(exported(*inputs), want)
+    other.lora_scale.data.copy_(state["lora_scale"])
+    assert torch.equal(other(*inputs), want)
+
+
 def test_the_scale_goes_through_safetensors():
     from safetensors.torch import load, save
 

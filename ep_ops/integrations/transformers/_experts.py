@@ -72,7 +72,8 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
         parameters = (w_in, w_out, b_in, b_out)
-        y, _ = run_layer(tokens, plan, topk_weights, parameters, gate, None, False, None, (None, None), lora, True)
+        options = (gate, None, False, None, (None, None), lora)
+        y, _ = run_layer(tokens, plan, topk_weights, parameters, *options, x_stays=True)
         return _writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
 
     plan = unchunked(plan, "these experts have a norm after them, or only one quantized weight")
