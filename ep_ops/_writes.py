@@ -44,6 +44,8 @@ def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
     if torch.compiler.is_compiling() or not result.requires_grad:
         return result
     for operand in operands:
+        if type(operand) is nn.Parameter:  # a loader may have put it into a module unseen
+            watch_parameter(operand)
         if is_dtensor(operand) and isinstance(operand, Tensor) and versions.has_versions(operand):
             base = versions.view_base(operand)  # a view has the counter of its base, but not that of the local tensor
             if isinstance(base, nn.Parameter):

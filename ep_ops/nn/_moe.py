@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
+from ep_ops._captured import summed_over
 from ep_ops._moe import ActivationLike, Function, OnLocalTokens
 from ep_ops.fp8 import Recipe
 from ep_ops.lowering.reference.activation import fill_padding
@@ -105,6 +106,8 @@ class MoE(nn.Module):
 
         def run(tokens: Tensor) -> Tensor:
             filled = tokens if mask is None else fill_padding(tokens, mask.reshape(-1).bool())
-            return without_padding(shared(filled, over), mask)
+            # The routed experts sum the gradients of their own activation.
+            with summed_over(None if shared.activation is self.experts.activation else shared.activation, over):
+                return without_padding(shared(filled, over), mask)
 
         return OnLocalTokens(run)

@@ -1,6 +1,6 @@
 """The expert that every token goes through."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ep_ops import _writes
 from ep_ops._moe import Function
+from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.meta.activation import Activation, apply
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import whole
@@ -16,7 +17,6 @@ from ep_ops.nn._tokens import whole
 class SharedExpert(StatefulModule):
     """``w_in [2F, D]`` and ``w_out [D, F]``, as one of the routed experts; ``w_gate [1, D]`` scales its result."""
 
-    activation: Activation | Function
     w_gate: nn.Parameter | None
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
@@ -32,9 +32,7 @@ class SharedExpert(StatefulModule):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.dim, self.hidden_dim = dim, hidden_dim
-        # No submodule: the routed experts own it, and FSDP shards a parameter only once.
-        object.__setattr__(self, "activation", activation)
+        self.dim, self.hidden_dim, self.activation = dim, hidden_dim, activation
         wide = hidden_dim if isinstance(activation, Activation) and not activation.gated else 2 * hidden_dim
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -65,15 +63,10 @@ class SharedExpert(StatefulModule):
         y = linear(hidden, self.w_out, self.b_out)
         return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "activation" in state["_modules"]:  # an older pickle
-            state["activation"] = state["_modules"].pop("activation")
-        super().__setstate__(state)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
-        for key in [key for key in state_dict if key.startswith(f"{prefix}activation.") and not self._modules]:
-            del state_dict[key]  # an older file holds the activation's state here too
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        """Without an activation that the routed experts' FSDP unit has taken, or the next unit would shard it again."""
+        children = super().named_children()
+        return ((name, child) for name, child in children if is_under_fsdp(self) or not is_under_fsdp(child))
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, hidden_dim={self.hidden_dim}, gate={self.w_gate is not None}"

@@ -124,13 +124,18 @@ def _targets(layers: Layers, placements: object) -> list[_Target]:
     named = [_Target(_called(name), *layers[name], each) for name, each in _by_name(placements, layers).items()]
     found, given = {target.layout: target for target in named}, {experts._origin for experts, _ in layers.values()}
     for layout, experts in _live_layers().items():
-        origin = experts._origin
-        leaders = [target for target in named if target.experts._origin is origin]
-        if not origin.is_placed and origin not in given:
-            leaders += [target for target in named if _is_copy(origin, target.experts._origin)]
-        for leader in leaders:
-            if (layout.mesh, _sizes(layout.placement)) == (leader.layout.mesh, _sizes(leader.placement)):
-                found.setdefault(layout, _Target(f"a deep copy of {leader.called}", experts, layout, leader.placement))
+        origin, form = experts._origin, (layout.mesh, _sizes(layout.placement))
+        alike = [each for each in named if (each.layout.mesh, _sizes(each.placement)) == form and layout not in found]
+        leaders = [each for each in alike if each.experts._origin is origin]
+        if len({each.placement.slots for each in leaders}) > 1:
+            raise ValueError(
+                f"{leaders[0].called} has several deep copies, of which some are to be placed differently, so the "
+                "others cannot follow. Give them one placement, or copy the layers before ExpertParallel."
+            )
+        if not leaders and not origin.is_placed and origin not in given:
+            leaders = [each for each in alike if _is_copy(origin, each.experts._origin)]
+        if len({each.placement.slots for each in leaders}) == 1:
+            found[layout] = _Target(f"a deep copy of {leaders[0].called}", experts, layout, leaders[0].placement)
     return [each for i, each in enumerate(found.values()) if i < len(named) or each.placement != each.layout.placement]
 
 

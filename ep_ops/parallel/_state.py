@@ -10,8 +10,6 @@ from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._move import reordered
 from ep_ops.parallel._optimizers import Watched, watch_optimizers
 
-__all__ = ["watch_module", "watch_optimizers"]
-
 
 def watch_module(experts: Any) -> None:
     """Give ``experts`` a ``state_dict`` in logical order."""

@@ -1,6 +1,7 @@
 """``ExpertParallel``: shards a module's experts over a mesh."""
 
 import weakref
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from ep_ops._packed import PackedTensor
 from ep_ops._packed.operand import is_packed
 from ep_ops._planning import set_up_layer
 from ep_ops.lowering.transport import check_transport
+from ep_ops.lowering.versions import version
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn import Experts, MoE, Router
@@ -20,9 +22,9 @@ from ep_ops.parallel import _state
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement
 
-# parallelize_module shows a style one module at a time. For a later one that shares a parameter, this has what replaced
-# the parameter, and the layout of the layer that holds it. An entry goes when the unsharded parameter does.
-_replacements = WeakIdKeyDictionary()
+# parallelize_module shows a style one module at a time. For a later one that shares a parameter, this has the layer
+# that sharded it, weakly; the parameter's name there; and its version then.
+_sharded_by = WeakIdKeyDictionary()
 _styles: "weakref.WeakKeyDictionary[Experts, tuple[ExpertParallel, DeviceMesh]]" = weakref.WeakKeyDictionary()
 
 
@@ -82,15 +84,16 @@ class ExpertParallel(ParallelStyle):
         mesh = device_mesh if self.weight_mesh is None else self.weight_mesh
         wholes = dict(experts.named_parameters(recurse=False, remove_duplicate=False))
         placements = {name: self._placements(name, experts, device_mesh) for name in wholes}
-        for name, whole in wholes.items():
-            _check_tie(name, whole, mesh, placements[name], slots)
+        tied = {name: _tied_shard(name, whole, mesh, placements[name], slots) for name, whole in wholes.items()}
         layer = set_up_layer(device_mesh, self.ranks_per_node)
         for name, whole in wholes.items():
-            if whole not in _replacements:
+            parameter = tied[name]
+            if parameter is None:
                 in_slots = _in_slots(whole.detach(), slots)
                 shard = distribute_tensor(in_slots, mesh, placements[name], src_data_rank=self.src_data_rank)
-                _replacements[whole] = nn.Parameter(shard, whole.requires_grad), None
-            experts.register_parameter(name, _replacements[whole][0])
+                parameter = nn.Parameter(shard, whole.requires_grad)
+                _sharded_by[whole] = weakref.ref(experts), name, version(whole)
+            experts.register_parameter(name, parameter)
         device = experts.w_in.device
         experts.recv_counts = torch.zeros(slots.num_slots // ranks, ranks, dtype=torch.int64, device=device)
         experts.dropped = torch.zeros((), dtype=torch.int64, device=device)
@@ -99,8 +102,6 @@ class ExpertParallel(ParallelStyle):
         options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
         exchange = self.chunks, self.ranks_per_node, layer
         experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, *exchange)
-        for name, whole in wholes.items():
-            _replacements[whole] = getattr(experts, name), experts._layout
         _styles[experts] = self, device_mesh
         _state.watch_module(experts)
         return module
@@ -121,16 +122,20 @@ class ExpertParallel(ParallelStyle):
         return [Shard(0) if dimension == own else along_hidden for dimension in names]
 
 
-def _check_tie(name: str, whole: Tensor, mesh: DeviceMesh, placements: list[Placement], slots: ExpertPlacement) -> None:
-    if whole not in _replacements:
-        return
-    shard, layout = _replacements[whole]
-    order = slots if layout is None else layout.placement
-    if (shard.device_mesh, list(shard.placements), order.slots) != (mesh, placements, slots.slots):
+def _tied_shard(
+    name: str, whole: Tensor, mesh: DeviceMesh, placements: list[Placement], slots: ExpertPlacement
+) -> nn.Parameter | None:
+    """What stands for ``whole`` in a layer that shares it, and was sharded before."""
+    layer, its_name, written = _sharded_by.get(whole, (lambda: None, "", 0))
+    if (other := layer()) is None or written != version(whole):
+        return None
+    shard = getattr(other, its_name)
+    if (shard.device_mesh, list(shard.placements), other._layout.placement.slots) != (mesh, placements, slots.slots):
         raise ValueError(
             f"{name} is shared with a layer whose experts are placed differently. Give both layers the same mesh, "
             "weight_mesh and slots_per_rank, and shard both before moving any expert."
         )
+    return cast(nn.Parameter, shard)
 
 
 def _in_slots(whole: Tensor, placement: ExpertPlacement) -> Tensor:

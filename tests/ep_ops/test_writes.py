@@ -369,6 +369,15 @@ def test_there_is_one_global_hook_and_its_work_follows_the_optimizers_parameters
     run_ranks(1, _global_hooks)
 
 
+def test_a_fused_step_on_a_parameter_that_a_loader_put_in_unseen():
+    def loaded():
+        experts = make()
+        experts._parameters.update({name: nn.Parameter(p.detach()) for name, p in experts.named_parameters()})
+        return experts
+
+    assert unnoticed_by_backward(loaded, caller(None), {"fused step": step(fused=True)}) == []
+
+
 def test_a_step_leaves_other_tensors_alone():
     linear, experts = nn.Linear(D, D), make()
     y = experts(linear(X.clone().requires_grad_()), IDS, WEIGHTS)

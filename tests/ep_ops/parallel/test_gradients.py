@@ -1,7 +1,8 @@
 """Whatever is trained gets one process's gradient: an activation's parameters, tied weights, and results written to."""
 
 import functools
-import pickle
+import gc
+import weakref
 
 import pytest
 import torch
@@ -104,7 +105,7 @@ def _four_ranks(rank):
     # The experts' group spans two tensor-parallel pairs, each with a loss of its own.
     model = parallelize_module(make_moe(), world, ExpertParallel())
     fully_shard(model.router, mesh=grid["other"])
-    fully_shard(model.shared, mesh=grid["other"])
+    fully_shard(model.shared, mesh=grid["other"], ignored_params=set(model.experts.parameters()))
     compare(model, make_moe(), batch, 2, run=on_mesh(model, grid["ep"], Shard(1)))
 
     model = parallelize_module(make_moe(), grid["ep"], ExpertParallel())
@@ -195,6 +196,15 @@ def _ties(rank):
     model.to_empty(device="cpu")
     assert model[0][0].experts.w_in is model[1][0].experts.w_in
 
+    model = tied_layers()
+    parallelize_module(model[0][0], mesh, ExpertParallel())
+    whole = nn.init.constant_(model[1][0].experts.w_in, 5)  # no longer what the first layer took
+    assert parallelize_module(model[1][0], mesh, ExpertParallel()).experts.w_in.to_local().eq(5).all()
+    shard = weakref.ref(model[1][0].experts.w_in)
+    del model
+    gc.collect()
+    assert shard() is None and whole.eq(5).all()
+
     for style, moved in ((ExpertParallel(slots_per_rank=3), False), (ExpertParallel(), True)):
         first, second = (block[0] for block in tied_layers()[:2])
         parallelize_module(first, mesh, ExpertParallel())
@@ -262,13 +272,16 @@ def test_a_write_to_the_result_shows_on_what_a_hook_saved():
         squares[0].backward()
 
 
-def test_the_activation_is_stored_once_and_a_file_with_both_copies_loads():
-    state, moe = make_moe().state_dict(), make_moe()
-    assert [name for name in state if "gain" in name] == ["experts.activation.gain"]
-    moe.load_state_dict(
-        state | dict.fromkeys(("experts.activation.gain", "shared.activation.gain"), torch.ones(HIDDEN))
-    )
-    moe.shared.activation = moe.experts.activation  # as a submodule, which is how an older pickle has it
-    moe = pickle.loads(pickle.dumps(moe))
-    assert list(moe.state_dict()) == list(state)
-    assert moe.shared.activation is moe.experts.activation and moe.shared.activation.gain.eq(1).all()
+def _own_activation(rank):
+    def make():
+        moe = make_moe()
+        moe.shared.activation = Gain(mixes=True)
+        return moe
+
+    mesh = init_device_mesh("cpu", (2,))
+    model = parallelize_module(make(), mesh, ExpertParallel())
+    compare(model, make(), 0, 1, run=on_mesh(model, mesh, Shard(1)))
+
+
+def test_a_shared_expert_may_have_an_activation_of_its_own():
+    run_ranks(2, _own_activation)

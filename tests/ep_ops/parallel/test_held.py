@@ -140,6 +140,10 @@ def _which_copies_move(rank, mesh):
     student(INPUTS[0], torch.tensor([[3], [0], [3], [0]]), INPUTS[2])
     rebalance(nn.ModuleList([teacher, student]))
     assert placements(teacher) == placements(student) != [FIRST]
+    third = copy.deepcopy(teacher)
+    with pytest.raises(ValueError, match="several deep copies, of which some are to be placed differently"):
+        place_experts(nn.ModuleList([teacher, student]), {"0": FIRST, "1": SECOND})
+    assert placements(third) == placements(teacher) == placements(student)
 
     first = ep_ops.nn.Experts(4, D, 6)
     layers = nn.ModuleList(sharded(each, mesh) for each in [first, copy.deepcopy(first)])  # as many models are built
