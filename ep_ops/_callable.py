@@ -12,8 +12,8 @@ from ep_ops._ops import gemm, moe
 from ep_ops._ops.notes import note_layer
 from ep_ops.lowering import compat, functorch, select
 from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.programs.record import Outcome, record
-from ep_ops.lowering.reference.activation import fill_padding
 from ep_ops.meta import formats
 from ep_ops.meta.operands import Layer, Operand, flatten_layer
 

@@ -13,7 +13,8 @@ from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering import compat
 from ep_ops.lowering.layer import row_major
-from ep_ops.lowering.reference.activation import activate, fill_padding
+from ep_ops.lowering.padding import fill_padding
+from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.meta import checks, fakes, formats, operands

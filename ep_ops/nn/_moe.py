@@ -11,7 +11,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._captured import summed_over
 from ep_ops._moe import ActivationLike, Function, OnLocalTokens
 from ep_ops.fp8 import Recipe
-from ep_ops.lowering.reference.activation import fill_padding
+from ep_ops.lowering.padding import fill_padding
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing

@@ -49,5 +49,6 @@ def test_offsets_past_2_31_elements(backend):
     assert ep_ops.combine(ends, plan)[:, -1].tolist() == [2, 1]
     assert ep_ops.grouped_mm(ends[:, :16], torch.ones(2, 16, 1).bfloat16(), plan.offsets)[:, 0].tolist() == [16, 32]
     last = torch.tensor([2**19], dtype=torch.int32)  # and an index that large, with an ordinary stride
-    assert torch.ops.ep_ops.gather(huge, last[:, None], last, backend).unique().item() == 2
-    assert torch.ops.ep_ops.gather_sum(huge, None, last[:, None], last, backend).unique().item() == 2
+    inverse = torch.full((2**19 + 1,), -1, dtype=torch.int32).index_fill(0, last.long(), 0)
+    assert torch.ops.ep_ops.gather(huge, inverse[:, None], last, backend).unique().item() == 2
+    assert torch.ops.ep_ops.gather_sum(huge, None, last[:, None], inverse, backend).unique().item() == 2

@@ -20,7 +20,7 @@ from ep_ops._plan import Plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._customized import has_hooks, intercepting_class, warn
 from ep_ops.integrations.torchtitan import _dispatcher
-from ep_ops.lowering.reference.activation import fill_padding
+from ep_ops.lowering.padding import fill_padding
 from ep_ops.meta.activation import Activation
 
 __all__ = ["Experts", "TokenDispatcher", "replace_experts"]

@@ -17,7 +17,7 @@ from ep_ops._tokens import combine, dispatch
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
-from ep_ops.lowering.reference.activation import fill_padding
+from ep_ops.lowering.padding import fill_padding
 from ep_ops.meta.operands import NO_LORA, LoRA, Operand
 
 # An attribute of the experts. During a call through PEFT it holds, by weight, the factors a and b and their scale.

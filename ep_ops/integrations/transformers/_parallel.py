@@ -25,7 +25,7 @@ from ep_ops.integrations.transformers._experts import (
     run_experts,
 )
 from ep_ops.integrations.transformers._selection import NAME
-from ep_ops.lowering.reference.activation import fill_padding
+from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, sizes
 
