@@ -26,7 +26,8 @@ class Experts(StatefulModule):
 
     It holds ``w_in``, ``w_out`` and, with ``bias``, ``b_in`` and ``b_out``, in ``dtype`` on ``device``. E is
     ``num_experts``, D ``dim`` and F ``hidden_dim``. The buffers ``recv_counts`` and ``dropped`` sum each call's
-    :class:`ep_ops.Plan`, recomputation aside, and are not in the ``state_dict``.
+    :class:`ep_ops.Plan`, recomputation aside, and are not in the ``state_dict``. :meth:`add_lora` adds one that is,
+    ``lora_scale``.
     """
 
     recv_counts: Tensor

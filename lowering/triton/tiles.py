@@ -158,7 +158,9 @@ def _packed_tile(gpu: Target, site: Site) -> Tile:
     """The codes pass through registers on their way to the MMAs, so no form of TMA or of flattening applies."""
     tile = _gemm_tile(gpu, site)
     if site.m == FEW_ROWS or site.dtype == torch.float32:
-        return dataclasses.replace(tile, k=min(tile.k, 128))
+        # A derivative and the widened codes together pass the registers of four warps.
+        warps = 8 if site.kind == "differentiate" and tile.m == 128 and not gpu.is_amd else tile.warps
+        return dataclasses.replace(tile, k=min(tile.k, 128), warps=warps)
     scaled_dot = gpu.has_tensor_memory and site.packed == "e2m1" and site.m == 128
     # mma.sync keeps both operands in registers, which leaves too few for nf4's table and LoRA's addresses.
     crowded = site.packed.startswith("nf4") and site.updated and not gpu.has_tma and not gpu.is_amd
