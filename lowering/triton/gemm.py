@@ -328,7 +328,8 @@ def grouped_gemm(
         narrow, factor = epilogue.update
         sizes = map(static, (factor.shape[1], *factor.stride()))
         forms |= dict(zip(("RANK", "FACTOR_E", "FACTOR_K", "FACTOR_N"), sizes, strict=True))
-    times, constant = (epilogue.times, 1.0) if isinstance(epilogue.times, Tensor) else (None, epilogue.times)
+    # With a dimension: Inductor passes a CPU tensor that has none as a number, which the interpreter cannot load.
+    times, constant = (epilogue.times.view(1), 1.0) if isinstance(epilogue.times, Tensor) else (None, epilogue.times)
     launch(
         grouped_gemm_kernel,
         persistent_grid(gpu, tile, schedule.capacity * cdiv(width, tile.n), active),

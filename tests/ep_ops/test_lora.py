@@ -243,3 +243,16 @@ def test_a_merge_leaves_a_layer_that_shares_the_weight_as_it_was():
         merged.merge_lora()
         for experts, y in zip((first, second), want, strict=True):
             assert_near(experts(*inputs), y)
+
+
+def test_lowered_triton_kernels_read_the_scale():
+    experts, inputs = adapted_experts(16 / 3)
+    factors = [value for name, value in experts.named_parameters() if "lora" in name]
+    compiled = torch.compile(experts, fullgraph=True)
+    for scale in (8 / 3, -0.5):
+        experts.lora_scale.fill_(scale)
+        want = experts(*inputs)
+        with ep_ops.testing.interpret():
+            got = compiled(*inputs)
+            grads = torch.autograd.grad(got.sum(), factors)
+        torch.testing.assert_close((got, grads), (want, torch.autograd.grad(want.sum(), factors)))
