@@ -149,7 +149,8 @@ class Experts(StatefulModule):
             factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
             lora = LoRA(factors[0], factors[1], factors[2], factors[3])
             # A copy, because DDP writes to buffers before each forward pass, and backward keeps this.
-            scale = self.lora_scale.to(factors[0].device, torch.promote_types(x.dtype, torch.float32), copy=True)
+            dtype = torch.promote_types(factors[0].dtype, torch.float32)
+            scale = self.lora_scale.to(factors[0].device, dtype, copy=True)
         options = self.activation, recipe, self.recompute, shared, cached, lora, scale
         try:
             with self._layout.replicated(self, plan):
