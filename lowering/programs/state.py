@@ -17,11 +17,11 @@ def saved_state(activation: nn.Module) -> Callable[[], None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
 
-    @torch.no_grad()
     def restore() -> None:
         for module, before in attributes:
             vars(module).update(before)
-        for module, name, buffer, written, values in buffers:
-            setattr(module, name, buffer if version(buffer) == written else buffer.copy_(values))
+        with torch.no_grad():  # as a decorator, it would be built on each call of a layer
+            for module, name, buffer, written, values in buffers:
+                setattr(module, name, buffer if version(buffer) == written else buffer.copy_(values))
 
     return restore
