@@ -169,12 +169,14 @@ def test_a_users_own_activation(function, activation, mode, target):
 
 
 @pytest.mark.audit
-def test_what_an_activation_rounds_is_first_computed_as_torch_computes_it():
+@pytest.mark.parametrize("mode", ["eager", "static"])
+def test_what_an_activation_rounds_is_first_computed_as_torch_computes_it(mode):
     def quantized(pre):
         gate, up = pre.chunk(2, 1)
         return (gate * 0.7 + 0.5).floor() * (up / 49).floor() * up.exp2()
 
-    reports = audit(functools.partial(fused, activation=quantized), *layer(1, 64, 64, 8, grad=False), target="sm_90")
+    step = functools.partial(fused, activation=quantized)
+    reports = audit(step, *layer(1, 64, 64, 8, grad=False), target="sm_90", mode=mode)
     (ptx,) = [report.ptx for report in reports if "floor" in report.constants.get("ACTIVATION", "")]
     assert "div.rn.f32" in ptx and "div.full.f32" not in ptx
     addends = re.findall(r"fma\.rn\.f32\s.*, 0f3F333333, (\w+);", ptx)  # of 0.7 times the gate

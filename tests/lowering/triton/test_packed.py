@@ -79,8 +79,9 @@ def test_each_format_on_hopper(format):
 
 
 @pytest.mark.audit
-def test_fp16_tokens_multiply_in_tf32():
-    assert all(report.count(r"HGMMA\S*TF32") for report in audited("int4", "sm_90", dtype=torch.float16))
+@pytest.mark.parametrize("mode", ["eager", "static"])
+def test_fp16_tokens_multiply_in_tf32(mode):
+    assert all(report.count(r"HGMMA\S*TF32") for report in audited("int4", "sm_90", dtype=torch.float16, mode=mode))
 
 
 @pytest.mark.audit
