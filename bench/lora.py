@@ -10,7 +10,7 @@ from torch import Tensor
 import ep_ops
 from bench.measure import Result, Suite, reason, saved_mib, verify
 from bench.workloads import LIMITS, Shape, Workload, ours
-from ep_ops._parts import PartedTensor, parts_of
+from ep_ops._weights.base import PartedTensor, parts_of
 
 RANK, SCALE = 16, 2.0
 BF16 = torch.bfloat16

@@ -14,7 +14,7 @@ from bench.decode import graph_bytes, in_turn
 from bench.layer import FP8_LIMIT
 from bench.measure import Headline, Result, Run, Suite, reason, verify
 from bench.workloads import LIMITS, Shape, Workload, ours
-from ep_ops._parts import PartedTensor, parts_of
+from ep_ops._weights.base import PartedTensor, parts_of
 from ep_ops.meta.packing import NAMED
 
 FORMATS: dict[str, Callable[[Tensor], Tensor]] = {

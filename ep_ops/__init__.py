@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from ep_ops import _ops  # noqa: F401  (it registers every op, which a program needs to load)
 from ep_ops._backend import backend
-from ep_ops._buffers import buffer_usage, free_buffers, limit_buffers
+from ep_ops._distributed.buffers import buffer_usage, free_buffers, limit_buffers
+from ep_ops._distributed.shuffle import all_to_all_2d, all_to_all_2d_inverse
 from ep_ops._explain import explain
 from ep_ops._grouped import grouped_mm, pad_groups, unpad_groups
 from ep_ops._moe import fused_moe
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
-from ep_ops._shuffle import all_to_all_2d, all_to_all_2d_inverse
 from ep_ops._tokens import combine, dispatch
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import LoRA

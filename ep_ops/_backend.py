@@ -2,8 +2,8 @@
 
 import os
 
-from ep_ops.lowering import compat
 from ep_ops.lowering.select import BACKENDS
+from ep_ops.lowering.torch_private import compat
 
 
 class _Block:

@@ -10,10 +10,11 @@ from torch import Tensor
 from ep_ops._arguments import needs_grad
 from ep_ops._ops import gemm, moe
 from ep_ops._ops.notes import note_layer
-from ep_ops.lowering import compat, functorch, select
-from ep_ops.lowering.compat import pytree
+from ep_ops.lowering import select
 from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.programs.record import Outcome, record
+from ep_ops.lowering.torch_private import compat, functorch
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta import formats
 from ep_ops.meta.operands import Layer, Operand, flatten_layer
 

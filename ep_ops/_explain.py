@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.torch_private.compat import pytree
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:

@@ -31,9 +31,9 @@ def grouped_mm(
     :func:`fused_moe`.
     """
     if is_dtensor(rows) or is_dtensor(weight) or is_dtensor(offsets) or is_dtensor(bias):
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        rows, weight, offsets, bias, finish = _dtensor.local_grouped_mm(rows, weight, offsets, bias)
+        rows, weight, offsets, bias, finish = dtensor.local_grouped_mm(rows, weight, offsets, bias)
         return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype, fp8=fp8))
     recipe = recipe_for(fp8, weight, transposed=True)
     weight, right, quantized = weight_operand("weight", weight, "e, in, out", recipe)

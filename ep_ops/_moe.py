@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from ep_ops import _callable, _captured, _exchange, _pipeline, _tokens, _writes
+from ep_ops import _callable, _tokens
 from ep_ops._arguments import autocast, is_dtensor, needs_grad
 from ep_ops._backend import current_backend
+from ep_ops._distributed import collectives, shared_parameters
+from ep_ops._distributed import layer as _pipeline
 from ep_ops._ops import gemm, moe
 from ep_ops._packed import weight_operand
 from ep_ops._plan import Plan
+from ep_ops._weights import writes
 from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
 from ep_ops.meta import checks, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation, apply, encode
@@ -69,13 +72,13 @@ def fused_moe(
     parameters = (w_in, w_out, b_in, b_out)
     arguments = (x, plan, topk_weights, parameters, activation, fp8, recompute, shared, (None, None), lora)
     if isinstance(plan, Plan) and plan._mesh is not None:
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        with _dtensor.summed_over_tokens(activation, plan, _dtensor.mean_factor(plan)):
+        with dtensor.summed_over_tokens(activation, plan, dtensor.mean_factor(plan)):
             y, _ = run_layer(*arguments)
     else:
         y, _ = run_layer(*arguments)
-    return _writes.watch_dtensors(y, x, topk_weights, *parameters, *(lora or ()))
+    return writes.watch_dtensors(y, x, topk_weights, *parameters, *(lora or ()))
 
 
 def run_layer(
@@ -115,9 +118,9 @@ def run_layer(
     tensors: Sequence[Any] = (*parameters, *lora[:4])
     hidden_groups: tuple[str, ...] = ()  # the groups that F is split over
     if any(is_dtensor(tensor) for tensor in tensors if tensor is not None):
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        tensors, hidden_groups = _dtensor.local_experts(tensors, plan, activation)
+        tensors, hidden_groups = dtensor.local_experts(tensors, plan, activation)
     recipe = recipe_for(fp8, tensors[0], tensors[1])
     w_in, first, free_in = weight_operand("w_in", tensors[0], "e, 2F, D", recipe)
     w_out, second, free_out = weight_operand("w_out", tensors[1], "e, D, F", recipe)
@@ -129,7 +132,7 @@ def run_layer(
     checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (free_in, free_out))
     checks.local_experts("w_in", w_in, plan.offsets.shape[0], plan._ranks)
     if plan._mesh is not None and not isinstance(activation, Activation):
-        _captured.refuse_closures(activation, plan, x, w_in.shape[1])
+        shared_parameters.refuse_closures(activation, plan, x, w_in.shape[1])
     adapted = lora.a_in is not None or lora.a_out is not None
     if adapted:
         a_in, up, a_out, down = [autocast(factor) for factor in tensors[4:]]
@@ -153,9 +156,9 @@ def run_layer(
     def experts(routes: Routes, tokens: Operand, weights: Tensor, home: Home | None) -> Tensor:
         if split:
             tokens = Operand(
-                _exchange.copy_to_groups(tokens.tensor, split, layer_number), tokens.format, tokens.data, tokens.scale
+                collectives.copy_to_groups(tokens.tensor, split, layer_number), tokens.format, tokens.data, tokens.scale
             )
-            weights, home = _exchange.copy_to_groups(weights, split, layer_number), None
+            weights, home = collectives.copy_to_groups(weights, split, layer_number), None
         layer = Layer(
             tokens, weights, first, second, b_in, b_out, routes, name, grad_format, None, lora, home, lora_scale
         )
@@ -163,9 +166,9 @@ def run_layer(
             y, _ = moe.fused(layer, not recompute and needs_grad(tokens.tensor, weights, *trained), backend)
         else:
             borrowed = not x_stays and not exchanged and x is given
-            with _captured.summed_over(activation, plan._same_tokens, layer=layer_number):
+            with shared_parameters.summed_over(activation, plan._same_tokens, layer=layer_number):
                 y = _callable.run(layer, activation, exchanged, borrowed, recompute, backend)
-        return _exchange.sum_over_groups(y, split, layer_number) if split else y
+        return collectives.sum_over_groups(y, split, layer_number) if split else y
 
     if not exchanged:
         y = experts(plan._routes, tokens, topk_weights, None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta.exchange import Exchange, SameTokens
 from ep_ops.meta.operands import Routes
 

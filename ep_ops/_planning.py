@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_ops import _legs
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._backend import current_backend
-from ep_ops._draft import Draft, Options
+from ep_ops._distributed import planning
+from ep_ops._distributed.deferred import Draft, Options
 from ep_ops._ops import plan as plan_ops
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import check_transport, levels
@@ -58,7 +58,7 @@ def make_plan(
     """
     if group is not None or is_dtensor(topk_ids):
         options = Options(num_experts, align, pad_empty, capacity_factor, max_tokens, transport, ranks_per_node)
-        return _legs.settle(draft_plan(topk_ids, group, options, layer))
+        return planning.settle(draft_plan(topk_ids, group, options, layer))
     checks.routing(topk_ids, num_experts, align)
     checks.capacity(capacity_factor, max_tokens, False)
     checks.token_limit(topk_ids.shape[0], max_tokens)
@@ -78,9 +78,9 @@ def draft_plan(topk_ids: Tensor, group: Any, options: Options, layer: int | Tens
     check_transport(options.transport)
     if not is_dtensor(topk_ids):
         return Draft.of(topk_ids, process_group(group), options, {"_layer": _layer_number(layer, topk_ids)})
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
 
-    group, exchanged, layout = _dtensor.token_layout(topk_ids, group)
+    group, exchanged, layout = dtensor.token_layout(topk_ids, group)
     ids = topk_ids.to_local()  # type: ignore[attr-defined]
     layout["_layer"] = _layer_number(layer, ids)
     if exchanged:

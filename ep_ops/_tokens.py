@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from ep_ops import _exchange, _writes
 from ep_ops._arguments import is_dtensor, needs_grad
 from ep_ops._backend import current_backend
+from ep_ops._distributed import collectives
 from ep_ops._ops.library import skips_dispatcher
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan
+from ep_ops._weights import writes
 from ep_ops.lowering import select
 from ep_ops.meta import checks
 from ep_ops.meta.exchange import pack_header
@@ -21,9 +22,9 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
     backend = current_backend()
     exchange = plan._exchange(backend)
     if exchange is None:
-        x = _exchange.copy_to_groups(x, plan._same_tokens, plan._layer)
+        x = collectives.copy_to_groups(x, plan._same_tokens, plan._layer)
     else:
-        x = _exchange.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
+        x = collectives.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     _note(plan)
     operands = x, plan._row_of_route, plan._route_of_row
     now = exchange is not None and not torch.compiler.is_compiling() and skips_dispatcher((x,))
@@ -48,17 +49,17 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
     if exchange is None:
         topk_weights = (
-            None if topk_weights is None else _exchange.copy_to_groups(topk_weights, plan._same_tokens, plan._layer)
+            None if topk_weights is None else collectives.copy_to_groups(topk_weights, plan._same_tokens, plan._layer)
         )
-        y = _writes.watch_dtensors(gather_sum(rows, topk_weights, *index, current_backend()), given)
-        return placed(_exchange.sum_over_groups(y, plan._same_tokens, plan._layer), plan)
+        y = writes.watch_dtensors(gather_sum(rows, topk_weights, *index, current_backend()), given)
+        return placed(collectives.sum_over_groups(y, plan._same_tokens, plan._layer), plan)
     if topk_weights is not None:
         header = pack_header(
             "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(topk_weights)}
         )
-        topk_weights = _exchange.send(exchange, topk_weights, header)
+        topk_weights = collectives.send(exchange, topk_weights, header)
     header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
-    return placed(_exchange.send_sums(exchange, rows, topk_weights, plan._routes, header), plan)
+    return placed(collectives.send_sums(exchange, rows, topk_weights, plan._routes, header), plan)
 
 
 def _note(plan: Plan) -> None:
@@ -76,9 +77,9 @@ def local_tokens(name: str, value: Tensor, plan: Plan, dims: str) -> Tensor:
     check_plan(plan)
     checks.tensor(name, value, dims)
     if plan._mesh is not None or is_dtensor(value):
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        value = _dtensor.local_tokens(name, value, plan)
+        value = dtensor.local_tokens(name, value, plan)
     checks.same_device(name, value, "the plan", plan.offsets)
     checks.size(name, value.shape[0], "tokens", plan._routing_shape[0], "the plan was made for")
     return value
@@ -96,6 +97,6 @@ def placed(y: Tensor, plan: Plan) -> Tensor:
     """``y``, as a DTensor if the plan's ids were one."""
     if plan._mesh is None:
         return y
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
 
-    return _dtensor.placed_tokens(y, plan)
+    return dtensor.placed_tokens(y, plan)

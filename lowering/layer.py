@@ -12,15 +12,15 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ep_ops.lowering.registry import Kernel, Test
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, term_dtype
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, term_dtype
 
 
-class Forms(NamedTuple):
+class GemmOperands(NamedTuple):
     """A matrix ``[R, C]`` that the layer computes, in whichever forms were asked for. Their types are the backend's."""
 
-    rows: Any  # the left side of a GEMM
-    columns: Any  # a side of a weight gradient
-    extra: Any  # a plain tensor: see ``Steps.activate_backward``
+    rowwise: Any  # the left side of a GEMM
+    columnwise: Any  # a side of a weight gradient
+    aux: Any  # a plain tensor: see ``Steps.activate_backward``
 
 
 class Update(NamedTuple):
@@ -48,27 +48,27 @@ class Steps(abc.ABC):
     def gemm(
         self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        """``a [R, K] @ b [e, K, N]`` by groups. ``a`` is an operand or a ``Forms.rows``; with ``routes``, of tokens."""
+        """``a [R, K] @ b [e, K, N]`` by groups. ``a`` is an operand or a rowwise one; with ``routes``, of tokens."""
 
     @abc.abstractmethod
-    def columns(self, a: Operand, routes: Routes | None) -> Any:
-        """``a`` as a ``Forms.columns``. With ``routes``, it holds tokens."""
+    def columnwise(self, a: Operand, routes: Routes | None) -> Any:
+        """``a`` as a ``GemmOperands.columnwise``. With ``routes``, it holds tokens."""
 
     @abc.abstractmethod
-    def keep_columns(self, columns: Any, width: int, fmt: Format | None) -> KeptRows:
-        """A ``Forms.columns`` as tensors that an op can return."""
+    def save_columnwise(self, columns: Any, width: int, fmt: Format | None) -> SavedRows:
+        """A ``GemmOperands.columnwise`` as tensors that an op can return."""
 
     @abc.abstractmethod
-    def kept_columns(self, rows: KeptRows) -> Any:
-        """The inverse of :meth:`keep_columns`."""
+    def load_columnwise(self, rows: SavedRows) -> Any:
+        """The inverse of :meth:`save_columnwise`."""
 
     @abc.abstractmethod
     def weight_gradient(self, a: Any, b: Any, out: Tensor, transposed: bool) -> Tensor:
-        """Each group's ``a.T @ b``, from two ``Forms.columns``. ``out`` is contiguous, or ``out.mT`` is."""
+        """Each group's ``a.T @ b``, from two ``GemmOperands.columnwise``. ``out`` is contiguous, or ``out.mT`` is."""
 
     @abc.abstractmethod
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
-        """The first GEMM's activation, as a ``Forms.rows``. If ``pre`` is given, all of it is written too."""
+        """The first GEMM's activation, as a ``GemmOperands.rowwise``. If ``pre`` is given, all of it is written too."""
 
     @abc.abstractmethod
     def activate_backward(
@@ -79,11 +79,11 @@ class Steps(abc.ABC):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[Forms, Callable[[], Forms]]:
+    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
         """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
 
-        1. The activation times the routing weights. Its ``extra [R, n]`` sums along n to ``<d_hidden, activation>``.
-        2. The gradient of ``pre``. Its ``extra`` is its values. By then ``d_captured``, if given, is written too.
+        1. The activation times the routing weights. Its ``aux [R, n]`` sums along n to ``<d_hidden, activation>``.
+        2. The gradient of ``pre``. Its ``aux`` is its values. By then ``d_captured``, if given, is written too.
         """
 
     @abc.abstractmethod
@@ -125,7 +125,7 @@ def _factor_gradient(steps: Steps, update: Update | None, columns: Any, factor: 
     """``update.narrow.T @ columns``: the gradient of a factor ``a``, or of the transpose of a factor ``b``."""
     assert update is not None and factor is not None
     out = fakes.gradient(factor, up)
-    steps.weight_gradient(steps.columns(Operand(update.narrow), None), columns, out, False)
+    steps.weight_gradient(steps.columnwise(Operand(update.narrow), None), columns, out, False)
     return out
 
 
@@ -143,7 +143,7 @@ def grouped_mm(
 
 def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     steps = backend(offsets, a.tensor.shape[0], check=True)
-    left, right = steps.columns(a, None), steps.columns(b, None)
+    left, right = steps.columnwise(a, None), steps.columnwise(b, None)
     return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 
 
@@ -176,7 +176,7 @@ def gather_wgrad(
     backend: type[Steps], tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool
 ) -> Tensor:
     steps, out = _planned(backend, routes), fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
-    return steps.weight_gradient(steps.columns(tokens, routes), steps.columns(rows, None), out, transposed)
+    return steps.weight_gradient(steps.columnwise(tokens, routes), steps.columnwise(rows, None), out, transposed)
 
 
 def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
@@ -202,11 +202,11 @@ def moe_backward(
         grads["w_out"] = fakes.gradient(layer.w_out.tensor, out_transposed)
 
     def with_hidden(columns: Any) -> None:
-        tokens = steps.columns(Operand(dy, layer.grad_format), layer.routes)
+        tokens = steps.columnwise(Operand(dy, layer.grad_format), layer.routes)
         steps.weight_gradient(tokens, columns, grads["w_out"], out_transposed)
 
     def with_d_pre(columns: Any) -> None:
-        steps.weight_gradient(columns, steps.columns(layer.x, layer.routes), grads["w_in"], in_transposed)
+        steps.weight_gradient(columns, steps.columnwise(layer.x, layer.routes), grads["w_in"], in_transposed)
 
     grads |= _backward(steps, layer, dy, pre, needs, with_hidden, with_d_pre)
     names = Needs._fields[: len(layer.differentiable())]
@@ -220,10 +220,10 @@ def moe_backward_rows(
     steps, kept = _planned(backend, layer.routes), {}
 
     def with_hidden(columns: Any) -> None:
-        kept["w_out"] = steps.keep_columns(columns, layer.w_out.tensor.shape[2], layer.x.format)
+        kept["w_out"] = steps.save_columnwise(columns, layer.w_out.tensor.shape[2], layer.x.format)
 
     def with_d_pre(columns: Any) -> None:
-        kept["w_in"] = steps.keep_columns(columns, layer.w_in.tensor.shape[1], layer.grad_format)
+        kept["w_in"] = steps.save_columnwise(columns, layer.w_in.tensor.shape[1], layer.grad_format)
 
     grads = _backward(steps, layer, row_major(dy), pre, needs, with_hidden, with_d_pre)
     results = [grads.get(name) for name in Needs._fields]
@@ -235,7 +235,7 @@ def moe_backward_rows(
 def moe_backward_weight(
     backend: type[Steps],
     tokens: Operand,
-    rows: KeptRows,
+    rows: SavedRows,
     routes: Routes,
     out_dtype: torch.dtype,
     rows_first: bool,
@@ -243,7 +243,7 @@ def moe_backward_weight(
 ) -> Tensor:
     steps = _planned(backend, routes)
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
-    by_token, by_row = steps.columns(tokens, routes), steps.kept_columns(rows)
+    by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
     left, right = (by_row, by_token) if rows_first else (by_token, by_row)
     return steps.weight_gradient(left, right, out, transposed)
 
@@ -257,7 +257,7 @@ def _backward(
     with_hidden: Callable[[Any], None],
     with_d_pre: Callable[[Any], None],
 ) -> dict[str, Tensor]:
-    """All gradients but those of w_out and w_in. If these are needed, the two functions get their ``Forms.columns``."""
+    """All gradients but those of w_out and w_in. If these are needed, the two functions get their operand."""
     routes, grad, grads = layer.routes, Operand(dy, layer.grad_format), {}
     # LoRA's narrow rows are computed again, so that forward need not save them.
     first = _update(steps, layer, layer.x, "in", routes) if pre is None or needs.lora_b_in else None
@@ -269,30 +269,32 @@ def _backward(
         grads["captured"] = fakes.gradient(layer.captured, False)
     hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), second_back)
     if needs.topk_weights:
-        grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.extra.sum(1, keepdim=True))
+        grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.aux.sum(1, keepdim=True))
     if needs.w_out:
-        with_hidden(hidden.columns)
+        with_hidden(hidden.columnwise)
     if needs.lora_a_out:
-        grads["lora_a_out"] = _factor_gradient(steps, second_back, hidden.columns, layer.lora.a_out, False)
+        grads["lora_a_out"] = _factor_gradient(steps, second_back, hidden.columnwise, layer.lora.a_out, False)
     if needs.lora_b_out:
-        second = _update(steps, layer, hidden.rows, "out", None)
-        grads["lora_b_out"] = _factor_gradient(steps, second, steps.columns(grad, routes), layer.lora.b_out, True)
+        second = _update(steps, layer, hidden.rowwise, "out", None)
+        grads["lora_b_out"] = _factor_gradient(steps, second, steps.columnwise(grad, routes), layer.lora.b_out, True)
     del hidden
     d_pre = make_d_pre()
     del make_d_pre  # it holds d_hidden
     if needs.w_in:
-        with_d_pre(d_pre.columns)
-    first_back = _update(steps, layer, d_pre.rows, "in", None, back=True) if needs.x or needs.lora_a_in else None
+        with_d_pre(d_pre.columnwise)
+    first_back = _update(steps, layer, d_pre.rowwise, "in", None, back=True) if needs.x or needs.lora_a_in else None
     if needs.lora_a_in:
-        grads["lora_a_in"] = _factor_gradient(steps, first_back, steps.columns(layer.x, routes), layer.lora.a_in, False)
+        grads["lora_a_in"] = _factor_gradient(
+            steps, first_back, steps.columnwise(layer.x, routes), layer.lora.a_in, False
+        )
     if needs.lora_b_in:
-        grads["lora_b_in"] = _factor_gradient(steps, first, d_pre.columns, layer.lora.b_in, True)
+        grads["lora_b_in"] = _factor_gradient(steps, first, d_pre.columnwise, layer.lora.b_in, True)
     if needs.b_in and layer.b_in is not None:
-        grads["b_in"] = steps.group_sum(d_pre.extra, routes.offsets, layer.b_in.dtype)
+        grads["b_in"] = steps.group_sum(d_pre.aux, routes.offsets, layer.b_in.dtype)
     if needs.b_out and layer.b_out is not None:
         grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
     if needs.x:
-        d_rows = steps.linear(d_pre.rows, layer.w_in.for_backward(), term_dtype(dy.dtype), None, None, first_back)
+        d_rows = steps.linear(d_pre.rowwise, layer.w_in.for_backward(), term_dtype(dy.dtype), None, None, first_back)
         grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
     return grads
 

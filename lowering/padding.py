@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 
 
 def fill_padding(rows: Tensor, real: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Forms, Steps, Update
+from ep_ops.lowering.layer import GemmOperands, Steps, Update
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
@@ -54,7 +54,7 @@ class QuantizedSteps(Steps):
         """As ``quantize``, but the experts that have no rows are neither read nor written."""
 
     @abc.abstractmethod
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> GemmOperands:
         """Quantize along rows, along each group's columns (``fmt`` is then the transpose's), or both."""
 
     @abc.abstractmethod
@@ -69,15 +69,15 @@ class QuantizedSteps(Steps):
         left = a if isinstance(a, Quantized) else self._quantized(a)
         return self.quantized_gemm(left, self._quantized(b.transposed(), weight=True), out, bias, routes, zero_tail)
 
-    def columns(self, a: Operand, routes: Routes | None) -> Any:
+    def columnwise(self, a: Operand, routes: Routes | None) -> Any:
         source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
-        return self._forms(source, a.format, columns=True).columns
+        return self._forms(source, a.format, columns=True).columnwise
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
         out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
         self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
         hidden = Source("hidden", out, layer.routes, layer.activation, layer.captured)
-        return self._forms(hidden, layer.x.format, rows=True).rows
+        return self._forms(hidden, layer.x.format, rows=True).rowwise
 
     def activate_backward(
         self,
@@ -87,19 +87,19 @@ class QuantizedSteps(Steps):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[Forms, Callable[[], Forms]]:
+    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
         d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
         return self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
 
     def differentiate(
         self, layer: Layer, d_hidden: Tensor, fmt: Format | None, pre: Tensor, needs: Needs, d_captured: Tensor | None
-    ) -> tuple[Forms, Callable[[], Forms]]:
+    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
         """The rest of ``activate_backward``. ``fmt`` is that of gradients."""
         hidden = Source("hidden", pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden)
         d_pre = hidden._replace(kind="d_pre", d_captured=d_captured)
         return (
-            self._forms(hidden, layer.x.format, columns=needs.w_out, extra=needs.topk_weights),
-            lambda: self._forms(d_pre, fmt, rows=needs.x, columns=needs.w_in, extra=needs.b_in),
+            self._forms(hidden, layer.x.format, columns=needs.w_out, aux=needs.topk_weights),
+            lambda: self._forms(d_pre, fmt, rows=needs.x, columns=needs.w_in, aux=needs.b_in),
         )
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
@@ -128,8 +128,8 @@ class QuantizedSteps(Steps):
         return Quantized(operand.data, operand.scale, fmt)
 
     def _forms(
-        self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, extra: bool = False
-    ) -> Forms:
-        if not (rows or columns or extra) and source.d_captured is None:
-            return Forms(None, None, None)
-        return self.quantize_source(source, self._settled(fmt), rows=rows, columns=columns, extra=extra)
+        self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, aux: bool = False
+    ) -> GemmOperands:
+        if not (rows or columns or aux) and source.d_captured is None:
+            return GemmOperands(None, None, None)
+        return self.quantize_source(source, self._settled(fmt), rows=rows, columns=columns, aux=aux)

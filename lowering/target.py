@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.formats import DEVICE_E4M3, WHOLE, Format
 
 

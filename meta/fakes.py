@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import COLUMN_TILE, max_row_tiles, static
 
 
@@ -181,7 +181,7 @@ def moe_backward_rows(
 
 
 def moe_backward_weight(
-    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+    tokens: Operand, rows: SavedRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
 ) -> Tensor:
     """``[e, D, C]`` as ``gather_wgrad`` gives it or, with ``rows_first``, ``[e, C, D]``."""
     static(routes.row_of_route.shape[1])

@@ -99,7 +99,7 @@ def read(args: Any, name: str) -> Operand:
     return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _NAMES[name][1:]])
 
 
-class KeptRows(NamedTuple):
+class SavedRows(NamedTuple):
     """One side of a weight gradient that is computed later: ``values [R, C]`` or, with a format, the column form."""
 
     values: Tensor

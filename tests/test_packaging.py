@@ -87,14 +87,14 @@ def test_private_names_of_torch_stay_in_their_modules():
     )
     users = {name for name, text in modules() if private.search(text) and not name.startswith("ep_ops.testing")}
     assert users == {
-        "ep_ops._parts",  # tensor subclasses
-        "ep_ops.lowering.compat",
-        "ep_ops.lowering.functorch",
+        "ep_ops._weights.base",  # tensor subclasses
+        "ep_ops.lowering.torch_private.compat",
+        "ep_ops.lowering.torch_private.functorch",
         "ep_ops.lowering.fusion.hook",
-        "ep_ops.lowering.inductor",
+        "ep_ops.lowering.torch_private.inductor",
         "ep_ops.lowering.transport.groups",
         "ep_ops.lowering.transport.one_sided.symmetric_memory",
-        "ep_ops.lowering.versions",
+        "ep_ops.lowering.torch_private.versions",
     }
 
 

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ep_ops._ops.library import Gradients, Saved, arguments_of, define, define_call, detach_results, differentiate
 from ep_ops.lowering import select
-from ep_ops.lowering.compat import Op
 from ep_ops.lowering.reference.packing import pack_experts
 from ep_ops.lowering.registry import Call, Formats
+from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand

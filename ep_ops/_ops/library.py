@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ep_ops._ops import transforms
-from ep_ops.lowering import compat, functorch, inductor, select
-from ep_ops.lowering.compat import Op
+from ep_ops.lowering import select
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.torch_private import compat, functorch, inductor
+from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta.rules import Rule
 
 LIBRARY = torch.library.Library("ep_ops", "DEF")

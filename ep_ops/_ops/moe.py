@@ -11,12 +11,12 @@ from ep_ops._ops.exchange import in_order, start_gradients
 from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
 from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
-from ep_ops.lowering import compat
 from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import checks, fakes, formats, operands
 from ep_ops.meta.exchange import read_home
 from ep_ops.meta.formats import Format
@@ -61,7 +61,9 @@ def _bind_rows(args: Any) -> Call:
 
 def _bind_weight(args: Any) -> Call:
     tokens, routes = operands.read(args, "tokens"), Routes(*(getattr(args, name) for name in Routes._fields))
-    rows = operands.KeptRows(args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None)
+    rows = operands.SavedRows(
+        args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None
+    )
     sides = ((tokens.format, rows.format),) if tokens.format and rows.format else ()
     return Call((tokens, rows, routes, args.out_dtype, args.rows_first, args.transposed), args.backend, sides)
 
@@ -139,10 +141,10 @@ def split_backward(
     def weight_gradients(offsets: Tensor) -> dict[str, Tensor]:
         routes, found = layer.routes._replace(offsets=offsets), {}
         if wanted.w_out:
-            tokens, rows = Operand(dy, layer.grad_format), operands.KeptRows(hidden, hidden_scale, layer.x.format)
+            tokens, rows = Operand(dy, layer.grad_format), operands.SavedRows(hidden, hidden_scale, layer.x.format)
             found["w_out"] = _weight_gradient(tokens, rows, routes, layer.w_out, False, transposed[1], backend)
         if wanted.w_in:
-            rows = operands.KeptRows(d_pre, d_pre_scale, layer.grad_format)
+            rows = operands.SavedRows(d_pre, d_pre_scale, layer.grad_format)
             found["w_in"] = _weight_gradient(layer.x, rows, routes, layer.w_in, True, transposed[0], backend)
         return found
 
@@ -151,7 +153,7 @@ def split_backward(
 
 def _weight_gradient(
     tokens: Operand,
-    rows: operands.KeptRows,
+    rows: operands.SavedRows,
     routes: Routes,
     weight: Operand,
     rows_first: bool,

@@ -3,8 +3,8 @@
 import torch
 
 from ep_ops._ops.library import LIBRARY, declare
-from ep_ops.lowering.compat import Op
 from ep_ops.lowering.fusion import hook
+from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta.operands import LAYER_SCHEMA
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_now, skips_dispatcher
-from ep_ops.lowering import compat, functorch, routing
+from ep_ops.lowering import routing
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.rules import Rule
 

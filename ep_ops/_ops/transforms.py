@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import functorch
-from ep_ops.lowering.compat import Op, pytree
+from ep_ops.lowering.torch_private import functorch
+from ep_ops.lowering.torch_private.compat import Op, pytree
 
 # Each set holds arguments that an op is linear in together, while the others stay fixed.
 LinearIn = Sequence[set[str]]

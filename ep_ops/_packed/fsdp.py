@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._parts import PartedTensor, parts_of
+from ep_ops._weights.base import PartedTensor, parts_of
 from ep_ops.meta.sizes import round_up
 
 _ALIGN = 16  # bytes, of each part: it must be viewed in its dtype, and loaded by vectors

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ep_ops._packed.fsdp import Gatherable
-from ep_ops._parts import COMMON_HANDLERS, check_part, parts_of, wrapper
-from ep_ops.lowering import functorch
+from ep_ops._weights.base import COMMON_HANDLERS, check_part, parts_of, wrapper
 from ep_ops.lowering.reference import packing as reference
+from ep_ops.lowering.torch_private import functorch
 from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand

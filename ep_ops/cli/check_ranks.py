@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ep_ops
 from ep_ops._backend import current_backend
-from ep_ops._draft import Options
+from ep_ops._distributed.deferred import Options
 from ep_ops._planning import draft_plan
 from ep_ops.cli.check_kernels import LIMITS, Check, with_gradients
 

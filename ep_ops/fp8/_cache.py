@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
+from ep_ops._weights import writes
 from ep_ops.fp8._tensor import Copies, QuantizedTensor
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
@@ -33,7 +33,7 @@ class WeightCache:
 
     def __bool__(self) -> bool:
         """Whether the copies are those of their weight as it is now."""
-        return self.fresh and self.weight is not None and self.stamp == _writes.stamp(self.weight)
+        return self.fresh and self.weight is not None and self.stamp == writes.stamp(self.weight)
 
     def clear(self) -> None:
         """Free the copies."""
@@ -57,8 +57,8 @@ class WeightCache:
             forms = data, scale, backward_data.mT, backward_scale.mT
             gemm.quantize_both_ways(local, formats.encode(fmt), *forms, current_backend())
             torch.autograd.graph.increment_version(self.copies)
-        _writes.watch_parameter(weight)
-        self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, _writes.stamp(weight), True
+        writes.watch_parameter(weight)
+        self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, writes.stamp(weight), True
 
     def update(self, name: str, weight: Tensor) -> None:
         """After a write to ``weight``: refresh copies that are in use, and free any others."""
@@ -111,10 +111,10 @@ def _refresh_after_step(wrapper: Any) -> None:
 
     @functools.wraps(inner)
     def step(self: Any, *args: Any, **options: Any) -> Any:
-        before = _writes.all_steps
+        before = writes.all_steps
         result = inner.__func__(self, *args, **options) if own else inner(*args, **options)
         # While gradients accumulate, accelerate's step does nothing.
-        if _writes.all_steps != before or not wraps_optimizer:
+        if writes.all_steps != before or not wraps_optimizer:
             _refresh_tied(self)
         return result
 
@@ -142,7 +142,7 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     for module in modules:
         module.refresh_fp8_cache()
     if optimizer not in _tied and compat.has_step_hooks(optimizer):
-        _writes.count_steps(optimizer)  # first, so that a refresh sees the versions that a step leaves
+        writes.count_steps(optimizer)  # first, so that a refresh sees the versions that a step leaves
         Optimizer.register_step_post_hook(optimizer, _refresh_tied)
     elif optimizer not in _tied:
         _refresh_after_step(optimizer)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
-from ep_ops._parts import UNDER_TRANSFORMS
+from ep_ops._weights.base import UNDER_TRANSFORMS
 from ep_ops.fp8._tensor import QuantizedTensor, format_of, frozen
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, formats
@@ -84,7 +84,7 @@ def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tens
 
 def _sharded_quantize(x: Any, fmt: Format) -> Tensor:
     """Each rank's part of what one process would compute."""
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
     from ep_ops.meta import sharding
 
     mesh, local = x.device_mesh, x.to_local().detach()
@@ -101,11 +101,11 @@ def _sharded_quantize(x: Any, fmt: Format) -> Tensor:
             local = torch.cat([local, largest.to(local.dtype)], dim)
     data, scale = _parts(local, fmt)
     data = data[..., : shape[-2], : shape[-1]].contiguous()
-    return _dtensor.wrap(_wrap(data, scale.contiguous(), fmt, x.dtype), mesh, x.placements, tuple(x.shape))
+    return dtensor.wrap(_wrap(data, scale.contiguous(), fmt, x.dtype), mesh, x.placements, tuple(x.shape))
 
 
 def _sharded_mm(a: Any, b: Any, out_dtype: torch.dtype) -> Tensor:
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
     from ep_ops.meta import sharding
 
     if not is_dtensor(a) or not is_dtensor(b) or a.device_mesh != b.device_mesh:
@@ -115,4 +115,4 @@ def _sharded_mm(a: Any, b: Any, out_dtype: torch.dtype) -> Tensor:
     checks.size("b", b.shape[0], "rows", a.shape[1], "the width of a is")
     placements = [sharding.mm(left, right) for left, right in zip(a.placements, b.placements, strict=True)]
     out = mm(a.to_local(), b.to_local(), out_dtype=out_dtype)
-    return _dtensor.wrap(out, a.device_mesh, placements, (a.shape[0], b.shape[1]))
+    return dtensor.wrap(out, a.device_mesh, placements, (a.shape[0], b.shape[1]))

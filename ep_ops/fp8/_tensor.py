@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
-from ep_ops._parts import COMMON_HANDLERS, PartedTensor, check_part, unguarded, wrapper
+from ep_ops._weights.base import COMMON_HANDLERS, PartedTensor, check_part, unguarded, wrapper
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Format
 from ep_ops.meta.fp8_recipe import Recipe

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._parts import Flattened, handles
+from ep_ops._weights.base import Flattened, handles
 from ep_ops.fp8._tensor import QuantizedTensor, assemble
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import formats

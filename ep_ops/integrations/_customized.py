@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 
 
 def has_hooks(module: nn.Module) -> bool:

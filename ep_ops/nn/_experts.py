@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ep_ops._legs import settle
+from ep_ops._distributed.planning import settle
 from ep_ops._moe import ActivationLike, Function, resolve_activation, run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops.fp8 import Recipe
 from ep_ops.fp8._cache import WeightCache
-from ep_ops.lowering.compat import is_exporting, is_under_fsdp
+from ep_ops.lowering.torch_private.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS, LoRA

@@ -5,9 +5,9 @@ import contextlib
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
+from ep_ops._weights import writes
 from ep_ops.meta.checks import BadId
 
 
@@ -32,7 +32,7 @@ class Layout:
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
         """Have the backward pass of ``result`` fail if what it relies on changes before then."""
-        _writes.watch_dtensors(result, *operands)
+        writes.watch_dtensors(result, *operands)
 
     def expert_of_slot(self) -> list[int] | None:
         """The expert at each index of the parameters, -1 for an empty slot. None if that is the index itself."""

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ep_ops._arguments import is_dtensor
 from ep_ops._packed.operand import weight_operand
 from ep_ops.fp8._tensor import QuantizedTensor, frozen
-from ep_ops.lowering.compat import is_under_fsdp
 from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.operands import FACTORS
 from ep_ops.nn._init import init_experts_
@@ -90,6 +90,6 @@ def _room(weight: Any) -> Tensor:
     plain = torch.empty(local.shape, dtype=local.dtype, device=local.device)
     if not is_dtensor(weight):
         return plain
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
 
-    return _dtensor.wrap(plain, weight.device_mesh, weight.placements, weight.shape)
+    return dtensor.wrap(plain, weight.device_mesh, weight.placements, weight.shape)

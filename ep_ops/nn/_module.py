@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import versions
+from ep_ops._weights import writes
+from ep_ops.lowering.torch_private import versions
 
 Self = TypeVar("Self", bound="StatefulModule")
 
@@ -126,7 +126,7 @@ def live_modules() -> list[StatefulModule]:
 def _watch(parameters: Iterable[Tensor | None]) -> None:
     for parameter in parameters:
         if parameter is not None and not torch.compiler.is_compiling():
-            _writes.watch_parameter(parameter)
+            writes.watch_parameter(parameter)
             _share_versions([parameter])
 
 

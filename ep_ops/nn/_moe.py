@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
-from ep_ops._captured import summed_over
+from ep_ops._distributed.shared_parameters import summed_over
 from ep_ops._moe import ActivationLike, Function, OnLocalTokens
+from ep_ops._weights import writes
 from ep_ops.fp8 import Recipe
 from ep_ops.lowering.padding import fill_padding
 from ep_ops.meta import checks, sizes
@@ -80,7 +80,7 @@ class MoE(nn.Module):
         routing = self.router(x, mask=mask, replay=replay)
         mask = None if mask is None else local_part("mask", mask, x)
         if is_dtensor(x):
-            y = _writes.watch_dtensors(self._on_dtensor(x, routing, mask), x)
+            y = writes.watch_dtensors(self._on_dtensor(x, routing, mask), x)
             # torch cannot compile a DTensor result that wants a gradient and then gets none.
             routing = Routing(routing.topk_ids, routing.topk_weights.detach(), *routing[2:])
         else:
@@ -93,11 +93,11 @@ class MoE(nn.Module):
         self.experts.refresh_fp8_cache()
 
     def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        flat = [_dtensor.flat_tokens(value) for value in (x, *routing[:2])]
-        y = self.experts(*flat, shared=self._shared_layer(mask, _dtensor.token_groups(x))).to_local()
-        return _dtensor.like_tokens(y.view(x.to_local().shape), x)
+        flat = [dtensor.flat_tokens(value) for value in (x, *routing[:2])]
+        y = self.experts(*flat, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
+        return dtensor.like_tokens(y.view(x.to_local().shape), x)
 
     def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Function | None:
         shared = self.shared

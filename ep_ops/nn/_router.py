@@ -8,11 +8,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._arguments import is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
-from ep_ops.lowering.compat import is_exporting
-from ep_ops.lowering.versions import to_local
+from ep_ops._weights import writes
+from ep_ops.lowering.torch_private.compat import is_exporting
+from ep_ops.lowering.torch_private.versions import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
@@ -147,16 +147,16 @@ class Router(StatefulModule):
             raise ValueError("per_sequence needs x of shape [..., S, D], but x has one dimension.")
         if not is_dtensor(x):
             return self._route(x, x, mask, replay, (), ())
-        from ep_ops import _dtensor
+        from ep_ops._distributed import dtensor
 
-        over = _dtensor.token_groups(x)
+        over = dtensor.token_groups(x)
         shards = [placement for placement in x.placements if not placement.is_replicate()]  # type: ignore[attr-defined]
         sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.dim == x.dim() - 2)
         batch = tuple(name for name in over if name not in sequence)
         routing = self._route(x, to_local(x), mask, replay, sequence, batch)
-        _writes.watch_dtensors(routing.logits, x)
+        writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
-        ids, weights, chosen = (_dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))
+        ids, weights, chosen = (dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))
         return Routing(ids, weights, routing.aux_loss, routing.balance_loss, routing.z_loss, chosen, routing.logits)
 
     @torch.no_grad()
@@ -193,7 +193,7 @@ class Router(StatefulModule):
         leading, tokens = local.shape[:-1], math.prod(local.shape[:-1])
         mask = None if mask is None else local_part("mask", mask, x).reshape(tokens).bool()
         logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), (*sequence, *batch))
-        _writes.watch_dtensors(logits, self.weight)
+        writes.watch_dtensors(logits, self.weight)
         if self.counts is not None and self.counts.device != logits.device and not is_exporting():
             self._repair_buffers(logits.device)
         # Logarithms of the scores, up to a constant for each token: renormalising these cannot divide 0 by 0.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops import _exchange
+from ep_ops._distributed import collectives
 from ep_ops._ops.plan import stable_topk
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._planning import make_plan
@@ -52,12 +52,12 @@ class Spread(NamedTuple):
 
     def total(self, part: Tensor, *, sequence: bool = True) -> Tensor:
         """``part`` summed over all the groups, or over all but those that divide a sequence."""
-        part = _exchange.sum_over_groups(part, (*self.sequence, *self.batch) if sequence else self.batch)
+        part = collectives.sum_over_groups(part, (*self.sequence, *self.batch) if sequence else self.batch)
         if self.data_parallel is None:
             return part
         one_rank_only(part)  # in forward mode, this would give W times this rank's part of the tangent
         # Each rank differentiates its own part, W times over, so that the mean of their gradients is the total's.
-        return _exchange.sum_over_groups(part.detach(), (self.data_parallel,)) + self.data_parallel_size * (
+        return collectives.sum_over_groups(part.detach(), (self.data_parallel,)) + self.data_parallel_size * (
             part - part.detach()
         )
 
@@ -81,7 +81,7 @@ def balance_loss(probabilities: Tensor, ids: Tensor, real: Tensor, per_sequence:
     mass = (probabilities.reshape(sequences, length, experts) * real).sum(1)
     load = count_routes(ids.reshape(sequences, length * ids.shape[-1]), experts)
     sums = torch.cat([mass, load.to(mass.dtype), real.sum(1)], 1)
-    sums = _exchange.sum_over_groups(sums, spread.sequence) if per_sequence else spread.total(sums)
+    sums = collectives.sum_over_groups(sums, spread.sequence) if per_sequence else spread.total(sums)
     mass, routes, tokens = sums[:, :experts], sums[:, experts:-1].detach(), sums[:, -1].detach()
     losses = experts * (routes * mass).sum(1) / (routes.sum(1) * tokens).clamp(min=1)
     if not per_sequence:

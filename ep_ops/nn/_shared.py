@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._moe import Function
-from ep_ops.lowering.compat import is_under_fsdp
+from ep_ops._weights import writes
+from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.meta.activation import Activation, apply
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._tokens import whole
@@ -56,7 +56,7 @@ class SharedExpert(StatefulModule):
         def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             name = "A parameter of the shared expert"
             out = F.linear(rows, whole(weight, name, over), None if bias is None else whole(bias, name, over))
-            return _writes.watch_dtensors(out, weight)
+            return writes.watch_dtensors(out, weight)
 
         pre = linear(x, self.w_in, self.b_in)
         hidden = apply(self.activation, pre) if isinstance(self.activation, Activation) else self.activation(pre)

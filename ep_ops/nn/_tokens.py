@@ -39,6 +39,6 @@ def whole(parameter: Tensor, name: str, over: tuple[str, ...]) -> Tensor:
     """A replicated parameter as a plain tensor, its gradient summed ``over`` the groups that divide the tokens."""
     if not over and not is_dtensor(parameter):
         return parameter
-    from ep_ops import _dtensor
+    from ep_ops._distributed import dtensor
 
-    return _dtensor.whole_parameter(name, parameter, over)
+    return dtensor.whole_parameter(name, parameter, over)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import functorch
+from ep_ops.lowering.torch_private import functorch
 
 
 def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -17,8 +17,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ep_ops.lowering import versions
-from ep_ops.lowering.compat import is_under_fsdp
+from ep_ops.lowering.torch_private import versions
+from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.nn import Experts
 from ep_ops.nn._module import Origin, live_modules
 from ep_ops.parallel import _optimizers, _shards, _solver

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ep_ops.lowering import compat, versions
+from ep_ops.lowering.torch_private import compat, versions
 
 
 class _Copy:

@@ -11,12 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from ep_ops import _dtensor, _exchange, _writes
-from ep_ops._draft import Options
+from ep_ops._distributed import collectives, dtensor
+from ep_ops._distributed.deferred import Options
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import draft_plan
+from ep_ops._weights import writes
 from ep_ops.lowering.placement import digest
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
@@ -105,8 +106,8 @@ class Sharded(Layout):
         checks.integral("topk_ids", topk_ids, "T, K")
         if isinstance(topk_ids, DTensor):
             # Ranks that hold the same tokens must send each to the same replica.
-            _, exchanged, _ = _dtensor.token_layout(topk_ids, self.mesh)
-            slots = _dtensor.like_tokens(self._assign(topk_ids.to_local(), self.rank if exchanged else 0), topk_ids)
+            _, exchanged, _ = dtensor.token_layout(topk_ids, self.mesh)
+            slots = dtensor.like_tokens(self._assign(topk_ids.to_local(), self.rank if exchanged else 0), topk_ids)
         else:
             slots = self._assign(topk_ids, self.rank)
         bounds = self.capacity_factor, self.max_tokens, self.transport, self.ranks_per_node, self.chunks
@@ -121,9 +122,9 @@ class Sharded(Layout):
         if plan._ranks == 1 or not parameter.requires_grad:
             return parameter
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
-        factor = _dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
+        factor = dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
         if self.num_slots == self.num_experts:
-            return _exchange.scale_gradient(parameter, factor)
+            return collectives.scale_gradient(parameter, factor)
         local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer, self.digest)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
@@ -131,12 +132,12 @@ class Sharded(Layout):
     def replicated(self, experts: nn.Module, plan: Plan) -> AbstractContextManager[None]:
         # The experts' own FSDP unit does not reduce over these ranks. Anything that does gets the same from a mean.
         summed = self.grad_reduce == "sum" and isinstance(experts, FSDPModule)
-        return _dtensor.summed_over_tokens(experts, plan, 1.0 if summed else _dtensor.mean_factor(plan))
+        return dtensor.summed_over_tokens(experts, plan, 1.0 if summed else dtensor.mean_factor(plan))
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
         super().watch(result, *operands)
         # Even where backward holds copies of the weights, as under autocast, their gradients would go to the old slots.
-        _writes.forbid_writes(result, self.order, _MOVED)
+        writes.forbid_writes(result, self.order, _MOVED)
 
     def _assign(self, ids: Tensor, turn: int) -> Tensor:
         # Each rank starts at another replica, so that one-token steps spread too.

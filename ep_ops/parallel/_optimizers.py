@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_ops import _writes
+from ep_ops._weights import writes
 from ep_ops.lowering.placement import Order
 from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
@@ -129,12 +129,12 @@ class StateMoves:
 
 def watch_optimizers() -> None:
     """From now on, bring an optimizer's state into order before it steps. Others' state is never touched."""
-    _writes.before_sharded_step = _before_step
-    _writes.watch_optimizers()
+    writes.before_sharded_step = _before_step
+    writes.watch_optimizers()
 
 
 def _before_step(optimizer: Optimizer) -> None:
-    contents = id(optimizer.state), *map(id, _writes.parameters_of(optimizer))
+    contents = id(optimizer.state), *map(id, writes.parameters_of(optimizer))
     if _STEPPED.get(optimizer) != contents:
         _follow(optimizer)
         _STEPPED[optimizer] = contents
@@ -216,7 +216,7 @@ def _layouts(optimizer: Optimizer) -> set[Sharded]:
 def _placed(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, Any, Sharded]]:
     """The parameters of ``optimizer`` that belong to ``layouts``, each with its index in the ``state_dict``."""
     by_id = {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
-    parameters = _writes.parameters_of(optimizer) if by_id else ()
+    parameters = writes.parameters_of(optimizer) if by_id else ()
     return ((index, p, by_id[id(p)]) for index, p in enumerate(parameters) if id(p) in by_id)
 
 

@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ep_ops._packed import PackedTensor
 from ep_ops._packed.operand import is_packed
 from ep_ops._planning import set_up_layer
+from ep_ops.lowering.torch_private.versions import version
 from ep_ops.lowering.transport import check_transport
-from ep_ops.lowering.versions import version
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn import Experts, MoE, Router

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from ep_ops.integrations.transformers import install
-from ep_ops.lowering.compat import is_under_fsdp
+from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.nn import Experts
 from ep_ops.quant._quantize import checked_format, quantize
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ep_ops.lowering.compat import storages
+from ep_ops.lowering.torch_private.compat import storages
 from ep_ops.testing._tracing import own_arguments
 
 _PARAMETERS = ("weight", "bias", "w_in", "w_out", "b_in", "b_out")  # also with _data, _scale and so on

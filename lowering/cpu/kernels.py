@@ -15,7 +15,7 @@ from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, packed
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, packed
 from ep_ops.meta.program import LAYOUTS
 from ep_ops.meta.wire import PeerRows
 
@@ -242,7 +242,7 @@ def moe_backward_rows(
 
 
 def moe_backward_weight(
-    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+    tokens: Operand, rows: SavedRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
 ) -> Tensor:
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
     sides = (dense_rows(tokens.tensor), dense_rows(rows.values))

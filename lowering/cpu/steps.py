@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu import kernels
-from ep_ops.lowering.layer import Forms
+from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import KeptRows, Operand, Routes, packed
+from ep_ops.meta.operands import Operand, Routes, SavedRows, packed
 
 
 def _quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
@@ -40,13 +40,13 @@ class CpuSteps(QuantizedSteps):
             data[expert], scale[expert] = self.quantize(weight[expert], fmt)
         return data, scale
 
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> GemmOperands:
         values, more = self._evaluate(source)
         down = fmt.transposed()
-        return Forms(
+        return GemmOperands(
             Quantized(*self.quantize(values, fmt), fmt) if rows else None,
             [Quantized(*self.quantize(values[own], down), down) for own in self._busy.values()] if columns else None,
-            more if extra else None,
+            more if aux else None,
         )
 
     def quantized_gemm(
@@ -56,13 +56,13 @@ class CpuSteps(QuantizedSteps):
         left = Operand(self._rows(a, routes))
         return out.copy_(self.grouped_mm(left, weight, self.offsets, bias, torch.float32))
 
-    def keep_columns(self, columns: list[Quantized], width: int, fmt: Format | None) -> KeptRows:
+    def save_columnwise(self, columns: list[Quantized], width: int, fmt: Format | None) -> SavedRows:
         assert fmt is not None
-        kept = KeptRows(*fakes.column_form(self.offsets, self.rows, width, fmt), fmt)
+        kept = SavedRows(*fakes.column_form(self.offsets, self.rows, width, fmt), fmt)
         casts.store_columns([(group.data.T, group.scale.T) for group in columns], kept)
         return kept
 
-    def kept_columns(self, rows: KeptRows) -> list[Quantized]:
+    def load_columnwise(self, rows: SavedRows) -> list[Quantized]:
         down = self._settled(rows.format).transposed()
         groups = casts.load_columns(rows, [own.stop - own.start for own in self._busy.values()])
         return [Quantized(data.T.contiguous(), scale.T.contiguous(), down) for data, scale in groups]
@@ -78,7 +78,7 @@ class CpuSteps(QuantizedSteps):
         return wide if routes is None else self.gather(wide, routes.row_of_route, routes.route_of_row)
 
     def _evaluate(self, source: Source) -> tuple[Tensor, Tensor | None]:
-        """A source's values, and its ``extra``."""
+        """A source's values, and its ``aux``."""
         if source.kind == "rows":
             return self._rows(source.values, source.routes), None
         assert source.routes is not None and source.activation is not None and isinstance(source.values, Tensor)

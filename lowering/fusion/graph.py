@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering import compat, functorch
-from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.torch_private import compat, functorch
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta.program import Unfusable
 
 OPS = torch.ops.ep_ops

@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.fusion import graph
 from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
 from ep_ops.lowering.fusion.region import Region, nodes_between
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta import formats, operands
 from ep_ops.meta.exchange import Exchange
 from ep_ops.meta.operands import Layer, Operand, Routes

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from ep_ops.lowering import compat
 from ep_ops.lowering.fusion.graph import add, between, function_of, has_tensor, is_number, is_plain, name_of, value
 from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.program import Unfusable
 
 _SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat
-from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs import functions as f
 from ep_ops.lowering.programs.scalar import Builder, Code, Scalar
 from ep_ops.lowering.programs.translate import Spec, Translation, in_fresh_thread, program_of, translate
+from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta.program import Program, Unfusable
 
 

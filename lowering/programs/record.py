@@ -24,12 +24,12 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ep_ops.lowering import compat
-from ep_ops.lowering.compat import pytree
 from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.inputs import inputs_of, same
 from ep_ops.lowering.programs.state import saved_state
 from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named, captured_rows, results_of
+from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta.program import Unfusable
 
 Function = Callable[[Tensor], Tensor]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from ep_ops.lowering.versions import version
+from ep_ops.lowering.torch_private.versions import version
 
 
 def saved_state(activation: nn.Module) -> Callable[[], None]:

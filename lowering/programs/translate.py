@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat
-from ep_ops.lowering.compat import pytree
+from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta import activation as named
 from ep_ops.meta import program
 from ep_ops.meta.program import Captured, Program, Unfusable, Value, Writer

@@ -11,7 +11,7 @@ from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta import fakes, formats
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, WHOLE, Format
-from ep_ops.meta.operands import KeptRows, Operand
+from ep_ops.meta.operands import Operand, SavedRows
 from ep_ops.meta.sizes import COLUMN_TILE, cdiv
 
 _LEAST_EXPONENT = -127  # of an e8m0 scale
@@ -78,7 +78,7 @@ def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> 
     return fakes.dequantize(data, scale, fmt, dtype).copy_(values(data, scale, fmt))
 
 
-def _take_tiles(rows: KeptRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def _take_tiles(rows: SavedRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """For groups of these sizes, views of their bytes ``[C, tiles, 128]`` and of their scales ``[C, blocks]``."""
     assert rows.format is not None and rows.scale is not None
     blocks, first = 1 if rows.format.columns == WHOLE else COLUMN_TILE // rows.format.columns, 0
@@ -88,7 +88,7 @@ def _take_tiles(rows: KeptRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor, 
         first = end
 
 
-def store_columns(groups: list[tuple[Tensor, Tensor]], out: KeptRows) -> None:
+def store_columns(groups: list[tuple[Tensor, Tensor]], out: SavedRows) -> None:
     """Write each group's bytes ``[C, rows]`` and scales as ``fakes.column_form`` lays them out. None is empty."""
     views = _take_tiles(out, [data.shape[1] for data, _ in groups])
     for (data, scale), (tiles, blocks) in zip(groups, views, strict=True):
@@ -96,7 +96,7 @@ def store_columns(groups: list[tuple[Tensor, Tensor]], out: KeptRows) -> None:
         blocks[:, : scale.shape[1]], blocks[:, scale.shape[1] :] = scale, scale[:, -1:]
 
 
-def load_columns(rows: KeptRows, sizes: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def load_columns(rows: SavedRows, sizes: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """The inverse of :func:`store_columns`, for groups of these sizes."""
     assert rows.format is not None
     for size, (tiles, blocks) in zip(sizes, _take_tiles(rows, sizes), strict=True):

@@ -9,7 +9,7 @@ from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes, term_dtype
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, term_dtype
 
 
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -105,14 +105,14 @@ def moe_backward_rows(
     for need, rows, (values, scale) in ((needs.w_in, d_pre, results[-4:-2]), (needs.w_out, weighted, results[-2:])):
         if need and rows.format is not None:
             groups = [casts.quantize(rows.tensor[start:end].T, rows.format) for start, end in ranges if end > start]
-            casts.store_columns(groups, KeptRows(values, scale, rows.format))
+            casts.store_columns(groups, SavedRows(values, scale, rows.format))
         elif need:
             values.copy_(rows.tensor)
     return results
 
 
 def moe_backward_weight(
-    tokens: Operand, rows: KeptRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
+    tokens: Operand, rows: SavedRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
 ) -> Tensor:
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed).zero_()
     gathered = _by_row(routes, Operand(tokens.tensor) if tokens.data is None else tokens).tensor

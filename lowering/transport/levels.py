@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.transport import carriers, groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.values import assert_on_device
 
 

@@ -15,7 +15,8 @@ import triton
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering import compat, target
+from ep_ops.lowering import target
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import timing, tuning
 from ep_ops.lowering.triton.descriptors import is_aligned, weight_layout
 from ep_ops.lowering.triton.sort import sort_routes

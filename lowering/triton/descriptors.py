@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 
 
 def is_aligned(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.layer import Forms
+from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized, Source
 from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
 from ep_ops.lowering.triton.epilogues import gate_and_up, load_pre, load_tile
@@ -92,7 +92,7 @@ def fp8_rows_kernel(
     row_scales,
     column_data,
     column_scales,
-    extra,
+    aux,
     d_captured,
     stride_r,
     stride_c,
@@ -137,17 +137,17 @@ def fp8_rows_kernel(
         elif KIND == "hidden":
             gate, up = gate_and_up(load_pre(values, row, routed, first, 128, C, GATE), GATE)
             tile = activate(gate, up, captured, column, routed, C, ACTIVATION)
-            if extra is not None:
+            if aux is not None:
                 dot = tl.sum(tile * load_tile(d_hidden, row, routed, first, 128, C, C).to(tl.float32), 1)
-                tl.store(extra + row * TILES_N + tile_n, dot, mask=in_group)
+                tl.store(aux + row * TILES_N + tile_n, dot, mask=in_group)
             if topk_weights is not None:
                 tile *= weight[:, None]
         else:
             tile = d_pre_tile(
                 values, d_hidden, weight, captured, d_captured, row, routed, tile_m, first, C, GATE, ACTIVATION
             )
-            if extra is not None:
-                tl.store(extra + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
+            if aux is not None:
+                tl.store(aux + row[:, None] * C + column[None, :], tile, in_group[:, None] & (column < C)[None, :])
 
         if MEASURE:  # a maximum is the same in any order, so these atomics keep the bits reproducible
             if row_amax is not None:
@@ -166,14 +166,16 @@ def fp8_rows_kernel(
             )  # fmt: skip
 
 
-def quantize_source(source: Source, schedule: Schedule, fmt: Format, rows: bool, columns: bool, extra: bool) -> Forms:
+def quantize_source(
+    source: Source, schedule: Schedule, fmt: Format, rows: bool, columns: bool, aux: bool
+) -> GemmOperands:
     """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's tiles must be ``EDGE`` rows high."""
     like, width = schedule.offsets, _width(source)
     extra_width = max(cdiv(width, EDGE), 1) if source.kind == "hidden" else width
-    forms = Forms(
+    forms = GemmOperands(
         empty_rows(like, schedule.rows, width, fmt) if rows else None,
         empty_columns(schedule, width, fmt) if columns else None,
-        like.new_empty((schedule.rows, extra_width), dtype=torch.float32) if extra else None,
+        like.new_empty((schedule.rows, extra_width), dtype=torch.float32) if aux else None,
     )
     fill(forms, source, schedule)
     return forms
@@ -185,9 +187,9 @@ def _width(source: Source) -> int:
     return static(values.shape[1]) // (2 if gated else 1)
 
 
-def fill(forms: Forms, source: Source, schedule: Schedule, active: int = 1) -> None:
+def fill(forms: GemmOperands, source: Source, schedule: Schedule, active: int = 1) -> None:
     """Compute ``source`` into those of ``forms`` that are given. A symbolic ``active`` of 0 launches nothing."""
-    cast = forms.rows or forms.columns
+    cast = forms.rowwise or forms.columnwise
     fmt = cast.format if cast else Format("e5m2", 1, EDGE, False)  # nothing is cast, so one kernel serves all
     values, value_scales = source.values, None
     if isinstance(values, Quantized):
@@ -198,15 +200,15 @@ def fill(forms: Forms, source: Source, schedule: Schedule, active: int = 1) -> N
         values = values.contiguous()
     groups, width, whole = static(schedule.offsets.shape[0]), _width(source), fmt.columns == WHOLE
     tiles_n = max(cdiv(width, EDGE), 1)
-    row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and forms.rows else None
-    column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and forms.columns else None
+    row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and forms.rowwise else None
+    column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and forms.columnwise else None
 
     route_of_row = None if source.routes is None else source.routes.route_of_row.contiguous()
     topk_weights = None if source.topk_weights is None else source.topk_weights.contiguous()
     captured = None if source.captured is None else source.captured.contiguous()
     sums = None if source.d_captured is None else schedule.partial_sums(source.d_captured)
     inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, captured)
-    outputs = (*parts(forms.rows), *parts(forms.columns), forms.extra, sums)
+    outputs = (*parts(forms.rowwise), *parts(forms.columnwise), forms.aux, sums)
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
         launch(

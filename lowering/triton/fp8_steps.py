@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import layer as algorithm
-from ep_ops.lowering.layer import Forms, Update
+from ep_ops.lowering.layer import GemmOperands, Update
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.target import Method, method, native_elements
 from ep_ops.lowering.triton import fp8_quantize, fp8_rows, fp8_wgrad, rows, tuning
@@ -18,7 +18,7 @@ from ep_ops.lowering.triton.fp8_gemm import Epilogue, fp8_gemm
 from ep_ops.lowering.triton.steps import Batch, PlainSteps, Scheduled, captured_of, gather_of, site_of
 from ep_ops.lowering.triton.tiles import EDGE, FEW_ROWS, Site, Tile, row_class
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -32,14 +32,14 @@ class Fp8Steps(Scheduled, QuantizedSteps):
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         return fp8_quantize.quantize(weight, fmt, self.offsets.contiguous())
 
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, extra: bool) -> Forms:
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> GemmOperands:
         height = EDGE if columns else row_class(torch.uint8, self.rows, self.groups)
-        return fp8_rows.quantize_source(source, self.schedule(height), fmt, rows, columns, extra)
+        return fp8_rows.quantize_source(source, self.schedule(height), fmt, rows, columns, aux)
 
-    def keep_columns(self, columns: Quantized, width: int, fmt: Format | None) -> KeptRows:
-        return KeptRows(*columns)
+    def save_columnwise(self, columns: Quantized, width: int, fmt: Format | None) -> SavedRows:
+        return SavedRows(*columns)
 
-    def kept_columns(self, rows: KeptRows) -> Quantized:
+    def load_columnwise(self, rows: SavedRows) -> Quantized:
         assert rows.scale is not None
         return Quantized(rows.values.contiguous(), rows.scale.contiguous(), self._settled(rows.format))
 
@@ -68,7 +68,7 @@ class Fp8Steps(Scheduled, QuantizedSteps):
                 self._store(a, b, out, layer.b_in, layer.routes, keep, batch)
                 source = Source("hidden", out, layer.routes, layer.activation, layer.captured)
                 fp8_rows.fill(
-                    Forms(hidden, None, None), source, self.schedule(batch.height, batch.active), batch.active
+                    GemmOperands(hidden, None, None), source, self.schedule(batch.height, batch.active), batch.active
                 )
             else:
                 epilogue = Epilogue("activate", layer.activation, captured=captured_of(layer), rows=hidden)
@@ -87,7 +87,7 @@ class Fp8Steps(Scheduled, QuantizedSteps):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[Forms, Callable[[], Forms]]:
+    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
         fmt, features = self._settled(layer.x.format), static(layer.w_out.tensor.shape[2])
         gate = activation_options(layer.activation)["GATE"]
         mixed = gate == "interleaved" or (gate == "stacked" and features % EDGE)  # a block has gate and up columns
@@ -96,7 +96,7 @@ class Fp8Steps(Scheduled, QuantizedSteps):
         a, (batch,) = self._quantized(dy), self.batches(torch.uint8)
         b = self._inner_contiguous(a, self._quantized(layer.w_out.for_backward().transposed(), weight=True))
 
-        def run(tile: Tile) -> tuple[Forms, Forms]:
+        def run(tile: Tile) -> tuple[GemmOperands, GemmOperands]:
             if tile.separate:
                 d_hidden = pre.new_empty(self.rows, features)
                 self._store(a, b, d_hidden, None, layer.routes, False, batch)
@@ -106,15 +106,15 @@ class Fp8Steps(Scheduled, QuantizedSteps):
             dots = (
                 pre.new_empty((self.rows, cdiv(features, tile.n)), dtype=torch.float32) if needs.topk_weights else None
             )
-            hidden = Forms(None, empty_columns(schedule, features, fmt) if needs.w_out else None, dots)
-            d_pre = Forms(
+            hidden = GemmOperands(None, empty_columns(schedule, features, fmt) if needs.w_out else None, dots)
+            d_pre = GemmOperands(
                 empty_rows(pre, self.rows, width, a.format) if needs.x else None,
                 empty_columns(schedule, width, a.format) if needs.w_in else None,
                 None,
             )
             sums = None if d_captured is None else schedule.partial_sums(d_captured)
             given = (layer.activation, pre.contiguous(), layer.topk_weights.contiguous(), captured_of(layer))
-            epilogue = Epilogue("differentiate", *given, sums, dots, d_pre.rows, d_pre.columns, hidden.columns)
+            epilogue = Epilogue("differentiate", *given, sums, dots, d_pre.rowwise, d_pre.columnwise, hidden.columnwise)
             fp8_gemm(a, b, None, None, schedule, tile, gather_of(layer.routes), epilogue, False)
             if d_captured is not None and sums is not None:
                 d_captured.copy_(sums.sum(0))

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering import compat
 from ep_ops.lowering.quantized_steps import Quantized
 from ep_ops.lowering.target import target_of
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.epilogues import store_tile, stored_columns
 from ep_ops.lowering.triton.fp8_dots import block_dot, dot_options, quantized_site, scaled_dot, unscaled_dot

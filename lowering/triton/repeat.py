@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat, target
+from ep_ops.lowering import target
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.launch import Launch, is_logging, logged
 from ep_ops.lowering.triton.tiles import dot_precision

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Forms, Steps, Update, row_major
+from ep_ops.lowering.layer import GemmOperands, Steps, Update, row_major
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton import rows, tuning, wgrad
 from ep_ops.lowering.triton.activation import activation_options, is_brief
@@ -18,7 +18,7 @@ from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
 from ep_ops.meta import packing
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import KeptRows, Layer, Needs, Operand, Routes
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -127,13 +127,13 @@ class PlainSteps(Scheduled):
         out = a.tensor.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype)
         return self._launch(a.tensor, b, bias, out, routes, Epilogue(update=update), False)
 
-    def columns(self, a: Operand, routes: Routes | None) -> wgrad.Side:
+    def columnwise(self, a: Operand, routes: Routes | None) -> wgrad.Side:
         return wgrad.Side(row_major(a.tensor), gather_of(routes))
 
-    def keep_columns(self, columns: wgrad.Side, width: int, fmt: Format | None) -> KeptRows:
-        return KeptRows(columns.values)
+    def save_columnwise(self, columns: wgrad.Side, width: int, fmt: Format | None) -> SavedRows:
+        return SavedRows(columns.values)
 
-    def kept_columns(self, rows: KeptRows) -> wgrad.Side:
+    def load_columnwise(self, rows: SavedRows) -> wgrad.Side:
         return wgrad.Side(row_major(rows.values))
 
     def weight_gradient(self, a: wgrad.Side, b: wgrad.Side, out: Tensor, transposed: bool) -> Tensor:
@@ -153,7 +153,7 @@ class PlainSteps(Scheduled):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[Forms, Callable[[], Forms]]:
+    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
         grad, w_out = dy.tensor, layer.w_out.tensor
         hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.weighted_hidden() else None
         d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
@@ -172,8 +172,12 @@ class PlainSteps(Scheduled):
 
         (batch,) = self.batches(grad.dtype)
         dots = tuning.with_tile(self.gpu, _plain_site(grad, layer.w_out, batch, layer.routes, None, epilogue), run)
-        weighted = Forms(None, None, dots) if hidden is None else Forms(Operand(hidden), wgrad.Side(hidden), dots)
-        return weighted, lambda: Forms(Operand(d_pre), wgrad.Side(d_pre), d_pre)
+        weighted = (
+            GemmOperands(None, None, dots)
+            if hidden is None
+            else GemmOperands(Operand(hidden), wgrad.Side(hidden), dots)
+        )
+        return weighted, lambda: GemmOperands(Operand(d_pre), wgrad.Side(d_pre), d_pre)
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
         if layer.b_out is not None:

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from ep_ops._exchange import sum_over_groups
+from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops.lowering.transport.agreement import Report
 from ep_ops.parallel import ExpertParallel

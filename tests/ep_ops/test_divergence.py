@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ep_ops
-from ep_ops._exchange import sum_over_groups
+from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops.lowering import placement
 from ep_ops.lowering.reference.plan import digest_ids

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ep_ops.lowering.compat import is_exporting
+from ep_ops.lowering.torch_private.compat import is_exporting
 
 
 class Asks(torch.nn.Module):

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import ep_ops
-from ep_ops._draft import Options
-from ep_ops._exchange import sum_over_groups
+from ep_ops._distributed.collectives import sum_over_groups
+from ep_ops._distributed.deferred import Options
 from ep_ops._ops.library import arguments_of
 from ep_ops._planning import draft_plan
 from ep_ops.lowering import transport

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils import _pytree as pytree
 
 import ep_ops
-from ep_ops.lowering import functorch
+from ep_ops.lowering.torch_private import functorch
 from tests.support.gates import fusions
 from tests.support.oracle import GPT_OSS, activate, assert_near, fused, make_case
 from tests.support.ranks import run_ranks

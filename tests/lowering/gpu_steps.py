@@ -5,8 +5,8 @@ from functools import partial
 import torch
 
 import ep_ops
-from ep_ops._draft import Options
-from ep_ops._exchange import sum_over_groups
+from ep_ops._distributed.collectives import sum_over_groups
+from ep_ops._distributed.deferred import Options
 from ep_ops._ops.exchange import sum_replicas
 from ep_ops._planning import draft_plan
 from ep_ops.testing._tracing import Call

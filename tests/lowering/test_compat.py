@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 
 pytestmark = pytest.mark.versions
 

@@ -13,8 +13,8 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import fresh_cache
 
 import ep_ops
-from ep_ops.lowering import inductor
 from ep_ops.lowering.target import KNOWN
+from ep_ops.lowering.torch_private import inductor
 from ep_ops.testing import _replay, pretend_world
 from ep_ops.testing._codegen import lower
 from ep_ops.testing._tracing import Call

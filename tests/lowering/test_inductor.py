@@ -14,7 +14,8 @@ from torch._inductor import config, metrics
 from torch._inductor.utils import run_and_get_code
 
 import ep_ops
-from ep_ops.lowering import inductor, select
+from ep_ops.lowering import select
+from ep_ops.lowering.torch_private import inductor
 from ep_ops.testing import capture, interpret, pretend_world
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call

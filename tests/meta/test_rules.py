@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import ep_ops
-from ep_ops._draft import Options
+from ep_ops._distributed.deferred import Options
 from ep_ops._ops.library import arguments_of
 from ep_ops._planning import draft_plan
 from ep_ops.lowering import select, transport

@@ -7,7 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import ep_ops
-from ep_ops._draft import Options
+from ep_ops._distributed.deferred import Options
 from ep_ops._planning import draft_plan
 from ep_ops.testing import capture, pretend_world
 from tests.lowering.triton.shapes import layer, meta

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torchtitan.config.override import derive
 
-from ep_ops._draft import Options
-from ep_ops._legs import unchunked
+from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.planning import unchunked
 from ep_ops._plan import Plan
 from ep_ops._planning import draft_plan, make_plan, set_up_layer
 from ep_ops._tokens import combine, dispatch

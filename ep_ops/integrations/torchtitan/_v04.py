@@ -13,8 +13,8 @@ from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
+from ep_ops._distributed.planning import unchunked
 from ep_ops._grouped import grouped_mm
-from ep_ops._legs import unchunked
 from ep_ops._moe import ActivationLike, fused_moe
 from ep_ops._plan import Plan
 from ep_ops._tokens import combine, dispatch

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _writes
 from ep_ops._arguments import is_dtensor
+from ep_ops._distributed.planning import unchunked
 from ep_ops._grouped import grouped_mm
-from ep_ops._legs import unchunked
 from ep_ops._moe import run_layer
 from ep_ops._packed.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
+from ep_ops._weights import writes
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
@@ -74,7 +74,7 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
         parameters = (w_in, w_out, b_in, b_out)
         options = (gate, None, False, None, (None, None), lora)
         y, _ = run_layer(tokens, plan, topk_weights, parameters, *options, x_stays=True)
-        return _writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
+        return writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
 
     plan = unchunked(plan, "these experts have a norm after them, or only one quantized weight")
 

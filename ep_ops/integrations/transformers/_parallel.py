@@ -11,8 +11,8 @@ from transformers.distributed.expert_parallel import EPImplementation
 from transformers.integrations import moe
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._draft import Options
-from ep_ops._legs import unchunked
+from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.planning import unchunked
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
 from ep_ops._planning import _replicated_plan, draft_plan, set_up_layer

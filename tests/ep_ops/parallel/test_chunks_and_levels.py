@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from ep_ops import _pipeline
+from ep_ops._distributed import layer as _pipeline
 from ep_ops._ops import exchange as exchange_ops
 from ep_ops.lowering.transport import groups
 from ep_ops.meta.exchange import level_name

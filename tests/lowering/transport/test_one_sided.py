@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from ep_ops._exchange import send
+from ep_ops._distributed.collectives import send
 from ep_ops._ops.exchange import finish_exchange, start_exchange
 from ep_ops.lowering.transport import groups, one_sided
 from ep_ops.lowering.transport.one_sided.memory import rows_at

@@ -10,7 +10,7 @@ from torch._inductor import config
 
 import ep_ops
 from bench import tune
-from ep_ops.lowering import inductor
+from ep_ops.lowering.torch_private import inductor
 from ep_ops.lowering.triton import autotune, fp8_gemm, fp8_wgrad, gemm, tuning, wgrad
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call

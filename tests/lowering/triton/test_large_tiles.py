@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from triton.runtime import _allocation
 
 import ep_ops
-from ep_ops.lowering import compat
 from ep_ops.lowering.target import KNOWN
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import gemm
 from ep_ops.lowering.triton.descriptors import weight_layout
 from ep_ops.lowering.triton.launch import logged, size_hint

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import functorch
-from ep_ops.lowering.versions import counting_writes
+from ep_ops.lowering.torch_private import functorch
+from ep_ops.lowering.torch_private.versions import counting_writes
 from ep_ops.meta import checks
 
 UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ep_ops._arguments import needs_grad, process_group
 from ep_ops._backend import current_backend
-from ep_ops._exchange import send
+from ep_ops._distributed.collectives import send
 from ep_ops._ops.exchange import plan_shuffle, plan_unshuffle
 from ep_ops._ops.rows import gather
 from ep_ops.lowering.transport import check_transport

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops import _legs
 from ep_ops._arguments import needs_grad
 from ep_ops._backend import current_backend
-from ep_ops._draft import Draft
-from ep_ops._legs import Leg
+from ep_ops._distributed import planning
+from ep_ops._distributed.deferred import Draft
+from ep_ops._distributed.planning import Leg
 from ep_ops._ops.exchange import describe, finish_exchange, finish_tokens, in_order, start_exchange, start_tokens
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
-from ep_ops.lowering import compat
 from ep_ops.lowering.reference.rows import widen
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.exchange import Exchange, Home, pack_header
 from ep_ops.meta.operands import Operand, Routes
 
@@ -43,7 +43,7 @@ def run(
     lengths: list[int] | None = None
     if isinstance(plan, Draft):
         header = plan.header("the experts", {"the width": width, "the dtype": dtype} | fields)
-        legs, lengths = _legs.open_legs(plan, header)
+        legs, lengths = planning.open_legs(plan, header)
         header = [] if legs[0].report is None else header  # the reports have carried it
     else:
         legs, header = [Leg(_exchange_of(plan), plan)], pack_header("fused_moe", fields)
@@ -54,14 +54,14 @@ def run(
     parts = [(*[piece[i] for piece in pieces], leg.ids) for i, leg in enumerate(legs)]
 
     def start(i: int) -> Tensor:
-        report = _legs.report_of(plan, legs[i])  # type: ignore[arg-type]
+        report = planning.report_of(plan, legs[i])  # type: ignore[arg-type]
         handle: Tensor = start_tokens(*parts[i], header, trained, False, *legs[i].exchange, *report)
         return handle
 
     def multiply(i: int, handle: Tensor) -> tuple[Tensor, Plan]:
         way = trained, legs[i].report is not None, False, *legs[i].exchange, i >= 2
         tokens, weights, data, scale, ids, identity = finish_tokens(handle, *describe(parts[i]), *way)
-        made = legs[i].plan or _legs.arrived(plan, legs[i], ids, identity)  # type: ignore[arg-type]
+        made = legs[i].plan or planning.arrived(plan, legs[i], ids, identity)  # type: ignore[arg-type]
         operand = Operand(tokens if trained[0] else tokens.detach())
         if x.format is not None:
             operand = Operand(operand.tensor, x.format, data, _from_exponents(scale) if x.format.pow2 else scale)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from ep_ops.lowering.compat import FakeTensor
+from ep_ops.lowering.torch_private.compat import FakeTensor
 
 is_active = torch._C._are_functorch_transforms_active
 forward_mode = forward_ad._set_fwd_grad_enabled

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import compat, values
-from ep_ops.lowering.compat import Op
+from ep_ops.lowering import values
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.select import select
+from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.torch_private.compat import Op
 
 if TYPE_CHECKING:
     from ep_ops.lowering.triton.schedule import GraphSchedules

@@ -11,7 +11,8 @@ from torch import Tensor
 from ep_ops._ops.exchange import all_reduce, finish_exchange, start_combine, start_exchange
 from ep_ops._ops.library import skips_dispatcher
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops.lowering import compat, transport
+from ep_ops.lowering import transport
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.transport.protocol import Load, Partials
 from ep_ops.meta.exchange import Exchange, SameTokens
 from ep_ops.meta.operands import Routes

@@ -16,12 +16,12 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._matrices import Split, gather_matrices, scatter_matrices, splits_of
 from ep_ops._packed import torchao
-from ep_ops._parts import PartedTensor
-from ep_ops.lowering import compat, versions
+from ep_ops._weights.base import PartedTensor
+from ep_ops.lowering.torch_private import compat, versions
 from ep_ops.nn import Experts
 from ep_ops.nn._module import live_modules
+from ep_ops.optim._matrices import Split, gather_matrices, scatter_matrices, splits_of
 
 __all__ = ["Muon"]
 

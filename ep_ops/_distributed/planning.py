@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_ops._backend import current_backend
-from ep_ops._draft import Draft, Options, Room
-from ep_ops._exchange import send
+from ep_ops._distributed.collectives import send
+from ep_ops._distributed.deferred import Draft, Options, Room
 from ep_ops._ops import exchange as exchange_ops
 from ep_ops._ops import plan as plan_ops
 from ep_ops._ops.rows import gather
 from ep_ops._plan import Plan
-from ep_ops.lowering import compat
+from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.transport import levels
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.exchange import Exchange, level_name, pack_header

@@ -21,7 +21,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering import compat, versions
+from ep_ops.lowering.torch_private import compat, versions
 
 _STEPS = "_ep_ops_steps"  # an attribute, because a weak reference to a parameter would break swap_tensors
 _first_watch = threading.Lock()

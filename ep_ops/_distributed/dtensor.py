@@ -12,12 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from ep_ops import _captured, _exchange, _writes
 from ep_ops._arguments import needs_grad, process_group
+from ep_ops._distributed import collectives, shared_parameters
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
+from ep_ops._weights import writes
+from ep_ops.lowering.torch_private.versions import to_local
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.versions import to_local
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS
@@ -114,12 +115,12 @@ def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tens
         if not all(placement.is_replicate() for placement in parameter.placements):
             raise ValueError(f"{name} has placements {parameter.placements}; it must be replicated.")
         parameter = to_local(parameter)
-    return _exchange.copy_to_groups(parameter, over)
+    return collectives.copy_to_groups(parameter, over)
 
 
 def _counted_once(bias: Tensor, mesh: Any, dim: int) -> Tensor:
     """A bias for partial sums: each rank adds its fraction, and gets the whole gradient."""
-    return _exchange.copy_to_groups(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
+    return collectives.copy_to_groups(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
 
 
 def _check_together(operands: dict[str, Any], first: str) -> None:
@@ -155,15 +156,15 @@ def local_grouped_mm(
             local_bias = _counted_once(local_bias, mesh, dim)
 
     def finish(out: Tensor) -> Tensor:
-        _writes.watch_dtensors(out, rows, weight, bias)
+        writes.watch_dtensors(out, rows, weight, bias)
         if not placed_rows:
-            return _exchange.sum_over_groups(out, inner)
+            return collectives.sum_over_groups(out, inner)
         placements = [
             Shard(1) if s is Split.COLUMNS else Partial() if s is Split.INNER else Replicate() for s in splits
         ]
         return wrap(out, mesh, placements, (rows.shape[0], weight.shape[2]))
 
-    local_rows = _exchange.copy_to_groups(to_local(rows) if placed_rows else rows, columns)
+    local_rows = collectives.copy_to_groups(to_local(rows) if placed_rows else rows, columns)
     return local_rows, to_local(weight), offsets, local_bias, finish
 
 
@@ -193,10 +194,10 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
             if isinstance(activation, Activation) and activation.gated and not activation.interleaved:
                 local |= {n: _gate_and_up(given[n], dim) for n in ("w_in", "b_in", "lora_b_in") if n in given}
             whole = [name for name in ("lora_a_in", "lora_b_out") if name in local]  # their gradients are partial
-            local |= {name: _exchange.copy_to_groups(local[name], (group,), plan._layer) for name in whole}
+            local |= {name: collectives.copy_to_groups(local[name], (group,), plan._layer) for name in whole}
     # Copies that see different tokens of one DTensor each hold a part of the gradient.
     over = _token_groups_outside(plan) if needs_grad(*local.values()) else ()
-    local = {name: _exchange.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
+    local = {name: collectives.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
     return [local.get(name) for name in _PARAMETERS], tuple(hidden_groups)
 
 
@@ -233,11 +234,11 @@ def mean_factor(plan: Plan) -> float:
 
 
 def summed_over_tokens(module: object, plan: Plan, factor: float) -> AbstractContextManager[None]:
-    """:func:`_captured.summed_over` the ranks that hold other tokens: the plan's, and those that divide its ids."""
+    """``summed_over`` the ranks that hold other tokens: the plan's, and those that divide its ids."""
     over = _token_groups_outside(plan) if torch.is_grad_enabled() else ()
     if plan._group is not None and plan._exchanges and plan._ranks > 1:
         over = (*over, plan._group)
-    return _captured.summed_over(module, over, factor, plan._layer)
+    return shared_parameters.summed_over(module, over, factor, plan._layer)
 
 
 def _check_hidden_split(hidden: int, ranks: int, activation: object, twice: bool, tokens_split: bool) -> None:

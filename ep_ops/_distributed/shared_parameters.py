@@ -10,12 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _exchange
 from ep_ops._arguments import is_dtensor
-from ep_ops._draft import Draft
+from ep_ops._distributed import collectives
+from ep_ops._distributed.deferred import Draft
 from ep_ops._plan import Plan
-from ep_ops.lowering.compat import reparametrized
 from ep_ops.lowering.programs.state import saved_state
+from ep_ops.lowering.torch_private.compat import reparametrized
 from ep_ops.meta.exchange import SameTokens
 
 
@@ -25,8 +25,8 @@ def summed_over(
     """In this context, ``module``'s plain parameters get ``factor`` times their gradient's sum over ``groups``."""
     if not groups or not isinstance(module, nn.Module) or not (trained := _trained(module)):
         return contextlib.nullcontext()
-    scaled = {name: _exchange.scale_gradient(parameter, factor) for name, parameter in trained.items()}
-    summed = {name: _exchange.copy_to_groups(parameter, groups, layer) for name, parameter in scaled.items()}
+    scaled = {name: collectives.scale_gradient(parameter, factor) for name, parameter in trained.items()}
+    summed = {name: collectives.copy_to_groups(parameter, groups, layer) for name, parameter in scaled.items()}
     return reparametrized(module, summed, tie_weights=True)
 
 

@@ -1,0 +1,1 @@
+"""Every private name of torch that ep_ops uses."""
