@@ -1,45 +1,150 @@
-"""Packed weights: quantized ones that multiply plain activations. A value is ``(level - zero_point) * scale``.
+"""The table of packed weight formats: quantized weights that multiply plain activations.
 
-Their :class:`Format` has one of the elements below, or an FP8 one. Four-bit codes pair up in bytes along the dimension
-that their blocks run along. A scale that is a byte is e8m0 if the format says ``pow2``, and otherwise e4m3.
+A weight's value is ``(level[code] - zero_point) * scale * expert_scale``. A format is one row of ``FORMATS``. The
+backends, ``PackedTensor`` and ``quantize`` read the row's traits and never test its name, so a new row needs no other
+code unless it needs a new trait.
+
+Ops do not take a row. They take a :class:`Format`, which holds the name of the row's element, the block, and whether a
+scale of one byte is e8m0 (``pow2``) or e4m3. Four-bit codes pair up in bytes along the dimension that blocks run along.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
-from ep_ops.meta.formats import WHOLE, Format
+import torch
+from torch import Tensor
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+from ep_ops.meta.formats import DTYPES, WHOLE, Format, count
+from ep_ops.meta.sizes import static
+
+GROUP_MULTIPLE = 8  # divides every block of four-bit codes: kernels read them by the 32-bit word, with one scale a word
+
+
+class Element(NamedTuple):
+    """What the codes of a weight stand for.
+
+    Attributes:
+        name: what op arguments call it. Exported programs store the name, so it can never change.
+        bits: 4 or 8.
+        levels: the level of each code. FP8 elements leave it empty, since their ``dtype`` tells.
+        dtype: the standard number type that the codes are the bits of, which backends convert by arithmetic or in
+            hardware. With None they look the codes up in ``levels``, and ``bits`` must be 4.
+        high_first: whether the earlier of a byte's two codes lies in its high four bits.
+    """
+
+    name: str
+    bits: int
+    levels: tuple[float, ...] = ()
+    dtype: torch.dtype | None = None
+    high_first: bool = False
+
+
+class PackedFormat(NamedTuple):
+    """A weight format, as users name it.
+
+    Attributes:
+        block: how many input features share a scale, or ``WHOLE`` for all of them.
+        scale_rule: how ``quantize`` chooses the scale of a block, in ``lowering/reference/packing.py``.
+
+            - ``"absmax"`` maps the largest magnitude to the highest level.
+            - ``"signed_absmax"`` maps it to the lowest level, with a scale of either sign. That suits levels which
+              reach further below zero than above.
+            - ``"power_of_two"`` is the rule of the OCP's microscaling formats. It goes with e8m0 scales.
+            - ``"two_level"`` adds an fp32 ``expert_scale``, which brings the scales into the range of e4m3.
+        scale_dtype: what ``quantize`` stores the scales in, or None for the weight's own dtype.
+        any_block: whether users may choose another block.
+        zero_point: whether a block may have a zero point. The levels must then be consecutive integers.
+    """
+
+    name: str
+    element: Element
+    block: int
+    scale_rule: Literal["absmax", "signed_absmax", "power_of_two", "two_level"]
+    scale_dtype: torch.dtype | None = None
+    any_block: bool = False
+    zero_point: bool = False
+
+    @property
+    def has_expert_scale(self) -> bool:
+        return self.scale_rule == "two_level"
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.scale_dtype in (torch.float8_e8m0fnu, torch.float8_e4m3fn)
+
+    def stored_scale_dtype(self, weight: torch.dtype) -> torch.dtype:
+        """The dtype of the scales that ``quantize`` makes for a weight of this dtype."""
+        if self.has_byte_scales:
+            return torch.uint8
+        return self.scale_dtype or (torch.float32 if weight == torch.float64 else weight)
+
+    def op_format(self, block: int | None = None) -> Format:
+        """What ops are told of a weight ``[out, in]``, with the format's own block or another."""
+        pow2 = self.scale_dtype == torch.float8_e8m0fnu
+        return Format(self.element.name, 1, self.block if block is None else block, pow2)
+
+
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # QLoRA's quantiles of the normal distribution, to the four decimals that torchao keeps.
-_NF4 = (-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0)
-_NF4 += (0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0)  # type: ignore[assignment]
+_NF4_LEVELS = (
+    -1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0,
+    0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0,
+)  # fmt: skip
 
-# By four-bit element: the level of each code.
-LEVELS: dict[str, tuple[float, ...]] = {
-    "e2m1": (*_E2M1, *(-level for level in _E2M1)),
-    "nf4": _NF4,
-    "int4": (*range(8), *range(-8, 0)),
-}
-HIGH_FIRST = "nf4"  # the element whose bytes hold their earlier code in the high half, as QLoRA's checkpoints do
-GROUP_MULTIPLE = 8  # of a four-bit block: the kernels read codes by the 32-bit word, which must have one scale
+E2M1 = Element("e2m1", 4, (*_E2M1_MAGNITUDES, *(-level for level in _E2M1_MAGNITUDES)), torch.float4_e2m1fn_x2)
+NF4 = Element("nf4", 4, _NF4_LEVELS, high_first=True)
+INT4 = Element("int4", 4, (*range(8), *range(-8, 0)), torch.int4)
+INT8 = Element("int8", 8, (*range(128), *range(-128, 0)), torch.int8)
 
-# By the name that users give: the format of ``[out, in]``. The integer formats take other blocks too.
-NAMED = {
-    "mxfp4": Format("e2m1", 1, 32, True),
-    "nvfp4": Format("e2m1", 1, 16, False),
-    "nf4": Format("nf4", 1, 64, False),
-    "int4": Format("int4", 1, 32, False),
-    "int8": Format("int8", 1, WHOLE, False),
-}
+_ROWS = (
+    PackedFormat("mxfp4", E2M1, 32, "power_of_two", torch.float8_e8m0fnu),
+    PackedFormat("nvfp4", E2M1, 16, "two_level", torch.float8_e4m3fn),
+    PackedFormat("nf4", NF4, 64, "absmax"),
+    PackedFormat("int4", INT4, 32, "signed_absmax", any_block=True, zero_point=True),
+    PackedFormat("int8", INT8, WHOLE, "absmax", torch.float32, any_block=True, zero_point=True),
+)
+
+FORMATS = {row.name: row for row in _ROWS}
+# The FP8 elements have no row, but a frozen QuantizedTensor or one of torchao's is multiplied as a packed weight too.
+ELEMENTS = {name: Element(name, 8, dtype=dtype) for name, dtype in DTYPES.items()}
+ELEMENTS |= {row.element.name: row.element for row in _ROWS}
+NAMED = {row.name: row.op_format() for row in _ROWS}
 
 
-def named(name: object) -> Format:
-    if not isinstance(name, str) or name not in NAMED:
-        raise ValueError(f"format is {name!r}; use 'mxfp4', 'nvfp4', 'nf4', 'int4' or 'int8'.")
-    return NAMED[name]
+def named(name: object) -> PackedFormat:
+    """The row for a user's ``format`` argument."""
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"format is {name!r}; use {names_where(lambda row: True, 'or')}.")
+    return FORMATS[name]
+
+
+def names_where(condition: Callable[[PackedFormat], bool], conjunction: str = "and") -> str:
+    """The formats that meet ``condition``, for an error message: ``'int4' and 'int8'``."""
+    *others, last = [repr(name) for name, row in FORMATS.items() if condition(row)]
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
+
+
+def row_of(fmt: Format) -> PackedFormat:
+    """The row that the op ``pack`` is asked for. Rows differ in their element's name, or in having e8m0 scales."""
+    (row,) = [row for row in FORMATS.values() if row.op_format(fmt.columns) == fmt]
+    return row
+
+
+def empty_parts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The results of the op ``pack``: bytes, scales, zero points and expert scales. Absent parts are ``[0]``."""
+    row, (experts, out, width) = row_of(fmt), map(static, weight.shape)
+    blocks = (experts, out, count(width, fmt.columns))
+    return (
+        weight.new_empty((experts, out, width // per_byte(fmt)), dtype=torch.uint8),
+        weight.new_empty(blocks, dtype=row.stored_scale_dtype(weight.dtype)),
+        weight.new_empty(blocks if zero_point else (0,), dtype=torch.int8),
+        weight.new_empty((experts, 1, 1) if row.has_expert_scale else (0,), dtype=torch.float32),
+    )
 
 
 def per_byte(fmt: Format) -> int:
-    return 2 if fmt.element in LEVELS else 1
+    """How many codes a byte holds."""
+    return 8 // ELEMENTS[fmt.element].bits if fmt.element in ELEMENTS else 1
 
 
 def values_shape(shape: Sequence[int], fmt: Format) -> tuple[int, ...]:
@@ -48,6 +153,9 @@ def values_shape(shape: Sequence[int], fmt: Format) -> tuple[int, ...]:
     return (*outer, rows, columns * per_byte(fmt)) if fmt.rows == 1 else (*outer, rows * per_byte(fmt), columns)
 
 
-def is_turned(strides: Sequence[int], fmt: Format) -> bool:
-    """Whether bytes with these strides are read as their transpose, whose rows then hold the codes in order."""
-    return fmt.rows != 1 if fmt.element in LEVELS else bool(strides[-1] != 1 and strides[-2] == 1)
+def is_transposed(strides: Sequence[int], fmt: Format) -> bool:
+    """Whether a kernel reads bytes with these strides as their transpose, whose rows then hold the codes in order."""
+    return fmt.rows != 1 if per_byte(fmt) == 2 else bool(strides[-1] != 1 and strides[-2] == 1)
+
+
+is_turned = is_transposed

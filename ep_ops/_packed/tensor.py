@@ -14,11 +14,11 @@ from ep_ops.lowering.torch_private import functorch
 from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
+from ep_ops.meta.packing import PackedFormat
 
 FORMAT_VERSION = 1
 _PARTS = ("qdata", "scale", "zero_point", "expert_scale")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SCALE_DTYPES = {"mxfp4": (torch.uint8, torch.float8_e8m0fnu), "nvfp4": (torch.uint8, torch.float8_e4m3fn)}
 
 
 class PackedTensor(Gatherable):
@@ -57,16 +57,16 @@ class PackedTensor(Gatherable):
         expert_scale: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> "PackedTensor":
-        fmt = packing.named(format)
+        row = packing.named(format)
         checks.float_dtype("A PackedTensor", dtype)
         given = {"data": data, "scale": scale, "zero_point": zero_point, "expert_scale": expert_scale}
         for name, part in given.items():
             if part is not None or name in ("data", "scale"):
                 check_part("PackedTensor", name, part)
                 checks.same_device(name, part, "data", data)  # type: ignore[arg-type]
-        data = _checked_data(data, format)
-        scale, fmt = _checked_scale(scale, format, packing.values_shape(data.shape, fmt))
-        parts = (data, scale, _checked_zero(zero_point, format, scale), _checked_whole(expert_scale, format, data))
+        data = _checked_data(data, row)
+        scale, fmt = _checked_scale(scale, row, packing.values_shape(data.shape, row.op_format()))
+        parts = (data, scale, _checked_zero(zero_point, row, scale), _checked_whole(expert_scale, row, data))
         return assemble([p.detach() if p is not None and p.requires_grad else p for p in parts], format, fmt, dtype)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -98,7 +98,7 @@ class PackedTensor(Gatherable):
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "PackedTensor":
         name, block, dtype, transposed = context
-        fmt = packing.NAMED[name]._replace(columns=block)
+        fmt = packing.FORMATS[name].op_format(block)
         return assemble([parts.get(part) for part in _PARTS], name, fmt, dtype, transposed, size)
 
     def _with_parts(
@@ -127,7 +127,7 @@ _stand_ins: dict[tuple[Any, ...], Tensor] = {}  # nothing reads or writes them, 
 
 def operand_of(q: PackedTensor) -> Operand:
     data, fmt = q.qdata, q._format
-    if fmt.element == "int8" or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
+    if packing.per_byte(fmt) == 1 or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
         like = operands.stand_in(data, fmt, data.dtype)
     elif (like := _stand_ins.get(key := (data.shape, data.device))) is None:  # type: ignore[assignment]
         like = operands.stand_in(data, fmt, data.dtype)
@@ -137,22 +137,23 @@ def operand_of(q: PackedTensor) -> Operand:
     return weight.transposed() if q.transposed else weight
 
 
-def check_block(name: str, width: int, format: str, block: int) -> None:
+def check_block(name: str, width: int, row: PackedFormat, block: int) -> None:
     if block == WHOLE:
         return
-    if block < 1 or (format == "int4" and block % packing.GROUP_MULTIPLE):
-        rule = f"a multiple of {packing.GROUP_MULTIPLE}" if format == "int4" else "positive"
-        raise ValueError(f"The block of {name} is {block}; in {format} it must be {rule}.")
+    multiple = packing.GROUP_MULTIPLE if row.element.bits == 4 else 1
+    if block < 1 or block % multiple:
+        rule = f"a multiple of {multiple}" if multiple > 1 else "positive"
+        raise ValueError(f"The block of {name} is {block}; in {row.name} it must be {rule}.")
     if width % block:
         raise ValueError(
-            f"{name} has {width} input features, which {format}'s block of {block} does not divide. Use 'int4' with "
+            f"{name} has {width} input features, which {row.name}'s block of {block} does not divide. Use 'int4' with "
             "a block that does, or 'int8' with its default block."
         )
 
 
-def _checked_data(data: Tensor, format: str) -> Tensor:
-    if data.dtype not in ((torch.int8, torch.uint8) if format == "int8" else _BYTES):
-        raise ValueError(f"data has dtype {data.dtype}, but {format} is stored as bytes: uint8 or int8.")
+def _checked_data(data: Tensor, row: PackedFormat) -> Tensor:
+    if data.dtype not in (_BYTES if row.element.bits == 4 else (torch.int8, torch.uint8)):
+        raise ValueError(f"data has dtype {data.dtype}, but {row.name} is stored as bytes: uint8 or int8.")
     if data.dim() not in (3, 4):
         raise ValueError(f"data must have shape [e, out, bytes] or [e, out, blocks, bytes], not {tuple(data.shape)}.")
     return data.view(torch.uint8).flatten(2)
@@ -161,25 +162,26 @@ def _checked_data(data: Tensor, format: str) -> Tensor:
 _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
 
-def _checked_scale(scale: Tensor, format: str, shape: Sequence[int]) -> tuple[Tensor, Format]:
-    fmt, dtypes, (experts, out, width) = packing.NAMED[format], _SCALE_DTYPES.get(format, _FLOATS), shape
+def _checked_scale(scale: Tensor, row: PackedFormat, shape: Sequence[int]) -> tuple[Tensor, Format]:
+    fmt, (experts, out, width) = row.op_format(), shape
+    dtypes = (torch.uint8, row.scale_dtype) if row.has_byte_scales else _FLOATS
     if scale.dtype not in dtypes:
-        raise ValueError(f"scale has dtype {scale.dtype}, but {format} needs {' or '.join(map(str, dtypes))}.")
+        raise ValueError(f"scale has dtype {scale.dtype}, but {row.name} needs {' or '.join(map(str, dtypes))}.")
     scale = scale[..., None] if scale.dim() == 2 else scale
     blocks = operator.index(scale.shape[2]) if scale.dim() == 3 else 0
-    if format in ("int4", "int8") and blocks and width and width % blocks == 0 and (format, blocks) != ("int8", 1):
+    if row.any_block and blocks and width and width % blocks == 0 and (row.block, blocks) != (WHOLE, 1):
         fmt = fmt._replace(columns=operator.index(width // blocks))
-    check_block("data", width, format, fmt.columns)
+    check_block("data", width, row, fmt.columns)
     expected = (experts, out, formats.count(width, fmt.columns))
     if tuple(scale.shape) != expected:
-        raise ValueError(f"scale has shape {tuple(scale.shape)}, but {tuple(shape)} in {format} needs {expected}.")
-    return scale.view(torch.uint8) if format in _SCALE_DTYPES else scale, fmt
+        raise ValueError(f"scale has shape {tuple(scale.shape)}, but {tuple(shape)} in {row.name} needs {expected}.")
+    return scale.view(torch.uint8) if row.has_byte_scales else scale, fmt
 
 
-def _checked_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> Tensor | None:
+def _checked_zero(zero_point: Tensor | None, row: PackedFormat, scale: Tensor) -> Tensor | None:
     if zero_point is None:
         return None
-    check_zero_point(format)
+    check_zero_point(row)
     if zero_point.dtype not in (torch.int8, *_FLOATS):
         raise ValueError(f"zero_point has dtype {zero_point.dtype}; use int8, float32, bfloat16 or float16.")
     zero_point = zero_point[..., None] if zero_point.dim() == 2 else zero_point
@@ -188,16 +190,18 @@ def _checked_zero(zero_point: Tensor | None, format: str, scale: Tensor) -> Tens
     return zero_point
 
 
-def check_zero_point(format: str) -> None:
-    if format not in ("int4", "int8"):
-        raise ValueError(f"zero_point is for 'int4' and 'int8', but the format is {format!r}.")
+def check_zero_point(row: PackedFormat) -> None:
+    if not row.zero_point:
+        others = packing.names_where(lambda other: other.zero_point)
+        raise ValueError(f"zero_point is for {others}, but the format is {row.name!r}.")
 
 
-def _checked_whole(expert_scale: Tensor | None, format: str, data: Tensor) -> Tensor | None:
+def _checked_whole(expert_scale: Tensor | None, row: PackedFormat, data: Tensor) -> Tensor | None:
     if expert_scale is None:
         return None
-    if format != "nvfp4":
-        raise ValueError(f"expert_scale is for 'nvfp4', but the format is {format!r}.")
+    if not row.has_expert_scale:
+        others = packing.names_where(lambda other: other.has_expert_scale)
+        raise ValueError(f"expert_scale is for {others}, but the format is {row.name!r}.")
     if expert_scale.dtype != torch.float32 or expert_scale.numel() != data.shape[0]:
         raise ValueError(
             f"expert_scale is {expert_scale.dtype} of shape {tuple(expert_scale.shape)}; it must be float32, with "

@@ -61,7 +61,7 @@ def _bytes(name: str, weight: Any) -> Operand:
         return part.reshape(whole[0] if experts == 1 else 1, *counts).expand(whole[0], *counts)
 
     rows, columns = [WHOLE if count == 1 else along for count, along in zip(counts, block, strict=True)]
-    fmt = Format(formats.ELEMENTS.get(data.dtype, "int8"), rows, columns, False)
+    fmt = Format(formats.ELEMENTS.get(data.dtype, packing.INT8.name), rows, columns, False)
     if zero_point is not None:
         zero_point = by_expert(zero_point if zero_point.dtype == torch.int8 else zero_point.float())
     return operands.packed(fmt, data.view(torch.uint8), by_expert(scale), zero_point)
@@ -71,23 +71,23 @@ def _microscaled(name: str, weight: Any) -> Operand:
     """MXTensor and NVFP4Tensor. They show a transpose only in their strides."""
     is_mx, data, scale = hasattr(weight, "elem_dtype"), weight.qdata, weight.scale
     dtype = weight.elem_dtype if is_mx else torch.float4_e2m1fn_x2
-    element = "e2m1" if dtype == torch.float4_e2m1fn_x2 else formats.ELEMENTS.get(dtype)
+    element = packing.E2M1.name if dtype == torch.float4_e2m1fn_x2 else formats.ELEMENTS.get(dtype)
     if element is None:
         raise ValueError(f"{name} is torchao's MXTensor of {dtype}; ep_ops takes those of four and of eight bits.")
-    fmt, turned = Format(element, 1, operator.index(weight.block_size), is_mx), data.stride(1) < data.stride(2)
-    data = (data.mT if turned else data).view(torch.uint8)
+    fmt, transposed = Format(element, 1, operator.index(weight.block_size), is_mx), data.stride(1) < data.stride(2)
+    data = (data.mT if transposed else data).view(torch.uint8)
     experts, out, width = packing.values_shape(data.shape, fmt)
     _check_block(name, width, fmt.columns)
 
     def in_order(stored: Tensor) -> tuple[Tensor]:
-        stored = (stored.mT if turned else stored).view(torch.uint8)
+        stored = (stored.mT if transposed else stored).view(torch.uint8)
         return (_unswizzled(stored, experts, out, width // fmt.columns) if weight.is_swizzled_scales else stored,)
 
     (scale,) = _kept(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
     whole = getattr(weight, "per_tensor_scale", None)
     whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
     operand = operands.packed(fmt, data, scale, None, whole)
-    return operand.transposed() if turned else operand
+    return operand.transposed() if transposed else operand
 
 
 def _unswizzled(scale: Tensor, experts: int, out: int, blocks: int) -> Tensor:
@@ -105,7 +105,7 @@ def _int4(name: str, weight: Any) -> Operand:
         scale = scale.where(scale != 0, 2.0**-60)
         return scale, (-offset.mT / scale).contiguous()
 
-    fmt = Format("int4", 1, operator.index(weight.block_size[-1]), False)
+    fmt = Format(packing.INT4.name, 1, operator.index(weight.block_size[-1]), False)
     _check_block(name, weight.shape[2], fmt.columns)
     return operands.packed(fmt, weight.qdata.view(torch.uint8), *_kept(converted, weight.scale, weight.zero_point))
 
@@ -120,7 +120,8 @@ def _nf4(name: str, weight: Any) -> Operand:
         return ((centred.to(dtype) + mean).view(experts, out, width // block),)
 
     (scale,) = _kept(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
-    return operands.packed(Format("nf4", 1, block, False), weight.quantized_data.view(experts, out, width // 2), scale)
+    fmt = Format(packing.NF4.name, 1, block, False)
+    return operands.packed(fmt, weight.quantized_data.view(experts, out, width // 2), scale)
 
 
 def _check_block(name: str, width: int, block: int) -> None:

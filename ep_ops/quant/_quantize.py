@@ -33,7 +33,7 @@ def quantize(weight: Tensor, format: str, *, block: int | None = None, zero_poin
 
 def checked_format(name: str, weight: Any, format: str, block: int | None, zero_point: bool) -> Format:
     """Raises whatever packing ``weight`` would."""
-    fmt = packing.named(format)
+    row = packing.named(format)
     checks.floating(name, weight, "e, out, in")
     local = weight.to_local() if is_dtensor(weight) else weight
     if hasattr(local, "dequantize") and type(local).dequantize is not Tensor.dequantize:
@@ -43,17 +43,23 @@ def checked_format(name: str, weight: Any, format: str, block: int | None, zero_
     if 0 in weight.shape[1:]:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; an expert with no weights cannot be packed.")
     if zero_point:
-        check_zero_point(format)
+        check_zero_point(row)
     if block is not None:
         checks.integer("block", block, 1, sizes.MAX_ROWS)
-        if format not in ("int4", "int8") and block != fmt.columns:
-            raise ValueError(f"block is {block}, but that of {format} is always {fmt.columns}.")
-        fmt = fmt._replace(columns=WHOLE if (format, block) == ("int8", weight.shape[2]) else block)
-    check_block(name, weight.shape[2], format, fmt.columns)
+        if not row.any_block and block != row.block:
+            raise ValueError(f"block is {block}, but that of {format} is always {row.block}.")
+    fmt = row.op_format(WHOLE if (row.block, block) == (WHOLE, weight.shape[2]) else block)
+    check_block(name, weight.shape[2], row, fmt.columns)
     return fmt
 
 
 def _packed(weight: Tensor, format: str, fmt: Format, zero_point: bool) -> PackedTensor:
-    data, scale, zero, whole = gemm.pack(weight, formats.encode(fmt), bool(zero_point))
-    optional = {"zero_point": zero if zero_point else None, "expert_scale": whole if format == "nvfp4" else None}
-    return PackedTensor(data, scale, format, **optional, dtype=weight.dtype)
+    data, scale, zero, expert_scale = gemm.pack(weight, formats.encode(fmt), bool(zero_point))
+    return PackedTensor(
+        data,
+        scale,
+        format,
+        zero_point=zero if zero_point else None,
+        expert_scale=expert_scale if packing.FORMATS[format].has_expert_scale else None,
+        dtype=weight.dtype,
+    )

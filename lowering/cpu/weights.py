@@ -10,9 +10,9 @@ from ep_ops.lowering.reference.packing import levels
 from ep_ops.meta import packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
+from ep_ops.meta.packing import Element
 
-_CODES = {"nf4": 0, "e2m1": 1, "int4": 1, "int8": 2, "e4m3fn": 3}  # `Code` in csrc/codes.h
-_ANY_BYTES = 4
+_NIBBLES, _HALVES, _INT8, _E4M3, _ANY_BYTES = range(5)  # `Code` in csrc/codes.h
 _WHOLE_BLOCK = 2**40  # a power of two that no dimension reaches
 _NOT_PACKED = fields([None] * 5 + [0] * 6)
 _tables: dict[str, Tensor] = {}  # they must outlive the fields that point to them, whichever thread made those
@@ -25,21 +25,28 @@ def weight_fields(weight: Operand) -> tuple[Argument, ...]:
         return weight.tensor, _NOT_PACKED
     assert data is not None
     parts = [data, weight.scale, weight.zero_point, weight.expert_scale]
-    if turned := packing.is_turned(data.stride(), fmt):
+    if transposed := packing.is_transposed(data.stride(), fmt):
         parts, data = [None if part is None else part.mT for part in parts], data.mT
-    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *parts[1:], _description(fmt, turned)
+    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *parts[1:], _description(fmt, transposed)
 
 
 @functools.cache
-def _description(fmt: Format, turned: bool) -> bytes:
+def _description(fmt: Format, transposed: bool) -> bytes:
     """The fields from ``levels`` on."""
-    table, stored = _tables.setdefault(fmt.element, _table(fmt.element)), fmt.transposed() if turned else fmt
+    element, stored = packing.ELEMENTS[fmt.element], fmt.transposed() if transposed else fmt
+    table = _tables.setdefault(element.name, _table(element))
     block = [_WHOLE_BLOCK if size == WHOLE else size for size in (stored.rows, stored.columns)]
-    flags = (fmt.pow2, fmt.element == packing.HIGH_FIRST, turned)
-    return fields([table, _CODES.get(fmt.element, _ANY_BYTES), *block, *flags])
+    return fields([table, _decoder(element), *block, fmt.pow2, element.high_first, transposed])
 
 
-def _table(element: str) -> Tensor:
+def _decoder(element: Element) -> int:
+    """The fastest decoder that can give the levels of ``element``."""
+    if element.bits == 8:
+        return _INT8 if element.dtype == torch.int8 else _E4M3 if element.dtype == torch.float8_e4m3fn else _ANY_BYTES
+    return _HALVES if all(2 * level in range(-128, 128) for level in element.levels) else _NIBBLES
+
+
+def _table(element: Element) -> Tensor:
     """The bytes of ``Levels`` in ``csrc/isa.h``."""
     values = levels(element, "cpu")
     first = values[:16].repeat(2)

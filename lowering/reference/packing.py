@@ -1,20 +1,22 @@
-"""Packed weights in plain PyTorch: how each format is made, and the values that its bytes stand for."""
+"""Packed weights in plain PyTorch: the values that their bytes stand for, and how values are rounded to bytes."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops.meta import fakes, formats, packing
-from ep_ops.meta.formats import DTYPES, Format
+from ep_ops.meta import formats, packing
+from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand
+from ep_ops.meta.packing import Element, PackedFormat
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
-_LARGEST_E2M1 = 6.0
+_E8M0_NAN = 255
 
 
 class Parts(NamedTuple):
-    """As in :class:`Operand`."""
+    """The tensors that store a packed weight, named as in :class:`Operand`."""
 
     data: Tensor
     scale: Tensor
@@ -22,130 +24,162 @@ class Parts(NamedTuple):
     expert_scale: Tensor | None = None
 
 
-def levels(element: str, device: torch.device | str) -> Tensor:
+def levels(element: Element, device: torch.device | str) -> Tensor:
     """The level of each code, in fp32."""
-    if element in packing.LEVELS:
-        return torch.tensor(packing.LEVELS[element], dtype=torch.float32, device=device)
-    dtype = torch.int8 if element == "int8" else DTYPES[element]
-    return torch.arange(256, dtype=torch.uint8, device=device).view(dtype).float()
+    if element.bits == 8 and element.dtype is not None:
+        return torch.arange(256, dtype=torch.uint8, device=device).view(element.dtype).float()
+    return torch.tensor(element.levels, dtype=torch.float32, device=device)
 
 
-def scale_values(scale: Tensor, pow2: bool) -> Tensor:
+def _scale_values(scale: Tensor, pow2: bool) -> Tensor:
     if scale.dtype != torch.uint8:
         return scale.float()
     if pow2:
-        return torch.where(scale == 255, torch.nan, torch.exp2(scale.double() - 127).float())
-    return levels("e4m3fn", scale.device)[scale.int()]
+        return torch.where(scale == _E8M0_NAN, torch.nan, torch.exp2(scale.double() - 127).float())
+    return levels(packing.ELEMENTS["e4m3fn"], scale.device)[scale.int()]
 
 
 def values(weight: Operand, part: int | slice = slice(None)) -> Tensor:
-    """In fp32. ``part`` indexes the first dimension."""
+    """The values of a packed weight, in fp32. ``part`` indexes the first dimension."""
     fmt = weight.format
     assert fmt is not None and weight.data is not None and weight.scale is not None
-    if fmt.element in packing.LEVELS and fmt.rows != 1:
+    element = packing.ELEMENTS[fmt.element]
+    if element.bits == 4 and fmt.rows != 1:
         return values(weight.transposed(), part).mT
     codes = weight.data[part].int()
-    if fmt.element in packing.LEVELS:
-        pair = (codes >> 4, codes & 15) if fmt.element == packing.HIGH_FIRST else (codes & 15, codes >> 4)
+    if element.bits == 4:
+        pair = (codes >> 4, codes & 15) if element.high_first else (codes & 15, codes >> 4)
         codes = torch.stack(pair, -1).flatten(-2)
 
-    def spread(blocks: Tensor) -> Tensor:
+    def for_each_code(blocks: Tensor) -> Tensor:
         for dim, block in ((-2, fmt.rows), (-1, fmt.columns)):
-            size = codes.shape[dim]
             if block not in (1, formats.WHOLE):
-                blocks = blocks.repeat_interleave(block, dim).narrow(dim, 0, size)
+                blocks = blocks.repeat_interleave(block, dim).narrow(dim, 0, codes.shape[dim])
         return blocks
 
-    wide, scale = levels(fmt.element, codes.device)[codes], scale_values(weight.scale[part], fmt.pow2)
+    level, scale = levels(element, codes.device)[codes], _scale_values(weight.scale[part], fmt.pow2)
     if weight.expert_scale is not None:
         scale = scale * weight.expert_scale[part]
     if weight.zero_point is not None:
-        wide = wide - spread(weight.zero_point[part].float())
-    return wide * spread(scale)
+        level = level - for_each_code(weight.zero_point[part].float())
+    return level * for_each_code(scale)
 
 
 def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
-    parts = fakes.pack(weight, fmt, zero_point)
-    for expert, values in enumerate(weight):  # the temporaries are several times an expert's size
-        for whole, part in zip(parts, pack(values, fmt, zero_point), strict=True):
+    """Pack ``weight [e, out, in]`` one expert at a time, since the temporaries are several times an expert's size."""
+    parts = packing.empty_parts(weight, fmt, zero_point)
+    for expert, values in enumerate(weight):
+        for whole, part in zip(parts, _pack(values, fmt, zero_point), strict=True):
             if part is not None:
                 whole[expert] = part
     return parts
 
 
-def pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:
-    """One expert's ``[out, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
-    out, width = weight.shape
+def _pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:
+    """Pack one expert's ``[out, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
+    row, (out, width) = packing.row_of(fmt), weight.shape
     blocks = weight.reshape(out, formats.count(width, fmt.columns), formats.extent(width, fmt.columns))
     if blocks.dtype == torch.float64:
         blocks = blocks.float()
-    if fmt.element == "e2m1":
-        codes, *rest = _mxfp4(blocks.float()) if fmt.pow2 else _nvfp4(blocks.float())
-    else:
-        codes, *rest = _nf4(blocks) if fmt.element == "nf4" else _integers(blocks, fmt.element, zero_point)
-    codes = codes.view(out, width)
-    if fmt.element in packing.LEVELS:
+    parts = _asymmetric(blocks, row) if zero_point else _SCALE_RULES[row.scale_rule](blocks, row)
+    codes = parts.data.view(out, width)
+    if row.element.bits == 4:
         first, second = codes[:, ::2] & 15, codes[:, 1::2] & 15
-        codes = first << 4 | second if fmt.element == packing.HIGH_FIRST else second << 4 | first
-    return Parts(codes, *rest)
+        codes = first << 4 | second if row.element.high_first else second << 4 | first
+    return parts._replace(data=codes)
 
 
-def _largest(blocks: Tensor) -> Tensor:
+# Each rule takes `blocks [out, blocks, block]`, and returns one code for each value and one scale for each block.
+
+
+def _absmax(blocks: Tensor, row: PackedFormat) -> Parts:
+    _, highest = _range_of(row.element)
+    scale = (_largest_magnitude(blocks).float() / highest).to(row.stored_scale_dtype(blocks.dtype))
+    # A table is searched in the dtype that the division gives, which is how torchao chooses the codes of nf4.
+    ratio = blocks / scale if row.element.dtype is None else blocks.float() / scale
+    return Parts(_nearest_codes(ratio, row.element), scale[..., 0])
+
+
+def _signed_absmax(blocks: Tensor, row: PackedFormat) -> Parts:
+    (lowest, _), (least, most) = _range_of(row.element), _bounds(blocks)
+    scale = torch.where(most > -least, most, least) / lowest + 0 * most  # the last term passes a NaN or an infinity on
+    scale = _finite_or_nan(scale).to(row.stored_scale_dtype(blocks.dtype))
+    return Parts(_nearest_codes(blocks.float() / scale, row.element), scale[..., 0])
+
+
+def _power_of_two(blocks: Tensor, row: PackedFormat) -> Parts:
+    """The scale gives a block's largest value the exponent of the highest level. What passes that level is clipped."""
+    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks).float()
+    exponent = ((largest.view(torch.int32) >> 23 & 255) - math.floor(math.log2(highest))).clamp_(0, _E8M0_NAN - 1)
+    scale = (exponent.clamp(min=1) << 23).view(torch.float32)
+    stored = exponent.masked_fill_(largest.isnan(), _E8M0_NAN).to(torch.uint8)
+    return Parts(_nearest_codes(blocks.float() / scale, row.element), stored[..., 0])
+
+
+def _two_level(blocks: Tensor, row: PackedFormat) -> Parts:
+    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks).float()
+    expert_scale = largest.nan_to_num(0).amax() / (_E4M3.max * highest)
+    # An expert of zeros gets the scale 1, and so does one whose scale is too small to have a finite reciprocal.
+    expert_scale = expert_scale.where(expert_scale >= 2.0**-120, 1.0)
+    scale = (largest / highest / expert_scale).clamp_(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
+    codes = _nearest_codes(blocks.float() * (1 / expert_scale / scale.float()), row.element)
+    return Parts(codes, scale.view(torch.uint8)[..., 0], expert_scale=expert_scale.view(1, 1))
+
+
+_SCALE_RULES = {
+    "absmax": _absmax,
+    "signed_absmax": _signed_absmax,
+    "power_of_two": _power_of_two,
+    "two_level": _two_level,
+}
+
+
+def _asymmetric(blocks: Tensor, row: PackedFormat) -> Parts:
+    """With a zero point, the levels span a block from its least value to its greatest, and zero stays exact."""
+    (lowest, highest), (least, most) = _range_of(row.element), _bounds(blocks)
+    scale = most / (highest - lowest) - least / (highest - lowest)  # divided first, so that the range cannot overflow
+    scale = _finite_or_nan(scale).to(row.stored_scale_dtype(blocks.dtype))
+    zero = (lowest - _rounded(least / scale)).clamp_(lowest, highest)
+    codes = _nearest_codes(_rounded(blocks.float() / scale) + zero, row.element)
+    return Parts(codes, scale[..., 0], zero[..., 0].to(torch.int8))
+
+
+def _largest_magnitude(blocks: Tensor) -> Tensor:
     return _finite_or_nan(blocks.abs().amax(-1, keepdim=True))
+
+
+def _bounds(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value of each block, in fp32, widened to include zero."""
+    return blocks.amin(-1, keepdim=True).float().clamp_(max=0), blocks.amax(-1, keepdim=True).float().clamp_(min=0)
 
 
 def _finite_or_nan(scale: Tensor) -> Tensor:
     return scale.where(scale.isfinite(), torch.nan)
 
 
-def _e2m1(x: Tensor) -> Tensor:
-    """The nearest code, ties to even. Levels lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart."""
-    size = x.abs()
-    code = torch.minimum((size * 2).round_(), size.round().add_(2))
-    code = torch.minimum(code, size.mul_(0.5).round_().add_(4)).clamp_(max=7).nan_to_num_(0)
-    return code.to(torch.uint8) | x.signbit().view(torch.uint8) << 3
+def _range_of(element: Element) -> tuple[float, float]:
+    """The lowest level and the highest."""
+    return min(element.levels), max(element.levels)
 
 
-def _mxfp4(blocks: Tensor) -> tuple[Tensor, ...]:
-    """The OCP's rule: the scale puts a block's largest value in [4, 8), and what passes 6 is clipped."""
-    largest = _largest(blocks)
-    exponent = ((largest.view(torch.int32) >> 23 & 255) - 2).clamp_(min=0)
-    scale = (exponent.clamp(min=1) << 23).view(torch.float32)
-    return _e2m1(blocks / scale), exponent.masked_fill_(largest.isnan(), 255).to(torch.uint8)[..., 0]
+def _rounded(ratio: Tensor) -> Tensor:
+    """``ratio``, rounded in place. What a scale of zero or NaN has made of it becomes zero."""
+    return ratio.round_().nan_to_num_(0, 0, 0)
 
 
-def _nvfp4(blocks: Tensor) -> tuple[Tensor, Tensor, None, Tensor]:
-    largest = _largest(blocks)
-    whole = largest.nan_to_num(0).amax() / (_E4M3.max * _LARGEST_E2M1)
-    whole = whole.where(whole >= 2.0**-120, 1.0)  # an expert of zeros, or one whose reciprocal would overflow
-    scale = (largest / _LARGEST_E2M1 / whole).clamp_(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
-    return _e2m1(blocks * (1 / whole / scale.float())), scale.view(torch.uint8)[..., 0], None, whole.view(1, 1)
-
-
-def _nf4(blocks: Tensor) -> tuple[Tensor, ...]:
-    """In the weight's own dtype, which holds the scales exactly and gives the codes that torchao gives."""
-    largest, table = _largest(blocks), levels("nf4", blocks.device).to(blocks.dtype)
-    ratio = (blocks / largest).nan_to_num_(0)
-    below = torch.bucketize(ratio.contiguous(), table[1:-1], out_int32=True)
-    nearer_above = (table[below + 1] - ratio).abs_() < (ratio - table[below]).abs_()
-    return below.to(torch.uint8) + nearer_above, largest[..., 0]
-
-
-def _integers(blocks: Tensor, element: str, zero_point: bool) -> tuple[Tensor, ...]:
-    low, high = (-8, 7) if element == "int4" else (-128, 127)
-    dtype, blocks = blocks.dtype if element == "int4" else torch.float32, blocks.float()
-    least, most = blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
-    if zero_point:
-        scale = most / (high - low) - least / (high - low)
-    elif element == "int4":  # a signed scale gives the largest value the level -8, so all 16 levels are of use
-        scale = torch.where(most > -least, most, least) / low + 0 * most
-    else:
-        scale = torch.maximum(most, -least) / high
-    scale = _finite_or_nan(scale).to(dtype)
-
-    def steps(x: Tensor) -> Tensor:
-        return (x / scale).round_().nan_to_num_(0, 0, 0)
-
-    zero = (low - steps(least)).clamp_(low, high) if zero_point else 0
-    codes = (steps(blocks) + zero).clamp_(low, high).to(torch.int8).view(torch.uint8)
-    return (codes, scale[..., 0], zero[..., 0].to(torch.int8)) if isinstance(zero, Tensor) else (codes, scale[..., 0])
+def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
+    """The code of the level nearest to each ``value / scale``, as a byte. It overwrites ``ratio``."""
+    if element.dtype in (torch.int4, torch.int8):
+        return _rounded(ratio).clamp_(*_range_of(element)).to(torch.int8).view(torch.uint8)
+    if element.dtype == torch.float4_e2m1fn_x2:
+        # Ties go to the even code. The levels lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
+        size = ratio.abs()
+        code = torch.minimum((size * 2).round_(), size.round().add_(2))
+        code = torch.minimum(code, size.mul_(0.5).round_().add_(4)).clamp_(max=7).nan_to_num_(0)
+        return code.to(torch.uint8) | ratio.signbit().view(torch.uint8) << 3
+    table, code_of_rank = levels(element, ratio.device).to(ratio.dtype).sort(stable=True)
+    ratio = ratio.nan_to_num_(0).contiguous()
+    below = torch.bucketize(ratio, table[1:-1], out_int32=True)
+    rank = below + ((table[below + 1] - ratio).abs_() < (ratio - table[below]).abs_())
+    is_sorted = list(element.levels) == sorted(element.levels)
+    return rank.to(torch.uint8) if is_sorted else code_of_rank.to(torch.uint8)[rank]

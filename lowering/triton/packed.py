@@ -4,7 +4,9 @@ On sm_100, mxfp4 uses Triton's scaled dot, which widens the codes too: the hardw
 activations of eight bits or fewer.
 """
 
+import functools
 import math
+import struct
 from typing import Any
 
 import torch
@@ -19,57 +21,78 @@ from ep_ops.lowering.triton.tiles import Tile
 from ep_ops.meta import packing
 from ep_ops.meta.formats import WHOLE
 from ep_ops.meta.operands import Operand
+from ep_ops.meta.packing import Element
 from ep_ops.meta.sizes import static
 
 
+@functools.cache
+def _described(element: Element) -> str:
+    """The constant ``ELEMENT``: the traits of ``element`` as text, which :func:`_trait` reads.
+
+    A kernel cannot read the table of formats itself, because Inductor copies its source out of this module.
+    """
+    traits = f"per_byte={8 // element.bits} high_first={int(element.high_first)}"
+    if element.dtype is not None:
+        return f"{traits} type={str(element.dtype).removeprefix('torch.').removeprefix('float8_')}"
+    # Levels of at most four decimals are held in ten-thousandths, two to a word, which halves the selections.
+    steps = [round(level * 10_000) for level in element.levels]
+    in_pairs = all(
+        step / 10_000 == level and abs(step) < 2**15 for step, level in zip(steps, element.levels, strict=True)
+    )
+    table = struct.pack("<16h", *steps) if in_pairs else struct.pack("<16f", *element.levels)
+    words = ",".join(str(word) for (word,) in struct.iter_unpack("<i", table))
+    return f"{traits} type=table per_word={2 if in_pairs else 1} words={words}"
+
+
 @triton.constexpr_function
-def _nf4_pair(index):
-    """Two levels of ``packing.LEVELS``, in ten-thousandths, as one word. Inductor copies this function alone."""
-    levels = (-10000, -6962, -5251, -3949, -2844, -1848, -911, 0, 796, 1609, 2461, 3379, 4407, 5626, 7230, 10000)
-    return levels[2 * index + 1] << 16 | levels[2 * index] & 0xFFFF
+def _trait(element, name, index=0):
+    """One trait in the text of :func:`_described`, or one item of a trait that is a list."""
+    value = dict([trait.split("=") for trait in element.split()])[name].split(",")[index]
+    return value if name == "type" else int(value)
 
 
 @triton.jit
-def _nf4_words(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
-    """The pair that holds each code's level, by a tree of selections. A table would be a load for each value."""
-    if COUNT == 1:
-        word = tl.full(code.shape, _nf4_pair(FIRST), tl.int32)
+def _table_words(code, ELEMENT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """The word that holds each code's level, for the ``COUNT`` codes from ``FIRST`` on.
+
+    It is a tree of selections, since a table in memory would cost a load for each value.
+    """
+    if _trait(ELEMENT, "per_word") == COUNT:
+        word = tl.full(code.shape, _trait(ELEMENT, "words", FIRST // COUNT), tl.int32)
     else:
-        upper, lower = _nf4_words(code, FIRST + COUNT // 2, COUNT // 2), _nf4_words(code, FIRST, COUNT // 2)
-        word = tl.where(code & COUNT != 0, upper, lower)
+        upper = _table_words(code, ELEMENT, FIRST + COUNT // 2, COUNT // 2)
+        lower = _table_words(code, ELEMENT, FIRST, COUNT // 2)
+        word = tl.where(code & (COUNT // 2) != 0, upper, lower)
     return word
 
 
 @triton.jit
 def _nibble_levels(code, ELEMENT: tl.constexpr):
-    """Of the low four bits of ``code``, in fp32."""
-    if ELEMENT == "e2m1":  # as the bits of an fp16, whose subnormal numbers match e2m1's
+    """The levels of the low four bits of ``code``, in fp32."""
+    if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":  # as the bits of an fp16, whose subnormal numbers match e2m1's
         level = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
         level *= 2.0**14
-    elif ELEMENT == "nf4":
-        word = _nf4_words(code, 0, 8)
-        level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32) * 1e-4
-    else:  # as the low bits of 2**23: integers are converted at a quarter of the rate
+    elif _trait(ELEMENT, "type") == "int4":  # as the low bits of 2**23: integers are converted at a quarter of the rate
         level = ((code & 15) ^ 0x4B000008).to(tl.float32, bitcast=True) - 8388616.0
+    elif _trait(ELEMENT, "per_word") == 2:
+        word = _table_words(code, ELEMENT, 0, 16)
+        level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32) * 1e-4
+    else:
+        level = _table_words(code, ELEMENT, 0, 16).to(tl.float32, bitcast=True)
     return level
-
-
-@triton.constexpr_function
-def _per_byte(element):
-    return 2 if element in ("e2m1", "nf4", "int4") else 1
 
 
 @triton.jit
 def _levels(codes, ELEMENT: tl.constexpr):
     wide = codes.to(tl.int32)
-    if ELEMENT == "nf4":
+    if _trait(ELEMENT, "high_first") == 1:
         level = tl.interleave(_nibble_levels(wide >> 4, ELEMENT), _nibble_levels(wide, ELEMENT))
-    elif _per_byte(ELEMENT) == 2:
+    elif _trait(ELEMENT, "per_byte") == 2:
         level = tl.interleave(_nibble_levels(wide, ELEMENT), _nibble_levels(wide >> 4, ELEMENT))
-    elif ELEMENT == "int8":
+    elif _trait(ELEMENT, "type") == "int8":
         level = (wide ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
     else:
-        level = from_bytes(codes, ELEMENT).to(tl.float32)
+        level = from_bytes(codes, _trait(ELEMENT, "type")).to(tl.float32)
     return level
 
 
@@ -77,7 +100,7 @@ def _levels(codes, ELEMENT: tl.constexpr):
 def _bf16_levels(codes, ELEMENT: tl.constexpr):
     """Of e2m1 or int4, in half the instructions: one product puts a byte's two codes into the halves of a word."""
     both = codes.to(tl.uint32) * 0x1001
-    if ELEMENT == "e2m1":
+    if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":
         level = unpacked(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
             [1, 1], 2.0**126, tl.bfloat16
         )
@@ -130,7 +153,7 @@ def packed_product(
         inside = (inner < K - k) | (K % BK == 0)
         left = tl.load(a_tile + tl.cast(k, tl.int64) * stride_a_k, mask=routed[:, None] & inside[None, :], other=0.0)
         row, live = (k + inner, inside) if TURNED else tile_columns(tile_n, N, BN, PAIRED)
-        byte, stored = _every(_per_byte(ELEMENT), k, tile_n, N, K, BN, BK, PAIRED, TURNED)
+        byte, stored = _every(_trait(ELEMENT, "per_byte"), k, tile_n, N, K, BN, BK, PAIRED, TURNED)
         places = row.to(tl.int64)[:, None] * stride_row + byte.to(tl.int64)[None, :] * stride_column
         codes = tl.load(data + places, mask=live[:, None] & stored[None, :], other=0)
         span, spanned = _every(SPAN, k, tile_n, N, K, BN, BK, PAIRED, TURNED)
@@ -174,29 +197,36 @@ def packed_arguments(
 ) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
     """For a weight ``[e, K, N]``: a kernel's ``scale, zero_point, expert_scale``, and their constants."""
     assert b.format is not None and b.data is not None and b.scale is not None
-    turned, width = packing.is_turned(b.data.mT.stride(), b.format.transposed()), static(b.tensor.shape[2])
+    transposed, width = packing.is_transposed(b.data.mT.stride(), b.format.transposed()), static(b.tensor.shape[2])
     scale, zero_point = b.scale, b.zero_point
     if zero_point is not None and list(map(static, zero_point.stride())) != list(map(static, scale.stride())):
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
-    fmt, (by_expert, by_k, by_n) = b.format if turned else b.format.transposed(), map(static, scale.stride())
+    fmt, (by_expert, by_k, by_n) = b.format if transposed else b.format.transposed(), map(static, scale.stride())
     rows, columns = (0 if size == WHOLE else size for size in (fmt.rows, fmt.columns))
     # The adjacent columns that are sure to share a scale.
-    span = math.gcd(columns, *((tile.n // 2, width // 2) if turned and paired else (tile.n if turned else tile.k,)))
-    is_mxfp4 = fmt == packing.NAMED["mxfp4"] and scale.dtype == torch.uint8 and not turned
+    span = math.gcd(
+        columns, *((tile.n // 2, width // 2) if transposed and paired else (tile.n if transposed else tile.k,))
+    )
+    element = packing.ELEMENTS[fmt.element]
+    low_first = None if element.high_first else element.dtype  # the two fast paths read a byte's low half first
+    has_mx_scales = (fmt.rows, fmt.columns, fmt.pow2) == (1, 32, True) and scale.dtype == torch.uint8
+    suits_scaled_dot = low_first == torch.float4_e2m1fn_x2 and has_mx_scales and not transposed
+    has_bf16_levels = low_first in (torch.float4_e2m1fn_x2, torch.int4)
     # Whether bf16 holds the scales, and each level less its zero point.
     exact = scale.dtype in (torch.uint8, dtype) and (zero_point is None or zero_point.dtype == torch.int8)
+    uses_scaled_dot = tile.scaled_dot and not tile.swap and tile.k >= 64
     constants = {
-        "ELEMENT": fmt.element,
-        "TURNED": turned,
+        "ELEMENT": _described(element),
+        "TURNED": transposed,
         "SPAN": span,
         "POW2": fmt.pow2,
         "BLOCK_ROWS": rows,
         "BLOCK_COLUMNS": columns,
         "SCALE_E": by_expert,
-        "SCALE_ROW": by_k if turned else by_n,
-        "SCALE_COLUMN": by_n if turned else by_k,
-        "SCALED_DOT": is_mxfp4 and dtype == torch.bfloat16 and tile.scaled_dot and not tile.swap and tile.k >= 64,
-        "IN_BF16": dtype == torch.bfloat16 and exact and fmt.element in ("e2m1", "int4") and not gpu.is_amd,
+        "SCALE_ROW": by_k if transposed else by_n,
+        "SCALE_COLUMN": by_n if transposed else by_k,
+        "SCALED_DOT": suits_scaled_dot and dtype == torch.bfloat16 and uses_scaled_dot,
+        "IN_BF16": dtype == torch.bfloat16 and exact and has_bf16_levels and not gpu.is_amd,
         "SWAP": tile.swap,
     }
     if dtype == torch.float16 and not gpu.is_amd:
