@@ -93,7 +93,7 @@ _NF4_LEVELS = (
 
 E2M1 = Element("e2m1", 4, (*_E2M1_MAGNITUDES, *(-level for level in _E2M1_MAGNITUDES)), torch.float4_e2m1fn_x2)
 NF4 = Element("nf4", 4, _NF4_LEVELS, high_first=True)
-INT4 = Element("int4", 4, (*range(8), *range(-8, 0)), torch.int4)
+INT4 = Element("int4", 4, (*range(8), *range(-8, 0)), torch.int4)  # type: ignore[attr-defined]
 INT8 = Element("int8", 8, (*range(128), *range(-128, 0)), torch.int8)
 
 _ROWS = (

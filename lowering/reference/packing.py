@@ -169,7 +169,7 @@ def _rounded(ratio: Tensor) -> Tensor:
 
 def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
     """The code of the level nearest to each ``value / scale``, as a byte. It overwrites ``ratio``."""
-    if element.dtype in (torch.int4, torch.int8):
+    if element.dtype is not None and not element.dtype.is_floating_point:
         return _rounded(ratio).clamp_(*_range_of(element)).to(torch.int8).view(torch.uint8)
     if element.dtype == torch.float4_e2m1fn_x2:
         # Ties go to the even code. The levels lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.

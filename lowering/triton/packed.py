@@ -210,8 +210,8 @@ def packed_arguments(
     element = packing.ELEMENTS[fmt.element]
     low_first = None if element.high_first else element.dtype  # the two fast paths read a byte's low half first
     has_mx_scales = (fmt.rows, fmt.columns, fmt.pow2) == (1, 32, True) and scale.dtype == torch.uint8
-    suits_scaled_dot = low_first == torch.float4_e2m1fn_x2 and has_mx_scales and not transposed
-    has_bf16_levels = low_first in (torch.float4_e2m1fn_x2, torch.int4)
+    suits_scaled_dot = low_first == packing.E2M1.dtype and has_mx_scales and not transposed
+    has_bf16_levels = low_first in (packing.E2M1.dtype, packing.INT4.dtype)
     # Whether bf16 holds the scales, and each level less its zero point.
     exact = scale.dtype in (torch.uint8, dtype) and (zero_point is None or zero_point.dtype == torch.int8)
     uses_scaled_dot = tile.scaled_dot and not tile.swap and tile.k >= 64
