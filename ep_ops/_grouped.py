@@ -8,8 +8,8 @@ from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._ops.plan import index_padding
 from ep_ops._ops.rows import gather
-from ep_ops._packed import weight_operand
-from ep_ops.fp8._tensor import as_operand, recipe_for
+from ep_ops._weights.fp8 import as_operand, recipe_for
+from ep_ops._weights.operand import weight_operand
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand

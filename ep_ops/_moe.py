@@ -12,10 +12,10 @@ from ep_ops._backend import current_backend
 from ep_ops._distributed import collectives, shared_parameters
 from ep_ops._distributed import layer as _pipeline
 from ep_ops._ops import gemm, moe
-from ep_ops._packed import weight_operand
 from ep_ops._plan import Plan
 from ep_ops._weights import writes
-from ep_ops.fp8._tensor import Copies, as_operand, recipe_for
+from ep_ops._weights.fp8 import Copies, as_operand, recipe_for
+from ep_ops._weights.operand import weight_operand
 from ep_ops.meta import checks, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation, apply, encode
 from ep_ops.meta.exchange import Home, SameTokens

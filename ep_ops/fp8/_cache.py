@@ -15,7 +15,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights import writes
-from ep_ops.fp8._tensor import Copies, QuantizedTensor
+from ep_ops._weights.fp8 import Copies, QuantizedTensor
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe

@@ -10,7 +10,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights.base import UNDER_TRANSFORMS
-from ep_ops.fp8._tensor import QuantizedTensor, format_of, frozen
+from ep_ops._weights.fp8 import QuantizedTensor, format_of, frozen
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, formats
 from ep_ops.meta.formats import Format

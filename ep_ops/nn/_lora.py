@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed.operand import weight_operand
-from ep_ops.fp8._tensor import QuantizedTensor, frozen
+from ep_ops._weights.fp8 import QuantizedTensor, frozen
+from ep_ops._weights.operand import weight_operand
 from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.meta import checks, sizes

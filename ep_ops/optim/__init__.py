@@ -16,7 +16,7 @@ from torch.autograd.graph import increment_version
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed import torchao
+from ep_ops._weights import torchao
 from ep_ops._weights.base import PartedTensor
 from ep_ops.lowering.torch_private import compat, versions
 from ep_ops.nn import Experts

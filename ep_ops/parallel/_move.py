@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ep_ops._packed import PackedTensor
 from ep_ops._weights.base import parts_of
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.placement import Order, holders
 from ep_ops.lowering.transport import groups
 from ep_ops.parallel import _shards

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ep_ops._packed import PackedTensor
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.placement import Order
 
 

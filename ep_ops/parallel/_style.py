@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_ops._packed import PackedTensor
-from ep_ops._packed.operand import is_packed
 from ep_ops._planning import set_up_layer
+from ep_ops._weights.operand import is_packed
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.torch_private.versions import version
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._ops import gemm
-from ep_ops._packed.tensor import PackedTensor, check_block, check_zero_point
+from ep_ops._weights.packed import PackedTensor, check_block, check_zero_point
 from ep_ops.meta import checks, formats, packing, sizes
 from ep_ops.meta.formats import WHOLE, Format
 

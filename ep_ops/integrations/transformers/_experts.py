@@ -9,11 +9,11 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._distributed.planning import unchunked
 from ep_ops._grouped import grouped_mm
 from ep_ops._moe import run_layer
-from ep_ops._packed.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops._weights import writes
+from ep_ops._weights.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight

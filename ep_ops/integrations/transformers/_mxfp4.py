@@ -9,8 +9,8 @@ from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed import PackedTensor
-from ep_ops._packed.operand import is_packed
+from ep_ops._weights.operand import is_packed
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.integrations.transformers._selection import NAME, is_interface_experts
 from ep_ops.quant._quantize import quantize
 

@@ -14,7 +14,7 @@ from peft.tuners.lora import LoraModel, layer
 from torch import nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._packed.operand import is_packed
+from ep_ops._weights.operand import is_packed
 from ep_ops.integrations._customized import warn
 from ep_ops.integrations.transformers._experts import ADAPTERS, APPLIED, EXCHANGE
 from ep_ops.integrations.transformers._parallel import has_interface_forward

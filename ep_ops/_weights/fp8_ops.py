@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_ops._weights.base import Flattened, handles
-from ep_ops.fp8._tensor import QuantizedTensor, assemble
+from ep_ops._weights.fp8 import QuantizedTensor, assemble
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import formats
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._ops import gemm
-from ep_ops._packed import torchao
-from ep_ops._packed.tensor import PackedTensor, operand_of
+from ep_ops._weights import fp8_ops, packed_ops, torchao  # noqa: F401  (the first two register their aten ops)
 from ep_ops._weights.base import unguarded
+from ep_ops._weights.packed import PackedTensor, operand_of
 from ep_ops.meta import checks
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand, stand_in

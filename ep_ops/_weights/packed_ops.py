@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_ops._packed.tensor import PackedTensor
 from ep_ops._weights.base import Flattened, handles, map_parts, parts_of
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.transport import groups
 
 aten = torch.ops.aten

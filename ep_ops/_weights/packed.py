@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ep_ops._packed.fsdp import Gatherable
 from ep_ops._weights.base import COMMON_HANDLERS, check_part, parts_of, wrapper
+from ep_ops._weights.fsdp import Gatherable
 from ep_ops.lowering.reference import packing as reference
 from ep_ops.lowering.torch_private import functorch
 from ep_ops.meta import checks, formats, operands, packing
