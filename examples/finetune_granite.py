@@ -36,7 +36,8 @@ def main() -> None:
 
     ep_ops.parallel.use_one_gloo_thread()
     ep_ops.integrations.transformers.register()
-    # The ranks share the batch and all that is not an expert. With fsdp_size in place of tp_size, each has its own.
+    # With tp_size and an empty tp_plan, all ranks work on one batch, and hold all that is not an expert whole.
+    # With fsdp_size in place of tp_size, each rank would have a batch of its own.
     parallel = DistributedConfig(tp_size=ranks, tp_plan={}, ep_size=ranks, ep_implementation="ep_ops")
     model = AutoModelForCausalLM.from_pretrained(
         MODEL, dtype=torch.float32, experts_implementation="ep_ops", distributed_config=parallel if ranks > 1 else None
