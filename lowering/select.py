@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ep_ops.lowering import target
 from ep_ops.lowering.cpu import build
-from ep_ops.lowering.registry import Formats, Kernel, Signature, Test
+from ep_ops.lowering.registry import Call, Formats, Kernel, Signature, Test
 from ep_ops.lowering.target import Method
 from ep_ops.meta.formats import Format
 from ep_ops.meta.rules import Rule
@@ -49,6 +49,8 @@ BACKENDS = {
 
 
 class Choice(NamedTuple):
+    """One row of ``explain``. For the outcome of a fusion, ``backend`` is "fused" or "unfused", with no kernel."""
+
     op: str
     backend: str
     reason: str
@@ -94,28 +96,33 @@ def select(
     return announce(choice) if _observers else choice
 
 
+def for_call(op: str, args: Sequence[Any], call: Call) -> Choice:
+    """:func:`select`, with the backend, the formats and the activation of ``call``."""
+    return select(op, args, call.backend, call.formats, call.activation, call.packed)
+
+
 def announce_fusion(what: str, outcome: str, reason: str) -> None:
     if _observers:
         announce(Choice(what, outcome, reason, None))
 
 
-def run(op: str, *operands: Any, backend: str) -> Any:
+def run(op: str, *operands: object, backend: str) -> Any:
     """Run ``op``'s kernel now, without the dispatcher."""
     return _checked(op, select(op, operands, backend).kernel, *operands)
 
 
-def _checked(op: str, kernel: Kernel, *operands: Any, **options: int) -> Any:
+def _checked(op: str, kernel: Kernel, *operands: object, **options: int) -> object:
     _rule(op).check([operand for operand in operands if isinstance(operand, Tensor)])
     return kernel.run(*operands, **options)
 
 
 @functools.cache
 def _rule(op: str) -> Rule:
-    """Only one device, and memory: a transport sizes its own buffers."""
+    """A rule that checks only the operands' device and memory. Their shapes are right: a transport makes them."""
     return Rule(op, [f"operand {index}" for index in range(4)])
 
 
-def only(backend: str, op: str, reason: str) -> Callable[..., Any]:
+def only(backend: str, op: str, reason: str) -> Callable[..., object]:
     """A kernel that no other backend has, whatever the override says."""
     (kernel,) = kernels(backend, op)
     return functools.partial(_checked, op, announce(Choice(op, backend, reason, kernel)).kernel)

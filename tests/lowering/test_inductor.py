@@ -15,7 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 import ep_ops
 from ep_ops.lowering import select
-from ep_ops.lowering.torch_private import inductor
+from ep_ops.lowering.torch_private import compat, inductor
 from ep_ops.testing import capture, interpret, pretend_world
 from ep_ops.testing._codegen import generated_source
 from ep_ops.testing._tracing import Call
@@ -160,7 +160,7 @@ def test_an_upgrade_reaches_other_threads_and_patched_settings(new_version):
             assert lowered_ops(backward_on_thread=True) == BOTH
             with config.patch(unsafe_marked_cacheable_functions={"other": "1"}):
                 assert lowered_ops() == BOTH
-                assert config.unsafe_marked_cacheable_functions["other"] == "1"
+                assert config.unsafe_marked_cacheable_functions == {"other": "1"}
 
 
 def test_caches_tell_backends_apart(new_version):
@@ -171,10 +171,12 @@ def test_caches_tell_backends_apart(new_version):
         assert lowered_ops() == []
 
 
-def test_caches_tell_instruction_sets_apart(monkeypatch, new_version):
+def test_caches_tell_instruction_sets_and_carve_outs_apart(monkeypatch, new_version):
     with interpret():
         assert lowered_ops() == BOTH
         monkeypatch.setattr(inductor, "_INSTRUCTION_SET", "another")
+        assert lowered_ops() == BOTH
+        monkeypatch.setattr(compat, "sm_carveout", lambda: 8)
         assert lowered_ops() == BOTH
 
 
