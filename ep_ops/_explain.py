@@ -3,16 +3,15 @@
 import collections
 import contextlib
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.torch_private.compat import pytree
+from ep_ops.lowering.torch_private.compat import Args, Kwargs, Params, Result, pytree
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> str:
     """Run ``fn(*args, **kwargs)`` eagerly, forward and backward. No ``.grad`` changes. All ranks call it.
 
     Returns a table, as text, of each op's kernel or transport, and what was fused.
@@ -44,7 +43,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 def _leaves(outputs: list[Tensor]) -> list[Tensor]:
     """The tensors that ``backward()`` would give a gradient."""
-    waiting: list[Any] = [out.grad_fn for out in outputs]
+    waiting = [out.grad_fn for out in outputs]
     seen = {}
     while waiting:
         node = waiting.pop()
@@ -54,12 +53,13 @@ def _leaves(outputs: list[Tensor]) -> list[Tensor]:
     return [leaf for leaf in seen.values() if leaf is not None]
 
 
-def _rewrites(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[select.Choice]:
+def _rewrites(fn: Callable[..., object], args: Args, kwargs: Kwargs) -> list[select.Choice]:
+    """What ``torch.compile`` would fuse of the separate ops."""
     choices: list[select.Choice] = []
     with select.observe(choices.append, fusions=True):
         try:
             trace(fn, args, kwargs, lambda *_: None)
-        except Exception as error:  # it has run eagerly, so this is the compiler's
+        except Exception as error:  # the call has run eagerly, so the error is the compiler's
             reason = f"the call does not trace as one graph: {str(error).strip().splitlines()[0]}"
             return [select.Choice("separate ops", "unknown", reason, None)]
     return [choice for choice in choices if choice.kernel is None]
@@ -69,23 +69,25 @@ class _Traced(Exception):
     """Raised in place of running the graph."""
 
 
-def isolated(fn: Callable[..., Any]) -> Callable[..., Any]:
+def isolated(fn: Callable[Params, Result]) -> Callable[Params, Result]:
     """``fn`` behind a code object of its own. Dynamo caches by code object, so nothing compiled elsewhere counts."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Params.args, **kwargs: Params.kwargs) -> Result:
         return fn(*args, **kwargs)
 
     call.__code__ = call.__code__.replace()
     return call
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any, visit: Callable[..., object], dynamic: bool = False) -> None:
+def trace(
+    fn: Callable[..., object], args: Args, kwargs: Kwargs, visit: Callable[..., object], dynamic: bool = False
+) -> None:
     """Hand the call's one Dynamo graph, and its inputs, to ``visit``. Nothing runs."""
 
-    def stop(*_: Any) -> None:
+    def stop(*_: object) -> None:
         raise _Traced
 
-    def backend(graph: torch.fx.GraphModule, inputs: Any) -> Callable[..., None]:
+    def backend(graph: torch.fx.GraphModule, inputs: Args) -> Callable[..., None]:
         visit(graph, inputs)
         return stop
 

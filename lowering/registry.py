@@ -13,9 +13,9 @@ Formats = tuple[tuple[Format, ...], ...]  # for each GEMM of an op, its two side
 
 
 class Call(NamedTuple):
-    """An op's flat arguments, bound: what its kernel takes, and what selection needs beside the tensors."""
+    """One call of an op: the operands that its kernel takes, and what selection needs to know beside the tensors."""
 
-    operands: tuple[Any, ...]
+    operands: tuple[object, ...]
     backend: str
     formats: Formats = ()
     activation: str | None = None  # a name or a program
@@ -50,11 +50,11 @@ class Kernel:
     run: Callable[..., Any]
     supports: tuple[Test, ...] = ()
     inline: bool = False
-    traced: Callable[..., Any] | None = None
+    traced: Callable[..., object] | None = None
     capturable: bool = False
 
     def refusal(self, signature: Signature) -> tuple[int, str] | None:
-        """How many tests pass before one fails, and why that one does."""
+        """How many tests pass before one fails, and the reason that it gives. None if all pass."""
         return next(((passed, why) for passed, test in enumerate(self.supports) if (why := test(signature))), None)
 
 
@@ -63,7 +63,7 @@ def unquantized(signature: Signature) -> str | None:
 
 
 def elements(known: Collection[str]) -> Test:
-    """For a kernel of quantized operands."""
+    """The test of a kernel whose operands are quantized, with elements of the ``known`` types."""
 
     def test(signature: Signature) -> str | None:
         others = {fmt.element for formats in signature.formats for fmt in formats} - set(known)

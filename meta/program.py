@@ -22,7 +22,8 @@ LAYOUTS = ("none", "stacked", "interleaved")
 MAX_CAPTURED = 8
 MAX_OPS = 128  # every op is unrolled into each kernel
 
-_INFIX: dict[str, type[Any]] = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "div": ast.Div, "pow": ast.Pow}
+_INFIX: dict[str, type[ast.operator] | type[ast.cmpop]]
+_INFIX = {"add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "div": ast.Div, "pow": ast.Pow}
 _INFIX |= {"bitwise_and": ast.BitAnd, "bitwise_or": ast.BitOr, "bitwise_xor": ast.BitXor}
 _INFIX |= {"lt": ast.Lt, "le": ast.LtE, "gt": ast.Gt, "ge": ast.GtE, "eq": ast.Eq, "ne": ast.NotEq}
 _PYTHON_NAMES = {"div": "truediv", "bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor"}
@@ -30,7 +31,7 @@ _OPERATORS = {symbol: getattr(operator, _PYTHON_NAMES.get(name, name)) for name,
 
 
 class Unfusable(Exception):
-    """A function is no program. The message says why, as a clause."""
+    """Some code cannot be fused. The message says why, as a clause that ``explain`` shows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Program:
 
     def __call__(self, gate: Tensor, up: Tensor, captured: Sequence[Tensor] = ()) -> Tensor:
         """Run it op by op, as the function that it came from would. Autograd can differentiate that."""
-        names: dict[str, Any] = {"x": gate, "gate": gate, "up": up, "inf": math.inf, "nan": math.nan}
+        names: dict[str, Tensor | float] = {"x": gate, "gate": gate, "up": up, "inf": math.inf, "nan": math.nan}
         names |= {f"c{index}": row for index, row in enumerate(captured)}
         functions = {
             "tensor": lambda number: gate.new_full((), number, dtype=torch.bool if type(number) is bool else None),
@@ -94,7 +95,7 @@ def gate_and_up(pre: Tensor, layout: str) -> tuple[Tensor, Tensor]:
 
 
 class Captured(NamedTuple):
-    """Feature f reads element ``start + f * step`` of a flattened tensor."""
+    """A row of captured values: feature f reads element ``start + f * step`` of the flattened n-th ``tensor``."""
 
     tensor: int
     start: int
@@ -109,20 +110,26 @@ class Value:
     number: int
 
 
+class _Op(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, object]
+
+
 class Writer:
-    """Collects ops, each of them once, and spells those that a result needs. Values 0 and 1 are gate and up."""
+    """Collects ops, each of them once, and writes as text those that a result needs. Values 0 and 1 are gate and up."""
 
     def __init__(self, layout: str) -> None:
         self.layout = layout
-        self._ops: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
+        self._ops: list[_Op] = []
         self._known: dict[str, Value] = {}
         for name in ("x" if layout == "none" else "gate", "up"):
             self.add("input", name)
 
-    def add(self, op: str, /, *args: Any, **kwargs: Any) -> Value:
+    def add(self, op: str, /, *args: object, **kwargs: object) -> Value:
         value = self._known.setdefault(repr((op, args, kwargs)), Value(len(self._ops)))
         if value.number == len(self._ops):
-            self._ops.append((op, args, kwargs))
+            self._ops.append(_Op(op, args, kwargs))
         return value
 
     def finish(self, result: Value) -> tuple[str, list[Captured]]:
@@ -153,8 +160,8 @@ class Writer:
         return f"{self.layout}: {'; '.join([*lines, ast.unparse(nodes[result.number])])}", captured
 
 
-def _spell(op: str, args: tuple[Any, ...], kwargs: dict[str, Any], nodes: dict[int, ast.expr]) -> ast.expr:
-    def operand(arg: Any) -> ast.expr:
+def _spell(op: str, args: tuple[object, ...], kwargs: dict[str, object], nodes: dict[int, ast.expr]) -> ast.expr:
+    def operand(arg: object) -> ast.expr:
         return nodes[arg.number] if isinstance(arg, Value) else ast.parse(repr(arg), mode="eval").body
 
     operands = [operand(arg) for arg in args]

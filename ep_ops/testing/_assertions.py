@@ -1,7 +1,6 @@
 """Assertions about how a call compiles."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -10,7 +9,7 @@ from ep_ops.lowering.target import KNOWN
 from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
 
 
-def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+def assert_no_graph_break(fn: Callable[..., object], *args: object, kwargs: Mapping[str, object] | None = None) -> None:
     """Fail unless ``fn(*args, **kwargs)`` traces as one graph. Nothing runs."""
     from torch._dynamo import exc
 
@@ -20,7 +19,7 @@ def assert_no_graph_break(fn: Callable[..., Any], *args: Any, kwargs: Mapping[st
         raise AssertionError(f"fn does not trace as one graph: {error}") from None
 
 
-def assert_no_recompile(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], *, dynamic: bool = False) -> None:
+def assert_no_recompile(fn: Callable[..., object], calls: Iterable[Sequence[object]], *, dynamic: bool = False) -> None:
     """Run ``fn`` on each argument tuple in ``calls``, and fail if it recompiles, naming the guard.
 
     ``dynamic`` is as in ``torch.compile``.
@@ -40,7 +39,7 @@ def assert_no_recompile(fn: Callable[..., Any], calls: Iterable[Sequence[Any]], 
             raise AssertionError(f"calls[{number}] recompiles: {str(error).partition('triggered by ')[2]}") from None
 
 
-def assert_no_host_read(fn: Callable[..., Any], *args: Any, kwargs: Mapping[str, Any] | None = None) -> None:
+def assert_no_host_read(fn: Callable[..., object], *args: object, kwargs: Mapping[str, object] | None = None) -> None:
     """Fail, naming the ops, if ``fn(*args, **kwargs)`` or its backward would wait for a GPU value. Nothing runs."""
     from ep_ops.testing._replay import host_reads
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch.distributed as dist
+from torch.fx import GraphModule
 
 from ep_ops.meta import checks
 from ep_ops.testing._codegen import launch_lines, lower
@@ -32,12 +32,12 @@ class Graphs:
 
 
 def capture(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Callable[..., object],
+    *args: object,
     stage: str = "aot",
     target: str = "cpu",
     dynamic: bool = False,
-    kwargs: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, object] | None = None,
 ) -> Graphs:
     """Trace ``fn(*args, **kwargs)`` as one graph, without running it. Meta tensors work. Returns :class:`Graphs`.
 
@@ -54,7 +54,7 @@ def capture(
     parts: list[list[str]] = []
     saved: list[int | None] = []
 
-    def visit(graph: Any, inputs: Any) -> None:
+    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
         graphs = aot_graphs(graph, inputs)
         parts.extend(graph_lines(graphs))
         saved.append(saved_bytes(graphs, inputs))

@@ -5,13 +5,14 @@ bits, truncates where it should round, and saturates FP8 wrongly, all without a 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+import types
+from collections.abc import Iterator, Sequence
 from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
+from numpy.typing import ArrayLike
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -23,7 +24,7 @@ _NARROW = {
 }
 
 
-def _widened(handle: Any) -> Any:
+def _widened(handle: TensorHandle) -> TensorHandle:
     dtype = _NARROW.get(handle.dtype.scalar)
     if dtype is None:
         return handle
@@ -31,7 +32,7 @@ def _widened(handle: Any) -> Any:
     return TensorHandle(bits.view(dtype).float().numpy(), tl.float32)
 
 
-def _narrowed(values: Any, scalar: Any) -> Any:
+def _narrowed(values: ArrayLike, scalar: tl.dtype) -> TensorHandle:
     dtype = _NARROW[scalar]
     wide = torch.from_numpy(np.array(values, dtype=np.float32))
     if dtype.itemsize == 1:  # the hardware's conversion to FP8 saturates
@@ -40,13 +41,14 @@ def _narrowed(values: Any, scalar: Any) -> Any:
     return TensorHandle(bits.view(f"uint{8 * dtype.itemsize}"), scalar)
 
 
-def _dot(builder: Any, a: Any, b: Any, total: Any, *precision: Any) -> Any:
+def _dot(builder: object, a: TensorHandle, b: TensorHandle, total: TensorHandle, *precision: object) -> TensorHandle:
     """Sums every element in one order. With matmul, BLAS would pick it by the processor and by a row's place."""
     left, right = (np.ascontiguousarray(_widened(operand).data, total.data.dtype) for operand in (a, b))
     return TensorHandle(np.einsum("...mk,...kn->...mn", left, right) + total.data, total.dtype.scalar)
 
 
-def _assembly(code: str, constraints: str, operands: Any, *_: Any, **__: Any) -> Any:
+def _assembly(code: str, constraints: str, operands: Sequence[tl.tensor], *_: object, **__: object) -> tl.tensor:
+    """The few pieces of inline PTX that our kernels use."""
     if "@p trap" in code:
         assert int(operands[0]) >= 0, "The kernel traps."
         return operands[0]
@@ -68,27 +70,27 @@ def exact_numerics() -> Iterator[None]:
     plain_patch, plain_patch_core = interpreter._patch_lang_tensor, interpreter._patch_lang_core
     plain_offset = interpreter.interpreter_semantic._convert_elem_to_ir_value
 
-    def offset(value: Any, require_i64: bool) -> Any:
+    def offset(value: object, require_i64: bool) -> object:
         # Here a constexpr minus a tensor is a constexpr that holds a tensor, which Triton 3.9 refuses as an offset.
         inner = value.value if isinstance(value, tl.constexpr) else None
         return plain_offset(inner if isinstance(inner, tl.tensor) else value, require_i64)
 
-    def cast(builder: Any, source: Any, to: Any, rounding: Any = None) -> Any:
+    def cast(builder: InterpreterBuilder, source: TensorHandle, to: tl.dtype, rounding: object = None) -> TensorHandle:
         source = _widened(source)
         return _narrowed(source.data, to.scalar) if to.scalar in _NARROW else plain_cast(builder, source, to)
 
-    def binary(builder: Any, a: Any, b: Any, operation: Callable[..., Any]) -> Any:
+    def binary(builder: InterpreterBuilder, a: TensorHandle, b: TensorHandle, operation: np.ufunc) -> TensorHandle:
         result = plain_binary(builder, _widened(a), _widened(b), operation)
         if result.data.dtype == bool:  # a comparison comes back typed as its operands
             return TensorHandle(result.data, tl.int1)
         return _narrowed(result.data, a.dtype.scalar) if a.dtype.scalar in _NARROW else result
 
-    def patch_tensor(tensor: Any, scope: Any) -> None:
+    def patch_tensor(tensor: type[tl.tensor], scope: "interpreter._LangPatchScope") -> None:
         plain_patch(tensor, scope)
         # A loaded loop bound is an array of one element, which int() refuses from NumPy 2.4 on.
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def patch_core(language: Any, scope: Any) -> None:
+    def patch_core(language: types.ModuleType, scope: "interpreter._LangPatchScope") -> None:
         plain_patch_core(language, scope)
         scope.set_attr(language, "inline_asm_elementwise", _assembly)
         to_ir = language.dtype.to_ir  # before Triton 3.8, it does not know AMD's FP8

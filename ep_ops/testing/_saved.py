@@ -1,7 +1,6 @@
 """How many bytes a forward graph leaves for its backward graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,7 +11,7 @@ from ep_ops.testing._tracing import own_arguments
 _PARAMETERS = ("weight", "bias", "w_in", "w_out", "b_in", "b_out")  # also with _data, _scale and so on
 
 
-def saved_bytes(graphs: Sequence[GraphModule], inputs: Sequence[Any]) -> int | None:
+def saved_bytes(graphs: Sequence[GraphModule], inputs: Sequence[object]) -> int | None:
     """At the traced call's sizes, or None if a size depends on the data. ``inputs`` are those of the Dynamo graph."""
     if len(graphs) < 2:
         return 0
@@ -25,12 +24,12 @@ def saved_bytes(graphs: Sequence[GraphModule], inputs: Sequence[Any]) -> int | N
     return None if None in numbers else sum(numbers)
 
 
-def _tensors(nodes: Sequence[Any]) -> list[torch.Tensor]:
+def _tensors(nodes: Sequence[object]) -> list[torch.Tensor]:
     values = [node.meta.get("val") for node in nodes if isinstance(node, Node)]
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _parameters(forward: GraphModule, inputs: Sequence[Any]) -> set[int]:
+def _parameters(forward: GraphModule, inputs: Sequence[object]) -> set[int]:
     """The memory of each input that is an ``nn.Parameter``, or an op's weight or bias. A cast copy is not that."""
     placeholders, declared = forward.graph.find_nodes(op="placeholder"), []
     for node in placeholders:

@@ -3,11 +3,11 @@
 import collections
 import operator
 import re
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ep_ops.lowering.torch_private.compat import Op, pytree
 from ep_ops.testing._tracing import operation, own_arguments
 
 
@@ -51,16 +51,18 @@ class _Printer:
             elif node.op == "get_attr":
                 self._name(node, "constant")
             elif op is operator.getitem:
-                self._names[node.name] = self._element(*args)
+                source, index = args
+                assert isinstance(source, Node) and isinstance(index, int)
+                self._names[node.name] = self._element(source, index)
             elif op is torch.ops.aten.sym_size.int:
                 self._names[node.name] = str(value)
             else:
                 lines.append(self._call(node))
         return lines
 
-    def _results(self, output: Any) -> list[str]:
+    def _results(self, output: Node) -> list[str]:
         shown: list[str] = []
-        for result in output.args[0]:
+        for result in pytree.tree_leaves(output.args):
             # Whether torch saves a size once or twice depends on what it has traced before.
             is_size = isinstance(result, Node) and isinstance(result.meta.get("val"), torch.SymInt)
             if result is not None and not _is_token(result) and not (is_size and self._show(result) in shown):
@@ -69,9 +71,10 @@ class _Printer:
 
     def _call(self, node: Node) -> str:
         op, args = operation(node)
-        title = str(op).removesuffix(".default") if hasattr(op, "_schema") else op.__name__
+        title = str(op).removesuffix(".default") if isinstance(op, Op) else getattr(op, "__name__", str(op))
         named = own_arguments(node)
-        optional = {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()} if named else {}
+        schema = op._schema.arguments if named and isinstance(op, Op) else ()
+        optional = {each.name: each.default_value for each in schema if each.has_default_value()}
         shown = [self._argument(name, arg) for name, arg in named.items() if name not in optional]
         shown += [
             f"{name}={self._argument(name, named[name])}"
@@ -81,8 +84,9 @@ class _Printer:
         shown = shown or [self._show(arg) for arg in args]
         shown += [f"{key}={self._show(arg)}" for key, arg in node.kwargs.items() if key not in _NOISE]
         value = node.meta.get("val")
-        if op is not node.target and isinstance(value, tuple):  # the first result is the token
-            value = value[1] if len(value) == 2 else value[1:]
+        if op is not node.target and isinstance(value, tuple):
+            _token, *results = value
+            value = results[0] if len(results) == 1 else results
         call = f"{title}({', '.join(shown)})"
         if value is None:
             return call
@@ -100,11 +104,11 @@ class _Printer:
         self._names[node.name] = f"{stem}_{count}" if count or stem in ("input", "grad") else stem
         return self._names[node.name]
 
-    def _argument(self, name: str, value: Any) -> str:
+    def _argument(self, name: str, value: object) -> str:
         # A group's name depends on how many came before it, and the header only repeats the other arguments.
         return name.removeprefix("home_") if name in ("group", "home_group", "header") else self._show(value)
 
-    def _show(self, value: Any) -> str:
+    def _show(self, value: object) -> str:
         if isinstance(value, Node):
             return self._names[value.name]
         if isinstance(value, (list, tuple)):
@@ -117,7 +121,7 @@ class _Printer:
 _NOISE = ("device", "layout", "pin_memory")
 
 
-def _is_token(node: Any) -> bool:
+def _is_token(node: object) -> bool:
     """Whether ``node`` only threads the order of the exchanges through the graph."""
     if not isinstance(node, Node):
         return False
@@ -131,7 +135,7 @@ def _is_size_check(node: Node) -> bool:
     return node.target in (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 
 
-def _type(value: Any) -> str:
+def _type(value: object) -> str:
     from torch.utils._dtype_abbrs import dtype_abbrs
 
     if isinstance(value, torch.Tensor):

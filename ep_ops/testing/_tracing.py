@@ -6,22 +6,24 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.fx.node import Argument
 
 from ep_ops._explain import trace
+from ep_ops.lowering.torch_private.compat import Op
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    fn: Callable[..., Any]
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    fn: Callable[..., object]
+    args: Sequence[object] = ()
+    kwargs: Mapping[str, object] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise TypeError(f"fn must be a function or a module, but it is a {type(self.fn).__name__}.")
 
 
-def with_dynamo(call: Call, visit: Callable[[GraphModule, Sequence[Any]], object], *, dynamic: bool = False) -> None:
+def with_dynamo(call: Call, visit: Callable[[GraphModule, Sequence[object]], object], *, dynamic: bool = False) -> None:
     """Hand the call's one Dynamo graph, and its inputs, to ``visit``."""
     from torch._functorch import config
 
@@ -29,14 +31,14 @@ def with_dynamo(call: Call, visit: Callable[[GraphModule, Sequence[Any]], object
         trace(call.fn, call.args, call.kwargs, visit, dynamic)
 
 
-def aot_graphs(graph: GraphModule, inputs: Sequence[Any]) -> list[GraphModule]:
+def aot_graphs(graph: GraphModule, inputs: Sequence[object]) -> list[GraphModule]:
     """The forward graph of a Dynamo graph and, if a gradient is needed, the backward one. Nothing is decomposed."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     graphs: list[GraphModule] = []
 
-    def keep(part: GraphModule, _: Sequence[Any]) -> Callable[..., None]:
+    def keep(part: GraphModule, _: Sequence[object]) -> Callable[..., None]:
         graphs.append(part)
         return _placeholder()
 
@@ -50,7 +52,7 @@ def inductor_graphs(graph: GraphModule, inputs: Sequence[Any], visit: Callable[.
 
     failures: list[Exception] = []
 
-    def inner(part: GraphModule, _: Sequence[Any], **options: Any) -> Any:
+    def inner(part: GraphModule, _: Sequence[object], **options: object) -> Any:
         try:
             visit(part, **{name: options.get(name, False) for name in ("is_backward", "is_inference")})
         except Exception as failure:  # AOTAutograd would only log one that comes from the backward graph
@@ -63,23 +65,24 @@ def inductor_graphs(graph: GraphModule, inputs: Sequence[Any], visit: Callable[.
 
 
 def _placeholder() -> Callable[..., None]:
-    def never_run(args: list[Any]) -> None:
+    def never_run(args: list[object]) -> None:
         raise AssertionError("a captured graph was run")
 
     never_run._boxed_call = True  # type: ignore[attr-defined]
     return never_run
 
 
-def operation(node: torch.fx.Node) -> tuple[Any, tuple[Any, ...]]:
+def operation(node: torch.fx.Node) -> tuple[Any, tuple[Argument, ...]]:
     """A node's op and arguments, without the wrapper and the token that keep an exchange in order."""
     if node.target is torch.ops.higher_order.with_effects:
-        return node.args[1], node.args[2:]
+        _token, op, *args = node.args
+        return op, tuple(args)
     return node.target, node.args
 
 
-def own_arguments(node: torch.fx.Node) -> dict[str, Any]:
+def own_arguments(node: torch.fx.Node) -> dict[str, Argument]:
     """The arguments of an ep_ops op, by name; nothing for any other node."""
     op, args = operation(node)
-    if getattr(op, "namespace", None) != "ep_ops":
+    if not isinstance(op, Op) or op.namespace != "ep_ops":
         return {}
     return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}

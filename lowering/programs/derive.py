@@ -1,6 +1,7 @@
-"""A program's code for a kernel. It runs on tensors that stand for one number each, and so does its backward pass.
+"""Derives a kernel's code from a program, for its value and for its gradients.
 
-The derivatives are therefore torch's own formulas. An op with no rule here goes through torch's decomposition of it.
+The program runs on tensors that each stand for one number, and so does its backward pass. The derivatives are therefore
+torch's own formulas. An op with no row in ``_RULES`` goes through torch's decomposition of it.
 """
 
 import functools
@@ -15,7 +16,7 @@ from ep_ops.lowering.programs import functions as f
 from ep_ops.lowering.programs.scalar import Builder, Code, Scalar
 from ep_ops.lowering.programs.translate import Spec, Translation, in_fresh_thread, program_of, translate
 from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.torch_private.compat import pytree
+from ep_ops.lowering.torch_private.compat import Kwargs, Op, pytree
 from ep_ops.meta.program import Program, Unfusable
 
 
@@ -44,7 +45,7 @@ def _xor(a: Scalar, b: Scalar) -> Scalar:
 
 _NAMED = """exp exp2 log log2 sqrt floor isnan signbit maximum minimum sigmoid expm1 log1p tanh sinh cosh asinh
     acosh atan erf erfc"""
-# By the name of an op of ATen or of prims. Numbers arrive as values too.
+# The code of each op, by its name in ATen or in prims. A Python number among the arguments arrives as a Scalar too.
 _RULES: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(f, name) for name in _NAMED.split()},
     "add": lambda a, b, alpha=1: a | b if a.is_truth and b.is_truth else f.add(a, b * alpha),
@@ -95,6 +96,7 @@ _ROUNDINGS = {"floor", "ceil", "trunc", "round"}
 _COMPARISONS = {"sign", "sgn", "signbit", "lt", "le", "gt", "ge", "eq", "ne"}
 # These decompose into comparisons too, but only to choose between pieces that meet.
 _CONTINUOUS = {"celu", "elu", "leaky_relu", "log_sigmoid_forward", "mish", "_prelu_kernel", "softplus", "softshrink"}
+# These leave one number as it is, unless they cast it to or from bool.
 _SAME = {
     "alias",
     "broadcast_in_dim",
@@ -110,6 +112,8 @@ _FILLS = {"zeros_like": 0.0, "new_zeros": 0.0, "empty_like": 0.0, "ones_like": 1
 
 
 class _Number(Tensor):
+    """A tensor of one element, whose ops emit scalar code."""
+
     value: Scalar
 
     @staticmethod
@@ -124,7 +128,9 @@ class _Number(Tensor):
         return "a number"  # torch prints its arguments for each overload that does not fit
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: Kwargs | None = None
+    ) -> object:
         kwargs, name = kwargs or {}, compat.op_name(op)
         builder = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).value.builder
 
@@ -141,17 +147,17 @@ class _Number(Tensor):
             return args[0]
         if name in _RULES and "decimals" not in kwargs:
             if name in _ROUNDINGS | _COMPARISONS and torch.is_grad_enabled():  # in backward, they only choose a slope
-                builder.steps.append((name, list(map(scalar, args))))
+                builder.jumps.append((name, list(map(scalar, args))))
             return cls(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
         if name in _SAME or name in _FILLS or name in ("full_like", "new_full"):
             value = scalar(args[0] if name in _SAME else _FILLS.get(name, args[-1]))
             dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype") or args[0].dtype
             return cls(builder.truth(value) if dtype == torch.bool else builder.number(value))
-        steps = len(builder.steps)
+        jumps = len(builder.jumps)
         if (result := compat.decomposed(op, args, kwargs)) is NotImplemented:
             raise Unfusable(f"the kernels have no {name}")
         if name in _CONTINUOUS:
-            del builder.steps[steps:]
+            del builder.jumps[jumps:]
         return result
 
 
@@ -159,21 +165,21 @@ class Derived(NamedTuple):
     program: Program
     forward: Code  # the value
     backward: Code  # the value, and the gradients of gate, of up and of each captured row
-    keeps_zeros: bool  # all of those are zero where the inputs are, so what a kernel did not load needs no mask
+    keeps_zeros: bool  # whether all of those are zero for zero inputs, so that a kernel need not mask its results
     differentiable: tuple[bool, ...]  # whether autograd would give gate, up and each captured row a gradient at all
     fragile: bool  # whether an approximation's error could change a rounding or a comparison for many inputs
 
 
 @functools.cache
 def derive(activation: str) -> Derived:
-    """Of an op's ``activation`` argument. Raises :class:`Unfusable` if an op has no rule and no decomposition."""
+    """The code of an op's ``activation``. Raises :class:`Unfusable` if an op has no rule and no decomposition."""
     try:
         return in_fresh_thread(_derive, program_of(activation))
     except RuntimeError as error:  # an op without a derivative, or a write to a value that one needs
         raise Unfusable(f"torch cannot differentiate it ({error})") from error
 
 
-def fusable(function: Callable[..., Any], pre: Spec, features: int, captured: Sequence[Spec]) -> Translation:
+def fusable(function: Callable[..., object], pre: Spec, features: int, captured: Sequence[Spec]) -> Translation:
     """As :func:`translate`, but it also raises unless the kernels would keep the function's meaning."""
     text, rows = translate(function, pre, features, captured)
     derived = derive(text)
@@ -193,20 +199,25 @@ def _derive(program: Program) -> Derived:
     values = [0.0 if each is None else each.value if isinstance(each, _Number) else each.item() for each in results]
     zeros = [] if captured else _value_and_gradients(program, *(torch.zeros(1, dtype=torch.float32) for _ in range(3)))
     keeps_zeros = not captured and not any(each is not None and each.any() for each in zeros)
-    differentiable = tuple(each is not None for each in results[1:])
-    fragile = any(_is_fragile(builder, *step) for step in builder.steps)
+    _, *gradients = results
+    differentiable = tuple(each is not None for each in gradients)
+    fragile = any(_is_fragile(builder, *jump) for jump in builder.jumps)
     return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros, differentiable, fragile)
 
 
 def _is_fragile(builder: Builder, name: str, operands: list[Scalar]) -> bool:
-    """A comparison is safe while its operands vary with the input, since only a few inputs then lie on its edge."""
+    """Whether a rounding or a comparison may jump because its operands are approximated.
+
+    A comparison is safe while its operands vary with the input, since only a few inputs then lie exactly on its edge.
+    """
     sources = builder.needed_by(builder.approximations & builder.needed_by(operands))
     flat = any(each.op in ("where", "at_least", "at_most", "floor") for each in sources)
     return flat or (bool(sources) and name in _ROUNDINGS)
 
 
 def _value_and_gradients(program: Program, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:
-    """Calls autograd's nodes itself. Its engine would start threads, after which a process cannot fork and train."""
+    """The program's value, and then the gradient of each input."""
+    # This calls autograd's nodes itself. The engine would start threads, after which a process cannot fork and train.
     gate, up, *captured = (each.requires_grad_() for each in inputs)
     value = program(gate, up, captured)
     nodes: dict[Any, None] = {}  # each comes after those that it reads

@@ -76,12 +76,12 @@ def signbit(x: Scalar) -> Scalar:
 
 
 def _is_bound(x: Scalar) -> bool:
-    """A constant that is no NaN and no zero: between the two zeros, a GPU's maximum chooses otherwise than torch's."""
+    """Whether it is a constant other than NaN and zero. Between 0.0 and -0.0, a GPU's maximum differs from torch's."""
     return x.constant is not None and abs(x.constant) > 0
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:
-    """It keeps a NaN."""
+    """As in torch, the result is NaN if either operand is."""
     if _is_bound(b):
         return a.emit("at_least", a, b)
     return (a < b if b.constant == 0 else (a < b) | isnan(b)).choose(b, a)
@@ -148,9 +148,9 @@ def acosh(x: Scalar) -> Scalar:
 def atan(x: Scalar) -> Scalar:
     steep = abs(x) > 1
     slope = steep.choose(1 / abs(x), abs(x))
-    turned = slope > math.tan(math.pi / 8)
-    rest = turned.choose((slope - 1) / (slope + 1), slope)
-    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(8)]) + turned * (math.pi / 4)
+    reduced = slope > math.tan(math.pi / 8)
+    rest = reduced.choose((slope - 1) / (slope + 1), slope)
+    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(8)]) + reduced * (math.pi / 4)
     return _odd(x, steep.choose(math.pi / 2 - angle, angle))
 
 
@@ -179,7 +179,7 @@ def erf(x: Scalar) -> Scalar:
 
 
 def add(a: Scalar, b: Scalar) -> Scalar:
-    """``1 + tanh(x)`` and ``1 + erf(x)``, as in every GELU, have forms that are shorter and do not cancel."""
+    """``1 + tanh(x)`` and ``1 + erf(x)``, as in every GELU, have formulas that are shorter and do not cancel."""
     match b.source if a.constant == 1 else a.source if b.constant == 1 else None:
         case ("tanh", x):
             return 2 * sigmoid(2 * x)
@@ -208,7 +208,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
         return exp2(y * math.log2(x.constant))
     size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, exp(y * log(abs(x))))
     if any(each.op == "floor" for each in x.builder.needed_by([x, y])):  # torch gives 10 ** floor(x) exactly
-        x.builder.steps.append(("round", [size]))
+        x.builder.jumps.append(("round", [size]))
     no_real_value = (x < 0) & (x > -math.inf) & (floor(y) < y)
     return no_real_value.choose(math.nan, (signbit(x) & _is_odd(y)).choose(-size, size))
 

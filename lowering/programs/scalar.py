@@ -16,7 +16,7 @@ PRIMITIVES = (
     *("at_least", "at_most"),  # a value, whose NaN they keep, and a bound
 )
 INPUTS = 3
-Instruction = tuple[Any, ...]
+Instruction = tuple[Any, ...]  # a primitive, and then its arguments
 
 
 def is_power_of_two(number: float) -> bool:
@@ -32,11 +32,13 @@ class Code(NamedTuple):
 
 
 class Builder:
+    """Collects instructions, each of them once."""
+
     def __init__(self) -> None:
         self.values = [Scalar(self, number, ("input",)) for number in range(INPUTS)]
         self._known: dict[str, Scalar] = {}
         self.approximations: set[Scalar] = set()  # values that may differ from torch's in the last place
-        self.steps: list[tuple[str, list[Scalar]]] = []  # ops that round or compare, and so magnify such an error
+        self.jumps: list[tuple[str, list[Scalar]]] = []  # ops that round or compare, and so magnify such an error
 
     def emit(self, op: str, *args: Any) -> "Scalar":
         """The value of ``op``, which is computed once however often it is asked for."""
@@ -68,7 +70,7 @@ class Builder:
     def code(self, results: Sequence["Operand"]) -> Code:
         """The instructions that ``results`` need."""
         wanted = [self.number(result) for result in results]
-        exact = self.needed_by(operand for _, operands in self.steps for operand in operands)
+        exact = self.needed_by(operand for _, operands in self.jumps for operand in operands)
         needed = self.needed_by([*self.values[:INPUTS], *wanted])
         kept = [value for value in self.values if value in needed]
         number = {value: index for index, value in enumerate(kept)}
@@ -85,10 +87,11 @@ class Scalar:
 
     def __init__(self, builder: Builder, index: int, instruction: Instruction) -> None:
         self.builder, self.emit, self.index, self.instruction = builder, builder.emit, index, instruction
-        self.op: str = instruction[0]
+        op, *args = instruction
+        self.op: str = op
         self.is_truth = self.op in TESTS
-        self.constant: float | None = instruction[1] if self.op == "const" else None
-        self.operands = [] if self.op in ("const", "captured") else [builder.values[i] for i in instruction[1:]]
+        self.constant: float | None = args[0] if self.op == "const" else None
+        self.operands = [] if self.op in ("const", "captured") else [builder.values[i] for i in args]
         self.source: tuple[str, Scalar] | None = None  # the elementary function that gave it, and its argument
 
     def __add__(self, other: "Operand") -> "Scalar":

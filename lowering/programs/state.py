@@ -1,9 +1,9 @@
-"""The state of an activation that is a module, so that a call which is abandoned half-way leaves no trace in it."""
+"""Saves what a call of an activation may change, so that a call which only traces or probes it can be undone."""
 
 from collections.abc import Callable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ep_ops.lowering.torch_private.versions import version
 
@@ -23,5 +23,20 @@ def saved_state(activation: nn.Module) -> Callable[[], None]:
         with torch.no_grad():  # as a decorator, it would be built on each call of a layer
             for module, name, buffer, written, values in buffers:
                 setattr(module, name, buffer if version(buffer) == written else buffer.copy_(values))
+
+    return restore
+
+
+def saved_random_state(like: Tensor) -> Callable[[], None]:
+    """A function that rewinds torch's default generators, of the CPU and of the GPU that holds ``like``, to now."""
+    generators = [torch.default_generator]
+    # A fake tensor's GPU need not exist. And a CUDA graph that is being captured keeps its own offset of the generator.
+    if like.is_cuda and torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        generators.append(torch.cuda.default_generators[like.get_device()])
+    states = [(generator, generator.get_state()) for generator in generators]
+
+    def restore() -> None:
+        for generator, state in states:
+            generator.set_state(state)
 
     return restore

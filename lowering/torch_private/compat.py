@@ -1,7 +1,7 @@
-"""The private names of torch's dispatcher, Dynamo, checkpoints and FSDP, and of Triton, that ep_ops needs.
+"""The private names of torch's dispatcher, Dynamo, checkpoints and FSDP that ep_ops needs.
 
-Others are in ``inductor.py``, ``functorch.py``, ``versions.py`` and ``transport/groups.py``. A name that torch lacks
-has a fallback where it is used, or stops the import. No call fails for it.
+If torch lacks one, then either the import fails and names it, or there is a fallback where it is used. So no call of an
+op fails halfway for a missing name.
 """
 
 import functools
@@ -9,31 +9,33 @@ import inspect
 import operator
 import os
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import traceback
-from torch.fx.experimental.proxy_tensor import get_proxy_mode as get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
 
-# By their owner in torch: the names that calls use, here and in those modules, and that have no fallback.
+from ep_ops.lowering.torch_private.patches import provide_scratch as provide_scratch
+
+# The names that functions of this package use, and that have no fallback, by their owner in torch.
 REQUIRED = {
     "torch": "_assert_async _check _disable_dynamo",
-    "torch._C": "DisableTorchFunction _AutoDispatchBelowAutograd _DisableTorchDispatch _SetExcludeDispatchKeyGuard "
+    "torch._C": "_AutoDispatchBelowAutograd _DisableTorchDispatch _SetExcludeDispatchKeyGuard "
     "_after_autograd_keyset _any_requires_grad _dispatch_keys _dispatch_tls_local_include_set _is_fwd_grad_enabled "
     "_get_sm_carveout_experimental _is_torch_function_mode_enabled _pop_torch_dispatch_stack "
     "_push_on_torch_dispatch_stack",
-    "torch._C._autograd": "CreationMeta _profiler_enabled _set_creation_meta _top_saved_tensors_default_hooks",
+    "torch._C._autograd": "CreationMeta _profiler_enabled _set_creation_meta",
     "torch._C._functorch": "is_batchedtensor is_gradtrackingtensor",
-    "torch.Tensor": "_base _is_view _use_count _version",
+    "torch._guards.TracingContext": "get_traced_code try_get",
+    "torch.Tensor": "_base _is_view _version",
     "torch.UntypedStorage": "_cdata",
     "torch.autograd.forward_ad": "_current_level",
     "torch.nn.modules.module": "_has_any_global_hook",
@@ -52,6 +54,11 @@ def check_required() -> None:
 
 check_required()
 
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+Args = Sequence[object]
+Kwargs = Mapping[str, object]
+
 _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
 HigherOrderOp = torch._ops.HigherOrderOperator
@@ -59,7 +66,7 @@ pytree = _pytree
 to_copy = torch.ops.aten._to_copy.default
 outside_tracing = _disable_current_modes
 reparametrized = _reparametrize_module  # a context in which a module has other tensors, which Dynamo traces
-without_storage: Any = torch.Tensor._make_wrapper_subclass
+without_storage = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 _PLAIN_TENSORS = {
     torch.DispatchKeySet(device).add(autograd).raw_repr()
@@ -75,18 +82,18 @@ def schema_arguments(op: Op) -> list[torch.Argument]:
     return op._schema.arguments
 
 
-def decomposed(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
-    """``op``, which writes to nothing, through simpler ops on fp32 tensors; or NotImplemented."""
+def decomposed(op: Op, args: Args, kwargs: Kwargs) -> object:
+    """Run ``op``, which must write to nothing, as simpler ops on fp32 tensors. NotImplemented if torch cannot."""
     # Without the wrappers that promote types, which take seconds to import Dynamo.
     return inspect.unwrap(decomposition_table.get(op, op.decompose))(*args, **kwargs)
 
 
-def needs_graph(args: tuple[Any, ...]) -> bool:
+def needs_graph(args: Args) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """Go on with ``op``. If only its ``kernel`` is left, call that: a second dispatch takes several us."""
+def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Result], args: Args) -> Result:
+    """Go on with ``op`` after its autograd kernel. Plain tensors go straight to ``kernel``, which saves several us."""
     with torch._C._AutoDispatchBelowAutograd():
         if keyset.raw_repr() in _PLAIN_TENSORS:
             return kernel(*args)
@@ -111,7 +118,7 @@ def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
         torch._C._dispatch_tls_local_include_set().raw_repr() & ~_IDLE_THREAD
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
-        or needs_graph(tuple(tensors))
+        or needs_graph(tensors)
     )
 
 
@@ -126,8 +133,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in kinds and tensor.layout == torch.strided
 
 
-def storages(values: Any) -> set[int]:
-    """Names the memory of the tensors in a pytree: fake ones too, and those inside a subclass or a transform."""
+def storages(values: object) -> set[int]:
+    """An id for the memory of each tensor in a pytree: fake ones too, and those inside a subclass or a transform."""
     keys = set()
     for each in pytree.tree_leaves(values):
         if is_traceable_wrapper_subclass(each):
@@ -137,12 +144,14 @@ def storages(values: Any) -> set[int]:
     return keys
 
 
-def writes_to(memory: set[int], function: Callable[..., Any], args: Any, kwargs: Any) -> bool:
+def writes_to(memory: set[int], function: Callable[..., object], args: Args, kwargs: Kwargs) -> bool:
     """Whether a call on fake tensors may write to ``memory``. It is stopped before it does."""
 
     class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            named = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | (kwargs or {})
+        def __torch_dispatch__(
+            self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
+        ) -> object:
+            named = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **(kwargs or {}))
             written = [
                 named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
             ]
@@ -161,38 +170,47 @@ def writes_to(memory: set[int], function: Callable[..., Any], args: Any, kwargs:
 
 
 class _Direct(TorchDispatchMode):
+    """Hands each op on a tensor subclass straight to that subclass."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
+        return False  # skipping Dynamo would import it
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if not types:
             return op(*args, **(kwargs or {}))
         return dispatched_directly(types[0].__torch_dispatch__, op, types, args, kwargs)
 
 
 class _Listing(_Direct):
+    """Lists each op with its result."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[tuple[Op, Any]] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((op, op(*args, **(kwargs or {}))))
-        return self.calls[-1][1]
+    def __torch_dispatch__(
+        self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        result = op(*args, **(kwargs or {}))
+        self.calls.append((op, result))
+        return result
 
 
-def dispatched_directly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call ``function``, and hand each op on a subclass to that. torch's own way imports DTensor, in about 0.7 s."""
+def dispatched_directly(function: Callable[..., Result], *args: object) -> Result:
+    """Call ``function`` on tensor subclasses. torch's own dispatch to a subclass would import DTensor, in 0.7 s."""
     return _in_mode(_Direct(), function, *args)
 
 
-def aten_calls(function: Callable[..., Any], *args: Any) -> tuple[Any, list[tuple[Op, Any]]]:
-    """``function``'s result, and each op that it called, with that one's."""
+def aten_calls(function: Callable[..., Result], *args: object) -> tuple[Result, list[tuple[Op, Any]]]:
+    """The result of ``function``, and each op that it called with that op's result."""
     mode = _Listing()
     return _in_mode(mode, function, *args), mode.calls
 
 
-def _in_mode(mode: TorchDispatchMode, function: Callable[..., Any], *args: Any) -> Any:
+def _in_mode(mode: TorchDispatchMode, function: Callable[..., Result], *args: object) -> Result:
     torch._C._push_on_torch_dispatch_stack(mode)  # entering the mode would also set flags that all threads share
     try:
         return function(*args)
@@ -200,24 +218,14 @@ def _in_mode(mode: TorchDispatchMode, function: Callable[..., Any], *args: Any) 
         torch._C._pop_torch_dispatch_stack(None)
 
 
-def autograd_context() -> tuple[bool, Any]:
-    """Changes on entering an ``autograd.Function``, inference mode, a checkpoint or saved-tensor hooks."""
-    return torch._C._is_fwd_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
+def modules_being_exported() -> dict[str, object]:
+    """The stack of modules that a non-strict ``torch.export`` is inside of, which the caller may change."""
+    return getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
 
 
-def is_swappable(tensor: torch.Tensor) -> bool:
-    with torch._C.DisableTorchFunction():
-        return tensor._use_count() == 1 and not weakref.getweakrefs(tensor)  # type: ignore[attr-defined]
-
-
-def swap(first: torch.Tensor, second: torch.Tensor) -> None:
-    with torch._C.DisableTorchFunction():
-        torch.utils.swap_tensors(first, second)
-
-
-def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    # After a graph break, Dynamo would compile the Python of an eagerly called kernel. torch.compiler.disable prevents
-    # that too, but it imports Dynamo and adds to every call.
+def hidden_from_dynamo(function: Callable[Params, Result]) -> Callable[Params, Result]:
+    """Keep Dynamo from compiling ``function`` and what it calls, as it would for an eager call after a graph break."""
+    # torch.compiler.disable does that too, but it imports Dynamo and adds time to every call.
     try:
         from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
@@ -227,9 +235,9 @@ def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+def never_traced(function: Callable[Params, Result]) -> Callable[Params, Result]:
     """``torch.compiler.disable``, which imports Dynamo only at the first call."""
-    untraced: Callable[..., Any] = torch._disable_dynamo(function)
+    untraced: Callable[Params, Result] = torch._disable_dynamo(function)
     return untraced
 
 
@@ -239,11 +247,11 @@ def called_while_tracing(function: Callable[..., None]) -> Callable[..., None]:
     return hidden_from_dynamo(function)
 
 
-def guarded_truth() -> Any:
+def guarded_truth() -> property:
     """A property that gives ``bool(self)``, and that compiled code evaluates anew before each call.
 
-    Dynamo traces a getter that is written in Python, and cannot read a version there. One that is written in C it
-    calls as it is, and guards on the result.
+    Dynamo would trace a getter that is written in Python, and fail where that reads a tensor's version counter. A
+    getter that is written in C is called as it is, and Dynamo guards on the result.
     """
     return property(operator.truth)
 
@@ -256,6 +264,11 @@ def has_step_hooks(optimizer: object) -> bool:
 def has_global_module_hooks() -> bool:
     """Whether calling any module runs hooks, as after ``register_module_forward_hook``."""
     return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling ``module``, or a module inside it, runs a forward hook or a global hook."""
+    return has_global_module_hooks() or any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
 
 
 def is_exporting() -> bool:
@@ -286,7 +299,7 @@ def is_under_fsdp(module: torch.nn.Module) -> bool:
 
 def keep_in_order(library: torch.library.Library, op: Op) -> None:
     """Keep the compiler from dropping, merging or reordering ``op``, and a checkpoint from repeating it."""
-    # No fallback for this one: without the effect, Inductor deletes collectives and gradients are silently wrong.
+    # This has no fallback: without the effect, Inductor deletes collectives and gradients are silently wrong.
     library._register_effectful_op(op.name(), torch.library.EffectType.ORDERED)
     never_recompute(library, op)
 
@@ -296,30 +309,30 @@ def never_recompute(library: torch.library.Library, op: Op) -> None:
 
     A checkpoint marks every op inside it for recomputation, and an ordered op cannot be repeated in the backward graph.
     """
-    # No fallback either: a router's choice that is made again may differ, and the gradients would then be wrong.
+    # This has no fallback: a router's choice that is made again may differ, and the gradients would then be wrong.
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, _tag_as_saved, lib=library)
     torch.library.register_torch_dispatch(op, _CachingTorchDispatchMode, _overrule_policy, lib=library)
 
 
-def _tag_as_saved(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """In torch 2.11, a node takes its mark from the tracer's current metadata."""
+def _tag_as_saved(mode: TorchDispatchMode, *call: object) -> object:
+    """In torch 2.11, a node takes its checkpoint policy from the tracer's current metadata."""
     mark = traceback.current_meta.get("recompute")
     if mark is None:
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+        return mode.__torch_dispatch__(*call)
     traceback.current_meta["recompute"] = CheckpointPolicy.MUST_SAVE
     try:
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+        return mode.__torch_dispatch__(*call)
     finally:
         traceback.current_meta["recompute"] = mark
 
 
-def _overrule_policy(mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """In torch 2.13, the checkpoint's policy marks a node after it is made. An eager one keeps its own policy."""
+def _overrule_policy(mode: _CachingTorchDispatchMode, *call: object) -> object:
+    """In torch 2.13, the checkpoint asks its policy after a node is made. An eager checkpoint is left as it is."""
     policy = mode.policy_fn
     if get_proxy_mode() is not None:
         mode.policy_fn = lambda *_, **__: CheckpointPolicy.MUST_SAVE
     try:
-        return mode.__torch_dispatch__(op, types, args, kwargs)
+        return mode.__torch_dispatch__(*call)
     finally:
         mode.policy_fn = policy
 
@@ -334,23 +347,3 @@ def inductor_compiles_assertions() -> bool:
 def sm_carveout() -> int:
     """The multiprocessors that the user keeps free of GEMMs, as cuBLAS and Inductor's templates do."""
     return torch._C._get_sm_carveout_experimental() or 0
-
-
-@functools.cache
-def provide_scratch() -> bool:
-    """Give Triton memory for the descriptors that a kernel builds as it starts. False if it has no place for that.
-
-    Triton asks an allocator that is set for each thread, and raises if there is none. Inductor sets one only on a
-    kernel's first launch, so a compiled model would fail on any other thread. This puts torch's allocator in that
-    error's place. An allocator that the user has set stays in place, and is used.
-    """
-    try:
-        from triton.runtime._allocation import NullAllocator
-    except ImportError:
-        return False
-    NullAllocator.__call__ = _allocate
-    return True
-
-
-def _allocate(self: object, size: int, alignment: int, stream: int | None) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.int8, device="cuda")  # aligned to 512 bytes, on the launch's own stream

@@ -2,18 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from ep_ops.lowering.torch_private.compat import FakeTensor
+from ep_ops.lowering.torch_private.compat import Args, FakeTensor, Result
 
 is_active = torch._C._are_functorch_transforms_active
 forward_mode = forward_ad._set_fwd_grad_enabled
 OneLevelFunction = torch.autograd.function._SingleLevelFunction
+
+
+def autograd_modes() -> tuple[bool, bool]:
+    """Whether reverse mode and forward mode are on. Both are off inside an ``autograd.Function``."""
+    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -21,7 +25,7 @@ def is_transformed(tensor: Tensor) -> bool:
     return torch._C._functorch.is_batchedtensor(tensor) or torch._C._functorch.is_gradtrackingtensor(tensor)
 
 
-def unpack_dual(value: Any) -> tuple[Any, Tensor | None]:
+def unpack_dual(value: Result) -> tuple[Result | Tensor, Tensor | None]:
     """The primal and the tangent of any argument."""
     if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
         return value, None
@@ -29,11 +33,12 @@ def unpack_dual(value: Any) -> tuple[Any, Tensor | None]:
     return value if tangent is None else primal, tangent
 
 
-# A graph that Dynamo captured enters a dual level without telling forward_ad. So once one exists, every call looks.
+# A compiled graph enters a dual level without telling forward_ad. So once Dynamo has traced such a graph, every call
+# must look for tangents.
 _graphs_have_duals = False
 
 
-def has_tangent(args: tuple[Any, ...]) -> bool:
+def has_tangent(args: Args) -> bool:
     global _graphs_have_duals
     if not is_active():
         if forward_ad._current_level >= 0:
@@ -43,16 +48,15 @@ def has_tangent(args: tuple[Any, ...]) -> bool:
     return any(unpack_dual(arg)[1] is not None for arg in args)
 
 
-def apply_at_this_level(function: Any, run: Callable[..., Any], *args: Any) -> Any:
+def apply_at_this_level(function: type[torch.autograd.Function], run: Callable[..., object], *args: object) -> object:
     """Applies a ``OneLevelFunction`` from an op's autograd kernel, which a transform calls once for each level.
 
     Autograd turns both of its modes off inside ``function``. The levels below need them, so ``run`` gets them back.
     """
-    modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
     with enable_single_level_autograd_function():
-        return function.apply(functools.partial(_in_modes, *modes, run), *args)
+        return function.apply(functools.partial(_in_modes, *autograd_modes(), run), *args)
 
 
-def _in_modes(reverse: bool, forward: bool, run: Callable[..., Any], *args: Any) -> Any:
+def _in_modes(reverse: bool, forward: bool, run: Callable[..., Result], *args: object) -> Result:
     with torch.set_grad_enabled(reverse), forward_mode(forward):
         return run(*args)

@@ -25,7 +25,8 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor:
 def to_local(dtensor: Any) -> torch.Tensor:
     """``dtensor.to_local()``, for a tensor that backward may save.
 
-    If it is written to before then, the error is the one for a plain tensor. torch's would blame a custom Function.
+    If it is written to before backward, the user gets autograd's usual error. With torch's own ``to_local``, the error
+    would blame a custom Function that the user has never seen.
     """
     local: torch.Tensor = dtensor.to_local()
     if not torch.compiler.is_compiling() and local.grad_fn is not None and local._is_view():
@@ -61,6 +62,6 @@ def share_version(dtensor: Any) -> None:
 
 @contextlib.contextmanager
 def counting_writes() -> Iterator[None]:
-    """Inside ``__torch_dispatch__``, where neither holds: a write moves a version, and a view shares its base's."""
+    """Have a write count, and a view share its base's counter. Inside ``__torch_dispatch__``, torch does neither."""
     with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
         yield

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -94,6 +95,17 @@ def test_a_custom_backward_is_kept(forward):
     assert "silu" not in outcome(lambda pre: swiglu(Clipped.apply(pre)))
 
 
+def test_a_custom_tangent_is_kept_without_grad_mode():
+    class Rounded(torch.autograd.Function):
+        forward, jvp = staticmethod(lambda ctx, x: x.round()), staticmethod(lambda ctx, tangent: tangent)
+
+    case = make_case(activation=lambda pre: swiglu(Rounded.apply(pre)))
+    with torch.no_grad(), forward_ad.dual_level():
+        tensors = case.tensors | {"x": forward_ad.make_dual(case.tensors["x"], torch.ones_like(case.tensors["x"]))}
+        got, want = (layer(case.ids, **tensors, activation=case.activation) for layer in (fused, separate))
+        assert_near(forward_ad.unpack_dual(got).tangent, forward_ad.unpack_dual(want).tangent)
+
+
 def test_a_cast_to_the_layers_dtype_and_back_still_rounds():
     def error(pre):
         exact = swiglu(pre.float())
@@ -121,6 +133,29 @@ def test_a_changed_attribute_closure_or_branch_is_never_stale():
     assert outcome(gate) == "stacked: clamp(tanh(gate), None, 0.25) * (up + 2)"
 
 
+def test_a_function_that_reads_other_state_is_never_stale():
+    limits = [0.5]
+
+    def gate(pre):
+        return F.glu(pre) * limits[0]
+
+    assert outcome(gate) == "stacked: gate * sigmoid(up) * 0.5"
+    limits[0] = 0.0
+    assert outcome(gate) == "stacked: gate * sigmoid(up) * 0.0"
+    limits[0] = -0.0
+    assert outcome(gate) == "stacked: gate * sigmoid(up) * -0.0"
+
+
+def test_a_mode_sees_a_function_that_has_run_before():
+    class Swapped(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return torch.tanh(*args) if function is F.silu else function(*args, **(kwargs or {}))
+
+    assert outcome(swiglu) == "stacked: silu(gate) * up"
+    with Swapped():
+        assert outcome(swiglu) == "stacked: tanh(gate) * up"
+
+
 def test_a_number_that_keeps_changing_is_captured_and_not_compiled(monkeypatch):
     monkeypatch.setattr("ep_ops.lowering.programs.record._FLOAT_VALUES", 1)
     programs = [outcome(lambda pre, step=step: swiglu(pre) * (1 + step / 10)) for step in range(5)]
@@ -146,28 +181,78 @@ def test_the_number_of_rows_is_the_true_one():
         assert_near(case.run(fused), case.run(separate))
 
 
-@pytest.mark.parametrize("function", [swiglu, normed, lambda pre: pre[:, :20] * pre[:, 1:21]])
-def test_it_is_called_once(function):
+@pytest.mark.parametrize(("function", "times"), [(swiglu, 1), (normed, 2), (lambda pre: pre[:, :20] * pre[:, 1:21], 2)])
+def test_it_is_called_once_if_it_is_fused_and_twice_if_not(function, times):
     calls = []
     case = make_case(activation=lambda pre: (calls.append(tuple(pre.shape)), function(pre))[1])
     for _ in range(2):
         case.run(fused)
-    assert calls == [(26, 40)] * 2
+    assert calls == [(26, 40)] * 2 * times
+
+
+def test_tracing_stops_at_the_first_op_that_cannot_be_fused():
+    reached = []
+
+    def gate(pre):
+        hidden = normed(pre)
+        reached.append(type(hidden))
+        return hidden
+
+    make_case(activation=gate).run(fused)
+    assert reached == [torch.Tensor]
+
+
+def test_a_module_is_fused_again_once_its_obstacle_is_gone():
+    gate = torch.nn.Sequential(torch.nn.GLU(), torch.nn.Dropout())
+    case = make_case(activation=gate)
+    assert fusions(case.run, fused)[1][0][1] == "unfused"
+    assert outcome(gate.eval()) == "stacked: gate * sigmoid(up)"
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_tensor_that_it_keeps_has_values_and_a_graph(recompute):
+@pytest.mark.parametrize("rows", [1, 26])
+def test_a_callable_that_is_called_again_draws_its_random_numbers_once(rows, recompute):
+    case = make_case(activation=lambda pre: torch.rand(rows, 20) * normed(pre), holes=False)
+
     def results(layer, **options):
-        kept, module = [], torch.nn.GLU()
-        module.register_forward_hook(lambda _, inputs, hidden: kept.extend([*inputs, hidden]))
+        torch.manual_seed(1)
+        return case.run(layer, **options) | {"next": torch.rand(4)}
+
+    assert_near(results(fused, recompute=recompute), results(separate))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_forward_hook_runs_once_on_tensors_with_values_and_a_graph(recompute):
+    def results(layer, **options):
+        kept, module = [], torch.nn.Sequential(torch.nn.GLU())
+        module[0].register_forward_hook(lambda _, inputs, hidden: kept.extend([*inputs, hidden]))
         case = make_case(activation=module, holes=False)
         run = lambda *args, **kwargs: layer(*args, **kwargs) + kept[1].square().mean()  # noqa: E731
         found = case.run(run, **options)
-        assert type(kept[0]) is torch.Tensor
+        assert type(kept[0]) is torch.Tensor and (recompute or len(kept) == 2)
         return found | {"pre": kept[0], "hidden": kept[1]}
 
     for _ in range(2):
         assert_near(results(fused, recompute=recompute), results(separate))
+
+
+def test_a_tensor_that_it_keeps_last_has_values_and_a_graph():
+    kept = []
+    case = make_case(activation=lambda pre: (kept.append(swiglu(pre)), kept[-1])[1], holes=False)
+
+    def results(layer):
+        return case.run(lambda *args, **kwargs: layer(*args, **kwargs) + kept[-1].square().mean())
+
+    for _ in range(2):
+        got, [(_, _, why)] = fusions(results, fused)
+        assert why == "it keeps one of its tensors"
+        assert_near(got, results(separate))
+    proxy, *others = kept  # only the first call was traced
+    assert [type(each) for each in others] == [torch.Tensor] * 4
+    with pytest.raises(RuntimeError, match="This tensor has no values"):
+        proxy.sum()
+    with pytest.raises(RuntimeError, match="This tensor has no values"):
+        make_case(activation=lambda pre: swiglu(pre) * proxy).run(fused)
 
 
 def test_a_hook_on_its_input_sees_the_whole_gradient():
