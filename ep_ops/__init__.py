@@ -1,9 +1,10 @@
 """Mixture-of-Experts ops for PyTorch, built for ``torch.compile``."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-from ep_ops import _ops  # noqa: F401  (it registers every op, which a program needs to load)
+from ep_ops import _migrations, _ops  # noqa: F401  (they register every op, which a program needs to load)
 from ep_ops._backend import backend
 from ep_ops._distributed.buffers import buffer_usage, free_buffers, limit_buffers
 from ep_ops._distributed.shuffle import all_to_all_2d, all_to_all_2d_inverse
@@ -49,7 +50,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> ModuleType:
     # Subpackages load on first use: some import DTensor, the compiler or an optional dependency.
     if name in __all__:
         return importlib.import_module(f"ep_ops.{name}")

@@ -1,11 +1,16 @@
 """What the public functions ask of their arguments, and do to them, before any op."""
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+Group = dist.ProcessGroup | DeviceMesh
 MaybeTensor = TypeVar("MaybeTensor", Tensor, None, Tensor | None)
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -23,14 +28,14 @@ def autocast(operand: MaybeTensor) -> MaybeTensor:
     return operand.to(torch.get_autocast_dtype(device))
 
 
-def is_dtensor(value: object) -> bool:
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     """Tells a DTensor without importing its package, which is slow to load."""
     return type(value) is not Tensor and isinstance(value, Tensor) and hasattr(value, "device_mesh")
 
 
-def process_group(group: Any) -> Any:
+def process_group(group: Group | None) -> dist.ProcessGroup:
     """The process group behind a ``group`` argument."""
-    if isinstance(group, dist.device_mesh.DeviceMesh):
+    if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"group is a {group.ndim}-D DeviceMesh. Pass the experts' dimension, as in mesh['ep'].")
         return group.get_group()

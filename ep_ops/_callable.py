@@ -38,8 +38,7 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
         )
         if outcome.program is not None:
             keep_pre = not recompute and (training or needs_grad(outcome.captured))
-            home = None if layer.home is None or layer.home.compiled else layer.home
-            layer = layer._replace(activation=outcome.program, captured=outcome.captured, home=home)
+            layer = layer._replace(activation=outcome.program, captured=outcome.captured)
             return moe.fused(layer, keep_pre, backend)[0]
         if outcome.hidden is not None:
             return moe.project_out(layer, outcome.hidden, backend, routed=True)
@@ -82,7 +81,7 @@ def _pre(layer: Layer, exchanged: bool, backend: str, routed: bool) -> Tensor:
     x = layer.x
     if exchanged and x.format is not None:  # only the bytes have arrived, and the weight gradient needs values
         values = x.tensor + gemm.dequantize(x.data, x.scale, formats.encode(x.format), x.tensor.dtype, backend)
-        layer = Layer(Operand(values, x.format, x.data, x.scale), *layer[1:])
+        layer = Layer(**{**layer._asdict(), "x": Operand(values, x.format, x.data, x.scale)})
     return fill_padding(moe.project_in(layer, backend, routed), layer.routes.route_of_row >= 0)
 
 

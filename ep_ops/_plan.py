@@ -1,18 +1,75 @@
 """The plan: everything that follows from a routing."""
 
+import abc
 import dataclasses
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ep_ops import _migrations
 from ep_ops.lowering.torch_private.compat import pytree
-from ep_ops.meta.exchange import Exchange, SameTokens
+from ep_ops.meta.exchange import Exchange, SumGroup
 from ep_ops.meta.operands import Routes
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DeviceMesh, Placement
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PlanBase(abc.ABC):
+    """What the layer can ask of a :class:`Plan`, and of a deferred plan, which is made only as the tokens travel."""
+
+    _group: str | None = None
+    _layer: Tensor | None = None  # [] int64, with a group: the layer's number, which the ranks compare
+    # From DTensor ids:
+    _mesh: "DeviceMesh | None" = None
+    _placements: "tuple[Placement, ...] | None" = None
+    _all_tokens: Tensor | None = None  # [global T, 0]: a size, held where it can be symbolic
+
+    @property
+    @abc.abstractmethod
+    def _device(self) -> torch.device: ...
+
+    @property
+    @abc.abstractmethod
+    def _routing_shape(self) -> tuple[int, ...]:
+        """This rank's own ``(T, K)``."""
+
+    @property
+    @abc.abstractmethod
+    def _local_experts(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def _ranks(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def _exchanges(self) -> bool:
+        """Whether tokens cross ranks."""
+
+    @property
+    def _sum_groups(self) -> tuple[SumGroup, ...]:
+        """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
+        return ()
+
+    def _token_groups(self) -> dict[str, int]:
+        """The groups that the ids were sharded over, if they were a DTensor, and their sizes."""
+        mesh, placements = self._mesh, self._placements
+        if mesh is None or placements is None:
+            return {}
+        return {
+            mesh.get_group(dim).group_name: mesh.size(dim) for dim, p in enumerate(placements) if not p.is_replicate()
+        }
+
+    def _base_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("_group", "_layer", "_mesh", "_placements", "_all_tokens")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(PlanBase):
     """The map between routes and rows, from :func:`make_plan`. An immutable, reusable pytree.
 
     Attributes:
@@ -30,31 +87,21 @@ class Plan:
     _route_of_row: Tensor  # [R]
 
     # With a group:
-    _group: str | None = None
     _recv_counts: Tensor | None = None
     _kept: Tensor | None = None
     _identity: Tensor | None = None  # equal on the ranks: a hash of all their ids, or the ids that they share
 
-    # When tokens are exchanged:
-    _transport: str = "auto"
+    # When tokens are exchanged. All but the first are the fields of Exchange.
     _dropped: Tensor | None = None
+    _transport: str = "auto"
     _send_of_token: Tensor | None = None
     _token_of_send: Tensor | None = None
-    _splits: Tensor | None = None  # on the host, and only in dropless mode
-
-    # From DTensor ids:
-    _mesh: Any = None
-    _placements: Any = None
-    _all_tokens: Tensor | None = None  # [global T, 0]: a size, held where it can be symbolic
-
-    # In two levels, as in Exchange:
+    _splits: Tensor | None = None
     _ranks_per_node: int = 0
     _relay_send_of_token: Tensor | None = None
     _relay_token_of_send: Tensor | None = None
     _relay_splits: Tensor | None = None
     _relay_order: Tensor | None = None
-
-    _layer: Tensor | None = None  # [] int64, with a group: the layer's number, which the ranks compare
 
     @property
     def num_rows(self) -> int:
@@ -77,8 +124,15 @@ class Plan:
         return self.counts.new_zeros(()) if self._dropped is None else self._dropped
 
     @property
+    def _device(self) -> torch.device:
+        return self.offsets.device
+
+    @property
+    def _local_experts(self) -> int:
+        return self.offsets.shape[0]
+
+    @property
     def _routing_shape(self) -> tuple[int, ...]:
-        """This rank's own ``(T, K)``."""
         return (self._row_of_route if self._kept is None else self._kept).shape
 
     @property
@@ -91,7 +145,6 @@ class Plan:
 
     @property
     def _exchanges(self) -> bool:
-        """Whether tokens cross ranks."""
         return self._send_of_token is not None
 
     @property
@@ -99,42 +152,45 @@ class Plan:
         return self._exchanges and self._splits is None
 
     @property
-    def _same_tokens(self) -> tuple[str | SameTokens, ...]:
-        """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
-        return () if self._group is None or self._exchanges else (SameTokens(self._group, self._identity),)
+    def _sum_groups(self) -> tuple[SumGroup, ...]:
+        return () if self._group is None or self._exchanges else (SumGroup(self._group, self._identity),)
 
-    def _exchange(self, backend: str) -> Exchange | None:
-        if self._group is None or self._send_of_token is None or self._token_of_send is None:
-            return None
-        sends = self._send_of_token, self._token_of_send, self._splits, self._row_of_route.shape[0]
-        relay = self._relay_send_of_token, self._relay_token_of_send, self._relay_splits, self._relay_order
-        return Exchange(*sends, self._group, self._transport, backend, self._identity, self._ranks_per_node, *relay)
+    def _exchange(self, backend: str) -> Exchange:
+        assert self._group is not None
+        stored = {name: getattr(self, f"_{name}") for name in _OF_EXCHANGE}
+        received = self._row_of_route.shape[0]
+        return Exchange(**stored, received=received, group=self._group, backend=backend, identity=self._identity)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update({_RENAMED.get(name, name): value for name, value in state.items()})
+    @staticmethod
+    def _fields_of(exchange: Exchange) -> dict[str, Any]:
+        return {f"_{name}": getattr(exchange, name) for name in _OF_EXCHANGE}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(_migrations.plan_state(state))
 
     def __repr__(self) -> str:
         return f"Plan(counts={self.counts}, offsets={self.offsets}, num_rows={self.num_rows}, ranks={self._ranks})"
 
 
-_RENAMED = {"_slot_of_token": "_send_of_token", "_token_of_slot": "_token_of_send"}  # since the first release
+_OF_EXCHANGE: tuple[str, ...] = ("transport", "send_of_token", "token_of_send", "splits", "ranks_per_node")
+_OF_EXCHANGE += ("relay_send_of_token", "relay_token_of_send", "relay_splits", "relay_order")
 _STATIC = ("_group", "_transport", "_mesh", "_placements", "_ranks_per_node")
 _TENSORS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in _STATIC)
 
 
-def _flatten(plan: Plan) -> tuple[list[Tensor], list[Any]]:
+def _flatten(plan: Plan) -> tuple[list[Tensor], pytree.Context]:
     # Lists throughout: torch.export stores the context as JSON, and compares what it loads with this.
     names = [name for name in _TENSORS if getattr(plan, name) is not None]
-    static = _STATIC if plan._ranks_per_node else _STATIC[:-1]  # as the first release stored it
+    static = _STATIC if plan._ranks_per_node else _STATIC[:-1]  # exported one-rank programs hold four values
     return [getattr(plan, name) for name in names], [names, [getattr(plan, name) for name in static]]
 
 
-def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[Any, Tensor]], list[Any]]:
+def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], pytree.Context]:
     tensors, context = _flatten(plan)
     return [(pytree.GetAttrKey(name), tensor) for name, tensor in zip(context[0], tensors, strict=True)], context
 
 
-def _unflatten(tensors: Any, context: list[Any]) -> Plan:
+def _unflatten(tensors: Iterable[Any], context: pytree.Context) -> Plan:
     return Plan(**dict(zip(context[0], tensors, strict=True)), **dict(zip(_STATIC, context[1], strict=False)))
 
 

@@ -3,33 +3,22 @@
 import torch
 from torch import Tensor
 
-from ep_ops._arguments import is_dtensor, needs_grad
+from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
-from ep_ops._distributed import collectives
-from ep_ops._ops.library import skips_dispatcher
+from ep_ops._distributed import exchange
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
-from ep_ops._plan import Plan
-from ep_ops._weights import writes
-from ep_ops.lowering import select
+from ep_ops._plan import Plan, PlanBase
 from ep_ops.meta import checks
-from ep_ops.meta.exchange import pack_header
 
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copy ``x [T, D]``, in any dtype, to ``plan``'s rows ``[R, D]``. Padding is zeros."""
     x = local_tokens("x", x, plan, "T, D")
-    backend = current_backend()
-    exchange = plan._exchange(backend)
-    if exchange is None:
-        x = collectives.copy_to_groups(x, plan._same_tokens, plan._layer)
-    else:
-        x = collectives.send(exchange, x, pack_header("dispatch", {"whether x needs a gradient": needs_grad(x)}))
     _note(plan)
-    operands = x, plan._row_of_route, plan._route_of_row
-    now = exchange is not None and not torch.compiler.is_compiling() and skips_dispatcher((x,))
-    rows: Tensor = select.run("gather", *operands, backend=backend) if now else gather(*operands, backend)
-    return rows
+    if plan._group is not None:
+        return exchange.dispatch(x, plan)
+    return gather(x, plan._row_of_route, plan._route_of_row, current_backend())
 
 
 def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Tensor:
@@ -44,22 +33,10 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
     _note(plan)
-    given = topk_weights
-    topk_weights = None if topk_weights is None else local_weights(topk_weights, plan)
-    exchange, index = plan._exchange(current_backend()), (plan._row_of_route, plan._route_of_row)
-    if exchange is None:
-        topk_weights = (
-            None if topk_weights is None else collectives.copy_to_groups(topk_weights, plan._same_tokens, plan._layer)
-        )
-        y = writes.watch_dtensors(gather_sum(rows, topk_weights, *index, current_backend()), given)
-        return placed(collectives.sum_over_groups(y, plan._same_tokens, plan._layer), plan)
-    if topk_weights is not None:
-        header = pack_header(
-            "combine with topk_weights", {"whether topk_weights needs a gradient": needs_grad(topk_weights)}
-        )
-        topk_weights = collectives.send(exchange, topk_weights, header)
-    header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, topk_weights)})
-    return placed(collectives.send_sums(exchange, rows, topk_weights, plan._routes, header), plan)
+    weights = None if topk_weights is None else local_weights(topk_weights, plan)
+    if plan._group is not None:
+        return placed(exchange.combine(rows, plan, weights, topk_weights), plan)
+    return gather_sum(rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
 
 
 def _note(plan: Plan) -> None:
@@ -68,11 +45,11 @@ def _note(plan: Plan) -> None:
 
 
 def check_plan(plan: object) -> None:
-    if not isinstance(plan, Plan):
+    if not isinstance(plan, PlanBase):
         raise TypeError(f"plan must come from ep_ops.make_plan, but it is a {type(plan).__name__}.")
 
 
-def local_tokens(name: str, value: Tensor, plan: Plan, dims: str) -> Tensor:
+def local_tokens(name: str, value: Tensor, plan: PlanBase, dims: str) -> Tensor:
     """This rank's part of a per-token argument, checked against the plan."""
     check_plan(plan)
     checks.tensor(name, value, dims)
@@ -80,12 +57,12 @@ def local_tokens(name: str, value: Tensor, plan: Plan, dims: str) -> Tensor:
         from ep_ops._distributed import dtensor
 
         value = dtensor.local_tokens(name, value, plan)
-    checks.same_device(name, value, "the plan", plan.offsets)
+    checks.same_device(name, value, "the plan", plan._device)
     checks.size(name, value.shape[0], "tokens", plan._routing_shape[0], "the plan was made for")
     return value
 
 
-def local_weights(topk_weights: Tensor, plan: Plan) -> Tensor:
+def local_weights(topk_weights: Tensor, plan: PlanBase) -> Tensor:
     """This rank's routing weights, checked against the plan."""
     topk_weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
     checks.float_dtype("topk_weights", topk_weights.dtype)
@@ -93,7 +70,7 @@ def local_weights(topk_weights: Tensor, plan: Plan) -> Tensor:
     return topk_weights
 
 
-def placed(y: Tensor, plan: Plan) -> Tensor:
+def placed(y: Tensor, plan: PlanBase) -> Tensor:
     """``y``, as a DTensor if the plan's ids were one."""
     if plan._mesh is None:
         return y

@@ -66,9 +66,10 @@ def size(name: str, got: int, what: str, expected: int, source: str) -> None:
     torch._check(got == expected)
 
 
-def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
-    if value.device != other.device:
-        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}. Move them together.")
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor | torch.device) -> None:
+    device = other if isinstance(other, torch.device) else other.device
+    if value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {device}. Move them together.")
 
 
 def multiplies(name: str, value: Tensor, other_name: str, other: Tensor, quantized: bool) -> None:
@@ -134,6 +135,14 @@ def levels(chunks: int, ranks_per_node: int | None, ranks: int | None = None) ->
         integer("ranks_per_node", ranks_per_node, 1, sizes.MAX_EXPERTS)
         if ranks is not None and ranks % ranks_per_node != 0:
             raise ValueError(f"ranks_per_node is {ranks_per_node}, which does not divide the group's {ranks} ranks.")
+
+
+def layer_number(layer: int | Tensor | None) -> None:
+    if isinstance(layer, Tensor):
+        if layer.dim() != 0 or layer.is_floating_point():
+            raise ValueError(f"layer is a {layer.dtype} tensor of shape {list(layer.shape)}; it must be one integer.")
+    elif layer is not None:
+        integer("layer", layer, 0, 2**62)
 
 
 def even_experts(num_experts: int, ranks: int) -> None:

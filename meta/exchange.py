@@ -1,20 +1,23 @@
-"""What describes an exchange between ranks.
+"""What describes an exchange: an all-to-all that takes tokens to their experts' ranks, or brings results back.
 
-A *send* is one token's trip to one rank. A rank's sends are ordered by destination, then token.
-``send_of_token [T, K]`` lists a token's sends in rank order, with -1 between them; ``token_of_send`` is its inverse, as
-flat indices. The pair works like ``row_of_route`` and ``route_of_row``, so the row movers serve exchanges too.
+A *send* is one token's trip to one rank. A rank's sends are ordered by destination, then by token.
+``send_of_token [T, K]`` lists a token's sends in rank order, with -1 between them, and ``token_of_send`` is its
+inverse, as flat indices. The pair works like ``row_of_route`` and ``route_of_row``, so one set of kernels serves both.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from ep_ops.meta.sizes import static
 
 REPORT_FIELDS = 5  # for each destination: tokens, routes, one bad id or else -1, T, and a hash of the ids
 
 
 class Exchange(NamedTuple):
-    """How a plan's tokens cross ranks, in both directions. These are the last arguments of every exchange op."""
+    """How a plan's tokens cross ranks, in both directions. The start op and the finish op take these fields."""
 
     send_of_token: Tensor
     token_of_send: Tensor
@@ -24,24 +27,14 @@ class Exchange(NamedTuple):
     transport: str
     backend: str
     identity: Tensor | None = None  # [] int64, the plan's: the same on every rank
-    # In two levels, the fields above are about the way to the relays, but for N. These are about the way on from there.
+    # With two levels, a token goes to one rank of each node, its relay, and from there to the node's other ranks.
+    # The indices and splits above then describe the first hop, and these the second.
     ranks_per_node: int = 0  # zero is one level
     relay_send_of_token: Tensor | None = None
     relay_token_of_send: Tensor | None = None
     relay_splits: Tensor | None = None
     relay_order: Tensor | None = None  # [N, 2]: where each of the plan's tokens arrives, and the inverse
-    forward_handle: Tensor | None = None  # in a backward pass, that of the exchange which it differentiates
-
-    def backward_of(self, handle: Tensor) -> "Exchange":
-        """The exchange that carries the gradient of the one with ``handle``."""
-        return Exchange(*self[:-1], handle.detach())
-
-
-class SameTokens(NamedTuple):
-    """A group whose ranks hold the same tokens, and each compute a partial sum by one plan."""
-
-    group: str
-    identity: Tensor | None  # the plan's
+    forward_handle: Tensor | None = None  # in a backward pass, the handle of the exchange that it differentiates
 
 
 EXCHANGE_SCHEMA = (
@@ -51,41 +44,66 @@ EXCHANGE_SCHEMA = (
 )
 
 
-class Terms(NamedTuple):
-    """What a rank's report is checked against."""
+class Payload(NamedTuple):
+    """What one exchange carries: the rows ``x``, and tensors that are piggybacked on them, with a row for each."""
 
+    x: Tensor
+    weights: Tensor | None = None  # the routing weights
+    data: Tensor | None = None  # the FP8 bytes of x. They travel in its place, and x only gets the gradient
+    scale: Tensor | None = None
+    ids: Tensor | None = None
+
+
+class Contents(NamedTuple):
+    """A :class:`Payload` without its values, as the finish op is told of it."""
+
+    parts: list[str]  # the fields that are present
+    widths: list[int]
+    dtypes: list[str]
+    frozen: list[str]  # the parts whose gradients need not come back
+
+    @staticmethod
+    def of(payload: Payload, frozen: Sequence[str] = ()) -> "Contents":
+        present = {name: part for name, part in payload._asdict().items() if part is not None}
+        widths = [static(part.shape[1]) for part in present.values()]
+        dtypes = [str(part.dtype).removeprefix("torch.") for part in present.values()]
+        return Contents(list(present), widths, dtypes, list(frozen))
+
+    def layout(self, part: str) -> tuple[int, torch.dtype]:
+        """Its width and dtype."""
+        index = self.parts.index(part)
+        return self.widths[index], getattr(torch, self.dtypes[index])
+
+    def returning(self) -> list[str]:
+        """The parts whose gradients come back."""
+        return [part for part in ("x", "weights") if part in self.parts and part not in self.frozen]
+
+
+def travelling(parts: Sequence[str]) -> list[str]:
+    """Those of a payload's ``parts`` that cross ranks, in their order within a row. The GEMMs read the first."""
+    return [part for part in ("data" if "data" in parts else "x", "weights", "scale", "ids") if part in parts]
+
+
+class Report(NamedTuple):
+    """What a rank tells the others about its routing, and the limits that every rank's report is checked against."""
+
+    report: Tensor  # [W, REPORT_FIELDS]; row r goes to rank r
     num_experts: int
-    capacity_factor: float | None
-    max_tokens: int | None
+    capacity_factor: float | None = None
+    max_tokens: int | None = None
+    layer: Tensor | None = None
 
 
-class Home(NamedTuple):
-    """How a layer's tokens came from other ranks. With it, the layer's backward pass itself sends their gradient home.
-
-    The exchange that it starts is then the gradient of ``handle``.
-    """
-
-    handle: Tensor
-    exchange: Exchange
-    compiled: bool = False  # the tokens come from a graph, whose backward pass sends a gradient even if it gets none
-
-    def flatten(self) -> dict[str, Any]:
-        fields = zip(HOME_NAMES, (self.handle, *self.exchange[:-1]), strict=True)
-        return {name: field for name, field in fields if field is not None}
-
-
-HOME_NAMES = ("home", *(f"home_{name}" for name in Exchange._fields[:-1]))
-_ABSENT = {"Tensor": "Tensor? {}=None", "Tensor?": "Tensor? {}=None", "str": 'str {}=""', "int": "int {}=0"}
-HOME_SCHEMA = ", ".join(
-    _ABSENT.get(argument.split()[0], "SymInt {}=0").format(name)
-    for argument, name in zip(["Tensor", *EXCHANGE_SCHEMA.split(",")], HOME_NAMES, strict=False)
+REPORT_SCHEMA = (
+    "Tensor? report=None, int num_experts=0, float? capacity_factor=None, int? max_tokens=None, Tensor? layer=None"
 )
 
 
-def read_home(args: Any) -> Home | None:
-    if getattr(args, "home", None) is None:
-        return None
-    return Home(args.home, Exchange(*[getattr(args, name) for name in HOME_NAMES[1:]]))
+class SumGroup(NamedTuple):
+    """A group whose ranks each compute a part of one sum."""
+
+    name: str
+    identity: Tensor | None = None  # if they do so by one plan, that plan's
 
 
 def level_name(group: str, level: str, ranks_per_node: int) -> str:
@@ -101,8 +119,13 @@ def read_level_name(name: str) -> tuple[str, str, int] | None:
 
 
 def pack_header(call: str, fields: Mapping[str, object]) -> list[str]:
-    """What all ranks must agree on, as an op argument: each name, then its value. Errors show both as they are."""
-    return [text for name, value in {"the call": call, **fields}.items() for text in (name, f"{value}")]
+    """What all ranks must agree on in a ``call``, as an op argument."""
+    return pack_fields({"the call": call, **fields})
+
+
+def pack_fields(fields: Mapping[str, object]) -> list[str]:
+    """Each name, then its value. Errors show both as they are."""
+    return [text for name, value in fields.items() for text in (name, f"{value}")]
 
 
 def unpack_header(header: Sequence[str]) -> dict[str, str]:

@@ -62,18 +62,23 @@ def start_exchange(x: Tensor) -> Tensor:
     return x.new_empty((), dtype=torch.float32)
 
 
-def finish_exchange(handle: Tensor, width: int, dtype: torch.dtype, back: bool, exchange: Exchange) -> Tensor:
-    """The received tokens ``[N, D]`` or, on the way back, this rank's own ``[T, D]``."""
-    return handle.new_empty((exchange.send_of_token.shape[0] if back else exchange.received, width), dtype=dtype)
+def arriving_rows(exchange: Exchange, back: bool) -> int:
+    """N, the received tokens; or on the way back T, this rank's own."""
+    return exchange.send_of_token.shape[0] if back else exchange.received
 
 
-def finish_tokens(handle: Tensor, layout: Sequence[wire.Part], back: bool, exchange: Exchange) -> list[Tensor]:
-    """The parts of one message. On the way out, the first stays in the rows that it came in."""
-    parts = [finish_exchange(handle, width, dtype, back, exchange) for width, dtype in layout]
+def finish_exchange(
+    handle: Tensor, layout: Sequence[wire.Part], back: bool, exchange: Exchange, reported: bool
+) -> list[Tensor]:
+    """The parts of one message and, if it was ``reported``, the plan's identity.
+
+    On the way out, the first part stays in the rows that it came in.
+    """
+    parts = [handle.new_empty((arriving_rows(exchange, back), width), dtype=dtype) for width, dtype in layout]
     if not back:
-        pitch = wire.pitch(layout) // layout[0][1].itemsize
+        pitch = wire.pitch(layout) // parts[0].element_size()
         parts[0] = parts[0].new_empty_strided(parts[0].shape, (max(pitch, 1), 1))
-    return parts
+    return [*parts, handle.new_empty((), dtype=torch.int64)] if reported else parts
 
 
 def plan_shuffle(splits: Tensor, ranks: int, packed_rows: int, spread_rows: int) -> tuple[Tensor, ...]:

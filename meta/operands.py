@@ -1,14 +1,40 @@
 """What the GEMM ops work on, by name. An op's schema is flat, so each tuple here flattens to arguments and back."""
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from ep_ops.meta import formats, packing
-from ep_ops.meta.exchange import HOME_SCHEMA, Home, read_home
 from ep_ops.meta.formats import Format
+
+Fields = TypeVar("Fields", bound=NamedTuple)
+
+
+class Arguments(Protocol):
+    """An op's arguments, by their names in its schema. Which it has depends on the op; these are the common ones."""
+
+    x: Tensor
+    rows: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    w_in: Tensor
+    w_out: Tensor
+    offsets: Tensor
+    out_dtype: torch.dtype
+    backend: str
+
+    def __getattr__(self, name: str) -> Any: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def _asdict(self) -> dict[str, object]: ...
+    def _replace(self, **changes: object) -> Self: ...
+
+
+def read_fields(kind: type[Fields], args: object) -> Fields:
+    """The named tuple ``kind``, from the arguments that have its fields' names."""
+    return kind._make([getattr(args, name) for name in kind._fields])
 
 
 class Operand(NamedTuple):
@@ -32,12 +58,15 @@ class Operand(NamedTuple):
     zero_point: Tensor | None = None
     expert_scale: Tensor | None = None
 
+    def parts(self) -> tuple[Tensor | None, ...]:
+        """The tensors that hold the quantized values, in the order of the fields."""
+        return self.data, self.scale, self.backward_data, self.backward_scale, self.zero_point, self.expert_scale
+
     def transposed(self) -> "Operand":
         """A view with the last two dimensions swapped."""
         if self.format is None:
             return Operand(self.tensor.mT)
-        parts = (self.data, self.scale, self.backward_data, self.backward_scale, self.zero_point, self.expert_scale)
-        return Operand(self.tensor.mT, self.format.transposed(), *[None if p is None else p.mT for p in parts])
+        return Operand(self.tensor.mT, self.format.transposed(), *[None if p is None else p.mT for p in self.parts()])
 
     def for_backward(self) -> "Operand":
         """A weight for the GEMM that sums over its other dimension. Its blocks turn with it, unless it is frozen."""
@@ -46,12 +75,16 @@ class Operand(NamedTuple):
         return Operand(self.tensor, self.format.transposed(), self.backward_data, self.backward_scale)
 
 
-_PARTS = Operand._fields[2:]
-# By operand, the arguments that quantize it.
-_NAMES = {
-    name: tuple(sys.intern(f"{name}_{part}") for part in Operand._fields[1:])
-    for name in ("x", "w_in", "w_out", "rows", "weight", "tokens", "a", "b")
-}
+_BYTES, _BACKWARD_BYTES, _PACKING = (
+    ("data", "scale"),
+    ("backward_data", "backward_scale"),
+    ("zero_point", "expert_scale"),
+)
+_PARTS = (*_BYTES, *_BACKWARD_BYTES, *_PACKING)
+# By operand, the names of the arguments that hold its format and its parts.
+_OPERANDS = ("x", "w_in", "w_out", "rows", "weight", "tokens", "a", "b")
+_FORMAT_NAME = {name: sys.intern(f"{name}_format") for name in _OPERANDS}
+_PART_NAMES = {name: tuple(sys.intern(f"{name}_{part}") for part in _PARTS) for name in _OPERANDS}
 
 
 def stand_in(data: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
@@ -70,33 +103,33 @@ def packed(
 
 def schema(name: str, *, weight: bool = False) -> str:
     """The optional arguments that quantize the operand ``name``."""
-    return ", ".join([f'str {name}_format=""', _optional(name, _PARTS[: 4 if weight else 2])])
+    parts = (*_BYTES, *_BACKWARD_BYTES) if weight else _BYTES
+    return f'str {name}_format="", {_optional(parts, f"{name}_")}'
 
 
 def packing_schema(name: str) -> str:
     """Those that only a packed weight has. They come after the arguments of earlier releases."""
-    return _optional(name, _PARTS[4:])
+    return _optional(_PACKING, f"{name}_")
 
 
-def _optional(name: str, parts: tuple[str, ...]) -> str:
-    return ", ".join(f"Tensor? {name}_{part}=None" for part in parts)
+def _optional(names: tuple[str, ...], prefix: str = "") -> str:
+    return ", ".join(f"Tensor? {prefix}{name}=None" for name in names)
 
 
-def flatten(name: str, operand: Operand) -> dict[str, Any]:
+def flatten(name: str, operand: Operand) -> dict[str, object]:
     """The arguments of :func:`schema` that ``operand`` needs."""
     if operand.format is None:
         return {}
-    names = _NAMES[name]
-    parts = {key: part for key, part in zip(names[1:], operand[2:], strict=True) if part is not None}
-    return {names[0]: formats.encode(operand.format), **parts}
+    parts = {key: part for key, part in zip(_PART_NAMES[name], operand.parts(), strict=True) if part is not None}
+    return {_FORMAT_NAME[name]: formats.encode(operand.format), **parts}
 
 
-def read(args: Any, name: str) -> Operand:
+def read(args: object, name: str) -> Operand:
     """The operand ``name`` among an op's named arguments."""
-    text = getattr(args, _NAMES[name][0], "")
+    text = getattr(args, _FORMAT_NAME[name], "")
     if not text:
         return Operand(getattr(args, name))
-    return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _NAMES[name][1:]])
+    return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _PART_NAMES[name]])
 
 
 class SavedRows(NamedTuple):
@@ -134,7 +167,11 @@ class LoRA(NamedTuple):
 
 
 NO_LORA = LoRA(None, None, None, None)
-FACTORS = tuple(f"lora_{name}" for name in LoRA._fields[:4])  # as arguments of ops, and as parameters of modules
+FACTORS = ("lora_a_in", "lora_b_in", "lora_a_out", "lora_b_out")  # as arguments of ops, and as parameters of modules
+
+
+def factors_of(lora: LoRA) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    return lora.a_in, lora.b_in, lora.a_out, lora.b_out
 
 
 class Layer(NamedTuple):
@@ -151,8 +188,8 @@ class Layer(NamedTuple):
     grad_format: Format | None
     captured: Tensor | None = None  # [n, F] in fp32, which a program reads
     lora: LoRA = NO_LORA
-    home: Home | None = None
     scale_tensor: Tensor | None = None  # [], which takes the place of lora.scale: a module's is in its state_dict
+    delay: Tensor | None = None  # its autograd node computes the gradients of w_in and w_out, later in backward
 
     def lora_scale(self) -> Tensor | float:
         return self.lora.scale if self.scale_tensor is None else self.scale_tensor
@@ -164,19 +201,19 @@ class Layer(NamedTuple):
         """The tensors and then the settings that ``LAYER_PARTS`` names. :func:`flatten_layer` takes much longer."""
         x, w_in, w_out = self.x, self.w_in, self.w_out
         plain = x.tensor, self.topk_weights, w_in.tensor, w_out.tensor, self.b_in, self.b_out, self.captured
-        tensors = (*plain, self.scale_tensor, *self.lora[:4], *self.routes, *x[2:4], *w_in[2:], *w_out[2:])
-        return tensors, (x.format, w_in.format, w_out.format, self.activation)
+        tensors = (*plain, self.scale_tensor, *factors_of(self.lora), *self.routes, x.data, x.scale)
+        return (*tensors, *w_in.parts(), *w_out.parts()), (x.format, w_in.format, w_out.format, self.activation)
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         """The tensors that :class:`Needs` is about, as many as ``moe_backward`` has results."""
         tensors = (self.x.tensor, self.topk_weights, self.w_in.tensor, self.w_out.tensor, self.b_in, self.b_out)
         if self.has_lora():
-            return *tensors, self.captured, *self.lora[:4]
+            return *tensors, self.captured, *factors_of(self.lora)
         return tensors if self.captured is None else (*tensors, self.captured)
 
 
-LAYER_PARTS = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", "scale_tensor", *FACTORS, *Routes._fields)
-LAYER_PARTS += (*_NAMES["x"][1:3], *_NAMES["w_in"][1:], *_NAMES["w_out"][1:])
+LAYER_PARTS: tuple[str, ...] = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", "scale_tensor", *FACTORS)
+LAYER_PARTS += (*Routes._fields, "x_data", "x_scale", *_PART_NAMES["w_in"], *_PART_NAMES["w_out"])
 LAYER_PARTS += ("x_format", "w_in_format", "w_out_format", "activation")
 
 
@@ -191,11 +228,11 @@ LAYER_SCHEMA = (
     f"{ROUTES_SCHEMA}, str activation",
     f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
     f"Tensor? captured=None, {packing_schema('w_in')}, {packing_schema('w_out')}, "
-    f"{_optional('lora', LoRA._fields[:4])}, float lora_scale=1.0, {HOME_SCHEMA}, Tensor? scale_tensor=None",
+    f"{_optional(FACTORS)}, float lora_scale=1.0, Tensor? scale_tensor=None, Tensor? delay=None",
 )
 
 
-def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def flatten_layer(layer: Layer) -> tuple[tuple[object, ...], dict[str, object]]:
     """The two parts of ``LAYER_SCHEMA``."""
     x, w_in, w_out = layer.x, layer.w_in, layer.w_out
     tensors = (x.tensor, layer.topk_weights, w_in.tensor, w_out.tensor, layer.b_in, layer.b_out, *layer.routes)
@@ -208,19 +245,17 @@ def flatten_layer(layer: Layer) -> tuple[tuple[Any, ...], dict[str, Any]]:
         optional |= dict(zip((*FACTORS, "lora_scale"), layer.lora, strict=True))
     if layer.scale_tensor is not None:
         optional["scale_tensor"] = layer.scale_tensor
-    if layer.home is not None:
-        optional |= layer.home.flatten()
+    if layer.delay is not None:
+        optional["delay"] = layer.delay
     return (*tensors, layer.activation), optional
 
 
-def read_layer(args: Any) -> Layer:
+def read_layer(args: Arguments) -> Layer:
     routes = Routes(args.counts, args.offsets, args.row_of_route, args.route_of_row)
     tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
     lora = LoRA(args.lora_a_in, args.lora_b_in, args.lora_a_out, args.lora_b_out, args.lora_scale)
-    return Layer(
-        *tensors, routes, args.activation, grad_format, args.captured, lora, read_home(args), args.scale_tensor
-    )
+    return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora, args.scale_tensor, args.delay)
 
 
 class Needs(NamedTuple):

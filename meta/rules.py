@@ -45,8 +45,7 @@ _OWN: dict[str, dict[str, tuple[str, Dtypes]]] = {
     "moe_backward_weight": {"rows": ("R, N", FLOATS)},
     "quantize": {"x": ("e, M, N", FLOATS)},
     "quantize_both_ways": {"x": ("e, M, N", FLOATS)},
-    "start_exchange": {"x": ("T, D", ())},
-    "start_tokens": {"x": ("T, D", ()), "weights": ("T, K", ()), "data": ("T, D", ()), "scale": ("T, blocks", ())},
+    "start_exchange": {"x": ("T, D", ()), "weights": ("T, K", ()), "data": ("T, D", ()), "scale": ("T, blocks", ())},
 }
 _ON_ANY_DEVICE = ("splits", "identity", "layer")  # no kernel reads them
 
@@ -139,10 +138,12 @@ def _same(size: int, expected: int) -> bool:
 def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
     """What each tensor must be. Later ones follow from earlier ones, which have passed by then."""
     known: dict[str, Any] = {}
-    if "send_of_token" in args:  # start_combine has no `back`, and always goes that way
-        known["T"] = args["received"] if args.get("back", True) else args["send_of_token"].shape[0]
+    own = _OWN.get(op, {})
+    if op == "start_exchange":
+        own = own if args.get("row_of_route") is None else {"x": ("R, D", FLOATS)}  # rows that it sums into tokens
+        known["T"] = args["received"] if args["back"] else args["send_of_token"].shape[0]
     shared: Dtypes = ()
-    for name, (dims, dtypes) in (_COMMON | _OWN.get(op, {})).items():
+    for name, (dims, dtypes) in (_COMMON | own).items():
         tensor, fmt = args.get(name), _format(args.get(f"{name}_format"))
         if not isinstance(tensor, Layout):
             continue

@@ -1,10 +1,11 @@
 """Bounding, measuring and freeing the buffers of the one-sided transport."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.distributed import ProcessGroup
 
-from ep_ops._arguments import process_group
+from ep_ops._arguments import Group, process_group
 from ep_ops.lowering.transport import carriers, groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
@@ -20,14 +21,14 @@ class BufferUsage(NamedTuple):
     limit: int
 
 
-def buffer_usage(group: Any) -> BufferUsage:
+def buffer_usage(group: Group) -> BufferUsage:
     """This rank's one-sided pool for ``group``, in bytes: ``leased`` to tensors, ``reserved`` and ``limit``."""
     group = process_group(group)
     state, made = pools.of_group(group), [pool for each in _with_levels(group) for pool in _pools(each).values()]
     return BufferUsage(sum(pool.leased() for pool in made), sum(pool.reserved() for pool in made), state.limit)
 
 
-def limit_buffers(group: Any, max_bytes: int) -> None:
+def limit_buffers(group: Group, max_bytes: int) -> None:
     """As :func:`free_buffers`, and limit ``group``'s pool to ``max_bytes``, rounded down to 128 KiB.
 
     The default is 2 GiB. One exchange may take half.
@@ -36,7 +37,7 @@ def limit_buffers(group: Any, max_bytes: int) -> None:
     _reset(process_group(group), "limit_buffers", max_bytes - max_bytes % pools.MIN_LIMIT)
 
 
-def free_buffers(group: Any) -> None:
+def free_buffers(group: Group) -> None:
     """Free ``group``'s one-sided pool until the next exchange. All ranks call it.
 
     Results and pending backward passes stay valid; captured CUDA graphs do not.
@@ -45,16 +46,16 @@ def free_buffers(group: Any) -> None:
     _reset(group, "free_buffers", pools.of_group(group).limit)
 
 
-def _with_levels(group: Any) -> list[Any]:
+def _with_levels(group: ProcessGroup) -> list[ProcessGroup]:
     """In two levels, the pool is that of the rank's node."""
     return [group, *groups.levels(group).values()]
 
 
-def _pools(group: Any) -> dict[torch.device, pools.Pool]:
+def _pools(group: ProcessGroup) -> dict[torch.device, pools.Pool]:
     return pools.of_group(group).by_device
 
 
-def _reset(group: Any, call: str, limit: int) -> None:
+def _reset(group: ProcessGroup, call: str, limit: int) -> None:
     for device in {device for each in _with_levels(group) for device in _pools(each)}:
         if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
             torch.cuda.synchronize(device)

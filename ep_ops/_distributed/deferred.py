@@ -1,13 +1,15 @@
-"""A *draft* of a plan across ranks: a routing that no other rank has heard of, and the sizes that its options give."""
+"""A deferred plan: a routing that no other rank has heard of yet, with its options and the sizes that they give."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ep_ops._plan import Plan
+from ep_ops._plan import PlanBase
 from ep_ops.meta import checks, sizes
-from ep_ops.meta.exchange import Terms, pack_header
+from ep_ops.meta.exchange import Report, pack_header
 
 
 class Options(NamedTuple):
@@ -23,50 +25,69 @@ class Options(NamedTuple):
     chunks: int = 1
 
 
-class Room(NamedTuple):
-    """In bounded mode, the most that one rank sends another: routes, tokens, and tokens on the first level."""
+class Capacity(NamedTuple):
+    """In bounded mode, the most that one rank sends."""
 
-    routes: int
-    tokens: int
-    first: int
+    routes: int  # to each rank
+    tokens: int  # to each rank
+    first_level: int  # tokens to each node; or with one level, to each rank
+
+    def of_chunk(self, chunks: int, top_k: int) -> "Capacity":
+        tokens = sizes.cdiv(self.first_level, chunks)
+        return Capacity(min(self.routes, tokens * top_k), min(self.tokens, tokens), tokens)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Draft(Plan):
-    """Of a plan's tensors it has only the shapes that a layer's checks read."""
+class DeferredPlan(PlanBase):
+    ids: Tensor  # this rank's, [T, K]
+    options: Options
+    rank: int
+    ranks: int
+    _group: str = dataclasses.field(default="", kw_only=True)
 
-    _group: str = ""
-    _ids: Any = None
-    _rank: int = 0
-    _options: Any = None
+    @property
+    def _device(self) -> torch.device:
+        return self.ids.device
 
-    @staticmethod
-    def of(ids: Tensor, group: Any, options: Options, layout: dict[str, Any]) -> "Draft":
-        cells = ids.new_empty((options.num_experts // group.size(), group.size(), 0))
-        own = {"_send_of_token": ids, "_ids": ids, "_rank": group.rank(), "_options": options}
-        return Draft(cells, cells, ids, ids, group.group_name, cells, **own, **layout)
+    @property
+    def _routing_shape(self) -> tuple[int, ...]:
+        return self.ids.shape
 
-    def header(self, call: str, fields: dict[str, object]) -> list[str]:
-        options = self._options
+    @property
+    def _local_experts(self) -> int:
+        return sizes.static(self.options.num_experts) // self.ranks
+
+    @property
+    def _ranks(self) -> int:
+        return self.ranks
+
+    @property
+    def _exchanges(self) -> bool:
+        return True
+
+    def header(self, call: str, fields: Mapping[str, object]) -> list[str]:
+        """The header of the ``call`` that makes this plan: ``fields``, and the options that shape its exchanges."""
+        options = self.options
         shape = {"ranks_per_node": _shown(options.ranks_per_node), "chunks": _shown(options.chunks)}
-        return pack_header(call, fields | {"transport": options.transport} | shape)
+        return pack_header(call, {**fields, "transport": options.transport, **shape})
 
-    def terms(self) -> Terms:
-        options = self._options
+    def report(self, numbers: Tensor) -> Report:
+        options = self.options
         factor = None if options.capacity_factor is None else float(options.capacity_factor)
-        return Terms(options.num_experts, factor, options.max_tokens)
+        return Report(numbers, options.num_experts, factor, options.max_tokens, self._layer)
 
     def problem(self) -> Exception | None:
         """Why the options cannot be met. It is raised only once the other ranks have heard of them."""
-        options, ranks = self._options, self._ranks
+        options, ranks = self.options, self.ranks
         try:
             checks.levels(options.chunks, options.ranks_per_node, ranks)
             checks.even_experts(options.num_experts, ranks)
         except (TypeError, ValueError) as error:
             return error
-        room = self.room()
-        # A received token brings all its ids.
-        needed = 0 if room is None else max(self.rows(room), ranks * room.tokens * sizes.static(self._ids.shape[1]))
+        if (capacity := self.capacity()) is None:
+            return None
+        # A received token brings all K of its ids, including those of other ranks' experts.
+        needed = max(self.rows(capacity), ranks * capacity.tokens * sizes.static(self.ids.shape[1]))
         if needed <= sizes.MAX_ROWS:
             return None
         return ValueError(
@@ -77,23 +98,22 @@ class Draft(Plan):
 
     def node_size(self) -> int:
         """The ranks of a node, or zero if there is one level only."""
-        size = sizes.static(self._options.ranks_per_node or 1)
-        return size if 1 < size < self._ranks else 0
+        size = sizes.static(self.options.ranks_per_node or 1)
+        return size if 1 < size < self.ranks else 0
 
-    def room(self) -> Room | None:
-        _, factor, max_tokens = self.terms()
+    def capacity(self) -> Capacity | None:
+        """None in dropless mode."""
+        factor, max_tokens = self.options.capacity_factor, self.options.max_tokens
         if factor is None or max_tokens is None:
             return None
-        routes = sizes.route_capacity(factor, max_tokens, sizes.static(self._ids.shape[1]), self._ranks)
-        together = self.node_size() or 1
-        return Room(
-            routes, sizes.token_capacity(routes, max_tokens), sizes.token_capacity(together * routes, max_tokens)
-        )
+        routes = sizes.route_capacity(float(factor), max_tokens, sizes.static(self.ids.shape[1]), self.ranks)
+        first_level = sizes.token_capacity((self.node_size() or 1) * routes, max_tokens)
+        return Capacity(routes, sizes.token_capacity(routes, max_tokens), first_level)
 
-    def rows(self, room: Room) -> int:
+    def rows(self, capacity: Capacity) -> int:
         """R, in bounded mode."""
-        options = self._options
-        return sizes.max_rows(self._ranks * room.routes, self.offsets.shape[0], options.align, options.pad_empty)
+        options = self.options
+        return sizes.max_rows(self.ranks * capacity.routes, self._local_experts, options.align, options.pad_empty)
 
 
 def _shown(value: object) -> object:

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
-from ep_ops._arguments import needs_grad, process_group
+from ep_ops._arguments import Group, needs_grad, process_group
 from ep_ops._distributed import collectives, shared_parameters
+from ep_ops._experts import Parameters
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import Plan
+from ep_ops._plan import PlanBase
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.versions import to_local
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
-from ep_ops.meta.operands import FACTORS
 from ep_ops.meta.sharding import Split
 
 
@@ -36,12 +36,12 @@ def _common_ranks(first: str, second: str) -> int:
     return len(set(ranks).intersection(dist.get_process_group_ranks(groups.resolve(second))))
 
 
-def _group_names(value: Any) -> list[str]:
+def _group_names(value: DTensor) -> list[str]:
     mesh = value.device_mesh
     return [mesh.get_group(dim).group_name for dim in range(mesh.ndim)]
 
 
-def wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> Tensor:
+def wrap(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: tuple[int, ...]) -> Tensor:
     # The global shape is given, because from_local would assume that every rank has as many tokens as this one.
     strides = [1]
     for size in reversed(shape[1:]):
@@ -49,8 +49,8 @@ def wrap(local: Tensor, mesh: Any, placements: Any, shape: tuple[int, ...]) -> T
     return DTensor.from_local(local, mesh, placements, run_check=False, shape=shape, stride=tuple(strides))  # type: ignore[arg-type]
 
 
-def token_layout(ids: Any, group: Any) -> tuple[Any, bool, dict[str, Any]]:
-    """For DTensor ids: the experts' group, whether tokens are exchanged over it, and what the plan records."""
+def local_ids(ids: DTensor, group: Group | None) -> tuple[Tensor, dist.ProcessGroup, bool, dict[str, Any]]:
+    """This rank's ids, the experts' group, whether tokens are exchanged over it, and the fields that a plan records."""
     one_rank_only()
     if group is None and ids.device_mesh.ndim != 1:
         raise ValueError(f"topk_ids is on a {ids.device_mesh.ndim}-D mesh, so group must name the experts' dimension.")
@@ -60,11 +60,12 @@ def token_layout(ids: Any, group: Any) -> tuple[Any, bool, dict[str, Any]]:
         split = sharding.tokens_are_split("topk_ids", placement)
         if _same_ranks(name, group.group_name):
             exchanged = split
-    all_tokens = ids.to_local().new_empty(ids.shape[0], 0)
-    return group, exchanged, {"_mesh": ids.device_mesh, "_placements": ids.placements, "_all_tokens": all_tokens}
+    local = ids.to_local()
+    fields = {"_mesh": ids.device_mesh, "_placements": ids.placements, "_all_tokens": local.new_empty(ids.shape[0], 0)}
+    return local, group, exchanged, fields
 
 
-def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
+def local_tokens(name: str, value: Tensor, plan: PlanBase) -> Tensor:
     """This rank's part of a per-token argument, which must be placed as the plan's ids were."""
     one_rank_only()
     if plan._mesh is None:
@@ -78,13 +79,13 @@ def local_tokens(name: str, value: Tensor, plan: Plan) -> Tensor:
     return to_local(value)
 
 
-def placed_tokens(y: Tensor, plan: Plan) -> Tensor:
+def placed_tokens(y: Tensor, plan: PlanBase) -> Tensor:
     """``y``, placed as the plan's ids were."""
-    assert plan._all_tokens is not None
+    assert plan._mesh is not None and plan._placements is not None and plan._all_tokens is not None
     return wrap(y, plan._mesh, plan._placements, (plan._all_tokens.shape[0], y.shape[1]))
 
 
-def token_groups(x: Any) -> tuple[str, ...]:
+def token_groups(x: DTensor) -> tuple[str, ...]:
     """The groups over which ``x [..., D]`` divides its tokens."""
     one_rank_only()
     for placement in x.placements:
@@ -93,12 +94,12 @@ def token_groups(x: Any) -> tuple[str, ...]:
     return tuple(name for name, p in zip(_group_names(x), x.placements, strict=True) if not p.is_replicate())
 
 
-def like_tokens(local: Tensor, x: Any) -> Tensor:
+def like_tokens(local: Tensor, x: DTensor) -> Tensor:
     """``local [..., n]``, with the leading dimensions and placements of ``x [..., D]``."""
     return wrap(local, x.device_mesh, x.placements, (*x.shape[:-1], local.shape[-1]))
 
 
-def flat_tokens(x: Any) -> Tensor:
+def flat_tokens(x: DTensor) -> Tensor:
     """``x [..., n] -> [T, n]``, each rank flattening its own tokens. Nothing moves, so only local order is kept."""
     token_groups(x)
     placements = [placement if placement.is_replicate() else Shard(0) for placement in x.placements]
@@ -118,7 +119,7 @@ def whole_parameter(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tens
     return collectives.copy_to_groups(parameter, over)
 
 
-def _counted_once(bias: Tensor, mesh: Any, dim: int) -> Tensor:
+def _counted_once(bias: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
     """A bias for partial sums: each rank adds its fraction, and gets the whole gradient."""
     return collectives.copy_to_groups(bias, (mesh.get_group(dim).group_name,)) / mesh.size(dim)
 
@@ -168,14 +169,11 @@ def local_grouped_mm(
     return local_rows, to_local(weight), offsets, local_bias, finish
 
 
-_PARAMETERS = ("w_in", "w_out", "b_in", "b_out", *FACTORS)
-
-
-def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tuple[list[Any], tuple[str, ...]]:
+def local_experts(parameters: Parameters, plan: PlanBase, activation: object) -> tuple[Parameters, tuple[str, ...]]:
     """The local weights, biases and factors of ``fused_moe``, and the groups that F is split over."""
     one_rank_only()
-    given, (w_in, w_out) = dict(zip(_PARAMETERS, tensors, strict=True)), tensors[:2]
-    given = {name: operand for name, operand in given.items() if operand is not None}
+    given = {name: operand for name, operand in parameters._asdict().items() if operand is not None}
+    w_in, w_out = given["w_in"], given["w_out"]
     _check_together(given, "w_in")
     local = {name: to_local(operand) for name, operand in given.items()}
     mesh = w_in.device_mesh
@@ -186,7 +184,7 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
         is_plan_group = plan._group is not None and _same_ranks(group, plan._group)
         split = sharding.experts({name: operand.placements[dim] for name, operand in given.items()}, is_plan_group)
         if split is Split.HIDDEN:
-            tokens_split = any(_same_ranks(name, group) for name in _token_splits(plan))
+            tokens_split = any(_same_ranks(name, group) for name in plan._token_groups())
             _check_hidden_split(w_out.shape[2], mesh.size(dim), activation, bool(hidden_groups), tokens_split)
             hidden_groups.append(group)
             if "b_out" in local:
@@ -198,19 +196,13 @@ def local_experts(tensors: Sequence[Any], plan: Plan, activation: object) -> tup
     # Copies that see different tokens of one DTensor each hold a part of the gradient.
     over = _token_groups_outside(plan) if needs_grad(*local.values()) else ()
     local = {name: collectives.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
-    return [local.get(name) for name in _PARAMETERS], tuple(hidden_groups)
+    return Parameters(**local), tuple(hidden_groups)
 
 
-def _token_splits(plan: Plan) -> dict[str, int]:
-    """The groups that the plan's ids were sharded over, if they were a DTensor, and their sizes."""
-    placed = enumerate(plan._placements or ())
-    return {plan._mesh.get_group(dim).group_name: plan._mesh.size(dim) for dim, p in placed if not p.is_replicate()}
-
-
-def _token_groups_outside(plan: Plan) -> tuple[str, ...]:
-    """Those of them whose ranks hold copies of the same experts."""
+def _token_groups_outside(plan: PlanBase) -> tuple[str, ...]:
+    """The groups that the plan's ids were sharded over, and whose ranks hold copies of the same experts."""
     outside = []
-    for group, size in _token_splits(plan).items():
+    for group, size in plan._token_groups().items():
         common = _common_ranks(group, plan._group)
         if 1 < common < size:
             raise ValueError(
@@ -222,18 +214,18 @@ def _token_groups_outside(plan: Plan) -> tuple[str, ...]:
     return tuple(outside)
 
 
-def mean_factor(plan: Plan) -> float:
+def mean_factor(plan: PlanBase) -> float:
     """What turns a sum of gradients over the plan's group into their mean over its losses.
 
     Each rank with plain tokens has a loss of its own. The ranks that divide a DTensor have one between them.
     """
     sharing = 1
-    for group in _token_splits(plan):
+    for group in plan._token_groups():
         sharing *= _common_ranks(group, plan._group)
     return sharing / plan._ranks if plan._exchanges else 1.0
 
 
-def summed_over_tokens(module: object, plan: Plan, factor: float) -> AbstractContextManager[None]:
+def summed_over_tokens(module: object, plan: PlanBase, factor: float) -> AbstractContextManager[None]:
     """``summed_over`` the ranks that hold other tokens: the plan's, and those that divide its ids."""
     over = _token_groups_outside(plan) if torch.is_grad_enabled() else ()
     if plan._group is not None and plan._exchanges and plan._ranks > 1:
@@ -252,7 +244,7 @@ def _check_hidden_split(hidden: int, ranks: int, activation: object, twice: bool
         raise ValueError("Where the weights are sharded along F, topk_ids and x must be Replicate(), not Shard(0).")
 
 
-def _gate_and_up(stacked: Any, dim: int) -> Tensor:
+def _gate_and_up(stacked: DTensor, dim: int) -> Tensor:
     """This rank's slice of F from the gate and the up part of ``[e, 2F, ...]``.
 
     ``Shard(1)`` gives the first ranks gates only, so this costs an all-gather. An interleaved gate needs none.

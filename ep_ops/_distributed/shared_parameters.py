@@ -12,15 +12,13 @@ from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._distributed import collectives
-from ep_ops._distributed.deferred import Draft
-from ep_ops._plan import Plan
+from ep_ops._plan import Plan, PlanBase
 from ep_ops.lowering.programs.state import saved_state
 from ep_ops.lowering.torch_private.compat import reparametrized
-from ep_ops.meta.exchange import SameTokens
 
 
 def summed_over(
-    module: object, groups: tuple[str | SameTokens, ...], factor: float = 1.0, layer: Tensor | None = None
+    module: object, groups: collectives.Groups, factor: float = 1.0, layer: Tensor | None = None
 ) -> contextlib.AbstractContextManager[None]:
     """In this context, ``module``'s plain parameters get ``factor`` times their gradient's sum over ``groups``."""
     if not groups or not isinstance(module, nn.Module) or not (trained := _trained(module)):
@@ -30,10 +28,10 @@ def summed_over(
     return reparametrized(module, summed, tie_weights=True)
 
 
-def refuse_closures(activation: Callable[[Tensor], Tensor], plan: Plan, x: Tensor, width: int) -> None:
+def refuse_closures(activation: Callable[[Tensor], Tensor], plan: PlanBase, x: Tensor, width: int) -> None:
     """For a plan of DTensor ids, raise if ``activation`` reads a trained tensor that :func:`summed_over` misses."""
-    sharded = any(not each.is_replicate() and plan._mesh.size(dim) > 1 for dim, each in enumerate(plan._placements))
-    if not torch.is_grad_enabled() or not (sharded or (plan._same_tokens and plan._ranks > 1)):
+    sharded = any(size > 1 for size in plan._token_groups().values())
+    if not torch.is_grad_enabled() or not (sharded or (plan._sum_groups and plan._ranks > 1)):
         return
     if isinstance(activation, nn.Module):
         # Copies, so that this call leaves running statistics as they are.
@@ -44,7 +42,7 @@ def refuse_closures(activation: Callable[[Tensor], Tensor], plan: Plan, x: Tenso
         if restore is not None:
             restore()
     else:  # it may close over a tensor with a value for each of the plan's rows
-        hidden = activation(x.new_ones(2 if isinstance(plan, Draft) else plan.num_rows, width))
+        hidden = activation(x.new_ones(plan.num_rows if isinstance(plan, Plan) else 2, width))
     if hidden.requires_grad:
         raise ValueError(
             "activation reads a trained tensor that is not its own plain parameter. The ranks divide the rows of one "

@@ -1,13 +1,12 @@
 """``all_to_all_2d`` and its inverse, with the layout of torch's ``symm_mem.all_to_all_vdev_2d``."""
 
-from typing import Any
-
+import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops._arguments import needs_grad, process_group
+from ep_ops._arguments import Group, needs_grad, process_group
 from ep_ops._backend import current_backend
-from ep_ops._distributed.collectives import send
-from ep_ops._ops.exchange import plan_shuffle, plan_unshuffle
+from ep_ops._distributed.exchange import send
+from ep_ops._ops.collectives import plan_shuffle, plan_unshuffle
 from ep_ops._ops.rows import gather
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
@@ -17,7 +16,7 @@ from ep_ops.meta.exchange import Exchange, pack_header
 def all_to_all_2d(
     rows: Tensor,
     splits: Tensor,
-    group: Any,
+    group: Group,
     *,
     out_rows: int,
     align: int = 1,
@@ -44,7 +43,7 @@ def all_to_all_2d(
 
 
 def all_to_all_2d_inverse(
-    out: Tensor, out_splits: Tensor, out_offsets: Tensor, group: Any, *, out_rows: int, transport: str = "auto"
+    out: Tensor, out_splits: Tensor, out_offsets: Tensor, group: Group, *, out_rows: int, transport: str = "auto"
 ) -> tuple[Tensor, Tensor]:
     """Undo :func:`all_to_all_2d`, given its ``out``, ``out_splits``, ``out_offsets``, ``group`` and ``transport``.
 
@@ -64,7 +63,9 @@ def all_to_all_2d_inverse(
     return send(exchange, received, header, back=True), splits
 
 
-def _check(name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Any, out_rows: int, transport: str) -> Any:
+def _check(
+    name: str, rows: Tensor, splits_name: str, splits: Tensor, group: Group, out_rows: int, transport: str
+) -> dist.ProcessGroup:
     checks.tensor(name, rows, "n, D")
     checks.row_count(name, rows.shape[0])
     checks.integral(splits_name, splits, "W * e")

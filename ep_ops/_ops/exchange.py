@@ -1,242 +1,159 @@
-"""Ops that communicate. Each is opaque and ordered, and none has a data-dependent size: ``received_sizes`` adds those.
+"""An exchange is two ops, ``start_exchange`` and ``finish_exchange``, so that other work can run between them.
 
-An exchange is two ops, so that other work can run between them. Backward mirrors them: the gradient of a finish
-starts the opposite exchange, whose handle travels as the handle's gradient, and the gradient of the start finishes it.
+Backward mirrors them. The gradient of a finish starts the opposite exchange, whose handle travels as the handle's
+gradient, and the gradient of the start finishes it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops._ops.library import Gradients, Saved, define_call, define_ordered, detach_results, differentiate
+from ep_ops._ops.library import Gradients, Saved, define_ordered, differentiate
 from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
-from ep_ops.lowering import placement, transport
-from ep_ops.lowering.transport import agreement, collective, groups, shuffle
-from ep_ops.lowering.transport.protocol import Load, Partials
+from ep_ops.lowering import transport
+from ep_ops.lowering.transport.agreement import ReportAgreement
+from ep_ops.lowering.transport.protocol import Message, Partials
 from ep_ops.meta import exchange_fakes as fakes
-from ep_ops.meta.exchange import EXCHANGE_SCHEMA, Exchange, Terms
-from ep_ops.meta.sizes import static
-
-_SHUFFLE = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
-_TERMS = "int num_experts=0, float? capacity_factor=None, int? max_tokens=None, Tensor? layer=None"
-_PARTS = ("x", "weights", "data", "scale", "ids")  # of start_tokens; with data, x itself stays where it is
+from ep_ops.meta.exchange import EXCHANGE_SCHEMA, REPORT_SCHEMA, Contents, Exchange, Payload, Report, travelling
+from ep_ops.meta.operands import Arguments, Routes, read_fields
 
 
-def _exchange(args: Any) -> Exchange:
-    return Exchange(*[getattr(args, name) for name in Exchange._fields])
+class InFlight(NamedTuple):
+    """An exchange between its :func:`start` and its :func:`finish`."""
+
+    handle: Tensor
+    exchange: Exchange
+    contents: Contents
+    back: bool
+    reported: bool = False
 
 
-def _is_dropless(args: Any) -> bool:
-    return args.splits is not None
+class Arrived(NamedTuple):
+    """The parts of a ``Payload`` on the receiving rank. Those that it lacked are empty."""
+
+    x: Tensor
+    weights: Tensor
+    data: Tensor
+    scale: Tensor
+    ids: Tensor
+    identity: Tensor  # the plan's, if a report travelled
 
 
-def _report(args: Any, routing: Tensor) -> agreement.Report:
-    terms = Terms(args.num_experts, args.capacity_factor, args.max_tokens)
-    return agreement.Report(args.report, routing, args.header, args.group, terms, args.layer)
+def start(
+    exchange: Exchange,
+    payload: Payload,
+    header: Sequence[str] = (),
+    *,
+    back: bool = False,
+    hold: bool = False,
+    frozen: Sequence[str] = (),
+    report: Report | None = None,
+) -> InFlight:
+    """Start sending each of T tokens to every rank that it chose.
+
+    Args:
+        header: what the ranks must agree on, if this is the first exchange of a call.
+        back: the return exchange instead. Each of N partial sums goes to its token's rank, which adds them up.
+        hold: another exchange starts right after this one, so both headers should go before either's rows.
+        frozen: the parts of the payload that need no gradient.
+        report: it travels with the header, which saves a collective.
+    """
+    optional = {name: part for name, part in payload._asdict().items() if name != "x" and part is not None}
+    if report is not None:
+        optional = {**optional, **report._asdict()}
+    handle = start_exchange(payload.x, list(header), back, *exchange, hold, list(frozen) or None, **optional)
+    return InFlight(handle, exchange, Contents.of(payload, frozen), back, report is not None)
 
 
-def _start(args: Any, load: Load, report: agreement.Report | None = None) -> Tensor:
-    cargo = Partials(load, args.backend) if args.back else load
-    return transport.start(cargo, args.header, _exchange(args), args.hold, report)
+def start_sums(exchange: Exchange, rows: Tensor, weights: Tensor | None, routes: Routes, header: list[str]) -> InFlight:
+    """The return exchange of each token's weighted sum of ``rows``, which is summed straight into the send buffer."""
+    sums = {"topk_weights": weights, "row_of_route": routes.row_of_route, "route_of_row": routes.route_of_row}
+    return InFlight(start_exchange(rows, header, True, *exchange, **sums), exchange, Contents.of(Payload(rows)), True)
 
 
-def _start_combine(args: Any) -> Tensor:
-    partials = Partials(Load([args.rows]), args.backend, args.row_of_route, args.weights)
-    return transport.start(partials, args.header, _exchange(args))
+def finish(sent: InFlight, *, hold: bool = False) -> Arrived:
+    """Wait for an exchange. ``hold`` is passed on to the start that is this call's gradient."""
+    return Arrived(*finish_exchange(sent.handle, *sent.contents, sent.back, *sent.exchange, hold, sent.reported))
 
 
-def _travelling(widths: Sequence[int]) -> list[int]:
-    """The indices of the parts that a message holds, with the tokens first."""
-    return [index for index in (2 if widths[2] >= 0 else 0, 1, 3, 4) if widths[index] >= 0]
+def _start(args: Arguments) -> Tensor:
+    present = [name for name in Payload._fields if getattr(args, name) is not None]
+    message = Message([getattr(args, name) for name in travelling(present)])
+    outgoing = Partials(message, args.backend, args.row_of_route, args.topk_weights) if args.back else message
+    report = None
+    if args.report is not None:
+        report = ReportAgreement(read_fields(Report, args), args.send_of_token, args.header, args.group)
+    return transport.start(outgoing, args.header, read_fields(Exchange, args), args.hold, report)
 
 
-def describe(parts: Sequence[Tensor | None]) -> tuple[list[int], list[str]]:
-    """The parts of a ``start_tokens``, as its ``finish_tokens`` is told of them."""
-    widths = [-1 if part is None else static(part.shape[1]) for part in parts]
-    return widths, ["" if part is None else str(part.dtype)[len("torch.") :] for part in parts]
-
-
-def _start_tokens(args: Any) -> Tensor:
-    parts = args[: len(_PARTS)]
-    load = Load([parts[index] for index in _travelling(describe(parts)[0])])
-    return _start(args, load, None if args.report is None else _report(args, args.send_of_token))
-
-
-def _finish_tokens(args: Any, real: bool) -> tuple[Tensor, ...]:
-    like, indices = args.handle, _travelling(args.widths)
-    if real:
-        arrived = transport.finish(like)
+def _finish(args: Arguments, fake: bool = False) -> tuple[Tensor, ...]:
+    like, contents, names = args.handle, read_fields(Contents, args), travelling(args.parts)
+    if fake:
+        layouts = [contents.layout(name) for name in names]
+        tensors = fakes.finish_exchange(like, layouts, args.back, read_fields(Exchange, args), args.reported)
     else:
-        layout = [(args.widths[index], getattr(torch, args.dtypes[index])) for index in indices]
-        arrived = fakes.finish_tokens(like, layout, args.back, _exchange(args))
-    results = dict(zip((*indices, len(_PARTS)), arrived, strict=False))  # the last is the identity of a report's plan
-    if 0 not in results:  # zeros that take no memory: they are there to get the gradient
-        results[0] = like.new_empty_strided(arrived[0].shape, (0, 0), dtype=getattr(torch, args.dtypes[0]))
-        results[0] = results[0].zero_() if real else results[0]
-    if args.reported and not real:
-        results[len(_PARTS)] = like.new_empty((), dtype=torch.int64)
-    return tuple(results[index] if index in results else like.new_empty(0) for index in range(len(_PARTS) + 1))
+        tensors = transport.finish(like)
+    arrived = dict(zip((*names, "identity"), tensors, strict=False))
+    if "x" not in arrived:  # only its bytes came, so zeros that take no memory stand in for it, and get its gradient
+        zeros = like.new_empty_strided(arrived["data"].shape, (0, 0), dtype=contents.layout("x")[1])
+        arrived["x"] = zeros if fake else zeros.zero_()
+    return tuple(arrived[name] if name in arrived else like.new_empty(0) for name in Arrived._fields)
 
 
-exchange_reports = define_ordered(
-    f"exchange_reports(Tensor report, Tensor ids, str[] header, str group, {_TERMS}) -> (Tensor, Tensor, Tensor)",
-    lambda args: fakes.exchange_reports(args.report, args.capacity_factor is None),
-    lambda args: agreement.exchange_reports(_report(args, args.ids)),
-    lambda args: args.capacity_factor is None,
-)
-received_sizes = define_call(
-    "received_sizes(Tensor splits, int experts, int align, bool pad_empty) -> (SymInt, SymInt)",
-    lambda args: fakes.received_sizes(),
-    lambda args: agreement.received_sizes(*args),
-)
-# `hold` says that another exchange starts at once. On a finish, it says so of the start that is its gradient.
 start_exchange = define_ordered(
-    f"start_exchange(Tensor x, str[] header, bool back, {EXCHANGE_SCHEMA}, bool hold=False) -> Tensor",
+    f"start_exchange(Tensor x, str[] header, bool back, {EXCHANGE_SCHEMA}, bool hold=False, str[]? frozen=None, "
+    "Tensor? weights=None, Tensor? data=None, Tensor? scale=None, Tensor? ids=None, "
+    f"Tensor? topk_weights=None, Tensor? row_of_route=None, Tensor? route_of_row=None, {REPORT_SCHEMA}) -> Tensor",
     lambda args: fakes.start_exchange(args.x),
-    lambda args: _start(args, Load([args.x])),
-    _is_dropless,
-)
-# As start_exchange on the way back, of gather_sum(rows, weights, row_of_route, route_of_row).
-start_combine = define_ordered(
-    "start_combine(Tensor rows, Tensor? weights, Tensor row_of_route, Tensor route_of_row, str[] header, "
-    f"{EXCHANGE_SCHEMA}) -> Tensor",
-    lambda args: fakes.start_exchange(args.rows),
-    _start_combine,
-    _is_dropless,
+    _start,
+    reads_host=lambda args: args.splits is not None,
 )
 finish_exchange = define_ordered(
-    f"finish_exchange(Tensor handle, int width, ScalarType dtype, bool back, {EXCHANGE_SCHEMA}, bool hold=False)"
-    " -> Tensor",
-    lambda args: fakes.finish_exchange(args.handle, args.width, args.dtype, args.back, _exchange(args)),
-    lambda args: transport.finish(args.handle)[0],
-    _is_dropless,
-)
-# Several tensors in one message. `trained` says whether the gradients of x and of weights come back.
-start_tokens = define_ordered(
-    "start_tokens(Tensor x, Tensor? weights, Tensor? data, Tensor? scale, Tensor? ids, str[] header, bool[] trained, "
-    f"bool back, {EXCHANGE_SCHEMA}, bool hold=False, Tensor? report=None, {_TERMS}) -> Tensor",
-    lambda args: fakes.start_exchange(args.x),
-    _start_tokens,
-    _is_dropless,
-)
-# `reported` says that the start had a report, which gives the plan's identity.
-finish_tokens = define_ordered(
-    "finish_tokens(Tensor handle, int[] widths, str[] dtypes, bool[] trained, bool reported, bool back, "
-    f"{EXCHANGE_SCHEMA}, bool hold=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lambda args: _finish_tokens(args, False),
-    lambda args: _finish_tokens(args, True),
-    _is_dropless,
-)
-# A copy of x. The compiler makes it after `work` and the exchanges so far, and before all later ones.
-in_order = define_ordered(
-    "in_order(Tensor x, Tensor[] work) -> Tensor",
-    lambda args: args.x.new_empty(args.x.shape),
-    lambda args: args.x.clone(memory_format=torch.contiguous_format),
-    lambda args: False,
-)
-detach_results(in_order)
-plan_shuffle = define_ordered(
-    f"plan_shuffle(Tensor splits, SymInt rows, SymInt out_rows, int align, bool pad_empty, str group) -> {_SHUFFLE}",
-    lambda args: fakes.plan_shuffle(args.splits, groups.resolve(args.group).size(), args.rows, args.out_rows),
-    lambda args: shuffle.plan_shuffle(*args),
-)
-plan_unshuffle = define_ordered(
-    f"plan_unshuffle(Tensor splits, Tensor offsets, SymInt rows, SymInt out_rows, str group) -> {_SHUFFLE}",
-    lambda args: fakes.plan_shuffle(args.splits, groups.resolve(args.group).size(), args.out_rows, args.rows),
-    lambda args: shuffle.plan_unshuffle(*args),
-)
-# Ordered, unlike torch's functional all-reduce. On a rank with no tokens a gradient is a constant, and the compiler
-# would move that rank's all-reduce into the forward pass.
-all_reduce = define_ordered(
-    "all_reduce(Tensor part, str group, Tensor? identity=None, bool backward=False, Tensor? layer=None) -> Tensor",
-    lambda args: args.part.new_empty(args.part.shape),
-    lambda args: collective.all_reduce(*args),
-    lambda args: False,
-)
-# As with an exchange, splits is a host tensor that is read at run time: here the placement, [W, slots]. So a new one
-# changes who talks to whom but not the graph. A static all-reduce would carry every replica through every rank.
-sum_replicas = define_ordered(
-    "sum_replicas(Tensor grad, Tensor splits, float factor, str group, Tensor? layer=None, Tensor? current=None) "
-    "-> Tensor",
-    lambda args: args.grad.new_empty(args.grad.shape),
-    lambda args: placement.sum_replicas(*args),
+    "finish_exchange(Tensor handle, str[] parts, int[] widths, str[] dtypes, str[] frozen, bool back, "
+    f"{EXCHANGE_SCHEMA}, bool hold=False, bool reported=False) -> ({', '.join(['Tensor'] * len(Arrived._fields))})",
+    lambda args: _finish(args, fake=True),
+    _finish,
+    reads_host=lambda args: args.splits is not None,
 )
 
 
-def _save_start(args: Any, sent: Tensor, back: bool) -> dict[str, Any]:
-    # As a tuple, the exchange's tensors are not saved for backward. Under a checkpoint, unpacking them would start the
-    # recomputation, and its exchanges, between this exchange's start and finish. They are small, and never change.
-    return {"exchange": _exchange(args), "back": back, "width": sent.shape[1], "dtype": sent.dtype}
+# Both formulas keep the exchange as a tuple, so its tensors are not saved for backward. Under a checkpoint, unpacking
+# them would start the recomputation, and its exchanges, between this exchange's start and finish. They are small, and
+# never change.
+def _save_start(args: Arguments, handle: Tensor) -> dict[str, object]:
+    returning = Contents.of(read_fields(Payload, args), args.frozen or ()).returning()
+    gradients = Contents.of(Payload(*[getattr(args, name) for name in returning])) if returning else None
+    saved = {"exchange": read_fields(Exchange, args), "back": args.back, "returning": returning, "contents": gradients}
+    summed = args.row_of_route is not None
+    return saved | {"summed": summed} | (save_gather_sum(args.x, args.topk_weights, args) if summed else {})
 
 
-def _returned(saved: Saved, handle: Tensor) -> Tensor:
-    grad: Tensor = finish_exchange(handle, saved.width, saved.dtype, not saved.back, *saved.exchange)
-    return grad
+def _start_backward(saved: Saved, handle: Tensor) -> Gradients:
+    grads = finish(InFlight(handle, saved.exchange, saved.contents, not saved.back))
+    if not saved.summed:
+        return dict(zip(saved.returning, grads, strict=False))
+    through_sums = gather_sum_backward(saved, grads.x)
+    return {"x": through_sums["rows"], "topk_weights": through_sums.get("weights")}
 
 
-def _finish_backward(saved: Saved, grad: Tensor) -> Gradients:
-    return {"handle": start_exchange(grad, [], not saved.back, *saved.exchange, saved.hold)}
-
-
-def start_gradients(grads: Sequence[Tensor], back: bool, exchange: Exchange, hold: bool = False) -> Tensor:
-    """Start the gradients of those of a message's tokens and routing weights that are trained."""
-    parts, trained = [*grads, None, None, None, None][: len(_PARTS)], [True, len(grads) > 1]
-    handle: Tensor = start_tokens(*parts, [], trained, back, *exchange, hold)
-    return handle
-
-
-def _save_start_tokens(args: Any, handle: Tensor) -> dict[str, Any]:
-    names = [name for name, trained in zip(_PARTS, args.trained, strict=False) if trained]
-    parts = [*[getattr(args, name) for name in names], *[None] * (len(_PARTS) - len(names))]
-    return {"exchange": _exchange(args), "back": args.back, "returning": names, "layout": describe(parts)}
-
-
-def _start_tokens_backward(saved: Saved, handle: Tensor) -> Gradients:
-    trained = [True, len(saved.returning) > 1]
-    grads = finish_tokens(handle, *saved.layout, trained, False, not saved.back, *saved.exchange)
-    return dict(zip(saved.returning, grads, strict=False))
-
-
-def _save_finish_tokens(args: Any, results: Sequence[Tensor]) -> dict[str, Any]:
-    exchange = _exchange(args).backward_of(args.handle)
+def _save_finish(args: Arguments, results: Sequence[Tensor]) -> dict[str, object]:
+    arrived, exchange = Arrived(*results), read_fields(Exchange, args)._replace(forward_handle=args.handle.detach())
     if args.reported:
-        exchange = exchange._replace(identity=results[-1].detach())
-    wanted = [(index, results[index].dtype) for index in range(2) if args.trained[index]]
-    return {"exchange": exchange, "back": args.back, "hold": args.hold, "wanted": wanted, "widths": args.widths}
+        exchange = exchange._replace(identity=arrived.identity.detach())
+    contents, device = read_fields(Contents, args), args.handle.device
+    return {"exchange": exchange, "contents": contents, "back": args.back, "hold": args.hold, "device": device}
 
 
-def _finish_tokens_backward(saved: Saved, *grads: Tensor | None) -> Gradients:
-    some = next(grad for grad in grads if grad is not None)
-    parts = [
-        some.new_zeros(some.shape[0], saved.widths[index], dtype=dtype) if (grad := grads[index]) is None else grad
-        for index, dtype in saved.wanted
-    ]
-    return {"handle": start_gradients(parts, not saved.back, saved.exchange, saved.hold)}
+def _finish_backward(saved: Saved, d_x: Tensor | None, d_weights: Tensor | None) -> Gradients:
+    grads, rows = [], fakes.arriving_rows(saved.exchange, saved.back)
+    for name in saved.contents.returning():
+        grad, (width, dtype) = d_x if name == "x" else d_weights, saved.contents.layout(name)
+        # If nothing here used a part, the other ranks still wait for its gradient.
+        grads.append(torch.zeros(rows, width, dtype=dtype, device=saved.device) if grad is None else grad)
+    return {"handle": start(saved.exchange, Payload(*grads), back=not saved.back, hold=saved.hold).handle}
 
 
-differentiate(start_tokens, _save_start_tokens, _start_tokens_backward)
-differentiate(finish_tokens, _save_finish_tokens, _finish_tokens_backward, leading=2)
-differentiate(
-    start_exchange,
-    lambda args, _: _save_start(args, args.x, args.back),
-    lambda saved, handle: {"x": _returned(saved, handle)},
-)
-differentiate(
-    start_combine,
-    lambda args, result: save_gather_sum(args, result) | _save_start(args, args.rows, True),
-    lambda saved, handle: gather_sum_backward(saved, _returned(saved, handle)),
-)
-differentiate(
-    finish_exchange,
-    lambda args, _: {"exchange": _exchange(args).backward_of(args.handle), "back": args.back, "hold": args.hold},
-    _finish_backward,
-)
-# Every rank holds the same sum and the same gradient of it, which is the gradient of each part.
-differentiate(all_reduce, lambda *_: {}, lambda saved, grad: {"part": grad})
-differentiate(
-    sum_replicas,  # it is its own transpose
-    lambda args, _: {"placement": (args.splits, args.factor, args.group, args.layer)},
-    lambda saved, grad: {"grad": sum_replicas(grad, *saved.placement)},
-)
+differentiate(start_exchange, _save_start, _start_backward)
+differentiate(finish_exchange, _save_finish, _finish_backward, leading=2)

@@ -135,12 +135,10 @@ def _without_autocast(kernel: Callable[..., Any], first: Tensor, args: tuple[Any
 class Saved:
     """What a formula's ``save`` returned, as attributes, and in ``needs`` the arguments that want a gradient."""
 
+    needs: set[str]
+
     def __init__(self, ctx: Any, needs: set[str]) -> None:
         self.__dict__.update(ctx.values, needs=needs, _ctx=ctx)
-
-    def forget(self, name: str) -> None:
-        """Have later backward passes find None in place of this value, which is no tensor."""
-        self._ctx.values[name] = None
 
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
@@ -195,7 +193,7 @@ def differentiate(
         needs = ctx.needs_input_grad[1:]
         saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
         grads = grads[:leading] if leading else grads
-        found = backward(saved, *grads) if any(grad is not None for grad in grads[: leading or 1]) else {}
+        found = backward(saved, *grads)
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
     def dual_forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:

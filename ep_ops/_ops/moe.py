@@ -1,13 +1,12 @@
 """The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_ops._ops import gemm
-from ep_ops._ops.exchange import in_order, start_gradients
 from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
 from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
@@ -16,11 +15,19 @@ from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
-from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import checks, fakes, formats, operands
-from ep_ops.meta.exchange import read_home
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Layer, Needs, Operand, Routes, flatten_layer, read_layer
+from ep_ops.meta.operands import (
+    FACTORS,
+    LAYER_SCHEMA,
+    Layer,
+    Needs,
+    Operand,
+    Routes,
+    SavedRows,
+    flatten_layer,
+    read_layer,
+)
 from ep_ops.meta.rules import Rule
 
 
@@ -60,10 +67,8 @@ def _bind_rows(args: Any) -> Call:
 
 
 def _bind_weight(args: Any) -> Call:
-    tokens, routes = operands.read(args, "tokens"), Routes(*(getattr(args, name) for name in Routes._fields))
-    rows = operands.SavedRows(
-        args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None
-    )
+    tokens, routes = operands.read(args, "tokens"), operands.read_fields(Routes, args)
+    rows = SavedRows(args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None)
     sides = ((tokens.format, rows.format),) if tokens.format and rows.format else ()
     return Call((tokens, rows, routes, args.out_dtype, args.rows_first, args.transposed), args.backend, sides)
 
@@ -120,40 +125,48 @@ def fused_backward(
     return list(_BACKWARDS[results](dy, pre, *required, needs[:results], transposed, backend, **optional))
 
 
+class DelayedGradients(NamedTuple):
+    """The operands of the GEMMs that give the gradients of w_in and w_out."""
+
+    layer: Layer
+    dy: Tensor
+    d_pre: SavedRows | None  # None if w_in needs no gradient
+    hidden: SavedRows | None  # likewise for w_out
+    transposed: list[bool]
+    backend: str
+
+    def compute(self, offsets: Tensor) -> Gradients:
+        """``offsets`` has the layer's values. The GEMMs read it, so a compiler cannot run them before it exists."""
+        layer, (in_transposed, out_transposed), backend = self.layer, self.transposed, self.backend
+        routes, found = layer.routes._replace(offsets=offsets), Gradients()
+        if self.hidden is not None:
+            dy = Operand(self.dy, layer.grad_format)
+            found["w_out"] = _weight_gradient(dy, self.hidden, routes, layer.w_out, False, out_transposed, backend)
+        if self.d_pre is not None:
+            found["w_in"] = _weight_gradient(layer.x, self.d_pre, routes, layer.w_in, True, in_transposed, backend)
+        return found
+
+
 def split_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
-) -> tuple[list[Tensor], Callable[[Tensor], dict[str, Tensor]]]:
-    """:func:`fused_backward` in two steps, so that the weights' GEMMs can run while the tokens' gradient travels.
-
-    Returns:
-        The list of ``fused_backward``, in which the entries of w_in and w_out are empty; and a function that returns
-        those of the two that are needed, by name. It takes a tensor with the values of ``layer.routes.offsets``, which
-        its GEMMs read, so a compiler cannot run them before that tensor exists.
-    """
+) -> tuple[list[Tensor], DelayedGradients]:
+    """:func:`fused_backward`, but the entries of w_in and w_out are empty, and can be computed later."""
     wanted, results = Needs(*needs), len(layer.differentiable())
     if not (wanted.w_in or wanted.w_out):
-        return fused_backward(layer, dy, pre, needs, transposed, backend), lambda offsets: {}
+        grads = fused_backward(layer, dy, pre, needs, transposed, backend)
+        return grads, DelayedGradients(layer, dy, None, None, transposed, backend)
     (required, optional), dy = flatten_layer(layer), row_major(dy)  # both steps read dy
     *grads, d_pre, d_pre_scale, hidden, hidden_scale = moe_backward_rows(
         dy, pre, *required, needs[:results], transposed, backend, **optional
     )
-
-    def weight_gradients(offsets: Tensor) -> dict[str, Tensor]:
-        routes, found = layer.routes._replace(offsets=offsets), {}
-        if wanted.w_out:
-            tokens, rows = Operand(dy, layer.grad_format), operands.SavedRows(hidden, hidden_scale, layer.x.format)
-            found["w_out"] = _weight_gradient(tokens, rows, routes, layer.w_out, False, transposed[1], backend)
-        if wanted.w_in:
-            rows = operands.SavedRows(d_pre, d_pre_scale, layer.grad_format)
-            found["w_in"] = _weight_gradient(layer.x, rows, routes, layer.w_in, True, transposed[0], backend)
-        return found
-
-    return grads[:results], weight_gradients
+    of_w_in = SavedRows(d_pre, d_pre_scale, layer.grad_format) if wanted.w_in else None
+    of_w_out = SavedRows(hidden, hidden_scale, layer.x.format) if wanted.w_out else None
+    return grads[:results], DelayedGradients(layer, dy, of_w_in, of_w_out, transposed, backend)
 
 
 def _weight_gradient(
     tokens: Operand,
-    rows: operands.SavedRows,
+    rows: SavedRows,
     routes: Routes,
     weight: Operand,
     rows_first: bool,
@@ -237,33 +250,41 @@ def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
             operand = operand._replace(data=None, scale=None)
         saved |= gemm.save_operand(name, operand)
     saved |= {name: getattr(args, name) for name in _ALWAYS_SAVED}
-    home = read_home(args)  # in a tuple, as an exchange's own formula keeps it
-    saved["way_home"] = None if home is None else home.exchange.backward_of(home.handle)
+    # After a graph break, the tensor's node is that of a compiled graph, and then nothing is delayed.
+    node = None if args.delay is None else args.delay.grad_fn
+    saved |= {"delay": None, "delay_node": node if "delayed" in getattr(node, "values", ()) else None}
     return saved | {"transposed": [gemm.is_transposed(args.w_in), gemm.is_transposed(args.w_out)]}
 
 
-def _backward(saved: Saved, dy: Tensor) -> Gradients:
+def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
+    if dy is None:
+        return {}
     if saved.x_format:
         gemm.check_quantized_backward(saved.grad_format)
     for name in _OPERANDS:
         gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
-        saved.forget("way_home")  # the tokens now have other readers, whose gradients must join this op's first
         return _differentiable_backward(saved, dy)
-    layer, needs, transposed = read_layer(saved), [name in saved.needs for name in _TRAINED], saved.transposed
-    arguments = layer, dy, saved.pre, needs, transposed, saved.backend
-    if saved.way_home is None or saved.needs.isdisjoint(("w_in", "w_out")):
+    node = saved.delay_node
+    if node is not None and not torch._C._will_engine_execute_node(node):  # this pass wants neither weight's gradient
+        saved.needs -= {"w_in", "w_out"}
+    arguments = (
+        read_layer(saved),
+        dy,
+        saved.pre,
+        [name in saved.needs for name in _TRAINED],
+        saved.transposed,
+        saved.backend,
+    )
+    if node is None or saved.needs.isdisjoint(("w_in", "w_out")):
         return dict(zip(_TRAINED, fused_backward(*arguments), strict=False))
-
-    # The weights' gradients run while that of the tokens travels.
-    early, finish = split_backward(*arguments)
-    grads: Gradients = dict(zip(_TRAINED, early, strict=False))
-    leaving = [grad for name in _TRAINED[:2] if (grad := grads.pop(name)) is not None and name in saved.needs]
-    handle, traced = start_gradients(leaving, True, saved.way_home), compat.in_joint_graph(dy)
-    late = finish(in_order(layer.routes.offsets, []) if traced else layer.routes.offsets)
-    if traced:
-        in_order(handle, list(late.values()))
-    return grads | late | {"home": handle}
+    grads, delayed = split_backward(*arguments)
+    node.values["delayed"].append(delayed)
+    return dict(zip(_TRAINED, grads, strict=False)) | {
+        "w_in": None,
+        "w_out": None,
+        "delay": dy.new_empty(0, dtype=torch.float32),
+    }
 
 
 def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
@@ -285,7 +306,9 @@ def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would g
     raise RuntimeError("A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
 
 
-differentiate(moe_forward, _save, _backward, leading=1, decomposed=_decomposed)
+differentiate(
+    moe_forward, _save, _backward, leading=1, in_forward=lambda args: args._replace(delay=None), decomposed=_decomposed
+)
 for _op in _BACKWARDS.values():
     differentiate(_op, lambda *_: {}, _no_gradient, linear_in=[{"dy"}])
 differentiate(moe_backward_rows, lambda *_: {}, _no_gradient)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ep_ops._ops.library import Gradients, Saved, define, differentiate
 from ep_ops.meta import fakes
+from ep_ops.meta.operands import Arguments
 
 _INDEX = "Tensor row_of_route, Tensor route_of_row, str backend"
 
@@ -26,9 +27,9 @@ def _index(saved: Saved) -> tuple[Tensor, Tensor, str]:
     return saved.row_of_route, saved.route_of_row, saved.backend
 
 
-def save_gather_sum(args: Any, result: Tensor) -> dict[str, Any]:
-    trained = args.weights is not None and args.weights.requires_grad  # only their gradient needs the rows
-    return {"rows": args.rows if trained else None, "weights": args.weights, **_save_index(args)}
+def save_gather_sum(rows: Tensor, weights: Tensor | None, args: Arguments) -> dict[str, object]:
+    trained = weights is not None and weights.requires_grad  # only their gradient needs the rows
+    return {"rows": rows if trained else None, "weights": weights, **_save_index(args)}
 
 
 def gather_sum_backward(saved: Saved, dy: Tensor) -> Gradients:
@@ -51,7 +52,12 @@ def _second_order(saved: Saved, by_rows: Tensor, by_weights: Tensor) -> Gradient
 differentiate(
     gather, _save_index, lambda saved, d_rows: {"x": gather_sum(d_rows, None, *_index(saved))}, linear_in=[{"x"}]
 )
-differentiate(gather_sum, save_gather_sum, gather_sum_backward, linear_in=[{"rows"}, {"weights"}])
+differentiate(
+    gather_sum,
+    lambda args, _: save_gather_sum(args.rows, args.weights, args),
+    gather_sum_backward,
+    linear_in=[{"rows"}, {"weights"}],
+)
 differentiate(
     combine_backward, lambda args, _: args._asdict(), _second_order, linear_in=[{"dy"}, {"rows", "topk_weights"}]
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 import ep_ops
 from ep_ops._backend import current_backend
 from ep_ops._distributed.deferred import Options
-from ep_ops._planning import draft_plan
+from ep_ops._distributed.planning import defer_plan
 from ep_ops.cli.check_kernels import LIMITS, Check, with_gradients
 
 _LOCAL_EXPERTS, _TOP_K = 2, 3
@@ -57,8 +57,8 @@ class SpreadLayer:
         options = Options(self.experts, transport=transport, ranks_per_node=None if self.ranks % 2 else 2, chunks=3)
         if bounded:
             options = options._replace(capacity_factor=self.ranks, max_tokens=self.max_tokens)
-        draft, held = draft_plan(self.ids, dist.group.WORLD, options), (self.w_in[self.local], self.w_out[self.local])
-        return with_gradients(lambda x, w: ep_ops.fused_moe(x, draft, w, *held), self.x, self.weights)
+        plan, held = defer_plan(self.ids, dist.group.WORLD, options), (self.w_in[self.local], self.w_out[self.local])
+        return with_gradients(lambda x, w: ep_ops.fused_moe(x, plan, w, *held), self.x, self.weights)
 
     def shuffle(self, transport: str) -> list[Tensor]:
         splits = torch.bincount(self.ids[:, 0].clamp(min=0), minlength=self.experts)

@@ -17,7 +17,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def intercepting_class(weight: Tensor) -> str | None:
     """The name of the weight's class, if it may replace torch's GEMMs as torchao's do. It would miss ep_ops' ops."""
-    kind = type(weight.to_local() if is_dtensor(weight) else weight)  # type: ignore[attr-defined]
+    kind = type(weight.to_local() if is_dtensor(weight) else weight)
     return None if kind is Tensor or kind is nn.Parameter else _name_if_intercepting(kind)
 
 

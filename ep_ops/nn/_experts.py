@@ -6,15 +6,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ep_ops._distributed.planning import settle
-from ep_ops._moe import ActivationLike, Function, resolve_activation, run_layer
+from ep_ops._distributed.planning import complete_plan
+from ep_ops._experts import ActivationLike, Function, Parameters, Settings, resolve_activation
+from ep_ops._moe import run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops.fp8 import Recipe
 from ep_ops.fp8._cache import WeightCache
 from ep_ops.lowering.torch_private.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.activation import Activation
-from ep_ops.meta.operands import FACTORS, LoRA
+from ep_ops.meta.operands import FACTORS
 from ep_ops.nn._init import init_experts_
 from ep_ops.nn._layout import Layout
 from ep_ops.nn._lora import add_factors, add_scale, merge_factors, reset_factors
@@ -34,6 +35,7 @@ class Experts(StatefulModule):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
+    lora_a_in: nn.Parameter
     lora_scale: Tensor
     _lora_scale: float | None = None  # as add_lora was given it
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64, "lora_scale": torch.float64}
@@ -139,22 +141,21 @@ class Experts(StatefulModule):
         must ask or none.
         """
         plan = self._layout.make_plan(self, topk_ids, self.num_experts)
-        w_in, w_out = self._layout.operand(self, self.w_in, plan), self._layout.operand(self, self.w_out, plan)
-        b_in, b_out = (None if b is None else self._layout.operand(self, b, plan) for b in (self.b_in, self.b_out))
-        recipe = fp8_recipe.resolve(self.fp8)
-        cached = (self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe))
-        parameters = (w_in, w_out, b_in, b_out)
-        lora, scale, factors = None, None, []
+        given = [self.w_in, self.w_out, self.b_in, self.b_out]
+        scale: Tensor | float = 1.0
         if self._lora_scale is not None:
-            factors = [self._layout.operand(self, getattr(self, name), plan) for name in FACTORS]
-            lora = LoRA(factors[0], factors[1], factors[2], factors[3])
+            given += [getattr(self, name) for name in FACTORS]
             # A copy, because DDP writes to buffers before each forward pass, and backward keeps this.
-            dtype = torch.promote_types(factors[0].dtype, torch.float32)
-            scale = self.lora_scale.to(factors[0].device, dtype, copy=True)
-        options = self.activation, recipe, self.recompute, shared, cached, lora, scale
+            factor = self.lora_a_in
+            scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
+        operands: list[Any] = [None if p is None else self._layout.operand(self, p, plan) for p in given]
+        parameters = Parameters(*operands)
+        recipe = fp8_recipe.resolve(self.fp8)
+        cached = self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe)
+        settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached)
         try:
             with self._layout.replicated(self, plan):
-                y, plans = run_layer(x, plan, topk_weights, parameters, *options)
+                y, plans = run_layer(x, plan, topk_weights, parameters, settings, shared)
         except checks.BadId as error:
             raise self._layout.explained(error) from None
         if not is_exporting():
@@ -164,10 +165,10 @@ class Experts(StatefulModule):
                 count_once(self.recv_counts, each.recv_counts)
             if plans[0]._is_bounded:
                 count_once(self.dropped, plans[0].dropped)
-        self._layout.watch(y, x, topk_weights, *parameters, *factors)
+        self._layout.watch(y, x, topk_weights, *parameters)
         if not return_plan:
             return y
-        return y, plans[0] if len(plans) == 1 else settle(plan)
+        return y, plans[0] if len(plans) == 1 else complete_plan(plan)
 
     def extra_repr(self) -> str:
         activation = getattr(self.activation, "name", self.activation)

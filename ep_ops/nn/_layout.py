@@ -5,7 +5,7 @@ import contextlib
 import torch
 from torch import Tensor, nn
 
-from ep_ops._plan import Plan
+from ep_ops._plan import PlanBase
 from ep_ops._planning import make_plan
 from ep_ops._weights import writes
 from ep_ops.meta.checks import BadId
@@ -14,19 +14,19 @@ from ep_ops.meta.checks import BadId
 class Layout:
     """Every expert on this rank."""
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
-        """The plan, or its draft, of one forward pass of the module ``experts``."""
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> PlanBase:
+        """The plan, perhaps deferred, of one forward pass of the module ``experts``."""
         return make_plan(topk_ids, num_experts)
 
     def explained(self, error: BadId) -> BadId:
         """The plan's ``error``, in terms of the experts that the caller knows."""
         return error
 
-    def operand(self, experts: object, parameter: Tensor, plan: Plan) -> Tensor:
+    def operand(self, experts: object, parameter: Tensor, plan: PlanBase) -> Tensor:
         """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
         return parameter
 
-    def replicated(self, experts: nn.Module, plan: Plan) -> contextlib.AbstractContextManager[None]:
+    def replicated(self, experts: nn.Module, plan: PlanBase) -> contextlib.AbstractContextManager[None]:
         """A context that does the same for the parameters that every rank holds: those of an activation module."""
         return contextlib.nullcontext()
 

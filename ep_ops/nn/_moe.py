@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._distributed.shared_parameters import summed_over
-from ep_ops._moe import ActivationLike, Function, OnLocalTokens
+from ep_ops._experts import ActivationLike, Function
+from ep_ops._moe import OnLocalTokens
 from ep_ops._weights import writes
 from ep_ops.fp8 import Recipe
 from ep_ops.lowering.padding import fill_padding
@@ -95,7 +96,8 @@ class MoE(nn.Module):
     def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
         from ep_ops._distributed import dtensor
 
-        flat = [dtensor.flat_tokens(value) for value in (x, *routing[:2])]
+        per_token: list[Any] = [x, routing.topk_ids, routing.topk_weights]
+        flat = [dtensor.flat_tokens(value) for value in per_token]
         y = self.experts(*flat, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
         return dtensor.like_tokens(y.view(x.to_local().shape), x)
 

@@ -150,13 +150,15 @@ class Router(StatefulModule):
         from ep_ops._distributed import dtensor
 
         over = dtensor.token_groups(x)
-        shards = [placement for placement in x.placements if not placement.is_replicate()]  # type: ignore[attr-defined]
-        sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.dim == x.dim() - 2)
+        shards = [placement for placement in x.placements if not placement.is_replicate()]
+        sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.is_shard(x.dim() - 2))
         batch = tuple(name for name in over if name not in sequence)
         routing = self._route(x, to_local(x), mask, replay, sequence, batch)
         writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
-        ids, weights, chosen = (dtensor.like_tokens(part, x) for part in (*routing[:2], routing.chosen_ids))
+        ids, weights, chosen = (
+            dtensor.like_tokens(part, x) for part in (routing.topk_ids, routing.topk_weights, routing.chosen_ids)
+        )
         return Routing(ids, weights, routing.aux_loss, routing.balance_loss, routing.z_loss, chosen, routing.logits)
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops._moe import Function
+from ep_ops._experts import Function
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.meta.activation import Activation, apply

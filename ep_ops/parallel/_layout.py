@@ -13,10 +13,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from ep_ops._distributed import collectives, dtensor
 from ep_ops._distributed.deferred import Options
-from ep_ops._ops.exchange import sum_replicas
+from ep_ops._distributed.planning import defer_plan
+from ep_ops._ops.collectives import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import Plan
-from ep_ops._planning import draft_plan
+from ep_ops._plan import PlanBase
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import digest
 from ep_ops.meta import checks
@@ -101,24 +101,24 @@ class Sharded(Layout):
         zeros = torch.zeros_like(shard, device=weight.device)
         return DTensor.from_local(zeros, weight.device_mesh, placements, shape=like.shape, stride=like.stride())
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> Plan:
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> PlanBase:
         one_rank_only()
         checks.integral("topk_ids", topk_ids, "T, K")
         if isinstance(topk_ids, DTensor):
             # Ranks that hold the same tokens must send each to the same replica.
-            _, exchanged, _ = dtensor.token_layout(topk_ids, self.mesh)
-            slots = dtensor.like_tokens(self._assign(topk_ids.to_local(), self.rank if exchanged else 0), topk_ids)
+            local, _, exchanged, _ = dtensor.local_ids(topk_ids, self.mesh)
+            slots = dtensor.like_tokens(self._assign(local, self.rank if exchanged else 0), topk_ids)
         else:
             slots = self._assign(topk_ids, self.rank)
         bounds = self.capacity_factor, self.max_tokens, self.transport, self.ranks_per_node, self.chunks
-        return draft_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds), self.layer)
+        return defer_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds), self.layer)
 
     def explained(self, error: checks.BadId) -> checks.BadId:
         if self.num_slots == self.num_experts:
             return error
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
-    def operand(self, experts: object, parameter: Any, plan: Plan) -> Tensor:
+    def operand(self, experts: object, parameter: Any, plan: PlanBase) -> Tensor:
         if plan._ranks == 1 or not parameter.requires_grad:
             return parameter
         # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
@@ -129,7 +129,7 @@ class Sharded(Layout):
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
-    def replicated(self, experts: nn.Module, plan: Plan) -> AbstractContextManager[None]:
+    def replicated(self, experts: nn.Module, plan: PlanBase) -> AbstractContextManager[None]:
         # The experts' own FSDP unit does not reduce over these ranks. Anything that does gets the same from a mean.
         summed = self.grad_reduce == "sum" and isinstance(experts, FSDPModule)
         return dtensor.summed_over_tokens(experts, plan, 1.0 if summed else dtensor.mean_factor(plan))

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_ops._planning import set_up_layer
+from ep_ops._distributed.planning import set_up_layer
 from ep_ops._weights.operand import is_packed
 from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.torch_private.versions import version

@@ -36,8 +36,8 @@ def fuse_callable(args: Any, floats_change: bool) -> str:
 
 
 def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
-    """For a ``gather_sum`` or a ``start_combine``. Returns the program."""
-    combine = arguments(last)
+    """For a ``gather_sum``, or a ``start_exchange`` that sums. Returns the program."""
+    combine = combine_arguments(last)
     out = graph.without_cast(combine.rows)
     if not is_op(out, OPS.grouped_mm):
         raise Unfusable(f"{name_of(out)}: it comes between the last grouped_mm and combine")
@@ -83,13 +83,23 @@ def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
 
 def _transposed(before: Node, weight: Operand) -> Operand:
     """``Operand.transposed``, as nodes."""
-    parts = [part if part is None else add(before, torch.transpose, part, 1, 2) for part in (weight[0], *weight[2:])]
+    parts = [
+        part if part is None else add(before, torch.transpose, part, 1, 2) for part in (weight.tensor, *weight.parts())
+    ]
     return Operand(parts[0], weight.format and weight.format.transposed(), *parts[1:])  # type: ignore[arg-type]
+
+
+def combine_arguments(last: Node) -> Any:
+    """Those of a ``gather_sum``. A ``start_exchange`` that sums has other names for two of them."""
+    args = arguments(last)
+    if is_op(last, OPS.start_exchange):
+        args.rows, args.weights = args.x, args.topk_weights
+    return args
 
 
 def sent_back(last: Node, y: Any) -> Any:
     """What takes the place of a combine, given its sums on this rank."""
-    if not is_op(last, OPS.start_combine):
+    if not is_op(last, OPS.start_exchange):
         return y
     args = arguments(last)
     return add(last, OPS.start_exchange.default, y, args.header, True, *(getattr(args, n) for n in Exchange._fields))
@@ -130,7 +140,9 @@ def _checked(match: _Match, routes: Routes, features: int, floats_change: bool) 
 
 
 def _exchange_of(last: Node) -> list[Node]:
-    return [each for each in last.all_input_nodes if each is not last.args[0]] if is_op(last, OPS.start_combine) else []
+    return (
+        [each for each in last.all_input_nodes if each is not last.args[0]] if is_op(last, OPS.start_exchange) else []
+    )
 
 
 def _made_from(last: Node, inputs: set[Node]) -> list[Node]:

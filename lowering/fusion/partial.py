@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from ep_ops.lowering.fusion import graph
 from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
-from ep_ops.lowering.fusion.layer import sent_back
+from ep_ops.lowering.fusion.layer import combine_arguments, sent_back
 from ep_ops.meta import operands
 from ep_ops.meta.operands import Routes
 from ep_ops.meta.program import Unfusable
@@ -43,7 +43,7 @@ def fuse_gather(gather: Node, routes: Routes) -> str:
 
 def fuse_combine(last: Node, routes: Routes) -> str:
     """Each ``grouped_mm`` of a sum, as LoRA has, combines its own result."""
-    combine, inner = arguments(last), list[Node]()
+    combine, inner = combine_arguments(last), list[Node]()
 
     def check(node: Any, reader: Node) -> None:
         graph.detach_sizes([node], routes.route_of_row)

@@ -36,17 +36,18 @@ def _rewrite(graph: Graph, floats_change: bool) -> bool:
             select.announce_fusion("separate ops", "unfused", obstacle)
             del plans[key]
 
-    def planned(place: int, *ops: Any) -> list[tuple[Node, Routes]]:
+    def planned(*ops: Any) -> list[tuple[Node, Routes]]:
         found = [node for node in graph.nodes if any(is_op(node, op) for op in ops)]
-        return [(node, plans[key]) for node in found if (key := tuple(node.args[place : place + 2])) in plans]
+        keys = [(arguments(node).row_of_route, arguments(node).route_of_row) for node in found]
+        return [(node, plans[key]) for node, key in zip(found, keys, strict=True) if key in plans]
 
     noted = {node for args in layers for node in (args.y, *args.y.all_input_nodes)}
     for args in reversed(layers):  # from the last, whose tokens may be the result of the one before
         _report("activation", layer.fuse_callable, args, floats_change)
-    for last, routes in planned(2, OPS.gather_sum, OPS.start_combine):
+    for last, routes in planned(OPS.gather_sum, OPS.start_exchange):
         if last in noted or not _report("separate ops", layer.fuse_separate, last, routes, floats_change):
             _report("combine", partial.fuse_combine, last, routes)
-    for gather, routes in planned(1, OPS.gather):
+    for gather, routes in planned(OPS.gather):
         if value(gather).is_floating_point() and not _is_a_scale(gather):
             _report("dispatch", partial.fuse_gather, gather, routes)
     return bool(notes)

@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering.transport import carriers, groups, levels
-from ep_ops.lowering.transport.agreement import Agreement, Report
+from ep_ops.lowering.transport.agreement import Agreement, ReportAgreement
 from ep_ops.lowering.transport.carriers import TRANSPORTS
 from ep_ops.lowering.transport.header import Header
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.lowering.transport.protocol import Message, Partials, Sends
 from ep_ops.meta import wire
 from ep_ops.meta.exchange import Exchange
 
@@ -44,7 +44,11 @@ def check_transport(name: str) -> None:
 
 
 def start(
-    cargo: Load | Partials, call: list[str], exchange: Exchange, hold: bool = False, report: Report | None = None
+    cargo: Message | Partials,
+    call: list[str],
+    exchange: Exchange,
+    hold: bool = False,
+    report: ReportAgreement | None = None,
 ) -> Tensor:
     """Start an exchange and return its handle. Once the exchange is finished, that holds its serial number.
 
@@ -58,7 +62,7 @@ def start(
     return handle
 
 
-def at_once(cargo: Load | Partials, call: list[str], exchange: Exchange) -> Tensor:
+def at_once(cargo: Message | Partials, call: list[str], exchange: Exchange) -> Tensor:
     """A whole exchange of one tensor that needs no gradient, and so no handle."""
     if isinstance(cargo, Partials):
         (arrived,) = _start(cargo, cargo.load, call, exchange)[0]()
@@ -68,12 +72,12 @@ def at_once(cargo: Load | Partials, call: list[str], exchange: Exchange) -> Tens
 
 
 def _start(
-    cargo: Load | Partials,
-    load: Load,
+    cargo: Message | Partials,
+    load: Message,
     call: list[str],
     exchange: Exchange,
     hold: bool = False,
-    report: Report | None = None,
+    report: ReportAgreement | None = None,
 ) -> tuple[Callable[[], Any], Agreement]:
     """The transport's function that waits, and the check of the header."""
     group = groups.resolve(exchange.group)
@@ -84,7 +88,7 @@ def _start(
     return levels.start(cargo, exchange, agreement, hold), agreement
 
 
-def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: bool) -> Header:
+def _header(call: list[str], load: Message, back: bool, exchange: Exchange, hold: bool) -> Header:
     forward, (width, dtype) = exchange.forward_handle, load.layout[0]
     call = call or ["the call", "the middle of a call" if forward is None else "a backward pass"]
     rows = "the width", str(width), "the dtype", str(dtype)
@@ -97,7 +101,7 @@ def _header(call: list[str], load: Load, back: bool, exchange: Exchange, hold: b
     return Header((*call[:2], *rows, *call[2:], *way), exchange.identity, forward=forward)
 
 
-def _unpacked(wait: Callable[[], Tensor], load: Load, report: Report | None) -> Arrival:
+def _unpacked(wait: Callable[[], Tensor], load: Message, report: ReportAgreement | None) -> Arrival:
     layout = load.layout  # not the load, whose tensors the sender may free by now
 
     def arrival() -> list[Tensor]:
@@ -113,6 +117,6 @@ def finish(handle: Tensor) -> list[Tensor]:
     if arrival is None:
         raise RuntimeError(
             "An ep_ops exchange was finished without being started. A selective checkpoint policy must treat the "
-            "ep_ops.start_* and ep_ops.finish_* ops alike, and no CUDA graph may end between them."
+            "ops start_exchange and finish_exchange alike, and no CUDA graph may end between them."
         )
     return arrival()

@@ -22,7 +22,7 @@ from ep_ops.lowering.transport.header import COMPARED, LAYER, SERIAL, Header, di
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
 from ep_ops.meta import checks, sizes
-from ep_ops.meta.exchange import REPORT_FIELDS, Terms, pack_header
+from ep_ops.meta.exchange import REPORT_FIELDS, Report, pack_fields
 
 Table = list[list[int]]
 _READING = REPORT_FIELDS  # the column after the numbers: whether the sender's host reads what arrives
@@ -132,7 +132,7 @@ class Agreement:
         return serial if isinstance(serial, Tensor) else like.new_full((), serial, dtype=torch.float32)
 
 
-class Report(Agreement):
+class ReportAgreement(Agreement):
     """What a rank tells each other rank of its routing, with the header of the call that makes the plan.
 
     The plan's identity follows from the layer and every rank's routing, and not from a count of plans. So a plan that
@@ -144,15 +144,15 @@ class Report(Agreement):
     identity: Tensor
     splits: Table
 
-    def __init__(
-        self, numbers: Tensor, ids: Tensor, call: list[str], group: str, terms: Terms, layer: Tensor | None
-    ) -> None:
-        self.terms, (self.tokens, top_k) = terms, ids.shape
-        header = Header((*call, *pack_header("", {"top-k": top_k, **terms._asdict()})[2:]), layer=layer)
-        super().__init__(groups.resolve(group), header, numbers, numbers, read=terms.capacity_factor is None)
+    def __init__(self, report: Report, ids: Tensor, call: list[str], group: str) -> None:
+        self.limits, (self.tokens, top_k) = report, ids.shape
+        limits = {name: getattr(report, name) for name in ("num_experts", "capacity_factor", "max_tokens")}
+        header = Header((*call, *pack_fields({"top-k": top_k, **limits})), layer=report.layer)
+        dropless = report.capacity_factor is None
+        super().__init__(groups.resolve(group), header, report.report, report.report, read=dropless)
 
     def check(self) -> None:
-        num_experts, _, max_tokens = self.terms
+        num_experts, max_tokens = self.limits.num_experts, self.limits.max_tokens
         on_device = super().check()
         if on_device is None:
             received, routes, culprits, tokens, digests, *_ = map(list, zip(*self.arrived, strict=True))
@@ -170,10 +170,10 @@ class Report(Agreement):
         self.identity = hashes.sum() + on_device[0, LAYER] + self.header.digest
 
 
-def exchange_reports(report: Report) -> tuple[Tensor, Tensor, Tensor]:
+def exchange_reports(report: ReportAgreement) -> tuple[Tensor, Tensor, Tensor]:
     report.check()
     like = report.identity
-    if report.terms.capacity_factor is not None:
+    if report.limits.capacity_factor is not None:
         return like.new_empty(0), like.new_empty(0), report.identity
     source_ends = torch.tensor(list(itertools.accumulate(report.splits[1])), device="cpu")
     return source_ends.to(like.device, non_blocking=True), torch.tensor(report.splits, device="cpu"), report.identity

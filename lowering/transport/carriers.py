@@ -13,7 +13,7 @@ from ep_ops.lowering.transport import collective, one_sided
 from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.header import disagreement
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends, Transport
+from ep_ops.lowering.transport.protocol import Message, Partials, Sends, Transport
 
 # "auto" takes the first that accepts an exchange. The last accepts all.
 TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collective}
@@ -26,7 +26,7 @@ def listed(splits: Tensor | None) -> list[list[int]] | None:
     return None if splits is None else splits.tolist()
 
 
-def start(cargo: Load | Partials, sends: Sends, wanted: str) -> Callable[[], Any]:
+def start(cargo: Message | Partials, sends: Sends, wanted: str) -> Callable[[], Any]:
     """Every rank takes the same branch: each condition is one that the ranks have agreed on."""
     like = (cargo.load if isinstance(cargo, Partials) else cargo).like
     automatic, reason = wanted == "auto", f"transport is {wanted!r}"

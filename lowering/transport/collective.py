@@ -11,7 +11,7 @@ from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.lowering.transport.protocol import Message, Partials, Sends
 from ep_ops.lowering.transport.streams import SideWork
 
 
@@ -19,7 +19,7 @@ def refusal(like: Tensor, sends: Sends, automatic: bool) -> None:
     """It carries everything."""
 
 
-def send(load: Load, sends: Sends) -> Callable[[], Tensor]:
+def send(load: Message, sends: Sends) -> Callable[[], Tensor]:
     outgoing, incoming = sends.counts()
     arrived = load.like.new_empty(sends.received, load.like.shape[1])
     if sum(incoming) < sends.received:

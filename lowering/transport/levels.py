@@ -15,7 +15,7 @@ from ep_ops.lowering.transport import carriers, groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.lowering.transport.protocol import Message, Partials, Sends
 from ep_ops.lowering.transport.streams import SideWork
 from ep_ops.meta.exchange import Exchange, level_name
 
@@ -34,7 +34,7 @@ def set_up(group_name: str, ranks_per_node: int) -> None:
         groups.make_levels(group, ranks_per_node)
 
 
-def start(cargo: Load | Partials, exchange: Exchange, agreement: Agreement, hold: bool) -> Callable[[], Any]:
+def start(cargo: Message | Partials, exchange: Exchange, agreement: Agreement, hold: bool) -> Callable[[], Any]:
     """Each level compares headers before its own payload. Only the whole group's meets a rank wherever that is."""
     side, header = SideWork(agreement.group), agreement.header
     with side.reading(agreement.message):
@@ -52,12 +52,12 @@ def start(cargo: Load | Partials, exchange: Exchange, agreement: Agreement, hold
     return arrival
 
 
-def _send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
+def _send(load: Message, exchange: Exchange, header: Header, hold: bool) -> Callable[[], Tensor]:
     rail, node, order = _levels(exchange, header, hold)
     relayed = carriers.start(load, rail, "collective")
 
     def arrival() -> Tensor:
-        arrived = Load([carriers.start(Load([relayed()]), node, exchange.transport)()])
+        arrived = Message([carriers.start(Message([relayed()]), node, exchange.transport)()])
         # They came by relay. The plan has them by source, as with one level.
         rows = torch.empty_like(arrived.like)
         arrived.gather(order[:, 0].contiguous(), 1, rows, exchange.backend)
@@ -69,7 +69,7 @@ def _send(load: Load, exchange: Exchange, header: Header, hold: bool) -> Callabl
 def _send_back(partials: Partials, exchange: Exchange, header: Header, hold: bool) -> Callable[[], list[Tensor]]:
     rail, node, order = _levels(exchange, header, hold)
     sums = carriers.start(partials._replace(order=order[:, 1].contiguous()), node, exchange.transport)()
-    arrival: Callable[[], list[Tensor]] = carriers.start(Partials(Load(sums), exchange.backend), rail, "collective")
+    arrival: Callable[[], list[Tensor]] = carriers.start(Partials(Message(sums), exchange.backend), rail, "collective")
     return arrival
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ep_ops.lowering.transport.agreement import Agreement
 
 
-class Load:
+class Message:
     """Tensors with equally many rows, which travel in one message.
 
     Attributes:
@@ -44,7 +44,7 @@ class Load:
 class Partials(NamedTuple):
     """Partial sums on their way home, before they are written: a transport has them written into its own buffer."""
 
-    load: Load
+    load: Message
     backend: str
     # With these, the sums exist nowhere yet: they are the weighted sums of the load's rows.
     row_of_route: Tensor | None = None
@@ -109,7 +109,7 @@ class Sends:
         ranks = self.group.size()
         return (self.token_of_send >= 0).view(ranks, self.received // ranks).sum(1)
 
-    def pack(self, load: Load, count: int) -> Tensor:
+    def pack(self, load: Message, count: int) -> Tensor:
         """The rows of the first ``count`` sends."""
         rows = load.like.new_empty(count, load.like.shape[1])
         load.gather(self.token_of_send[:count], self.top_k, rows, self.backend)
@@ -133,7 +133,7 @@ class Transport(Protocol):
     def refusal(self, like: Tensor, sends: Sends, automatic: bool) -> str | None:
         """Why rows like these should go another way, judged only by what the ranks have agreed on."""
 
-    def send(self, load: Load, sends: Sends) -> Callable[[], Tensor]:
+    def send(self, load: Message, sends: Sends) -> Callable[[], Tensor]:
         """Start T rows to the experts' ranks, where N like ``load.like`` arrive. It may raise ``Unavailable``."""
 
     def send_back(self, partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
-from ep_ops._ops.exchange import sum_replicas
+from ep_ops._ops.collectives import sum_replicas
 from ep_ops.lowering.transport.agreement import Report
 from ep_ops.parallel import ExpertParallel
 from tests.cuda import mock

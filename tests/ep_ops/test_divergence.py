@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
-from ep_ops._ops.exchange import sum_replicas
+from ep_ops._ops.collectives import sum_replicas
 from ep_ops.lowering import placement
 from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups, protocol
@@ -144,7 +144,7 @@ def _checkpointed(rank):
         return fused(second, fused(first, x, weights, w), weights, w)
 
     def save_the_first_report():
-        pair = ("start_tokens", "finish_tokens") if mode else ("exchange_reports", "start_exchange", "finish_exchange")
+        pair = ("exchange_reports", "start_exchange", "finish_exchange")
 
         def policy(ctx, op, *args, **kwargs):
             saved = op.namespace == "ep_ops" and op._opname in pair and (op, ctx.is_recompute) not in seen

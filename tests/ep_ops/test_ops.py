@@ -19,11 +19,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.planning import defer_plan
+from ep_ops._ops import exchange
 from ep_ops._ops.library import arguments_of
-from ep_ops._planning import draft_plan
 from ep_ops.lowering import transport
 from ep_ops.lowering.transport import header
-from ep_ops.meta.exchange import Exchange
+from ep_ops.meta.exchange import Contents, Exchange, Payload
+from ep_ops.meta.operands import read_fields
 from tests.support.backward import backward_arguments, in_two_steps
 from tests.support.gates import unfused
 from tests.support.oracle import GPT_OSS, composed, fused, make_case
@@ -120,19 +122,32 @@ def _opcheck_across_ranks(rank):
         sum_over_groups(case.dy, (group.group_name,))
         torch.ops.ep_ops.sum_replicas(case.dy[:2], torch.tensor([[0, 1], [0, 2]]), 0.5, group.group_name)
         torch.ops.ep_ops.in_order(case.dy, [case.dy])
+        torch.ops.ep_ops.delay_weight_gradients(case.dy, case.dy)
     found = {op._opname: (op, args) for (op, _), args in calls.first.items()}
     for name, (op, args) in found.items():
-        if name in ("start_exchange", "start_combine"):
-            _opcheck_an_exchange(op, args)
-        elif name != "finish_exchange" and ("backend" not in arguments_of(op)._fields or name.startswith("plan_")):
+        if not name.endswith("_exchange") and ("backend" not in arguments_of(op)._fields or name.startswith("plan_")):
             opcheck(op, args)
-    return {*found, *_opcheck_shared_messages(case, group)}
+    for options, fp8 in ((Options(4), "rowwise"), (Options(4, capacity_factor=2.0, max_tokens=5), None)):
+        with calls:
+            x, weights, *parameters = case.tensors.values()
+            ep_ops.fused_moe(x, defer_plan(case.ids, group, options), weights, *parameters, fp8=fp8)
+    starts = [arguments_of(op)(*args) for (op, _), args in calls.first.items() if op is exchange.start_exchange]
+    for name in ("weights", "data", "row_of_route", "report"):
+        assert any(getattr(args, name) is not None for args in starts), name
+    for args in starts:
+        torch.compiler.reset()
+        _opcheck_an_exchange(args._replace(frozen=["weights"]))
+    return set(found)
 
 
-def _opcheck_a_pair(start, args, finish, where):
+def _opcheck_an_exchange(args):
     """A handle is spent by its one finish, so opcheck cannot call either at will. It gets the pair instead."""
-    x, *rest = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
-    x, rest[0] = torch.randn(x.shape, requires_grad=True), rest[0].nan_to_num() if torch.is_tensor(rest[0]) else rest[0]
+    start, finish = exchange.start_exchange, exchange.finish_exchange
+    args = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
+    args = args._replace(x=torch.randn(args.x.shape, requires_grad=True))
+    args = args._replace(topk_weights=None if args.topk_weights is None else args.topk_weights.nan_to_num())
+    (x, *rest), contents = args, Contents.of(read_fields(Payload, args), args.frozen)
+    where = *contents, args.back, *read_fields(Exchange, args), False, args.report is not None
     torch.library.opcheck(start, (x.detach(), *rest))
     torch.library.opcheck(start, (x, *rest), test_utils=("test_schema", "test_autograd_registration"))
     for test in ("test_autograd_registration", "test_faketensor"):  # each finishes once
@@ -141,34 +156,11 @@ def _opcheck_a_pair(start, args, finish, where):
             torch.library.opcheck(finish, (handle.detach().requires_grad_(), *where), test_utils=test)
 
     def pair(x):
-        results = finish(start(x, *rest), *where)
-        return results if torch.is_tensor(results) else results[0]
+        return finish(start(x, *rest), *where)[0]
 
     compiled = torch.compile(pair, backend="aot_eager", fullgraph=True, dynamic=True)
     got, want = ([y := run(x), *torch.autograd.grad(y.sum() + y.square().sum(), x)] for run in (compiled, pair))
     torch.testing.assert_close(got, want)
-
-
-def _opcheck_an_exchange(start, args):
-    named = arguments_of(start)(*args)
-    back = start._opname == "start_combine" or named.back
-    where = args[0].shape[1], torch.float32, back, *[getattr(named, name) for name in Exchange._fields]
-    _opcheck_a_pair(start, args, torch.ops.ep_ops.finish_exchange.default, where)
-
-
-def _opcheck_shared_messages(case, group):
-    ops = torch.ops.ep_ops.start_tokens.default, torch.ops.ep_ops.finish_tokens.default
-    for options, fp8 in ((Options(4), "rowwise"), (Options(4, capacity_factor=2.0, max_tokens=5), None)):
-        with Calls() as calls:
-            x, weights, *parameters = case.tensors.values()
-            ep_ops.fused_moe(x, draft_plan(case.ids, group, options), weights, *parameters, fp8=fp8)
-        found = {op: args for (op, _), args in calls.first.items()}
-        start, finish = (arguments_of(op)(*found[op])._replace(trained=[True, False]) for op in ops)
-        torch.compiler.reset()
-        _opcheck_a_pair(ops[0], tuple(start), ops[1], tuple(finish[1:]))
-        if fp8:
-            opcheck(torch.ops.ep_ops.exchange_reports.default, found[torch.ops.ep_ops.exchange_reports.default])
-    return "start_tokens", "finish_tokens", "exchange_reports"
 
 
 def test_opcheck_reaches_every_op_of_the_namespace():

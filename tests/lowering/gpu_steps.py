@@ -7,8 +7,8 @@ import torch
 import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._distributed.deferred import Options
-from ep_ops._ops.exchange import sum_replicas
-from ep_ops._planning import draft_plan
+from ep_ops._distributed.planning import defer_plan
+from ep_ops._ops.collectives import sum_replicas
 from ep_ops.testing._tracing import Call
 from tests.lowering.triton.shapes import layer, meta
 from tests.support.gates import normed, separate, soft_capped
@@ -32,7 +32,7 @@ def drafted(group, *, fp8=None, **options):
     """As ``ExpertParallel`` runs the layer."""
 
     def step(ids, x, weights, w_in, w_out):
-        plan = draft_plan(ids, group, Options(E * group.size(), **options))
+        plan = defer_plan(ids, group, Options(E * group.size(), **options))
         return ep_ops.fused_moe(x, plan, weights, w_in, w_out, fp8=fp8)
 
     return Call(step, layer(T, D, F, E, K))

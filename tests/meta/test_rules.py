@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import ep_ops
 from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.planning import defer_plan
 from ep_ops._ops.library import arguments_of
-from ep_ops._planning import draft_plan
 from ep_ops.lowering import select, transport
 from tests.ep_ops.test_ops import Calls, calls_on_one_rank, every_op, has_kernel
 from tests.support.backward import backward_arguments, in_two_steps
@@ -68,7 +68,7 @@ def _calls_across_ranks(rank):
     x, weights, *parameters = case.tensors.values()
     with Calls() as calls:
         case.run(composed, experts=4, plan={"group": group})
-        ep_ops.fused_moe(x, draft_plan(case.ids, group, Options(4)), weights, *parameters, fp8="rowwise")
+        ep_ops.fused_moe(x, defer_plan(case.ids, group, Options(4)), weights, *parameters, fp8="rowwise")
     starts = [(op, args) for (op, _), args in calls.first.items() if op._opname.startswith(("start_", "plan_"))]
     return {op._opname for op, _ in starts}, accepted_faults(starts)
 
@@ -84,7 +84,7 @@ def test_each_tensor_of_each_op_is_checked():
     across, accepted = run_ranks(2, _calls_across_ranks)[0]
     ops = {getattr(torch.ops.ep_ops, name.partition(".")[0]).default for name in every_op()}
     unreached = {op._opname for op in ops if takes_a_backend(op)} - across - {op._opname for op, _ in calls}
-    assert unreached == {"finish_exchange", "finish_tokens", "note_layer"}  # they start no kernel on their arguments
+    assert unreached == {"finish_exchange", "note_layer"}  # they start no kernel on their arguments
 
     accepted |= accepted_faults(calls)
     assert accepted == {(op, *each.split(":")) for op, text in STILL_VALID.items() for each in text.split()}
@@ -109,9 +109,8 @@ STILL_VALID = {
     "moe_forward": "w_in:dtype w_out:dtype route_of_row:0",
     "moe_backward": "w_in:dtype w_out:dtype",
     "moe_backward_weight": "tokens:1 rows:1 row_of_route:1 route_of_row:0",
-    "start_exchange": "x:1 x:dtype send_of_token:1 token_of_send:0",
-    "start_combine": "rows:1 send_of_token:0 send_of_token:1 token_of_send:0",
-    "start_tokens": "x:dtype weights:dtype data:dtype scale:1 scale:dtype ids:dtype send_of_token:1 token_of_send:0",
+    "start_exchange": "x:1 x:dtype weights:dtype data:dtype scale:1 scale:dtype ids:dtype "
+    "send_of_token:0 send_of_token:1 token_of_send:0",
 }
 CHANGES = {
     "empty": lambda tensor: tensor.new_empty(0),

@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 
 import ep_ops
 from ep_ops._distributed.deferred import Options
-from ep_ops._planning import draft_plan
+from ep_ops._distributed.planning import defer_plan
 from ep_ops.testing import capture, pretend_world
 from tests.lowering.triton.shapes import layer, meta
 from tests.support.oracle import fused
@@ -50,8 +50,8 @@ count_routes_kernel
 scan_chunks_kernel
 lay_out_groups_kernel
 place_routes_kernel
-ep_ops.start_tokens
-ep_ops.finish_tokens
+ep_ops.start_exchange
+ep_ops.finish_exchange
 schedule_kernel
 grouped_gemm_kernel
 grouped_gemm_kernel
@@ -70,12 +70,12 @@ grouped_gemm_kernel
 gather_sum_kernel
 grouped_gemm_kernel
 gather_sum_kernel
-ep_ops.start_tokens
+ep_ops.start_exchange
 ep_ops.in_order
 grouped_wgrad_kernel
 grouped_wgrad_kernel
 ep_ops.in_order
-ep_ops.finish_tokens
+ep_ops.finish_exchange
 """,
     )
 
@@ -103,7 +103,7 @@ def schedule(text):
 
 def module_graphs(world, mode, shape, **options):
     def experts(ids, x, weights, w_in, w_out, group):
-        plan = draft_plan(ids, group, Options(8 * world, **MODES[mode], **shape))  # as ExpertParallel does
+        plan = defer_plan(ids, group, Options(8 * world, **MODES[mode], **shape))  # as ExpertParallel does
         return ep_ops.fused_moe(x, plan, weights, w_in, w_out)
 
     with pretend_world(world) as group:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchtitan.config.override import derive
 
 from ep_ops._distributed.deferred import Options
-from ep_ops._distributed.planning import unchunked
-from ep_ops._plan import Plan
-from ep_ops._planning import draft_plan, make_plan, set_up_layer
+from ep_ops._distributed.planning import complete_plan, defer_plan, set_up_layer
+from ep_ops._plan import Plan, PlanBase
+from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._require import require
 from ep_ops.lowering.transport import check_transport
@@ -68,7 +68,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor
     ) -> tuple[Tensor, Tensor, tuple[Plan, Tensor]]:
         """The rows, each local expert's count with its padding, and the metadata for :meth:`combine`."""
-        plan = unchunked(self._make_plan(topk_expert_ids_TK), _SEPARATE)
+        plan = complete_plan(self._make_plan(topk_expert_ids_TK), _SEPARATE)
         counts = torch.diff(plan.offsets, prepend=plan.offsets.new_zeros(1)).long()
         return self._region("dispatch", dispatch)(x_TD, plan), counts, (plan, topk_scores_TK)
 
@@ -77,8 +77,8 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         y: Tensor = self._region("combine", combine)(routed_output_RD, *metadata)
         return y.to(x_TD.dtype)
 
-    def _make_plan(self, topk_ids: Tensor) -> Plan:
-        """Across ranks, a draft."""
+    def _make_plan(self, topk_ids: Tensor) -> PlanBase:
+        """Across ranks, a deferred plan."""
         if spmd.is_type_checking():
             raise NotImplementedError(
                 "debug.spmd_typechecking is on, but ep_ops' ops have no SPMD types. Turn it off, or check the model "
@@ -90,7 +90,7 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             self._check_nothing_would_drop(topk_ids)
             return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)
         exchange = self._capacity_factor, self._max_tokens, self._transport, self._ranks_per_node, self._chunks
-        return draft_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange), self._layer)
+        return defer_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange), self._layer)
 
     def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
         """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""

@@ -13,10 +13,11 @@ from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
-from ep_ops._distributed.planning import unchunked
+from ep_ops._distributed.planning import complete_plan
+from ep_ops._experts import ActivationLike
 from ep_ops._grouped import grouped_mm
-from ep_ops._moe import ActivationLike, fused_moe
-from ep_ops._plan import Plan
+from ep_ops._moe import fused_moe
+from ep_ops._plan import Plan, PlanBase
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._customized import has_hooks, intercepting_class, warn
 from ep_ops.integrations.torchtitan import _dispatcher
@@ -44,7 +45,7 @@ class TokenDispatcher(_dispatcher.TokenDispatcher):
     class Config(_dispatcher.TokenDispatcher.Config):
         pass
 
-    def _make_plan(self, topk_ids: Tensor) -> Plan:
+    def _make_plan(self, topk_ids: Tensor) -> PlanBase:
         remat.recompute_needs_tensor(topk_ids)  # a region returns only tensors, so a plan is made outside any
         return super()._make_plan(topk_ids)
 
@@ -113,7 +114,7 @@ class Experts(RoutedExperts):
     def _layer(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         plan = self.token_dispatcher._make_plan(topk_ids)
         if self.output_postprocess is not None or self._known_activation() is None:
-            plan = unchunked(plan, "these experts have an activation of their own, or an output_postprocess")
+            plan = complete_plan(plan, "these experts have an activation of their own, or an output_postprocess")
         (w_in, b_in), (w_out, b_out) = _operands(self.w13), _operands(self.w2)
         with maybe_set_sparse_mesh():
             if self.output_postprocess is None:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._distributed.planning import unchunked
+from ep_ops._distributed.planning import complete_plan
+from ep_ops._experts import Parameters, Settings, resolve_activation
 from ep_ops._grouped import grouped_mm
 from ep_ops._moe import run_layer
-from ep_ops._plan import Plan
+from ep_ops._plan import Plan, PlanBase
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops._weights import writes
@@ -18,7 +19,7 @@ from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._customized import intercepting_class
 from ep_ops.integrations.transformers._fp8 import quantized_weight
 from ep_ops.lowering.padding import fill_padding
-from ep_ops.meta.operands import NO_LORA, LoRA, Operand
+from ep_ops.meta.operands import NO_LORA, LoRA, Operand, factors_of
 
 # An attribute of the experts. During a call through PEFT it holds, by weight, the factors a and b and their scale.
 ADAPTERS = "_ep_ops_adapters"
@@ -58,7 +59,7 @@ def routes(top_k_index: Tensor, num_experts: int) -> Tensor:
     return top_k_index.masked_fill(top_k_index == num_experts, -1)
 
 
-def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Tensor:
+def run_experts(experts: Any, x: Tensor, plan: PlanBase, topk_weights: Tensor) -> Tensor:
     """The layer's output for any plan, local or across ranks, in the dtype of ``x``."""
     names = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
     w_in, b_in, in_dtype = _projection(experts, names[0], x.dtype)
@@ -71,15 +72,15 @@ def run_experts(experts: Any, x: Tensor, plan: Plan, topk_weights: Tensor) -> Te
     # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
-        parameters = (w_in, w_out, b_in, b_out)
-        options = (gate, None, False, None, (None, None), lora)
-        y, _ = run_layer(tokens, plan, topk_weights, parameters, *options, x_stays=True)
+        parameters = Parameters(w_in, w_out, b_in, b_out, *factors_of(lora))
+        settings = Settings(resolve_activation(gate), lora_scale=lora.scale)
+        y, _ = run_layer(tokens, plan, topk_weights, parameters, settings, x_stays=True)
         return writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
 
-    plan = unchunked(plan, "these experts have a norm after them, or only one quantized weight")
+    plan = complete_plan(plan, "these experts have a norm after them, or only one quantized weight")
 
     def project(rows: Tensor, weight: Any, bias: Tensor | None, a: Tensor | None, b: Tensor | None) -> Tensor:
-        out = grouped_mm(rows, _turned(weight), plan.offsets, bias=bias)
+        out = grouped_mm(rows, _transposed(weight), plan.offsets, bias=bias)
         if a is None or b is None:
             return out
         return out + grouped_mm(grouped_mm(rows, a.mT, plan.offsets) * lora.scale, b.mT, plan.offsets)
@@ -119,7 +120,7 @@ def expert_of_row(plan: Plan) -> Tensor:
     return torch.bucketize(rows, plan.offsets, right=True).clamp(max=plan.offsets.shape[0] - 1)
 
 
-def _turned(weight: Any) -> Any:
+def _transposed(weight: Any) -> Any:
     return weight.transposed() if isinstance(weight, Operand) else weight.mT
 
 
@@ -138,5 +139,5 @@ def _projection(experts: Any, name: str, dtype: torch.dtype) -> tuple[Any, Tenso
     else:
         dtype = weight.dtype
         weight = packed_operand(name, weight, "e, m, n") if packed and not is_dtensor(weight) else weight
-        weight = _turned(weight) if experts.is_transposed else weight
+        weight = _transposed(weight) if experts.is_transposed else weight
     return weight, getattr(experts, f"{name}_bias").to(dtype) if experts.has_bias else None, dtype

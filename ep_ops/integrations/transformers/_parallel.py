@@ -1,6 +1,5 @@
 """``ep_implementation="ep_ops"``: transformers shards the experts, and this brings them their tokens."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import torch
@@ -12,10 +11,9 @@ from transformers.integrations import moe
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._distributed.deferred import Options
-from ep_ops._distributed.planning import unchunked
+from ep_ops._distributed.planning import complete_plan, defer_plan, set_up_layer
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import Plan
-from ep_ops._planning import _replicated_plan, draft_plan, set_up_layer
+from ep_ops._plan import PlanBase
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations.transformers._experts import (
     EXCHANGE,
@@ -72,16 +70,15 @@ class ExpertParallel(EPImplementation):
     def _exchange(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, weights, num_experts = hidden_states, top_k_weights, self.num_local_experts * self.ep_mesh.size()
         ids = routes(top_k_index, num_experts)
-        if self.shares_batch and not torch.is_grad_enabled():
-            # Every rank has every token already, so one sum replaces three collectives and a host read. Training
-            # exchanges all the same: here each rank would keep a pre-activation with room for all ranks' routes.
-            plan = _replicated_plan(ids, num_experts, 1, not self.runs_ours(), self.ep_mesh.get_group())
-            return self._run(x, dataclasses.replace(plan, _layer=self._layer.to(x.device)), weights)
-        if self.tp_mesh.size() > 1:
-            x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
         # Other implementations fail on no rows at all, so they get a row of padding for each idle expert.
         options = Options(num_experts, 1, not self.runs_ours(), ranks_per_node=self.ranks_per_node, chunks=self.chunks)
-        y = self._run(x, draft_plan(ids, self.ep_mesh, options, self._layer), weights)
+        if self.shares_batch and not torch.is_grad_enabled():
+            # Every rank has every token already, so one sum replaces three collectives and a host read. Training
+            # exchanges all the same: here each rank would keep a pre-activation sized for all ranks' routes.
+            return self._run(x, defer_plan(ids, self.ep_mesh, options, self._layer, replicated=True), weights)
+        if self.tp_mesh.size() > 1:
+            x, ids, weights = self._own_tokens(x, 0), self._own_tokens(ids, -1), self._own_tokens(weights, 0)
+        y = self._run(x, defer_plan(ids, self.ep_mesh, options, self._layer), weights)
         if self.tp_mesh.size() == 1:
             return y
         # FSDP hooks the result for backward, and a view would lose that hook when the model adds to it in place.
@@ -102,10 +99,10 @@ class ExpertParallel(EPImplementation):
         experts: Any = self.experts
         return self._has_interface_forward and experts.config._experts_implementation in (NAME, "auto")
 
-    def _run(self, x: Tensor, plan: Plan, weights: Tensor) -> Tensor:
+    def _run(self, x: Tensor, plan: PlanBase, weights: Tensor) -> Tensor:
         if self.runs_ours():
             return run_experts(self.experts, x, plan, weights)
-        plan = unchunked(plan, "these experts run other kernels")
+        plan = complete_plan(plan, "these experts run other kernels")
         rows = fill_padding(dispatch(x, plan), plan._route_of_row >= 0)
         out = self.experts_forward(rows, expert_of_row(plan)[:, None], rows.new_ones(rows.shape[0], 1))
         return combine(out, plan, weights)

@@ -39,7 +39,7 @@ from ep_ops.lowering.transport.one_sided.memory import (
 )
 from ep_ops.lowering.transport.one_sided.moves import get, put
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, of_group, pool_in_use
-from ep_ops.lowering.transport.protocol import Load, Partials, Sends
+from ep_ops.lowering.transport.protocol import Message, Partials, Sends
 
 _MISMATCH = "ep_ops: the ranks disagree on the sizes of an exchange."
 
@@ -50,7 +50,7 @@ def refusal(like: Tensor, sends: Sends, automatic: bool) -> str | None:
     return "on a GPU, one_sided runs only when asked for" if automatic and like.device.type != "cpu" else None
 
 
-def send(load: Load, sends: Sends) -> Callable[[], Tensor]:
+def send(load: Message, sends: Sends) -> Callable[[], Tensor]:
     like = load.like
     with _pool(sends, like) as pool:
         # On a GPU, bounded mode copies the tokens out of the pool: a CUDA graph would write to the same address at

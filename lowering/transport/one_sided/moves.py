@@ -5,11 +5,11 @@ from torch import Tensor
 
 from ep_ops.lowering import select
 from ep_ops.lowering.transport.one_sided.memory import BY_ADDRESS, ByRank, PeerMemory, as_integers
-from ep_ops.lowering.transport.protocol import Load, Sends
+from ep_ops.lowering.transport.protocol import Message, Sends
 from ep_ops.meta.wire import PeerRows
 
 
-def put(load: Load, sends: Sends, memory: PeerMemory, places: ByRank) -> None:
+def put(load: Message, sends: Sends, memory: PeerMemory, places: ByRank) -> None:
     """Write each token to every rank that it chose. Unused rows are not touched."""
     outgoing, _ = sends.counts()
     for part, column in zip(load.parts, load.places, strict=False):
@@ -22,7 +22,7 @@ def put(load: Load, sends: Sends, memory: PeerMemory, places: ByRank) -> None:
             select.only("triton", "peer_put", BY_ADDRESS)(as_integers(part), *where, *sizes)
 
 
-def get(load: Load, sends: Sends, memory: PeerMemory, places: ByRank) -> list[Tensor]:
+def get(load: Message, sends: Sends, memory: PeerMemory, places: ByRank) -> list[Tensor]:
     """Each part's ``[T, n]``: a token's partial sums, added in rank order as they are read from the peers."""
     (outgoing, _), index = sends.counts(), sends.send_of_token
     totals = [part.new_empty(index.shape[0], part.shape[1]) for part in load.parts]

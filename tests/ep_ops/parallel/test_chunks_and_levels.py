@@ -17,8 +17,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from ep_ops._distributed import layer as _pipeline
-from ep_ops._ops import exchange as exchange_ops
+from ep_ops._distributed import layer as across_ranks
+from ep_ops._ops import collectives, exchange
 from ep_ops.lowering.transport import groups
 from ep_ops.meta.exchange import level_name
 from ep_ops.parallel import ExpertParallel
@@ -270,7 +270,7 @@ def _set_up(rank):
     made, new_level = [], groups._new_level
 
     def outside_any_op(*args):
-        assert not any(frame.filename == exchange_ops.__file__ for frame in inspect.stack(0))
+        assert not any(frame.filename in (collectives.__file__, exchange.__file__) for frame in inspect.stack(0))
         made.append(args)
         return new_level(*args)
 
@@ -292,8 +292,8 @@ def test_process_groups_are_made_at_set_up_and_never_inside_an_op():
 
 
 def _fails_in_a_chunk(rank):
-    """The third chunk's start follows that of the first chunk's way home, whose rows are then still held."""
-    calls, start = itertools.count(), _pipeline.start_tokens
+    """The third chunk's start follows that of the first chunk's return exchange, whose rows are then still held."""
+    calls, start = itertools.count(), across_ranks._send
 
     def failing(*args):
         if next(calls) == 2:
@@ -302,7 +302,7 @@ def _fails_in_a_chunk(rank):
 
     (single, sharded), batch = modules("dropless", transport="collective", chunks=4), list(batches(2))[1]
     if rank == 1:
-        with mock.patch.object(_pipeline, "start_tokens", failing), pytest.raises(MemoryError):
+        with mock.patch.object(across_ranks, "_send", failing), pytest.raises(MemoryError):
             step(sharded, *batch[rank])
     with pytest.raises(ValueError, match="disagree on the call"):
         step(sharded, *batch[rank])

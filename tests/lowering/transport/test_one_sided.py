@@ -12,11 +12,12 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import ep_ops
-from ep_ops._distributed.collectives import send
-from ep_ops._ops.exchange import finish_exchange, start_exchange
+from ep_ops._distributed.exchange import send
+from ep_ops._ops.exchange import finish, start
 from ep_ops.lowering.transport import groups, one_sided
 from ep_ops.lowering.transport.one_sided.memory import rows_at
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
+from ep_ops.meta.exchange import Payload
 from tests.conftest import on_backend
 from tests.lowering.transport.traffic import Traffic, usage
 from tests.support.oracle import composed, fused, make_case
@@ -139,23 +140,24 @@ def _stress(rank):
         for step in range(1000):
             which, back, scale = shared.randrange(12), shared.random() < 0.5, 2.0 ** (step % 31)
             traffic, (received, returned) = routings[which], answers[which]
-            order = (back, *traffic.exchange)
             load = (received * (rank + 1) if back else traffic.x) * scale
             before = usage().leased
-            pending.append((start_exchange(load, [], *order), order, (returned if back else received) * scale))
+            pending.append(
+                (start(traffic.exchange, Payload(load), back=back), (returned if back else received) * scale)
+            )
             staged += not back and usage().leased == before
             load.fill_(torch.nan)
             while len(pending) > mine.randrange(6):
-                handle, order, want = pending.pop(mine.randrange(len(pending)))
+                sent, want = pending.pop(mine.randrange(len(pending)))
                 if mine.random() < 0.9:
-                    kept.append((finish_exchange(handle, 64, torch.float32, *order), want))
+                    kept.append((finish(sent).x, want))
             while len(kept) > 16:
                 assert torch.equal(*kept.pop(mine.randrange(len(kept)))), step
             if step in (299, 999):
                 marks.append((usage().reserved, len(list(pathlib.Path("/proc/self/fd").iterdir()))))
     assert all(torch.equal(*pair) for pair in kept) and 0 < staged < 400
     assert marks[0] == marks[1] and _shared_kibibytes() <= 3 * 2**8 + 64
-    del pending, kept, handle
+    del pending, kept, sent
     assert usage().leased == 0
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 
 import ep_ops
-from ep_ops._distributed.collectives import send
+from ep_ops._distributed.exchange import send
 from ep_ops.lowering import values
 from ep_ops.lowering.transport.one_sided import pool, symmetric_memory
 from tests.lowering.transport.traffic import Traffic, usage

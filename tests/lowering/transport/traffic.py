@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import ep_ops
 from ep_ops._backend import current_backend
-from ep_ops._distributed.collectives import send
+from ep_ops._distributed.exchange import send
 
 
 class Traffic:

@@ -1,7 +1,6 @@
-"""Schemas that exported programs of earlier releases hold. Each decomposes into today's ops."""
+"""All that exists only so that files which earlier releases stored still open."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +9,26 @@ from ep_ops._ops import gemm, moe, plan, rows
 from ep_ops._ops.library import LIBRARY, arguments_of, declare
 from ep_ops.meta import formats
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Operand, Routes
+from ep_ops.meta.operands import Arguments, Layer, Operand, Routes
+
+# Pickles.
 
 
-def _alias(schema: str, kernel: Callable[[Any], Any]) -> None:
+def plan_state(state: dict[str, object]) -> dict[str, object]:
+    """The attributes of a pickled ``Plan``, under today's names."""
+    renamed = {"_slot_of_token": "_send_of_token", "_token_of_slot": "_token_of_send"}
+    return {renamed.get(name, name): value for name, value in state.items()}
+
+
+# Exported programs. They hold these schemas, each of which decomposes into today's ops.
+
+
+def _alias(schema: str, kernel: Callable[[Arguments], object]) -> None:
     op = declare(schema)
     LIBRARY.impl(op, lambda *args: kernel(arguments_of(op)(*args)), "CompositeImplicitAutograd")
 
 
-def _formats(args: Any) -> list[Format]:
+def _formats(args: Arguments) -> list[Format]:
     return [formats.decode(text) for text in args.casts.split(", ")]
 
 
@@ -27,26 +37,26 @@ def _operand(values: Tensor, scale: Tensor | None, fmt: Format) -> Operand:
 
 
 def _layer(
-    args: Any, dtype: torch.dtype, x_format: Format, w_in: Operand, w_out: Operand, grad: Format | None
+    args: Arguments, dtype: torch.dtype, x_format: Format, w_in: Operand, w_out: Operand, grad: Format | None
 ) -> Layer:
     x = Operand(args.x.new_zeros((), dtype=dtype).expand(args.x.shape), x_format, args.x, args.x_scale)
     routes = Routes(args.offsets, args.offsets, args.row_of_route, args.route_of_row)  # no FP8 kernel reads the counts
     return Layer(x, args.weights, w_in, w_out, args.b_in, args.b_out, routes, args.activation, grad)
 
 
-def _grouped_mm(args: Any) -> Tensor:
+def _grouped_mm(args: Arguments) -> Tensor:
     a_format, b_format = _formats(args)
     a, b = _operand(args.a, args.a_scale, a_format), _operand(args.b, args.b_scale, b_format)
     return gemm.multiply(a, b.transposed(), args.offsets, args.bias, args.dtype, args.backend)
 
 
-def _moe_forward(args: Any) -> tuple[Tensor, Tensor]:
+def _moe_forward(args: Arguments) -> tuple[Tensor, Tensor]:
     x_format, in_format, out_format = _formats(args)
     w_in, w_out = _operand(args.w_in, args.w_in_scale, in_format), _operand(args.w_out, args.w_out_scale, out_format)
     return moe.fused(_layer(args, args.dtype, x_format, w_in, w_out, None), args.keep_pre, args.backend)
 
 
-def _moe_backward(args: Any) -> tuple[Tensor, ...]:
+def _moe_backward(args: Arguments) -> tuple[Tensor, ...]:
     def weight(back: Tensor, scale: Tensor | None, fmt: Format) -> Operand:  # from its transpose
         return Operand(back.mT, fmt) if scale is None else _operand(back, scale, fmt).transposed()
 

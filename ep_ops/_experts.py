@@ -1,0 +1,136 @@
+"""One rank's experts: their arguments checked and cast once, and the call that multiplies tokens by them."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ep_ops import _callable
+from ep_ops._arguments import autocast, needs_grad
+from ep_ops._backend import current_backend
+from ep_ops._ops import gemm, moe
+from ep_ops._weights.fp8 import Copies, as_operand, recipe_for
+from ep_ops._weights.operand import weight_operand
+from ep_ops.meta import checks, fp8_recipe
+from ep_ops.meta.activation import NAMES, Activation, apply, encode
+from ep_ops.meta.fp8_recipe import Recipe
+from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, Routes, factors_of
+
+Function = Callable[[Tensor], Tensor]
+ActivationLike = str | Activation | Function
+
+_NAMED = {name: Activation(name) for name in NAMES}
+
+
+class Parameters(NamedTuple):
+    """The experts' tensors, as the caller gave them. A module's parameters have these names too."""
+
+    w_in: Tensor
+    w_out: Tensor
+    b_in: Tensor | None = None
+    b_out: Tensor | None = None
+    lora_a_in: Tensor | None = None
+    lora_b_in: Tensor | None = None
+    lora_a_out: Tensor | None = None
+    lora_b_out: Tensor | None = None
+
+
+class Settings(NamedTuple):
+    """The other arguments that describe the experts."""
+
+    activation: Activation | Function
+    fp8: str | Recipe | None = None
+    recompute: bool = False
+    lora_scale: float | Tensor = 1.0  # a module's is a tensor, because it is in the state_dict
+    in_copies: Copies | None = None  # a module's cached FP8 copies of this rank's w_in
+    out_copies: Copies | None = None
+
+
+class LocalExperts(NamedTuple):
+    """What :func:`prepare` makes of those."""
+
+    w_in: Operand
+    w_out: Operand
+    b_in: Tensor | None
+    b_out: Tensor | None
+    lora: LoRA
+    scale_tensor: Tensor | None
+    activation: Activation | Function
+    recipe: Recipe | None
+    recompute: bool
+    backend: str
+
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        return self.w_in.tensor, self.w_out.tensor, self.b_in, self.b_out, *factors_of(self.lora)
+
+    def tokens(self, x: Tensor) -> Operand:
+        """``x`` as the first GEMM takes it."""
+        if self.recipe is None:
+            return Operand(x)
+        return gemm.quantized(x, fp8_recipe.activations(self.recipe), self.backend)
+
+    def run(
+        self,
+        routes: Routes,
+        x: Operand,
+        topk_weights: Tensor,
+        *,
+        exchanged: bool = False,
+        borrowed: bool = False,
+        delay: Tensor | None = None,
+    ) -> Tensor:
+        """``[T, D]``, each token's weighted sum over these experts. The options are as in ``_callable.run``."""
+        activation, grad_format = self.activation, None if self.recipe is None else fp8_recipe.gradients(self.recipe)
+        name = encode(activation) if isinstance(activation, Activation) else ""
+        tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out
+        layer = Layer(*tensors, routes, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
+        if not isinstance(activation, Activation):
+            return _callable.run(layer, activation, exchanged, borrowed, self.recompute, self.backend)
+        y, _ = moe.fused(layer, not self.recompute and needs_grad(*layer.differentiable()), self.backend)
+        return y
+
+
+def prepare(given: Parameters, settings: Settings, x: Tensor) -> LocalExperts:
+    """Apply autocast to plain local tensors, read quantized ones, and check that all fit the tokens ``x``."""
+    activation, scale, recipe = (
+        settings.activation,
+        settings.lora_scale,
+        recipe_for(settings.fp8, given.w_in, given.w_out),
+    )
+    w_in, in_operand, in_quantized = weight_operand("w_in", given.w_in, "e, 2F, D", recipe)
+    w_out, out_operand, out_quantized = weight_operand("w_out", given.w_out, "e, D, F", recipe)
+    b_in, b_out = autocast(given.b_in), autocast(given.b_out)
+    checks.float_dtype("x", x.dtype)
+    if recipe is not None:
+        checks.fp8_result_dtype("The dtype of x", x.dtype)
+    gated = activation.gated if isinstance(activation, Activation) else None
+    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (in_quantized, out_quantized))
+    lora = NO_LORA
+    if given.lora_a_in is not None or given.lora_a_out is not None:
+        first = autocast(given.lora_a_in), autocast(given.lora_b_in)
+        second = autocast(given.lora_a_out), autocast(given.lora_b_out)
+        checks.factors("in", *first, w_in, x)
+        checks.factors("out", *second, w_out, x)
+        lora = LoRA(*first, *second, 1.0 if isinstance(scale, Tensor) else float(scale))
+        if recipe is not None and isinstance(activation, Activation):
+            activation = functools.partial(_in_fp32, activation)  # the fused FP8 kernels take no factors
+    if recipe is not None:
+        in_operand = as_operand(w_in, fp8_recipe.weights(recipe), settings.in_copies)
+        out_operand = as_operand(w_out, fp8_recipe.weights(recipe), settings.out_copies)
+    scale_tensor = scale if isinstance(scale, Tensor) else None
+    options = activation, recipe, settings.recompute, current_backend()
+    return LocalExperts(in_operand, out_operand, b_in, b_out, lora, scale_tensor, *options)
+
+
+def resolve_activation(activation: ActivationLike) -> Activation | Function:
+    """An ``activation`` argument, with a name turned into its :class:`Activation`."""
+    if isinstance(activation, str):
+        return _NAMED[activation] if activation in _NAMED else Activation(activation)
+    if not isinstance(activation, Activation) and not callable(activation):
+        raise TypeError(f"activation must be a name, an Activation or a callable, but it is {activation!r}.")
+    return activation
+
+
+def _in_fp32(activation: Activation, pre: Tensor) -> Tensor:
+    return apply(activation, pre.float())
