@@ -70,7 +70,7 @@ def test_no_import_cycle():
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(import_graph({"a": "from b import f", "b": "def f():\n import a"})).prepare()
     graph = import_graph(dict(modules()))
-    assert "ep_ops._weights.fp8" in graph["ep_ops._moe"]
+    assert "ep_ops._weights.fp8" in graph["ep_ops._experts"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

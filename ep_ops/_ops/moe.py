@@ -257,6 +257,9 @@ def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
 
 
 def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
+    node = saved.delay_node
+    if node is not None:
+        node.values["delayed"].clear()  # of an earlier pass that failed halfway
     if dy is None:
         return {}
     if saved.x_format:
@@ -265,26 +268,17 @@ def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
         gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
-    node = saved.delay_node
-    if node is not None and not torch._C._will_engine_execute_node(node):  # this pass wants neither weight's gradient
-        saved.needs -= {"w_in", "w_out"}
-    arguments = (
-        read_layer(saved),
-        dy,
-        saved.pre,
-        [name in saved.needs for name in _TRAINED],
-        saved.transposed,
-        saved.backend,
-    )
-    if node is None or saved.needs.isdisjoint(("w_in", "w_out")):
-        return dict(zip(_TRAINED, fused_backward(*arguments), strict=False))
-    grads, delayed = split_backward(*arguments)
-    node.values["delayed"].append(delayed)
-    return dict(zip(_TRAINED, grads, strict=False)) | {
-        "w_in": None,
-        "w_out": None,
-        "delay": dy.new_empty(0, dtype=torch.float32),
-    }
+    needs = [name in saved.needs for name in _TRAINED]
+    arguments = dy, saved.pre, needs, saved.transposed, saved.backend
+    if node is None:
+        return dict(zip(_TRAINED, fused_backward(read_layer(saved), *arguments), strict=False))
+    if not torch._C._will_engine_execute_node(node):  # this pass wants neither weight's gradient
+        needs[:] = Needs(*needs)._replace(w_in=False, w_out=False)
+    grads, delayed = split_backward(read_layer(saved), *arguments)
+    if delayed.d_pre is not None or delayed.hidden is not None:
+        node.values["delayed"].append(delayed)
+    later = {"w_in": None, "w_out": None, "delay": dy.new_empty(0, dtype=torch.float32)}
+    return dict(zip(_TRAINED, grads, strict=False)) | later
 
 
 def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:

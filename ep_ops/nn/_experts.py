@@ -35,7 +35,6 @@ class Experts(StatefulModule):
     dropped: Tensor
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
-    lora_a_in: nn.Parameter
     lora_scale: Tensor
     _lora_scale: float | None = None  # as add_lora was given it
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64, "lora_scale": torch.float64}
@@ -144,10 +143,11 @@ class Experts(StatefulModule):
         given = [self.w_in, self.w_out, self.b_in, self.b_out]
         scale: Tensor | float = 1.0
         if self._lora_scale is not None:
-            given += [getattr(self, name) for name in FACTORS]
+            factors = [getattr(self, name) for name in FACTORS]
+            given += factors
             # A copy, because DDP writes to buffers before each forward pass, and backward keeps this.
-            factor = self.lora_a_in
-            scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
+            dtype = torch.promote_types(factors[0].dtype, torch.float32)
+            scale = self.lora_scale.to(factors[0].device, dtype, copy=True)
         operands: list[Any] = [None if p is None else self._layout.operand(self, p, plan) for p in given]
         parameters = Parameters(*operands)
         recipe = fp8_recipe.resolve(self.fp8)
