@@ -1,58 +1,116 @@
 """The base of ``QuantizedTensor`` and ``PackedTensor``: tensors whose values are stored in several plain ones."""
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ep_ops._arguments import is_dtensor
+from ep_ops._weights import fsdp
 from ep_ops.lowering.torch_private import functorch
 from ep_ops.lowering.torch_private.versions import counting_writes
-from ep_ops.meta import checks
 
-UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
-Handler = Callable[..., Any]
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Op = torch._ops.OpOverload
+Handler = Callable[..., object]  # it takes the op, and then the op's own arguments
+Loader = Callable[[int, dict[str, object]], Tensor]
 Subclass = TypeVar("Subclass", bound=Tensor)
 Parted = TypeVar("Parted", bound="PartedTensor")
 
+INDIVISIBLE = 0  # the block along a dimension that can be neither cut nor joined
+UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
+_WRITES = ("aten::copy_", "aten::zero_")
+
 
 class PartedTensor(Tensor):
-    """It supports the aten ops that have a handler. Its first part is ``qdata``, the quantized values."""
+    """A tensor that is stored in *parts*: the quantized values ``qdata``, their ``scale``, and perhaps more.
+
+    Every part has as many dimensions as the tensor. A subclass sets the class variables, and writes the methods that
+    raise ``NotImplementedError`` here. In return it gets the ops of ``aten.py``, pickling and FSDP's hooks.
+    """
 
     qdata: Tensor
-    _HANDLERS: ClassVar[dict[str, Handler]]  # by aten op
-    _TAKEN_BY: ClassVar[str]  # the functions that multiply it
+    scale: Tensor
+    _is_gathered = False  # whether FSDP has just made it
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    _HANDLERS: ClassVar[dict[str, Handler]]  # by the name of the op
+    _FORMAT_VERSION: ClassVar[int]  # of what _state returns
+    _load: ClassVar[Loader]
+    # For error messages:
+    _TAKEN_BY: ClassVar[str]  # the functions that multiply it
+    _HOW_TO_MAKE: ClassVar[str]  # a sentence on how a plain tensor becomes one
+    _ALIKE_IN: ClassVar[str]  # what _kind compares
+
+    def __init__(self, *args: object, **options: object) -> None:
         pass
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], object]:
         raise NotImplementedError
 
-    def _with_parts(self: Parted, parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> Parted:
-        """A tensor of this format, from parts in the order of :func:`parts_of`."""
+    def _with_parts(
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
+    ) -> Self:
+        """A tensor like this one, from parts in the order of :func:`parts_of`, with any new ``dtype`` or ``blocks``."""
         raise NotImplementedError
+
+    def _blocks(self) -> list[int]:
+        """For each dimension, how many adjacent values must stay together, or ``WHOLE``, or ``INDIVISIBLE``."""
+        raise NotImplementedError
+
+    def _cut_error(self, op: Op, action: str) -> ValueError:
+        """The error for an ``op`` that would separate such values. ``action`` says in words what it does."""
+        raise NotImplementedError
+
+    def _kind(self) -> str:
+        """What tensors must have in common to be joined, or copied into each other."""
+        raise NotImplementedError
+
+    def _state(self) -> dict[str, object]:
+        """What a file stores: only plain tensors and values, so that it depends on nothing private."""
+        raise NotImplementedError
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Loader, tuple[int, dict[str, object]]]:
+        return type(self)._load, (self._FORMAT_VERSION, self._state() | {"parameter": isinstance(self, nn.Parameter)})
 
     def _stable_hash_for_caching(self) -> str:
-        """Its part of AOTAutograd's cache key."""
+        """What AOTAutograd's cache key holds of this tensor."""
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in (self, *parts_of(self))]
         return repr((type(self).__name__, self.__tensor_flatten__(), self.requires_grad, layouts))
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def fsdp_pre_all_gather(
+        self, mesh: "DeviceMesh", size: Sequence[int], stride: Sequence[int], module: nn.Module, policy: object
+    ) -> tuple[tuple[Tensor], None]:
+        if size[0] % mesh.size():
+            raise ValueError(
+                f"FSDP divides quantized weights by expert, and {mesh.size()} ranks do not divide {size[0]}."
+            )
+        return (fsdp.to_records(parts_of(self)),), None
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Self, tuple[()]] | None:
+        if out is not None:  # its parts are views of FSDP's own buffer, so a later gather has already filled them
+            return None
+        (records,) = gathered
+        whole = self._with_parts(fsdp.from_records(records, parts_of(self)), dtype)
+        whole._is_gathered = True
+        return whole, ()
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Op, types: Sequence[type], args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor unwraps first
         if op.name() in cls._HANDLERS:
-            return _run(cls, op, args, kwargs or {})
-        result = op.decompose(*args, **kwargs or {})  # in inference mode, ops such as reshape arrive whole
+            return _run_handler(cls, op, args, kwargs or {})
+        result = op.decompose(*args, **kwargs or {})  # in inference mode, ops such as reshape arrive undecomposed
         if result is NotImplemented:
             raise NotImplementedError(
                 f"A {cls.__name__} does not support {op}. Call dequantize() first, or pass it to {cls._TAKEN_BY}. "
@@ -61,79 +119,10 @@ class PartedTensor(Tensor):
         return result
 
 
-class Flattened(Tensor):
-    """Tensors end to end, of which some are quantized and so have no flat view. It supports only what DDP needs.
-
-    DDP flattens and joins a model's parameters, broadcasts the result, and cuts it apart again. FSDP keeps a flat view
-    of each shard, and asks it only for its size, dtype and device.
-    """
-
-    pieces: list[Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls, *pieces: Tensor) -> "Flattened":
-        self = wrapper(cls, (sum(piece.numel() for piece in pieces),), None, None, pieces[0].dtype, pieces[0])
-        self.pieces = [each for piece in pieces for each in getattr(piece, "pieces", [piece])]
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        name, flat = op.name(), args[0]
-        if name == "aten::cat":
-            return cls(*flat)
-        if name == "c10d::broadcast_":
-            for piece in flat[0].pieces:
-                _, work = op([piece], *args[1:])
-                _wait(work)
-            return flat, work
-        if name == "aten::slice.Tensor":
-            ends = itertools.accumulate(piece.numel() for piece in flat.pieces)
-            for piece, end in zip(flat.pieces, ends, strict=True):
-                if args[2:] == (end - piece.numel(), end):
-                    return cls(piece)
-        if name == "aten::view" and len(flat.pieces) == 1:
-            return op(flat.pieces[0], args[1])
-        raise NotImplementedError(f"A flat view of quantized values does not support {op}. Call dequantize() first.")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Flattened({self.pieces})"
-
-
-def parts_of(tensor: PartedTensor) -> list[Tensor]:
-    return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-
-
-def unguarded(tensor: Subclass) -> Subclass:
-    """``tensor``, whose parts Dynamo can read even if it is ``weight.mT``.
-
-    It would guard on ``weight.mT.scale``, and take such views, which each check makes afresh, for one tensor.
-    """
-    return tensor.detach() if torch.compiler.is_dynamo_compiling() else tensor  # type: ignore[return-value]
-
-
-def map_parts(function: Callable[[Tensor], Tensor], tensor: Parted) -> Parted:
-    return tensor._with_parts([function(part) for part in parts_of(tensor)])
-
-
-def check_part(kind: str, name: str, part: object) -> None:
-    if not isinstance(part, Tensor):
-        raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
-    if is_dtensor(part):
-        raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")
-
-
-def wrapper(kind: type[Subclass], size: Any, stride: Any, offset: Any, dtype: torch.dtype, like: Tensor) -> Subclass:
-    """A tensor with no parts yet."""
-    return Tensor._make_wrapper_subclass(
-        kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=like.device
-    )
-
-
-def _run(kind: type[PartedTensor], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    # A backward pass saves the parts, so a write to any view of a weight must show on those.
-    writes = op in (torch.ops.aten.copy_.default, torch.ops.aten.zero_.default)
-    aliases = (op.is_view or writes) and type(getattr(args[0], "qdata", None)) is Tensor
+def _run_handler(kind: type[PartedTensor], op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+    first = args[0]
+    # A backward pass saves the parts, so their version counters must show a write to any view of a weight.
+    aliases = (op.is_view or op.name() in _WRITES) and isinstance(first, PartedTensor) and type(first.qdata) is Tensor
     try:
         with counting_writes() if aliases else contextlib.nullcontext():
             result = kind._HANDLERS[op.name()](op, *args, **kwargs)
@@ -143,76 +132,64 @@ def _run(kind: type[PartedTensor], op: Any, args: Any, kwargs: dict[str, Any]) -
                 f"A {kind.__name__} that a transformed function makes does not support {op}. {UNDER_TRANSFORMS}"
             ) from error
         raise
-    if not op.is_view or isinstance(result, Flattened):
+    if not op.is_view or not isinstance(result, (PartedTensor, list)):  # a FlatView shares no storage
         return result
-    if torch.is_inference_mode_enabled() and not args[0].is_inference():
+    if torch.is_inference_mode_enabled() and isinstance(first, Tensor) and not first.is_inference():
         with torch.inference_mode(False):  # a view of a normal tensor is a normal tensor, even in inference mode
-            result = tree_map_only(PartedTensor, lambda q: _rewrapped(op, q), result)
+            result = tree_map_only(PartedTensor, lambda q: q._with_parts(parts_of(q)), result)
     return return_and_correct_aliasing(op, args, kwargs, result)
 
 
-def handles(handlers: dict[str, Handler], *names: str) -> Callable[[Handler], Handler]:
-    """A decorator for ``handler(op, *args, **kwargs)``."""
+def make_loader(kind: type[Parted], from_state: Callable[..., Parted], module: str) -> Loader:
+    """The function that stored files name as ``<module>._load``. ``from_state`` takes the items of ``_state``."""
 
-    def register(handler: Handler) -> Handler:
-        handlers.update({name if "::" in name else f"aten::{name}": handler for name in names})
-        return handler
+    def _load(version: int, state: dict[str, object]) -> Tensor:
+        if version != kind._FORMAT_VERSION:
+            raise ValueError(
+                f"This {kind.__name__} is stored in format {version}, but this ep_ops reads format "
+                f"{kind._FORMAT_VERSION}. Upgrade ep_ops."
+            )
+        tensor = from_state(**{name: value for name, value in state.items() if name != "parameter"})
+        return nn.Parameter(tensor, requires_grad=False) if state["parameter"] else tensor
 
-    return register
-
-
-COMMON_HANDLERS: dict[str, Handler] = {}
-_handles = functools.partial(handles, COMMON_HANDLERS)
-
-
-@_handles("detach", "alias", "clone", "_pin_memory")
-def _each_part(op: Any, q: PartedTensor, *args: Any, **options: Any) -> Tensor:
-    return map_parts(lambda part: op(part, *args, **options), q)
+    _load.__module__, _load.__qualname__ = module, "_load"
+    torch.serialization.add_safe_globals([_load])  # for torch.load(weights_only=True)
+    return _load
 
 
-@_handles("_to_copy", "empty_like", "zeros_like")
-def _converted(op: Any, q: PartedTensor, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    checks.float_dtype(f"A {type(q).__name__}", dtype or q.dtype)
-    return q._with_parts([op(part, **options) for part in parts_of(q)], dtype)
+def make_wrapper(
+    kind: type[Subclass],
+    size: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    stride: Sequence[int] | None = None,
+    offset: int | torch.SymInt | None = None,
+) -> Subclass:
+    """An instance of ``kind`` that has a shape and a dtype, and no parts yet."""
+    return Tensor._make_wrapper_subclass(kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
 
 
-@_handles("is_pinned")
-def _ask_bytes(op: Any, q: PartedTensor, *args: Any) -> Any:
-    return op(q.qdata, *args)
+def parts_of(tensor: PartedTensor) -> list[Tensor]:
+    names, _ = tensor.__tensor_flatten__()
+    return [getattr(tensor, name) for name in names]
 
 
-@_handles("_has_compatible_shallow_copy_type")
-def _never_shallow(op: Any, *tensors: Tensor) -> bool:
-    return False  # ``parameter.data = moved`` would keep the old parts, so Module.to must replace the parameter
+def map_parts(function: Callable[[Tensor], Tensor], tensor: Parted) -> Parted:
+    return tensor._with_parts([function(part) for part in parts_of(tensor)])
 
 
-@_handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
-def _rewrapped(op: Any, q: PartedTensor) -> Tensor:
-    return q._with_parts(parts_of(q))
+def unguarded(tensor: Subclass) -> Subclass:
+    """``tensor``, in a form whose parts Dynamo can read even if it is a view such as ``weight.mT``.
+
+    Otherwise Dynamo guards on ``weight.mT.scale``. Each check of that guard makes the view afresh, and the check that
+    no two inputs are one tensor can then mistake two such short-lived views for one.
+    """
+    return tensor.detach() if torch.compiler.is_dynamo_compiling() else tensor  # type: ignore[return-value]
 
 
-@_handles("c10d::broadcast_", "c10d::scatter_")
-def _distribute(op: Any, outputs: list[PartedTensor], *args: Any) -> Any:
-    """What ``distribute_tensor`` calls. Each part has arrived by the time that the next sets out."""
-
-    def part(q: PartedTensor, index: int) -> Tensor:
-        chosen = parts_of(q)[index]
-        return chosen.view(torch.uint8) if chosen.element_size() == 1 else chosen  # gloo takes no FP8 dtype
-
-    def parts(value: Any, index: int) -> Any:
-        if isinstance(value, list):
-            return [parts(item, index) for item in value]
-        return part(value, index).contiguous() if isinstance(value, PartedTensor) else value
-
-    for index in range(len(parts_of(outputs[0]))):
-        arrived, work = op(*parts([outputs, *args], index))
-        _wait(work)
-        for q, values in zip(outputs, arrived, strict=True):
-            with counting_writes():
-                part(q, index).copy_(values)
-    return outputs, work
-
-
-def _wait(work: torch.ScriptObject | None) -> None:
-    if work is not None:
-        torch.distributed.Work.unbox(work).wait()
+def check_part(kind: str, name: str, part: object) -> None:
+    """Check an argument ``name`` of the constructor of the class ``kind``."""
+    if not isinstance(part, Tensor):
+        raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
+    if is_dtensor(part):
+        raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")

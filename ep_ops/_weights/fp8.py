@@ -1,39 +1,44 @@
 """``QuantizedTensor``: FP8 values with their scales."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
-from ep_ops._weights.base import COMMON_HANDLERS, PartedTensor, check_part, unguarded, wrapper
+from ep_ops._weights import aten
+from ep_ops._weights.base import Op, PartedTensor, check_part, make_loader, make_wrapper, unguarded
+from ep_ops._weights.flat import FlatView
 from ep_ops.meta import checks, formats, fp8_recipe
-from ep_ops.meta.formats import Format
+from ep_ops.meta.formats import Block, Format
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand, packed
 
-FORMAT_VERSION = 1
+_Context = tuple[Block, torch.dtype, bool]  # block, dtype, pow2_scale
 
 
 class QuantizedTensor(PartedTensor):
-    """FP8 ``qdata [..., M, N]``, not copied, times one fp32 ``scale`` for each ``block``, as in :func:`quantize`.
+    """FP8 values ``qdata [..., M, N]``, times one fp32 ``scale`` for each ``block``, as in :func:`quantize`.
 
-    ``dtype`` is only a label. ``pow2_scale``, which e8m0 scales imply, promises powers of two. Viewing, joining and
-    sharding must keep blocks whole. Arithmetic raises ``NotImplementedError``.
+    ``qdata`` is not copied. ``dtype`` is only a label: the dtype of the tensor that this one stands in for.
+    ``pow2_scale`` promises that the scales are powers of two, and e8m0 scales imply it. Viewing, joining and sharding
+    must keep blocks whole. Arithmetic raises ``NotImplementedError``.
     """
 
     qdata: Tensor
     scale: Tensor
     block: tuple[int, int]
     pow2_scale: bool
-    _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # _tensor_ops.py adds to it
+    _HANDLERS: ClassVar = dict(aten.HANDLERS)
+    _FORMAT_VERSION = 1
     _TAKEN_BY = "fp8.mm, grouped_mm or fused_moe"
+    _HOW_TO_MAKE = "Quantize it with fp8.quantize first."
+    _ALIKE_IN = "block and FP8 dtype"
 
-    @staticmethod
     def __new__(
-        cls: Any,
+        cls,
         qdata: Tensor,
         scale: Tensor,
         block: Sequence[int],
@@ -46,7 +51,8 @@ class QuantizedTensor(PartedTensor):
         checks.float_dtype("A QuantizedTensor", dtype)
         pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
         qdata, scale = (part.detach() if part.requires_grad else part for part in (qdata, scale))
-        return assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
+        scale = scale if scale.dtype == torch.float32 else scale.float()
+        return _assemble(qdata, scale, (block, dtype, pow2_scale), qdata.shape, qdata.stride())
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain ``dtype`` tensor."""
@@ -63,78 +69,66 @@ class QuantizedTensor(PartedTensor):
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Bytes and plain values only, so that the stored form depends on nothing private, here or in torch.
-        state = {
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        return ["qdata", "scale"], (self.block, self.dtype, self.pow2_scale)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: _Context, size: Sequence[int], stride: Sequence[int]
+    ) -> "QuantizedTensor":
+        return _assemble(parts["qdata"], parts["scale"], context, size, stride)
+
+    def _with_parts(
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
+    ) -> "QuantizedTensor":
+        qdata, scale = parts
+        *_, rows, columns = (1, *(blocks or self.block))  # a vector is one row
+        context = ((int(rows), int(columns)), dtype or self.dtype, self.pow2_scale)
+        return _assemble(qdata, scale, context, qdata.shape, qdata.stride())
+
+    def _blocks(self) -> list[int]:
+        return list(formats.per_dim(self.block, self.dim()))
+
+    def _cut_error(self, op: Op, action: str) -> ValueError:
+        return ValueError(
+            f"{action} would cut the blocks of a QuantizedTensor with block {self.block}. Keep to multiples of the "
+            "block in the last two dimensions, or call dequantize() first."
+        )
+
+    def _kind(self) -> str:
+        return f"block {self.block} in {self.qdata.dtype}"
+
+    def _state(self) -> dict[str, object]:
+        return {
             "qdata": self.qdata.view(torch.uint8),
             "format": formats.ELEMENTS[self.qdata.dtype],
             "scale": self.scale,
             "block": self.block,
             "dtype": self.dtype,
             "pow2_scale": self.pow2_scale,
-            "parameter": isinstance(self, torch.nn.Parameter),
         }
-        return _load, (FORMAT_VERSION, state)
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return ["qdata", "scale"], (self.block, self.dtype, self.pow2_scale)
-
-    @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "QuantizedTensor":
-        block, dtype, pow2_scale = context
-        return assemble(parts["qdata"], parts["scale"], block, dtype, pow2_scale, (size, stride))
-
-    def _with_parts(self, parts: Sequence[Tensor], dtype: torch.dtype | None = None) -> "QuantizedTensor":
-        return assemble(parts[0], parts[1], self.block, dtype or self.dtype, self.pow2_scale)
 
 
-def assemble(
-    qdata: Tensor, scale: Tensor, block: tuple[int, int], dtype: torch.dtype, pow2_scale: bool, layout: Any = None
+def _from_state(
+    qdata: Tensor, format: str, scale: Tensor, block: Block, dtype: torch.dtype, pow2_scale: bool
+) -> QuantizedTensor:
+    return QuantizedTensor(qdata.view(formats.DTYPES[format]), scale, block, dtype=dtype, pow2_scale=pow2_scale)
+
+
+QuantizedTensor._load = make_loader(QuantizedTensor, _from_state, "ep_ops.fp8")
+
+
+def _assemble(
+    qdata: Tensor, scale: Tensor, context: _Context, size: Sequence[int], stride: Sequence[int]
 ) -> QuantizedTensor:
     """A QuantizedTensor from parts that are known to fit."""
-    size, stride = layout or (qdata.shape, qdata.stride())
-    self = wrapper(QuantizedTensor, size, stride, qdata.storage_offset(), dtype, qdata)
+    block, dtype, pow2_scale = context
+    self = make_wrapper(QuantizedTensor, size, dtype, qdata.device, stride, qdata.storage_offset())
     self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, block, pow2_scale
     return self
 
 
-def format_of(q: QuantizedTensor) -> Format:
-    return Format(formats.ELEMENTS[unguarded(q).qdata.dtype], q.block[0], q.block[1], q.pow2_scale)
-
-
-def frozen(q: QuantizedTensor) -> Operand:
-    parts = unguarded(q)
-    return packed(format_of(q), parts.qdata.view(torch.uint8), parts.scale)
-
-
-class Copies(NamedTuple):
-    """A weight's cached bytes and scales, as in :class:`Operand`."""
-
-    data: Tensor
-    scale: Tensor
-    backward_data: Tensor
-    backward_scale: Tensor
-
-
-def as_operand(weight: Tensor, fmt: Format, cached: Copies | None = None) -> Operand:
-    """A weight in the recipe's ``fmt``, unless it comes quantized."""
-    return (
-        frozen(weight)
-        if isinstance(weight, QuantizedTensor)
-        else Operand(weight, fmt, *(() if cached is None else cached))
-    )
-
-
-def recipe_for(fp8: str | Recipe | None, *weights: Tensor, transposed: bool = False) -> Recipe | None:
-    """The recipe that was asked for, or else the one that a quantized weight ``[e, out, in]`` implies."""
-    recipe = fp8_recipe.resolve(fp8)
-    for weight in weights:
-        if recipe is None and isinstance(weight, QuantizedTensor):
-            recipe = fp8_recipe.implied(format_of(weight).transposed() if transposed else format_of(weight))
-    return recipe
-
-
-def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
+def _check_parts(qdata: Tensor, scale: Tensor, block: Block) -> None:
     for name, part in (("qdata", qdata), ("scale", scale)):
         check_part("QuantizedTensor", name, part)
     formats.check_dtype("The dtype of qdata", qdata.dtype)
@@ -150,17 +144,90 @@ def _check_parts(qdata: Tensor, scale: Tensor, block: tuple[int, int]) -> None:
         )
 
 
-def _load(version: int, state: dict[str, Any]) -> Tensor:
-    """Stored files name this function as ``ep_ops.fp8._load``."""
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"This QuantizedTensor is stored in format {version}, but this ep_ops reads format {FORMAT_VERSION}. "
-            "Upgrade ep_ops."
-        )
-    qdata = state["qdata"].view(formats.DTYPES[state["format"]])
-    q = QuantizedTensor(qdata, state["scale"], state["block"], dtype=state["dtype"], pow2_scale=state["pow2_scale"])
-    return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
+# The ops that differ from those of aten.py
 
 
-_load.__module__ = "ep_ops.fp8"
-torch.serialization.add_safe_globals([_load])
+@aten.handles(QuantizedTensor._HANDLERS, "view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+def _view(op: Op, q: QuantizedTensor, *args: object) -> Tensor:
+    qdata = op(q.qdata, *args)
+    block = formats.after_view(q.shape, qdata.shape, q.block)
+    if block is not None:
+        return q._with_parts([qdata, q.scale.reshape(formats.scale_shape(qdata.shape, block))], blocks=block)
+    if op is torch.ops.aten.view.default and args == ([-1],):
+        return FlatView(q)
+    raise q._cut_error(op, f"Viewing shape {tuple(q.shape)} as {tuple(qdata.shape)}")
+
+
+@aten.handles(QuantizedTensor._HANDLERS, "t", "transpose.int", "permute")
+def _permute(op: Op, q: QuantizedTensor, *dims: int) -> Tensor:
+    parts, order = [op(q.qdata, *dims), op(q.scale, *dims)], aten.dimension_order(q, *dims)
+    blocks = [q._blocks()[dim] for dim in order]
+    if any(block != 1 for block in blocks[:-2]):
+        raise q._cut_error(op, f"Ordering the dimensions as {tuple(order)}")
+    return q._with_parts(parts, blocks=blocks)
+
+
+@aten.handles(QuantizedTensor._HANDLERS, "copy_")
+def _copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if isinstance(source, QuantizedTensor) and isinstance(target, QuantizedTensor):
+        # A round trip through a flat view, as in DDP, turns a block of WHOLE into the length of a row.
+        if (source.block, target.block) == ((1, source.shape[-1]), (1, formats.WHOLE)):
+            source = source._with_parts([source.qdata, source.scale], blocks=target.block)
+        aten.check_alike("Copying", [target, source])
+        if target.pow2_scale and not source.pow2_scale:
+            raise ValueError(f"Copying {source} into {target} needs one shape, and pow2_scale if the target has it.")
+    return aten.copy(op, target, source, non_blocking)
+
+
+@aten.handles(QuantizedTensor._HANDLERS, "cat")
+def _cat(op: Op, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
+    joined = aten.cat(op, tensors, dim)
+    if isinstance(joined, QuantizedTensor):
+        joined.pow2_scale = all(q.pow2_scale for q in tensors)
+    return joined
+
+
+@aten.handles(QuantizedTensor._HANDLERS, "stack")
+def _stack(op: Op, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
+    return torch.cat([q.unsqueeze(dim) for q in tensors], dim)
+
+
+# As an operand of a GEMM
+
+
+def format_of(q: QuantizedTensor) -> Format:
+    rows, columns = q.block
+    return Format(formats.ELEMENTS[unguarded(q).qdata.dtype], rows, columns, q.pow2_scale)
+
+
+def frozen(q: QuantizedTensor) -> Operand:
+    """``q`` as an operand that gets no gradient."""
+    parts = unguarded(q)
+    return packed(format_of(q), parts.qdata.view(torch.uint8), parts.scale)
+
+
+class Copies(NamedTuple):
+    """A weight's cached bytes and scales, named as in :class:`Operand`."""
+
+    data: Tensor
+    scale: Tensor
+    backward_data: Tensor
+    backward_scale: Tensor
+
+
+def as_operand(weight: Tensor, fmt: Format, cached: Copies | None = None) -> Operand:
+    """``weight`` as it is if it comes quantized. Otherwise the op quantizes it to ``fmt``, unless it is ``cached``."""
+    if isinstance(weight, QuantizedTensor):
+        return frozen(weight)
+    if cached is None:
+        return Operand(weight, fmt)
+    return Operand(weight, fmt, cached.data, cached.scale, cached.backward_data, cached.backward_scale)
+
+
+def recipe_for(fp8: str | Recipe | None, *weights: Tensor, transposed: bool = False) -> Recipe | None:
+    """The recipe that was asked for, or else the one that a quantized weight ``[e, out, in]`` implies."""
+    recipe = fp8_recipe.resolve(fp8)
+    for weight in weights:
+        if recipe is None and isinstance(weight, QuantizedTensor):
+            recipe = fp8_recipe.implied(format_of(weight).transposed() if transposed else format_of(weight))
+    return recipe

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._ops import gemm
-from ep_ops._weights import fp8_ops, packed_ops, torchao  # noqa: F401  (the first two register their aten ops)
+from ep_ops._weights import torchao
 from ep_ops._weights.base import unguarded
 from ep_ops._weights.packed import PackedTensor, operand_of
 from ep_ops.meta import checks

@@ -1,31 +1,32 @@
 """``PackedTensor``: the experts' weights in four or eight bits, with their scales."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ep_ops._weights.base import COMMON_HANDLERS, check_part, parts_of, wrapper
-from ep_ops._weights.fsdp import Gatherable
+from ep_ops._weights import aten
+from ep_ops._weights.base import INDIVISIBLE, Op, PartedTensor, make_loader, make_wrapper, map_parts
+from ep_ops._weights.flat import FlatView
+from ep_ops._weights.packed_checks import checked_parts
 from ep_ops.lowering.reference import packing as reference
 from ep_ops.lowering.torch_private import functorch
-from ep_ops.meta import checks, formats, operands, packing
+from ep_ops.meta import checks, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
-from ep_ops.meta.packing import PackedFormat
 
-FORMAT_VERSION = 1
 _PARTS = ("qdata", "scale", "zero_point", "expert_scale")
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_Context = tuple[str, int, torch.dtype, bool]  # format, block (which may be WHOLE), dtype, transposed
 
 
-class PackedTensor(Gatherable):
+class PackedTensor(PartedTensor):
     """Frozen weights ``[e, out, in]``, each ``(level[code] - zero_point) * scale * expert_scale``. Nothing is copied.
 
-    It supports ``mT``, which sets ``transposed``, and slicing, joining and sharding by expert; no arithmetic.
-    ``format`` and ``block`` are as in :func:`quantize`. ``dtype`` is only a label.
+    It supports slicing, joining and sharding by expert, and ``mT``, which sets ``transposed``. It supports no
+    arithmetic. ``format`` and ``block`` are as in :func:`quantize`. ``dtype`` is only a label: the dtype of the tensor
+    that this one stands in for.
 
     Args:
         data: bytes ``[e, out, in/2]`` (int8: ``[e, out, in]``) or ``[e, out, blocks, bytes]``, kept as ``qdata``. The
@@ -42,13 +43,15 @@ class PackedTensor(Gatherable):
     format: str
     block: int
     transposed: bool
-    _format: Format  # of [out, in]
-    _HANDLERS: ClassVar = dict(COMMON_HANDLERS)  # tensor_ops.py adds to it
+    _format: Format  # of the parts, which are always stored as [out, in]
+    _HANDLERS: ClassVar = dict(aten.HANDLERS)
+    _FORMAT_VERSION = 1
     _TAKEN_BY = "grouped_mm or fused_moe"
+    _HOW_TO_MAKE = "Pack it with quant.quantize, or load the weights before quant.quantize_experts."
+    _ALIKE_IN = "format"
 
-    @staticmethod
     def __new__(
-        cls: Any,
+        cls,
         data: Tensor,
         scale: Tensor,
         format: str,
@@ -59,15 +62,8 @@ class PackedTensor(Gatherable):
     ) -> "PackedTensor":
         row = packing.named(format)
         checks.float_dtype("A PackedTensor", dtype)
-        given = {"data": data, "scale": scale, "zero_point": zero_point, "expert_scale": expert_scale}
-        for name, part in given.items():
-            if part is not None or name in ("data", "scale"):
-                check_part("PackedTensor", name, part)
-                checks.same_device(name, part, "data", data)  # type: ignore[arg-type]
-        data = _checked_data(data, row)
-        scale, fmt = _checked_scale(scale, row, packing.values_shape(data.shape, row.op_format()))
-        parts = (data, scale, _checked_zero(zero_point, row, scale), _checked_whole(expert_scale, row, data))
-        return assemble([p.detach() if p is not None and p.requires_grad else p for p in parts], format, fmt, dtype)
+        parts, block = checked_parts(row, data, scale, zero_point, expert_scale)
+        return _assemble(parts, (format, block, dtype, False))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain ``dtype`` tensor."""
@@ -76,7 +72,8 @@ class PackedTensor(Gatherable):
         if self.dim() == 2 or torch.compiler.is_compiling():
             return reference.values(weight).to(dtype)
         values = self.qdata.new_empty(self.shape, dtype=dtype)
-        for expert in range(0 if self.is_meta else len(values)):  # the temporaries are several times the result
+        # One expert at a time, since the temporaries are several times the size of the result.
+        for expert in range(0 if self.is_meta else len(values)):
             values[expert] = reference.values(weight, expert)
         return values
 
@@ -86,143 +83,133 @@ class PackedTensor(Gatherable):
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Plain tensors and values only, so that the stored form depends on nothing private, here or in torch.
-        state = {name: getattr(self, name) for name in (*_PARTS, "format", "transposed", "dtype")}
-        return _load, (FORMAT_VERSION, state | {"parameter": isinstance(self, torch.nn.Parameter)})
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = [name for name in _PARTS if getattr(self, name) is not None]
-        return names, (self.format, self._format.columns, self.dtype, self.transposed)
+    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
+        return self._part_names(), (self.format, self._format.columns, self.dtype, self.transposed)
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, size: Any, stride: Any) -> "PackedTensor":
-        name, block, dtype, transposed = context
-        fmt = packing.FORMATS[name].op_format(block)
-        return assemble([parts.get(part) for part in _PARTS], name, fmt, dtype, transposed, size)
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: _Context, size: Sequence[int], stride: Sequence[int]
+    ) -> "PackedTensor":
+        return _assemble(parts, context, size)
+
+    def _part_names(self) -> list[str]:
+        return [name for name in _PARTS if getattr(self, name) is not None]
 
     def _with_parts(
-        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, transposed: bool | None = None
+        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
     ) -> "PackedTensor":
-        named = dict(zip(self.__tensor_flatten__()[0], parts, strict=True))
-        form = (self.format, self._format, dtype or self.dtype, self.transposed if transposed is None else transposed)
-        return assemble([named.get(name) for name in _PARTS], *form)
+        named = dict(zip(self._part_names(), parts, strict=True))
+        return _assemble(named, (self.format, self._format.columns, dtype or self.dtype, self.transposed))
+
+    def _with_transposed(self, transposed: bool) -> "PackedTensor":
+        # The very same parts: Dynamo guards on `weight.mT.qdata`, and could mistake two fresh views for one tensor.
+        named = {name: getattr(self, name) for name in self._part_names()}
+        return _assemble(named, (self.format, self._format.columns, self.dtype, transposed))
+
+    def _blocks(self) -> list[int]:
+        return [*[1] * (self.dim() - 2), INDIVISIBLE, INDIVISIBLE]
+
+    def _cut_error(self, op: Op, action: str = "") -> ValueError:
+        return ValueError(
+            f"{op} would cut or reshape the experts of {self}. A PackedTensor is divided only along its first "
+            "dimension, which is by expert. Call dequantize() first."
+        )
+
+    def _kind(self) -> str:
+        parts = ", ".join(f"{name} in {getattr(self, name).dtype}" for name in self._part_names() if name != "qdata")
+        return f"{self.format} with block {self.block}{', transposed' * self.transposed} ({parts})"
+
+    def _state(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in (*_PARTS, "format", "transposed", "dtype")}
 
 
-def assemble(
-    parts: Sequence[Any], name: str, fmt: Format, dtype: torch.dtype, transposed: bool = False, size: Any = None
-) -> PackedTensor:
+def _from_state(format: str, transposed: bool, dtype: torch.dtype, **parts: Tensor | None) -> PackedTensor:
+    """It goes through the constructor, which checks the file's parts, but which takes no single expert."""
+    given = {name: part for name, part in parts.items() if part is not None}
+    is_single = given["qdata"].dim() == 2
+    given = {name: part[None] if is_single else part for name, part in given.items()}
+    q = PackedTensor(given.pop("qdata"), format=format, dtype=dtype, **given)
+    return map_parts(lambda part: part[0] if is_single else part, q)._with_transposed(transposed)
+
+
+PackedTensor._load = make_loader(PackedTensor, _from_state, "ep_ops.quant")
+
+
+def _assemble(parts: Mapping[str, Tensor], context: _Context, size: Sequence[int] | None = None) -> PackedTensor:
     """A PackedTensor from parts that are known to fit. It counts as contiguous, since no copy could reorder it."""
-    *experts, out, width = packing.values_shape(parts[0].shape, fmt)
-    size = ((*experts, width, out) if transposed else (*experts, out, width)) if size is None else size
-    self = wrapper(PackedTensor, size, None, None, dtype, parts[0])
-    self.qdata, self.scale, self.zero_point, self.expert_scale = parts
+    name, block, dtype, transposed = context
+    qdata, fmt = parts["qdata"], packing.FORMATS[name].op_format(block)
+    *experts, out, width = packing.values_shape(qdata.shape, fmt)
+    if size is None:
+        size = (*experts, width, out) if transposed else (*experts, out, width)
+    self = make_wrapper(PackedTensor, size, dtype, qdata.device)
+    self.qdata, self.scale = qdata, parts["scale"]
+    self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
     self.format, self._format, self.transposed = name, fmt, transposed
-    self.block = operator.index(width) if fmt.columns == WHOLE else fmt.columns
+    self.block = operator.index(width) if block == WHOLE else block
     return self
 
 
-_stand_ins: dict[tuple[Any, ...], Tensor] = {}  # nothing reads or writes them, and making one delays decoding
+# The ops that differ from those of aten.py. The result always has the shape [e, out, in] or [out, in], or a transpose.
+
+
+@aten.handles(PackedTensor._HANDLERS, "view", "_unsafe_view")
+def _view(op: Op, q: PackedTensor, size: Sequence[int]) -> Tensor:
+    if list(size) == [-1]:
+        return FlatView(q)
+    if len(size) != q.dim() or any(new not in (old, -1) for new, old in zip(size, q.shape, strict=True)):
+        raise q._cut_error(op)
+    return map_parts(torch.ops.aten.alias.default, q)
+
+
+@aten.handles(PackedTensor._HANDLERS, "t", "transpose.int", "permute")
+def _permute(op: Op, q: PackedTensor, *dims: int) -> Tensor:
+    order = aten.dimension_order(q, *dims)
+    if q.dim() == 3 and order[0] != 0:
+        raise q._cut_error(op)
+    return q._with_transposed(q.transposed != (order != sorted(order)))
+
+
+@aten.handles(PackedTensor._HANDLERS, "as_strided")
+def _as_strided(op: Op, q: PackedTensor, size: Sequence[int], *layout: object) -> Tensor:
+    """A compiled function may return ``weight.mT`` in this way. Strides tell nothing here, so the size must."""
+    if q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
+        return q._with_transposed(not q.transposed)
+    return aten.as_strided(op, q, size, *layout)
+
+
+@aten.handles(PackedTensor._HANDLERS, "index.Tensor")
+def _index(op: Op, q: PackedTensor, indices: list[Tensor | None]) -> Tensor:
+    if any(index is None or index.dim() > 1 for index in indices):
+        raise q._cut_error(op)
+    return aten.index(op, q, indices)
+
+
+@aten.handles(PackedTensor._HANDLERS, "stack")
+def _stack(op: Op, tensors: list[PackedTensor], dim: int = 0) -> Tensor:
+    aten.check_alike("Joining", tensors)
+    if tensors[0].dim() != 2 or dim % 3 != 0:
+        raise tensors[0]._cut_error(op)
+    return aten.combine_parts(lambda *parts: op(list(parts)), tensors)
+
+
+# As an operand of a GEMM
+
+# By the shape and device of the bytes. Nothing reads or writes these, and making one for each call slows decoding.
+_stand_ins: dict[tuple[torch.Size, torch.device], Tensor] = {}
+
+
+def _stand_in(data: Tensor, fmt: Format) -> Tensor:
+    if packing.per_byte(fmt) == 1 or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
+        return operands.stand_in(data, fmt, data.dtype)
+    if (like := _stand_ins.get(key := (data.shape, data.device))) is None:
+        like = operands.stand_in(data, fmt, data.dtype)
+        if type(like) is Tensor:  # under a fake mode it is a fake tensor, which must not outlive the mode
+            _stand_ins[key] = like
+    return like
 
 
 def operand_of(q: PackedTensor) -> Operand:
     data, fmt = q.qdata, q._format
-    if packing.per_byte(fmt) == 1 or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
-        like = operands.stand_in(data, fmt, data.dtype)
-    elif (like := _stand_ins.get(key := (data.shape, data.device))) is None:  # type: ignore[assignment]
-        like = operands.stand_in(data, fmt, data.dtype)
-        if type(like) is Tensor:  # and not a fake
-            _stand_ins[key] = like
-    weight = Operand(like, fmt, data, q.scale, None, None, q.zero_point, q.expert_scale)
+    weight = Operand(_stand_in(data, fmt), fmt, data, q.scale, zero_point=q.zero_point, expert_scale=q.expert_scale)
     return weight.transposed() if q.transposed else weight
-
-
-def check_block(name: str, width: int, row: PackedFormat, block: int) -> None:
-    if block == WHOLE:
-        return
-    multiple = packing.GROUP_MULTIPLE if row.element.bits == 4 else 1
-    if block < 1 or block % multiple:
-        rule = f"a multiple of {multiple}" if multiple > 1 else "positive"
-        raise ValueError(f"The block of {name} is {block}; in {row.name} it must be {rule}.")
-    if width % block:
-        raise ValueError(
-            f"{name} has {width} input features, which {row.name}'s block of {block} does not divide. Use 'int4' with "
-            "a block that does, or 'int8' with its default block."
-        )
-
-
-def _checked_data(data: Tensor, row: PackedFormat) -> Tensor:
-    if data.dtype not in (_BYTES if row.element.bits == 4 else (torch.int8, torch.uint8)):
-        raise ValueError(f"data has dtype {data.dtype}, but {row.name} is stored as bytes: uint8 or int8.")
-    if data.dim() not in (3, 4):
-        raise ValueError(f"data must have shape [e, out, bytes] or [e, out, blocks, bytes], not {tuple(data.shape)}.")
-    return data.view(torch.uint8).flatten(2)
-
-
-_BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-
-
-def _checked_scale(scale: Tensor, row: PackedFormat, shape: Sequence[int]) -> tuple[Tensor, Format]:
-    fmt, (experts, out, width) = row.op_format(), shape
-    dtypes = (torch.uint8, row.scale_dtype) if row.has_byte_scales else _FLOATS
-    if scale.dtype not in dtypes:
-        raise ValueError(f"scale has dtype {scale.dtype}, but {row.name} needs {' or '.join(map(str, dtypes))}.")
-    scale = scale[..., None] if scale.dim() == 2 else scale
-    blocks = operator.index(scale.shape[2]) if scale.dim() == 3 else 0
-    if row.any_block and blocks and width and width % blocks == 0 and (row.block, blocks) != (WHOLE, 1):
-        fmt = fmt._replace(columns=operator.index(width // blocks))
-    check_block("data", width, row, fmt.columns)
-    expected = (experts, out, formats.count(width, fmt.columns))
-    if tuple(scale.shape) != expected:
-        raise ValueError(f"scale has shape {tuple(scale.shape)}, but {tuple(shape)} in {row.name} needs {expected}.")
-    return scale.view(torch.uint8) if row.has_byte_scales else scale, fmt
-
-
-def _checked_zero(zero_point: Tensor | None, row: PackedFormat, scale: Tensor) -> Tensor | None:
-    if zero_point is None:
-        return None
-    check_zero_point(row)
-    if zero_point.dtype not in (torch.int8, *_FLOATS):
-        raise ValueError(f"zero_point has dtype {zero_point.dtype}; use int8, float32, bfloat16 or float16.")
-    zero_point = zero_point[..., None] if zero_point.dim() == 2 else zero_point
-    if zero_point.shape != scale.shape:
-        raise ValueError(f"zero_point has shape {tuple(zero_point.shape)}, but scale has {tuple(scale.shape)}.")
-    return zero_point
-
-
-def check_zero_point(row: PackedFormat) -> None:
-    if not row.zero_point:
-        others = packing.names_where(lambda other: other.zero_point)
-        raise ValueError(f"zero_point is for {others}, but the format is {row.name!r}.")
-
-
-def _checked_whole(expert_scale: Tensor | None, row: PackedFormat, data: Tensor) -> Tensor | None:
-    if expert_scale is None:
-        return None
-    if not row.has_expert_scale:
-        others = packing.names_where(lambda other: other.has_expert_scale)
-        raise ValueError(f"expert_scale is for {others}, but the format is {row.name!r}.")
-    if expert_scale.dtype != torch.float32 or expert_scale.numel() != data.shape[0]:
-        raise ValueError(
-            f"expert_scale is {expert_scale.dtype} of shape {tuple(expert_scale.shape)}; it must be float32, with "
-            f"one value for each of the {data.shape[0]} experts."
-        )
-    return expert_scale.reshape(data.shape[0], 1, 1)
-
-
-def _load(version: int, state: dict[str, Any]) -> Tensor:
-    """Stored files name this function as ``ep_ops.quant._load``."""
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"This PackedTensor is stored in format {version}, but this ep_ops reads format {FORMAT_VERSION}. "
-            "Upgrade ep_ops."
-        )
-    single = state["qdata"].dim() == 2  # one expert
-    data, scale, zero_point, whole = (p[None] if single and p is not None else p for p in map(state.get, _PARTS))
-    q = PackedTensor(data, scale, state["format"], zero_point=zero_point, expert_scale=whole, dtype=state["dtype"])  # type: ignore[arg-type]
-    q = q._with_parts([part[0] if single else part for part in parts_of(q)], transposed=state["transposed"])
-    return torch.nn.Parameter(q, requires_grad=False) if state["parameter"] else q
-
-
-_load.__module__ = "ep_ops.quant"
-torch.serialization.add_safe_globals([_load])

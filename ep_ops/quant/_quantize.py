@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._ops import gemm
-from ep_ops._weights.packed import PackedTensor, check_block, check_zero_point
+from ep_ops._weights.packed import PackedTensor
+from ep_ops._weights.packed_checks import check_allows_zero_point, check_block
 from ep_ops.meta import checks, formats, packing, sizes
 from ep_ops.meta.formats import WHOLE, Format
 
@@ -43,7 +44,7 @@ def checked_format(name: str, weight: Any, format: str, block: int | None, zero_
     if 0 in weight.shape[1:]:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; an expert with no weights cannot be packed.")
     if zero_point:
-        check_zero_point(row)
+        check_allows_zero_point(row)
     if block is not None:
         checks.integer("block", block, 1, sizes.MAX_ROWS)
         if not row.any_block and block != row.block:

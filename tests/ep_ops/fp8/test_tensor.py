@@ -26,6 +26,8 @@ VIEWS = {
     "half": lambda t: t[:, 4:],
     "chunk and join": lambda t: torch.cat(t.chunk(2, 1)[::-1], 1),
     "stack": lambda t: torch.stack(t.unbind()[:2]),
+    "zeros": lambda t: t.new_zeros(2, *t.shape[1:]),
+    "padded with experts": lambda t: torch.nn.functional.pad(t, (0, 0, 0, 0, 0, 1)),
     "squeeze": lambda t: t[None, :1].squeeze(),
     "clone": lambda t: t.detach().clone().to("cpu"),
 }
@@ -62,6 +64,9 @@ def test_row_blocks_view_at_any_rank():
         lambda t: t[:, 0],
         lambda t: t.transpose(0, 1),
         lambda t: torch.cat([t, t], 1),
+        lambda t: t.split(3, 1),
+        lambda t: t.new_zeros(4, 8, 16),
+        lambda t: torch.nn.functional.pad(t, (0, 8)),
     ],
 )
 def test_a_view_that_cuts_a_block_is_an_error(view):

@@ -119,6 +119,13 @@ def _fsdp(rank):
         assert module.w_in.to_local().qdata.shape[0] == experts // 2
         for _ in range(2):
             check(module, make(format, experts), SHARES[rank])
+    for block in ((32, 32), (1, -1)):
+        quantize = functools.partial(ep_ops.fp8.quantize, block=block)
+        sharded, one = fully_shard(adapted_model(quantize, 0).experts), adapted_model(quantize, 0).experts
+        assert sharded.w_in.to_local().qdata.shape[0] == 2
+        for _ in range(2):
+            for got, want in zip(step(sharded), step(one), strict=True):
+                assert_near(got, want)
     with pytest.raises(ValueError, match="2 ranks do not divide 3"):
         step(fully_shard(make("nf4", 3)))
     with pytest.raises(ValueError, match="Call add_lora before fully_shard"):

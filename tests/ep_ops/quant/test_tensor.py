@@ -27,6 +27,7 @@ VIEWS = {
     "no experts": lambda t: t[4:],
     "chunk and join": lambda t: torch.cat(t.chunk(2)[::-1]),
     "stack": lambda t: torch.stack(t.mT.unbind()[:2]),
+    "whole rows": lambda t: t.mT[:, -32:],
     "zeros": lambda t: t.new_zeros(2, *t.shape[1:]),
     "clone": lambda t: t.detach().view(t.shape).clone().to("cpu"),
 }
@@ -58,7 +59,17 @@ def test_views_keep_the_values_also_through_a_file(name, mode):
 
 
 @pytest.mark.parametrize(
-    "view", [lambda t: t[:, 2:], lambda t: t[..., 0], lambda t: t.view(-1, 32), lambda t: t.transpose(0, 1)]
+    "view",
+    [
+        lambda t: t[:, 2:],
+        lambda t: t[..., 0],
+        lambda t: t.view(-1, 32),
+        lambda t: t.transpose(0, 1),
+        lambda t: t.mT.chunk(2, 1),
+        lambda t: torch.cat([t, t], 2),
+        lambda t: t[torch.zeros(1, 1, dtype=torch.int64)],
+        lambda t: torch.stack([t, t]),
+    ],
 )
 def test_a_view_that_cuts_an_expert_is_an_error(view):
     with pytest.raises(ValueError, match="would cut or reshape the experts of PackedTensor"):
