@@ -22,13 +22,17 @@ DTYPES = {
     "e5m2fnuz": torch.float8_e5m2fnuz,
 }
 ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
-DEVICE_E4M3 = "e4m3"  # whichever of the two the device multiplies; the kernel decides
-WHOLE = -1
-MIN_AMAX = 1e-12
+DEVICE_E4M3 = "e4m3"  # e4m3fn or e4m3fnuz, whichever the device multiplies; it is settled when a kernel runs
+WHOLE = -1  # as the size of a block: the whole dimension
+MIN_AMAX = 1e-12  # a block of zeros is scaled as if this were its largest magnitude
 
 
 class Format(NamedTuple):
-    """Values of type ``element``, with a scale for each block of ``rows`` x ``columns``."""
+    """Values of type ``element``, with a scale for each block of ``rows`` x ``columns``.
+
+    ``element`` is a key of ``DTYPES`` or of ``packing.ELEMENTS``, or ``DEVICE_E4M3``. With ``pow2``, the scales are
+    powers of two.
+    """
 
     element: str
     rows: int
@@ -43,7 +47,7 @@ def encode(fmt: Format | None) -> str:
     """A format as an op argument, such as ``"e4m3fn 1x32 pow2"``. Exported programs store these."""
     if fmt is None:
         return ""
-    # operator.index: under dynamic shapes a block may be traced as a symbol, which has no spelling.
+    # operator.index: under dynamic shapes a block may be traced as a symbol, and the text needs its value.
     return f"{fmt.element} {operator.index(fmt.rows)}x{operator.index(fmt.columns)}{' pow2' if fmt.pow2 else ''}"
 
 
@@ -71,7 +75,7 @@ def checked(block: Sequence[int]) -> Block:
 
 
 def count(size: int, block: int) -> int:
-    """The blocks along a dimension. The last may be short."""
+    """The number of blocks along a dimension. The last may be short."""
     return 1 if block == WHOLE else sizes.cdiv(size, block)
 
 

@@ -81,10 +81,11 @@ class QuantizedTensor(PartedTensor):
     def _with_parts(
         self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
     ) -> "QuantizedTensor":
-        qdata, scale = parts
-        *_, rows, columns = (1, *(blocks or self.block))  # a vector is one row
-        context = ((int(rows), int(columns)), dtype or self.dtype, self.pow2_scale)
-        return _assemble(qdata, scale, context, qdata.shape, qdata.stride())
+        (qdata, scale), block = parts, self.block
+        if blocks is not None:
+            *_, rows, columns = (1, *blocks)  # a vector is one row
+            block = (int(rows), int(columns))
+        return _assemble(qdata, scale, (block, dtype or self.dtype, self.pow2_scale), qdata.shape, qdata.stride())
 
     def _blocks(self) -> list[int]:
         return list(formats.per_dim(self.block, self.dim()))

@@ -1,6 +1,4 @@
-"""Tells which weights are packed, and refuses the tensor subclasses that no kernel can read."""
-
-from typing import Any
+"""Turns a weight into the operand of a GEMM, and refuses the tensor subclasses that no kernel can read."""
 
 import torch
 from torch import Tensor, nn
@@ -18,29 +16,34 @@ SUPPORTED = (
     "Expert weights may be plain tensors, ep_ops.quant.PackedTensor, ep_ops.fp8.QuantizedTensor, torchao's "
     f"weight-only {', '.join(torchao.READERS)}, or DTensors of these."
 )
-_passing: set[type] = set()
+_transparent: set[type] = set()  # the subclasses that have passed _check_transparent
 
 
-def weight_operand(name: str, weight: Any, dims: str, recipe: Recipe | None) -> tuple[Tensor, Operand, bool]:
-    """``weight [dims]`` after autocast; its operand, but for a ``recipe``; and whether it is or will be quantized.
+def weight_operand(
+    name: str, weight: Tensor | Operand, dims: str, recipe: Recipe | None
+) -> tuple[Tensor, Operand, bool]:
+    """Returns ``weight [dims]`` after autocast, its operand, and whether it is or will be quantized.
 
-    An integration may give the :func:`packed_operand` itself, which it can transpose though torchao's tensors cannot.
+    The caller still has to apply any ``recipe`` to the operand. An integration may pass the result of
+    :func:`packed_operand` as the ``weight``, because it can transpose an operand, but not all of torchao's tensors.
     """
-    packed = weight if isinstance(weight, Operand) else packed_operand(name, weight, dims)
-    if packed is None:
+    if isinstance(weight, Operand):
+        assert weight.data is not None and weight.format is not None
+        packed, weight = weight, stand_in(weight.data, weight.format, torch.float32)
+    elif (found := packed_operand(name, weight, dims)) is not None:
+        packed = found
+    else:
         weight = autocast(weight) if recipe is None else weight
         return weight, Operand(weight), recipe is not None
     if recipe is not None:
         raise ValueError(
             f"{name} is packed, so it multiplies plain activations. It goes with neither fp8= nor a QuantizedTensor."
         )
-    if isinstance(weight, Operand) and weight.data is not None and weight.format is not None:
-        weight = stand_in(weight.data, weight.format, torch.float32)
     return weight, packed, True
 
 
 def packed_operand(name: str, weight: Tensor, dims: str) -> Operand | None:
-    """None unless ``weight`` is packed."""
+    """The operand of ``weight [dims]`` if it is packed, and otherwise None."""
     kind = type(weight)
     if kind is Tensor or kind is nn.Parameter or not isinstance(weight, Tensor):
         return None
@@ -53,11 +56,11 @@ def packed_operand(name: str, weight: Tensor, dims: str) -> Operand | None:
             raise TypeError(f"{name} is torchao's {kind_name}, which ep_ops cannot multiply. {SUPPORTED}")
         return torchao.read(name, unguarded(weight), kind_name)
     if package not in ("torch", "ep_ops") and not torch.compiler.is_compiling():
-        _check_passes_ops_on(name, weight)
+        _check_transparent(name, weight)
     return None
 
 
-def is_packed(weight: Any) -> bool:
+def is_packed(weight: object) -> bool:
     """Whether ``weight``, or its local tensor, is a ``PackedTensor`` or one of torchao's that run as they are."""
     kind = type(weight.to_local() if is_dtensor(weight) else weight)
     if kind is Tensor or kind is nn.Parameter:
@@ -67,13 +70,14 @@ def is_packed(weight: Any) -> bool:
 
 
 def _origin(kind: type) -> tuple[str, str]:
+    """The package and the name of a class."""
     return kind.__module__.partition(".")[0], kind.__name__
 
 
-def _check_passes_ops_on(name: str, weight: Tensor) -> None:
-    """A subclass that runs any op on the tensors inside it works. Only a call tells: a GEMM of no rows."""
+def _check_transparent(name: str, weight: Tensor) -> None:
+    """An unknown subclass works if it runs any op on the tensors inside it. A GEMM of no rows tests that."""
     kind = type(weight)
-    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or kind in _passing:
+    if kind.__torch_dispatch__ is Tensor.__torch_dispatch__ or kind in _transparent:
         return
     rows = torch.empty(0, weight.shape[1], dtype=weight.dtype, device=weight.device)
     offsets = torch.zeros(weight.shape[0], dtype=torch.int32, device=weight.device)
@@ -82,4 +86,4 @@ def _check_passes_ops_on(name: str, weight: Tensor) -> None:
             gemm.grouped_mm(rows, weight, offsets, None, weight.dtype, "reference")
     except Exception as error:
         raise TypeError(f"{name} is a {kind.__name__}, which ep_ops cannot multiply. {SUPPORTED}") from error
-    _passing.add(kind)
+    _transparent.add(kind)

@@ -165,9 +165,12 @@ def _view(op: Op, q: PackedTensor, size: Sequence[int]) -> Tensor:
 @aten.handles(PackedTensor._HANDLERS, "t", "transpose.int", "permute")
 def _permute(op: Op, q: PackedTensor, *dims: int) -> Tensor:
     order = aten.dimension_order(q, *dims)
-    if q.dim() == 3 and order[0] != 0:
+    *experts, rows, columns = range(q.dim())
+    if order == [*experts, columns, rows]:
+        return q._with_transposed(not q.transposed)
+    if order != [*experts, rows, columns]:
         raise q._cut_error(op)
-    return q._with_transposed(q.transposed != (order != sorted(order)))
+    return q._with_transposed(q.transposed)
 
 
 @aten.handles(PackedTensor._HANDLERS, "as_strided")

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,12 +13,17 @@ from ep_ops.meta import formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
 
+if TYPE_CHECKING:
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+    from torchao.quantization import Float8Tensor, Int4Tensor, Int8Tensor, IntxUnpackedToInt8Tensor, NF4Tensor
+
 _ACTIVATION_SETTINGS = ("act_quant_kwargs", "activation_quantization", "act_pre_scale")
-_rearranged = WeakIdKeyDictionary()  # by the first source: the bytes of all sources, and the result
+_rearranged = WeakIdKeyDictionary()  # for _cached, by the first source: a copy of all sources, and the result
 
 
-def read(name: str, weight: Any, kind: str) -> Operand:
-    """``kind`` is a key of ``READERS``."""
+def read(name: str, weight: Tensor, kind: str) -> Operand:
+    """The operand of ``weight``, whose class has the name ``kind``, a key of ``READERS``."""
     settings = [setting for setting in _ACTIVATION_SETTINGS if getattr(weight, setting, None) is not None]
     if getattr(weight, "activation_dtype", torch.bfloat16) != torch.bfloat16:
         settings.append("activation_dtype")
@@ -30,26 +35,28 @@ def read(name: str, weight: Any, kind: str) -> Operand:
     return READERS[kind](name, weight)
 
 
-def _kept(function: Callable[..., tuple[Tensor, ...]], *sources: Tensor) -> tuple[Tensor, ...]:
-    """``function(*sources)``, which rearranges the scales of all experts. On a CPU, that takes longer than decoding.
+def _cached(function: Callable[..., tuple[Tensor, ...]], *sources: Tensor) -> tuple[Tensor, ...]:
+    """``function(*sources)``, which rearranges the scales of all experts. On a CPU that is slower than a decoding step.
 
     No version counter shows a write through ``.data``, so the result is kept for as long as the sources' bytes are the
-    same. On a GPU, comparing them would wait for the device.
+    same. On a GPU nothing is kept, because comparing the bytes would wait for the device.
     """
     if torch.compiler.is_compiling() or not sources[0].is_cpu or not compat.is_unobserved(sources):
         return function(*sources)
     flat = [source.reshape(-1).view(torch.uint8) for source in sources]
+    # Eight bytes at a time compare faster.
     words = [each if len(each) % 8 or each.storage_offset() % 8 else each.view(torch.int64) for each in flat]
-    known = _rearranged.get(sources[0])
-    if known is None or not all(map(torch.equal, known[0], words)):
+    result: tuple[Tensor, ...]
+    known_words, result = _rearranged.get(sources[0], (None, ()))
+    if known_words is None or not all(map(torch.equal, known_words, words)):
         with torch.inference_mode(False):  # backward must be able to save the result
-            known = _rearranged[sources[0]] = [each.clone() for each in words], function(*sources)
-    result: tuple[Tensor, ...] = known[1]
+            result = function(*sources)
+            _rearranged[sources[0]] = [each.clone() for each in words], result
     return result
 
 
-def _bytes(name: str, weight: Any) -> Operand:
-    """One code in each byte, and blocks of any shape."""
+def _bytes(name: str, weight: "Int8Tensor | IntxUnpackedToInt8Tensor | Float8Tensor") -> Operand:
+    """These hold one code in each byte, and may have blocks of any shape."""
     data, scale, zero_point = weight.qdata, weight.scale, getattr(weight, "zero_point", None)
     whole = tuple(data.shape)
     experts, *block = map(operator.index, weight.block_size or whole)
@@ -67,8 +74,8 @@ def _bytes(name: str, weight: Any) -> Operand:
     return operands.packed(fmt, data.view(torch.uint8), by_expert(scale), zero_point)
 
 
-def _microscaled(name: str, weight: Any) -> Operand:
-    """MXTensor and NVFP4Tensor. They show a transpose only in their strides."""
+def _microscaled(name: str, weight: "MXTensor | NVFP4Tensor") -> Operand:
+    """These show that they are transposed only in their strides."""
     is_mx, data, scale = hasattr(weight, "elem_dtype"), weight.qdata, weight.scale
     dtype = weight.elem_dtype if is_mx else torch.float4_e2m1fn_x2
     element = packing.E2M1.name if dtype == torch.float4_e2m1fn_x2 else formats.ELEMENTS.get(dtype)
@@ -83,43 +90,43 @@ def _microscaled(name: str, weight: Any) -> Operand:
         stored = (stored.mT if transposed else stored).view(torch.uint8)
         return (_unswizzled(stored, experts, out, width // fmt.columns) if weight.is_swizzled_scales else stored,)
 
-    (scale,) = _kept(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
-    whole = getattr(weight, "per_tensor_scale", None)
-    whole = None if whole is None else whole.float().reshape(-1, 1, 1).expand(experts, 1, 1)
-    operand = operands.packed(fmt, data, scale, None, whole)
+    (scale,) = _cached(in_order, scale) if weight.is_swizzled_scales else in_order(scale)
+    per_tensor = getattr(weight, "per_tensor_scale", None)
+    expert_scale = None if per_tensor is None else per_tensor.float().reshape(-1, 1, 1).expand(experts, 1, 1)
+    operand = operands.packed(fmt, data, scale, expert_scale=expert_scale)
     return operand.transposed() if transposed else operand
 
 
 def _unswizzled(scale: Tensor, experts: int, out: int, blocks: int) -> Tensor:
-    """From cuBLAS's layout: tiles of 128 rows and 4 blocks, in which a row lies beside the one 32 below it."""
+    """Undo cuBLAS's layout: tiles of 128 rows and 4 blocks, in which a row lies beside the one 32 below it."""
     down, across = formats.count(experts * out, 128), formats.count(blocks, 4)
     words = scale.reshape(-1).view(torch.int32)  # a row's four blocks stay together, and copy faster as one
     rows = words.view(down, across, 32, 4).permute(0, 3, 2, 1).reshape(-1).view(torch.uint8)
     return rows.view(down * 128, across * 4)[: experts * out, :blocks].reshape(experts, out, blocks).clone()
 
 
-def _int4(name: str, weight: Any) -> Operand:
+def _int4(name: str, weight: "Int4Tensor") -> Operand:
     def converted(scale: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
         """Its scales are stored transposed, and what it calls a zero point is added after the scaling."""
         scale = scale.mT.float().contiguous()
-        scale = scale.where(scale != 0, 2.0**-60)
+        scale = scale.where(scale != 0, 2.0**-60)  # a block whose scale is zero must still keep its offset
         return scale, (-offset.mT / scale).contiguous()
 
     fmt = Format(packing.INT4.name, 1, operator.index(weight.block_size[-1]), False)
     _check_block(name, weight.shape[2], fmt.columns)
-    return operands.packed(fmt, weight.qdata.view(torch.uint8), *_kept(converted, weight.scale, weight.zero_point))
+    return operands.packed(fmt, weight.qdata.view(torch.uint8), *_cached(converted, weight.scale, weight.zero_point))
 
 
-def _nf4(name: str, weight: Any) -> Operand:
+def _nf4(name: str, weight: "NF4Tensor") -> Operand:
     (experts, out, width), block, dtype = weight.shape, operator.index(weight.block_size), weight.dtype
     _check_block(name, width, block)
 
     def scales(codes: Tensor, factor: Tensor, mean: Tensor) -> tuple[Tensor]:
-        """They are quantized themselves."""
+        """torchao quantizes the scales too, to 8 bits around their mean."""
         centred = codes.view(factor.shape[0], -1) / factor[:, None]
         return ((centred.to(dtype) + mean).view(experts, out, width // block),)
 
-    (scale,) = _kept(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
+    (scale,) = _cached(scales, weight.quantized_scalers, weight.quantization_factor, weight.scaler_mean)
     fmt = Format(packing.NF4.name, 1, block, False)
     return operands.packed(fmt, weight.quantized_data.view(experts, out, width // 2), scale)
 
@@ -132,7 +139,7 @@ def _check_block(name: str, width: int, block: int) -> None:
         )
 
 
-READERS = {
+READERS: dict[str, Callable[[str, Tensor], Operand]] = {
     "Int8Tensor": _bytes,
     "IntxUnpackedToInt8Tensor": _bytes,
     "Float8Tensor": _bytes,

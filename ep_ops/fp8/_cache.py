@@ -4,7 +4,8 @@ import collections
 import functools
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,21 @@ from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
 
-_tied: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()  # the modules of each tie
+
+class _Layer(Protocol):
+    """What this file needs of ``nn.Experts``, which imports it."""
+
+    fp8: Recipe | None
+
+    def refresh_fp8_cache(self) -> None: ...
+
+
+# By optimizer, and then by the id of the handle that cache_weights returned: the layers to refresh after a step.
+_tied: "weakref.WeakKeyDictionary[Optimizer, dict[int, list[_Layer]]]" = weakref.WeakKeyDictionary()
 
 
 class WeightCache:
-    """The copies of one weight. Whatever may have changed the weight leaves them unused until the next refresh."""
+    """The FP8 copies of one weight. Once the weight may have changed, they go unused until the next refresh."""
 
     is_current = compat.guarded_truth()
 
@@ -40,7 +51,7 @@ class WeightCache:
         self.copies: Copies | None = None
         self.weight: Tensor | None = None
         self.recipe: Recipe | None = None
-        self.stamp: tuple[Any, ...] = ()
+        self.stamp: tuple[object, ...] = ()
         self.fresh = False
 
     def refresh(self, name: str, weight: Tensor, recipe: Recipe) -> None:
@@ -50,12 +61,12 @@ class WeightCache:
                 return self.clear()
             fmt = fp8_recipe.weights(recipe)  # each direction's blocks run along its own inner dimension
             wanted = _empty_copies(local.to("meta"), fmt)
-            # Otherwise in place, because a CUDA graph holds the addresses.
-            if self.copies is None or self.weight is not weight or _forms(self.copies) != _forms(wanted, local.device):
+            # Copies that still fit are overwritten in place, because a CUDA graph holds their addresses.
+            if self.copies is None or self.weight is not weight or not _fit(self.copies, wanted, local.device):
                 self.copies = _empty_copies(local, fmt)
             data, scale, backward_data, backward_scale = self.copies
-            forms = data, scale, backward_data.mT, backward_scale.mT
-            gemm.quantize_both_ways(local, formats.encode(fmt), *forms, current_backend())
+            outputs = data, scale, backward_data.mT, backward_scale.mT
+            gemm.quantize_both_ways(local, formats.encode(fmt), *outputs, current_backend())
             torch.autograd.graph.increment_version(self.copies)
         writes.watch_parameter(weight)
         self.weight, self.recipe, self.stamp, self.fresh = weight, recipe, writes.stamp(weight), True
@@ -73,7 +84,7 @@ class WeightCache:
             return None
         return self.copies if self.is_current else None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["WeightCache"], tuple[()]]:
         return WeightCache, ()  # a copy of a module starts with no cache
 
 
@@ -81,14 +92,14 @@ def _empty_copies(weight: Tensor, fmt: formats.Format) -> Copies:
     return Copies(*fakes.quantize(weight, fmt), *(part.mT for part in fakes.quantize(weight.mT, fmt)))
 
 
-def _forms(copies: Copies, device: torch.device | None = None) -> list[Any]:
-    return [(part.shape, device or part.device) for part in copies]
+def _fit(copies: Copies, wanted: Copies, device: torch.device) -> bool:
+    return all(part.shape == other.shape and part.device == device for part, other in zip(copies, wanted, strict=True))
 
 
-def _local(name: str, weight: Any) -> Tensor:
+def _local(name: str, weight: Tensor) -> Tensor:
     if not is_dtensor(weight):
         return weight.detach()
-    if any(placement.is_shard() and placement.dim != 0 for placement in weight.placements):
+    if any(placement.is_shard() and not placement.is_shard(0) for placement in weight.placements):
         raise ValueError(
             f"{name} is placed as {weight.placements}, but the FP8 cache needs whole experts on each rank. Leave out "
             "refresh_fp8_cache(): each forward pass then quantizes its own slice."
@@ -97,22 +108,26 @@ def _local(name: str, weight: Any) -> Tensor:
 
 
 @compat.never_traced
-def _refresh_tied(optimizer: object, *_: object) -> None:
+def _refresh_tied(optimizer: Optimizer, *_: object) -> None:
     for modules in _tied.get(optimizer, {}).values():
         for module in modules:
             module.refresh_fp8_cache()
 
 
-def _refresh_after_step(wrapper: Any) -> None:
-    """For an optimizer that runs no hooks. Those of the one inside it are too early: it may write after that step."""
-    inner = wrapper.step
-    own = getattr(inner, "__self__", None) is wrapper  # if so, a copy of the wrapper must step that copy
+def _refresh_after_step(wrapper: Optimizer) -> None:
+    """Wrap the ``step`` of an optimizer that runs no hooks, such as accelerate's.
+
+    A hook on the optimizer inside it would run too early, since the wrapper may write to the weights after that step.
+    """
+    inner: Callable[..., object] = wrapper.step
+    # If step is the wrapper's own method, a copy of the wrapper must step the copy and not the original.
+    method = inner.__func__ if isinstance(inner, types.MethodType) and inner.__self__ is wrapper else None
     wraps_optimizer = any(isinstance(value, Optimizer) for value in vars(wrapper).values())
 
     @functools.wraps(inner)
-    def step(self: Any, *args: Any, **options: Any) -> Any:
+    def step(self: Optimizer, *args: object, **options: object) -> object:
         before = writes.all_steps
-        result = inner.__func__(self, *args, **options) if own else inner(*args, **options)
+        result = inner(*args, **options) if method is None else method(self, *args, **options)
         # While gradients accumulate, accelerate's step does nothing.
         if writes.all_steps != before or not wraps_optimizer:
             _refresh_tied(self)
@@ -121,10 +136,14 @@ def _refresh_after_step(wrapper: Any) -> None:
     vars(wrapper)["step"] = types.MethodType(step, wrapper)  # a proxy may pass setattr on to what it wraps
 
 
+def _has_cache(module: nn.Module) -> TypeGuard[_Layer]:
+    return any(isinstance(value, WeightCache) for value in vars(module).values())
+
+
 def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     """Call :meth:`ep_ops.nn.Experts.refresh_fp8_cache` throughout ``model``, now and after each step of ``optimizer``.
 
-    That may be a wrapper, such as accelerate's. Returns a handle with ``remove()``.
+    ``optimizer`` may be a wrapper, such as accelerate's. Returns a handle whose ``remove()`` ends the refreshes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
@@ -133,10 +152,7 @@ def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
             "optimizer must be a torch.optim.Optimizer, or a wrapper with step and param_groups, but it is a "
             f"{type(optimizer).__name__}."
         )
-    owners: list[Any] = [
-        each for each in model.modules() if any(isinstance(v, WeightCache) for v in vars(each).values())
-    ]
-    modules = [module for module in owners if module.fp8 is not None]
+    modules = [module for module in model.modules() if _has_cache(module) and module.fp8 is not None]
     if not modules:
         raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
     for module in modules:

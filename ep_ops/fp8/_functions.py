@@ -1,7 +1,7 @@
 """``quantize`` and ``mm``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,14 +16,17 @@ from ep_ops.meta import checks, formats
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 
 def quantize(
     x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn, pow2_scale: bool = False
 ) -> Any:
     """Round ``x [..., M, N]`` to a detached :class:`QuantizedTensor` of ``dtype``. A DTensor keeps its placements.
 
-    ``block`` has two sizes; -1 is a whole dimension, and edge blocks may be short. A scale is
-    ``amax / finfo(dtype).max``, with ``pow2_scale`` rounded up to a power of two. A NaN or infinity makes its block
+    ``block`` has two sizes; -1 is a whole dimension, and edge blocks may be short. A block's scale is
+    ``amax / finfo(dtype).max``, which ``pow2_scale`` rounds up to a power of two. A NaN or infinity makes its block
     NaN.
     """
     if isinstance(x, QuantizedTensor):
@@ -34,8 +37,8 @@ def quantize(
         raise ValueError(f"x must have shape [..., M, N], but it has {x.dim()} dimensions.")
     checks.float_dtype("x", x.dtype)
     formats.check_dtype("dtype", dtype)
-    block = formats.checked(block)
-    fmt = Format(formats.ELEMENTS[dtype], block[0], block[1], bool(pow2_scale))
+    rows, columns = formats.checked(block)
+    fmt = Format(formats.ELEMENTS[dtype], rows, columns, bool(pow2_scale))
     if is_dtensor(x):
         return _sharded_quantize(x, fmt)
     return _wrap(*_parts(x, fmt), fmt, x.dtype)
@@ -44,13 +47,13 @@ def quantize(
 def _parts(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     """The bytes and scales of ``x``, in its memory order: FP8 matrix instructions care which dimension is inner."""
     x = x.detach()
-    flip = x.stride(-2) == 1 and x.stride(-1) != 1
-    if flip:
+    transposed = x.stride(-2) == 1 and x.stride(-1) != 1
+    if transposed:
         x, fmt = x.mT, fmt.transposed()
     data, scale = gemm.quantize(x.flatten(0, -3) if x.dim() > 3 else x, formats.encode(fmt), current_backend())
     if x.dim() > 3:
         data, scale = data.unflatten(0, x.shape[:-2]), scale.unflatten(0, x.shape[:-2])
-    return (data.mT, scale.mT) if flip else (data, scale)
+    return (data.mT, scale.mT) if transposed else (data, scale)
 
 
 def _wrap(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> QuantizedTensor:
@@ -82,8 +85,8 @@ def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tens
     return gemm.multiply(frozen(a), Operand(data, fmt, data, scale), one_group, None, out_dtype, current_backend())
 
 
-def _sharded_quantize(x: Any, fmt: Format) -> Tensor:
-    """Each rank's part of what one process would compute."""
+def _sharded_quantize(x: "DTensor", fmt: Format) -> Tensor:
+    """Each rank gets its part of what one process would compute, even where a block spans ranks."""
     from ep_ops._distributed import dtensor
     from ep_ops.meta import sharding
 
@@ -104,7 +107,7 @@ def _sharded_quantize(x: Any, fmt: Format) -> Tensor:
     return dtensor.wrap(_wrap(data, scale.contiguous(), fmt, x.dtype), mesh, x.placements, tuple(x.shape))
 
 
-def _sharded_mm(a: Any, b: Any, out_dtype: torch.dtype) -> Tensor:
+def _sharded_mm(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
     from ep_ops._distributed import dtensor
     from ep_ops.meta import sharding
 

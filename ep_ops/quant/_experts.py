@@ -1,8 +1,6 @@
 """``quantize_experts``: packs a model's experts in place."""
 
-from typing import Any
-
-from torch import nn
+from torch import Tensor, nn
 
 from ep_ops.integrations.transformers import install
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
@@ -13,22 +11,23 @@ from ep_ops.quant._quantize import checked_format, quantize
 def quantize_experts(model: nn.Module, format: str, *, block: int | None = None, zero_point: bool = False) -> None:
     """:func:`quantize` the experts of ``model`` in place, one at a time, with ``format``, ``block`` and ``zero_point``.
 
-    transformers' experts switch to ep_ops, and tied experts stay tied. With ``fp8``, FSDP, offloading, a bad width or
-    a weight that another kind of module shares, it raises, and changes nothing.
+    transformers' experts switch to ep_ops, and tied experts stay tied. It raises, and changes nothing, if a layer has
+    an FP8 recipe, is under FSDP, is offloaded, has a width that the block does not divide, or shares a weight with
+    another kind of module.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}. Use quantize for a tensor.")
-    layers: dict[str, Any] = {path: module for path, module in model.named_modules() if _weight_names(module)}
+    layers = {path: module for path, module in model.named_modules() if _weight_names(module)}
     if not layers:
         raise ValueError("model has no ep_ops.nn.Experts, and no module of transformers' experts interface.")
-    owners: dict[int, list[tuple[Any, str]]] = {}  # layers may share a weight
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}  # by the id of a weight, which layers may share
     for path, module in layers.items():
         _check_layer(path or "model", module)
         for name in _weight_names(module):
-            weight = _turned(module, getattr(module, name))
+            weight = _reoriented(module, getattr(module, name))
             checked_format(f"{path}.{name}".lstrip("."), weight, format, block, zero_point)
             owners.setdefault(id(getattr(module, name)), []).append((module, name))
-    del weight
+    del weight  # or the last plain weight would stay in memory while it is replaced
     for path, parameter in model.named_parameters(remove_duplicate=False):
         holder, _, name = path.rpartition(".")
         if id(parameter) in owners and name not in _weight_names(model.get_submodule(holder)):
@@ -38,17 +37,17 @@ def quantize_experts(model: nn.Module, format: str, *, block: int | None = None,
     for module in layers.values():
         if not isinstance(module, Experts):
             install()
-            module.config._experts_implementation = "ep_ops"
+            vars(module)["config"]._experts_implementation = "ep_ops"
     for same in owners.values():
         module, name = same[0]
-        weight = _turned(module, getattr(module, name).detach())
-        packed = _turned(module, quantize(weight, format, block=block, zero_point=zero_point))
+        weight = _reoriented(module, getattr(module, name).detach())
+        packed = _reoriented(module, quantize(weight, format, block=block, zero_point=zero_point))
         parameter = nn.Parameter(packed, requires_grad=False)
         for module, name in same:
             setattr(module, name, parameter)
 
 
-def _weight_names(module: Any) -> tuple[str, ...]:
+def _weight_names(module: nn.Module) -> tuple[str, ...]:
     if isinstance(module, Experts):
         return "w_in", "w_out"
     if all(name in vars(module) for name in ("config", "has_gate", "is_transposed")):
@@ -56,12 +55,12 @@ def _weight_names(module: Any) -> tuple[str, ...]:
     return ()
 
 
-def _turned(module: Any, weight: Any) -> Any:
-    """Between ``[e, out, in]`` and the order in which ``module`` stores its weights."""
+def _reoriented(module: nn.Module, weight: Tensor) -> Tensor:
+    """Convert between ``[e, out, in]`` and the order in which ``module`` stores its weights, either way."""
     return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
-def _check_layer(path: str, module: Any) -> None:
+def _check_layer(path: str, module: nn.Module) -> None:
     if getattr(module, "fp8", None) is not None:
         raise ValueError(f"{path} has an FP8 recipe, but packed weights multiply plain activations. Set its fp8=None.")
     if is_under_fsdp(module):

@@ -1,7 +1,5 @@
 """``quantize``: packs the weights of one projection."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
@@ -17,23 +15,22 @@ def quantize(weight: Tensor, format: str, *, block: int | None = None, zero_poin
 
     Args:
         format: ``"mxfp4"`` (block 32), ``"nvfp4"`` (16), ``"nf4"`` (64), ``"int4"`` (32) or ``"int8"`` (a row).
-        block: values that share a scale; must divide ``in``. Only integer formats can change it, int4 to multiples of
-            8.
-        zero_point: asymmetric levels, for integer formats.
+        block: how many input features share a scale. It must divide ``in``. Only the integer formats take another
+            block than their own, and that of int4 must be a multiple of 8.
+        zero_point: give each block a zero point, for weights that are not centred on zero. Integer formats only.
     """
     fmt = checked_format("weight", weight, format, block, zero_point)
     if not is_dtensor(weight):
         return _packed(weight.detach(), format, fmt, zero_point)
     from torch.distributed.tensor import DTensor
 
-    shards: Any = weight
-    local = _packed(shards.to_local().detach(), format, fmt, zero_point)
+    local = _packed(weight.to_local().detach(), format, fmt, zero_point)
     stride = (weight.shape[1] * weight.shape[2], weight.shape[2], 1)
-    return DTensor.from_local(local, shards.device_mesh, shards.placements, shape=weight.shape, stride=stride)
+    return DTensor.from_local(local, weight.device_mesh, weight.placements, shape=weight.shape, stride=stride)
 
 
-def checked_format(name: str, weight: Any, format: str, block: int | None, zero_point: bool) -> Format:
-    """Raises whatever packing ``weight`` would."""
+def checked_format(name: str, weight: Tensor, format: str, block: int | None, zero_point: bool) -> Format:
+    """The format to pack ``weight`` in. It raises any error that packing would, and packs nothing."""
     row = packing.named(format)
     checks.floating(name, weight, "e, out, in")
     local = weight.to_local() if is_dtensor(weight) else weight

@@ -36,6 +36,7 @@ def _from_blocks(blocks: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _factor_and_scale(amax: Tensor, largest: float, pow2: bool) -> tuple[Tensor, Tensor]:
+    """What multiplies a block so that ``amax`` becomes at most ``largest``, and the scale that undoes it."""
     if pow2:
         mantissa, exponent = torch.frexp(amax / amax.new_full((), largest))
         exponent = torch.where(mantissa == 0, _LEAST_EXPONENT, exponent - (mantissa == 0.5).int())
@@ -60,25 +61,28 @@ def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
 
 def values(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
     """The values in fp32, in the memory order of ``data``."""
-    flip = data.stride(-2) == 1 and data.stride(-1) != 1
-    if flip:
+    transposed = data.stride(-2) == 1 and data.stride(-1) != 1
+    if transposed:
         data, scale, fmt = data.mT, scale.mT, fmt.transposed()
     blocks = _in_blocks(data, fmt).view(_dtype(fmt, data)).float()
     wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
-    return wide.mT if flip else wide
+    return wide.mT if transposed else wide
 
 
-def quantize_both_ways(x: Tensor, fmt: Format, *forms: Tensor) -> None:
-    for values, targets in ((x, forms[:2]), (x.mT, forms[2:])):
-        for whole, part in zip(targets, quantize(values, fmt), strict=True):
-            whole.copy_(part)
+def quantize_both_ways(
+    x: Tensor, fmt: Format, data: Tensor, scale: Tensor, transposed_data: Tensor, transposed_scale: Tensor
+) -> None:
+    """Quantize both ``x`` and ``x.mT``, into the tensors given."""
+    results = (*quantize(x, fmt), *quantize(x.mT, fmt))
+    for target, result in zip((data, scale, transposed_data, transposed_scale), results, strict=True):
+        target.copy_(result)
 
 
 def dequantize(data: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
     return fakes.dequantize(data, scale, fmt, dtype).copy_(values(data, scale, fmt))
 
 
-def _take_tiles(rows: SavedRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor, Tensor]]:
+def _tiles_by_group(rows: SavedRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """For groups of these sizes, views of their bytes ``[C, tiles, 128]`` and of their scales ``[C, blocks]``."""
     assert rows.format is not None and rows.scale is not None
     blocks, first = 1 if rows.format.columns == WHOLE else COLUMN_TILE // rows.format.columns, 0
@@ -89,17 +93,18 @@ def _take_tiles(rows: SavedRows, sizes: Iterable[int]) -> Iterator[tuple[Tensor,
 
 
 def store_columns(groups: list[tuple[Tensor, Tensor]], out: SavedRows) -> None:
-    """Write each group's bytes ``[C, rows]`` and scales as ``fakes.column_form`` lays them out. None is empty."""
-    views = _take_tiles(out, [data.shape[1] for data, _ in groups])
+    """Write each group's bytes ``[C, rows]`` and scales into the columnwise operand ``out``. No group is empty."""
+    views = _tiles_by_group(out, [data.shape[1] for data, _ in groups])
     for (data, scale), (tiles, blocks) in zip(groups, views, strict=True):
         tiles.copy_(F.pad(data, (0, -data.shape[1] % COLUMN_TILE)).view(tiles.shape))
-        blocks[:, : scale.shape[1]], blocks[:, scale.shape[1] :] = scale, scale[:, -1:]
+        blocks[:, : scale.shape[1]] = scale
+        blocks[:, scale.shape[1] :] = scale[:, -1:]  # the padding repeats the last scale
 
 
 def load_columns(rows: SavedRows, sizes: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
     """The inverse of :func:`store_columns`, for groups of these sizes."""
     assert rows.format is not None
-    for size, (tiles, blocks) in zip(sizes, _take_tiles(rows, sizes), strict=True):
+    for size, (tiles, blocks) in zip(sizes, _tiles_by_group(rows, sizes), strict=True):
         yield tiles.flatten(1)[:, :size].contiguous(), blocks[:, : formats.count(size, rows.format.columns)]
 
 

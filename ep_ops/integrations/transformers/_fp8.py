@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
@@ -17,11 +17,17 @@ from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations.transformers._selection import APART, NAME, is_interface_experts
 from ep_ops.meta import formats
 
+if TYPE_CHECKING:
+    from transformers.integrations.finegrained_fp8 import FP8Experts
+
 _SCALES = "gate_up_proj_scale_inv"
 
 
 class _Dequantize(Fp8Dequantize):
-    """transformers' own divides a matrix evenly among its scales, though the last block is the only short one."""
+    """Pads a matrix to whole blocks first.
+
+    transformers divides the rows and columns evenly among the scales, which is wrong where the last block is short.
+    """
 
     def _dequantize_one(self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None) -> Tensor:
         block, (rows, columns) = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
@@ -33,43 +39,47 @@ class _Dequantize(Fp8Dequantize):
 
 
 class _DequantizeStacked(_Dequantize):
-    def convert(self, stored: dict[str, list[Tensor]], **options: Any) -> dict[str, Tensor]:
+    """For experts that are stored in one tensor, whose keys transformers does not recognize."""
+
+    def convert(self, stored: dict[str, list[Tensor]], **options: object) -> dict[str, Tensor]:
         parts = {"weight_scale_inv" if "scale_inv" in key else "weight": value for key, value in stored.items()}
         return super().convert(parts, **options)
 
 
 class Fp8Quantizer(FineGrainedFP8HfQuantizer):
-    """transformers' own, which reads the scales of a model that asks for ep_ops as the checkpoint means them."""
+    """transformers' quantizer, with short blocks and stacked experts read correctly if the model asks for ep_ops."""
 
     _files: Sequence[str] = ()
-    _is_asked = False
+    _uses_ep_ops = False
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: object) -> None:
         super()._process_model_before_weight_loading(model, **options)
-        files = (self.pre_quantized and options.get("checkpoint_files")) or ()
-        self._files = [file for file in map(str, files) if file.endswith(".safetensors")]
-        self._is_asked = any(_runs_ep_ops(model, module) for module in model.modules())
+        files = options.get("checkpoint_files") if self.pre_quantized else None
+        names = map(str, files) if isinstance(files, Iterable) else ()
+        self._files = [name for name in names if name.endswith(".safetensors")]
+        self._uses_ep_ops = any(_runs_ep_ops(model, module) for module in model.modules())
 
     def get_load_operations(self) -> dict[str, type]:
-        return {"dequantize": _Dequantize} if self._is_asked else super().get_load_operations()
+        return {"dequantize": _Dequantize} if self._uses_ep_ops else super().get_load_operations()
 
     def update_weight_conversions(
         self, conversions: list[WeightTransform], model: PreTrainedModel
     ) -> list[WeightTransform]:
         conversions = super().update_weight_conversions(conversions, model)
-        if self._is_asked and self.pre_quantized and self.quantization_config.dequantize:
+        if self._uses_ep_ops and self.pre_quantized and self.quantization_config.dequantize:
             # transformers would drop the scales of experts that are stored in one tensor.
             for name in ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj"):
                 conversions.append(
                     WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, [_DequantizeStacked(self)])
                 )
-        self._note_layout(conversions, model)
+        self._record_layout(conversions, model)
         return conversions
 
-    def _note_layout(self, conversions: list[WeightTransform], model: PreTrainedModel) -> None:
-        """Whether gate and up are stored as two tensors, which matters where the block does not divide F.
+    def _record_layout(self, conversions: list[WeightTransform], model: PreTrainedModel) -> None:
+        """Record in the experts' config whether the checkpoint stores gate and up as two tensors.
 
-        The loader concatenates them, and keeps no trace of it.
+        That decides where the scales lie if the block does not divide F. The loader concatenates the two, and keeps no
+        trace of having done so.
         """
         block = (self.quantization_config.weight_block_size or (1,))[0]
         uneven = {
@@ -80,18 +90,18 @@ class Fp8Quantizer(FineGrainedFP8HfQuantizer):
         for name, parts in _stored_rows(self._files if uneven else (), conversions, model, uneven).items():
             experts, scale = uneven[name], getattr(uneven[name], _SCALES)
             setattr(experts.config, APART, getattr(experts.config, APART, len(parts) > 1))
-            # The loader makes room for the scales of one matrix, and two can have a row more.
-            room = scale.new_empty(scale.shape[0], sum(parts.values()), scale.shape[2])
-            setattr(experts, _SCALES, nn.Parameter(room, scale.requires_grad))
+            # The loader allocates the scales of one matrix, but two matrices can have one more row of them.
+            resized = scale.new_empty(scale.shape[0], sum(parts.values()), scale.shape[2])
+            setattr(experts, _SCALES, nn.Parameter(resized, scale.requires_grad))
 
 
-def _runs_ep_ops(model: PreTrainedModel, module: Any) -> bool:
+def _runs_ep_ops(model: PreTrainedModel, module: "FP8Experts") -> bool:
     exchange = getattr(getattr(model.config, "distributed_config", None), "ep_implementation", None)
     ours = (NAME, "auto") if exchange == NAME else (NAME,)
     return is_interface_experts(module) and module.config._experts_implementation in ours
 
 
-def _hidden_size(experts: Any) -> int:
+def _hidden_size(experts: "FP8Experts") -> int:
     return int(experts.down_proj.shape[1 if experts.is_transposed else 2])
 
 
@@ -104,14 +114,14 @@ def _stored_rows(
     rows: dict[str, dict[str | None, int]] = {}
     for file in files:
         with safe_open(file, "pt") as stored:
-            for key in stored.keys():  # noqa: SIM118, it is no dict
+            for key in stored.keys():  # noqa: SIM118 (it is not a dict)
                 name, kind = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
                 if name in names:
                     rows.setdefault(name, {})[kind] = stored.get_slice(key).get_shape()[-2]
     return rows
 
 
-def quantized_weight(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTensor:
+def quantized_weight(experts: "FP8Experts", name: str, dtype: torch.dtype) -> QuantizedTensor:
     """The FP8 parameter ``name`` as ``[e, out, in]`` with its scales, standing in for a weight in ``dtype``."""
     _check_format(experts, name)
     qdata, scale = getattr(experts, name), getattr(experts, f"{name}_scale_inv")
@@ -128,7 +138,7 @@ def quantized_weight(experts: Any, name: str, dtype: torch.dtype) -> QuantizedTe
 
 
 def _gate_up_scales(scale: Tensor, hidden: int, block: int, is_apart: bool | None) -> tuple[Tensor, int]:
-    """Scales for even blocks along all ``2 * hidden`` rows, and the length of those blocks.
+    """The scales, rearranged for blocks of one length along all ``2 * hidden`` rows, and that length.
 
     Most checkpoints store gate and up as two tensors, whose values and scales the loader concatenates. Their blocks
     restart at up's first row. Only a tensor that was quantized whole has a block that spans both.
@@ -153,15 +163,15 @@ def _gate_up_scales(scale: Tensor, hidden: int, block: int, is_apart: bool | Non
         )
     if stored == together and not is_apart:
         return scale, block
-    if stored == 2:
+    if stored == 2:  # one block for gate and one for up
         return scale, hidden
-    # Gate's last block is short. Blocks of the common divisor end wherever a stored one does.
+    # Gate's last block is short, so the scales are repeated for smaller blocks, which end wherever a stored one does.
     rows = math.gcd(hidden, block)
     halves = scale.unflatten(1, (2, stored // 2)).repeat_interleave(block // rows, dim=2)
     return halves[:, :, : hidden // rows].flatten(1, 2), rows
 
 
-def _check_format(experts: Any, name: str) -> None:
+def _check_format(experts: "FP8Experts", name: str) -> None:
     dtype = getattr(experts, name).dtype
     if not hasattr(experts, f"{name}_scale_inv"):
         raise NotImplementedError(

@@ -1,9 +1,8 @@
 """Loads the experts of an MXFP4 checkpoint, such as gpt-oss's, as ``PackedTensor``s over the stored bytes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
@@ -18,19 +17,21 @@ _WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 class Mxfp4Quantizer(Mxfp4HfQuantizer):
-    """transformers' own, unless the model asks for ``experts_implementation="ep_ops"``."""
+    """transformers' quantizer, which keeps the experts packed if the model asks for ep_ops."""
 
     keeps_packed = False
 
-    def validate_environment(self, *args: Any, **options: Any) -> None:
-        # Its own check falls back to bf16 if its kernels are missing. That waits until the model is known.
+    def validate_environment(self, *args: object, **options: object) -> None:
+        # transformers' check falls back to bf16 if its own kernels are missing, so it is put off until we know whether
+        # the model needs them.
         self._environment = args, options
 
-    def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: object) -> None:
         wanted = model.config.get_text_config()._experts_implementation == NAME
         self.keeps_packed = wanted and self.pre_quantized and not self.quantization_config.dequantize
         if not self.keeps_packed:
-            super().validate_environment(*self._environment[0], **self._environment[1])
+            args, keywords = self._environment
+            super().validate_environment(*args, **keywords)
             super()._process_model_before_weight_loading(model, **options)
             return
         if isinstance(device_map := options.get("device_map"), dict) and "disk" in device_map.values():
@@ -43,13 +44,14 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
                     packed = quantize(weight.mT, "mxfp4").mT if module.is_transposed else quantize(weight, "mxfp4")
                     setattr(module, name, nn.Parameter(packed, requires_grad=False))
 
-    def get_load_operations(self) -> dict[str, Any]:
+    def get_load_operations(self) -> dict[str, type]:
         return {"deserialize": _Pack} if self.keeps_packed else super().get_load_operations()
 
-    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        # 32 values take 16 bytes of codes and one byte of scale.
         return 17 / 32 if is_packed(param) else super().param_element_size(model, param_name, param)
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, Any]]:
+    def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
         if not self.keeps_packed:
             return super().get_state_dict_and_metadata(model)
         state = model.state_dict()
@@ -61,7 +63,7 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        """Adapters are, and whatever else is not packed."""
+        """Adapters can be trained, and so can any parameter that is not packed."""
         return self.keeps_packed or super().is_trainable
 
     @property
@@ -70,10 +72,14 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
 
 
 class _Pack(ConversionOps):
-    def __init__(self, hf_quantizer: Any) -> None:
+    """Makes one ``PackedTensor`` of a checkpoint's ``_blocks`` and ``_scales``."""
+
+    def __init__(self, hf_quantizer: Mxfp4Quantizer) -> None:
         self.hf_quantizer = hf_quantizer
 
-    def convert(self, input_dict: dict[str, Any], model: Any, full_layer_name: str, **_: Any) -> dict[str, Tensor]:
+    def convert(
+        self, input_dict: dict[str, Tensor | list[Tensor]], model: PreTrainedModel, full_layer_name: str, **_: object
+    ) -> dict[str, Tensor]:
         module, name = get_module_from_name(model, full_layer_name)
         given = {
             key.rpartition("_")[2]: value[0] if isinstance(value, list) else value for key, value in input_dict.items()
@@ -86,12 +92,12 @@ class _Pack(ConversionOps):
         return {full_layer_name: nn.Parameter(weight.mT if module.is_transposed else weight, requires_grad=False)}
 
     @property
-    def reverse_op(self) -> Any:
+    def reverse_op(self) -> ConversionOps:
         return _Stored()
 
 
 class _Stored(ConversionOps):
-    """``get_state_dict_and_metadata`` has already given the parts their names."""
+    """Saving needs no conversion, since ``get_state_dict_and_metadata`` has already taken the weights apart."""
 
-    def convert(self, input_dict: dict[str, Any], **_: Any) -> dict[str, Any]:
+    def convert(self, input_dict: dict[str, Tensor], **_: object) -> dict[str, Tensor]:
         return input_dict

@@ -65,6 +65,7 @@ def test_views_keep_the_values_also_through_a_file(name, mode):
         lambda t: t[..., 0],
         lambda t: t.view(-1, 32),
         lambda t: t.transpose(0, 1),
+        lambda t: t.permute(0, 1, 1),
         lambda t: t.mT.chunk(2, 1),
         lambda t: torch.cat([t, t], 2),
         lambda t: t[torch.zeros(1, 1, dtype=torch.int64)],
