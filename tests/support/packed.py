@@ -7,10 +7,12 @@ import torch
 
 import ep_ops
 from ep_ops import quant
+from ep_ops.meta import packing
 from tests.support.oracle import fused, make_case, per_token
 
 FORMATS = ("mxfp4", "nvfp4", "nf4", "int4", "int8")
-PACKINGS = {name: functools.partial(quant.quantize, format=name) for name in FORMATS} | {
+# Every row of the table is here, so that a new format is tested as soon as it has a row.
+PACKINGS = {name: functools.partial(quant.quantize, format=name) for name in packing.FORMATS} | {
     "int4, zero point": functools.partial(quant.quantize, format="int4", block=8, zero_point=True),
     "int8, zero point": functools.partial(quant.quantize, format="int8", zero_point=True),
     "int8 in blocks": functools.partial(quant.quantize, format="int8", block=2, zero_point=True),

@@ -44,7 +44,7 @@ def test_it_is_rounded_to_its_levels_and_stored(row):
     torch.save(packed, file := io.BytesIO())
     file.seek(0)
     assert torch.equal(torch.load(file, weights_only=True).dequantize(), packed.dequantize())
-    with pytest.raises(ValueError, match=f"'int8' or '{row.name}'"):
+    with pytest.raises(ValueError, match=f" or '{row.name}'"):
         quant.quantize(weight, "unknown")
 
 
