@@ -12,16 +12,16 @@ struct MultiplyAdds {
     constexpr int kChains = 12;  // more than the latency times the units, on any processor
     const int64_t threads = threads_for(1e18);
     std::atomic<float> result{0};
-    run_tasks({threads, threads, [&](int64_t task) {
-                 Vec chains[kChains];
-                 EP_UNROLL for (int64_t i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(i + task));
-                 for (int64_t step = steps; step > 0; --step) {
-                   EP_UNROLL for (Vec& chain : chains) chain = fma(chain, splat(0.999F), splat(1e-3F));
-                 }
-                 Vec total{};
-                 EP_UNROLL for (const Vec& chain : chains) total += chain;
-                 result = sum(total);
-               }});
+    run_tasks(threads, threads, [&](int64_t task) {
+      Vec chains[kChains];
+      EP_UNROLL for (int64_t i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(i + task));
+      for (int64_t step = steps; step > 0; --step) {
+        EP_UNROLL for (Vec& chain : chains) chain = fma(chain, splat(0.999F), splat(1e-3F));
+      }
+      Vec total{};
+      EP_UNROLL for (const Vec& chain : chains) total += chain;
+      result = sum(total);
+    });
     out.as<float>()[0] = result;
     out.as<float>()[1] = static_cast<float>(threads * steps * kChains * kLanes * 2);
   }
@@ -35,20 +35,20 @@ struct Read {
 
   void run() const {
     const int64_t streams = memory.size[1], bytes = memory.size[2] * memory.element_size, lead = ahead;
-    run_tasks({memory.size[0], threads_for(1e18), [&](int64_t piece) {
-                 const Matrix rows = memory.expert(piece);
-                 Bits total{};
-                 for (int64_t at = 0; at < bytes; at += kCacheLine) {
-                   for (int64_t stream = 0; stream < streams; ++stream) {
-                     const char* line = rows.data + stream * rows.row_stride + at;
-                     if (lead > 0) prefetch(bit_cast<uintptr_t>(line) + lead);
-                     EP_UNROLL for (size_t i = 0; i < kCacheLine; i += sizeof(Bits)) total += load<Bits>(line + i);
-                   }
-                 }
-                 int32_t all = 0;
-                 for (int i = 0; i < kLanes; ++i) all += static_cast<int32_t>(total[i]);
-                 out.as<int32_t>()[piece] = all;
-               }});
+    run_tasks(memory.size[0], threads_for(1e18), [&](int64_t piece) {
+      const Matrix rows = memory.expert(piece);
+      Bits total{};
+      for (int64_t at = 0; at < bytes; at += kCacheLine) {
+        for (int64_t stream = 0; stream < streams; ++stream) {
+          const char* line = rows.data + stream * rows.row_stride + at;
+          if (lead > 0) prefetch(bit_cast<uintptr_t>(line) + lead);
+          EP_UNROLL for (size_t i = 0; i < kCacheLine; i += sizeof(Bits)) total += load<Bits>(line + i);
+        }
+      }
+      int32_t all = 0;
+      for (int i = 0; i < kLanes; ++i) all += static_cast<int32_t>(total[i]);
+      out.as<int32_t>()[piece] = all;
+    });
   }
 };
 

@@ -1,9 +1,31 @@
-"""The GEMM ops and the expert layer, written once over a backend's :class:`Steps`, for plain and quantized operands."""
+"""The expert layer and the GEMM ops, written once over a backend's :class:`Steps`, for plain and quantized operands.
+
+A plan gives each route, which is one token's choice of one expert, a row. The rows are grouped by expert, and each
+product below takes the weights of the row's own expert. The forward pass is::
+
+    pre    = x[token] @ w_in.T + b_in                                        # [R, 2F]
+    hidden = activation(pre)                                                 # [R, F]
+    y      = the sum over a token's rows of weight * (hidden @ w_out.T + b_out)
+
+The backward pass keeps only ``x`` and ``pre``. It applies the routing weight on the narrow side of each GEMM, so it
+needs neither the experts' results nor their gradient as ``[R, D]``::
+
+    d_hidden = dy[token] @ w_out
+    d_weight = <d_hidden, hidden> + <dy[token], b_out>
+    d_w_out  = dy[token].T @ (weight * hidden)
+    d_pre    = the activation's gradient at pre, from weight * d_hidden
+    d_w_in   = d_pre.T @ x[token]
+    dx       = the sum over a token's rows of d_pre @ w_in
+
+LoRA adds a low-rank :class:`Update` to each product with a weight. A backend may take the experts a few at a time, in
+waves, so that the matrices between the GEMMs never exist for all rows.
+"""
 
 import abc
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,13 +36,17 @@ from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, term_dtype
 
+# A backend's own types for a matrix [R, C]. FP8 needs two, because its blocks run along the dimension that is summed.
+Rowwise = TypeVar("Rowwise")  # the left side of a GEMM, which sums along each row
+Columnwise = TypeVar("Columnwise")  # a side of a weight gradient, which sums down each group's columns
 
-class GemmOperands(NamedTuple):
-    """A matrix ``[R, C]`` that the layer computes, in whichever forms were asked for. Their types are the backend's."""
 
-    rowwise: Any  # the left side of a GEMM
-    columnwise: Any  # a side of a weight gradient
-    aux: Any  # a plain tensor: see ``Steps.activate_backward``
+class GemmOperands(NamedTuple, Generic[Rowwise, Columnwise]):
+    """A matrix that the layer computes, as the operands that its next GEMMs take. Unneeded ones may be None."""
+
+    rowwise: Rowwise | None
+    columnwise: Columnwise | None
+    aux: Tensor | None  # see ``Steps.activate_backward``
 
 
 class Update(NamedTuple):
@@ -30,45 +56,117 @@ class Update(NamedTuple):
     factor: Tensor
 
 
-class Steps(abc.ABC):
+@dataclass(slots=True)
+class Wave(Generic[Rowwise, Columnwise]):
+    """Consecutive experts that are computed together, as a layer of their own on all the tokens.
+
+    ``experts`` and ``rows`` say where they lie in the whole layer. They are None if the wave is the whole layer.
+    """
+
+    steps: "Steps[Rowwise, Columnwise]"
+    layer: Layer
+    experts: slice | None = None
+    rows: slice | None = None
+
+    def own_experts(self, tensor: Tensor) -> Tensor:
+        return tensor if self.experts is None else tensor[self.experts]
+
+    def own_rows(self, tensor: Tensor | None) -> Tensor | None:
+        return tensor if self.rows is None or tensor is None else tensor[self.rows]
+
+
+class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
     """A backend's kernels, over one set of groups.
 
-    ``check`` asks for offsets that no plan has vouched for. ``forward_only`` says that this may be decoding.
-    Steps for plain activations also take packed weights, and an ``update``.
+    ``check`` says that the offsets come from the user and not from a plan, so they must be checked. ``forward_only``
+    says that this may be decoding. Where a method takes ``routes``, its matrix holds tokens, and each row reads its
+    own. Only steps for plain activations take packed weights and LoRA's ``update``.
     """
 
     # The backend's own ops of these names.
-    gather_sum_into: Callable[..., Tensor]
-    group_sum: Callable[..., Tensor]
+    gather_sum_into: Callable[[Tensor, Tensor | None, Tensor, Tensor], Tensor]
+    group_sum: Callable[[Tensor, Tensor, torch.dtype], Tensor]
 
     def __init__(self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False) -> None:
         self.offsets, self.rows, self.check, self.forward_only = offsets, rows, check, forward_only
 
+    @classmethod
+    def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
+        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, forward_only=forward_only)
+
+    def waves(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterable[Wave[Rowwise, Columnwise]]:
+        """The layer in parts, for a pass that holds ``width`` values a row, and fills ``results`` part by part.
+
+        By default there is one part. Several must be run in order, and their steps hand on whatever is summed over all
+        the experts: only in the last do ``combine``, ``routing_gradient`` and ``d_captured`` give the result.
+        """
+        return (Wave(self, layer),)
+
     @abc.abstractmethod
     def gemm(
-        self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+        self, a: Operand | Rowwise, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        """``a [R, K] @ b [e, K, N]`` by groups. ``a`` is an operand or a rowwise one; with ``routes``, of tokens."""
+        """``a [R, K] @ b [e, K, N]`` by groups. With ``zero_tail``, the rows past the last group are set to zero."""
+
+    def linear(
+        self,
+        a: Operand | Rowwise,
+        b: Operand,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        routes: Routes | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        """As :meth:`gemm`, into a new tensor of which only the rows that have a route are read."""
+        assert update is None
+        return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
+
+    def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
+        """``scale * a @ factor [e, K, r]``, as :meth:`linear`. This is the first of LoRA's two GEMMs."""
+        raise NotImplementedError
+
+    def combine(
+        self,
+        a: Operand | Rowwise,
+        b: Operand,
+        dtype: torch.dtype,
+        routes: Routes,
+        bias: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        update: Update | None = None,
+        *,
+        transposed: bool = False,
+    ) -> Callable[[], Tensor]:
+        """``[T, N]``: the sum over each token's rows of ``a @ b + bias``, times their routing weights.
+
+        The result comes as a function, so that ``a`` can be freed first. With ``transposed``, ``b`` is ``[e, N, K]``.
+        """
+        # On a GPU, contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
+        terms = self.linear(a, b.transposed() if transposed else b, term_dtype(dtype), bias, None, update)
+        shape = routes.row_of_route.shape[0], terms.shape[1]
+        return lambda: self.gather_sum_into(
+            terms, topk_weights, routes.row_of_route, terms.new_empty(shape, dtype=dtype)
+        )
 
     @abc.abstractmethod
-    def columnwise(self, a: Operand, routes: Routes | None) -> Any:
-        """``a`` as a ``GemmOperands.columnwise``. With ``routes``, it holds tokens."""
+    def columnwise(self, a: Operand, routes: Routes | None) -> Columnwise:
+        """``a`` as a side of a weight gradient."""
 
     @abc.abstractmethod
-    def save_columnwise(self, columns: Any, width: int, fmt: Format | None) -> SavedRows:
-        """A ``GemmOperands.columnwise`` as tensors that an op can return."""
+    def save_columnwise(self, columns: Columnwise, width: int, fmt: Format | None) -> SavedRows:
+        """A columnwise operand as tensors that an op can return."""
 
     @abc.abstractmethod
-    def load_columnwise(self, rows: SavedRows) -> Any:
+    def load_columnwise(self, rows: SavedRows) -> Columnwise:
         """The inverse of :meth:`save_columnwise`."""
 
     @abc.abstractmethod
-    def weight_gradient(self, a: Any, b: Any, out: Tensor, transposed: bool) -> Tensor:
-        """Each group's ``a.T @ b``, from two ``GemmOperands.columnwise``. ``out`` is contiguous, or ``out.mT`` is."""
+    def weight_gradient(self, a: Columnwise, b: Columnwise, out: Tensor, transposed: bool) -> Tensor:
+        """Each group's ``a.T @ b``. ``out`` is contiguous or, with ``transposed``, ``out.mT`` is."""
 
     @abc.abstractmethod
-    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
-        """The first GEMM's activation, as a ``GemmOperands.rowwise``. If ``pre`` is given, all of it is written too."""
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Rowwise:
+        """The first GEMM and its activation, which gives ``hidden``. If ``pre`` is given, all of it is written too."""
 
     @abc.abstractmethod
     def activate_backward(
@@ -79,59 +177,224 @@ class Steps(abc.ABC):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
+    ) -> tuple[GemmOperands[Rowwise, Columnwise], Callable[[], GemmOperands[Rowwise, Columnwise]]]:
         """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
 
-        1. The activation times the routing weights. Its ``aux [R, n]`` sums along n to ``<d_hidden, activation>``.
-        2. The gradient of ``pre``. Its ``aux`` is its values. By then ``d_captured``, if given, is written too.
+        1. The activation times the routing weights. Its ``aux [R, n]`` sums along n to ``<d_hidden, hidden>``.
+        2. The gradient of ``pre``. Its ``aux`` is its plain values. By then ``d_captured``, if given, is written too.
         """
 
     @abc.abstractmethod
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
-        """``[T, K]``: each route's entry of ``dots [R, 1]``, plus ``<dy, b_out>``."""
+        """``[T, K]``: each route's entry of ``dots [R, 1]``, plus ``<dy, b_out>``. A route without a row gets zero."""
 
     @abc.abstractmethod
     def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
         """``[e, D]``: the sum of ``dy`` times the routing weight, over each group's routes."""
 
-    def linear(
-        self,
-        a: Any,
-        b: Operand,
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-        routes: Routes | None = None,
-        update: Update | None = None,
-    ) -> Tensor:
-        """A GEMM whose rows past the last group nothing reads."""
-        assert update is None
-        return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
-
-    def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
-        """``scale * a @ factor [e, K, r]``, as :meth:`linear`."""
-        raise NotImplementedError
-
-
-def _update(steps: Steps, layer: Layer, a: Any, side: str, routes: Routes | None, back: bool = False) -> Update | None:
-    """Of the GEMM of the operand ``a`` by ``w_in`` or ``w_out``, if that has factors."""
-    first, second = layer.lora[:2] if side == "in" else layer.lora[2:4]
-    if first is None or second is None:
-        return None
-    first, second = (second, first) if back else (first.mT, second.mT)
-    return Update(steps.narrow(a.tensor, first, layer.lora_scale(), routes), second)
-
-
-def _factor_gradient(steps: Steps, update: Update | None, columns: Any, factor: Tensor | None, up: bool) -> Tensor:
-    """``update.narrow.T @ columns``: the gradient of a factor ``a``, or of the transpose of a factor ``b``."""
-    assert update is not None and factor is not None
-    out = fakes.gradient(factor, up)
-    steps.weight_gradient(steps.columnwise(Operand(update.narrow), None), columns, out, False)
-    return out
-
 
 def row_major(rows: Tensor) -> Tensor:
     """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
     return rows if statically_known_true(rows.stride(1) == 1) else rows.contiguous()
+
+
+_Part = TypeVar("_Part")
+
+
+def required(part: _Part | None) -> _Part:
+    """An optional value that must be there at this point, as an operand is if a needed gradient takes it."""
+    assert part is not None
+    return part
+
+
+# The forward pass
+
+
+def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
+    steps = backend.of_plan(layer.routes, forward_only=not keep_pre)
+    pre = layer.x.tensor.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else 0)
+    for wave in steps.waves(layer, layer.w_out.tensor.shape[2], [pre]):
+        make_y = _forward(wave, wave.own_rows(pre) if keep_pre else None)
+    return make_y(), pre
+
+
+def _forward(wave: Wave[Rowwise, Columnwise], pre: Tensor | None) -> Callable[[], Tensor]:
+    steps, layer, lora = wave.steps, wave.layer, wave.layer.lora
+    hidden = steps.activate(layer, pre, _update(wave, layer.x, lora.a_in, lora.b_in, layer.routes))
+    update, dtype = _update(wave, hidden, lora.a_out, lora.b_out), layer.x.tensor.dtype
+    return steps.combine(
+        hidden, layer.w_out, dtype, layer.routes, layer.b_out, layer.topk_weights, update, transposed=True
+    )
+
+
+def _update(
+    wave: Wave[Rowwise, Columnwise],
+    rows: Operand | Rowwise | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    routes: Routes | None = None,
+    *,
+    backward: bool = False,
+) -> Update | None:
+    """For a weight with LoRA's factors: ``scale * rows @ a.T @ b.T`` or, for a gradient, ``scale * rows @ b @ a``."""
+    if a is None or b is None:
+        return None
+    assert isinstance(rows, Operand)
+    first, second = (b, a) if backward else (a.mT, b.mT)
+    return Update(wave.steps.narrow(rows.tensor, first, wave.layer.lora_scale(), routes), second)
+
+
+# The backward pass
+
+# The last wave gives these gradients whole. Of the others, each wave gives its own experts' part.
+_OVER_ALL_EXPERTS = ("x", "topk_weights", "captured")
+
+
+def moe_backward(
+    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
+) -> tuple[Tensor, ...]:
+    dy, (in_transposed, out_transposed) = row_major(dy), transposed
+    grads = {}
+    if needs.w_in:
+        grads["w_in"] = fakes.gradient(layer.w_in.tensor, in_transposed)
+    if needs.w_out:
+        grads["w_out"] = fakes.gradient(layer.w_out.tensor, out_transposed)
+
+    def with_hidden(wave: Wave[Rowwise, Columnwise], hidden: Columnwise) -> None:
+        tokens = wave.steps.columnwise(Operand(dy, layer.grad_format), wave.layer.routes)
+        wave.steps.weight_gradient(tokens, hidden, wave.own_experts(grads["w_out"]), out_transposed)
+
+    def with_d_pre(wave: Wave[Rowwise, Columnwise], d_pre: Columnwise) -> None:
+        tokens = wave.steps.columnwise(layer.x, wave.layer.routes)
+        wave.steps.weight_gradient(d_pre, tokens, wave.own_experts(grads["w_in"]), in_transposed)
+
+    # For each row, the pass holds d_pre, hidden, and perhaps pre and the terms of the captured values' gradient.
+    width = layer.w_in.tensor.shape[1] * (2 if pre is None else 1) + layer.w_out.tensor.shape[2]
+    width += layer.captured.numel() if needs.captured and layer.captured is not None else 0
+    for wave in backend.of_plan(layer.routes).waves(layer, width, [*grads.values()]):
+        for name, part in _backward(wave, dy, wave.own_rows(pre), needs, with_hidden, with_d_pre).items():
+            if wave.experts is None or name in _OVER_ALL_EXPERTS:
+                grads[name] = part
+                continue
+            if name not in grads:
+                grads[name] = part.new_empty_strided((len(layer.w_in.tensor), *part.shape[1:]), part.stride())
+            grads[name][wave.experts] = part
+    names = Needs._fields[: len(layer.differentiable())]
+    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
+
+
+def _backward(
+    wave: Wave[Rowwise, Columnwise],
+    dy: Tensor,
+    pre: Tensor | None,
+    needs: Needs,
+    with_hidden: Callable[[Wave[Rowwise, Columnwise], Columnwise], None],
+    with_d_pre: Callable[[Wave[Rowwise, Columnwise], Columnwise], None],
+) -> dict[str, Tensor]:
+    """All gradients but those of w_out and w_in. If these are needed, the two functions get their operand."""
+    steps, layer, lora, routes = wave.steps, wave.layer, wave.layer.lora, wave.layer.routes
+    grad, grads = Operand(dy, layer.grad_format), {}
+
+    # What the forward pass did not save is computed again: LoRA's narrow rows always, and pre if it is None.
+    x_update = _update(wave, layer.x, lora.a_in, lora.b_in, routes) if pre is None or needs.lora_b_in else None
+    dy_update = _update(wave, grad, lora.a_out, lora.b_out, routes, backward=True)
+    if pre is None:
+        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes, x_update)
+
+    # Back through the second GEMM, and the gradients of what it multiplies.
+    if needs.captured and layer.captured is not None:
+        grads["captured"] = fakes.gradient(layer.captured, False)
+    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), dy_update)
+    if needs.topk_weights:
+        grads["topk_weights"] = steps.routing_gradient(layer, dy, required(hidden.aux).sum(1, keepdim=True))
+    if needs.w_out:
+        with_hidden(wave, required(hidden.columnwise))
+    if needs.lora_a_out:
+        grads["lora_a_out"] = _a_gradient(steps, lora.a_out, dy_update, hidden.columnwise)
+    if needs.lora_b_out:
+        hidden_update = _update(wave, hidden.rowwise, lora.a_out, lora.b_out)
+        grads["lora_b_out"] = _b_gradient(steps, lora.b_out, hidden_update, steps.columnwise(grad, routes))
+    del hidden
+
+    # Back through the activation and the first GEMM.
+    d_pre = make_d_pre()
+    del make_d_pre  # it holds d_hidden
+    if needs.w_in:
+        with_d_pre(wave, required(d_pre.columnwise))
+    d_pre_update = None
+    if needs.x or needs.lora_a_in:
+        d_pre_update = _update(wave, d_pre.rowwise, lora.a_in, lora.b_in, backward=True)
+    if needs.lora_a_in:
+        grads["lora_a_in"] = _a_gradient(steps, lora.a_in, d_pre_update, steps.columnwise(layer.x, routes))
+    if needs.lora_b_in:
+        grads["lora_b_in"] = _b_gradient(steps, lora.b_in, x_update, d_pre.columnwise)
+    if needs.b_in and layer.b_in is not None:
+        grads["b_in"] = steps.group_sum(required(d_pre.aux), routes.offsets, layer.b_in.dtype)
+    if needs.b_out and layer.b_out is not None:
+        grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
+    if needs.x:
+        w_in = layer.w_in.for_backward()
+        grads["x"] = steps.combine(required(d_pre.rowwise), w_in, dy.dtype, routes, update=d_pre_update)()
+    return grads
+
+
+def _a_gradient(
+    steps: Steps[Rowwise, Columnwise], a: Tensor | None, of_gradient: Update | None, inputs: Columnwise | None
+) -> Tensor:
+    """The gradient of LoRA's first factor: ``(scale * d_outputs @ b).T @ inputs``."""
+    narrow = steps.columnwise(Operand(required(of_gradient).narrow), None)
+    return steps.weight_gradient(narrow, required(inputs), fakes.gradient(required(a), False), False)
+
+
+def _b_gradient(
+    steps: Steps[Rowwise, Columnwise], b: Tensor | None, of_inputs: Update | None, d_outputs: Columnwise | None
+) -> Tensor:
+    """The gradient of LoRA's second factor, stored transposed: ``d_outputs.T @ (scale * inputs @ a.T)``."""
+    narrow = steps.columnwise(Operand(required(of_inputs).narrow), None)
+    return steps.weight_gradient(required(d_outputs), narrow, fakes.gradient(required(b), True), True)
+
+
+# The backward pass in two steps, so that the weights' gradients can run while that of the tokens travels
+
+
+def moe_backward_rows(
+    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """The first step. It keeps the weights' operands for all rows, so waves would save little."""
+    kept = {}
+
+    def with_hidden(wave: Wave[Rowwise, Columnwise], hidden: Columnwise) -> None:
+        kept["w_out"] = wave.steps.save_columnwise(hidden, layer.w_out.tensor.shape[2], layer.x.format)
+
+    def with_d_pre(wave: Wave[Rowwise, Columnwise], d_pre: Columnwise) -> None:
+        kept["w_in"] = wave.steps.save_columnwise(d_pre, layer.w_in.tensor.shape[1], layer.grad_format)
+
+    grads = _backward(Wave(backend.of_plan(layer.routes), layer), row_major(dy), pre, needs, with_hidden, with_d_pre)
+    results = [grads.get(name) for name in Needs._fields]
+    for rows in (kept.get("w_in"), kept.get("w_out")):
+        assert rows is None or rows.format is not None or rows.values.dtype == rows_dtype
+        results += (None, None) if rows is None else (rows.values, rows.scale)
+    return tuple(dy.new_empty(0) if result is None else result for result in results)
+
+
+def moe_backward_weight(
+    backend: type[Steps],
+    tokens: Operand,
+    rows: SavedRows,
+    routes: Routes,
+    out_dtype: torch.dtype,
+    rows_first: bool,
+    transposed: bool,
+) -> Tensor:
+    """The second step, for one of the two weights."""
+    steps = backend.of_plan(routes)
+    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
+    by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
+    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
+    return steps.weight_gradient(left, right, out, transposed)
+
+
+# The GEMMs as ops of their own
 
 
 def grouped_mm(
@@ -147,15 +410,11 @@ def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor,
     return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 
 
-def _planned(backend: type[Steps], routes: Routes, forward_only: bool = False) -> Steps:
-    return backend(routes.offsets, routes.route_of_row.shape[0], check=False, forward_only=forward_only)
-
-
 def gather_mm(
     backend: type[Steps], rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype
 ) -> Tensor:
     out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
-    return _planned(backend, routes).gemm(rows, weight, out, bias, routes, True)
+    return backend.of_plan(routes).gemm(rows, weight, out, bias, routes, True)
 
 
 def combine_mm(
@@ -167,136 +426,14 @@ def combine_mm(
     out_dtype: torch.dtype,
     topk_weights: Tensor | None,
 ) -> Tensor:
-    steps, y = _planned(backend, routes), fakes.combine_mm(rows, weight, bias, routes, out_dtype, topk_weights)
-    out = steps.linear(rows, weight, term_dtype(out_dtype), bias)
-    return steps.gather_sum_into(out, topk_weights, routes.row_of_route, y)
+    return backend.of_plan(routes).combine(rows, weight, out_dtype, routes, bias, topk_weights)()
 
 
 def gather_wgrad(
     backend: type[Steps], tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool
 ) -> Tensor:
-    steps, out = _planned(backend, routes), fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
+    steps, out = backend.of_plan(routes), fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
     return steps.weight_gradient(steps.columnwise(tokens, routes), steps.columnwise(rows, None), out, transposed)
-
-
-def moe_forward(backend: type[Steps], layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
-    x, routes = layer.x.tensor, layer.routes
-    steps = _planned(backend, routes, forward_only=not keep_pre)
-    pre = x.new_empty((steps.rows, layer.w_in.tensor.shape[1]) if keep_pre else (0,))
-    # Contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
-    hidden = steps.activate(layer, pre if keep_pre else None, _update(steps, layer, layer.x, "in", routes))
-    update = _update(steps, layer, hidden, "out", None)
-    out = steps.linear(hidden, layer.w_out.transposed(), term_dtype(x.dtype), layer.b_out, None, update)
-    del hidden
-    return steps.gather_sum_into(out, layer.topk_weights, routes.row_of_route, x.new_empty(x.shape)), pre
-
-
-def moe_backward(
-    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
-) -> tuple[Tensor, ...]:
-    steps, dy, (in_transposed, out_transposed) = _planned(backend, layer.routes), row_major(dy), transposed
-    grads = {}
-    if needs.w_in:
-        grads["w_in"] = fakes.gradient(layer.w_in.tensor, in_transposed)
-    if needs.w_out:
-        grads["w_out"] = fakes.gradient(layer.w_out.tensor, out_transposed)
-
-    def with_hidden(columns: Any) -> None:
-        tokens = steps.columnwise(Operand(dy, layer.grad_format), layer.routes)
-        steps.weight_gradient(tokens, columns, grads["w_out"], out_transposed)
-
-    def with_d_pre(columns: Any) -> None:
-        steps.weight_gradient(columns, steps.columnwise(layer.x, layer.routes), grads["w_in"], in_transposed)
-
-    grads |= _backward(steps, layer, dy, pre, needs, with_hidden, with_d_pre)
-    names = Needs._fields[: len(layer.differentiable())]
-    return tuple(grads[name] if name in grads else dy.new_empty(0) for name in names)
-
-
-def moe_backward_rows(
-    backend: type[Steps], layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    assert layer.x.format is not None or rows_dtype == dy.dtype
-    steps, kept = _planned(backend, layer.routes), {}
-
-    def with_hidden(columns: Any) -> None:
-        kept["w_out"] = steps.save_columnwise(columns, layer.w_out.tensor.shape[2], layer.x.format)
-
-    def with_d_pre(columns: Any) -> None:
-        kept["w_in"] = steps.save_columnwise(columns, layer.w_in.tensor.shape[1], layer.grad_format)
-
-    grads = _backward(steps, layer, row_major(dy), pre, needs, with_hidden, with_d_pre)
-    results = [grads.get(name) for name in Needs._fields]
-    for name in ("w_in", "w_out"):
-        results += kept[name][:2] if name in kept else (None, None)
-    return tuple(dy.new_empty(0) if result is None else result for result in results)
-
-
-def moe_backward_weight(
-    backend: type[Steps],
-    tokens: Operand,
-    rows: SavedRows,
-    routes: Routes,
-    out_dtype: torch.dtype,
-    rows_first: bool,
-    transposed: bool,
-) -> Tensor:
-    steps = _planned(backend, routes)
-    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
-    by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
-    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
-    return steps.weight_gradient(left, right, out, transposed)
-
-
-def _backward(
-    steps: Steps,
-    layer: Layer,
-    dy: Tensor,
-    pre: Tensor | None,
-    needs: Needs,
-    with_hidden: Callable[[Any], None],
-    with_d_pre: Callable[[Any], None],
-) -> dict[str, Tensor]:
-    """All gradients but those of w_out and w_in. If these are needed, the two functions get their operand."""
-    routes, grad, grads = layer.routes, Operand(dy, layer.grad_format), {}
-    # LoRA's narrow rows are computed again, so that forward need not save them.
-    first = _update(steps, layer, layer.x, "in", routes) if pre is None or needs.lora_b_in else None
-    second_back = _update(steps, layer, grad, "out", routes, back=True)
-    if pre is None:
-        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes, first)
-
-    if needs.captured and layer.captured is not None:
-        grads["captured"] = fakes.gradient(layer.captured, False)
-    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), second_back)
-    if needs.topk_weights:
-        grads["topk_weights"] = steps.routing_gradient(layer, dy, hidden.aux.sum(1, keepdim=True))
-    if needs.w_out:
-        with_hidden(hidden.columnwise)
-    if needs.lora_a_out:
-        grads["lora_a_out"] = _factor_gradient(steps, second_back, hidden.columnwise, layer.lora.a_out, False)
-    if needs.lora_b_out:
-        second = _update(steps, layer, hidden.rowwise, "out", None)
-        grads["lora_b_out"] = _factor_gradient(steps, second, steps.columnwise(grad, routes), layer.lora.b_out, True)
-    del hidden
-    d_pre = make_d_pre()
-    del make_d_pre  # it holds d_hidden
-    if needs.w_in:
-        with_d_pre(d_pre.columnwise)
-    first_back = _update(steps, layer, d_pre.rowwise, "in", None, back=True) if needs.x or needs.lora_a_in else None
-    if needs.lora_a_in:
-        grads["lora_a_in"] = _factor_gradient(
-            steps, first_back, steps.columnwise(layer.x, routes), layer.lora.a_in, False
-        )
-    if needs.lora_b_in:
-        grads["lora_b_in"] = _factor_gradient(steps, first, d_pre.columnwise, layer.lora.b_in, True)
-    if needs.b_in and layer.b_in is not None:
-        grads["b_in"] = steps.group_sum(d_pre.aux, routes.offsets, layer.b_in.dtype)
-    if needs.b_out and layer.b_out is not None:
-        grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
-    if needs.x:
-        d_rows = steps.linear(d_pre.rowwise, layer.w_in.for_backward(), term_dtype(dy.dtype), None, None, first_back)
-        grads["x"] = steps.gather_sum_into(d_rows, None, routes.row_of_route, dy.new_empty(dy.shape))
-    return grads
 
 
 def kernels(backend: type[Steps], supports: tuple[Test, ...], *, inline: bool = False) -> list[Kernel]:

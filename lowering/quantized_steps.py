@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import GemmOperands, Steps, Update
+from ep_ops.lowering.layer import Columnwise, GemmOperands, Steps, Update, required
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
@@ -41,20 +41,22 @@ class Source(NamedTuple):
     d_captured: Tensor | None = None
 
 
-class QuantizedSteps(Steps):
+class QuantizedSteps(Steps[Quantized, Columnwise]):
     # The backend's own ops of these names.
-    gather: Callable[..., Tensor]
-    gather_sum: Callable[..., Tensor]
-    combine_backward: Callable[..., tuple[Tensor, Tensor]]
-    grouped_mm: Callable[..., Tensor]
-    quantize: Callable[..., tuple[Tensor, Tensor]]
+    gather: Callable[[Tensor, Tensor, Tensor], Tensor]
+    gather_sum: Callable[[Tensor, Tensor | None, Tensor, Tensor], Tensor]
+    combine_backward: Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    grouped_mm: Callable[[Operand, Operand, Tensor, Tensor | None, torch.dtype], Tensor]
+    quantize: Callable[[Tensor, Format], tuple[Tensor, Tensor]]
 
     @abc.abstractmethod
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         """As ``quantize``, but the experts that have no rows are neither read nor written."""
 
     @abc.abstractmethod
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> GemmOperands:
+    def quantize_source(
+        self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool
+    ) -> GemmOperands[Quantized, Columnwise]:
         """Quantize along rows, along each group's columns (``fmt`` is then the transpose's), or both."""
 
     @abc.abstractmethod
@@ -64,20 +66,26 @@ class QuantizedSteps(Steps):
         """As ``gemm``, for ``b [e, N, K]``."""
 
     def gemm(
-        self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+        self,
+        a: Operand | Quantized,
+        b: Operand,
+        out: Tensor,
+        bias: Tensor | None,
+        routes: Routes | None,
+        zero_tail: bool,
     ) -> Tensor:
         left = a if isinstance(a, Quantized) else self._quantized(a)
         return self.quantized_gemm(left, self._quantized(b.transposed(), weight=True), out, bias, routes, zero_tail)
 
-    def columnwise(self, a: Operand, routes: Routes | None) -> Any:
+    def columnwise(self, a: Operand, routes: Routes | None) -> Columnwise:
         source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
-        return self._forms(source, a.format, columns=True).columnwise
+        return required(self._operands(source, a.format, columns=True).columnwise)
 
-    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Any:
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
         self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
         hidden = Source("hidden", out, layer.routes, layer.activation, layer.captured)
-        return self._forms(hidden, layer.x.format, rows=True).rowwise
+        return required(self._operands(hidden, layer.x.format, rows=True).rowwise)
 
     def activate_backward(
         self,
@@ -87,19 +95,19 @@ class QuantizedSteps(Steps):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
+    ) -> tuple[GemmOperands[Quantized, Columnwise], Callable[[], GemmOperands[Quantized, Columnwise]]]:
         d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
         return self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
 
     def differentiate(
         self, layer: Layer, d_hidden: Tensor, fmt: Format | None, pre: Tensor, needs: Needs, d_captured: Tensor | None
-    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
+    ) -> tuple[GemmOperands[Quantized, Columnwise], Callable[[], GemmOperands[Quantized, Columnwise]]]:
         """The rest of ``activate_backward``. ``fmt`` is that of gradients."""
         hidden = Source("hidden", pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden)
         d_pre = hidden._replace(kind="d_pre", d_captured=d_captured)
         return (
-            self._forms(hidden, layer.x.format, columns=needs.w_out, aux=needs.topk_weights),
-            lambda: self._forms(d_pre, fmt, rows=needs.x, columns=needs.w_in, aux=needs.b_in),
+            self._operands(hidden, layer.x.format, columns=needs.w_out, aux=needs.topk_weights),
+            lambda: self._operands(d_pre, fmt, rows=needs.x, columns=needs.w_in, aux=needs.b_in),
         )
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
@@ -118,8 +126,7 @@ class QuantizedSteps(Steps):
         return self.group_sum(rows, self.offsets, dtype)
 
     def _settled(self, fmt: Format | None) -> Format:
-        assert fmt is not None
-        return settled(fmt, gpu_of(self.offsets.device))
+        return settled(required(fmt), gpu_of(self.offsets.device))
 
     def _quantized(self, operand: Operand, *, weight: bool = False) -> Quantized:
         fmt = self._settled(operand.format)
@@ -127,9 +134,9 @@ class QuantizedSteps(Steps):
             return Quantized(*(self.quantize_weight if weight else self.quantize)(operand.tensor, fmt), fmt)
         return Quantized(operand.data, operand.scale, fmt)
 
-    def _forms(
+    def _operands(
         self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, aux: bool = False
-    ) -> GemmOperands:
+    ) -> GemmOperands[Quantized, Columnwise]:
         if not (rows or columns or aux) and source.d_captured is None:
             return GemmOperands(None, None, None)
         return self.quantize_source(source, self._settled(fmt), rows=rows, columns=columns, aux=aux)

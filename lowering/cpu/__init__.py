@@ -1,22 +1,41 @@
-"""Kernels for the CPU: C++ in ``csrc``, compiled on first use, and the functions that call it.
+"""Kernels for the CPU. Python holds the logic, and the C++ in ``csrc``, compiled on first use, holds the vector loops.
 
-A kernel is a struct of its arguments, which ``library`` fills in order, in a header that ``kernels.cpp`` exports. They
-need C++17, and no OpenMP or torch headers: ``runtime.h`` takes threads and memory from torch's stable C interface.
-``isa.h`` has each instruction set's tiles and primitives, and ``multiply.h`` picks one of three ways to multiply.
+The layer and the GEMM ops are those of ``lowering/layer.py``. ``plain_steps`` gives them their steps, each of which is
+one C++ call, and ``steps`` puts FP8's casts around those. ``kernels`` has the ops that plan, move and cast rows.
+
+Four kernels multiply rows by their expert's weight. They share ``GroupedGemm``, which gathers tokens as it reads them,
+widens packed weights and adds LoRA's term. They differ in the epilogue that takes the sums: ``grouped_mm`` stores them,
+``activate_mm`` and ``differentiate_mm`` apply the activation or its derivative, and ``combine_mm`` adds them into their
+tokens. ``activation`` compiles each activation into a small library of its own, which those epilogues call.
 
 Each GEMM is cut by expert, row and column, so one busy expert, or one token, has work for 64 threads. A thread keeps
-2 MiB for packed pieces of the operands, and no weight is copied whole. An expert with a few rows takes a kernel that
-reads its weights once, fastest from ``[e, out, in]``, and rounds differently; deterministic mode turns it off.
+2 MiB for packed pieces of the operands, and no weight is copied whole. ``multiply.h`` picks how a block is multiplied.
+An expert with a few rows reads its weights once, fastest from ``[e, out, in]``, and rounds differently; deterministic
+mode turns that off. ``isa.h`` has each instruction set's tiles and primitives.
 
-The layer goes through the experts in waves, and holds one wave's activations in fp32: about 16 MiB, or 128 rows for
+The layer goes through the experts in ``waves``, and holds one wave's activations in fp32: about 16 MiB, or 128 rows for
 each thread, or the largest expert's rows, whichever is most. In 16 bits it also holds one fp32 ``[T, D]``.
+
+To add a kernel:
+
+1. Write a struct of its arguments, with a method ``run``, in a header in ``csrc``. It may use C++17, but no OpenMP or
+   torch headers: ``run_tasks`` in ``runtime.h`` gives it torch's threads. Check each index with ``require``. A new
+   GEMM is a ``GroupedGemm`` and an ``Epilogue``, as in ``grouped_mm.h``.
+2. Export it with ``EP_KERNEL`` in ``csrc/kernels.cpp``.
+3. Allocate its results in Python, and pass the struct's fields, in order, to ``library.call``.
+4. If it serves an op of its own, list it in ``KERNELS`` below. A step of the layer is a method of ``PlainSteps``.
 """
 
+import functools
+
+import torch
+
 from ep_ops.lowering import layer
-from ep_ops.lowering.cpu import activation, kernels, library, steps
+from ep_ops.lowering.cpu import activation, kernels, library, plain_steps, steps
 from ep_ops.lowering.reference import rows as pointwise
 from ep_ops.lowering.registry import Kernel, Signature, elements, no_float64, unquantized
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 
 
 def _built(signature: Signature) -> str | None:
@@ -28,7 +47,6 @@ def _casts_rows(signature: Signature) -> str | None:
 
 
 _ANY = (library.computes_in, _built, activation.compiles)
-_PLAIN = (unquantized, *_ANY)
 
 KERNELS = [
     Kernel("sort_routes", kernels.sort_routes, _ANY),
@@ -43,13 +61,21 @@ KERNELS = [
     Kernel("put_rows", kernels.put_rows, (no_float64, _built)),
     Kernel("get_rows", kernels.get_rows, _ANY),
     Kernel("gather_sum_into", kernels.sum_rows, _ANY),
-    Kernel("group_sum", kernels.group_sum, _ANY),
+    Kernel("group_sum", plain_steps.group_sum, _ANY),
     Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),
-    Kernel("grouped_mm", kernels.grouped_mm, _PLAIN),
-    Kernel("grouped_wgrad", kernels.grouped_wgrad, _PLAIN),
-    *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.gather_mm, kernels.combine_mm, kernels.gather_wgrad)),
-    Kernel("moe_forward", kernels.moe_forward, _PLAIN),
-    Kernel("moe_backward", kernels.moe_backward, _PLAIN),
-    *(Kernel(run.__name__, run, _PLAIN) for run in (kernels.moe_backward_rows, kernels.moe_backward_weight)),
+    *layer.kernels(plain_steps.PlainSteps, (unquantized, *_ANY)),
     *layer.kernels(steps.CpuSteps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
 ]
+
+
+def _activate(pre: torch.Tensor, text: str, captured: None, d_hidden: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """The activation of one row, and the gradient of ``pre``."""
+    one, routes = torch.ones(1, 1), Routes(*kernels.sort_routes(torch.zeros(1, 1, dtype=torch.int64), 1, 1, False, 1))
+    given = Layer(Operand(one), one, Operand(pre.T[None]), Operand(d_hidden[None]), None, None, routes, text, None)
+    needs = Needs(x=True, topk_weights=False, w_in=False, w_out=True, b_in=False, b_out=False)
+    hidden, make_d_pre = plain_steps.PlainSteps.of_plan(routes).activate_backward(given, given.x, pre, needs, None)
+    return layer.required(hidden.rowwise).tensor, make_d_pre().aux
+
+
+# Only tests call these two.
+vars(kernels).update(activate=_activate, grouped_wgrad=functools.partial(layer.grouped_wgrad, plain_steps.PlainSteps))

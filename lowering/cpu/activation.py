@@ -6,10 +6,12 @@ import struct
 import warnings
 from collections.abc import Sequence
 
-from ep_ops.lowering.cpu import build
+from ep_ops.lowering.cpu import build, library
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.scalar import INPUTS, Code
+from ep_ops.lowering.programs.translate import program_of
 from ep_ops.lowering.registry import Signature
+from ep_ops.meta.program import LAYOUTS
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
 _OPERATORS |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!=", "mul_rn": "*", "div_rn": "/"}
@@ -49,13 +51,19 @@ def source(activation: str) -> str:
 
 def load(activation: str, isa_flags: Sequence[str]) -> int:
     """The address of the compiled ``Program``. ctypes never unloads a library, so it stays valid."""
-    library = build.load(build.Generated("activation", source(activation)), isa_flags)
-    return ctypes.addressof(ctypes.c_void_p.in_dll(library, "program"))
+    compiled = build.load(build.Generated("activation", source(activation)), isa_flags)
+    return ctypes.addressof(ctypes.c_void_p.in_dll(compiled, "program"))
 
 
 @functools.cache
 def address(activation: str) -> int:
     return load(activation, build.ISA_FLAGS[build.host_isa()])
+
+
+@functools.cache
+def fields(activation: str, width: int) -> bytes:
+    """``Activation`` in ``csrc/activation.h``, up to its captured values."""
+    return library.fields((address(activation), LAYOUTS.index(program_of(activation).layout), width))
 
 
 def compiles(signature: Signature) -> str | None:

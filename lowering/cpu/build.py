@@ -111,12 +111,12 @@ def _load_cached(source: Source, flags: Sequence[str], path: pathlib.Path) -> ct
             # Ranks that start together wait for the first. The system frees the lock if its holder is killed.
             with filelock.FileLock(path.with_suffix(".lock"), timeout=_LONGEST_WAIT):
                 if not _is_usable(path):
-                    draft = path.with_suffix(".draft")
-                    draft.unlink(missing_ok=True)
-                    draft.touch(0o644)
-                    draft.write_bytes(_compile(source, flags))
-                    path.with_suffix(".sha256").write_bytes(_checksum(draft))
-                    draft.replace(path)
+                    unfinished = path.with_suffix(".unfinished")
+                    unfinished.unlink(missing_ok=True)
+                    unfinished.touch(0o644)
+                    unfinished.write_bytes(_compile(source, flags))
+                    path.with_suffix(".sha256").write_bytes(_checksum(unfinished))
+                    unfinished.replace(path)
         return ctypes.CDLL(str(path))
 
 

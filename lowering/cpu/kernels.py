@@ -1,22 +1,19 @@
-"""The functions that call the C++ kernels. Each passes the fields of its kernel's struct, in order."""
+"""The ops that plan, move or cast rows. Each passes the fields of its C++ kernel's struct, in order."""
 
 import array
-import functools
 import itertools
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import values
-from ep_ops.lowering.cpu.activation import address
-from ep_ops.lowering.cpu.library import Argument, call, dense_rows
+from ep_ops.lowering.cpu.library import call
 from ep_ops.lowering.cpu.weights import weight_fields
-from ep_ops.lowering.programs.translate import program_of
+from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, packed
-from ep_ops.meta.program import LAYOUTS
+from ep_ops.meta.operands import packed
 from ep_ops.meta.wire import PeerRows
 
 
@@ -69,19 +66,19 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
 
 def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Tensor:
     """``gather`` into ``out``, whose rows are dense."""
-    call("gather", dense_rows(x), route_of_row, out, top_k)
+    call("gather", row_major(x), route_of_row, out, top_k)
     return out
 
 
 def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     out = fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row)
-    call("gather_sum", dense_rows(rows), topk_weights, row_of_route, out, True)
+    call("gather_sum", row_major(rows), topk_weights, row_of_route, out, True)
     return out
 
 
 def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
     """``gather_sum`` into ``out``, which may be memory that ranks share."""
-    call("gather_sum", dense_rows(rows), topk_weights, row_of_route, out, False)
+    call("gather_sum", row_major(rows), topk_weights, row_of_route, out, False)
     return out
 
 
@@ -93,7 +90,7 @@ def put_rows(x: Tensor, token_of_send: Tensor, top_k: int, peers: PeerRows) -> N
         len(peers.places),
         peers.pitch,
         peers.column,
-        dense_rows(x),
+        row_major(x),
         token_of_send,
         top_k,
     )
@@ -113,8 +110,8 @@ def combine_backward(
     dy: Tensor, rows: Tensor | None, topk_weights: Tensor, row_of_route: Tensor, route_of_row: Tensor
 ) -> tuple[Tensor, Tensor]:
     d_rows, d_weights = fakes.combine_backward(dy, rows, topk_weights, row_of_route, route_of_row)
-    rows = None if rows is None else dense_rows(rows)
-    call("combine_backward", dense_rows(dy), rows, topk_weights, route_of_row, d_rows, d_weights)
+    rows = None if rows is None else row_major(rows)
+    call("combine_backward", row_major(dy), rows, topk_weights, route_of_row, d_rows, d_weights)
     return d_rows, d_weights
 
 
@@ -135,131 +132,3 @@ def dequantize(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
     out = scale.new_empty(data.shape)
     call("dequantize", *weight_fields(packed(fmt, data.contiguous()[None], scale[None])), out)
     return out
-
-
-@functools.cache
-def has_amx() -> bool:
-    """Whether torch's bf16 GEMM runs on AMX, which has several times the peak of the vector units."""
-    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.backends.mkldnn.is_available()
-
-
-def policy(out_dtype: torch.dtype) -> tuple[bool, bool]:
-    """The fields of ``Policy`` in ``csrc/multiply.h``."""
-    torch_gemm = out_dtype == torch.bfloat16 and has_amx() and bool(torch.backends.mkldnn.enabled)
-    return torch.are_deterministic_algorithms_enabled(), torch_gemm
-
-
-def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
-    explain = functools.partial(values.group_ranges, offsets, out.shape[0])
-    operands = (*weight_fields(weight), dense_rows(rows.tensor))
-    call("grouped_mm", *policy(out_dtype), *operands, offsets, bias, out, explain=explain)
-    return out
-
-
-def grouped_wgrad(a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
-    out = fakes.grouped_wgrad(a, b, offsets, out_dtype)
-    explain = functools.partial(values.group_ranges, offsets, a.tensor.shape[0])
-    call("grouped_wgrad", *policy(out_dtype), dense_rows(a.tensor), dense_rows(b.tensor), offsets, out, explain=explain)
-    return out
-
-
-def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
-    out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
-    call("gather_mm", *policy(out_dtype), *routes, *weight_fields(weight), dense_rows(rows.tensor), bias, out)
-    return out
-
-
-def combine_mm(
-    rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype, weights: Tensor | None
-) -> Tensor:
-    y = fakes.combine_mm(rows, weight, bias, routes, out_dtype, weights)
-    call("combine_mm", *policy(out_dtype), *routes, *weight_fields(weight), dense_rows(rows.tensor), bias, weights, y)
-    return y
-
-
-def gather_wgrad(tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool) -> Tensor:
-    out = fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
-    call("gather_wgrad", *policy(out_dtype), *routes, dense_rows(tokens.tensor), dense_rows(rows.tensor), out)
-    return out
-
-
-def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
-    out, explain = fakes.group_sum(rows, offsets, out_dtype), lambda: values.group_ranges(offsets, rows.shape[0])
-    call("group_sum", dense_rows(rows), offsets, out, explain=explain)
-    return out
-
-
-@functools.cache
-def _activation_fields(activation: str) -> tuple[int, int]:
-    return address(activation), LAYOUTS.index(program_of(activation).layout)
-
-
-def activate(
-    pre: Tensor, activation: str, captured: Tensor | None, d_hidden: Tensor | None = None, terms: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """In fp32: the activation and, given its gradient, that of ``pre``.
-
-    ``terms [R, n * F]``, if given, gets each row's terms of the gradient of ``captured``.
-    """
-    width = pre.shape[1] // (1 if program_of(activation).layout == "none" else 2)
-    hidden = pre.new_empty((pre.shape[0], width), dtype=torch.float32)
-    d_pre = None if d_hidden is None else hidden.new_empty(pre.shape)
-    call("activate_rows", *_activation_fields(activation), captured, pre, d_hidden, hidden, d_pre, terms)
-    return hidden, d_pre
-
-
-def _layer_fields(layer: Layer) -> tuple[Argument, ...]:
-    x, routes = layer.x.tensor, layer.routes
-    tensors = (*weight_fields(layer.w_in), *weight_fields(layer.w_out), dense_rows(x), layer.topk_weights)
-    settings = (*policy(x.dtype), *_activation_fields(layer.activation), layer.captured)
-    plan = (routes.counts, routes.offsets, routes.route_of_row)
-    return *settings, *tensors, layer.b_in, layer.b_out, *plan, *layer.lora[:4], float(layer.lora_scale())
-
-
-def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
-    y, pre = fakes.moe_forward(layer, keep_pre)
-    call("moe_forward", *_layer_fields(layer), y, pre if keep_pre else None)
-    return y, pre
-
-
-def moe_backward(
-    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, transposed: list[bool]
-) -> tuple[Tensor, ...]:
-    grads = fakes.moe_backward(layer, dy, pre, needs, transposed)
-    _backward(layer, dy, pre, needs, grads, (None, None))
-    return grads
-
-
-def moe_backward_rows(
-    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    results = fakes.moe_backward_rows(layer, dy, pre, needs, rows_dtype)
-    d_pre, _, hidden, _ = results[len(needs) :]
-    kept = (d_pre if needs.w_in else None, hidden if needs.w_out else None)
-    _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), results, kept)
-    return results
-
-
-def moe_backward_weight(
-    tokens: Operand, rows: SavedRows, routes: Routes, out_dtype: torch.dtype, rows_first: bool, transposed: bool
-) -> Tensor:
-    out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
-    sides = (dense_rows(tokens.tensor), dense_rows(rows.values))
-    call("gather_wgrad", *policy(out_dtype), *routes, *sides, out.mT if rows_first else out)
-    return out
-
-
-def _backward(
-    layer: Layer,
-    dy: Tensor,
-    pre: Tensor | None,
-    needs: Needs,
-    grads: tuple[Tensor, ...],
-    kept: tuple[Tensor | None, Tensor | None],
-) -> None:
-    wanted = [grads[index] if need else None for index, need in enumerate(needs)]
-    parts = grads[6].new_empty(layer.w_in.tensor.shape[0], grads[6].numel()) if needs.captured else None
-    call("moe_backward", *_layer_fields(layer), dense_rows(dy), pre, *wanted[:6], parts, *wanted[7:], *kept)
-    if parts is not None:
-        torch.sum(parts, 0, out=grads[6].view(-1))

@@ -15,18 +15,15 @@ from torch import Tensor
 from ep_ops.lowering.cpu import build
 from ep_ops.lowering.registry import Signature
 
-Argument = Tensor | int | float | bytes | None  # bytes are the result of ``fields``
+Argument = Tensor | int | float | torch.dtype | bytes | None  # bytes are the result of ``fields``
 
 # The fields of `Torch` in csrc/runtime.h.
 _TORCH_FUNCTIONS = (
     "torch_parallel_for",
     "torch_get_num_threads",
-    "aoti_torch_empty_strided",
     "aoti_torch_create_tensor_from_blob",
-    "aoti_torch_get_data_ptr",
     "aoti_torch_delete_tensor_object",
     "aoti_torch_cpu_mm_out",
-    "aoti_torch_dtype_float32",
     "aoti_torch_dtype_bfloat16",
     "aoti_torch_device_type_cpu",
 )
@@ -114,10 +111,12 @@ def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
     for argument in arguments:
         if argument is None:
             parts.append(_ABSENT)
-        elif type(argument) is int or type(argument) is bool:  # isinstance takes long to say that it is no tensor
-            parts.append(_INTEGER.pack(argument))
         elif type(argument) is bytes:
             parts.append(argument)
+        elif type(argument) is bool or type(argument) is int:  # isinstance takes long to say that it is no tensor
+            parts.append(_INTEGER.pack(argument))
+        elif type(argument) is torch.dtype:
+            parts.append(_INTEGER.pack(_DTYPES[argument]))
         elif isinstance(argument, Tensor):
             parts.append(_ADDRESS.pack(argument.data_ptr()))
             parts.append(_layout(argument.dtype, argument.shape, argument.stride(), kernel))
@@ -133,8 +132,3 @@ def _layout(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], ker
         raise ValueError(f"The CPU kernel of ep_ops.{kernel} takes no {dtype}.")
     ones = (1,) * (3 - len(shape))
     return _LAYOUT.pack(_DTYPES.get(dtype, _OTHER_DTYPE), dtype.itemsize, *shape, *ones, *strides, *ones)
-
-
-def dense_rows(rows: Tensor) -> Tensor:
-    """``rows``, copied if its columns are strided. The gradient of a sum has stride 0, which no load can vectorize."""
-    return rows if rows.stride(1) == 1 else rows.contiguous()

@@ -1,32 +1,57 @@
-"""The layer's steps for quantized operands: the C++ kernels read the weights' bytes, and the rest widened to fp32."""
+"""The layer's steps for FP8 operands. The plain steps multiply them: the weights as bytes, the rest widened to fp32."""
 
 import functools
+from collections.abc import Callable
+from typing import Self
 
-import torch
 from torch import Tensor
 
-from ep_ops.lowering.cpu import kernels
-from ep_ops.lowering.layer import GemmOperands
+from ep_ops.lowering import layer as algorithm
+from ep_ops.lowering.cpu import kernels, plain_steps
+from ep_ops.lowering.cpu.plain_steps import PlainSteps
+from ep_ops.lowering.layer import GemmOperands, Update, required
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Operand, Routes, SavedRows, packed
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, packed, term_dtype
+
+_Operands = GemmOperands[Quantized, list[Quantized]]
 
 
 def _quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     return (kernels.quantize if kernels.casts_rows(fmt) else casts.quantize)(x, fmt)
 
 
-class CpuSteps(QuantizedSteps):
+def _widened(rows: Quantized) -> Operand:
+    return Operand(kernels.dequantize(*rows))
+
+
+def _packed(weight: Quantized) -> Operand:
+    return packed(weight.format, weight.data, weight.scale)
+
+
+class CpuSteps(QuantizedSteps[list[Quantized]]):
+    """A columnwise operand is a list, with a matrix for each expert that has rows."""
+
     gather = staticmethod(kernels.gather)
     gather_sum = staticmethod(kernels.gather_sum)
     gather_sum_into = staticmethod(kernels.sum_rows)
     combine_backward = staticmethod(kernels.combine_backward)
-    group_sum = staticmethod(kernels.group_sum)
-    grouped_mm = staticmethod(kernels.grouped_mm)
+    group_sum = staticmethod(plain_steps.group_sum)
+    grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
     quantize = staticmethod(_quantize)
+
+    @classmethod
+    def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
+        steps = super().of_plan(routes, forward_only)
+        steps._plain = PlainSteps.of_plan(routes)
+        return steps
+
+    @functools.cached_property
+    def _plain(self) -> PlainSteps:
+        return PlainSteps(self.offsets, self.rows, check=self.check)
 
     @functools.cached_property
     def _busy(self) -> dict[int, slice]:
@@ -40,25 +65,57 @@ class CpuSteps(QuantizedSteps):
             data[expert], scale[expert] = self.quantize(weight[expert], fmt)
         return data, scale
 
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> GemmOperands:
-        values, more = self._evaluate(source)
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> _Operands:
+        assert source.kind == "rows"  # the GEMMs' epilogues compute the other kinds
+        values = kernels.dequantize(*source.values) if isinstance(source.values, Quantized) else source.values
+        if source.routes is not None:
+            values = self.gather(values, source.routes.row_of_route, source.routes.route_of_row)
         down = fmt.transposed()
         return GemmOperands(
             Quantized(*self.quantize(values, fmt), fmt) if rows else None,
             [Quantized(*self.quantize(values[own], down), down) for own in self._busy.values()] if columns else None,
-            more if aux else None,
+            None,
         )
 
     def quantized_gemm(
         self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        weight = packed(b.format, b.data, b.scale).transposed()
-        left = Operand(self._rows(a, routes))
-        return out.copy_(self.grouped_mm(left, weight, self.offsets, bias, torch.float32))
+        return self._plain.gemm(_widened(a), _packed(b).transposed(), out, bias, routes, zero_tail)
+
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
+        x, w_in = _widened(self._quantized(layer.x)), _packed(self._quantized(layer.w_in, weight=True))
+        hidden = self._plain.activate(layer._replace(x=x, w_in=w_in), pre, rounding=layer.x.tensor.dtype)
+        return self._quantized(hidden._replace(format=layer.x.format))
+
+    def activate_backward(
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
+    ) -> tuple[_Operands, Callable[[], _Operands]]:
+        def quantized(plain: Operand | None, fmt: Format | None, rows: bool, columns: bool) -> _Operands:
+            if plain is None:
+                return GemmOperands(None, None, None)
+            # Padding rows are unwritten, and would take part in the scales of their group's columns.
+            values = plain.tensor.masked_fill_((layer.routes.route_of_row < 0)[:, None], 0)
+            return self._operands(Source("rows", values), fmt, rows=rows, columns=columns)
+
+        w_out = _packed(self._quantized(layer.w_out.for_backward().transposed(), weight=True)).transposed()
+        grad, rounding = _widened(self._quantized(dy)), term_dtype(dy.tensor.dtype)
+        hidden, make_d_pre = self._plain.activate_backward(
+            layer._replace(w_out=w_out), grad, pre, needs, d_captured, rounding=rounding
+        )
+        d_pre = make_d_pre()
+        return (
+            quantized(hidden.rowwise, layer.x.format, False, needs.w_out)._replace(aux=hidden.aux),
+            lambda: quantized(d_pre.rowwise, dy.format, needs.x, needs.w_in)._replace(aux=d_pre.aux),
+        )
 
     def save_columnwise(self, columns: list[Quantized], width: int, fmt: Format | None) -> SavedRows:
-        assert fmt is not None
-        kept = SavedRows(*fakes.column_form(self.offsets, self.rows, width, fmt), fmt)
+        kept = SavedRows(*fakes.column_form(self.offsets, self.rows, width, required(fmt)), fmt)
         casts.store_columns([(group.data.T, group.scale.T) for group in columns], kept)
         return kept
 
@@ -72,26 +129,3 @@ class CpuSteps(QuantizedSteps):
         for expert, left, right in zip(self._busy, a, b, strict=True):
             out[expert] = kernels.dequantize(*left).T @ kernels.dequantize(*right)
         return out
-
-    def _rows(self, values: Tensor | Quantized, routes: Routes | None) -> Tensor:
-        wide = kernels.dequantize(*values) if isinstance(values, Quantized) else values.float()
-        return wide if routes is None else self.gather(wide, routes.row_of_route, routes.route_of_row)
-
-    def _evaluate(self, source: Source) -> tuple[Tensor, Tensor | None]:
-        """A source's values, and its ``aux``."""
-        if source.kind == "rows":
-            return self._rows(source.values, source.routes), None
-        assert source.routes is not None and source.activation is not None and isinstance(source.values, Tensor)
-        routes, padding = source.routes, (source.routes.route_of_row < 0)[:, None]
-        function = (source.values, source.activation, source.captured)
-        if source.topk_weights is None or source.d_hidden is None:
-            return kernels.activate(*function)[0].masked_fill_(padding, 0), None
-        per_route, d_hidden = source.topk_weights.float().reshape(-1, 1), source.d_hidden.float()
-        weight = self.gather(per_route, routes.row_of_route.reshape(-1, 1), routes.route_of_row)
-        terms = None if source.d_captured is None else weight.new_empty(self.rows, source.d_captured.numel())
-        hidden, d_pre = kernels.activate(*function, d_hidden * weight if source.kind == "d_pre" else None, terms)
-        if source.d_captured is not None and terms is not None:
-            torch.sum(terms.masked_fill_(padding, 0), 0, out=source.d_captured.view(-1))
-        if d_pre is None:
-            return (hidden * weight).masked_fill_(padding, 0), (d_hidden * hidden).sum(1, keepdim=True)
-        return d_pre.masked_fill_(padding, 0), d_pre

@@ -12,7 +12,42 @@ enum class GateLayout : int64_t { kNone, kStacked, kInterleaved };
 struct Activation {
   const Program* program;
   GateLayout layout;
+  int64_t width;    // F
   Tensor captured;  // [n, F], or absent
+
+  // How many adjacent columns of the pre-activation make one feature.
+  int64_t spread() const { return layout == GateLayout::kInterleaved ? 2 : 1; }
+};
+
+// Features [first, first + count) of one row of a pre-activation, or of its bias or gradient, in any layout.
+class GatedRow {
+ public:
+  EP_INLINE GatedRow(const Activation& activation, const Matrix& matrix, int64_t row, int64_t first, int64_t count)
+      : interleaved_(activation.layout == GateLayout::kInterleaved),
+        gate_(interleaved_ ? matrix.row(row, 2 * first, 2 * count) : matrix.row(row, first, count)),
+        up_(activation.layout == GateLayout::kStacked ? matrix.row(row, activation.width + first, count) : Row{}) {}
+
+  EP_INLINE void get(int64_t at, Vec& gate, Vec& up) const {
+    gate = gate_.get(interleaved_ ? 2 * at : at);
+    up = interleaved_ ? gate_.get(2 * at + kLanes) : up_.get(at);
+    if (interleaved_) unzip(gate, up, gate, up);
+  }
+
+  EP_INLINE void set(int64_t at, Vec gate, Vec up) const {
+    if (interleaved_) zip(gate, up, gate, up);
+    gate_.set(interleaved_ ? 2 * at : at, gate);
+    (interleaved_ ? gate_ : up_).set(interleaved_ ? 2 * at + kLanes : at, up);
+  }
+
+  static void announce(Prefetches& list, const Activation& activation, const Matrix& matrix, int64_t rows,
+                       int64_t first, int64_t count) {
+    list.add(matrix.from(0, activation.spread() * first), rows, activation.spread() * count);
+    if (activation.layout == GateLayout::kStacked) list.add(matrix.from(0, activation.width + first), rows, count);
+  }
+
+ private:
+  bool interleaved_;
+  Row gate_, up_;
 };
 
 // Up to kStrip features of one row, as fp32, on their way into and out of the activation.

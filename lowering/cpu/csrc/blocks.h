@@ -1,30 +1,10 @@
 // Cuts the groups' GEMMs into blocks, so that every thread has work however the rows are routed.
 #pragma once
 
-#include <vector>
-
 #include "product.h"
+#include "routes.h"
 
 namespace ep_ops {
-
-// Rows [start, start + count) belong to `expert`.
-struct Group {
-  int64_t expert, start, count;
-};
-
-using Groups = std::vector<Group>;
-
-// Every group that `offsets` describes, the empty ones too.
-inline Groups groups_of(const Tensor& offsets, int64_t rows) {
-  Groups groups(offsets.size[0]);
-  for (int64_t expert = 0, start = 0; expert < offsets.size[0]; ++expert) {
-    const int64_t end = offsets.matrix().integer(expert);
-    require(start <= end && end <= rows, Status::kBadIndex);
-    groups[expert] = {expert, start, end - start};
-    start = end;
-  }
-  return groups;
-}
 
 // Reading and packing a column of a weight takes about as long as multiplying it by this many rows.
 constexpr int64_t kRowsPerWeight = 16;
@@ -41,8 +21,10 @@ inline int64_t cut(int64_t size, int64_t unit, int64_t pieces, int64_t index) {
 
 struct Block {
   Group group;
-  int64_t row, rows, column, columns;
-  double cost;
+  int64_t row, rows, column, columns;  // `row` counts from the group's first
+  double cost = 0;
+
+  int64_t start() const { return group.start + row; }
 };
 
 // The result of one group's GEMM is [rows, columns]. A column with a partner counts once, and costs twice.
@@ -73,18 +55,17 @@ inline void add_blocks(std::vector<Block>& blocks, const Group& group, const Ext
   }
 }
 
-// A task for each block. With the largest first, and several for each thread, the threads end close together.
-inline Tasks block_tasks(const Groups& groups, const std::function<Extent(const Group&)>& extent_of,
-                         std::function<void(const Block&)> body) {
+// Runs a task for each block. With the largest first, and several for each thread, the threads end close together.
+inline void run_blocks(const Groups& groups, const std::function<Extent(const Group&)>& extent_of,
+                       const std::function<void(const Block&)>& body) {
   double total = 0;
   for (const Group& group : groups) total += extent_of(group).cost();
   const int64_t threads = threads_for(total);
   const double largest = threads == 1 ? total : total / static_cast<double>(4 * threads);
-  const auto blocks = std::make_shared<std::vector<Block>>();
-  for (const Group& group : groups) add_blocks(*blocks, group, extent_of(group), largest);
-  std::stable_sort(blocks->begin(), blocks->end(), [](const Block& a, const Block& b) { return a.cost > b.cost; });
-  return {static_cast<int64_t>(blocks->size()), threads,
-          [blocks, body = std::move(body)](int64_t task) { body((*blocks)[task]); }};
+  std::vector<Block> blocks;
+  for (const Group& group : groups) add_blocks(blocks, group, extent_of(group), largest);
+  std::stable_sort(blocks.begin(), blocks.end(), [](const Block& a, const Block& b) { return a.cost > b.cost; });
+  run_tasks(static_cast<int64_t>(blocks.size()), threads, [&](int64_t task) { body(blocks[task]); });
 }
 
 }  // namespace ep_ops

@@ -103,8 +103,8 @@ struct PlanReceived {
       bounds[source + 1] = least(source_ends.matrix().integer(source), tokens);
       require(bounds[source] <= bounds[source + 1], Status::kBadIndex);
     }
-    run_tasks({ranks, threads_for(static_cast<double>(tokens * top_k)),
-               [&](int64_t source) { localize(source, bounds[source], bounds[source + 1]); }});
+    run_tasks(ranks, threads_for(static_cast<double>(tokens * top_k)),
+              [&](int64_t source) { localize(source, bounds[source], bounds[source + 1]); });
     std::fill_n(row_of_route.as<int32_t>() + bounds[ranks] * top_k, (tokens - bounds[ranks]) * top_k, -1);
     SortRoutes{padding, row_of_route, counts, offsets, row_of_route, route_of_row}.run();
   }

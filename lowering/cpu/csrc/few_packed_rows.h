@@ -152,9 +152,9 @@ void dot_packed_columns(const Product& p, Workspace& space) {
 
   // The columns fall into pieces, and each stream takes a quarter of those.
   const int64_t halves = p.partner != 0 ? 2 : 1, taken = round_up(kFewPackedRows * blocks, kLanes);
-  const int64_t room = (Workspace::kWidenedWords - taken) / (2 * kStreams);
+  const int64_t capacity = (Workspace::kWidenedWords - taken) / (2 * kStreams);
   int64_t width = least(kStreamColumns, p.count & -p.count);  // a power of two that divides them
-  while (width > 1 && (width * kStreams > halves * p.count || width * blocks + 2 * kLanes > room)) width /= 2;
+  while (width > 1 && (width * kStreams > halves * p.count || width * blocks + 2 * kLanes > capacity)) width /= 2;
   const int64_t in_half = p.count / width, each = cdiv(halves * in_half, kStreams);
   const int64_t height = cdiv(p.rows, cdiv(p.rows, kPackedRows)), spacing = round_up(width * blocks, kLanes) + kLanes;
   float unused[kFewPackedRows * kStrip];  // for a stream that has no piece left

@@ -26,14 +26,20 @@ struct Streams {
 template <Dtype Source>
 constexpr bool kDotsPairs = kHasPairs && (Source == Dtype::kBf16);
 
-// Each stream's row of the weight, dotted with the packed rows from `first` on.
+// The weight's row that lies `column` rows after each stream's start, dotted with the packed rows from `first` on.
 template <Dtype Source, int Rows>
-void dot_tile(const Streams& streams, const float* packed, int64_t first, int64_t depth) {
+void dot_tile(const Streams& starts, int64_t column, int64_t weight_stride, const float* packed, int64_t first,
+              int64_t depth) {
   constexpr bool kPairs = kDotsPairs<Source>;
   constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kStep = kLanes * kPerWord<kPairs>;
   constexpr int64_t kLead = 32 * int64_t{kCacheLine};
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
+  Streams streams;
+  EP_UNROLL for (int s = 0; s < kStreams; ++s) {
+    streams.weights[s] = starts.weights[s] + column * weight_stride;
+    streams.sums[s] = starts.sums[s] + column;
+  }
   Vec total[Rows][kStreams] = {};
   const auto times = [&](int64_t row, int64_t k, Vec weights, Vec plus) __attribute__((always_inline)) {
     return fma_words<kPairs>(load(rows + row * stride + (k >> (kPairs ? 1 : 0))), weights, plus);
@@ -72,15 +78,19 @@ void dot_columns(const Product& p, Workspace& space) {
   const int64_t columns = p.partner != 0 ? 2 * p.count : p.count, each = cdiv(columns, kStreams);
   float unused[kFewRows * kStrip];  // for a stream that has run out, and reads the last column again
   Streams streams{};
-  for (int64_t step = 0; step < each; ++step) {
+  for (int64_t step = 0; step < each;) {
+    int64_t adjacent = each - step;  // the columns that every stream can take before it leaves its run
     for (int s = 0; s < kStreams; ++s) {
       const int64_t index = least(s * each + step, columns - 1), half = index >= p.count ? 1 : 0;
       const int64_t j = index - half * p.count, run = p.partner != 0 ? j / kRun * 2 + half : j / kRun;
       streams.weights[s] = p.b.matrix.at(p.column(run) + j % kRun, 0);
       streams.sums[s] = s * each + step < columns ? space.run_sums(run) + j % kRun : unused;
+      adjacent = least(adjacent, p.width(run) - j % kRun);
     }
-    for (int64_t i = 0; i < p.rows; i += kDotRows) {
-      kTiles[least(kDotRows, p.rows - i) - 1](streams, space.rows, i, p.depth);
+    for (int64_t column = 0; column < adjacent; ++column, ++step) {
+      for (int64_t i = 0; i < p.rows; i += kDotRows) {
+        kTiles[least(kDotRows, p.rows - i) - 1](streams, column, p.b.matrix.row_stride, space.rows, i, p.depth);
+      }
     }
   }
 }

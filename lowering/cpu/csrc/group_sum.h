@@ -5,38 +5,37 @@
 
 namespace ep_ops {
 
-// Row `origin` of the groups is row 0 of `rows`, and of `scales` if there are any.
-inline Tasks sum_groups(const Groups& groups, int64_t origin, const Matrix& rows, const float* scales,
-                        const Tensor& out) {
-  if (!out) return {};
-  constexpr int64_t kPiece = 256;  // a long sum loses fewer digits in two levels
-  const int64_t width = out.size[1], strips = cdiv(width, kStrip);
-  double cost = 0;
-  for (const Group& group : groups) cost += static_cast<double>((group.count + 1) * width) / 2;
-  const auto body = [=](int64_t task) {
-    const Group& group = groups[task / strips];
-    const int64_t column = task % strips * kStrip, count = least(kStrip, width - column);
-    const int64_t start = group.start - origin, end = start + group.count;
+struct GroupSum {
+  Grouping grouping;
+  Rows rows;
+  Tensor topk_weights;  // if present, each row is scaled by its routing weight
+  Tensor out;
+
+  void run() const {
+    const Routes routes(grouping, topk_weights);
+    const int64_t strips = cdiv(out.size[1], kStrip), groups = grouping.offsets.size[0];
+    const double cost = static_cast<double>((routes.used_rows + groups) * out.size[1]) / 2;
+    run_tasks(groups * strips, threads_for(cost),
+              [&](int64_t task) { sum_strip(routes, routes.groups[task / strips], task % strips * kStrip); });
+  }
+
+  void sum_strip(const Routes& routes, const Group& group, int64_t column) const {
+    constexpr int64_t kPiece = 256;  // a long sum loses fewer digits in two levels
+    const int64_t count = least(kStrip, out.size[1] - column), end = group.start + group.count;
+    const Matrix source = routes.matrix(rows);
     Vec total[kStrip / kLanes] = {};
-    for (int64_t first = start; first < end; first += kPiece) {
+    for (int64_t first = group.start; first < end; first += kPiece) {
       Vec piece[kStrip / kLanes] = {};
       for (int64_t i = first; i < least(first + kPiece, end); ++i) {
-        const Row row = rows.row(i, column, count);
-        const Vec scale = splat(scales != nullptr ? scales[i] : 1.F);
+        const Row row = source.row(i, column, count);
+        const Vec scale = splat(routes.scales[i]);
         for (int64_t j = 0; j < count; j += kLanes) piece[j / kLanes] = fma(row.get(j), scale, piece[j / kLanes]);
       }
       for (int64_t j = 0; j < kStrip / kLanes; ++j) total[j] += piece[j];
     }
     const Row result = out.matrix().row(group.expert, column, count);
     for (int64_t j = 0; j < count; j += kLanes) result.set(j, total[j / kLanes]);
-  };
-  return {static_cast<int64_t>(groups.size()) * strips, threads_for(cost), body};
-}
-
-struct GroupSum {
-  Tensor rows, offsets, out;
-
-  void run() const { run_tasks(sum_groups(groups_of(offsets, rows.size[0]), 0, rows.matrix(), nullptr, out)); }
+  }
 };
 
 }  // namespace ep_ops

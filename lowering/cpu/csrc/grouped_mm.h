@@ -1,4 +1,4 @@
-// out[rows of a group] = rows @ weight[group] + bias[group], and zeros past the last group.
+// Each group's rows times its expert's weight: what every such kernel shares, and the one that just stores the result.
 #pragma once
 
 #include "blocks.h"
@@ -6,27 +6,68 @@
 
 namespace ep_ops {
 
-struct GroupedMm {
+// The product a @ weight[group] + narrow @ factor[group]. A kernel is this and an epilogue.
+struct GroupedGemm {
   Policy policy;
-  Weight weight;
-  Tensor rows, offsets, bias, out;
+  Grouping grouping;
+  Rows a;
+  Weight weight;          // [e, K, N]
+  int64_t transposed;     // the weight is [e, N, K] instead
+  Tensor narrow, factor;  // LoRA's term, [R, r] and [e, r, N], which may be absent
+
+  int64_t depth() const { return weight.size(transposed != 0 ? 2 : 1); }
+  int64_t width() const { return weight.size(transposed != 0 ? 1 : 2); }
+
+  // `partner` is as in Product.
+  void multiply_block(const Routes& routes, const Block& block, const Epilogue& epilogue, int64_t partner = 0) const {
+    const int64_t expert = block.group.expert;
+    const Operand left{routes.matrix(a).from(block.start())}, right = weight.expert(expert, transposed == 0);
+    const Method method = policy.for_rows(right, block.group.count, depth());
+    Update update;
+    if (narrow)
+      update = {narrow.matrix().from(block.start()), Operand::of(factor.expert(expert).transposed()), narrow.size[1]};
+    multiply({left, right, block.rows, depth(), block.column, block.columns, method, partner, update}, epilogue);
+  }
+
+  // Multiplies every block, and finishes it with epilogue_of(block).
+  template <class EpilogueOf>
+  void run(const Routes& routes, EpilogueOf epilogue_of, int64_t partner = 0) const {
+    const auto extent = [&](const Group& group) {
+      return Extent{group.count, width() - partner, depth(), partner != 0};
+    };
+    run_blocks(routes.groups, extent,
+               [&](const Block& block) { multiply_block(routes, block, epilogue_of(block), partner); });
+  }
+
+  // Writes the rows of a contiguous `out` that no block does. A padding row's token is zeros, so it gets the bias.
+  // The rows past the last group get zeros.
+  void fill_unrouted(const Routes& routes, const Tensor& bias, const Tensor& out) const {
+    int64_t end = 0;
+    for (const Group& group : routes.groups) {
+      end = grouping.offsets.matrix().integer(group.expert);
+      for (int64_t row = group.start + group.count; row < end; ++row) {
+        copy(bias.matrix().from(group.expert), out.matrix().from(row), 1, width());
+      }
+    }
+    const int64_t row_bytes = width() * out.element_size;
+    zero_rows(out.data + end * row_bytes, out.size[0] - end, row_bytes);
+  }
+};
+
+// out = the product * scale + bias[group].
+struct GroupedMm {
+  GroupedGemm gemm;
+  double scale;
+  Tensor bias, out;
+  int64_t all_rows;  // also write the rows that have no route
 
   void run() const {
-    prefer_huge_pages({out});
-    const int64_t depth = weight.size(1), width = weight.size(2);
-    const Groups groups = groups_of(offsets, rows.size[0]);
-    const auto extent = [&](const Group& group) { return Extent{group.count, width, depth}; };
-    run_tasks(block_tasks(groups, extent, [&](const Block& block) {
-      const Group& group = block.group;
-      const int64_t row = group.start + block.row;
-      const Operand right = weight.expert(group.expert, true);
-      const Method method = policy.for_rows(rows.dtype, right, group.count, depth);
-      multiply({{rows.matrix().from(row)}, right, block.rows, depth, block.column, block.columns, method},
-               Store(out.matrix().from(row), bias.matrix().from(group.expert)));
-    }));
-    const int64_t used = groups.empty() ? 0 : groups.back().start + groups.back().count;
-    const int64_t row_bytes = width * out.element_size;
-    zero_rows(out.data + used * row_bytes, out.size[0] - used, row_bytes);
+    prefer_huge_pages(out);
+    const Routes routes(gemm.grouping);
+    gemm.run(routes, [&](const Block& block) {
+      return Store(out.matrix().from(block.start()), bias.matrix().from(block.group.expert), static_cast<float>(scale));
+    });
+    if (all_rows != 0) gemm.fill_unrouted(routes, bias, out);
   }
 };
 

@@ -7,21 +7,21 @@
 
 namespace ep_ops {
 
-// The first argument of every kernel that multiplies.
+// The first argument of every kernel that multiplies. plain_steps.py decides it.
 struct Policy {
-  int64_t batch_invariant;  // one method for any number of rows
-  int64_t torch_gemm;       // torch's bf16 GEMM is faster than the tiles, and the result may be rounded to bf16
+  int64_t batch_invariant;  // use one method for any number of rows
+  int64_t in_bf16;          // both operands may be rounded to bf16
+  int64_t torch_gemm;       // use torch's bf16 GEMM in place of the tiles
 
   // For a group's `rows` rows times `weight`. It must not depend on how the group is cut into tasks.
-  Method for_rows(Dtype dtype, const Operand& weight, int64_t rows, int64_t depth) const {
+  Method for_rows(const Operand& weight, int64_t rows, int64_t depth) const {
     const bool few = (weight.packed ? suits_few_packed_rows : suits_few_rows)(weight, rows, depth);
-    return batch_invariant == 0 && few ? Method::kFewRows : for_many(dtype);
+    return batch_invariant == 0 && few ? Method::kFewRows : for_many();
   }
 
-  Method for_many(Dtype dtype) const {
-    if (dtype != Dtype::kBf16) return Method::kTiles;
-    if (torch_gemm != 0 && batch_invariant == 0) return Method::kTorch;
-    return kHasPairs ? Method::kPairs : Method::kTiles;
+  Method for_many() const {
+    if (torch_gemm != 0) return Method::kTorch;
+    return kHasPairs && in_bf16 != 0 ? Method::kPairs : Method::kTiles;
   }
 };
 

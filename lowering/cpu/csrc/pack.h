@@ -86,8 +86,8 @@ void pack_depths(const Matrix& source, int64_t lines, int64_t depth, float* out,
 
 // The whole squares of a dense [kLanes, depth] -> [words, kPanel]. Returns the depth that it has covered.
 template <bool Pairs, Dtype Source>
-int64_t turn_squares(const char* first, int64_t line_stride, int64_t depth, float* out) {
-  constexpr bool kAsWords = Source == Dtype::kBf16;  // turning two values at once halves the shuffles
+int64_t transpose_squares(const char* first, int64_t line_stride, int64_t depth, float* out) {
+  constexpr bool kAsWords = Source == Dtype::kBf16;  // transposing two values at once halves the shuffles
   constexpr int64_t kStep = kAsWords ? 2 * kLanes : kLanes;
   int64_t k = 0;
   for (; k + kStep <= depth; k += kStep) {
@@ -120,7 +120,7 @@ void pack_panel(const Operand& operand, int64_t lines, int64_t depth, float* out
     if (source.dense() && source.gather == nullptr && first + kLanes <= lines) {
       with_dtype(source.dtype, [&](auto dtype) {
         if constexpr (!Pairs || dtype == Dtype::kBf16) {
-          k = turn_squares<Pairs, dtype>(source.at(first, 0), source.row_stride, depth, out + first);
+          k = transpose_squares<Pairs, dtype>(source.at(first, 0), source.row_stride, depth, out + first);
         }
       });
     }

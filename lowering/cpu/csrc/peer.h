@@ -44,7 +44,7 @@ struct PeerGet {
   Tensor send_of_token, out;
 
   void run() const {
-    prefer_huge_pages({out});
+    prefer_huge_pages(out);
     const int64_t top_k = send_of_token.size[1], row_bytes = out.size[1] * out.element_size;
     over_rows(out.size[0], top_k * row_bytes, [&](int64_t first, int64_t end) {
       std::vector<GatherSum::Term> terms;

@@ -23,22 +23,22 @@ struct SortRoutes {
     const int64_t experts = counts.size[0], routes = ids.size[0] * ids.size[1];
     const int64_t chunks = least(threads_for(static_cast<double>(routes) * 2), routes / most(experts, 1) + 1);
     std::vector<int32_t> table(chunks * experts);
-    run_tasks({chunks, chunks, [&](int64_t chunk) {
-                 int32_t* seen = table.data() + chunk * experts;
-                 each_route(chunk, chunks, [&](int64_t /*route*/, int64_t expert) {
-                   if (expert >= 0) ++seen[expert];
-                 });
-               }});
+    run_tasks(chunks, chunks, [&](int64_t chunk) {
+      int32_t* seen = table.data() + chunk * experts;
+      each_route(chunk, chunks, [&](int64_t /*route*/, int64_t expert) {
+        if (expert >= 0) ++seen[expert];
+      });
+    });
     lay_out(table, chunks);
     auto* const rows = row_of_route.as<int32_t>();
     auto* const sorted = route_of_row.as<int32_t>();
-    run_tasks({chunks, chunks, [&](int64_t chunk) {
-                 int32_t* next = table.data() + chunk * experts;
-                 each_route(chunk, chunks, [&](int64_t route, int64_t expert) {
-                   rows[route] = expert < 0 ? -1 : next[expert]++;
-                   if (expert >= 0) sorted[rows[route]] = static_cast<int32_t>(route);
-                 });
-               }});
+    run_tasks(chunks, chunks, [&](int64_t chunk) {
+      int32_t* next = table.data() + chunk * experts;
+      each_route(chunk, chunks, [&](int64_t route, int64_t expert) {
+        rows[route] = expert < 0 ? -1 : next[expert]++;
+        if (expert >= 0) sorted[rows[route]] = static_cast<int32_t>(route);
+      });
+    });
   }
 
   template <class Body>

@@ -1,8 +1,6 @@
 // The row movers. A negative index is no row, and one past the end is an error.
 #pragma once
 
-#include <vector>
-
 #include "runtime.h"
 
 namespace ep_ops {
@@ -15,7 +13,7 @@ struct Gather {
   void run() const {
     const int64_t row_bytes = out.size[1] * out.element_size;
     if (row_bytes == 0) return;
-    prefer_huge_pages({out});
+    prefer_huge_pages(out);
     const Matrix tokens = x.matrix(), rows = out.matrix(), routes = route_of_row.matrix();
     over_rows(out.size[0], row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
@@ -42,7 +40,7 @@ struct GatherSum {
   };
 
   void run() const {
-    if (fresh != 0) prefer_huge_pages({out});
+    if (fresh != 0) prefer_huge_pages(out);
     const int64_t top_k = row_of_route.size[1];
     const Matrix index = row_of_route.matrix();
     require(!topk_weights || (topk_weights.size[0] == out.size[0] && topk_weights.size[1] == top_k), Status::kBadIndex);
@@ -91,7 +89,7 @@ struct CombineBackward {
 
   void run() const {
     const int64_t width = dy.size[1], top_k = topk_weights.size[1], row_bytes = width * d_rows.element_size;
-    prefer_huge_pages({d_rows});
+    prefer_huge_pages(d_rows);
     if (rows) std::fill_n(d_weights.data, d_weights.bytes(), 0);
     over_rows(d_rows.size[0], row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {

@@ -13,7 +13,7 @@ struct Packing {
   int64_t block_rows, block_columns;
   int64_t pow2;        // a scale that is a byte is e8m0, not e4m3
   int64_t high_first;  // 1 if a byte's earlier code is its high half
-  int64_t turned;      // the weight is the transpose of this
+  int64_t transposed;  // the weight is the transpose of this
 
   int64_t per_byte() const { return per_word(code) / 4; }
   const Levels& table() const { return *static_cast<const Levels*>(levels.as<void>()); }
@@ -152,8 +152,8 @@ struct Operand {
 
   // A weight [lines, depth], seen so that its rows are dense if either way makes them so.
   static Operand of(const Matrix& weight) {
-    const bool turn = !weight.dense() && weight.transposed().dense();
-    return {turn ? weight.transposed() : weight, turn};
+    const bool transposed = !weight.dense() && weight.transposed().dense();
+    return {transposed ? weight.transposed() : weight, transposed};
   }
 
   Operand from(int64_t line, int64_t depth = 0) const {
@@ -171,7 +171,7 @@ struct Weight {
 
   // An expert as [lines, depth]: itself, or its transpose.
   Operand expert(int64_t index, bool transposed) const {
-    if (packing.data) return {{}, transposed != (packing.turned != 0), {&packing, index}};
+    if (packing.data) return {{}, transposed != (packing.transposed != 0), {&packing, index}};
     return Operand::of(transposed ? values.expert(index).transposed() : values.expert(index));
   }
 };

@@ -59,27 +59,27 @@ inline void widen(const Packed& weight, int64_t rows, int64_t columns, float* ou
 
 // [rows, columns] as it lies, of any size, into a plain matrix.
 inline void widen_into(const Packed& weight, int64_t rows, int64_t columns, const Matrix& target) {
-  float* const room = Workspace::of_thread().widened;
+  float* const buffer = Workspace::of_thread().widened;
   for (int64_t i = 0; i < rows; i += kPanel) {
     for (int64_t j = 0; j < columns; j += kPanel) {
       const int64_t height = least(kPanel, rows - i), width = least(kPanel, columns - j);
-      widen(weight.from(i, j), height, width, room);
-      copy(dense_matrix(room, Dtype::kF32, kPanel), target.from(i, j), height, width);
+      widen(weight.from(i, j), height, width, buffer);
+      copy(dense_matrix(buffer, Dtype::kF32, kPanel), target.from(i, j), height, width);
     }
   }
 }
 
-// Up to kLanes lines [lines, depth] -> [words, kPanel]. The words of codes are turned before they are widened, which
-// takes an eighth or a quarter of the shuffles. Each must lie inside one block.
+// Up to kLanes lines [lines, depth] -> [words, kPanel]. The words of codes are transposed before they are widened,
+// which takes an eighth or a quarter of the shuffles. Each must lie inside one block.
 template <bool Pairs, Code C>
-void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) {
+void transpose_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) {
   const Decoder<C> decoder(weight.all->table());
   const Scales scales(weight);
   constexpr int64_t kCodes = Decoder<C>::kPerWord;
   const int64_t flip = weight.all->high_first, block_size = weight.all->block_columns;
   int64_t block = weight.block_column(0), block_end = (block + 1) * block_size - weight.column, held = 0;
   Vec by_block[2][kLanes];  // the scales and offsets of the next kLanes blocks
-  const auto turn_scales = [&] {
+  const auto transpose_scales = [&] {
     for (int64_t i = 0; i < kLanes; ++i) {
       const Affine affine = i < lines ? scales.at(i, block) : Affine{};
       by_block[0][i] = affine.scale;
@@ -88,7 +88,7 @@ void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) 
     for (int part = 0; part < (scales.has_offsets() ? 2 : 1); ++part) transpose(by_block[part]);
     held = block;
   };
-  turn_scales();
+  transpose_scales();
   for (int64_t k = 0; k < depth; k += kLanes * kCodes) {
     const int64_t bytes = weight.bytes_for(depth - k), stride = weight.row_stride();
     const char* source = weight.from(0, k).bytes(0);
@@ -102,7 +102,7 @@ void turn_codes(const Packed& weight, int64_t lines, int64_t depth, float* out) 
     for (int64_t i = 0, at = k; i < kLanes && at < depth; ++i, at += kCodes) {
       if (at >= block_end) {
         block_end += block_size;
-        if (++block == held + kLanes) turn_scales();
+        if (++block == held + kLanes) transpose_scales();
       }
       const auto words = bit_cast<Bits>(square[i]);
       const Vec scale = decoder.scales(by_block[0][block - held], words), offset = by_block[1][block - held];
@@ -131,15 +131,15 @@ void fill_panel(const Operand& operand, int64_t lines, int64_t depth, float* out
     for (int64_t first = 0; first < kPanel; first += kLanes) {
       const Packed some = weight.from(least(first, lines - 1), 0);
       const int64_t count = std::clamp<int64_t>(lines - first, 0, kLanes);
-      with_code(weight.all->code, [&](auto code) { turn_codes<Pairs, code>(some, count, depth, out + first); });
+      with_code(weight.all->code, [&](auto code) { transpose_codes<Pairs, code>(some, count, depth, out + first); });
     }
     return;
   }
-  float* const room = Workspace::of_thread().widened;
-  const Operand plain{dense_matrix(room, Dtype::kF32, kPanel), operand.by_depth};
+  float* const buffer = Workspace::of_thread().widened;
+  const Operand plain{dense_matrix(buffer, Dtype::kF32, kPanel), operand.by_depth};
   for (int64_t k = 0; k < depth; k += kPanel) {
     const int64_t count = least(kPanel, depth - k);
-    widen(operand.from(0, k).packed, operand.by_depth ? count : lines, operand.by_depth ? lines : count, room);
+    widen(operand.from(0, k).packed, operand.by_depth ? count : lines, operand.by_depth ? lines : count, buffer);
     pack_panel<Pairs>(plain, lines, count, out + k / kPerWord<Pairs> * kPanel);
   }
 }

@@ -5,8 +5,7 @@ import shlex
 import pytest
 import torch
 
-from ep_ops.lowering.cpu import activation, build, library
-from ep_ops.lowering.cpu import kernels as launchers
+from ep_ops.lowering.cpu import activation, build, library, plain_steps
 
 HOST = build.host_isa()
 # name: (flags, whether bf16 goes to torch's GEMM)
@@ -37,11 +36,14 @@ def built(flags):
 
 
 @functools.cache
-def activation_fields(flags, text):
-    return activation.load(text, (*flags, *shlex.split(os.environ.get("EP_OPS_TEST_FLAGS", "")))), own_fields(text)[1]
+def activation_address(flags, text):
+    return activation.load(text, (*flags, *shlex.split(os.environ.get("EP_OPS_TEST_FLAGS", ""))))
 
 
-own_fields = launchers._activation_fields
+def use_activations(monkeypatch, address):
+    """``address(text)`` gives the kernels each activation's code, and no cache keeps it."""
+    monkeypatch.setattr(activation, "address", address)
+    monkeypatch.setattr(activation, "fields", activation.fields.__wrapped__)
 
 
 @pytest.fixture(params=VARIANTS)
@@ -49,8 +51,8 @@ def variant(request, monkeypatch):
     """Runs the test on every form of the kernels that this processor can run."""
     flags, torch_gemm = VARIANTS[request.param]
     monkeypatch.setattr(library, "kernels", lambda: built(flags))
-    monkeypatch.setattr(launchers, "_activation_fields", functools.partial(activation_fields, flags))
-    monkeypatch.setattr(launchers, "has_amx", lambda: torch_gemm)
+    use_activations(monkeypatch, functools.partial(activation_address, flags))
+    monkeypatch.setattr(plain_steps, "has_amx", lambda: torch_gemm)
     return request.param
 
 

@@ -21,19 +21,6 @@ int main(int count, char** words) {
     *threads = 3;
     return 0;
   };
-  torch.empty_strided = [](int64_t, const int64_t* size, const int64_t*, int32_t, int32_t, int32_t, void** handle) {
-    *handle = std::malloc(4 * *size);
-    return 0;
-  };
-  torch.get_data_ptr = [](void* handle, void** data) {
-    *data = handle;
-    return 0;
-  };
-  torch.delete_tensor = [](void* handle) {
-    std::free(handle);
-    return 0;
-  };
-  torch.dtype_float32 = torch.device_type_cpu = [] { return 0; };
 
   void* library = dlopen(words[1], RTLD_NOW);
   const int file = open(words[3], O_RDWR);

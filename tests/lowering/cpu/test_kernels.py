@@ -1,19 +1,20 @@
 """The compiled kernels against fp64, at sizes on either side of each vector, tile, block and wave."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import ep_ops
+from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.cpu import kernels as cpu
+from ep_ops.lowering.cpu.plain_steps import PlainSteps, group_sum
 from ep_ops.lowering.reference import plan as reference
-from ep_ops.meta.activation import encode
 from ep_ops.meta.operands import Operand
 from tests.ep_ops.fp8.support import assert_sqnr
 from tests.lowering.cpu.conftest import on_each_form, on_each_width, on_the_host
-from tests.support import oracle
 from tests.support.oracle import GPT_OSS, activate, assert_near, composed, fused, make_case
 
 pytestmark = pytest.mark.usefixtures("variant", "poisoned_results")
@@ -27,6 +28,8 @@ SHAPES = {
     "several blocks": {"T": 450, "D": 530, "F": 201, "E": 2, "K": 2},
     "several pieces in a span": {"T": 40, "D": 1100, "F": 64, "E": 2, "K": 2},
 }
+
+grouped_wgrad = functools.partial(algorithm.grouped_wgrad, PlainSteps)
 
 
 def in_fp64(case, layer=fused):
@@ -71,10 +74,10 @@ def test_several_waves_with_idle_experts_and_padding_between():
 
 def test_a_weight_gradient_over_very_many_rows_keeps_its_digits():
     a, b, offsets = torch.rand(200_000, 3), torch.rand(200_000, 5), torch.tensor([200_000])
-    assert_near(cpu.grouped_wgrad(Operand(a), Operand(b), offsets, a.dtype)[0], a.double().T @ b.double())
-    assert_near(cpu.group_sum(a, offsets, torch.float32)[0], a.double().sum(0))
+    assert_near(grouped_wgrad(Operand(a), Operand(b), offsets, a.dtype)[0], a.double().T @ b.double())
+    assert_near(group_sum(a, offsets, torch.float32)[0], a.double().sum(0))
     a, b = a[:5000].bfloat16(), b[:5000].bfloat16()
-    assert_near(cpu.grouped_wgrad(Operand(a), Operand(b), offsets // 40, a.dtype)[0], a.double().T @ b.double())
+    assert_near(grouped_wgrad(Operand(a), Operand(b), offsets // 40, a.dtype)[0], a.double().T @ b.double())
 
 
 def test_a_wider_result_is_not_rounded_on_the_way():
@@ -110,7 +113,7 @@ def test_results_round_as_torch_does(dtype):
     values = torch.stack([values, (values + values.roll(1)) / 2, values * 1.001], 1).view(1, -1)
     values = F.pad(values, (0, 1))
     values[0, -1:].view(torch.int32).fill_(0x7FFFFFFF)  # a NaN that a carry would turn into zero
-    got = cpu.group_sum(values, torch.tensor([1]), dtype)
+    got = group_sum(values, torch.tensor([1]), dtype)
     torch.testing.assert_close(got, values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -147,8 +150,8 @@ def test_bad_offsets_are_named(offsets):
     rows, offsets = torch.ones(4, 3), torch.tensor(offsets)
     for call in (
         lambda: ep_ops.grouped_mm(rows, torch.ones(2, 3, 5), offsets),
-        lambda: cpu.grouped_wgrad(Operand(rows), Operand(rows), offsets, rows.dtype),
-        lambda: cpu.group_sum(rows, offsets, rows.dtype),
+        lambda: grouped_wgrad(Operand(rows), Operand(rows), offsets, rows.dtype),
+        lambda: group_sum(rows, offsets, rows.dtype),
         lambda: ep_ops.pad_groups(rows, offsets, 4),
     ):
         with pytest.raises(ValueError, match=r"offsets\[\d\] is"):
@@ -200,18 +203,6 @@ def test_no_kernel_takes_another_dtype_for_one_of_its_own():
     assert x.grad.tolist() == [[2 + 4j] * 3, [1 + 2j] * 3]
     with pytest.raises(ValueError, match=r"gather_sum takes no torch\.float8_e4m3fn"):
         cpu.gather_sum(torch.ones(4, 3).to(torch.float8_e4m3fn), None, plan._row_of_route, plan._route_of_row)
-
-
-@pytest.mark.parametrize("activation", [*map(ep_ops.Activation, ["swiglu", "geglu", "relu2", "gelu"]), GPT_OSS])
-@on_each_form(torch.float32, torch.bfloat16)
-def test_the_activation_as_a_pass_of_its_own(activation, dtype):
-    pre = (2 * torch.randn(5, 37 * (1 + activation.gated))).to(dtype)
-    wide, d_hidden = pre.double().requires_grad_(), torch.randn(5, 37)
-    want = torch.stack([oracle.activate(row, activation) for row in wide])
-    hidden, d_pre = cpu.activate(pre, encode(activation), None, d_hidden)
-    assert_near(hidden, want)
-    assert_near(d_pre, torch.autograd.grad(want, wide, d_hidden.double())[0])
-    assert torch.equal(cpu.activate(pre, encode(activation), None)[0], hidden)
 
 
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise", "mxfp8"])

@@ -52,7 +52,7 @@ def team_sizes():
         return 0
 
     functions = library.torch_functions()
-    library.kernels().bind_torch((ctypes.c_void_p * 10)(ctypes.cast(parallel_for, ctypes.c_void_p), *functions[1:]))
+    library.kernels().bind_torch(type(functions)(ctypes.cast(parallel_for, ctypes.c_void_p), *functions[1:]))
     yield sizes
     library.kernels().bind_torch(functions)
 
@@ -64,12 +64,7 @@ def test_every_product_has_work_for_64_threads(threads, team_sizes, kind, tokens
     case.ids = routed(kind, tokens, 2)
     threads(64)
     case.run(fused)
-    assert team_sizes.count(64) == 4  # the last three products of backward share a queue
-    for name in ("x", "w_in", "w_out"):  # so each is also taken alone
-        y = fused(case.ids, **case.tensors | {name: case.tensors[name].detach().requires_grad_()})
-        team_sizes.clear()
-        y.backward(case.dy)
-        assert team_sizes.count(64) == 2
+    assert team_sizes.count(64) == 6  # two GEMMs forward, and four backward
 
 
 @pytest.mark.versions
@@ -88,7 +83,7 @@ def test_temporary_memory_grows_with_neither_the_threads_nor_the_rows(threads):
         threads(count)
         return Suite(torch.device("cpu"), True).peak_mib(lambda: ep_ops.fused_moe(x, plan, *rest)) - x.nbytes / 2**20
 
-    # The activations of two waves, which the profiler sees, and two numbers for each row. All rows would take 64 MiB.
+    # The activations of one wave, and less than two numbers for each row. All rows would take 64 MiB.
     for tokens, count in ((4096, 1), (4096, 64), (8192, 64)):
         assert 8 < extra_mib(tokens, count) <= 16 + tokens * 8 * 8 / 2**20
 

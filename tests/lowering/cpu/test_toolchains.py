@@ -15,9 +15,9 @@ import torch
 
 import ep_ops
 from ep_ops.lowering.cpu import activation as programs
-from ep_ops.lowering.cpu import build, library
-from ep_ops.lowering.cpu import kernels as launchers
+from ep_ops.lowering.cpu import build, library, plain_steps
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
+from tests.lowering.cpu.conftest import use_activations
 from tests.lowering.cpu.test_kernels import SHAPES, in_fp64, stored
 from tests.support.oracle import GPT_OSS, assert_near, composed, fused, make_case
 from tests.support.speed import QUICK
@@ -89,19 +89,25 @@ def neon(tmp_path, monkeypatch):
     runner = compile_strictly([f"{ARM}-g++"], HERE / "emulated.cpp", tmp_path / "emulated")
     path, base, pack = tmp_path / "memory", 2**37, library.run
 
-    own_fields, activations, marker = launchers._activation_fields, [], 0x0123456789ABCDEF
+    activations, marker, packed_earlier = [], 0x0123456789ABCDEF, {}
 
     @functools.cache
     def compiled(text):
         (tmp_path / "activation.cpp").write_text(programs.source(text))
         return compile_strictly([f"{ARM}-g++"], tmp_path / "activation.cpp", tmp_path / f"{hash(text)}.so", "-shared")
 
-    def fields(text):
+    def address(text):
         activations.append(compiled(text))
-        return marker, own_fields(text)[1]
+        return marker
+
+    def fields(arguments):
+        packed = library.fields(arguments)
+        packed_earlier[packed] = arguments
+        return packed
 
     def run(kernel, arguments):
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor) and each.numel()]
+        inner = [part for each in arguments if isinstance(each, bytes) for part in packed_earlier.get(each, ())]
+        tensors = [each for each in (*inner, *arguments) if isinstance(each, torch.Tensor) and each.numel()]
         storages = [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in tensors]
         header, memory, places = (
             pack(functools.wraps(kernel)(lambda packed, size: packed), arguments),
@@ -123,8 +129,9 @@ def neon(tmp_path, monkeypatch):
         return status
 
     monkeypatch.setattr(library, "run", run)
-    monkeypatch.setattr(launchers, "_activation_fields", fields)
-    monkeypatch.setattr(launchers, "has_amx", lambda: False)
+    monkeypatch.setattr(plain_steps, "fields", fields)
+    monkeypatch.setattr(plain_steps, "has_amx", lambda: False)
+    use_activations(monkeypatch, address)
 
 
 def test_neon_in_an_emulator(neon):

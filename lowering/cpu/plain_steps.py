@@ -1,0 +1,241 @@
+"""The layer's steps for plain activations. Each is one call of a C++ kernel, and what lies between them is in fp32.
+
+No kernel reads a padding row, so the matrices between the steps leave those unwritten.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ep_ops.lowering import values
+from ep_ops.lowering.cpu import activation, kernels, waves
+from ep_ops.lowering.cpu.library import Argument, call, fields
+from ep_ops.lowering.cpu.weights import weight_fields
+from ep_ops.lowering.layer import GemmOperands, Steps, Update, Wave, row_major
+from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
+from ep_ops.meta.sizes import cdiv
+
+_STRIP = 128  # `kStrip` in csrc/product.h
+
+
+class Rows(NamedTuple):
+    """``Rows`` in ``csrc/routes.h``: the groups' rows or, if ``by_token``, tokens that the kernel gathers."""
+
+    values: Tensor
+    by_token: bool
+
+
+@dataclasses.dataclass
+class _Carried:
+    """What a layer's waves hand on to the last one, which finishes the results that involve all the experts."""
+
+    totals: Tensor | None = None  # of each token, in fp32
+    dots: list[Tensor] = dataclasses.field(default_factory=list)  # of each wave's rows
+    d_captured: list[Tensor] = dataclasses.field(default_factory=list)  # of each wave's experts
+
+
+@functools.cache
+def has_amx() -> bool:
+    """Whether torch's bf16 GEMM runs on AMX, which has several times the peak of the vector units."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.backends.mkldnn.is_available()
+
+
+_POLICIES = {flags: fields(flags) for flags in itertools.product((False, True), repeat=3)}
+
+
+def _policy(dtype: torch.dtype, out_dtype: torch.dtype) -> bytes:
+    """``Policy`` in ``csrc/multiply.h``, for operands that may be rounded to ``dtype``, and sums to ``out_dtype``."""
+    invariant, in_bf16 = torch.are_deterministic_algorithms_enabled(), dtype is torch.bfloat16
+    torch_gemm = in_bf16 and out_dtype is dtype and not invariant and has_amx() and bool(torch.backends.mkldnn.enabled)
+    return _POLICIES[invariant, in_bf16, torch_gemm]
+
+
+class PlainSteps(Steps[Operand, Rows]):
+    # These are set only in a layer that has several waves.
+    _carried: _Carried | None = None
+    _is_last_wave = True
+
+    def __init__(
+        self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False, plan: Routes | None = None
+    ) -> None:
+        super().__init__(offsets, rows, check=check, forward_only=forward_only)
+        # `Grouping` in csrc/routes.h. It holds addresses, so the plan must live as long.
+        counts, route_of_row = (None, None) if plan is None else (plan.counts, plan.route_of_row)
+        tokens, top_k = (0, 0) if plan is None else plan.row_of_route.shape
+        self._plan, self._grouping = plan, fields((offsets, counts, route_of_row, rows, tokens, top_k))
+        self._explain = functools.partial(values.group_ranges, offsets, rows) if check else None
+
+    @classmethod
+    def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
+        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, plan=routes)
+
+    def waves(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterable[Wave[Operand, Rows]]:
+        return (Wave(self, layer),) if self.rows * width <= waves.WAVE_VALUES else self._cut(layer, width, results)
+
+    def _cut(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterator[Wave[Operand, Rows]]:
+        for result in results:  # a kernel sees only its wave's part, whose ends would get small pages
+            call("prefer_huge_pages", result)
+        layer = layer._replace(x=Operand(row_major(layer.x.tensor)))  # so that no wave copies it again
+        carried = _Carried()
+        for experts, rows in waves.cut(self.offsets, width):
+            part = waves.part_of(layer, experts, rows)
+            steps = self.of_plan(part.routes)
+            steps._carried, steps._is_last_wave = carried, experts.stop == len(self.offsets)
+            # The last wave also gets the rows of pre that lie past every group, and sets them to zero.
+            yield Wave(steps, part, experts, slice(rows.start, None) if steps._is_last_wave else rows)
+
+    def gemm(
+        self, a: Operand, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        gemm = self._gemm(_policy(a.tensor.dtype, out.dtype), a.tensor, routes, b)
+        call("grouped_mm", *gemm, 1.0, bias, out, zero_tail, explain=self._explain)
+        return out
+
+    def linear(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        routes: Routes | None = None,
+        update: Update | None = None,
+    ) -> Tensor:
+        out = a.tensor.new_empty(self.rows, b.tensor.shape[2], dtype=dtype)
+        gemm = self._gemm(_policy(a.tensor.dtype, dtype), a.tensor, routes, b, update)
+        call("grouped_mm", *gemm, 1.0, bias, out, False)
+        return out
+
+    def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
+        out = self._matrix(factor.shape[2])
+        gemm = self._gemm(_policy(factor.dtype, factor.dtype), a, routes, Operand(factor))
+        call("grouped_mm", *gemm, float(scale), None, out, False)
+        return out
+
+    def combine(
+        self,
+        a: Operand,
+        b: Operand,
+        dtype: torch.dtype,
+        routes: Routes,
+        bias: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        update: Update | None = None,
+        *,
+        transposed: bool = False,
+    ) -> Callable[[], Tensor]:
+        """The GEMM adds straight into each token's total. Only the last wave rounds that to ``dtype``."""
+        shape = routes.row_of_route.shape[0], b.tensor.shape[1 if transposed else 2]
+        earlier = None if self._carried is None else self._carried.totals
+        totals = a.tensor.new_empty(*shape, dtype=torch.float32) if earlier is None else earlier
+        if self._carried is not None:
+            self._carried.totals = totals
+        out = totals.new_empty(*shape, dtype=dtype) if self._is_last_wave and dtype is not torch.float32 else None
+        gemm = self._gemm(_policy(dtype, dtype), a.tensor, None, b, update, transposed)
+        call("combine_mm", *gemm, bias, topk_weights, totals, earlier is None, out)
+        return lambda: totals if out is None else out
+
+    def columnwise(self, a: Operand, routes: Routes | None) -> Rows:
+        return Rows(row_major(a.tensor), routes is not None)
+
+    def save_columnwise(self, columns: Rows, width: int, fmt: Format | None) -> SavedRows:
+        return SavedRows(columns.values)
+
+    def load_columnwise(self, rows: SavedRows) -> Rows:
+        return Rows(row_major(rows.values), False)
+
+    def weight_gradient(self, a: Rows, b: Rows, out: Tensor, transposed: bool) -> Tensor:
+        product = (*b, *a, out.mT) if transposed else (*a, *b, out)
+        call("grouped_wgrad", _policy(out.dtype, out.dtype), self._grouping, *product, explain=self._explain)
+        return out
+
+    def activate(
+        self, layer: Layer, pre: Tensor | None, update: Update | None = None, *, rounding: torch.dtype | None = None
+    ) -> Operand:
+        """The pre-activation is rounded to the tokens' dtype, or to ``rounding``, whether or not it is kept."""
+        x, width = layer.x.tensor, layer.w_out.tensor.shape[2]
+        hidden = self._matrix(width)
+        gemm = self._gemm(_policy(x.dtype, x.dtype), x, layer.routes, layer.w_in, update, transposed=True)
+        function = activation.fields(layer.activation, width), layer.captured
+        call("activate_mm", *gemm, *function, rounding or x.dtype, layer.b_in, pre, hidden)
+        return Operand(hidden)
+
+    def activate_backward(
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
+        *,
+        rounding: torch.dtype = torch.float32,
+    ) -> tuple[GemmOperands[Operand, Rows], Callable[[], GemmOperands[Operand, Rows]]]:
+        """``d_hidden`` is never stored, but it is rounded to ``rounding``."""
+        dtype, width = dy.tensor.dtype, layer.w_out.tensor.shape[2]
+        d_pre, dots = self._matrix(pre.shape[1]), self._matrix(cdiv(width, _STRIP))
+        hidden = self._matrix(width) if needs.weighted_hidden() else None
+        terms = None if d_captured is None else self._matrix(d_captured.numel())
+        gemm = self._gemm(_policy(dtype, dtype), dy.tensor, layer.routes, layer.w_out, update)
+        function = activation.fields(layer.activation, width), layer.captured
+        call("differentiate_mm", *gemm, *function, rounding, pre, layer.topk_weights, d_pre, dots, hidden, terms)
+        if d_captured is not None and terms is not None:
+            self._sum_captured(terms, d_captured)
+        weighted: GemmOperands[Operand, Rows] = GemmOperands(None, None, dots)
+        if hidden is not None:
+            weighted = GemmOperands(Operand(hidden), Rows(hidden, False), dots)
+        return weighted, lambda: GemmOperands(Operand(d_pre), Rows(d_pre, False), d_pre)
+
+    def _sum_captured(self, terms: Tensor, d_captured: Tensor) -> None:
+        parts = [] if self._carried is None else self._carried.d_captured
+        parts.append(self.group_sum(terms, self.offsets, torch.float32))
+        if self._is_last_wave:
+            torch.sum(torch.cat(parts), 0, out=d_captured.view(-1))
+
+    def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
+        if layer.b_out is not None:
+            column = Operand(layer.b_out[:, :, None])
+            dots = dots + self.linear(Operand(dy), column, dots.dtype, None, layer.routes)
+        out = layer.topk_weights.new_empty(layer.topk_weights.shape)
+        parts = [] if self._carried is None else self._carried.dots
+        parts.append(dots)
+        if self._is_last_wave:
+            kernels.sum_rows(torch.cat(parts), None, layer.routes.row_of_route.reshape(-1, 1), out.view(-1, 1))
+        return out
+
+    def group_sum(self, rows: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._sum_groups(Rows(row_major(rows), False), None, dtype)
+
+    def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._sum_groups(Rows(dy, True), layer.topk_weights, dtype)
+
+    def _sum_groups(self, rows: Rows, topk_weights: Tensor | None, dtype: torch.dtype) -> Tensor:
+        out = rows.values.new_empty(len(self.offsets), rows.values.shape[1], dtype=dtype)
+        call("group_sum", self._grouping, *rows, topk_weights, out, explain=self._explain)
+        return out
+
+    def _matrix(self, width: int) -> Tensor:
+        return self.offsets.new_empty(self.rows, width, dtype=torch.float32)
+
+    def _gemm(
+        self,
+        policy: bytes,
+        a: Tensor,
+        routes: Routes | None,
+        weight: Operand,
+        update: Update | None = None,
+        transposed: bool = False,
+    ) -> tuple[Argument, ...]:
+        """``GroupedGemm`` in ``csrc/grouped_mm.h``."""
+        rows = row_major(a), routes is not None
+        return policy, self._grouping, *rows, *weight_fields(weight), transposed, *(update or (None, None))
+
+
+def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """The op, whose offsets are the user's."""
+    return PlainSteps(offsets, len(rows), check=True).group_sum(rows, offsets, out_dtype)
