@@ -1,4 +1,7 @@
-"""Ops that compute nothing. They tell ``lowering/fusion`` what Dynamo's graph cannot show, and it takes them out."""
+"""Marker ops, which compute nothing and are called only under Dynamo.
+
+They tell ``lowering/fusion`` what the graph would not show, and it takes them out again.
+"""
 
 import torch
 
@@ -8,7 +11,7 @@ from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta.operands import LAYER_SCHEMA
 
 
-def _note(schema: str) -> Op:
+def _marker(schema: str) -> Op:
     op = declare(f"{schema} -> ()")
     LIBRARY.impl(op, hook.warn_unfused, "CompositeExplicitAutograd")
     LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
@@ -17,9 +20,9 @@ def _note(schema: str) -> Op:
     return op
 
 
-# These belong to one plan, wherever it was made.
-note_plan = _note("note_plan(Tensor counts, Tensor offsets, Tensor row_of_route, Tensor route_of_row)")
-# y is this layer, whose activation turns pre into hidden.
-note_layer = _note(
+# Says that these four tensors are one plan, wherever it was made.
+note_plan = _marker("note_plan(Tensor counts, Tensor offsets, Tensor row_of_route, Tensor route_of_row)")
+# Says that y is the result of a fused_moe with these arguments, whose callable activation turned pre into hidden.
+note_layer = _marker(
     "note_layer(Tensor pre, Tensor hidden, Tensor y, {}, bool recompute, str backend, {})".format(*LAYER_SCHEMA)
 )

@@ -106,7 +106,7 @@ class _Printer:
 
     def _argument(self, name: str, value: object) -> str:
         # A group's name depends on how many came before it, and the header only repeats the other arguments.
-        return name.removeprefix("home_") if name in ("group", "home_group", "header") else self._show(value)
+        return name if name in ("group", "header") else self._show(value)
 
     def _show(self, value: object) -> str:
         if isinstance(value, Node):

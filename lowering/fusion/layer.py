@@ -1,13 +1,15 @@
 """Replaces ``gather``, ``grouped_mm``, pointwise code, ``grouped_mm`` and ``gather_sum`` by ``moe_forward``."""
 
 import operator
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ep_ops.lowering.fusion import graph
+from ep_ops.lowering.fusion.context import Context
 from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
 from ep_ops.lowering.fusion.region import Region, nodes_between
 from ep_ops.lowering.torch_private.compat import pytree
@@ -18,26 +20,37 @@ from ep_ops.meta.program import Unfusable
 
 
 class _Match(NamedTuple):
-    pre: Node
-    hidden: Node
-    last: Node  # the layer's result, or the start of its way back
-    inputs: list[Any]  # what the fused op would read
+    """A layer in the graph. As everywhere in this package, its ``Layer`` and ``Routes`` hold nodes, not tensors."""
+
+    pre: Node  # the activation's input
+    hidden: Node  # the activation's result
+    last: Node  # the layer's result, or the start of its return exchange
+    inputs: list[object]  # what the fused op would read
 
 
-def fuse_callable(args: Any, floats_change: bool) -> str:
-    """For ``fused_moe`` with a callable, given the arguments of its ``note_layer``. Returns the program."""
+def fuse_callable(context: Context, marker: Node) -> str:
+    """Fuse a ``fused_moe`` with a callable activation, which its ``note_layer`` describes. Returns the program."""
+    args = arguments(marker)
+    marker.graph.erase_node(marker)
     layer = operands.read_layer(args)
+    context.add_plan(layer.routes)  # if it does not fuse whole, its ends still may
+    context.tried.update([args.y, *args.y.all_input_nodes])
     match = _Match(args.pre, args.hidden, args.y, pytree.tree_leaves(layer))
-    region, inner = _checked(match, layer.routes, int(value(args.w_out).shape[2]), floats_change)
+    region, inner = _checked(context, match, layer.routes, int(value(args.w_out).shape[2]))
     if layer.x.format is None:
         layer = layer._replace(x=Operand(graph.unchanging(args.x, args.y)))
-    _replace(match, inner, _fused(match, layer, region, not args.recompute, args.backend))
+    graph.replace(args.y, _fused(args.y, layer, region, not args.recompute, args.backend), inner)
     return region.text
 
 
-def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
-    """For a ``gather_sum``, or a ``start_exchange`` that sums. Returns the program."""
-    combine = combine_arguments(last)
+def ends_separate_ops(context: Context, last: Node) -> bool:
+    """Whether ``last`` is a combine that the user wrote, and not the one inside a ``fused_moe``."""
+    return context.has_plan(last) and last not in context.tried
+
+
+def fuse_separate(context: Context, last: Node) -> str:
+    """Fuse the layer that ends in a ``gather_sum``, or in a ``start_exchange`` that sums. Returns the program."""
+    routes, combine = context.plan_of(last), combine_arguments(last)
     out = graph.without_cast(combine.rows)
     if not is_op(out, OPS.grouped_mm):
         raise Unfusable(f"{name_of(out)}: it comes between the last grouped_mm and combine")
@@ -47,7 +60,7 @@ def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
     pre = _first_gemm(down.rows)
     up = arguments(pre)
     rows, dtype = graph.without_cast(up.rows), value(up.rows).dtype
-    if not is_op(rows, OPS.gather) or rows.args[1:3] != routes[2:]:
+    if not is_op(rows, OPS.gather) or not context.has_plan(rows) or context.plan_of(rows) is not routes:
         raise Unfusable(f"{name_of(rows)}: it comes between dispatch and the first grouped_mm")
     x = rows.args[0]
     if up.offsets is not routes.offsets or down.offsets is not routes.offsets:
@@ -60,49 +73,47 @@ def fuse_separate(last: Node, routes: Routes, floats_change: bool) -> str:
         raise Unfusable("grouped_mm: the backend changes on the way")
     if not statically_known_true(value(down.weight).shape[2] == value(x).shape[1]):
         raise Unfusable("grouped_mm: the result is not as wide as the tokens")
-    weights = operands.read(up, "weight"), operands.read(down, "weight")
-    inputs = [x, combine.weights, *weights[0], *weights[1], up.bias, down.bias, *routes]
-    match = _Match(pre, down.rows, last, inputs)
-    region, inner = _checked(match, routes, int(value(down.weight).shape[1]), floats_change)
+    w_up, w_down = operands.read(up, "weight"), operands.read(down, "weight")
+    match = _Match(pre, down.rows, last, [x, combine.weights, *w_up, *w_down, up.bias, down.bias, *routes])
+    region, inner = _checked(context, match, routes, int(value(down.weight).shape[1]))
 
     x = graph.cast(last, graph.unchanging(x, last), dtype)
     tokens, topk_weights = Operand(x), combine.weights
     if up.rows_format:
         quantized = add(last, OPS.quantize.default, x, up.rows_format, up.backend)
-        parts: list[Any] = [add(last, operator.getitem, quantized, index) for index in (0, 1)]
-        tokens = Operand(x, formats.decode(up.rows_format), *parts)
+        data, scale = (add(last, operator.getitem, quantized, index) for index in (0, 1))
+        tokens = Operand(x, formats.decode(up.rows_format), data, scale)
     if topk_weights is None:
         topk_weights = add(last, torch.ones_like, routes.row_of_route, dtype=torch.float32)
-    w_in, w_out = (_transposed(last, weight) for weight in weights)
+    w_in, w_out = _transposed(last, w_up), _transposed(last, w_down)
     grad_format = formats.decode(up.grad_format) if up.grad_format else None
     layer = Layer(tokens, topk_weights, w_in, w_out, up.bias, down.bias, routes, "", grad_format)
-    y = graph.cast(last, _fused(match, layer, region, True, up.backend), value(combine.rows).dtype)
-    _replace(match, inner, sent_back(last, y))
+    y = graph.cast(last, _fused(last, layer, region, True, up.backend), value(combine.rows).dtype)
+    graph.replace(last, in_place_of_combine(last, y), inner)
     return region.text
 
 
 def _transposed(before: Node, weight: Operand) -> Operand:
     """``Operand.transposed``, as nodes."""
-    parts = [
-        part if part is None else add(before, torch.transpose, part, 1, 2) for part in (weight.tensor, *weight.parts())
-    ]
-    return Operand(parts[0], weight.format and weight.format.transposed(), *parts[1:])  # type: ignore[arg-type]
+    parts = [None if part is None else add(before, torch.transpose, part, 1, 2) for part in weight.parts()]
+    tensor = add(before, torch.transpose, weight.tensor, 1, 2)
+    return Operand(tensor, weight.format and weight.format.transposed(), *parts)
 
 
-def combine_arguments(last: Node) -> Any:
-    """Those of a ``gather_sum``. A ``start_exchange`` that sums has other names for two of them."""
+def combine_arguments(last: Node) -> SimpleNamespace:
+    """The arguments of a ``gather_sum``, or those of a ``start_exchange`` that sums, under the same names."""
     args = arguments(last)
     if is_op(last, OPS.start_exchange):
         args.rows, args.weights = args.x, args.topk_weights
     return args
 
 
-def sent_back(last: Node, y: Any) -> Any:
-    """What takes the place of a combine, given its sums on this rank."""
+def in_place_of_combine(last: Node, y: Node) -> Node:
+    """What replaces a combine, given its sums ``y`` on this rank: they themselves, or their return exchange."""
     if not is_op(last, OPS.start_exchange):
         return y
     args = arguments(last)
-    return add(last, OPS.start_exchange.default, y, args.header, True, *(getattr(args, n) for n in Exchange._fields))
+    return add(last, OPS.start_exchange.default, y, args.header, True, *operands.read_fields(Exchange, args))
 
 
 def _first_gemm(hidden: Node) -> Node:
@@ -113,7 +124,7 @@ def _first_gemm(hidden: Node) -> Node:
         node = waiting.pop()
         if is_op(node, OPS.grouped_mm):
             found[node] = None
-        elif node not in seen and graph.has_tensor(node) and getattr(node.target, "namespace", None) != "ep_ops":
+        elif node not in seen and graph.has_tensor(node) and not graph.is_ours(node):
             seen.add(node)
             waiting.extend(node.all_input_nodes)
     if len(found) != 1:
@@ -121,12 +132,12 @@ def _first_gemm(hidden: Node) -> Node:
     return next(iter(found))
 
 
-def _checked(match: _Match, routes: Routes, features: int, floats_change: bool) -> tuple[Region, list[Node]]:
-    """The program, and the nodes that it makes needless."""
+def _checked(context: Context, match: _Match, routes: Routes, features: int) -> tuple[Region, list[Node]]:
+    """The activation's program, and the nodes that the fused op would replace. Raises unless that is safe."""
     if not graph.is_plain(match.pre, match.last, match.inputs):
         raise Unfusable("it is called under a torch.func transform")
     middle = nodes_between(match.pre, match.hidden)
-    region = Region(match.pre, middle, match.hidden, features, floats_change)
+    region = Region(match.pre, middle, match.hidden, features, context.floats_change)
     inputs = [*match.inputs, *region.captured]
     inner = _made_from(match.last, {*(each for each in inputs if isinstance(each, Node)), *_exchange_of(match.last)})
     graph.detach_sizes([node for node in inner if node is not match.last], routes.route_of_row)
@@ -140,9 +151,10 @@ def _checked(match: _Match, routes: Routes, features: int, floats_change: bool) 
 
 
 def _exchange_of(last: Node) -> list[Node]:
-    return (
-        [each for each in last.all_input_nodes if each is not last.args[0]] if is_op(last, OPS.start_exchange) else []
-    )
+    """The inputs of a return exchange other than its rows. They stay in the graph."""
+    if not is_op(last, OPS.start_exchange):
+        return []
+    return [each for each in last.all_input_nodes if each is not arguments(last).x]
 
 
 def _made_from(last: Node, inputs: set[Node]) -> list[Node]:
@@ -156,16 +168,11 @@ def _made_from(last: Node, inputs: set[Node]) -> list[Node]:
     return sorted(found)
 
 
-def _fused(match: _Match, layer: Layer, region: Region, keep_pre: bool, backend: str) -> Node:
-    captured: Any = region.captured_rows(match.last, layer.x.tensor)  # type: ignore[arg-type]
+def _fused(last: Node, layer: Layer, region: Region, keep_pre: bool, backend: str) -> Node:
+    """Add a ``moe_forward`` before ``last``, and return the node of its result."""
+    captured = region.captured_rows(last, layer.x.tensor)
     required, optional = operands.flatten_layer(layer._replace(activation=region.text, captured=captured))
-    keep_pre = keep_pre and value(match.last).requires_grad
-    with torch.set_grad_enabled(value(match.last).requires_grad):
-        results = add(match.last, OPS.moe_forward.default, *required, keep_pre, backend, **optional)
-        return add(match.last, operator.getitem, results, 0)
-
-
-def _replace(match: _Match, inner: list[Node], result: Node) -> None:
-    match.last.replace_all_uses_with(result)
-    for node in reversed(inner):
-        graph.erase(node)
+    keep_pre = keep_pre and value(last).requires_grad
+    with torch.set_grad_enabled(value(last).requires_grad):
+        results = add(last, OPS.moe_forward.default, *required, keep_pre, backend, **optional)
+        return add(last, operator.getitem, results, 0)

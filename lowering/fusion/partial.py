@@ -2,21 +2,29 @@
 
 import math
 import operator
-from typing import Any
+from types import SimpleNamespace
 
 import torch
 from torch.fx import Node
 
 from ep_ops.lowering.fusion import graph
+from ep_ops.lowering.fusion.context import Context
 from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
-from ep_ops.lowering.fusion.layer import combine_arguments, sent_back
+from ep_ops.lowering.fusion.layer import combine_arguments, in_place_of_combine
 from ep_ops.meta import operands
 from ep_ops.meta.operands import Routes
 from ep_ops.meta.program import Unfusable
 
 
-def fuse_gather(gather: Node, routes: Routes) -> str:
-    """Each ``grouped_mm`` of the gathered rows gathers them itself."""
+def gathers_tokens(context: Context, gather: Node) -> bool:
+    """Whether it dispatches tokens that something reads, and not their FP8 bytes or scales."""
+    only_scales = all(is_op(user, OPS.grouped_mm) and arguments(user).rows_scale is gather for user in gather.users)
+    return context.has_plan(gather) and value(gather).is_floating_point() and not only_scales
+
+
+def fuse_gather(context: Context, gather: Node) -> str:
+    """Have each ``grouped_mm`` of the dispatched rows gather them itself."""
+    routes = context.plan_of(gather)
     casts = [user for user in gather.users if graph.without_cast(user) is gather]
     graph.detach_sizes([gather, *casts], routes.route_of_row)
     gemms = [user for rows in (gather, *casts) for user in rows.users if user not in casts and not graph.is_idle(user)]
@@ -30,22 +38,21 @@ def fuse_gather(gather: Node, routes: Routes) -> str:
         args = arguments(gemm)
         x = graph.cast(gemm, tokens, value(args.rows).dtype)
         options = _formats(args)
-        parts = {name: options[name] for name in ("rows_data", "rows_scale") if name in options}
-        options |= {name: part.args[0] for name, part in parts.items()}  # a callable's layer has gathered those too
+        # A fused_moe with a callable has quantized the tokens first, and gathered their bytes and scales too.
+        parts = {name: getattr(args, name) for name in ("rows_data", "rows_scale") if name in options}
+        options |= {name: part.args[0] for name, part in parts.items()}
         with torch.set_grad_enabled(value(gemm).requires_grad):
             inputs = (x, args.weight, args.bias, *routes, args.out_dtype, args.backend)
-            gemm.replace_all_uses_with(add(gemm, OPS.gather_mm.default, *inputs, **options))
-        for node in (gemm, *parts.values()):
-            graph.erase(node)
+            graph.replace(gemm, add(gemm, OPS.gather_mm.default, *inputs, **options), parts.values())
     graph.erase(gather)
     return f"into {len(gemms)} grouped_mm"
 
 
-def fuse_combine(last: Node, routes: Routes) -> str:
-    """Each ``grouped_mm`` of a sum, as LoRA has, combines its own result."""
-    combine, inner = combine_arguments(last), list[Node]()
+def fuse_combine(context: Context, last: Node) -> str:
+    """Have the ``grouped_mm`` before a combine, or each one of a sum as with LoRA, combine its own result."""
+    routes, combine, inner = context.plan_of(last), combine_arguments(last), list[Node]()
 
-    def check(node: Any, reader: Node) -> None:
+    def check(node: Node, reader: Node) -> None:
         graph.detach_sizes([node], routes.route_of_row)
         if others := [user for user in node.users if user is not reader and not graph.is_idle(user)]:
             raise Unfusable(f"{name_of(others[0])}: it also takes the result of {name_of(node)}, or writes to it")
@@ -72,15 +79,11 @@ def fuse_combine(last: Node, routes: Routes) -> str:
             return add(last, OPS.combine_mm.default, *inputs, **_formats(args))
         if graph.without_cast(node) is not node:
             return combined(_terms(node)[0])
-        return add(
-            last, graph.function_of(node), *(combined(arg) if isinstance(arg, Node) else arg for arg in node.args)
-        )
+        return add(last, graph.function_of(node), *torch.fx.node.map_arg(node.args, combined))
 
     with torch.set_grad_enabled(value(last).requires_grad):
         total = graph.cast(last, combined(combine.rows), value(combine.rows).dtype)
-        last.replace_all_uses_with(sent_back(last, total))
-    for node in sorted([last, *inner], reverse=True):
-        graph.erase(node)
+        graph.replace(last, in_place_of_combine(last, total), inner)
     return f"into {len(gemms)} grouped_mm"
 
 
@@ -106,8 +109,8 @@ def _check_gemm(node: Node, routes: Routes, otherwise: str) -> None:
         raise Unfusable("it is called under a torch.func transform")
 
 
-def _formats(args: Any) -> dict[str, Any]:
-    """The optional arguments of a ``grouped_mm``."""
+def _formats(args: SimpleNamespace) -> dict[str, object]:
+    """The arguments of a ``grouped_mm`` that describe its quantized operands."""
     options = operands.flatten("rows", operands.read(args, "rows"))
     options |= operands.flatten("weight", operands.read(args, "weight"))
     return options | ({"grad_format": args.grad_format} if args.grad_format else {})

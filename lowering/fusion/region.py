@@ -10,11 +10,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known
 
 from ep_ops.lowering.fusion.graph import add, between, function_of, has_tensor, is_number, is_plain, name_of, value
 from ep_ops.lowering.programs.derive import fusable
-from ep_ops.lowering.programs.translate import ROWS, Spec, Translation, call_named
+from ep_ops.lowering.programs.translate import ROWS, TAKE_SIZES, Spec, Translation, call_named, with_height
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.program import Unfusable
-
-_SIZED = ("view", "reshape", "expand", "new_zeros", "new_ones")
 
 
 def nodes_between(pre: Node, hidden: Node) -> list[Node]:
@@ -34,7 +32,10 @@ def nodes_between(pre: Node, hidden: Node) -> list[Node]:
 
 
 class Region:
-    """Raises :class:`Unfusable` unless ``nodes`` are a program. Making one changes nothing in the graph."""
+    """The ``nodes`` from ``pre`` to ``hidden`` as a program: its ``text``, and the nodes that it has ``captured``.
+
+    The constructor raises :class:`Unfusable` if they are no program. It changes nothing in the graph.
+    """
 
     def __init__(self, pre: Node, nodes: list[Node], hidden: Node, features: int, floats_change: bool) -> None:
         self._pre, self._nodes, self._hidden, self._features = pre, nodes, hidden, features
@@ -48,20 +49,20 @@ class Region:
         except Unfusable:
             if len(self.captured) == len(tensors):
                 raise
-            self.captured = tensors  # an op takes only a number there, so torch would have made it a constant too
+            self.captured = tensors  # some op cannot take a tensor for its float, so torch would fix that value too
             self._translation = self._translate(outer)
         self.text = self._translation.text
 
     def _translate(self, outer: Collection[Node]) -> Translation:
         pre = value(self._pre)
         specs = [self._spec(node) for node in self.captured]
-        calls = [self._call(node, outer) for node in self._nodes]  # here, where a guard can be added
+        calls = [self._call(node, outer) for node in self._nodes]  # on Dynamo's thread, which can add guards
 
-        def function(*inputs: Tensor) -> Any:
+        def function(*inputs: Tensor) -> object:
             known: dict[Node, Any] = dict(zip((self._pre, *self.captured), inputs, strict=True))
             for node, arguments in zip(self._nodes, calls, strict=True):
                 args, kwargs = torch.fx.node.map_arg(arguments, known.__getitem__)
-                known[node] = call_named(name_of(node), function_of(node), args, dict(kwargs))
+                known[node] = call_named(name_of(node), function_of(node), args, kwargs)
             return known[self._hidden]
 
         return fusable(function, Spec((ROWS, int(pre.shape[1])), pre.dtype), self._features, specs)
@@ -82,17 +83,12 @@ class Region:
 
     def _call(self, node: Node, outer: Collection[Node]) -> Any:
         """A node's arguments, with a number in place of each symbolic one that is not captured."""
-        rows, args = value(self._pre).shape[0], node.args
-        if name_of(node).split(".")[0] in _SIZED and len(args) > 1:
-            sizes: Any = args[1] if len(args) == 2 and isinstance(args[1], (tuple, list)) else args[1:]
-            if (
-                sizes
-                and isinstance(value(sizes[0]), (int, torch.SymInt))
-                and statically_known_true(value(sizes[0]) == rows)
-            ):
-                args = (args[0], (ROWS, *sizes[1:]))
+        rows = value(self._pre).shape[0]
 
-        def settled(source: Node) -> Any:
+        def is_height(size: object) -> bool:
+            return isinstance(value(size), (int, torch.SymInt)) and statically_known_true(value(size) == rows)
+
+        def constant(source: Node) -> Node | int | float:
             if source not in outer or source in self.captured:
                 return source
             number = value(source)
@@ -102,35 +98,34 @@ class Region:
                 raise Unfusable(f"{name_of(node)}: it takes a number that depends on the batch")
             return guard_scalar(number)
 
-        return torch.fx.node.map_arg((args, node.kwargs), settled)
+        args: Any = with_height(node.args, is_height) if name_of(node).split(".")[0] in TAKE_SIZES else node.args
+        return torch.fx.node.map_arg((args, node.kwargs), constant)
 
-    def captured_rows(self, before: Node, like: Node) -> Node | None:
+    def captured_rows(self, before: Node, like: object) -> Any:
         """``translate.captured_rows``, as nodes."""
         if not self._translation.captured:
             return None
         unit, rows = add(before, torch.ops.aten.new_ones.default, like, [self._features], dtype=torch.float32), []
         for index, start, step, detached in self._translation.captured:
-            part: Any = self.captured[index]
+            part = self.captured[index]
             if isinstance(value(part), Tensor):
                 part = add(before, torch.reshape, add(before, torch.detach, part) if detached else part, (-1,))
-                stop = start + step * self._features
-                part = (
-                    add(before, torch.ops.aten.slice.Tensor, part, 0, start, stop, step)
-                    if step
-                    else add(before, torch.select, part, 0, start)
-                )
+                if step:
+                    part = add(before, torch.ops.aten.slice.Tensor, part, 0, start, start + step * self._features, step)
+                else:
+                    part = add(before, torch.select, part, 0, start)
                 part = add(before, compat.to_copy, part, dtype=torch.float32)
             rows.append(add(before, torch.mul, unit, part))
         return add(before, torch.stack, rows)
 
 
 def _fits(tensor: Tensor, width: int) -> bool:
-    """Under ``dynamic=True`` a parameter's size may be symbolic. This makes it a constant."""
-    count: Any = tensor.numel()
+    """Whether a tensor of symbolic size, as a parameter is under ``dynamic=True``, fits a row. This adds a guard."""
+    count: int | torch.SymInt = tensor.numel()
     return isinstance(count, torch.SymInt) and count.node.has_hint() and bool(count <= width)
 
 
-def _is_fixed(number: Any, rows: Any) -> bool:
+def _is_fixed(number: object, rows: int | torch.SymInt) -> bool:
     """Whether making ``number`` a constant leaves the number of rows free."""
     if not isinstance(number, (torch.SymInt, torch.SymBool)) or not number.node.has_hint():
         return False

@@ -50,13 +50,11 @@ class Outcome(NamedTuple):
     program: str | None = None
     captured: Tensor | None = None
     obstacle: str = ""
-    hidden: Tensor | None = None
 
 
 @compat.hidden_from_dynamo
-def record(activation: Activation, like: Tensor, shape: tuple[int, int, int], pre: object, resume: bool) -> Outcome:
+def record(activation: Activation, like: Tensor, rows: int, width: int, features: int) -> Outcome:
     """Trace ``activation`` from ``[rows, width]`` to ``[rows, features]``, with the dtype and device of ``like``."""
-    rows, width, features = shape
     owner = getattr(activation, "__self__", activation)
     function = activation.func if isinstance(activation, functools.partial) else activation
     code = getattr(function, "__code__", type(activation))

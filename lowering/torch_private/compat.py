@@ -31,7 +31,7 @@ REQUIRED = {
     "torch._C": "_AutoDispatchBelowAutograd _DisableTorchDispatch _SetExcludeDispatchKeyGuard "
     "_after_autograd_keyset _any_requires_grad _dispatch_keys _dispatch_tls_local_include_set _is_fwd_grad_enabled "
     "_get_sm_carveout_experimental _is_torch_function_mode_enabled _pop_torch_dispatch_stack "
-    "_push_on_torch_dispatch_stack",
+    "_push_on_torch_dispatch_stack _will_engine_execute_node",
     "torch._C._autograd": "CreationMeta _profiler_enabled _set_creation_meta",
     "torch._C._functorch": "is_batchedtensor is_gradtrackingtensor",
     "torch._guards.TracingContext": "get_traced_code try_get",
@@ -61,6 +61,7 @@ Kwargs = Mapping[str, object]
 
 _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
+OpPacket = torch._ops.OpOverloadPacket
 HigherOrderOp = torch._ops.HigherOrderOperator
 pytree = _pytree
 to_copy = torch.ops.aten._to_copy.default
@@ -90,6 +91,11 @@ def decomposed(op: Op, args: Args, kwargs: Kwargs) -> object:
 
 def needs_graph(args: Args) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def will_run(node: torch.autograd.graph.Node) -> bool:
+    """Whether the backward pass that is running will reach ``node``."""
+    return torch._C._will_engine_execute_node(node)
 
 
 def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Result], args: Args) -> Result:

@@ -1,0 +1,43 @@
+"""The private names by which ep_ops gets to rewrite a graph of Dynamo's, before any backend sees it.
+
+This uses a finalizer, which belongs to one graph, serves every backend and sets no option. Inductor's
+``pre_grad_custom_pass`` would not do: it takes the place of the user's pass, or loses its own to it.
+"""
+
+import functools
+from collections.abc import Callable
+
+from torch.fx import GraphModule
+
+Rewrite = Callable[[GraphModule, bool], None]  # takes the graph, and whether Dynamo has compiled its frame before
+
+
+def rewrite_when_traced(rewrite: Rewrite) -> bool:
+    """Have Dynamo call ``rewrite`` once on the graph that it is building. Returns False if that cannot be arranged."""
+    try:
+        from torch._dynamo.symbolic_convert import tls
+
+        output = tls.current_tx.output
+        if output.should_exit:  # the graph is with its backend already
+            return False
+        if _finalizer(rewrite) not in output.register_finalizer_fns:
+            output.add_graph_finalizer(_finalizer(rewrite))
+    except (ImportError, AttributeError, TypeError):
+        return False
+    return True
+
+
+@functools.cache
+def _finalizer(rewrite: Rewrite) -> Callable[[GraphModule], None]:
+    # The private names are looked up now, while a missing one can still lead to the fallback.
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as without_hooks
+    from torch._guards import CompileContext
+
+    current_compile_id = CompileContext.current_compile_id
+
+    def finalize(root: GraphModule) -> None:
+        compile_id = current_compile_id()
+        with without_hooks():  # a rewrite runs ops on fake tensors, which the user's hooks must not get
+            rewrite(root, bool(compile_id and compile_id.frame_compile_id))
+
+    return finalize
