@@ -16,7 +16,7 @@ from bench.measure import Suite
 from bench.packed import stored_bytes
 from bench.record_routing import MODEL, texts
 from bench.report import describe_machine, heading
-from ep_ops.meta.packing import NAMED
+from ep_ops.meta.packing import FORMATS
 
 WINDOW = 1024
 Weights = dict[tuple[Any, str], nn.Parameter]  # by module and name
@@ -58,7 +58,7 @@ def main() -> None:
     places = [(experts, name) for experts in layers for name in ("gate_up_proj", "down_proj")]
     formats: dict[str, Weights] = {"bf16": {place: getattr(*place) for place in places}}
     rows = {}
-    for name in ("bf16", *NAMED):
+    for name in ("bf16", *FORMATS):
         install(formats["bf16"])
         packing = (
             0.0 if name == "bf16" else suite.seconds(functools.partial(ep_ops.quant.quantize_experts, model, name))

@@ -6,6 +6,7 @@ from ep_ops import _tokens
 from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._distributed import layer as distributed
 from ep_ops._distributed import shared_parameters
+from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._experts import ActivationLike, Function, Parameters, Settings, prepare, resolve_activation
 from ep_ops._plan import Plan, PlanBase
 from ep_ops._weights import writes
@@ -27,7 +28,7 @@ class OnLocalTokens:
 
 def fused_moe(
     x: Tensor,
-    plan: PlanBase,
+    plan: AnyPlan,
     topk_weights: Tensor,
     w_in: Tensor,
     w_out: Tensor,
@@ -74,7 +75,7 @@ def fused_moe(
 
 def run_layer(
     x: Tensor,
-    plan: PlanBase,
+    plan: AnyPlan,
     topk_weights: Tensor,
     parameters: Parameters,
     settings: Settings,

@@ -1,6 +1,5 @@
 """The plan: everything that follows from a routing."""
 
-import abc
 import dataclasses
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -18,8 +17,8 @@ if TYPE_CHECKING:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class PlanBase(abc.ABC):
-    """What the layer can ask of a :class:`Plan`, and of a deferred plan, which is made only as the tokens travel."""
+class PlanBase:
+    """The fields that a :class:`Plan` shares with a deferred plan, which is made only as the tokens travel."""
 
     _group: str | None = None
     _layer: Tensor | None = None  # [] int64, with a group: the layer's number, which the ranks compare
@@ -27,33 +26,6 @@ class PlanBase(abc.ABC):
     _mesh: "DeviceMesh | None" = None
     _placements: "tuple[Placement, ...] | None" = None
     _all_tokens: Tensor | None = None  # [global T, 0]: a size, held where it can be symbolic
-
-    @property
-    @abc.abstractmethod
-    def _device(self) -> torch.device: ...
-
-    @property
-    @abc.abstractmethod
-    def _routing_shape(self) -> tuple[int, ...]:
-        """This rank's own ``(T, K)``."""
-
-    @property
-    @abc.abstractmethod
-    def _local_experts(self) -> int: ...
-
-    @property
-    @abc.abstractmethod
-    def _ranks(self) -> int: ...
-
-    @property
-    @abc.abstractmethod
-    def _exchanges(self) -> bool:
-        """Whether tokens cross ranks."""
-
-    @property
-    def _sum_groups(self) -> tuple[SumGroup, ...]:
-        """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
-        return ()
 
     def _token_groups(self) -> dict[str, int]:
         """The groups that the ids were sharded over, if they were a DTensor, and their sizes."""
@@ -124,16 +96,13 @@ class Plan(PlanBase):
         return self.counts.new_zeros(()) if self._dropped is None else self._dropped
 
     @property
-    def _device(self) -> torch.device:
-        return self.offsets.device
-
-    @property
     def _local_experts(self) -> int:
         return self.offsets.shape[0]
 
     @property
-    def _routing_shape(self) -> tuple[int, ...]:
-        return (self._row_of_route if self._kept is None else self._kept).shape
+    def _like_ids(self) -> Tensor:
+        """A tensor with the shape and the device of this rank's own ids."""
+        return self._row_of_route if self._kept is None else self._kept
 
     @property
     def _ranks(self) -> int:
@@ -145,6 +114,7 @@ class Plan(PlanBase):
 
     @property
     def _exchanges(self) -> bool:
+        """Whether tokens cross ranks."""
         return self._send_of_token is not None
 
     @property
@@ -153,6 +123,7 @@ class Plan(PlanBase):
 
     @property
     def _sum_groups(self) -> tuple[SumGroup, ...]:
+        """The plan's group, if its ranks all hold the same tokens, and so each computes a partial sum."""
         return () if self._group is None or self._exchanges else (SumGroup(self._group, self._identity),)
 
     def _exchange(self, backend: str) -> Exchange:
@@ -179,10 +150,11 @@ _TENSORS = tuple(field.name for field in dataclasses.fields(Plan) if field.name 
 
 
 def _flatten(plan: Plan) -> tuple[list[Tensor], pytree.Context]:
-    # Lists throughout: torch.export stores the context as JSON, and compares what it loads with this.
+    # torch.export stores the context as JSON, and compares what it loads with this. So it is made of lists, and that of
+    # a plan in one level must stay as it is.
     names = [name for name in _TENSORS if getattr(plan, name) is not None]
-    static = _STATIC if plan._ranks_per_node else _STATIC[:-1]  # exported one-rank programs hold four values
-    return [getattr(plan, name) for name in names], [names, [getattr(plan, name) for name in static]]
+    static = [getattr(plan, name) for name in _STATIC if name != "_ranks_per_node" or plan._ranks_per_node]
+    return [getattr(plan, name) for name in names], [names, static]
 
 
 def _flatten_with_keys(plan: Plan) -> tuple[list[tuple[pytree.KeyEntry, Tensor]], pytree.Context]:

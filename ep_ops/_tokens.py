@@ -6,6 +6,7 @@ from torch import Tensor
 from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._distributed import exchange
+from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan, PlanBase
@@ -49,7 +50,7 @@ def check_plan(plan: object) -> None:
         raise TypeError(f"plan must come from ep_ops.make_plan, but it is a {type(plan).__name__}.")
 
 
-def local_tokens(name: str, value: Tensor, plan: PlanBase, dims: str) -> Tensor:
+def local_tokens(name: str, value: Tensor, plan: AnyPlan, dims: str) -> Tensor:
     """This rank's part of a per-token argument, checked against the plan."""
     check_plan(plan)
     checks.tensor(name, value, dims)
@@ -57,20 +58,20 @@ def local_tokens(name: str, value: Tensor, plan: PlanBase, dims: str) -> Tensor:
         from ep_ops._distributed import dtensor
 
         value = dtensor.local_tokens(name, value, plan)
-    checks.same_device(name, value, "the plan", plan._device)
-    checks.size(name, value.shape[0], "tokens", plan._routing_shape[0], "the plan was made for")
+    checks.same_device(name, value, "the plan", plan._like_ids)
+    checks.size(name, value.shape[0], "tokens", plan._like_ids.shape[0], "the plan was made for")
     return value
 
 
-def local_weights(topk_weights: Tensor, plan: PlanBase) -> Tensor:
+def local_weights(topk_weights: Tensor, plan: AnyPlan) -> Tensor:
     """This rank's routing weights, checked against the plan."""
     topk_weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
     checks.float_dtype("topk_weights", topk_weights.dtype)
-    checks.size("topk_weights", topk_weights.shape[1], "columns", plan._routing_shape[1], "topk_ids had")
+    checks.size("topk_weights", topk_weights.shape[1], "columns", plan._like_ids.shape[1], "topk_ids had")
     return topk_weights
 
 
-def placed(y: Tensor, plan: PlanBase) -> Tensor:
+def placed(y: Tensor, plan: AnyPlan) -> Tensor:
     """``y``, as a DTensor if the plan's ids were one."""
     if plan._mesh is None:
         return y

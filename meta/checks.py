@@ -66,10 +66,9 @@ def size(name: str, got: int, what: str, expected: int, source: str) -> None:
     torch._check(got == expected)
 
 
-def same_device(name: str, value: Tensor, other_name: str, other: Tensor | torch.device) -> None:
-    device = other if isinstance(other, torch.device) else other.device
-    if value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {device}. Move them together.")
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}. Move them together.")
 
 
 def multiplies(name: str, value: Tensor, other_name: str, other: Tensor, quantized: bool) -> None:
@@ -118,7 +117,7 @@ def capacity(capacity_factor: float | None, max_tokens: int | None, has_group: b
 
 
 def token_limit(tokens: int, max_tokens: int | None) -> None:
-    """Where no report travels. Ranks that exchange tokens raise together, once they have heard of each other's."""
+    """For a rank that exchanges no tokens. Those that do compare their reports, so that all raise together."""
     if max_tokens is None:
         return
     if guard_or_false(tokens > max_tokens):

@@ -7,9 +7,9 @@ and strides. Widths go through ``static``, since a symbolic one would cost the k
 import torch
 from torch import Tensor
 
-from ep_ops.meta import formats, packing
+from ep_ops.meta import formats
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, factors_of
 from ep_ops.meta.sizes import COLUMN_TILE, max_row_tiles, static
 
 
@@ -57,20 +57,6 @@ def quantize(x: Tensor, fmt: Format, shape: tuple[int, ...] | None = None) -> tu
     shape = (*outer, static(width))
     scales = formats.scale_shape(shape, (fmt.rows, fmt.columns))
     return x.new_empty(shape, dtype=torch.uint8), x.new_empty(scales, dtype=torch.float32)
-
-
-def pack(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
-    """The bytes, scales, zero points and expert scales of a packed ``weight``, with ``[0]`` for those it lacks."""
-    experts, out, width = map(static, weight.shape)
-    blocks = (experts, out, formats.count(width, fmt.columns))
-    in_fp32 = fmt.element == "int8" or weight.dtype == torch.float64
-    scale_dtype = torch.uint8 if fmt.element == "e2m1" else torch.float32 if in_fp32 else weight.dtype
-    return (
-        weight.new_empty((experts, out, width // packing.per_byte(fmt)), dtype=torch.uint8),
-        weight.new_empty(blocks, dtype=scale_dtype),
-        weight.new_empty(blocks if zero_point else (0,), dtype=torch.int8),
-        weight.new_empty((experts, 1, 1) if fmt == packing.NAMED["nvfp4"] else (0,), dtype=torch.float32),
-    )
 
 
 def column_form(offsets: Tensor, rows: int, width: int, fmt: Format) -> tuple[Tensor, Tensor]:
@@ -136,7 +122,7 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     if type(x) is not Tensor:  # it is being traced
         for size in (*w_in.shape, *layer.w_out.tensor.shape, routes.row_of_route.shape[1]):
             static(size)
-        for factor in layer.lora[:4]:
+        for factor in factors_of(layer.lora):
             list(map(static, () if factor is None else factor.shape))
     pre = x.new_empty(routes.route_of_row.shape[0], w_in.shape[1]) if keep_pre else x.new_empty(0)
     return x.new_empty(*x.shape), pre
@@ -149,10 +135,11 @@ def moe_backward(
 
     Those of LoRA's factors all lie in memory as ``[e, r, features]``, the form that their GEMMs write fastest.
     """
-    flips = (False, False, *transposed, False, False, False, False, True, False, True)
+    (in_transposed, out_transposed), (_, *others) = transposed, layer.differentiable()
+    flips = Needs(False, False, in_transposed, out_transposed, False, False, lora_b_in=True, lora_b_out=True)
     return tuple(
         gradient(of, flip) if need and of is not None else dy.new_empty(0)
-        for of, need, flip in zip((dy, *layer.differentiable()[1:]), needs, flips, strict=False)
+        for of, need, flip in zip((dy, *others), needs, flips, strict=False)
     )
 
 

@@ -17,7 +17,6 @@ class Arguments(Protocol):
     """An op's arguments, by their names in its schema. Which it has depends on the op; these are the common ones."""
 
     x: Tensor
-    rows: Tensor
     weight: Tensor
     bias: Tensor | None
     w_in: Tensor
@@ -28,7 +27,7 @@ class Arguments(Protocol):
 
     def __getattr__(self, name: str) -> Any: ...
     def __iter__(self) -> Iterator[Any]: ...
-    def _asdict(self) -> dict[str, object]: ...
+    def _asdict(self) -> dict[str, Any]: ...
     def _replace(self, **changes: object) -> Self: ...
 
 
@@ -69,7 +68,7 @@ class Operand(NamedTuple):
         return Operand(self.tensor.mT, self.format.transposed(), *[None if p is None else p.mT for p in self.parts()])
 
     def for_backward(self) -> "Operand":
-        """A weight for the GEMM that sums over its other dimension. Its blocks turn with it, unless it is frozen."""
+        """A weight for the GEMM that sums over its other dimension, with blocks along that one unless it is frozen."""
         if self.format is None or (self.data is not None and self.backward_data is None):
             return self
         return Operand(self.tensor, self.format.transposed(), self.backward_data, self.backward_scale)
@@ -133,7 +132,7 @@ def read(args: object, name: str) -> Operand:
 
 
 class SavedRows(NamedTuple):
-    """One side of a weight gradient that is computed later: ``values [R, C]`` or, with a format, the column form."""
+    """An operand of a delayed weight gradient: ``values [R, C]``, or with a format as in ``fakes.column_form``."""
 
     values: Tensor
     scale: Tensor | None = None

@@ -17,8 +17,8 @@ from ep_ops.meta import activation, fakes, formats, packing, program, sizes
 from ep_ops.meta.checks import FLOATS
 from ep_ops.meta.formats import Format
 
-Dtypes = tuple[torch.dtype, ...]  # none is any
-Expected = tuple[str, str, Sequence[Any], Dtypes]  # an argument, and its dimensions, shape and dtypes
+Dtypes = tuple[torch.dtype, ...]  # empty for any dtype
+Expected = tuple[str, str, Sequence[int | str], Dtypes]  # an argument, and its dimensions, shape and dtypes
 _BYTES, _FP32, _INDEX = (torch.uint8,), (torch.float32,), (torch.int32, torch.int64)
 
 # The dimensions of each argument, as in docs/api.md. The first tensor that has a dimension sets its size.
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     device: torch.device
     stride: Sequence[int] = ()
     offset: int = 0
-    held: int = 0  # the bytes of its storage
+    nbytes: int = 0  # the bytes of its storage
 
 
 class Rule:
@@ -69,22 +69,22 @@ class Rule:
         self._passed = functools.lru_cache(maxsize=256)(self._check_layouts)
         self._last: list[object] = []
 
-    def check(self, args: Sequence[Any]) -> None:
+    def check(self, args: Sequence[object]) -> None:
         """Before a kernel runs. Decoding waits for this, so layouts that have passed are only looked up."""
         layouts: list[object] = []
         for arg in args:
             if arg is None:
                 layouts.append(None)
             elif isinstance(arg, Tensor):
-                held = arg.untyped_storage().nbytes()
-                layouts.append((arg.shape, arg.dtype, arg.device, arg.stride(), arg.storage_offset(), held))
+                nbytes = arg.untyped_storage().nbytes()
+                layouts.append((arg.shape, arg.dtype, arg.device, arg.stride(), arg.storage_offset(), nbytes))
             else:
                 layouts.append(None if type(arg) is list else arg)  # no rule reads a list
         if layouts != self._last:  # comparing takes half as long as hashing
             self._passed(*layouts)
             self._last = layouts
 
-    def check_traced(self, args: Sequence[Any]) -> None:
+    def check_traced(self, args: Sequence[object]) -> None:
         """Of tensors that have no memory, and whose sizes may be symbols."""
         layouts = [Layout(arg.shape, arg.dtype, arg.device) if isinstance(arg, Tensor) else arg for arg in args]
         _check(self.op, dict(zip(self.names, layouts, strict=False)))
@@ -99,10 +99,10 @@ class Rule:
 
 def _check_memory(op: str, name: str, tensor: Layout) -> None:
     last = tensor.offset + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride, strict=True))
-    if all(tensor.shape) and tensor.held < (needed := (last + 1) * tensor.dtype.itemsize):
+    if all(tensor.shape) and tensor.nbytes < (needed := (last + 1) * tensor.dtype.itemsize):
         raise ValueError(
             f"In ep_ops.{op}, {name} of shape {list(tensor.shape)} needs {needed} bytes, but its storage has "
-            f"{tensor.held}. If FSDP manages it, call the module instead of using its parameters directly."
+            f"{tensor.nbytes}. If FSDP manages it, call the module instead of using its parameters directly."
         )
 
 
@@ -128,7 +128,7 @@ def _check(op: str, args: dict[str, Any]) -> None:
         )
 
 
-def _same(size: int, expected: int) -> bool:
+def _same(size: int, expected: int | str) -> bool:
     if guard_or_false(size != expected):
         return False
     torch._check(size == expected)  # when the routing decides either, this runs with the graph
@@ -137,7 +137,7 @@ def _same(size: int, expected: int) -> bool:
 
 def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
     """What each tensor must be. Later ones follow from earlier ones, which have passed by then."""
-    known: dict[str, Any] = {}
+    known: dict[str, int] = {}
     own = _OWN.get(op, {})
     if op == "start_exchange":
         own = own if args.get("row_of_route") is None else {"x": ("R, D", FLOATS)}  # rows that it sums into tokens
@@ -151,7 +151,7 @@ def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
             dims = "M, N"
         if (op, name) == ("moe_backward_weight", "rows"):  # plain ones may have a wider dtype
             if fmt is not None:
-                yield from _of_column_form(tensor, fmt, known)
+                yield from _of_columnwise(tensor, fmt, known)
                 continue
         elif name in _MULTIPLIED and (fmt is None or name == "x"):  # x gives the layer's results their dtype
             dtypes, shared = shared or dtypes, shared or (tensor.dtype,)
@@ -174,7 +174,7 @@ def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
     if op == "quantize_both_ways":
         fmt, (experts, rows, columns) = formats.decode(args["format"]), args["x"].shape
         yield from _of_bytes("", "e, M, N", (experts, rows, columns), fmt, _FP32)
-        yield from _of_bytes("turned_", "e, N, M", (experts, columns, rows), fmt, _FP32)
+        yield from _of_bytes("transposed_", "e, N, M", (experts, columns, rows), fmt, _FP32)
 
 
 def _of_parts(name: str, dims: str, fmt: Format, args: dict[str, Any]) -> Iterator[Expected]:
@@ -198,7 +198,7 @@ def _of_bytes(prefix: str, dims: str, shape: Sequence[int], fmt: Format, scales:
     yield f"{prefix}scale", f"the blocks of {dims}", formats.scale_shape(shape, (fmt.rows, fmt.columns)), scales
 
 
-def _of_column_form(rows: Layout, fmt: Format, known: dict[str, Any]) -> Iterator[Expected]:
+def _of_columnwise(rows: Layout, fmt: Format, known: dict[str, int]) -> Iterator[Expected]:
     data, scale = fakes.column_shapes(known["e"], known["R"], rows.shape[1] if len(rows.shape) == 3 else 0, fmt)
     yield "rows", "tiles, N, 128", data, _BYTES
     yield "rows_scale", "blocks, N", scale, _FP32

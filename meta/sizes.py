@@ -1,7 +1,7 @@
 """Every size formula, once. Each takes ints, symbolic ints or, where it says so, tensors."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -13,7 +13,7 @@ MAX_TOP_K = 2**10
 MAX_ALIGN = 2**16
 MAX_CHUNKS = 64  # each is a layer of its own in the graph
 
-COLUMN_TILE = 128  # the rows in a tile of the column form: every recipe's block divides it
+COLUMN_TILE = 128  # the rows in a tile of a columnwise operand: every recipe's block divides it
 
 # The least size that follows the routing. torch.compile specializes on 0 and 1, so an idle rank would recompile.
 MIN_ROUTED_SIZE = 2
@@ -70,7 +70,7 @@ def max_sends(tokens: int, top_k: int, ranks: int, tokens_per_rank: int | None) 
     return tokens * min(top_k, ranks) if tokens_per_rank is None else ranks * tokens_per_rank
 
 
-def static(size: Any) -> int:
+def static(size: int | torch.SymInt) -> int:
     """Make the compiled graph specialize on a size.
 
     Widths, top-k and expert counts go through here: a symbolic width loses its divisibility by 16, and with it a

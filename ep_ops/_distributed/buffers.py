@@ -6,7 +6,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 from ep_ops._arguments import Group, process_group
-from ep_ops.lowering.transport import carriers, groups
+from ep_ops.lowering.transport import groups, selection
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool as pools
@@ -63,4 +63,4 @@ def _reset(group: ProcessGroup, call: str, limit: int) -> None:
     Agreement(group, Header.of(call, {"max_bytes": limit}), like, read=True, by_pool=False).check()
     for each in _with_levels(group):
         pools.drop(each, limit)
-        carriers.warned.discard(each)
+        selection.warned.discard(each)

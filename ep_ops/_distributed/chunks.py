@@ -92,7 +92,7 @@ def open_chunks(deferred: DeferredPlan, header: list[str]) -> tuple[list[Chunk],
     chunks = []
     for piece in pieces:
         if deferred.node_size():
-            received, rows = deferred.ranks * capacity.tokens, deferred.rows(capacity)
+            received, rows = deferred._ranks * capacity.tokens, deferred.rows(capacity)
             chunks.append(_two_level_chunk(deferred, piece + 1, identity, capacity, received, rows, sends.dropped))
         else:
             own = _plan_sends(deferred, piece, None, capacity.tokens)
@@ -117,8 +117,8 @@ def _bounded_chunk(
     deferred: DeferredPlan, capacity: Capacity, sends: Sends, dropped: Tensor, identity: Tensor | None
 ) -> Chunk:
     """Every rank sends every rank ``capacity.tokens`` rows. Without an ``identity``, the report has yet to travel."""
-    received, report = deferred.ranks * capacity.tokens, deferred.report(sends.report) if identity is None else None
-    source_ends = torch.arange(1, deferred.ranks + 1, device=sends.ids.device) * capacity.tokens
+    received, report = deferred._ranks * capacity.tokens, deferred.report(sends.report) if identity is None else None
+    source_ends = torch.arange(1, deferred._ranks + 1, device=sends.ids.device) * capacity.tokens
     exchange = _exchange(sends, None, received, deferred._group, deferred.options.transport, identity)
     return Chunk(exchange, PendingPlan(deferred, sends.ids, source_ends, deferred.rows(capacity), dropped, report))
 
@@ -137,7 +137,7 @@ def _two_level_chunk(
     The ids travel ahead of the tokens, since a relay must plan before it can pass anything on.
     """
     size, top_k, transport = deferred.node_size(), sizes.static(ids.shape[1]), deferred.options.transport
-    nodes, node_experts, backend = deferred.ranks // size, deferred._local_experts * size, current_backend()
+    nodes, node_experts, backend = deferred._ranks // size, deferred._local_experts * size, current_backend()
 
     def plan_level(
         name: str, ids: Tensor, experts: int, targets: int, limit: int | None
@@ -166,7 +166,7 @@ def _two_level_chunk(
 
     # They have arrived sorted by relay. The plan has them by source, as with one level, so that results are the same.
     source = by_relay.narrow(1, top_k, 1) - 1
-    _, source_ends, place, arrival = plan_ops.sort_routes(source, deferred.ranks, 1, False, received, backend)
+    _, source_ends, place, arrival = plan_ops.sort_routes(source, deferred._ranks, 1, False, received, backend)
     order = torch.stack([arrival, place.squeeze(1)], 1)
     to_relay = rail.send_of_token, rail.token_of_send, rail_splits
     from_relay = node.send_of_token, node.token_of_send, node_splits, order
@@ -195,7 +195,7 @@ def _plan_sends(
     deferred: DeferredPlan, ids: Tensor, routes: int | None, tokens: int | None, together: int = 1
 ) -> Sends:
     """With at most that many ``routes`` and ``tokens`` to each rank, or to each set of ``together`` ranks."""
-    experts, targets = deferred.options.num_experts, deferred.ranks // together
+    experts, targets = deferred.options.num_experts, deferred._ranks // together
     return Sends(*plan_ops.plan_sends(ids, experts, targets, deferred.rank, routes, tokens, current_backend()))
 
 

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ep_ops._plan import PlanBase
+from ep_ops._plan import Plan, PlanBase
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.exchange import Report, pack_header
 
@@ -39,31 +38,22 @@ class Capacity(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DeferredPlan(PlanBase):
+    """Its private names are those of a ``Plan``, and are all that the layer reads before the tokens travel."""
+
     ids: Tensor  # this rank's, [T, K]
     options: Options
     rank: int
-    ranks: int
+    _ranks: int
     _group: str = dataclasses.field(default="", kw_only=True)
+    _exchanges: ClassVar = True
 
     @property
-    def _device(self) -> torch.device:
-        return self.ids.device
-
-    @property
-    def _routing_shape(self) -> tuple[int, ...]:
-        return self.ids.shape
+    def _like_ids(self) -> Tensor:
+        return self.ids
 
     @property
     def _local_experts(self) -> int:
-        return sizes.static(self.options.num_experts) // self.ranks
-
-    @property
-    def _ranks(self) -> int:
-        return self.ranks
-
-    @property
-    def _exchanges(self) -> bool:
-        return True
+        return sizes.static(self.options.num_experts) // self._ranks
 
     def header(self, call: str, fields: Mapping[str, object]) -> list[str]:
         """The header of the ``call`` that makes this plan: ``fields``, and the options that shape its exchanges."""
@@ -78,7 +68,7 @@ class DeferredPlan(PlanBase):
 
     def problem(self) -> Exception | None:
         """Why the options cannot be met. It is raised only once the other ranks have heard of them."""
-        options, ranks = self.options, self.ranks
+        options, ranks = self.options, self._ranks
         try:
             checks.levels(options.chunks, options.ranks_per_node, ranks)
             checks.even_experts(options.num_experts, ranks)
@@ -99,21 +89,24 @@ class DeferredPlan(PlanBase):
     def node_size(self) -> int:
         """The ranks of a node, or zero if there is one level only."""
         size = sizes.static(self.options.ranks_per_node or 1)
-        return size if 1 < size < self.ranks else 0
+        return size if 1 < size < self._ranks else 0
 
     def capacity(self) -> Capacity | None:
         """None in dropless mode."""
         factor, max_tokens = self.options.capacity_factor, self.options.max_tokens
         if factor is None or max_tokens is None:
             return None
-        routes = sizes.route_capacity(float(factor), max_tokens, sizes.static(self.ids.shape[1]), self.ranks)
+        routes = sizes.route_capacity(float(factor), max_tokens, sizes.static(self.ids.shape[1]), self._ranks)
         first_level = sizes.token_capacity((self.node_size() or 1) * routes, max_tokens)
         return Capacity(routes, sizes.token_capacity(routes, max_tokens), first_level)
 
     def rows(self, capacity: Capacity) -> int:
         """R, in bounded mode."""
         options = self.options
-        return sizes.max_rows(self.ranks * capacity.routes, self._local_experts, options.align, options.pad_empty)
+        return sizes.max_rows(self._ranks * capacity.routes, self._local_experts, options.align, options.pad_empty)
+
+
+AnyPlan = Plan | DeferredPlan
 
 
 def _shown(value: object) -> object:

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 
 from ep_ops._arguments import Group, needs_grad, process_group
 from ep_ops._distributed import collectives, shared_parameters
+from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._experts import Parameters
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import PlanBase
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.versions import to_local
 from ep_ops.lowering.transport import groups
@@ -65,7 +65,7 @@ def local_ids(ids: DTensor, group: Group | None) -> tuple[Tensor, dist.ProcessGr
     return local, group, exchanged, fields
 
 
-def local_tokens(name: str, value: Tensor, plan: PlanBase) -> Tensor:
+def local_tokens(name: str, value: Tensor, plan: AnyPlan) -> Tensor:
     """This rank's part of a per-token argument, which must be placed as the plan's ids were."""
     one_rank_only()
     if plan._mesh is None:
@@ -79,7 +79,7 @@ def local_tokens(name: str, value: Tensor, plan: PlanBase) -> Tensor:
     return to_local(value)
 
 
-def placed_tokens(y: Tensor, plan: PlanBase) -> Tensor:
+def placed_tokens(y: Tensor, plan: AnyPlan) -> Tensor:
     """``y``, placed as the plan's ids were."""
     assert plan._mesh is not None and plan._placements is not None and plan._all_tokens is not None
     return wrap(y, plan._mesh, plan._placements, (plan._all_tokens.shape[0], y.shape[1]))
@@ -169,7 +169,7 @@ def local_grouped_mm(
     return local_rows, to_local(weight), offsets, local_bias, finish
 
 
-def local_experts(parameters: Parameters, plan: PlanBase, activation: object) -> tuple[Parameters, tuple[str, ...]]:
+def local_experts(parameters: Parameters, plan: AnyPlan, activation: object) -> tuple[Parameters, tuple[str, ...]]:
     """The local weights, biases and factors of ``fused_moe``, and the groups that F is split over."""
     one_rank_only()
     given = {name: operand for name, operand in parameters._asdict().items() if operand is not None}
@@ -199,7 +199,7 @@ def local_experts(parameters: Parameters, plan: PlanBase, activation: object) ->
     return Parameters(**local), tuple(hidden_groups)
 
 
-def _token_groups_outside(plan: PlanBase) -> tuple[str, ...]:
+def _token_groups_outside(plan: AnyPlan) -> tuple[str, ...]:
     """The groups that the plan's ids were sharded over, and whose ranks hold copies of the same experts."""
     outside = []
     for group, size in plan._token_groups().items():
@@ -214,7 +214,7 @@ def _token_groups_outside(plan: PlanBase) -> tuple[str, ...]:
     return tuple(outside)
 
 
-def mean_factor(plan: PlanBase) -> float:
+def mean_factor(plan: AnyPlan) -> float:
     """What turns a sum of gradients over the plan's group into their mean over its losses.
 
     Each rank with plain tokens has a loss of its own. The ranks that divide a DTensor have one between them.
@@ -225,7 +225,7 @@ def mean_factor(plan: PlanBase) -> float:
     return sharing / plan._ranks if plan._exchanges else 1.0
 
 
-def summed_over_tokens(module: object, plan: PlanBase, factor: float) -> AbstractContextManager[None]:
+def summed_over_tokens(module: object, plan: AnyPlan, factor: float) -> AbstractContextManager[None]:
     """``summed_over`` the ranks that hold other tokens: the plan's, and those that divide its ids."""
     over = _token_groups_outside(plan) if torch.is_grad_enabled() else ()
     if plan._group is not None and plan._exchanges and plan._ranks > 1:

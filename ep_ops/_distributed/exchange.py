@@ -16,7 +16,7 @@ from ep_ops._plan import Plan
 from ep_ops._weights import writes
 from ep_ops.lowering import select, transport
 from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.transport.protocol import Message, Partials
+from ep_ops.lowering.transport.protocol import Message
 from ep_ops.meta.exchange import Exchange, Payload, pack_header
 
 _at_once = compat.hidden_from_dynamo(transport.at_once)
@@ -28,7 +28,7 @@ def send(exchange: Exchange, x: Tensor, header: list[str] | None = None, *, back
     On the way ``back``, ``[N, D] -> [T, D]``: each partial sum to its token's rank, where they are added in rank order.
     """
     if _needs_no_ops(x):
-        return _at_once(Partials(Message([x]), exchange.backend) if back else Message([x]), header or [], exchange)
+        return _at_once(Message([x], back), header or [], exchange)
     return finish(start(exchange, Payload(x), header or [], back=back)).x
 
 
@@ -52,7 +52,7 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None, given_weights: Ten
         weights = send(exchange, weights, pack_header("combine with topk_weights", fields))
     header = pack_header("combine", {"whether the result needs a gradient": needs_grad(rows, weights)})
     if _needs_no_ops(rows, weights):
-        return _at_once(Partials(Message([rows]), exchange.backend, plan._row_of_route, weights), header, exchange)
+        return _at_once(Message([rows], True, plan._row_of_route, weights), header, exchange)
     return finish(start_sums(exchange, rows, weights, plan._routes, header)).x
 
 

@@ -16,13 +16,13 @@ from ep_ops._arguments import needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._distributed.chunks import Chunk, PendingPlan, open_chunks
 from ep_ops._distributed.collectives import Groups, copy_to_groups, sum_over_groups
-from ep_ops._distributed.deferred import DeferredPlan
+from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._distributed.overlap import between_exchanges, delay_weight_gradients
 from ep_ops._distributed.shared_parameters import summed_over
 from ep_ops._experts import LocalExperts
 from ep_ops._ops.exchange import InFlight, finish, start
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import Plan, PlanBase
+from ep_ops._plan import Plan
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.exchange import Payload, pack_header
@@ -31,7 +31,7 @@ from ep_ops.meta.operands import Operand
 
 
 def run_with_exchange(
-    plan: PlanBase,
+    plan: AnyPlan,
     experts: LocalExperts,
     hidden_groups: tuple[str, ...],
     x: Operand,
@@ -93,11 +93,10 @@ def _agreed_fields(experts: LocalExperts, x: Operand, topk_weights: Tensor) -> d
     return fields
 
 
-def _plan(plan: PlanBase, x: Tensor, fields: dict[str, object]) -> tuple[list[Chunk], list[int] | None, list[str]]:
+def _plan(plan: AnyPlan, x: Tensor, fields: dict[str, object]) -> tuple[list[Chunk], list[int] | None, list[str]]:
     """The chunks and their lengths, as from :func:`open_chunks`, and the header that is still to be compared."""
     if isinstance(plan, Plan):
         return [Chunk(plan._exchange(current_backend()), plan)], None, pack_header("fused_moe", fields)
-    assert isinstance(plan, DeferredPlan)
     header = plan.header("the experts", {"the width": x.shape[1], "the dtype": x.dtype, **fields})
     chunks, lengths = open_chunks(plan, header)
     first = chunks[0].plan

@@ -18,11 +18,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from ep_ops._arguments import Group, is_dtensor, process_group
 from ep_ops._backend import current_backend
 from ep_ops._distributed.chunks import PendingPlan, open_chunks
-from ep_ops._distributed.deferred import DeferredPlan, Options
+from ep_ops._distributed.deferred import AnyPlan, DeferredPlan, Options
 from ep_ops._distributed.exchange import send
 from ep_ops._ops import plan as plan_ops
 from ep_ops._ops.exchange import finish, start
-from ep_ops._plan import Plan, PlanBase
+from ep_ops._plan import Plan
 from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.transport import check_transport, levels
 from ep_ops.meta import checks
@@ -50,7 +50,7 @@ def defer_plan(
     layer: int | Tensor | None = None,
     *,
     replicated: bool = False,
-) -> PlanBase:
+) -> AnyPlan:
     """As ``make_plan`` across ranks, but with no communication yet. Only ``fused_moe`` can take the result.
 
     ``replicated`` says that every rank has these ids, as a DTensor's placement can. Such a plan is made at once.
@@ -73,7 +73,7 @@ def defer_plan(
 
 def _replicated_plan(deferred: DeferredPlan) -> Plan:
     """The plan if every rank has all the tokens. Each serves the routes to its own experts, and no token travels."""
-    ids, options, rank, ranks = deferred.ids, deferred.options, deferred.rank, deferred.ranks
+    ids, options, rank, ranks = deferred.ids, deferred.options, deferred.rank, deferred._ranks
     checks.token_limit(ids.shape[0], options.max_tokens)  # every rank has these ids, so all raise
     checks.levels(options.chunks, options.ranks_per_node, ranks)
     checks.even_experts(options.num_experts, ranks)
@@ -88,14 +88,13 @@ def _replicated_plan(deferred: DeferredPlan) -> Plan:
     return Plan(*routes, _recv_counts=recv_counts, _kept=kept, _identity=identity, **deferred._base_fields())
 
 
-def complete_plan(plan: PlanBase, instead_of_chunks: str | None = None) -> Plan:
+def complete_plan(plan: AnyPlan, instead_of_chunks: str | None = None) -> Plan:
     """A deferred plan's ``Plan``, in one chunk. Its ids travel now, by themselves.
 
     A caller that cannot use ``fused_moe`` gives the reason as ``instead_of_chunks``, and chunks are then an error.
     """
     if isinstance(plan, Plan):
         return plan
-    assert isinstance(plan, DeferredPlan)
     if instead_of_chunks is not None and (chunks := plan.options.chunks) != 1:
         raise ValueError(f"chunks={chunks} pipelines the fused layer, but {instead_of_chunks}. Leave out chunks.")
     deferred = dataclasses.replace(plan, options=Options(**{**plan.options._asdict(), "chunks": 1}))

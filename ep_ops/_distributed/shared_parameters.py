@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._distributed import collectives
-from ep_ops._plan import Plan, PlanBase
+from ep_ops._distributed.deferred import AnyPlan
+from ep_ops._plan import Plan
 from ep_ops.lowering.programs.state import saved_state
 from ep_ops.lowering.torch_private.compat import reparametrized
 
@@ -28,10 +29,10 @@ def summed_over(
     return reparametrized(module, summed, tie_weights=True)
 
 
-def refuse_closures(activation: Callable[[Tensor], Tensor], plan: PlanBase, x: Tensor, width: int) -> None:
+def refuse_closures(activation: Callable[[Tensor], Tensor], plan: AnyPlan, x: Tensor, width: int) -> None:
     """For a plan of DTensor ids, raise if ``activation`` reads a trained tensor that :func:`summed_over` misses."""
     sharded = any(size > 1 for size in plan._token_groups().values())
-    if not torch.is_grad_enabled() or not (sharded or (plan._sum_groups and plan._ranks > 1)):
+    if not torch.is_grad_enabled() or not (sharded or (not plan._exchanges and plan._ranks > 1)):
         return
     if isinstance(activation, nn.Module):
         # Copies, so that this call leaves running statistics as they are.

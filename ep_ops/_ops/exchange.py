@@ -14,7 +14,7 @@ from ep_ops._ops.library import Gradients, Saved, define_ordered, differentiate
 from ep_ops._ops.rows import gather_sum_backward, save_gather_sum
 from ep_ops.lowering import transport
 from ep_ops.lowering.transport.agreement import ReportAgreement
-from ep_ops.lowering.transport.protocol import Message, Partials
+from ep_ops.lowering.transport.protocol import Message
 from ep_ops.meta import exchange_fakes as fakes
 from ep_ops.meta.exchange import EXCHANGE_SCHEMA, REPORT_SCHEMA, Contents, Exchange, Payload, Report, travelling
 from ep_ops.meta.operands import Arguments, Routes, read_fields
@@ -80,12 +80,12 @@ def finish(sent: InFlight, *, hold: bool = False) -> Arrived:
 
 def _start(args: Arguments) -> Tensor:
     present = [name for name in Payload._fields if getattr(args, name) is not None]
-    message = Message([getattr(args, name) for name in travelling(present)])
-    outgoing = Partials(message, args.backend, args.row_of_route, args.topk_weights) if args.back else message
+    parts = [getattr(args, name) for name in travelling(present)]
+    message = Message(parts, args.back, args.row_of_route, args.topk_weights)
     report = None
     if args.report is not None:
         report = ReportAgreement(read_fields(Report, args), args.send_of_token, args.header, args.group)
-    return transport.start(outgoing, args.header, read_fields(Exchange, args), args.hold, report)
+    return transport.start(message, args.header, read_fields(Exchange, args), args.hold, report)
 
 
 def _finish(args: Arguments, fake: bool = False) -> tuple[Tensor, ...]:

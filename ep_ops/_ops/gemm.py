@@ -1,7 +1,6 @@
 """The grouped GEMMs and the casts. On plain operands each gradient is made of the others, to any order."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,32 +11,34 @@ from ep_ops.lowering import select
 from ep_ops.lowering.reference.packing import pack_experts
 from ep_ops.lowering.registry import Call, Formats
 from ep_ops.lowering.torch_private.compat import Op
-from ep_ops.meta import fakes, formats, operands
+from ep_ops.meta import fakes, formats, operands, packing
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Operand
+from ep_ops.meta.operands import Arguments, Operand
 
 FIRST_ORDER_ONLY = "An FP8 GEMM has no second derivative. Use create_graph=False, or fp8=None."
 
 
-def _bind_quantize(args: Any) -> Call:
+def _bind_quantize(args: Arguments) -> Call:
     fmt = formats.decode(args.format)
     return Call((args.x, fmt), args.backend, ((fmt,),))
 
 
-def _bind_dequantize(args: Any) -> Call:
+def _bind_dequantize(args: Arguments) -> Call:
     fmt = formats.decode(args.format)
     return Call((args.data, args.scale, fmt, args.dtype), args.backend, ((fmt,),))
 
 
 def sides_of(a: Operand, b: Operand) -> Formats:
+    """The formats of a GEMM, if both of its operands are quantized."""
     return () if a.format is None or b.format is None else ((a.format, b.format),)
 
 
 def packed_of(rows: Operand, *weights: Operand) -> tuple[Format, ...]:
+    """The formats of the quantized weights, if they multiply plain rows."""
     return () if rows.format else tuple([weight.format for weight in weights if weight.format])
 
 
-def _bind_grouped_mm(args: Any) -> Call:
+def _bind_grouped_mm(args: Arguments) -> Call:
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
     sides = () if rows.format is None else sides_of(rows, weight.transposed())
     return Call(
@@ -45,7 +46,7 @@ def _bind_grouped_mm(args: Any) -> Call:
     )
 
 
-def _bind_grouped_wgrad(args: Any) -> Call:
+def _bind_grouped_wgrad(args: Arguments) -> Call:
     a, b = operands.read(args, "a"), operands.read(args, "b")
     return Call((a, b, args.offsets, args.out_dtype or args.a.dtype), args.backend, sides_of(a, b))
 
@@ -58,22 +59,23 @@ dequantize = define(
 )
 
 
-def _quantize_both_ways(args: Any) -> None:
+def _quantize_both_ways(args: Arguments) -> None:
     fmt = formats.decode(args.format)
-    select.select("quantize_both_ways", args[:1], args.backend, ((fmt,),)).kernel.run(args.x, fmt, *args[2:6])
+    kernel = select.select("quantize_both_ways", [args.x], args.backend, ((fmt,),)).kernel
+    kernel.run(args.x, fmt, args.data, args.scale, args.transposed_data, args.transposed_scale)
 
 
-# quantize(x) and quantize(x.mT), into contiguous tensors. It leaves their versions alone.
+# quantize(x) and quantize(x.mT), into contiguous tensors. Their version counters do not move.
 quantize_both_ways = define_call(
-    "quantize_both_ways(Tensor x, str format, Tensor(a!) data, Tensor(b!) scale, Tensor(c!) turned_data, "
-    "Tensor(d!) turned_scale, str backend) -> ()",
+    "quantize_both_ways(Tensor x, str format, Tensor(a!) data, Tensor(b!) scale, Tensor(c!) transposed_data, "
+    "Tensor(d!) transposed_scale, str backend) -> ()",
     lambda args: None,
     _quantize_both_ways,
 )
 # An op, so that compiled code gives eager's codes: Inductor would round the steps between differently.
 pack = define_call(
     "pack(Tensor weight, str format, bool zero_point) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda args: fakes.pack(args.weight, formats.decode(args.format), args.zero_point),
+    lambda args: packing.empty_parts(args.weight, formats.decode(args.format), args.zero_point),
     lambda args: pack_experts(args.weight, formats.decode(args.format), args.zero_point),
 )
 grouped_mm = define(
@@ -114,7 +116,7 @@ def multiply(
     return out
 
 
-def options_of(rows: Operand, weight: Operand, grad_format: Format | None) -> dict[str, Any]:
+def options_of(rows: Operand, weight: Operand, grad_format: Format | None) -> dict[str, object]:
     """The optional arguments of a GEMM op."""
     optional = {**operands.flatten("rows", rows), **operands.flatten("weight", weight)}
     return optional | ({} if grad_format is None else {"grad_format": formats.encode(grad_format)})
@@ -132,7 +134,7 @@ def check_quantized_backward(grad_format: str) -> None:
         raise RuntimeError("This program was exported when FP8 layers had no gradients. Export it again to train it.")
 
 
-def save_operand(name: str, operand: Operand) -> dict[str, Any]:
+def save_operand(name: str, operand: Operand) -> dict[str, object]:
     """Of one that comes as bytes, only those: a hook that offloads saved tensors would copy the tensor too."""
     as_bytes = operand.data is not None or operand.backward_data is not None
     return {name: operand.tensor.dtype if as_bytes else operand.tensor, **operands.flatten(name, operand)}
@@ -147,7 +149,7 @@ def restore_operand(saved: Saved, name: str) -> None:
         setattr(saved, name, operands.stand_in(like, operand.format, dtype))
 
 
-def save_grouped_mm(args: Any, result: Tensor) -> dict[str, Any]:
+def save_grouped_mm(args: Arguments, result: Tensor) -> dict[str, object]:
     saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
     saved["dtypes"] = (args.rows.dtype, args.weight.dtype, None if args.bias is None else args.bias.dtype)
     if args.weight.requires_grad:
@@ -185,7 +187,7 @@ def _grouped_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
     }
 
 
-def _save_group_sum(args: Any, result: Tensor) -> dict[str, Any]:
+def _save_group_sum(args: Arguments, result: Tensor) -> dict[str, object]:
     return {"offsets": args.offsets, "height": args.rows.shape[0], "dtype": args.rows.dtype, "backend": args.backend}
 
 
@@ -194,7 +196,8 @@ def _group_sum_backward(saved: Saved, grad: Tensor) -> Gradients:
     return {"rows": grouped_mm(ones, grad[:, None], saved.offsets, None, saved.dtype, saved.backend)}
 
 
-def bytes_only(args: Any) -> Any:
+def bytes_only(args: Arguments) -> Arguments:
+    """Forward reads only the bytes of quantized rows, so a compiler can leave computing their values to backward."""
     return args if args.rows_data is None else args._replace(rows=args.rows_data)
 
 
@@ -212,7 +215,7 @@ detach_results(quantize)
 detach_results(dequantize)
 
 
-def count_flops(op: Op, formula: Callable[[Any], int]) -> None:
+def count_flops(op: Op, formula: Callable[[Arguments], int]) -> None:
     """For ``FlopCounterMode``, and for the partitioner under ``activation_memory_budget``.
 
     A formula counts the rows that are really multiplied, which means reading a tensor. A traced tensor has no values,
@@ -226,7 +229,7 @@ def has_values(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-def real_rows(args: Any) -> int:
+def real_rows(args: Arguments) -> int:
     """Of an op that takes a plan's tensors."""
     rows = args.route_of_row
     return int((rows >= 0).sum()) if has_values(rows) else torch.sym_min(args.row_of_route.numel(), rows.shape[0])

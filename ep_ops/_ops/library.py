@@ -3,7 +3,7 @@
 import collections
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,15 @@ from ep_ops.lowering import select
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.torch_private import compat, functorch, inductor
 from ep_ops.lowering.torch_private.compat import Op
+from ep_ops.meta.operands import Arguments
 from ep_ops.meta.rules import Rule
 
 LIBRARY = torch.library.Library("ep_ops", "DEF")
 
 # Kernels take any strides, so Inductor need not reproduce the eager ones.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-_kernels: dict[Op, Callable[..., Any]] = {}
+Formula = Callable[[Arguments], object]
+_kernels: dict[Op, Callable[..., object]] = {}
 
 
 def declare(schema: str) -> Op:
@@ -38,7 +40,7 @@ def arguments_of(op: Op) -> Any:
     return collections.namedtuple("Arguments", [argument.name for argument in arguments], defaults=defaults)
 
 
-def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | None = None) -> Op:
+def define(schema: str, fake: Callable[..., object], bind: Callable[[Arguments], Call] | None = None) -> Op:
     """An op that runs the kernel that selection picks.
 
     ``fake`` and the kernels take the operands that ``bind`` makes of the named arguments. By default those are the
@@ -48,35 +50,37 @@ def define(schema: str, fake: Callable[..., Any], bind: Callable[[Any], Call] | 
     name, arguments = compat.op_name(op), arguments_of(op)
 
     def bound(*args: Any) -> Call:
-        return Call(args[:-1], args[-1]) if bind is None else bind(arguments(*args))
+        if bind is not None:
+            return bind(arguments(*args))
+        *operands, backend = args
+        return Call(tuple(operands), backend)
 
-    def run(*args: Any) -> Any:
-        if bind is None:
-            return select.select(name, args, args[-1]).kernel.run(*args[:-1])
-        call = bind(arguments(*args))
-        return select.select(name, args, *call[1:]).kernel.run(*call.operands)
+    def run(*args: object) -> object:
+        call = bound(*args)
+        return select.for_call(name, args, call).kernel.run(*call.operands)
 
-    _implement(op, lambda *args: fake(*bound(*args).operands), run)
-    torch.library.register_vmap(op, transforms.one_by_one(op, lambda *args: fake(*bound(*args).operands)), lib=LIBRARY)
+    def allocate(*args: object) -> object:
+        return fake(*bound(*args).operands)
+
+    _implement(op, allocate, run)
+    torch.library.register_vmap(op, transforms.one_by_one(op, allocate), lib=LIBRARY)
     inductor.lower(op, bound)
     return op
 
 
 def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
-    """Whether, in eager, :func:`run_now` gives all that an op would. It spares decoding the dispatcher's time."""
+    """Whether nothing observes or differentiates an eager call, so :func:`run_now` can save the dispatcher's time."""
     return compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
 
 
 def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], call: Call) -> Any:
     """The kernel of ``rule``'s op. ``args`` are what the rule names, and ``tensors`` the tensors among them."""
     rule.check(args)
-    kernel = select.select(rule.op, tensors, *call[1:]).kernel.run
+    kernel = select.for_call(rule.op, tensors, call).kernel.run
     return _without_autocast(kernel, tensors[0], call.operands)
 
 
-def define_call(
-    schema: str, fake: Callable[[Any], Any], kernel: Callable[[Any], Any], vmap: Callable[..., Any] | None = None
-) -> Op:
+def define_call(schema: str, fake: Formula, kernel: Formula, vmap: Callable[..., object] | None = None) -> Op:
     """An op with one kernel, which stays a call under Inductor. ``fake`` and ``kernel`` take the named arguments."""
     op = declare(schema)
     arguments = arguments_of(op)
@@ -88,9 +92,9 @@ def define_call(
 
 def define_ordered(
     schema: str,
-    fake: Callable[[Any], Any],
-    kernel: Callable[[Any], Any],
-    reads_host: Callable[[Any], bool] = lambda _: True,
+    fake: Formula,
+    kernel: Formula,
+    reads_host: Callable[[Arguments], bool] = lambda _: True,
 ) -> Op:
     """An op that communicates: the compiler may not drop, merge, reorder or repeat it.
 
@@ -102,17 +106,17 @@ def define_ordered(
     return op
 
 
-def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> None:
+def _implement(op: Op, fake: Callable[..., object], kernel: Callable[..., object]) -> None:
     names = arguments_of(op)._fields
     rule = Rule(compat.op_name(op), names) if "backend" in names else None  # the other ops only call torch's
 
-    def traced(*args: Any) -> Any:
+    def traced(*args: object) -> object:
         inductor.on_trace()
         if rule is not None:
             rule.check_traced(args)
         return fake(*args)
 
-    def checked(*args: Any) -> Any:
+    def checked(*args: Any) -> object:
         if rule is not None:
             rule.check(args)
         return _without_autocast(kernel, args[0], args)
@@ -123,7 +127,7 @@ def _implement(op: Op, fake: Callable[..., Any], kernel: Callable[..., Any]) -> 
 
 
 @compat.hidden_from_dynamo
-def _without_autocast(kernel: Callable[..., Any], first: Tensor, args: tuple[Any, ...]) -> Any:
+def _without_autocast(kernel: Callable[..., object], first: Tensor, args: tuple[object, ...]) -> Any:
     # The public functions have already cast what autocast should. A kernel's own fp32 GEMMs must stay fp32.
     device = "cpu" if first.is_cpu else first.device.type
     if (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
@@ -153,13 +157,13 @@ Gradients = dict[str, Tensor | None]  # by argument
 
 def differentiate(
     op: Op,
-    save: Callable[[Any, Any], dict[str, Any]],
+    save: Callable[[Arguments, Any], dict[str, object]],
     backward: Callable[..., Gradients],
     *,
     leading: int = 0,
-    in_forward: Callable[[Any], Any] | None = None,
+    in_forward: Callable[[Arguments], Arguments] | None = None,
     linear_in: transforms.LinearIn = (),
-    decomposed: Callable[[Any], Any] | None = None,
+    decomposed: Formula | None = None,
 ) -> None:
     """Register ``op``'s autograd formula: ``save(arguments, result)``, then ``backward(saved, *gradients)``.
 
@@ -175,10 +179,10 @@ def differentiate(
     """
     arguments, kernel = arguments_of(op), _kernels[op]
 
-    def forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:
+    def forward(ctx: Any, run: Callable[[Sequence[object]], Any], *args: Any) -> object:
         named = arguments(*args)
         if in_forward is not None and compat.in_joint_graph(args[0]):
-            args = in_forward(named)
+            args = tuple(in_forward(named))
         result = run(args)
         kept = save(named, result)
         ctx.names = [name for name, value in kept.items() if value is not None and isinstance(value, Tensor)]
@@ -189,23 +193,23 @@ def differentiate(
             ctx.set_materialize_grads(False)  # or autograd would allocate zeros for the others
         return result
 
-    def gradients(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        needs = ctx.needs_input_grad[1:]
+    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        _, *needs = ctx.needs_input_grad
         saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
         grads = grads[:leading] if leading else grads
         found = backward(saved, *grads)
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
-    def dual_forward(ctx: Any, run: Callable[[Any], Any], *args: Any) -> Any:
+    def dual_forward(ctx: Any, run: Callable[[Sequence[object]], Any], *args: Any) -> object:
         ctx.duals = arguments(*args)
         ctx.set_materialize_grads(False)  # or jvp would get zeros as large as each weight
         return forward(ctx, run, *args)
 
-    def jvp(ctx: Any, *_: Any) -> Any:
+    def jvp(ctx: Any, *_: object) -> object:
         ctx.set_materialize_grads(True)
         return transforms.tangent(op, linear_in, vars(ctx).pop("duals"))
 
-    def function(base: Any, **methods: Callable[..., Any]) -> Any:
+    def function(base: Any, **methods: Callable[..., object]) -> Any:
         hidden = {name: staticmethod(compat.hidden_from_dynamo(method)) for name, method in methods.items()}
         return type(f"ep_ops_{compat.op_name(op)}_", (base,), hidden)
 
@@ -213,7 +217,7 @@ def differentiate(
     level_formula = function(functorch.OneLevelFunction, forward=forward, backward=gradients)
     dual_formula = function(level_formula, forward=dual_forward, jvp=jvp)
 
-    def with_autograd(keyset: Any, *args: Any) -> Any:
+    def with_autograd(keyset: torch.DispatchKeySet, *args: object) -> object:
         dual = functorch.has_tangent(args)
         if not dual and not compat.needs_graph(args):
             return compat.below_autograd(op, keyset, kernel, args)
@@ -233,7 +237,7 @@ def differentiate(
 def detach_results(op: Op) -> None:
     """Keep ``op``'s results off the graph. A ``detach`` before it would not do: ``run_decompositions`` removes that."""
 
-    def detached(keyset: Any, *args: Any) -> Any:
+    def detached(keyset: torch.DispatchKeySet, *args: object) -> object:
         return compat.below_autograd(op, keyset, _kernels[op], args)
 
     LIBRARY.impl(op, compat.hidden_from_dynamo(detached), "Autograd", with_keyset=True)

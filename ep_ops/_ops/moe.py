@@ -1,25 +1,25 @@
-"""The expert layer on one rank: one op forward and one backward, or the separate ops for any activation."""
+"""The expert layer on one rank: one op forward, and one backward."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_ops._ops import gemm
 from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
-from ep_ops._ops.routed import combine_mm, gather_mm
-from ep_ops._ops.rows import gather, gather_sum
+from ep_ops._ops.unfused import project_in, project_out
 from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
-from ep_ops.meta import checks, fakes, formats, operands
+from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import (
     FACTORS,
     LAYER_SCHEMA,
+    Arguments,
     Layer,
     Needs,
     Operand,
@@ -31,7 +31,7 @@ from ep_ops.meta.operands import (
 from ep_ops.meta.rules import Rule
 
 
-def _bind_forward(args: Any) -> Call:
+def _bind_forward(args: Arguments) -> Call:
     return _forward_call(read_layer(args), args.keep_pre, args.backend)
 
 
@@ -45,28 +45,26 @@ def _packed(layer: Layer) -> tuple[Format, ...]:
     return gemm.packed_of(layer.x, layer.w_in, layer.w_out)
 
 
-def _bind_backward(args: Any) -> Call:
+def _bind_backward(args: Arguments) -> Call:
+    return _backward_call(args, args.transposed)
+
+
+def _bind_rows(args: Arguments) -> Call:
+    # The dtype in which moe_backward holds these rows on the same backend, so that both give the same bits.
+    on_triton = args.backend == "triton" or (args.backend == "auto" and args.dy.device.type != "cpu")
+    return _backward_call(args, args.dy.dtype if on_triton else torch.promote_types(args.dy.dtype, torch.float32))
+
+
+def _backward_call(args: Arguments, last: object) -> Call:
     layer = read_layer(args)
-    x, grad, w_in, w_out = (
-        layer.x.format,
-        layer.grad_format,
-        layer.w_in.for_backward().format,
-        layer.w_out.for_backward().format,
-    )
+    x, grad = layer.x.format, layer.grad_format
+    w_in, w_out = layer.w_in.for_backward().format, layer.w_out.for_backward().format
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
-    bound = (layer, args.dy, args.pre, Needs(*args.needs), args.transposed)
+    bound = (layer, args.dy, args.pre, Needs(*args.needs), last)
     return Call(bound, args.backend, sides, layer.activation, _packed(layer))
 
 
-def _bind_rows(args: Any) -> Call:
-    call, dy = _bind_backward(args), args.dy
-    # The dtype in which moe_backward holds these rows on the same backend, so that both give the same bits.
-    on_triton = args.backend == "triton" or (args.backend == "auto" and dy.device.type != "cpu")
-    rows_dtype = dy.dtype if on_triton else torch.promote_types(dy.dtype, torch.float32)
-    return call._replace(operands=(*call.operands[:-1], rows_dtype))
-
-
-def _bind_weight(args: Any) -> Call:
+def _bind_weight(args: Arguments) -> Call:
     tokens, routes = operands.read(args, "tokens"), operands.read_fields(Routes, args)
     rows = SavedRows(args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None)
     sides = ((tokens.format, rows.format),) if tokens.format and rows.format else ()
@@ -80,7 +78,7 @@ moe_forward = define(
 )
 _FORWARD_RULE = Rule("moe_forward", operands.LAYER_PARTS)
 _BACKWARD = "(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})".format(*LAYER_SCHEMA)
-# By their number of results, which exported programs store: so the gradients that came later take overloads.
+# Exported programs store an op's number of results, so a layer with more gradients takes another overload.
 _BACKWARDS = {
     results: define(f"{name}{_BACKWARD} -> ({', '.join(['Tensor'] * results)})", fakes.moe_backward, _bind_backward)
     for name, results in (("moe_backward", 6), ("moe_backward.captured", 7), ("moe_backward.lora", 11))
@@ -100,10 +98,19 @@ moe_backward_weight = define(
     _bind_weight,
 )
 
-_TRAINED = ("x", "weights", *Needs._fields[2:])  # the arguments that ``Needs`` is about
+_TRAINED = (
+    "x",
+    "weights",
+    "w_in",
+    "w_out",
+    "b_in",
+    "b_out",
+    "captured",
+    *FACTORS,
+)  # the arguments that ``Needs`` is about
 _OPERANDS = ("x", "w_in", "w_out")
 _SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale", "scale_tensor")
-_ALWAYS_SAVED = ("weights", *_TRAINED[4:], *Routes._fields, *_SETTINGS)
+_ALWAYS_SAVED = ("weights", "b_in", "b_out", "captured", *FACTORS, *Routes._fields, *_SETTINGS)
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
@@ -181,59 +188,7 @@ def _weight_gradient(
     return gradient
 
 
-def _narrow(rows: Tensor, a: Tensor, layer: Layer, backend: str, gathers: bool = False) -> Tensor:
-    """``[R, r]``: the scale of LoRA, times the first of its two GEMMs."""
-    if gathers:
-        narrow: Tensor = gather_mm(rows, a.mT, None, *layer.routes, rows.dtype, backend)
-    else:
-        narrow = gemm.grouped_mm(rows, a.mT, layer.routes.offsets, None, rows.dtype, backend)
-    return (widen(narrow) * layer.lora_scale()).to(narrow.dtype)
-
-
-def project_in(layer: Layer, backend: str, routed: bool = False) -> Tensor:
-    """The pre-activation, by the separate ops or by a ``routed`` GEMM. ``layer.x.tensor`` must hold the values."""
-    x, index = layer.x, (layer.routes.row_of_route, layer.routes.route_of_row, backend)
-    w_in, offsets, dtype = layer.w_in.transposed(), layer.routes.offsets, x.tensor.dtype
-    if routed:
-        values, options = x.tensor, gemm.options_of(x, w_in, layer.grad_format)
-        pre: Tensor = gather_mm(values, w_in.tensor, layer.b_in, *layer.routes, dtype, backend, **options)
-    else:
-        values, data, scale = [None if part is None else gather(part, *index) for part in (x.tensor, x.data, x.scale)]  # type: ignore[assignment]
-        rows = Operand(values, x.format, data, scale)
-        pre = gemm.multiply(rows, w_in, offsets, layer.b_in, dtype, backend, layer.grad_format)
-    if layer.lora.a_in is not None and layer.lora.b_in is not None:
-        narrow = _narrow(values, layer.lora.a_in, layer, backend, routed)
-        pre = pre + gemm.grouped_mm(narrow, layer.lora.b_in.mT, offsets, None, dtype, backend)
-    return pre
-
-
-def project_out(layer: Layer, hidden: Tensor, backend: str, routed: bool = False) -> Tensor:
-    """The layer's result from its activation, by the separate ops or by a ``routed`` GEMM."""
-    x, offsets, dtype = layer.x, layer.routes.offsets, layer.x.tensor.dtype
-    index = (layer.routes.row_of_route, layer.routes.route_of_row, backend)
-    checks.floating("the result of activation", hidden, "R, F")
-    checks.size("The result of activation", hidden.shape[0], "rows", index[1].shape[0], "its input has")
-    checks.size("The result of activation", hidden.shape[1], "columns", layer.w_out.tensor.shape[2], "w_out's F is")
-    hidden = hidden.to(dtype)
-    if x.format is not None:  # padding would take part in the weight gradient's scales, so results would follow align
-        hidden = hidden.masked_fill((layer.routes.route_of_row < 0)[:, None], 0)
-    terms = [(Operand(hidden, x.format), layer.w_out.transposed(), layer.b_out, layer.grad_format)]
-    if layer.lora.a_out is not None and layer.lora.b_out is not None:
-        narrow = _narrow(hidden, layer.lora.a_out, layer, backend)
-        terms.append((Operand(narrow), Operand(layer.lora.b_out.mT), None, None))
-    term, results = operands.term_dtype(dtype), []
-    for rows, weight, bias, grad_format in terms:
-        if routed:
-            tensors, options = (rows.tensor, weight.tensor, bias), gemm.options_of(rows, weight, grad_format)
-            results.append(combine_mm(*tensors, *layer.routes, term, layer.topk_weights, backend, **options))
-        else:
-            results.append(gemm.multiply(rows, weight, offsets, bias, term, backend, grad_format))
-    total = results[0] if len(results) == 1 else results[0] + results[1]
-    y: Tensor = total if routed else gather_sum(total, layer.topk_weights, *index)
-    return y.to(dtype)
-
-
-def _decomposed(args: Any) -> tuple[Tensor, Tensor]:
+def _decomposed(args: Arguments) -> tuple[Tensor, Tensor]:
     """``moe_forward`` as the separate ops, which have tangents, and gradients of any order."""
     layer = read_layer(args)
     pre = project_in(layer, args.backend)
@@ -242,8 +197,8 @@ def _decomposed(args: Any) -> tuple[Tensor, Tensor]:
     return y, pre.detach() if args.keep_pre else args.x.new_empty(0)
 
 
-def _save(args: Any, result: tuple[Tensor, Tensor]) -> dict[str, Any]:
-    saved: dict[str, Any] = {"pre": result[1] if args.keep_pre else None}
+def _save(args: Arguments, result: tuple[Tensor, Tensor]) -> dict[str, object]:
+    saved: dict[str, object] = {"pre": result[1] if args.keep_pre else None}
     for name in _OPERANDS:
         operand = operands.read(args, name)
         if operand.backward_data is not None and (args.keep_pre or name == "w_out"):  # only recomputing reads these
@@ -268,13 +223,13 @@ def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
         gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
-    needs = [name in saved.needs for name in _TRAINED]
-    arguments = dy, saved.pre, needs, saved.transposed, saved.backend
+    layer, needs = read_layer(saved), [name in saved.needs for name in _TRAINED]
     if node is None:
-        return dict(zip(_TRAINED, fused_backward(read_layer(saved), *arguments), strict=False))
+        grads = fused_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
+        return dict(zip(_TRAINED, grads, strict=False))
     if not torch._C._will_engine_execute_node(node):  # this pass wants neither weight's gradient
-        needs[:] = Needs(*needs)._replace(w_in=False, w_out=False)
-    grads, delayed = split_backward(read_layer(saved), *arguments)
+        needs = list(Needs(*needs)._replace(w_in=False, w_out=False))
+    grads, delayed = split_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
     if delayed.d_pre is not None or delayed.hidden is not None:
         node.values["delayed"].append(delayed)
     later = {"w_in": None, "w_out": None, "delay": dy.new_empty(0, dtype=torch.float32)}
@@ -296,7 +251,7 @@ def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     )
 
 
-def _no_gradient(*_: Any) -> Gradients:  # with no formula at all, torch would give zeros and a warning
+def _no_gradient(*_: object) -> Gradients:  # with no formula at all, torch would give zeros and a warning
     raise RuntimeError("A traced backward pass of fused_moe has no gradient. Trace it with create_graph=True.")
 
 
@@ -309,13 +264,13 @@ differentiate(moe_backward_rows, lambda *_: {}, _no_gradient)
 differentiate(moe_backward_weight, lambda *_: {}, _no_gradient)
 
 
-def _flops(args: Any, first: int, second: int, factors: Sequence[int]) -> int:
+def _flops(args: Arguments, first: int, second: int, factors: Sequence[int]) -> int:
     """Of that many GEMMs by each weight and by each of LoRA's factors, over the real rows."""
     weights = zip((first, second, *factors), (args.w_in, args.w_out, *(getattr(args, n) for n in FACTORS)), strict=True)
     return 2 * gemm.real_rows(args) * sum(n * w.shape[1] * w.shape[2] for n, w in weights if w is not None)
 
 
-def _backward_flops(args: Any, weights: bool = True) -> int:
+def _backward_flops(args: Arguments, weights: bool = True) -> int:
     n, again = Needs(*args.needs), args.pre is None
     a_in, b_in = n.x + n.lora_a_in + (n.lora_b_in or again), (n.x or n.lora_a_in) + n.lora_b_in + again
     factors = (a_in, b_in, 1 + n.lora_a_out + n.lora_b_out, 1 + n.lora_b_out)

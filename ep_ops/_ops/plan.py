@@ -1,15 +1,15 @@
 """Ops that compute indices and counts. Their results are integers, so they have no gradients."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_now, skips_dispatcher
+from ep_ops._ops.transforms import VmapInfo
 from ep_ops.lowering import routing
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.meta import exchange_fakes, fakes
+from ep_ops.meta.operands import Arguments
 from ep_ops.meta.rules import Rule
 
 sort_routes = define(
@@ -56,17 +56,19 @@ unless_recomputing = define_call(
 )
 
 
-def sorted_routes(ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, backend: str) -> Any:
+def sorted_routes(
+    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if not torch.compiler.is_compiling() and skips_dispatcher((ids,)):
         return run_now(_SORT_RULE, (ids,), (ids,), Call((ids, groups, align, pad_empty, rows), backend))
     return sort_routes(ids, groups, align, pad_empty, rows, backend)
 
 
-def _add(args: Any) -> None:
+def _add(args: Arguments) -> None:
     args.total.add_(args.counts)
 
 
-def _add_batch(info: Any, dims: tuple[int | None, int | None], total: Tensor, counts: Tensor) -> tuple[None, None]:
+def _add_batch(info: VmapInfo, dims: tuple[int | None, int | None], total: Tensor, counts: Tensor) -> tuple[None, None]:
     """One module counts the whole batch. In an ensemble, whose buffers are batched too, each counts its own."""
     counts = counts.expand(info.batch_size, *counts.shape) if dims[1] is None else counts.movedim(dims[1], 0)
     add_counts(*((total, counts.sum(0)) if dims[0] is None else (total.movedim(dims[0], 0), counts)))

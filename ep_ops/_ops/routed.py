@@ -1,9 +1,7 @@
 """GEMMs that gather their rows or combine their results, so that backward keeps nothing of size ``[R, D]``.
 
-They stand around an activation that is not fused. Each one's gradient is made of the others.
+They run before and after an activation that is not fused. Each one's gradient is made of the others.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,23 +11,20 @@ from ep_ops._ops.library import Gradients, Saved, define, differentiate
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta import fakes, operands
-from ep_ops.meta.operands import ROUTES_SCHEMA, Routes
+from ep_ops.meta.operands import ROUTES_SCHEMA, Arguments, Routes, read_fields
 
 
-def _routes(args: Any) -> Routes:
-    return Routes(*(getattr(args, name) for name in Routes._fields))
-
-
-def _bind_mm(args: Any, *more: Any) -> Call:
+def _bind_mm(args: Arguments, *more: object) -> Call:
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
-    bound = (rows, weight, args.bias, _routes(args), args.out_dtype, *more)
+    bound = (rows, weight, args.bias, read_fields(Routes, args), args.out_dtype, *more)
     return Call(bound, args.backend, gemm.sides_of(rows, weight.transposed()), None, gemm.packed_of(rows, weight))
 
 
-def _bind_wgrad(args: Any) -> Call:
+def _bind_wgrad(args: Arguments) -> Call:
     tokens, rows = operands.read(args, "tokens"), operands.read(args, "rows")
-    bound = (tokens, rows, _routes(args), args.out_dtype, args.transposed)
+    bound = (tokens, rows, read_fields(Routes, args), args.out_dtype, args.transposed)
     return Call(bound, args.backend, gemm.sides_of(tokens, rows))
 
 
@@ -56,8 +51,8 @@ gather_wgrad = define(
 )
 
 
-def _save(args: Any, result: Tensor) -> dict[str, Any]:
-    saved = gemm.save_grouped_mm(args, result) | _routes(args)._asdict()
+def _save(args: Arguments, result: Tensor) -> dict[str, object]:
+    saved = gemm.save_grouped_mm(args, result) | read_fields(Routes, args)._asdict()
     weights = getattr(args, "topk_weights", None)
     if weights is not None and weights.requires_grad:  # their gradient takes both operands
         saved |= {"rows": args.rows, "bias": args.bias}
@@ -65,11 +60,11 @@ def _save(args: Any, result: Tensor) -> dict[str, Any]:
     return saved | {"topk_weights": weights}
 
 
-def _through_weight(op: Any, saved: Saved, grad: Tensor, *more: Any) -> Tensor:
+def _through_weight(op: Op, saved: Saved, grad: Tensor, *more: object) -> Tensor:
     gemm.restore_operand(saved, "weight")
     weight = operands.read(saved, "weight").transposed()
     options = operands.flatten("weight", weight) | ({"rows_format": saved.grad_format} if saved.rows_format else {})
-    result: Tensor = op(grad, weight.tensor, None, *_routes(saved), *more, saved.backend, **options)
+    result: Tensor = op(grad, weight.tensor, None, *read_fields(Routes, saved), *more, saved.backend, **options)
     return result
 
 
@@ -86,15 +81,15 @@ def _gather_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
         found["rows"] = _through_weight(combine_mm, saved, grad, rows_dtype, None)
     if "weight" in saved.needs:
         options = (weight_dtype, saved.transposed, saved.backend, saved.rows_format, saved.grad_format)
-        found["weight"] = gather_wgrad(saved.rows, grad, *_routes(saved), *options)
+        found["weight"] = gather_wgrad(saved.rows, grad, *read_fields(Routes, saved), *options)
     if "bias" in saved.needs:
         found["bias"] = gemm.group_sum(d_out, saved.offsets, bias_dtype, saved.backend)
     return found
 
 
 def _combine_mm_backward(saved: Saved, dy: Tensor) -> Gradients:
-    """The routing weights scale the narrow side of each GEMM, as in the fused layer."""
-    (rows_dtype, weight_dtype, bias_dtype), routes, backend = saved.dtypes, _routes(saved), saved.backend
+    """As in the fused layer, the routing weights scale the rows ``[R, F]``, so that none of width D are kept."""
+    (rows_dtype, weight_dtype, bias_dtype), routes, backend = saved.dtypes, read_fields(Routes, saved), saved.backend
     grad, weights, real = _gradient_of(saved, dy), saved.topk_weights, (routes.route_of_row >= 0)[..., None]
     by_route = (routes.row_of_route.reshape(-1, 1), routes.route_of_row, backend)
     scale = real if weights is None else gather(weights.reshape(-1, 1), *by_route)
@@ -120,8 +115,10 @@ def _gather_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
     if saved.rows_format:
         raise RuntimeError(gemm.FIRST_ORDER_ONLY)
     return {
-        "tokens": combine_mm(saved.rows, grad.mT, None, *_routes(saved), saved.tokens.dtype, None, saved.backend),
-        "rows": gather_mm(saved.tokens, grad, None, *_routes(saved), saved.rows.dtype, saved.backend),
+        "tokens": combine_mm(
+            saved.rows, grad.mT, None, *read_fields(Routes, saved), saved.tokens.dtype, None, saved.backend
+        ),
+        "rows": gather_mm(saved.tokens, grad, None, *read_fields(Routes, saved), saved.rows.dtype, saved.backend),
     }
 
 

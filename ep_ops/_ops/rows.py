@@ -1,7 +1,5 @@
 """Ops that move rows. Each one's gradient is made of the others, so they differentiate to any order."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ep_ops._ops.library import Gradients, Saved, define, differentiate
@@ -18,7 +16,7 @@ combine_backward = define(
 )
 
 
-def _save_index(args: Any, result: object = None) -> dict[str, Any]:
+def _save_index(args: Arguments, result: object = None) -> dict[str, object]:
     # Every formula keeps the backend, so that backward uses the forward's choice.
     return {"row_of_route": args.row_of_route, "route_of_row": args.route_of_row, "backend": args.backend}
 

@@ -11,7 +11,7 @@ from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
-from ep_ops.lowering.transport.protocol import Message, Partials, Sends
+from ep_ops.lowering.transport.protocol import Arrival, Message, Sends
 from ep_ops.lowering.transport.streams import SideWork
 
 
@@ -19,38 +19,37 @@ def refusal(like: Tensor, sends: Sends, automatic: bool) -> None:
     """It carries everything."""
 
 
-def send(load: Message, sends: Sends) -> Callable[[], Tensor]:
+def send(message: Message, sends: Sends) -> Arrival:
     outgoing, incoming = sends.counts()
-    arrived = load.like.new_empty(sends.received, load.like.shape[1])
+    arrived = message.like.new_empty(sends.received, message.like.shape[1])
     if sum(incoming) < sends.received:
         arrived[sum(incoming) :].zero_()
-    packed = sends.pack(load, sum(outgoing))
-    payload = _Payload(arrived[: sum(incoming)], packed, incoming, outgoing, sends)
+    packed = sends.pack(message, sum(outgoing))
+    transfer = _AllToAll(arrived[: sum(incoming)], packed, incoming, outgoing, sends)
 
-    def arrival() -> Tensor:
-        payload.wait()
-        return arrived
+    def arrival() -> list[Tensor]:
+        transfer.wait()
+        return [arrived]
 
     return arrival
 
 
-def send_back(partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
+def send_back(message: Message, sends: Sends) -> Arrival:
     incoming, outgoing = sends.counts()
-    load = partials.load
-    arrived = load.like.new_empty(sum(incoming), load.like.shape[1])
+    arrived = message.like.new_empty(sum(incoming), message.like.shape[1])
     # Never an op's input: Inductor may reuse that memory as soon as the op returns.
-    private = load.like.new_empty(sum(outgoing), load.like.shape[1])
-    partials.write(private)
-    payload, parts = _Payload(arrived, private, incoming, outgoing, sends), load.columns(arrived)
+    private = message.like.new_empty(sum(outgoing), message.like.shape[1])
+    message.write_sums(private, sends.backend)
+    transfer, parts = _AllToAll(arrived, private, incoming, outgoing, sends), message.columns(arrived)
 
     def arrival() -> list[Tensor]:
-        payload.wait()
+        transfer.wait()
         return sends.sum_partials(parts)
 
     return arrival
 
 
-class _Payload:
+class _AllToAll:
     """An all-to-all in flight, or held back.
 
     A header waits behind the rows that are on the link, and on CPU the host waits for it. So of two exchanges that

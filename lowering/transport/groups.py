@@ -5,8 +5,6 @@ An op's arguments and a plan can hold a name, but not a group.
 
 import contextlib
 import datetime
-import functools
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_ops.lowering.torch_private.patches import use_one_gloo_thread as use_one_gloo_thread
 from ep_ops.meta.exchange import level_name, read_level_name
 
 _c10d: Any = dist.distributed_c10d
@@ -71,34 +70,8 @@ def _new_level(whole: "dist.ProcessGroup", name: str, level: str, ranks_per_node
     return group
 
 
-@functools.cache
-def use_one_gloo_thread() -> None:
-    """Have every gloo group that this process makes from now on run its collectives on one thread.
-
-    Call it before ``init_process_group``. With torch's two threads, DTensor's gathers can corrupt the heap.
-    """
-    # Both threads write the name of their last collective to one string, without a lock. torch's constructors of groups
-    # drop gloo's options, so this goes through the class.
-    gloo: Any = dist.ProcessGroupGloo
-    initialize = gloo.__init__
-
-    def with_one_thread(self: object, store: dist.Store, rank: int, size: int, *args: object, **named: object) -> None:
-        if args or "timeout" not in named:  # not torch's own call
-            initialize(self, store, rank, size, *args, **named)
-            return
-        options = gloo._Options()
-        options._threads, options._timeout = 1, named.pop("timeout")
-        for name, value in named.items():
-            setattr(options, name, value)
-        interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        options._devices = [gloo.create_device(interface=name) for name in interfaces] or [gloo.create_default_device()]
-        initialize(self, store, rank, size, options)
-
-    gloo.__init__ = with_one_thread
-
-
 def held(group: "dist.ProcessGroup") -> list[Callable[[], None]]:
-    """What posts each payload that the ranks have agreed on, but that waits for one more header."""
+    """The functions that start the all-to-alls whose headers have been compared, but that are held back."""
     return _held.setdefault(group, [])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,21 +16,41 @@ if TYPE_CHECKING:
     from ep_ops.lowering.transport.agreement import Agreement
 
 
+Arrival = Callable[[], list[Tensor]]  # waits for an exchange, and gives its results
+
+
+class Unavailable(RuntimeError):
+    """A transport cannot carry an exchange. Where the host can tell, every rank raises this together."""
+
+
+class AcrossHosts(Unavailable):
+    """The ranks are not on one host. That is no fault, so "auto" moves on without a warning."""
+
+
+@dataclasses.dataclass
 class Message:
-    """Tensors with equally many rows, which travel in one message.
+    """Tensors with equally many rows, which travel together. A transport has them written into its own buffer.
 
     Attributes:
+        back: they are partial sums that return to their tokens' ranks, and not tokens on their way to the experts.
+        row_of_route, topk_weights: with these, the sums exist nowhere yet. They are the weighted sums of the one part.
+        order: which of the sums comes at each place, or -1. By default they keep their order.
         like: has the width, dtype and device of the rows that travel.
         places: the byte at which each part starts in a row, which has ``pitch`` bytes.
     """
 
-    def __init__(self, parts: Sequence[Tensor]) -> None:
-        self.parts = parts
-        self.layout = [(part.shape[1], part.dtype) for part in parts]
-        self.like, self.places, self.pitch = parts[0], [0], parts[0].shape[1] * parts[0].element_size()
+    parts: Sequence[Tensor]
+    back: bool = False
+    row_of_route: Tensor | None = None
+    topk_weights: Tensor | None = None
+    order: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        first, self.layout = self.parts[0], [(part.shape[1], part.dtype) for part in self.parts]
+        self.like, self.places, self.pitch = first, [0], first.shape[1] * first.element_size()
         if wire.is_shared(self.layout):
             self.places, self.pitch = wire.places(self.layout), wire.pitch(self.layout)
-            self.like = parts[0].new_empty((0, self.pitch), dtype=torch.uint8)
+            self.like = first.new_empty((0, self.pitch), dtype=torch.uint8)
 
     def columns(self, rows: Tensor) -> list[Tensor]:
         return wire.columns(rows, self.layout)
@@ -40,28 +60,17 @@ class Message:
         for part, out in zip(self.parts, self.columns(rows), strict=True):
             select.run("gather_into", part, route_of_row, top_k, out, backend=backend)
 
-
-class Partials(NamedTuple):
-    """Partial sums on their way home, before they are written: a transport has them written into its own buffer."""
-
-    load: Message
-    backend: str
-    # With these, the sums exist nowhere yet: they are the weighted sums of the load's rows.
-    row_of_route: Tensor | None = None
-    topk_weights: Tensor | None = None
-    order: Tensor | None = None  # which of them comes at each place, or -1; by default they keep their order
-
-    def write(self, rows: Tensor) -> None:
-        """Fill ``rows`` with the first of them."""
+    def write_sums(self, rows: Tensor, backend: str) -> None:
+        """Fill ``rows`` with the first of the partial sums."""
         count, index, weights = rows.shape[0], self.row_of_route, self.topk_weights
         if index is not None:
             chosen = slice(count) if self.order is None else self.order[:count].clamp(min=0)
             weights = None if weights is None else weights[chosen]
-            select.run("gather_sum_into", self.load.like, weights, index[chosen], rows, backend=self.backend)
+            select.run("gather_sum_into", self.like, weights, index[chosen], rows, backend=backend)
         elif self.order is not None:
-            self.load.gather(self.order[:count], 1, rows, self.backend)
+            self.gather(self.order[:count], 1, rows, backend)
         else:
-            for part, out in zip(self.load.parts, self.load.columns(rows), strict=True):
+            for part, out in zip(self.parts, self.columns(rows), strict=True):
                 out.copy_(part[:count])
 
 
@@ -91,7 +100,7 @@ class Sends:
         return max(self.send_of_token.shape[1], 1)
 
     def counts(self) -> tuple[list[int], list[int]]:
-        """The sends to each destination, and those from each source. In bounded mode, the room for them."""
+        """The sends to each destination, and those from each source. In bounded mode, the capacity."""
         if self.splits is None:
             even = [self.received // self.group.size()] * self.group.size()
             return even, even
@@ -109,10 +118,10 @@ class Sends:
         ranks = self.group.size()
         return (self.token_of_send >= 0).view(ranks, self.received // ranks).sum(1)
 
-    def pack(self, load: Message, count: int) -> Tensor:
+    def pack(self, message: Message, count: int) -> Tensor:
         """The rows of the first ``count`` sends."""
-        rows = load.like.new_empty(count, load.like.shape[1])
-        load.gather(self.token_of_send[:count], self.top_k, rows, self.backend)
+        rows = message.like.new_empty(count, message.like.shape[1])
+        message.gather(self.token_of_send[:count], self.top_k, rows, self.backend)
         return rows
 
     def sum_partials(self, parts: list[Tensor]) -> list[Tensor]:
@@ -123,9 +132,14 @@ class Sends:
         return [select.run("gather_sum", part, None, send_of_token, tokens, backend=backend) for part in parts]
 
 
-class Transport(Protocol):
-    """A module will do. Every rank makes the same calls, and neither direction reads its input after it returns.
+def listed(splits: Tensor | None) -> list[list[int]] | None:
+    return None if splits is None else splits.tolist()
 
+
+class Transport(Protocol):
+    """A way to move rows between ranks. A module with these functions will do.
+
+    Every rank makes the same calls, and neither direction reads its input after it returns.
     Both directions compare the header with the peers' before rows move, as ``sends.agreement.in_step`` does.
     Each returns the function that waits for the exchange.
     """
@@ -133,8 +147,8 @@ class Transport(Protocol):
     def refusal(self, like: Tensor, sends: Sends, automatic: bool) -> str | None:
         """Why rows like these should go another way, judged only by what the ranks have agreed on."""
 
-    def send(self, load: Message, sends: Sends) -> Callable[[], Tensor]:
-        """Start T rows to the experts' ranks, where N like ``load.like`` arrive. It may raise ``Unavailable``."""
+    def send(self, message: Message, sends: Sends) -> Arrival:
+        """Start T rows to the experts' ranks, where one tensor of N rows arrives. It may raise ``Unavailable``."""
 
-    def send_back(self, partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
-        """Start N partial sums home, where each part's are added in rank order."""
+    def send_back(self, message: Message, sends: Sends) -> Arrival:
+        """Start N partial sums back to their tokens' ranks, where each part's are added in rank order."""

@@ -19,7 +19,7 @@ _streams = weakref.WeakKeyDictionary()
 
 
 class SideWork:
-    """What one exchange has put on its group's side stream. On CPU it is all done in line."""
+    """What one exchange has put on its group's side stream. A CPU has none, and does that work at once."""
 
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self._group, self._joins = group, list[weakref.finalize]()

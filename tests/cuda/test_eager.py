@@ -98,8 +98,8 @@ def test_the_one_sided_transport_never_waits_for_the_device(splits):
     def there_and_back(group):
         agreement = Agreement(group, Header.of("a test", {}), x)
         sends = protocol.Sends(agreement, indices[:10].view(5, 2), indices[10:], splits, 8, "auto")
-        arrived = one_sided.send(protocol.Load([x]), sends)()
-        return one_sided.send_back(protocol.Partials(protocol.Load([arrived]), "auto"), sends)()
+        (arrived,) = one_sided.send(protocol.Message([x]), sends)()
+        return one_sided.send_back(protocol.Message([arrived], back=True), sends)()
 
     with pretend_world(2) as group, patch.object(pool, "connect", LonePeer), mock.log() as calls:
         assert there_and_back(group)[0].shape == x.shape

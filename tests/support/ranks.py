@@ -21,7 +21,7 @@ import torch
 import torch._inductor.config
 import torch.distributed as dist
 
-from ep_ops.lowering.transport.groups import use_one_gloo_thread
+from ep_ops.lowering.torch_private.patches import use_one_gloo_thread
 
 # Ranks fork from a server that has already imported all this, so they start in milliseconds.
 _context = multiprocessing.get_context("forkserver")

@@ -1,6 +1,6 @@
 """The one-sided transport: ranks write and read each other's buffers, and only real rows move.
 
-Every exchange takes the same four steps, on either provider:
+Every exchange takes the same four steps, in shared memory on a CPU and in symmetric memory on a GPU:
 
 1. The experts' side takes a buffer from its own pool. On the way back, it writes its partial sums there.
 2. The ranks swap buffer offsets, which say where each peer's part of that buffer lies.
@@ -15,14 +15,12 @@ On CPU the header travels with the offsets. On a GPU it goes ahead, by the proce
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import select, values
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.errors import Unavailable
 from ep_ops.lowering.transport.header import SERIAL, differ
 from ep_ops.lowering.transport.one_sided import shared_memory
 from ep_ops.lowering.transport.one_sided.memory import (
@@ -39,7 +37,7 @@ from ep_ops.lowering.transport.one_sided.memory import (
 )
 from ep_ops.lowering.transport.one_sided.moves import get, put
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, of_group, pool_in_use
-from ep_ops.lowering.transport.protocol import Message, Partials, Sends
+from ep_ops.lowering.transport.protocol import Arrival, Message, Sends, Unavailable
 
 _MISMATCH = "ep_ops: the ranks disagree on the sizes of an exchange."
 
@@ -50,28 +48,28 @@ def refusal(like: Tensor, sends: Sends, automatic: bool) -> str | None:
     return "on a GPU, one_sided runs only when asked for" if automatic and like.device.type != "cpu" else None
 
 
-def send(load: Message, sends: Sends) -> Callable[[], Tensor]:
-    like = load.like
+def send(message: Message, sends: Sends) -> Arrival:
+    like = message.like
     with _pool(sends, like) as pool:
         # On a GPU, bounded mode copies the tokens out of the pool: a CUDA graph would write to the same address at
         # every replay, long after the pool has lent that memory to another exchange.
         may_lease = pool.memory.on_host or sends.splits is not None
         taken = (pool.lease(sends.received, like) if may_lease else None) or pool.stage(sends.received, like)
         buffer, places, real = _swap_offsets(pool, taken, like, sends, back=False)
-        put(load, sends, pool.memory, places)
+        put(message, sends, pool.memory, places)
         pool.memory.barrier()
     arrived = _received(buffer, real, sends)
-    return lambda: arrived
+    return lambda: [arrived]
 
 
-def send_back(partials: Partials, sends: Sends) -> Callable[[], list[Tensor]]:
-    like = partials.load.like
+def send_back(message: Message, sends: Sends) -> Arrival:
+    like = message.like
     with _pool(sends, like) as pool:
         taken = pool.stage(sum(sends.counts()[1]), like)
         if isinstance(taken, Buffer):
-            partials.write(taken.rows)
+            message.write_sums(taken.rows, sends.backend)
         _, places, _ = _swap_offsets(pool, taken, like, sends, back=True)
-        totals = get(partials.load, sends, pool.memory, places)
+        totals = get(message, sends, pool.memory, places)
         pool.memory.barrier()
     return lambda: totals
 
@@ -116,7 +114,7 @@ def _swap_on_host(
     sends.agreement.serial = table[0][SERIAL]
     for peer, entry in enumerate(table):
         if entry[WANTED]:
-            raise _no_room(peer, Refusal(entry[WANTED], entry[CAUSE]), pool.limit)
+            raise _out_of_memory(peer, Refusal(entry[WANTED], entry[CAUSE]), pool.limit)
     return [entry[PLACE] for entry in table], [entry[ROWS] for entry in table]
 
 
@@ -125,7 +123,7 @@ def _swap_on_device(
 ) -> tuple[ByRank, ByRank]:
     rank = sends.group.rank()
     if isinstance(taken, Refusal) and sends.splits is None:
-        raise _no_room(rank, taken, pool.limit)  # as every rank does: their sizes are equal
+        raise _out_of_memory(rank, taken, pool.limit)  # as every rank does: their sizes are equal
     offsets = like.new_zeros((sends.group.size(), OFFSET_FIELDS), dtype=torch.int64)
     offsets[:, CHECK].fill_(check)  # a CUDA graph can capture a fill, but no copy
     if isinstance(taken, Refusal):
@@ -137,7 +135,7 @@ def _swap_on_device(
         offsets[:, ROWS] = real
     offsets = pool.memory.swap(offsets)
     if isinstance(taken, Refusal):
-        raise _no_room(rank, taken, pool.limit)
+        raise _out_of_memory(rank, taken, pool.limit)
     # These stop the stream before a kernel can follow a bad offset.
     values.assert_on_device(offsets[:, CHECK].sum() == 0, _MISMATCH)
     values.assert_on_device(~offsets[:, WANTED].any(), "A peer's pool is too small; see ep_ops.limit_buffers.")
@@ -153,7 +151,7 @@ def _check_value(sends: Sends, size: int, back: bool) -> int:
     return total
 
 
-def _no_room(rank: int, refusal: Refusal, limit: int) -> Unavailable:
+def _out_of_memory(rank: int, refusal: Refusal, limit: int) -> Unavailable:
     needs = f"rank {rank} needs a buffer of {refusal.wanted:,} bytes"
     if refusal.cause:
         folder = shared_memory.FOLDER

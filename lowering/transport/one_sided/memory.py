@@ -1,4 +1,4 @@
-"""What the one-sided transport asks of a provider: a block of memory on each rank that every rank can address."""
+"""What the one-sided transport needs: a block of memory on each rank that every rank can address."""
 
 from typing import Any, Protocol
 

@@ -2,9 +2,9 @@
 
 No rank knows how a peer's pool stands: each exchange says where its buffer is.
 
-The lower half is the *stage*, which one exchange at a time uses and leaves. The upper half is leased out: received
+The lower half is a staging buffer, which one exchange at a time uses. The upper half is leased out: received
 tokens stay where the peers put them for as long as any tensor refers to them, be it one saved for backward. When that
-half is full, tokens land on the stage and are copied out, so a step may keep any number of them.
+half is full, tokens land in staging and are copied out, so a step may keep any number of them.
 """
 
 import contextlib
@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.errors import Unavailable
 from ep_ops.lowering.transport.one_sided.memory import Mismatch, PeerMemory, row_bytes, rows_at
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
+from ep_ops.lowering.transport.protocol import Unavailable
 from ep_ops.meta import sizes
 
 GRAIN = 2**16  # memory is committed in whole pages, on any processor

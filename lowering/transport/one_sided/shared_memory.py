@@ -1,4 +1,4 @@
-"""The CPU provider: one sparse file in ``/dev/shm``, which the ranks of a Linux host all map.
+"""Peer memory on a CPU: one sparse file in ``/dev/shm``, which the ranks of a Linux host all map.
 
 The file has no name. Rank 0 creates it, and the others open it through ``/proc``, which only the same user may do.
 So the kernel frees it with its last process, however that ends.
@@ -21,9 +21,9 @@ import torch
 import torch.distributed as dist
 
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.groups import name_ranks
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
+from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
 
 FOLDER = "/dev/shm"
 
@@ -32,7 +32,7 @@ _MOST_NUMBERS = 10
 _MESSAGE = struct.Struct(f"{1 + _MOST_NUMBERS}q")
 _Locator = tuple[int, int, int]  # a process, one of its descriptors, and the inode behind that
 _NOWHERE = (0, 0, 0)
-_PATIENCE = 3e-4  # seconds that a rank with a core of its own polls: waking up costs a small exchange as much
+_SPIN_SECONDS = 3e-4  # seconds that a rank with a core of its own polls: waking up costs a small exchange as much
 
 
 class SharedMemory:
@@ -45,7 +45,7 @@ class SharedMemory:
         self.origin = self._rank * size
         if len({host for (host,) in groups.swap_numbers([[_host()]] * self._ranks, group)}) > 1:
             raise AcrossHosts("the ranks are on several hosts, so they share no memory")
-        self._pipes = Pipes(_PATIENCE if self._ranks <= (os.cpu_count() or 1) else 0.0)
+        self._pipes = Pipes(_SPIN_SECONDS if self._ranks <= (os.cpu_count() or 1) else 0.0)
         failure, file, inboxes = 0, _NOWHERE, [_NOWHERE] * self._ranks
         try:
             file, inboxes = self._create(size)
@@ -74,11 +74,11 @@ class SharedMemory:
         return _locate(self._file), inboxes
 
     def _attach(self, size: int, table: list[list[int]]) -> None:
-        if self._rank != 0:
-            self._keep(_reopen(*table[0][1:4], flags=os.O_RDWR))
-        for peer, row in enumerate(table):
+        for peer, (_, owner, descriptor, inode, *inbox) in enumerate(table):
+            if peer == 0 and self._rank != 0:
+                self._keep(_reopen(owner, descriptor, inode, flags=os.O_RDWR))
             if peer != self._rank:
-                self._pipes.connect(peer, _reopen(*row[4:], flags=os.O_WRONLY))
+                self._pipes.connect(peer, _reopen(*inbox, flags=os.O_WRONLY))
         self._map = mmap.mmap(self._file, self._ranks * size)
         self._map.madvise(mmap.MADV_DONTDUMP)  # a core dump would read, and so allocate, all of the sparse file
         self.storage = torch.frombuffer(self._map, dtype=torch.uint8).untyped_storage()
@@ -105,7 +105,7 @@ class SharedMemory:
         self._pipes.swap([bytes(_MESSAGE.size)] * self._ranks, self._timeout)
 
     def commit(self, start: int, end: int) -> None:
-        # Touching a page that the file system has no room for is a bus error. Asking first is an OSError.
+        # Touching a page that the file system has no space for is a bus error. Asking first is an OSError.
         os.posix_fallocate(self._file, start, end - start)
 
     def release(self, start: int, end: int) -> None:
@@ -146,13 +146,13 @@ def _check(failures: list[int], step: str) -> None:
 class Pipes:
     """Signals between the ranks, over one pipe for each ordered pair.
 
-    After ``patience`` seconds a waiting rank sleeps in the kernel, so ranks may outnumber cores. A write and the read
-    that sees it also order the two ranks' accesses to shared memory, on any processor. A pipe closes with its writer,
-    so a death is seen at once.
+    A waiting rank polls for ``spin`` seconds and then sleeps in the kernel, so ranks may outnumber cores. A write and
+    the read that sees it also order the two ranks' accesses to shared memory, on any processor. A pipe closes with its
+    writer, so a death is seen at once.
     """
 
-    def __init__(self, patience: float = 0.0) -> None:
-        self._patience = patience
+    def __init__(self, spin: float = 0.0) -> None:
+        self._spin = spin
         self._inboxes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
         self.close = weakref.finalize(self, _close, self._inboxes, self._outboxes)
@@ -183,7 +183,7 @@ class Pipes:
         for inbox in waiting:
             poll.register(inbox, select.POLLIN)
         now = time.monotonic()
-        deadline, awake = now + timeout, now + self._patience
+        deadline, awake = now + timeout, now + self._spin
         while waiting:
             now = time.monotonic()
             left = deadline - now

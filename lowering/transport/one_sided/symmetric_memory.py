@@ -1,4 +1,4 @@
-"""The GPU provider: one block of torch's symmetric memory. Its private names are confined to this module.
+"""Peer memory on a GPU: one block of torch's symmetric memory. Its private names are confined to this module.
 
 After the rendezvous, nothing here reads the device or makes the host wait, so a CUDA graph can capture an exchange.
 """
@@ -9,8 +9,8 @@ import torch.distributed._symmetric_memory as symm_mem
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.transport.errors import Unavailable
 from ep_ops.lowering.transport.one_sided.memory import BY_ADDRESS, OFFSET_FIELDS, rows_at
+from ep_ops.lowering.transport.protocol import Unavailable
 from ep_ops.meta import sizes
 
 

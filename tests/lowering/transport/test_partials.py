@@ -12,7 +12,7 @@ from tests.support.ranks import TRANSPORTS, run_ranks
 
 def summed(rows, weights, index, backend="cpu", count=None):
     out = rows.new_full((count or len(index), rows.shape[1]), torch.nan)
-    protocol.Partials(protocol.Message([rows]), backend, index.int(), weights).write(out)
+    protocol.Message([rows], True, index.int(), weights).write_sums(out, backend)
     return out
 
 

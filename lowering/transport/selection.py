@@ -2,18 +2,14 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from ep_ops.lowering import select
 from ep_ops.lowering.transport import collective, one_sided
-from ep_ops.lowering.transport.errors import AcrossHosts, Unavailable
 from ep_ops.lowering.transport.header import disagreement
 from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import Message, Partials, Sends, Transport
+from ep_ops.lowering.transport.protocol import AcrossHosts, Arrival, Message, Sends, Transport, Unavailable
 
 # "auto" takes the first that accepts an exchange. The last accepts all.
 TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collective}
@@ -22,27 +18,22 @@ TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collec
 warned: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
-def listed(splits: Tensor | None) -> list[list[int]] | None:
-    return None if splits is None else splits.tolist()
-
-
-def start(cargo: Message | Partials, sends: Sends, wanted: str) -> Callable[[], Any]:
+def start(message: Message, sends: Sends, wanted: str) -> Arrival:
     """Every rank takes the same branch: each condition is one that the ranks have agreed on."""
-    like = (cargo.load if isinstance(cargo, Partials) else cargo).like
     automatic, reason = wanted == "auto", f"transport is {wanted!r}"
     for name in TRANSPORTS if automatic else (wanted, "collective"):
         transport = TRANSPORTS[name]
-        if refusal := transport.refusal(like, sends, automatic):
+        if refusal := transport.refusal(message.like, sends, automatic):
             reason = refusal
             continue
         try:
-            arrival = transport.send_back(cargo, sends) if isinstance(cargo, Partials) else transport.send(cargo, sends)
+            arrival = (transport.send_back if message.back else transport.send)(message, sends)
         except Mismatch:
             raise disagreement(sends.group, sends.agreement.header) from None
         except Unavailable as error:
             if not automatic:
-                message = f"transport={name!r} cannot run: {error}. transport='collective' needs no such buffers."
-                raise RuntimeError(message) from None
+                text = f"transport={name!r} cannot run: {error}. transport='collective' needs no such buffers."
+                raise RuntimeError(text) from None
             reason = f"{name} cannot run: {error}"
             if not isinstance(error, AcrossHosts) and sends.group not in warned:
                 warned.add(sends.group)
