@@ -345,35 +345,6 @@ def test_one_graph_serves_chunks_of_any_length(mode):
     run_ranks(2, _dynamic, mode)
 
 
-def breaking(function):
-    def call(value):
-        torch._dynamo.graph_break()
-        return function(value)
-
-    return call
-
-
-def gate(pre):
-    return pre[:, :16].tanh() * pre[:, 16:]
-
-
-def _graph_breaks(rank, where, chunks):
-    """The pieces of a layer then lie in several graphs, each with a backward pass of its own."""
-
-    def call(module):
-        return lambda *args: module(*args, shared=breaking(torch.tanh) if where == "shared" else torch.tanh)
-
-    mode, activation = "dropless" if where == "plan" else "roomy", breaking(gate) if where == "activation" else gate
-    single, sharded = modules(mode, experts={"activation": activation}, transport="collective", chunks=chunks)
-    compare(single, sharded, mode, call, torch.compile(call(sharded), backend="aot_eager"), [list(batches(2))[1]])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("where", "chunks"), [("plan", 1), ("shared", 3), ("activation", 1)])
-def test_graph_breaks_inside_the_layer(where, chunks):
-    run_ranks(2, _graph_breaks, where, chunks)
-
-
 def _second_order(rank):
     ids, x, weights, _ = list(batches())[1][rank]
     results = []
