@@ -20,12 +20,15 @@ from triton.runtime.jit import JITFunction
 
 from bench import sass
 from ep_ops.lowering.target import Target
+from ep_ops.lowering.triton.launch import Launch
 from ep_ops.testing import _replay
 from ep_ops.testing._codegen import generated_source, kernel_sources
 from ep_ops.testing._fake_gpu import fake_gpu, known_target, pretend, stub_driver
 from ep_ops.testing._tracing import Call
 
 MODES = ("eager", "static", "dynamic")
+# By an architecture's heuristics, where the plain MMA of its vendor would be too slow.
+_MATRIX_INSTRUCTIONS = {"sm90": "[HQ]GMMA", "sm100": r"UTC\w*MMA"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +45,10 @@ class Report:
     shared_memory: int
     asm: dict[str, Any] = dataclasses.field(repr=False)  # the result of each stage of the compiler
     ir: str = dataclasses.field(repr=False)  # Triton's, after pipelining
-    options: Any = dataclasses.field(repr=False)  # that it was compiled with
+    options: Any = dataclasses.field(repr=False)  # those that it was compiled with
     ptx: str = dataclasses.field(repr=False)  # NVIDIA
     buffers: tuple[int, ...]  # the depth of each pipelined matrix operand
-    grid: tuple[int, ...] = ()  # these two are of its first launch, and known only for an eager one
+    grid: tuple[int, ...] = ()  # this and the operands are those of its first launch, and known only in eager mode
     operands: dict[str, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
@@ -80,14 +83,14 @@ class Report:
         return self.target.resident(self.warps, self.registers, self.shared_memory)
 
     def faults(self, *, matmul: bool = False, mover: bool = False) -> list[str]:
-        """What is wrong with the kernel. A ``matmul`` and a row ``mover`` must also use the hardware's fast paths."""
+        """What is wrong with the kernel. A ``matmul``, or a ``mover`` of rows, must use the fast instructions too."""
         found = []
         if self.shared_memory > self.target.shared_memory:
             found.append(f"needs {self.shared_memory} bytes of shared memory, of {self.target.shared_memory}")
         if self.spilled:
             found.append(f"spills {self.spilled} bytes")
         if matmul:
-            instruction = {"sm_90": "[HQ]GMMA", "sm_100": r"UTC\w*MMA"}.get(self.target.name, "[HQ]MMA|v_mfma")
+            instruction = _MATRIX_INSTRUCTIONS.get(self.target.architecture.heuristics, "[HQ]MMA|v_mfma")
             if not self.count(instruction):
                 found.append(f"has no {instruction} instruction")
             if not self.target.is_amd and len(self.buffers) < 2:
@@ -104,7 +107,7 @@ class Report:
         return f"{self.name}({shown}) on {self.target.name}"
 
 
-def audit(fn: Callable[..., Any], *args: Any, target: str, mode: str = "eager") -> list[Report]:
+def audit(fn: Callable[..., object], *args: object, target: str, mode: str = "eager") -> list[Report]:
     """The distinct hand-written kernels that ``fn(*args)`` launches, forward and backward. Meta tensors will do.
 
     ``mode`` is ``"eager"``, or ``"static"`` or ``"dynamic"`` for Inductor's launches.
@@ -129,11 +132,13 @@ def record(target: str) -> Iterator[list[Report]]:
     reports: list[Report] = []
     seen = set()
 
-    def compile_only(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+    def compile_only(
+        function: JITFunction, *args: object, grid: tuple[int, ...], warmup: bool, **options: object
+    ) -> None:
         kernel = run(function, *map(without_memory, args), grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            operands = {name: arg for name, arg in zip(function.arg_names, args, strict=False) if torch.is_tensor(arg)}
+            operands = Launch(function, kernel, grid, args, options).operands()
             reports.append(dataclasses.replace(_report(kernel, gpu), grid=grid, operands=operands))
 
     with (
@@ -179,14 +184,14 @@ class _Pointer:
         return self.size
 
 
-def without_memory(arg: Any) -> Any:
+def without_memory(arg: object) -> object:
     """A launch's argument, for compiling alone."""
     if not isinstance(arg, torch.Tensor):
         return arg
     return _Pointer(arg.dtype, int(arg.storage_offset()) * arg.element_size(), arg.untyped_storage().nbytes())
 
 
-def _compile_as_inductor(source: str) -> Any:
+def _compile_as_inductor(source: str) -> CompiledKernel:
     """Inductor compiles the kernel and writes its launcher. Only the loading onto the device is left out."""
     from torch._inductor.codecache import PyCodeCache
     from torch._inductor.runtime import triton_helpers
@@ -202,7 +207,7 @@ def _compile_as_inductor(source: str) -> Any:
     return result.kernel
 
 
-def _report(kernel: Any, gpu: Target) -> Report:
+def _report(kernel: CompiledKernel, gpu: Target) -> Report:
     if gpu.is_amd:
         code = kernel.asm["amdgcn"]
         registers, spilled = _number(r"\.vgpr_count:", code), _number(r"\.private_segment_fixed_size:", code)

@@ -8,7 +8,6 @@ two. ``registers`` are a thread's, and ``programs`` is how many fit on one multi
 import argparse
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +22,8 @@ from ep_ops.meta.sizes import cdiv
 
 DEFAULT_SHAPE = (32768, 4096, 1024, 128, 8)
 _COLUMNS = ("kernel", "tile", "form", "loop", "least MiB", "requested MiB", "registers", "shared KiB", "programs")
-_FORMS = {"TMA": "TMA A, TMA B", "A_TMA": "TMA A", "B_TMA": "TMA B", "OUT_TMA": "TMA out"}
-_FORMS |= {"FLATTEN": "flat", "SPECIALIZE": "specialised", "PREFETCH": "prefetch"}
+_TECHNIQUES = {"TMA": "TMA A, TMA B", "A_TMA": "TMA A", "B_TMA": "TMA B", "OUT_TMA": "TMA out"}
+_TECHNIQUES |= {"FLATTEN": "flat", "SPECIALIZE": "specialised", "PREFETCH": "prefetch"}
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -54,12 +53,12 @@ def every_kernel(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: T
 def traffic(report: Report) -> tuple[int, int] | None:
     """The least bytes that a launch can move, each operand once, and the bytes that its programs ask for.
 
-    The groups are taken to be equal. Indices are left out, and so are the kernels that move nothing else.
+    The groups are taken to be equal. Indices are left out, and so are the kernels that move nothing else, and FP8's.
     """
     operands, c = report.operands, report.constants
     size = {name: tensor.nbytes for name, tensor in operands.items() if tensor.is_floating_point()}
     asked = dict(size)
-    if report.name == "grouped_gemm_kernel":
+    if report.name == "grouped_gemm_kernel" and not c.get("METHOD"):
         rows, item = operands["out"].shape[0], operands["a"].element_size()
         asked["a"] = rows * c["K"] * item * cdiv(c["N"], c["BN"])
         asked["b"] *= cdiv(cdiv(rows, c["E"]), c["BM"])
@@ -87,27 +86,28 @@ def cast_bytes(shape: Sequence[int], step: Callable[[Sequence[Tensor]], object])
     return sum(least_bytes(each.operands()) for each in casts)
 
 
-def title(kernel: str, constants: Mapping[str, Any]) -> str:
+def title(kernel: str, constants: Mapping[str, object]) -> str:
     c, name = constants, kernel.removesuffix("_kernel")
     sizes = " x ".join(str(c[size]) for size in "MNKCD" if size in c and (size != "K" or "N" in c))
-    return " ".join(filter(None, (name, c.get("EPILOGUE"), c.get("KIND"), sizes and f"({sizes})")))
+    name = "fp8_gemm" if name == "grouped_gemm" and c.get("METHOD") else name
+    return " ".join(str(word) for word in (name, c.get("EPILOGUE"), c.get("KIND"), sizes and f"({sizes})") if word)
 
 
 def _cells(report: Report) -> tuple[object, ...]:
     c, moved = report.constants, traffic(report)
     name = title(report.name, c) + " weighted" * (report.name == "gather_sum_kernel" and "topk_weights" not in c)
     tile = " x ".join(str(c[edge]) for edge in ("BM", "BR", "BT", "BN", "BK", "BD") if edge in c)
-    forms = ", ".join(word for name, word in _FORMS.items() if c.get(name) not in (None, False, "none"))
+    techniques = ", ".join(word for name, word in _TECHNIQUES.items() if c.get(name) not in (None, False, "none"))
     mebibytes = ("", "") if moved is None else (f"{size / 2**20:.0f}" for size in moved)
     usage = (report.registers, f"{report.shared_memory / 1024:.0f}", report.resident)
-    return name, tile, forms, len(report.main_loop) or "", *mebibytes, *usage
+    return name, tile, techniques, len(report.main_loop) or "", *mebibytes, *usage
 
 
 def table(shape: Sequence[int], target: str, fp8: str | None = None) -> str:
     """A Markdown table of the kernels of a training step: in FP8 the GEMMs, and otherwise all, with the row movers."""
     step = every_kernel if fp8 is None else functools.partial(ours, fp8=fp8)
     reports = audit(step, *layer_inputs(shape, torch.bfloat16, "meta"), target=target)
-    shown = [report for report in reports if fp8 is None or "METHOD" in report.constants]
+    shown = [report for report in reports if fp8 is None or report.constants.get("METHOD")]
     rows = [_COLUMNS, ("---",) * len(_COLUMNS), *map(_cells, shown)]
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 

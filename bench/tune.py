@@ -79,16 +79,16 @@ def tune(
             winners = tuning.fastest(timings, functools.partial(case.is_right, device))
         table = tuning.decode(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
         print(f"### {case}\n\n| GEMM | tile | ms | gain | |\n|---|---|---|---|---|")
-        for site, times in timings.items():
+        for gemm, times in timings.items():
             rule = next(iter(times))
-            best = winners.get(site, rule)
+            best = winners.get(gemm, rule)
             best = best if times[rule] >= _LEAST_GAIN * times[best] else rule
-            table.pop(site, None)
-            table |= {} if best == rule else {site: best}
+            table.pop(gemm, None)
+            table |= {} if best == rule else {gemm: best}
             for tile in times if every else dict.fromkeys((rule, best)):
                 notes = ", ".join(["rule"] * (tile == rule) + ["chosen"] * (tile == best))
                 ms = "did not build" if times[tile] == float("inf") else f"{times[tile]:.3f}"
-                print(f"| {site if tile == rule else ''} | {tile} | {ms} | {times[rule] / times[tile]:.2f} | {notes} |")
+                print(f"| {gemm if tile == rule else ''} | {tile} | {ms} | {times[rule] / times[tile]:.2f} | {notes} |")
         faults = [f"\n**{each.message}**" for each in caught if each.category is tuning.WrongValues]
         wrong |= bool(faults)
         print(*faults, flush=True)
@@ -96,8 +96,8 @@ def tune(
         path.write_text(json.dumps(tuning.encode(table), indent=1) + "\n", encoding="utf-8")
         if record is not None:
             records += [
-                {"shape": case.shape, "site": site, **dataclasses.asdict(tile), "ms": ms}
-                for site, times in timings.items()
+                {"shape": case.shape, "site": gemm, **dataclasses.asdict(tile), "ms": ms}
+                for gemm, times in timings.items()
                 for tile, ms in times.items()
             ]
             dtype = str(case.dtype).removeprefix("torch.")

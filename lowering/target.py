@@ -1,9 +1,10 @@
-"""What the kernels need to know about a GPU: its limits, and how it multiplies two quantized operands."""
+"""What the kernels need to know about a GPU: its architecture, its limits, and how it multiplies FP8 operands."""
 
 import dataclasses
 import enum
+import fnmatch
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -27,19 +28,13 @@ class Target:
         """90 for sm_90; 0 on AMD."""
         return 0 if self.is_amd else int(self.name.removeprefix("sm_"))
 
-    @property
-    def has_tma(self) -> bool:
-        """Whether it has TMA, matrix instructions that read shared memory, and 227 KiB of that."""
-        return self.capability // 10 in (9, 10)
-
-    @property
-    def has_tensor_memory(self) -> bool:
-        """Whether accumulators lie outside the registers. TMA can then gather rows too."""
-        return self.capability // 10 == 10
+    @functools.cached_property
+    def architecture(self) -> "Architecture":
+        return next(row for row in ARCHITECTURES if fnmatch.fnmatchcase(self.name, row.pattern))
 
     @property
     def free_processors(self) -> int:
-        """Those that a persistent grid may count on: torch's carve-out leaves some to communication."""
+        """The multiprocessors that a persistent grid may count on. torch's carve-out leaves some to communication."""
         return max(self.processors - compat.sm_carveout(), 1)
 
     @property
@@ -60,15 +55,29 @@ class Target:
         return min(by_registers, by_memory, 2048 // threads, 32)
 
 
-KNOWN = {
-    target.name: target
-    for target in (
-        Target("sm_80", 108, 163 * 1024),  # A100
-        Target("sm_90", 132, 227 * 1024),  # H100
-        Target("sm_100", 148, 227 * 1024),  # B200
-        Target("gfx942", 304, 64 * 1024),  # MI300X
-    )
-}
+class Architecture(NamedTuple):
+    pattern: str  # of the names of its GPUs, with shell wildcards
+    heuristics: str  # the file in ``lowering/triton/heuristics`` that chooses its tiles
+    fp8: tuple[str, ...] = ()  # the types that it converts to and multiplies in hardware, e4m3 first
+    scaled_dot: bool = False  # its FP8 matrix instructions can apply a power of two to each 32 values
+    example: Target | None = None  # a real GPU, which the audit and ``ep_ops.testing`` can then compile for
+
+
+_OCP, _FNUZ = ("e4m3fn", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
+
+# A GPU takes the first row that matches its name.
+ARCHITECTURES = (
+    Architecture("sm_89", "sm80", _OCP),
+    Architecture("sm_[1-8]?", "sm80", example=Target("sm_80", 108, 163 * 1024)),  # A100
+    Architecture("sm_90", "sm90", _OCP, example=Target("sm_90", 132, 227 * 1024)),  # H100
+    Architecture("sm_10?", "sm100", _OCP, scaled_dot=True, example=Target("sm_100", 148, 227 * 1024)),  # B200
+    Architecture("sm_*", "sm80", _OCP, scaled_dot=True),
+    Architecture("gfx942", "gfx942", _FNUZ, example=Target("gfx942", 304, 64 * 1024)),  # MI300X
+    Architecture("gfx95*", "amd", _OCP, scaled_dot=True),
+    Architecture("gfx12*", "amd", _OCP),
+    Architecture("gfx*", "amd"),
+)
+KNOWN = {row.example.name: row.example for row in ARCHITECTURES if row.example}
 
 
 @functools.cache
@@ -76,11 +85,12 @@ def query(device: torch.device) -> Target | None:
     """Ask the driver. The test tools replace this one function to pretend a GPU, so never import it by name."""
     if device.type != "cuda":
         return None
-    properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
+    properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         name, shared_memory = properties.gcnArchName.split(":")[0], 64 * 1024
     else:
-        name, shared_memory = f"sm_{properties.major}{properties.minor}", properties.shared_memory_per_block_optin
+        name = f"sm_{properties.major}{properties.minor}"
+        shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Target(name, properties.multi_processor_count, shared_memory, properties.name)
 
 
@@ -96,6 +106,8 @@ def target_of(device: torch.device) -> Target:
 
 
 class Method(enum.Enum):
+    """How a GEMM multiplies two FP8 operands."""
+
     SCALED = "scaled"  # the matrix instruction applies the scales itself
     NATIVE = "native"  # FP8 matrix instructions, promoted to fp32 and scaled at each block
     WIDENED = "widened"  # the same, on the values widened to fp16, which holds them exactly
@@ -104,11 +116,7 @@ class Method(enum.Enum):
 
 def native_elements(gpu: Target | None) -> tuple[str, ...]:
     """The FP8 types that ``gpu`` converts to and multiplies in hardware."""
-    if gpu is None:
-        return ()
-    if gpu.name == "gfx942":
-        return ("e4m3fnuz", "e5m2fnuz")
-    return ("e4m3fn", "e5m2") if gpu.capability >= 89 or gpu.name.startswith(("gfx95", "gfx12")) else ()
+    return () if gpu is None else gpu.architecture.fp8
 
 
 def inner_step(a: Format, b: Format) -> int | None:
@@ -122,8 +130,8 @@ def method(a: Format, b: Format, gpu: Target) -> Method:
         return Method.DEQUANTIZED
     if not {a.element, b.element} <= set(native_elements(gpu)):
         return Method.WIDENED
-    has_scaled_dot = gpu.capability >= 100 or gpu.name.startswith("gfx95")
-    return Method.SCALED if has_scaled_dot and all(c.pow2 and c.columns == 32 for c in (a, b)) else Method.NATIVE
+    has_mx_scales = all(fmt.pow2 and fmt.columns == 32 for fmt in (a, b))
+    return Method.SCALED if gpu.architecture.scaled_dot and has_mx_scales else Method.NATIVE
 
 
 def settled(fmt: Format, gpu: Target | None) -> Format:

@@ -22,20 +22,21 @@ def rows(step: Callable[[], object], routes: int, timer: Timer) -> Iterator[str]
 
 
 def _row(launch: Launch, routes: int, timer: Timer) -> str:
-    kernel, c = launch.kernel, launch.options
-    (ms,) = timer([functools.partial(kernel[launch.grid], *launch.args, **c)])
-    moved, device, flops = least_bytes(launch.operands()), launch.args[0].device, 0
+    kernel, operands = launch.kernel, launch.operands()
+    (ms,) = timer([functools.partial(kernel[launch.grid], *launch.args, **launch.options)])
+    moved, device, flops = least_bytes(operands), next(iter(operands.values())).device, 0
+    c = {name: value for name, value in launch.options.items() if isinstance(value, int)}
     bounds = {"copy": _copy_ms(moved, device, timer)}
     if "BK" in c and "BN" in c:
         each = max(routes // c["E"], 1)
         m, k = (c["M"], each) if "M" in c else (each, c["K"])
         flops = 2 * c["E"] * m * k * c["N"]
-        name, share = ("half of bmm in bf16", 0.5) if "METHOD" in c else ("bmm", 1)
+        name, share = ("half of bmm in bf16", 0.5) if "METHOD" in launch.options else ("bmm", 1)
         bounds[name] = share * _bmm_ms(c["E"], m, k, c["N"], device, timer)
     name = max(bounds, key=bounds.__getitem__)
     rates = f"{flops / ms / 1e9:.0f}" if flops else "", f"{moved / ms / 1e6:.0f}"
     cells = (
-        title(kernel.__name__, c),
+        title(kernel.__name__, launch.options),
         f"{ms:.3f}",
         *rates,
         name,

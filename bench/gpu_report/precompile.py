@@ -5,7 +5,7 @@ import contextlib
 import multiprocessing
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import triton
@@ -18,9 +18,9 @@ from ep_ops.testing._fake_gpu import pretend, stub_driver
 
 
 class Job(NamedTuple):
-    kernel: Any
-    args: tuple[Any, ...]
-    options: dict[str, Any]
+    kernel: JITFunction
+    args: tuple[object, ...]
+    options: dict[str, object]
 
 
 @contextlib.contextmanager
@@ -29,10 +29,10 @@ def collect(gpu: Target) -> Iterator[dict[str, Job]]:
     jobs: dict[str, Job] = {}
     run = JITFunction.run
 
-    def note(kernel: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> None:
+    def note(kernel: JITFunction, *args: object, grid: tuple[int, ...], warmup: bool, **options: object) -> None:
         job = Job(kernel, tuple(map(without_memory, args)), options)
 
-        def instead_of_compiling(key: str, **_: Any) -> bool:
+        def instead_of_compiling(key: str, **_: object) -> bool:
             jobs.setdefault(kernel.__name__ + key, job)
             return True
 

@@ -147,6 +147,7 @@ _GEMM_LIMIT, _LAYER_LIMIT = 5e-3, 2e-2
 
 
 def _quantized(x: Tensor, recipe: ep_ops.fp8.Recipe) -> list[ep_ops.fp8.QuantizedTensor]:
+    """``x`` as ``recipe`` quantizes activations, and as it quantizes weights."""
     both = [settled(fmt, gpu_of(x.device)) for fmt in (fp8_recipe.activations(recipe), fp8_recipe.weights(recipe))]
     return [
         ep_ops.fp8.quantize(x, (fmt.rows, fmt.columns), dtype=formats.DTYPES[fmt.element], pow2_scale=fmt.pow2)
@@ -165,7 +166,8 @@ def _gemm(layer: Layer, recipe: ep_ops.fp8.Recipe, frozen: bool) -> list[Tensor]
         functools.partial(ep_ops.grouped_mm, offsets=plan.offsets, fp8=recipe),
     )
     if frozen:
-        return with_gradients(functools.partial(gemm, weight=_quantized(layer.w_in, recipe)[1].mT), rows)
+        _, weight = _quantized(layer.w_in, recipe)
+        return with_gradients(functools.partial(gemm, weight=weight.mT), rows)
     return with_gradients(gemm, rows, layer.w_in.mT)
 
 
@@ -194,8 +196,11 @@ def _adapted(layer: Layer, pack: Callable[[Tensor], Tensor], rank: int) -> list[
     """Frozen weights, and LoRA unless ``rank`` is 0. The factors are slices of the weights."""
     w_in, w_out = pack(layer.w_in), pack(layer.w_out)
 
-    def run(x: Tensor, weights: Tensor, *f: Tensor) -> Tensor:
-        lora = ep_ops.LoRA(f[0], f[1], f[2], f[3], 2.0) if f else None
+    def run(x: Tensor, weights: Tensor, *factors: Tensor) -> Tensor:
+        lora = None
+        if factors:
+            a_in, b_in, a_out, b_out = factors
+            lora = ep_ops.LoRA(a_in, b_in, a_out, b_out, 2.0)
         return ep_ops.fused_moe(x, layer.plan(), weights, w_in, w_out, lora=lora)
 
     factors = [each.contiguous() for w in (layer.w_in, layer.w_out) for each in (w[:, :rank], w[:, :, :rank])]

@@ -7,13 +7,16 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import GraphModule
 
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, known_target, retarget
 from ep_ops.testing._tracing import Call, inductor_graphs, with_dynamo
+
+if TYPE_CHECKING:
+    from torch._inductor.graph import GraphLowering
 
 _SETTINGS = {
     "compile_threads": 1,  # a worker process would look for a real GPU
@@ -25,9 +28,9 @@ _SETTINGS = {
 @dataclasses.dataclass(frozen=True)
 class Lowered:
     source: str
-    graph: Any  # Inductor's GraphLowering, after it has generated the source
+    graph: "GraphLowering"  # after it has generated the source
     traced: GraphModule  # the graph that it was given
-    inputs: Sequence[Any]  # those of the Dynamo graph
+    inputs: Sequence[object]  # those of the Dynamo graph
 
 
 def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[str]:
@@ -41,7 +44,7 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
 
     gpu = None if target == "cpu" else known_target(target)
     parts: list[Lowered] = []
-    given: list[Any] = []
+    given: list[object] = []
 
     def generate(graph: GraphModule, **kind: bool) -> None:
         with contextlib.nullcontext() if gpu is None else fake_gpu(gpu):
@@ -49,7 +52,7 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
             source, lowering = _generate(graph, torch.device("cpu") if gpu is None else GPU, **kind)
             parts.append(Lowered(source, lowering, GraphModule(graph, traced), given))
 
-    def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
+    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
         given.extend(inputs)
         # This pass replaces every result on the meta device with an empty tensor.
         folding = config.joint_graph_constant_folding and not any(getattr(value, "is_meta", False) for value in inputs)
@@ -61,7 +64,9 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
     return parts
 
 
-def _generate(graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool) -> tuple[str, Any]:
+def _generate(
+    graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool
+) -> tuple[str, "GraphLowering"]:
     """The steps of Inductor's own ``codegen_and_compile``, up to the source."""
     from torch._guards import detect_fake_mode
     from torch._inductor import compile_fx
@@ -181,15 +186,20 @@ def _statements(source: str) -> Iterator[ast.Assign | ast.Expr]:
     return read(functions["call"])
 
 
+def _entries(node: ast.expr) -> dict[str, ast.expr]:
+    """The entries of a dict display whose keys are strings."""
+    assert isinstance(node, ast.Dict)
+    return {ast.literal_eval(key): value for key, value in zip(node.keys, node.values, strict=True) if key}
+
+
 def _describe_kernel(source: str, grid: str) -> str:
     """``name[grid](options)``, leaving out each constant that has its default value."""
     kernel = next(node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
     decorator = kernel.decorator_list[0]
     assert isinstance(decorator, ast.Call)
-    settings: dict[Any, Any] = {keyword.arg: keyword.value for keyword in decorator.keywords}
-    meta = settings["triton_meta"]
-    constants = next(value for key, value in zip(meta.keys, meta.values, strict=True) if key.value == "constants")
-    values = {key.value: ast.unparse(value) for key, value in zip(constants.keys, constants.values, strict=True)}
+    settings = {keyword.arg: keyword.value for keyword in decorator.keywords}
+    constants = _entries(settings["triton_meta"])["constants"]
+    values = {name: ast.unparse(value) for name, value in _entries(constants).items()}
     config = {key: repr(value) for each in ast.literal_eval(settings["configs"])[:1] for key, value in each.items()}
     parameters = kernel.args.args
     defaults = dict(zip(reversed(parameters), map(ast.unparse, reversed(kernel.args.defaults)), strict=False))

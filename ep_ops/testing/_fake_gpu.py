@@ -7,7 +7,7 @@ import pathlib
 import types
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 from unittest import mock
 
 import torch
@@ -17,6 +17,11 @@ from torch.fx import GraphModule, Node
 from ep_ops.lowering import select, target
 from ep_ops.lowering.target import Target
 from ep_ops.testing._tracing import operation, own_arguments
+
+if TYPE_CHECKING:
+    from triton.backends.compiler import GPUTarget
+
+_Value = TypeVar("_Value")
 
 GPU = torch.device("cuda", 0)
 
@@ -30,7 +35,7 @@ def known_target(name: str) -> Target:
 @contextlib.contextmanager
 def pretend(gpu: Target) -> Iterator[None]:
     """Let kernels be chosen and tiled for ``gpu``, whatever device the tensors are on."""
-    # Nothing is timed here, so FP8's speed is not worth a warning. The real choices, made afresh, must still give it.
+    # Nothing is timed here, so FP8's speed is not worth a warning. The cache is cleared so that real calls still warn.
     with mock.patch.object(target, "query", lambda device: gpu), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "ep_ops: .* gains no speed from FP8")
         try:
@@ -65,7 +70,7 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
         shared_memory_per_multiprocessor=gpu.shared_memory,
     )
 
-    def describe(*_: Any, **__: Any) -> Any:
+    def describe(*_: object, **__: object) -> types.SimpleNamespace:
         return properties
 
     with (
@@ -110,7 +115,7 @@ def retarget(graph: GraphModule, device: torch.device) -> tuple[GraphModule, lis
     kinds = {node.meta["val"].device.type for node in inputs if isinstance(node.meta.get("val"), Tensor)}
     traced_on = next((kind for kind in ("meta", "cuda") if kind in kinds), "cpu")
 
-    def place(value: Any) -> Any:
+    def place(value: _Value) -> _Value | torch.device:
         return device if isinstance(value, torch.device) and value.type == traced_on else value
 
     for node in list(moved.graph.nodes):
@@ -119,14 +124,13 @@ def retarget(graph: GraphModule, device: torch.device) -> tuple[GraphModule, lis
         if node.op == "get_attr":
             _move_attribute(moved, node, device)
     moved.recompile()
-    return moved, [
-        None
-        if not isinstance(value := node.meta.get("val"), Tensor)
-        else value.device
-        if _is_host_input(node)
-        else place(value.device)
-        for node in inputs
-    ]
+
+    def device_of(node: Node) -> torch.device | None:
+        if not isinstance(value := node.meta.get("val"), Tensor):
+            return None
+        return value.device if _is_host_input(node) else place(value.device)
+
+    return moved, [device_of(node) for node in inputs]
 
 
 def _move_attribute(graph: GraphModule, node: Node, device: torch.device) -> None:
@@ -155,11 +159,11 @@ class _StubDriver:
     def __init__(self, target: Target) -> None:
         self._target = target
 
-    def get_current_target(self) -> Any:
+    def get_current_target(self) -> "GPUTarget":
         from triton.backends.compiler import GPUTarget
 
         if self._target.is_amd:
-            return GPUTarget("hip", self._target.name, 64)
+            return GPUTarget("hip", self._target.name, self._target.warp_size)
         return GPUTarget("cuda", self._target.capability, 32)
 
     def get_current_device(self) -> str:

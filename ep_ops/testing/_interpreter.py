@@ -7,12 +7,17 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 from unittest import mock
 
 from ep_ops._backend import backend
 from ep_ops.lowering import target
+
+if TYPE_CHECKING:
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
 
 
 @contextlib.contextmanager
@@ -72,20 +77,20 @@ def _gpu_options_on_cpu() -> Iterator[None]:
 
 
 @functools.cache
-def _interpreted(function: Any) -> Any:
+def _interpreted(function: Callable[..., object]) -> "InterpretedFunction":
     from triton.runtime.interpreter import InterpretedFunction
 
     return InterpretedFunction(function)
 
 
-def _launch(kernel: Any, *args: Any, **options: Any) -> None:
+def _launch(kernel: "JITFunction", *args: object, **options: object) -> None:
     import triton.language as tl
     from triton.runtime.interpreter import _patch_lang, interpreter_builder, interpreter_semantic
 
     failures = []
     wrapping = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)  # as integers do on a GPU
 
-    def device_assert(holds: Any, message: str, mask: Any = None) -> None:
+    def device_assert(holds: tl.tensor, message: str, mask: "tl.tensor | None" = None) -> None:
         if options.get("debug") and not (holds if mask is None else holds | ~mask).handle.data.all():
             failures.append(message)
 
@@ -103,17 +108,17 @@ def _launch(kernel: Any, *args: Any, **options: Any) -> None:
         raise RuntimeError(failures[0])
 
 
-def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(function: "JITFunction", *args: object, **kwargs: object) -> object:
     """One jit function calls another."""
     return _interpreted(function.fn).rewrite()(*args, **kwargs)
 
 
-def _bind(function: Any, instance: Any, owner: Any = None) -> Any:
+def _bind(function: "JITFunction", instance: object, owner: object = None) -> object:
     """Lets jit functions serve as tensor methods, as in ``x.sum()``."""
     return function if instance is None else functools.partial(function, instance)
 
 
-def _launch_from_inductor(autotuner: Any, *args: Any, stream: Any = None, **_: Any) -> None:
+def _launch_from_inductor(autotuner: "CachingAutotuner", *args: object, stream: object = None, **_: object) -> None:
     """Generated code passes the arguments that are not declared constexpr, and then the grid."""
     function = autotuner.fn.fn
     constants = {**autotuner.triton_meta["constants"], **autotuner.configs[0].kwargs}

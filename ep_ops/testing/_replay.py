@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 from unittest import mock
 
 import torch
@@ -24,6 +23,7 @@ from ep_ops.meta.sizes import MIN_ROUTED_SIZE
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, retarget
 from ep_ops.testing._tracing import Call, aot_graphs, operation, with_dynamo
 
+_Keywords = dict[str, object] | None
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -40,7 +40,7 @@ def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
     graphs: list[GraphModule] = []
     copies: list[str] = []
 
-    def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
+    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
         for node in graph.graph.nodes:
             to_host = node.target == "to" and any(arg == "cpu" for arg in (*node.args, *node.kwargs.values()))
             if node.op == "call_method" and (node.target in ("cpu", "item") or to_host):
@@ -76,7 +76,7 @@ def replay(graphs: list[GraphModule], gpu: Target) -> HostUse:
     return use
 
 
-def without_launches() -> contextlib.AbstractContextManager[Any]:
+def without_launches() -> contextlib.AbstractContextManager[object]:
     """Make every Triton launch do nothing."""
     from triton.runtime.jit import JITFunction
 
@@ -95,7 +95,7 @@ class _Runner(torch.fx.Interpreter):
         super().__init__(graph)
         self.device, self.use, self.direction = device, use, direction
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         if node.op != "call_function":
             return super().run_node(node)
         op, args = operation(node)
@@ -124,21 +124,27 @@ class _Runner(torch.fx.Interpreter):
         return (None, *result) if isinstance(result, tuple) else (None, result)
 
 
-def _kernel_of(op: torch._ops.OpOverload) -> Callable[..., Any]:
+def _kernel_of(op: torch._ops.OpOverload) -> Callable[..., object]:
     """The function that the dispatcher calls for real tensors."""
     kernel = torch.library.get_kernel(op, "CPU")
     return functools.partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU))
 
 
-def _stand_in(value: Any, device: torch.device | None) -> Any:
+def _least_size(size: int | torch.SymInt) -> int:
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, MIN_ROUTED_SIZE)))
+
+
+def _stand_in(value: object, device: torch.device | None) -> object:
     """A value like ``value``, as on a rank that nothing is routed to: a host tensor holds zeros."""
     if isinstance(value, torch.SymInt):
-        return int(value.node.expr.subs(dict.fromkeys(value.node.expr.free_symbols, MIN_ROUTED_SIZE)))
+        return _least_size(value)
     if isinstance(value, (torch.SymFloat, torch.SymBool)):
         return value.node.pytype(1)
     if not isinstance(value, Tensor) or device is None:
         return value
-    shape, strides = ([_stand_in(size, None) for size in sizes] for sizes in (value.shape, value.stride()))
+    shape, strides = ([_least_size(size) for size in sizes] for sizes in (value.shape, value.stride()))
     if device.type == "cpu":
         with fake_tensor.unset_fake_temporarily():
             return torch.zeros(shape, dtype=value.dtype)
@@ -148,7 +154,9 @@ def _stand_in(value: Any, device: torch.device | None) -> Any:
 class _HostIsReal(TorchFunctionMode):
     """Host tensors keep their values, since reading those waits for nothing."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: _Keywords = None
+    ) -> object:
         leaves = pytree.tree_leaves((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         on_host = tensors and all(type(tensor) is Tensor for tensor in tensors)
@@ -162,7 +170,9 @@ class Device(TorchDispatchMode):
 
     read = uploaded = False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: torch._ops.OpOverload, types: object, args: Sequence[object] = (), kwargs: _Keywords = None
+    ) -> object:
         try:
             result = func(*args, **(kwargs or {}))
         except _NEEDS_VALUES:
@@ -171,7 +181,8 @@ class Device(TorchDispatchMode):
                 return 0
             raise
         copied = {torch.ops.aten._to_copy.default: 0, torch.ops.aten.copy_.default: 1}.get(func)
-        if copied is None or not isinstance(args[copied], Tensor) or args[copied].is_cuda == result.is_cuda:
+        source = None if copied is None else args[copied]
+        if not isinstance(source, Tensor) or source.is_cuda == result.is_cuda:
             return result
         if result.is_cuda:
             self.uploaded = True

@@ -1,13 +1,16 @@
 """Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all.
 
-A plan is a counting sort. The layer's forward pass is a ``schedule`` of tiles, a GEMM that gathers and activates, a
-plain GEMM, and a weighted sum. Backward is a GEMM that differentiates the activation, two weight gradients, a plain
-GEMM and two sums. With up to 16 rows an expert there is no schedule: each program finds its tile in the offsets. LoRA
-adds a narrow GEMM before each of the four, whose result is one more step of that one.
+``steps`` and ``fp8_steps`` give ``lowering/layer.py`` its steps. They launch the kernels of ``gemm``, ``fp8`` and
+``routing``, with the tiles that ``heuristics`` chooses for the GPU, unless ``tuning`` has timed better ones. ``repeat``
+is the fast path of eager decoding. To add an op's kernel, put it in one of those packages and list it in ``KERNELS``.
 
-``grouped_gemm`` is persistent, and walks bands of 8 row tiles column by column, so that programs that run together
-share their operands in L2. ``grouped_wgrad`` is not, because groups differ in length. ``tiles`` has the rules for
-each GPU and their reasons, ``candidates`` what tuning may choose instead, and ``repeat`` the fast path of decoding.
+The layer's forward pass is a ``schedule`` of tiles, a GEMM that gathers and activates, a plain GEMM, and a weighted
+sum. Backward is a GEMM that differentiates the activation, two weight gradients, a plain GEMM and two sums. With up to
+16 rows an expert there is no schedule: each program finds its tile in the offsets. With LoRA, a narrow GEMM by the
+first factor comes before each of those four GEMMs, which then applies the second factor in its epilogue.
+
+Inductor copies a kernel's source, with the jit and constexpr functions that it names, into one module. So those names
+must be unique across these packages, and a kernel can use no other global of its module.
 
 ``tests/lowering/triton/test_audit.py`` compiles every launch at production sizes, and fails on spills, on missing
 matrix instructions or pipelining, and on narrow loads.
@@ -18,10 +21,13 @@ import functools
 
 from ep_ops.lowering import layer
 from ep_ops.lowering.registry import Kernel, elements, no_float64, unquantized
-from ep_ops.lowering.triton import exchange_plan, fp8_numbers, fp8_quantize, fp8_steps, peer, rows, sort, steps, wgrad
+from ep_ops.lowering.triton import fp8_steps, steps
+from ep_ops.lowering.triton.fp8 import numbers, quantize
+from ep_ops.lowering.triton.gemm import wgrad
 from ep_ops.lowering.triton.repeat import repeated
+from ep_ops.lowering.triton.routing import exchange_plan, peer, rows, sort
 
-_FP8 = elements(fp8_numbers.ELEMENTS)
+_FP8 = elements(numbers.ELEMENTS)
 _inline = functools.partial(Kernel, supports=(no_float64,), inline=True)
 
 _DECODING = ("sort_routes", "gather", "gather_sum", "quantize", "grouped_mm", "gather_mm", "combine_mm", "moe_forward")
@@ -34,8 +40,8 @@ _KERNELS = [
     _inline("gather_sum", rows.gather_sum),
     _inline("combine_backward", rows.combine_backward),
     _inline("group_sum", wgrad.group_sum),
-    _inline("quantize", fp8_quantize.quantize, supports=(_FP8, no_float64)),
-    Kernel("quantize_both_ways", fp8_quantize.quantize_both_ways, (_FP8, no_float64)),
+    _inline("quantize", quantize.quantize, supports=(_FP8, no_float64)),
+    Kernel("quantize_both_ways", quantize.quantize_both_ways, (_FP8, no_float64)),
     *layer.kernels(steps.PlainSteps, (unquantized, no_float64), inline=True),
     *layer.kernels(fp8_steps.Fp8Steps, (_FP8, no_float64), inline=True),
     # For the transports.

@@ -3,7 +3,7 @@
 It is not a jit function of its own, because Inductor cannot pass one to a kernel.
 """
 
-# Triton can join tuples, but not unpack one into another, and their lengths are no types that mypy follows.
+# Triton can join tuples, but not unpack one into another, and mypy does not follow their lengths.
 # ruff: noqa: RUF005
 # mypy: disable-error-code="assignment, misc"
 
@@ -30,16 +30,16 @@ def activation_options(activation: str | None, backward: bool = False) -> dict[s
     return {"GATE": derived.program.layout, "ACTIVATION": f"{title} # {text}".replace("'", "")}
 
 
-# Inductor copies these into its generated module, so they use nothing from this one.
+# Inductor copies each constexpr function into its generated module alone, so these call nothing else in this one.
 @triton.constexpr_function
 def _length(code):
     return code.count(";", code.index(" # ")) + 1
 
 
 @triton.constexpr_function
-def is_brief(code):
-    """Whether the registers hold the temporaries of several slices of a tile at once."""
-    backward = code.count(";result") + code.count(";masked") > 1  # its tile is half as wide
+def is_short(code):
+    """Whether the code is so short that the registers hold the temporaries of several slices of a tile at once."""
+    backward = code.count(";result") + code.count(";masked") > 1  # a derivative's tile is half as wide
     return code.count(";", code.index(" # ")) < (54 if backward else 36) and "captured" not in code
 
 
@@ -56,7 +56,10 @@ def _arg(code, line, place):
 
 @triton.jit
 def _rounded(product):
-    """Adding zero takes the one sum that the compiler can merge a product into. The choice keeps the sign of -0.0."""
+    """``product``, rounded before any later sum. The compiler fuses it with this addition of zero, and so no other.
+
+    The ``where`` keeps the sign of -0.0.
+    """
     return tl.where(product == 0, product, product + 0.0)
 
 
@@ -130,13 +133,13 @@ def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.
 
 @triton.jit
 def activate(gate, up, captured, feature, live, F: tl.constexpr, CODE: tl.constexpr):
-    """Of the forward code. Without a gate, ``up`` is ignored."""
+    """Run the forward code. Without a gate, ``up`` is ignored."""
     return evaluate(gate, up, gate, captured, feature, live, F, CODE)[0]
 
 
 @triton.jit
 def differentiate(gate, up, grad, captured, d_captured, tile_m, feature, live, F: tl.constexpr, CODE: tl.constexpr):
-    """Of the backward code: the activation, and the gradients of ``gate`` and of ``up``.
+    """Run the backward code, which gives the activation, and the gradients of ``gate`` and of ``up``.
 
     If ``d_captured [row tiles, n, F]`` is given, this tile's partial sums go there, which needs no atomics.
     """

@@ -1,13 +1,12 @@
 """A check of values that a kernel makes as it reads them, with no launch of its own where that is possible."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.triton.launch import Arguments
 from ep_ops.lowering.values import assert_on_device
 
 
@@ -29,10 +28,11 @@ class Assertion:
         eager = compat.get_proxy_mode() is None
         inside = not torch.version.hip if eager else compat.inductor_compiles_assertions()
         self.ok = None if inside else like.new_empty(1, dtype=torch.int32)
-        self.options: dict[str, Any] = {"MESSAGE": message}
+        self.message = message
+        self.options: Arguments = {"MESSAGE": message}
         if inside and eager:
             self.options |= {"debug": True, "sanitize_overflow": False}
 
     def finish(self) -> None:
         if self.ok is not None:
-            assert_on_device(self.ok, self.options["MESSAGE"])
+            assert_on_device(self.ok, self.message)

@@ -1,13 +1,12 @@
 """Under ``mode="max-autotune"``: times an op's candidates on made-up inputs, and remembers the winners on disk."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
 import os
 import pathlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,14 +17,14 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 from ep_ops.lowering import target
 from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import timing, tuning
-from ep_ops.lowering.triton.descriptors import is_aligned, weight_layout
-from ep_ops.lowering.triton.sort import sort_routes
+from ep_ops.lowering.triton.gemm.descriptors import is_aligned, weight_layout
+from ep_ops.lowering.triton.routing.sort import sort_routes
 from ep_ops.lowering.values import assert_on_device
 from ep_ops.meta import checks, formats
 from ep_ops.meta.fakes import column_form
 from ep_ops.meta.operands import Needs
 
-Kernel = Callable[..., Any]
+Launcher = Callable[..., object]  # of an op's flat arguments
 
 _TUNED = (
     *("grouped_mm", "grouped_wgrad", "gather_mm", "combine_mm", "gather_wgrad"),
@@ -34,6 +33,21 @@ _TUNED = (
 _BY_TOKEN = ("x", "dy", "tokens", "weights", "topk_weights", "row_of_route")
 _BY_ROW = ("route_of_row", "rows", "a", "b", "pre")
 _ROWS_PER_GROUP = 512  # where the number of rows is symbolic
+
+
+class _Spec(NamedTuple):
+    """What a made-up tensor must be like."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    transposed: bool
+
+
+class _Inputs(NamedTuple):
+    """An op's arguments, without any tensor's values."""
+
+    arguments: dict[str, object]  # all of them, in order, with None for each tensor
+    tensors: dict[str, _Spec]
 
 
 def timer_for(device: torch.device) -> timing.Timer | None:
@@ -48,58 +62,63 @@ def timer_for(device: torch.device) -> timing.Timer | None:
     return timer
 
 
-def fastest_form(op: compat.Op, form: Kernel, fakes: Sequence[Any], folder: pathlib.Path) -> Kernel:
-    """What to trace for ``op``: ``form`` with its best tiles, or torch's own GEMM if that is faster."""
-    name, device = compat.op_name(op), fakes[0].device
+def fastest_form(op: compat.Op, launcher: Launcher, fakes: Sequence[object], folder: pathlib.Path) -> Launcher:
+    """What to trace for ``op``: ``launcher`` with its fastest tiles, or torch's own GEMM if that is faster still."""
+    name = compat.op_name(op)
+    args = {argument.name: fake for argument, fake in zip(compat.schema_arguments(op), fakes, strict=False)}
+    tensors = {argument: fake for argument, fake in args.items() if isinstance(fake, Tensor)}
+    device = next(iter(tensors.values())).device
     timer = timer_for(device)
     if name not in _TUNED or timer is None:
-        return form
-    args = {argument.name: fake for argument, fake in zip(compat.schema_arguments(op), fakes, strict=False)}
-    specs = _specs(args, (*_BY_TOKEN, "rows") if name == "gather_mm" else _BY_TOKEN)
+        return launcher
+    specs = _specs(tensors, (*_BY_TOKEN, "rows") if name == "gather_mm" else _BY_TOKEN)
     if specs is None:
-        return form
+        return launcher
     if name == "moe_backward_weight" and args.get("rows_format"):
-        specs |= _column_specs(specs)
-    with_torch = name == "grouped_mm" and not args.get("weight_format")
-    with_torch = with_torch and _suits_torch(args["rows"], args["weight"], args["bias"], args["out_dtype"])
-    key = repr((name, specs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
+        specs |= _columnwise_specs(specs, str(args["rows_format"]))
+    inputs = _Inputs(args | dict.fromkeys(tensors), specs)
+    with_torch = name == "grouped_mm" and not args.get("weight_format") and args["bias"] is None
+    with_torch = with_torch and _suits_torch(tensors["rows"], tensors["weight"], args["out_dtype"])
+    key = repr((name, inputs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
     path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     result = _recall(path)
     if result is None:
         with compat.outside_tracing(), torch.no_grad():
-            result = _compete(op, form, specs, device, timer, with_torch)
+            result = _compete(op, launcher, inputs, device, timer, with_torch)
         _remember(path, *result)
     winners, torch_wins = result
-    return torch_grouped_mm if torch_wins else _with_tiles(form, winners)
+    return torch_grouped_mm if torch_wins else _with_winners(launcher, winners)
 
 
-def _with_tiles(form: Kernel, winners: tuning.Table) -> Kernel:
-    def tuned(*args: Any) -> Any:
+def _with_winners(launcher: Launcher, winners: tuning.Table) -> Launcher:
+    def tuned(*args: object) -> object:
         with tuning.using(winners):
-            return form(*args)
+            return launcher(*args)
 
     return tuned
 
 
 def _compete(
-    op: compat.Op, form: Kernel, specs: dict[str, Any], device: torch.device, timer: timing.Timer, with_torch: bool
+    op: compat.Op, launcher: Launcher, inputs: _Inputs, device: torch.device, timer: timing.Timer, with_torch: bool
 ) -> tuple[tuning.Table, bool]:
+    """Each GEMM's fastest configuration, and whether torch's own GEMM beats that."""
     seeds = itertools.count()
 
-    def is_right(kernel: Kernel = form) -> bool:
-        args = _examples(specs, device, next(seeds))
+    def is_right(kernel: Launcher = launcher) -> bool:
+        args = _examples(inputs, device, next(seeds))
         got, want = kernel(*args.values()), op(*(args | {"backend": "reference"}).values())
-        if compat.op_name(op) == "moe_backward_rows":  # the rows after the gradients have unwritten parts
-            got, want = got[: len(Needs._fields)], want[: len(Needs._fields)]
-        return tuning.agree(compat.pytree.tree_leaves(got), compat.pytree.tree_leaves(want))
+        # The saved rows that this op returns after its gradients have unwritten parts.
+        compared = len(Needs._fields) if compat.op_name(op) == "moe_backward_rows" else None
+        return tuning.agree(compat.pytree.tree_leaves(got)[:compared], compat.pytree.tree_leaves(want)[:compared])
 
-    args = _examples(specs, device, next(seeds)).values()
-    winners = tuning.fastest(tuning.sweep(lambda: form(*args), timer), is_right)
+    args = _examples(inputs, device, next(seeds)).values()
+    winners = tuning.fastest(tuning.sweep(lambda: launcher(*args), timer), is_right)
     if not with_torch:
         return winners, False
-    tuned = _with_tiles(form, winners)
-    torch_ms, tuned_ms = timer([lambda: torch_grouped_mm(*args), lambda: tuned(*args)])
-    return winners, torch_ms < tuned_ms and is_right(torch_grouped_mm)
+    tuned = _with_winners(launcher, winners)
+    torchs: Launcher = torch_grouped_mm
+    torch_ms, tuned_ms = timer([lambda: torchs(*args), lambda: tuned(*args)])
+    return winners, torch_ms < tuned_ms and is_right(torchs)
 
 
 def _recall(path: pathlib.Path) -> tuple[tuning.Table, bool] | None:
@@ -112,45 +131,37 @@ def _recall(path: pathlib.Path) -> tuple[tuning.Table, bool] | None:
 
 def _remember(path: pathlib.Path, winners: tuning.Table, torch_wins: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")  # ranks share the folder, and must never read half a file
-    draft.write_text(json.dumps({"tiles": tuning.encode(winners), "torch": torch_wins}))
-    draft.replace(path)
+    partial = path.with_suffix(f".{os.getpid()}")  # ranks share the folder, and must never read half a file
+    partial.write_text(json.dumps({"tiles": tuning.encode(winners), "torch": torch_wins}))
+    partial.replace(path)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Spec:
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    transposed: bool
-
-
-def _specs(args: dict[str, Any], by_token: Sequence[str]) -> dict[str, Any] | None:
-    """The arguments, with a plain description for each tensor. None if there is nothing to time."""
-    groups = int(args["offsets"].shape[0])
-    top_k = int(args["row_of_route"].shape[1]) if "row_of_route" in args else 1
+def _specs(tensors: dict[str, Tensor], by_token: Sequence[str]) -> dict[str, _Spec] | None:
+    """A description of each tensor, with a guess for each symbolic length. None if there is nothing to time."""
+    groups = int(tensors["offsets"].shape[0])
+    top_k = int(tensors["row_of_route"].shape[1]) if "row_of_route" in tensors else 1
     tokens, rows = -(-groups * _ROWS_PER_GROUP // max(top_k, 1)), groups * _ROWS_PER_GROUP
-    specs = dict(args)
-    for name, value in args.items():
-        if isinstance(value, Tensor):
-            operand = name.removesuffix("_data").removesuffix("_scale")
-            guess = tokens if operand in by_token else rows if operand in _BY_ROW else groups
-            shape = (int(value.shape[0]) if is_concrete_int(value.shape[0]) else guess, *map(int, value.shape[1:]))
-            if 0 in shape:
-                return None
-            transposed = len(shape) == 3 and is_concrete_int(value.stride(1)) and value.stride(1) == 1
-            specs[name] = _Spec(shape, value.dtype, transposed)
+    specs = {}
+    for name, tensor in tensors.items():
+        operand, (length, *widths) = name.removesuffix("_data").removesuffix("_scale"), tensor.shape
+        guess = tokens if operand in by_token else rows if operand in _BY_ROW else groups
+        shape = (int(length) if is_concrete_int(length) else guess, *map(int, widths))
+        if 0 in shape:
+            return None
+        transposed = len(shape) == 3 and is_concrete_int(tensor.stride(1)) and tensor.stride(1) == 1
+        specs[name] = _Spec(shape, tensor.dtype, transposed)
     return specs
 
 
-def _column_specs(specs: dict[str, Any]) -> dict[str, _Spec]:
-    """Of ``rows`` in the column form, whose first dimension counts tiles."""
+def _columnwise_specs(specs: dict[str, _Spec], fmt: str) -> dict[str, _Spec]:
+    """Those of ``rows`` as a columnwise FP8 operand, whose first dimension counts tiles and not rows."""
     offsets, rows = torch.empty(specs["offsets"].shape, device="meta"), specs["route_of_row"].shape[0]
-    data, scale = column_form(offsets, rows, specs["rows"].shape[1], formats.decode(specs["rows_format"]))
+    data, scale = column_form(offsets, rows, specs["rows"].shape[1], formats.decode(fmt))
     return {name: _Spec(tuple(t.shape), t.dtype, False) for name, t in (("rows", data), ("rows_scale", scale))}
 
 
 def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Tensor:
-    """Random, since a GPU's clock depends on them. A weight keeps its GEMM's results near 1.
+    """Random values, since a GPU's clock depends on the bits that it moves. A weight keeps its GEMM's results near 1.
 
     ``fmt`` is the format of the operand that ``name`` is a part of.
     """
@@ -174,15 +185,15 @@ def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Ten
     return values.mT if spec.transposed else values
 
 
-def _examples(specs: dict[str, Any], device: torch.device, seed: int) -> dict[str, Any]:
+def _examples(inputs: _Inputs, device: torch.device, seed: int) -> dict[str, object]:
     """Arguments under an even routing. The user's seed is left alone."""
     generator = torch.Generator(device).manual_seed(seed)
-    args = dict(specs)
+    args, specs = dict(inputs.arguments), inputs.tensors
     for name, spec in specs.items():
-        if isinstance(spec, _Spec) and (spec.dtype.is_floating_point or spec.dtype.itemsize == 1):
-            args[name] = _values(name, spec, generator, specs.get(f"{name.removesuffix('_scale')}_format", ""))
+        if spec.dtype.is_floating_point or spec.dtype.itemsize == 1:
+            args[name] = _values(name, spec, generator, str(args.get(f"{name.removesuffix('_scale')}_format", "")))
     groups = specs["offsets"].shape[0]
-    rows = next(specs[name].shape[0] for name in _BY_ROW if specs.get(name) is not None)
+    rows = next(specs[name].shape[0] for name in _BY_ROW if name in specs)
     if "row_of_route" in specs:
         ids = torch.randint(groups, specs["row_of_route"].shape, device=device, generator=generator)
         ids.view(-1)[rows:] = -1  # across ranks, most of a received token's routes lead elsewhere
@@ -193,12 +204,11 @@ def _examples(specs: dict[str, Any], device: torch.device, seed: int) -> dict[st
     return args
 
 
-def _suits_torch(rows: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> bool:
+def _suits_torch(rows: Tensor, weight: Tensor, out_dtype: object) -> bool:
     """Whether ``F.grouped_mm`` has a real kernel for this. Elsewhere it refuses, or reads the offsets on the host."""
     groups, depth, width = map(int, weight.shape)
     return (
         target.target_of(rows.device).capability in (90, 100)
-        and bias is None
         and rows.dtype == out_dtype == torch.bfloat16
         and groups < 1024
         and depth % 8 == width % 8 == 0

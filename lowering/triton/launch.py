@@ -3,31 +3,36 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import triton
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from triton.compiler.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
+
+Arguments = dict[str, object]  # by the names of a kernel's parameters, and of Triton's options
+_Value = TypeVar("_Value")
 
 _AMD_OPTIONS = ("matrix_instr_nonkdim", "kpack")
 
 
 class Launch(NamedTuple):
-    """An eager one."""
+    """An eager launch, as :func:`logged` records it."""
 
-    kernel: Any
-    compiled: Any
+    kernel: JITFunction
+    compiled: CompiledKernel | None  # None in Triton's interpreter
     grid: tuple[int, ...]
-    args: tuple[Any, ...]
-    options: dict[str, Any]
+    args: tuple[object, ...]
+    options: Arguments
 
     def operands(self) -> dict[str, Tensor]:
         named = zip(self.kernel.arg_names, self.args, strict=False)
         return {name: arg for name, arg in named if isinstance(arg, Tensor)}
 
-    def arguments(self) -> list[Any]:
+    def arguments(self) -> list[object]:
         """The value of each of the kernel's parameters."""
         rest = self.kernel.params[len(self.args) :]
         return [*self.args, *(self.options.get(each.name, each.default) for each in rest)]
@@ -37,21 +42,25 @@ _log: contextvars.ContextVar[list[Launch] | None] = contextvars.ContextVar("laun
 
 
 @contextlib.contextmanager
-def logged() -> Iterator[list[Launch]]:
-    """This thread's eager launches in the block."""
-    launches: list[Launch] = []
-    token = _log.set(launches)
+def holding(variable: contextvars.ContextVar[_Value | None], value: _Value) -> Iterator[_Value]:
+    """Set ``variable`` for the block, on this thread."""
+    token = variable.set(value)
     try:
-        yield launches
+        yield value
     finally:
-        _log.reset(token)
+        variable.reset(token)
+
+
+def logged() -> contextlib.AbstractContextManager[list[Launch]]:
+    """This thread's eager launches in the block."""
+    return holding(_log, [])
 
 
 def is_logging() -> bool:
     return _log.get() is not None
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+def launch(kernel: JITFunction, grid: tuple[int, ...], *args: object, **options: object) -> None:
     """``kernel[grid](*args, **options)`` on the device of the first argument, and that device's current stream."""
     if any(statically_known_true(size == 0) for size in grid):
         return
@@ -60,26 +69,37 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
         options = {each.name: each.default for each in kernel.params[len(args) :] if each.has_default} | options
         if own := {name: options.pop(name) for name in _AMD_OPTIONS if name in options}:
             kernel = triton.autotune([triton.Config(own)], key=[])(kernel)
-        torch.library.wrap_triton(kernel)[grid](*map(_settled, args), **options)
+        torch.library.wrap_triton(kernel)[grid](*map(_as_constant, args), **options)
         return
     # Triton launches on the current device, wherever the pointers lead.
-    with torch.cuda.device(args[0].device) if args[0].is_cuda else contextlib.nullcontext():
+    first = cast(Tensor, args[0])
+    with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
         compiled = kernel[grid](*args, **options)
     if (launches := _log.get()) is not None:
         launches.append(Launch(kernel, compiled, grid, args, options))
 
 
-def _settled(arg: Any) -> Any:
+def launch_by_name(kernel: JITFunction, grid: tuple[int, ...], **arguments: object) -> None:
+    """:func:`launch`, for a kernel with many parameters. A run-time argument that is left out is None."""
+    args = [arguments.pop(each.name, None) for each in kernel.params if not each.is_constexpr]
+    launch(kernel, grid, *args, **arguments)
+
+
+def _as_constant(arg: object) -> object:
     # A stride that has become a constant must look like one, or Triton cannot see that it is 1 or a multiple of 16.
     return int(arg) if isinstance(arg, torch.SymInt) and is_concrete_int(arg) else arg
 
 
-def strides(tensor: Tensor | None, dims: int) -> tuple[int, ...]:
-    """The strides of an optional operand."""
-    return (0,) * dims if tensor is None else tensor.stride()
+def named_strides(tensor: Tensor | None, *names: str) -> Arguments:
+    """The strides of ``tensor`` under these names, or zeros if there is no tensor."""
+    return dict.fromkeys(names, 0) if tensor is None else dict(zip(names, tensor.stride(), strict=True))
 
 
-def at_most(size: Any, limit: int) -> int:
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def at_most(size: int, limit: int) -> int:
     """1 if ``size <= limit``, and otherwise 0. Where that is not known yet, it is a symbol, and adds no guard.
 
     As a factor of two grids, it lets one compiled graph choose between kernels: an empty grid launches nothing.
@@ -91,15 +111,16 @@ def at_most(size: Any, limit: int) -> int:
     return torch.sym_min(torch.sym_max(limit + 1 - size, 0), 1)
 
 
-def above(size: Any, limit: int) -> int:
+def above(size: int, limit: int) -> int:
     """``1 - at_most(size, limit)``, as a shorter expression."""
     return at_most(-size, -limit - 1)
 
 
-def size_hint(size: Any, unknown: int) -> int:
+def size_hint(size: int, unknown: int) -> int:
     """A value of ``size`` to choose tiles by: itself, or if it is symbolic its known bound, up to ``unknown``.
 
-    Not the first call's value: one graph serves every size, and small tiles cost a large call more than the reverse.
+    It ignores the first call's value, because one graph serves every size, and small tiles cost a large call more than
+    large tiles cost a small one.
     """
     if isinstance(size, int) or is_concrete_int(size):
         return int(size)

@@ -1,12 +1,13 @@
 """Cuts ragged groups into row tiles on the device, and gives each program its tiles.
 
-Each kernel loads the schedule in its own body. Inductor takes every pointer for written that reaches a store's address
-through a call. It would then keep the readers in order, and capture no CUDA graph where the pointer is an input.
+Each kernel loads the schedule in its own body, and not through a shared function. If a pointer is passed to a function
+whose result goes into a store's address, Inductor assumes that the kernel writes through it. It would then run the
+schedule's readers one after another, and capture no CUDA graph if the pointer is an input.
 """
 
 import contextvars
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
@@ -15,11 +16,14 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ep_ops.lowering.triton.assertion import Assertion, require
-from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.tiles import FEW_ROWS
+from ep_ops.lowering.triton.heuristics.config import FEW_ROWS
+from ep_ops.lowering.triton.launch import Arguments, holding, launch
 from ep_ops.meta import checks, sizes
+from ep_ops.meta.operands import Routes
 
-_MOST_SEARCHED = 1024  # groups
+_Result = TypeVar("_Result")
+
+_MOST_SEARCHED = 1024  # With more groups, a table is cheaper than a search in each program.
 
 
 class Schedule(NamedTuple):
@@ -39,13 +43,35 @@ class Schedule(NamedTuple):
         """The most tiles that there can be."""
         return sizes.max_row_tiles(self.rows, sizes.static(self.offsets.shape[0]), self.height)
 
-    def arguments(self) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
-        """A kernel's ``tiles, totals, offsets, rows``."""
-        return self.tiles, self.totals, self.offsets.contiguous() if self.tiles is None else None, self.rows
+    def arguments(self) -> Arguments:
+        offsets = self.offsets.contiguous() if self.tiles is None else None
+        return {"tiles": self.tiles, "totals": self.totals, "offsets": offsets, "rows": self.rows}
 
     def partial_sums(self, total: Tensor) -> Tensor:
-        """Zeros, with room for each tile's part of ``total``."""
+        """Zeros of ``total``'s shape for each tile, into which the tile writes its part of that sum."""
         return total.new_zeros(self.capacity, *total.shape)
+
+
+def gather_arguments(routes: Routes | None) -> Arguments:
+    """What a kernel needs to find each row's token. Without ``routes``, it reads the rows as they lie."""
+    if routes is None:
+        return {"TOP_K": 1}
+    return {
+        "route_of_row": routes.route_of_row.contiguous(),
+        "TOP_K": max(sizes.static(routes.row_of_route.shape[1]), 1),
+    }
+
+
+@triton.jit
+def row_sources(route_of_row, top, end, BM: tl.constexpr, TOP_K: tl.constexpr):
+    """Where a tile's rows lie in an operand, and which exist: its own rows or, with ``route_of_row``, their tokens."""
+    row = top + tl.arange(0, BM)
+    if route_of_row is None:
+        source, routed = row, row < end
+    else:
+        route = tl.load(route_of_row + row, mask=row < end, other=-1)
+        source, routed = route // TOP_K, route >= 0
+    return source, routed
 
 
 @triton.constexpr_function
@@ -55,7 +81,7 @@ def _power_of_2(size):
 
 @triton.jit
 def group_lanes(E: tl.constexpr):
-    """Where a kernel without a table loads ``ends`` from its offsets. The last end repeats, as of empty groups."""
+    """The offsets that a kernel without a table loads as ``ends``. Spare lanes repeat the last, as empty groups do."""
     return tl.minimum(tl.arange(0, _power_of_2(E)), E - 1)
 
 
@@ -68,15 +94,15 @@ def _tiles_of_groups(ends, rows, BM: tl.constexpr):
 
 
 @triton.jit
-def extent(ends, rows, BM: tl.constexpr):
-    """What ``totals`` would hold."""
+def count_tiles(ends, rows, BM: tl.constexpr):
+    """The number of row tiles, and the first row of the tail: what ``totals`` would hold."""
     _, ends, counts = _tiles_of_groups(ends, rows, BM)
     return tl.sum(counts, 0), tl.max(ends, 0)
 
 
 @triton.jit
-def locate(ends, rows, tile_m, BM: tl.constexpr):
-    """What a row of ``tiles`` would hold."""
+def find_tile(ends, rows, tile_m, BM: tl.constexpr):
+    """A tile's group, its first row, and the end of its group: what a row of ``tiles`` would hold."""
     starts, ends, counts = _tiles_of_groups(ends, rows, BM)
     place = tile_m - (tl.cumsum(counts, 0) - counts)
     own = (place >= 0) & (place < counts)
@@ -85,7 +111,7 @@ def locate(ends, rows, tile_m, BM: tl.constexpr):
 
 
 @triton.jit
-def banded_tile(index, tiles_m, tiles_n, BAND: tl.constexpr):
+def banded_tile(index, tiles_m, tiles_n, BAND: tl.constexpr = 8):
     """Walk bands of row tiles column by column, so that the programs running together share operands in L2."""
     first = index // (BAND * tiles_n) * BAND
     height = tl.minimum(tiles_m - first, BAND)
@@ -130,7 +156,7 @@ def schedule_kernel(
     E: tl.constexpr, BM: tl.constexpr, BG: tl.constexpr, MESSAGE: tl.constexpr = "",
 ):  # fmt: skip
     """A program writes the tiles of BG groups. The last one, which has counted them all, writes the totals."""
-    # The offsets are loaded here, not by group_range, for Inductor's sake.
+    # This does not call group_range, for the reason in the module's docstring.
     first_group = tl.program_id(0) * BG
     earlier = 0
     faults = 0
@@ -179,17 +205,17 @@ class GraphSchedules:
     def __init__(self) -> None:
         self.sizes: list[tuple[int, int]] = []  # rows and height
         self.fakes: list[Tensor] = []  # tiles and totals
-        self.lowered: list[Any] = []  # the same, in Inductor's graph
+        self.lowered: list[object] = []  # the same, in Inductor's graph
 
-    def run(self, form: Callable[..., Any], count: int, *args: Any) -> tuple[Any, list[Tensor]]:
-        """``form`` of the first ``count`` arguments, and the new schedules' tensors. The rest stand for ``fakes``."""
-        tensors = iter(args[count:])
-        tables = [_Table(*each, next(tensors), next(tensors)) for each in self.sizes]
-        token = _shared.set(tables)
-        try:
-            result = form(*args[:count])
-        finally:
-            _shared.reset(token)
+    def run(self, launcher: Callable[..., _Result], count: int, *args: object) -> tuple[_Result, list[Tensor]]:
+        """Call ``launcher`` on the first ``count`` arguments. The rest are the traced tensors of ``fakes``.
+
+        Returns its result, and the tensors of the schedules that it has added.
+        """
+        tensors = (each for each in args[count:] if isinstance(each, Tensor))
+        tables = [_Table(rows, height, next(tensors), next(tensors)) for rows, height in self.sizes]
+        with holding(_shared, tables):
+            result = launcher(*args[:count])
         new = tables[len(self.sizes) :]
         made = [tensor for table in new for tensor in (table.tiles, table.totals)]
         self.sizes += [(table.rows, table.height) for table in new]
@@ -198,7 +224,7 @@ class GraphSchedules:
 
 
 def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool, active: int = 1) -> Schedule:
-    """Tiles of ``height`` rows. ``check`` asserts the offsets, which a plan's do not need.
+    """Tiles of ``height`` rows. ``check`` asserts that the offsets are sound, as a plan's are known to be.
 
     Where a symbolic ``active`` is 0 at run time, nothing is launched, and nothing may read the schedule.
     """
@@ -207,7 +233,8 @@ def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool, activ
         return Schedule(offsets, rows, height)
     for known in shared or ():
         if known.height == height and statically_known_true(known.rows == rows):
-            return Schedule(offsets, *known)  # whose offsets were checked, or are a plan's
+            # These offsets were checked when the table was made, unless they are a plan's.
+            return Schedule(offsets, known.rows, height, known.tiles, known.totals)
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
     assertion = Assertion(offsets, checks.BAD_OFFSETS_MESSAGE) if check else None

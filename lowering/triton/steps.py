@@ -1,63 +1,64 @@
-"""The layer's steps as Triton launches. Gathers and activations ride inside the GEMMs."""
+"""The layer's steps as Triton launches. Gathers and activations run inside the GEMMs."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import GemmOperands, Steps, Update, row_major
+from ep_ops.lowering.layer import Columnwise, GemmOperands, Rowwise, Steps, Update, required, row_major
 from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton import rows, tuning, wgrad
-from ep_ops.lowering.triton.activation import activation_options, is_brief
-from ep_ops.lowering.triton.gemm import Epilogue, Gather, grouped_gemm
-from ep_ops.lowering.triton.launch import above, at_most
-from ep_ops.lowering.triton.packed import operand_dtype
+from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.gemm import wgrad
+from ep_ops.lowering.triton.gemm.launcher import describe, grouped_gemm
+from ep_ops.lowering.triton.gemm.problem import Epilogue, Gemm
+from ep_ops.lowering.triton.heuristics.config import FEW_ROWS, GemmConfig, GemmDesc, busy_groups, tile_height
+from ep_ops.lowering.triton.launch import above, at_most, contiguous
+from ep_ops.lowering.triton.routing import rows
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
-from ep_ops.lowering.triton.tiles import FEW_ROWS, Site, Tile, busy_groups, row_class
-from ep_ops.meta import packing
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv, static
 
+_Operands = GemmOperands[Operand, wgrad.Rows]
 
-class Batch(NamedTuple):
-    """A class of row counts, which has tiles of its own."""
+
+class RowRange(NamedTuple):
+    """A range of row counts that share their tiles."""
 
     height: int
-    groups: int  # see ``Site.groups``
-    active: int  # 1, or a symbol that is 1 for the counts of this class and 0 for others
-    most_rows: int  # when it is active
+    busy_groups: int
+    active: int  # 1, or a symbol that is 1 if the count is in this range and 0 if not
+    most_rows: int
 
 
-def site_of(kind: str, b: Tensor, batch: Batch, routes: Routes | None) -> Site:
-    _, depth, width = map(static, b.shape)
-    return Site(kind, b.dtype, batch.height, width, depth, "" if routes is None else "left", batch.groups)
+def activating_epilogue(layer: Layer, pre: Tensor | None) -> Epilogue:
+    """The first GEMM's epilogue, still without the result that takes the activation."""
+    return Epilogue(
+        "activate",
+        bias=layer.b_in,
+        activation=layer.activation,
+        pre=pre,
+        zero_tail=pre is not None,
+        captured=contiguous(layer.captured),
+    )
 
 
-def _plain_site(
-    a: Tensor, b: Operand, batch: Batch, routes: Routes | None, bias: Tensor | None, epilogue: Epilogue
-) -> Site:
-    site = site_of(epilogue.kind, b.tensor, batch, routes)._replace(dtype=a.dtype, updated=epilogue.update is not None)
-    if b.format is not None and b.data is not None:
-        turned = packing.is_turned(b.data.mT.stride(), b.format.transposed())
-        site = site._replace(dtype=operand_dtype(a.dtype), packed=b.format.element + " turned" * turned)
-    if epilogue.activation is None:
-        return site
-    c = activation_options(epilogue.activation, site.kind == "differentiate")
-    return site._replace(heavy=bias is not None or c["GATE"] == "interleaved", long=not is_brief(c["ACTIVATION"]))
+def derivative_epilogue(layer: Layer, pre: Tensor) -> Epilogue:
+    """The epilogue that differentiates the activation, still without its results."""
+    return Epilogue(
+        "differentiate",
+        activation=layer.activation,
+        pre=pre.contiguous(),
+        topk_weights=layer.topk_weights.contiguous(),
+        captured=contiguous(layer.captured),
+    )
 
 
-def gather_of(routes: Routes | None) -> Gather | None:
-    return None if routes is None else Gather(routes.route_of_row.contiguous(), static(routes.row_of_route.shape[1]))
+class TritonSteps(Steps[Rowwise, Columnwise]):
+    """What the steps of every precision share: the schedules, and the way from a GEMM to its launches."""
 
-
-def captured_of(layer: Layer) -> Tensor | None:
-    return None if layer.captured is None else layer.captured.contiguous()
-
-
-class Scheduled(Steps):
     gather_sum_into = staticmethod(rows.sum_rows)
     group_sum = staticmethod(wgrad.group_sum)
 
@@ -73,51 +74,65 @@ class Scheduled(Steps):
             self._schedules[key] = make_schedule(self.offsets, self.rows, height, check=self.check, active=active)
         return self._schedules[key]
 
-    def batches(self, dtype: torch.dtype) -> list[Batch]:
-        """The class of the rows. In inference, a symbolic number of them gets two, and one of those launches."""
-        height = row_class(dtype, self.rows, self.groups)
+    def row_ranges(self, dtype: torch.dtype) -> list[RowRange]:
+        """The range that the number of rows lies in.
+
+        In inference, a symbolic number has two, for prefill and for decoding. The graph then holds the launches of
+        both, and those of the wrong range have empty grids.
+        """
+        height = tile_height(dtype, self.rows, self.groups)
         if not self.forward_only or height == FEW_ROWS or torch.are_deterministic_algorithms_enabled():
-            return [Batch(height, busy_groups(height, self.rows, self.groups), 1, self.rows)]
+            return [RowRange(height, busy_groups(height, self.rows, self.groups), 1, self.rows)]
         limit = (FEW_ROWS + 1) * self.groups - 1
         few = at_most(self.rows, limit)
         if isinstance(few, int):
-            return [Batch(height, 0, 1, self.rows)]
-        return [Batch(height, 0, above(self.rows, limit), self.rows), Batch(FEW_ROWS, 1, few, limit)]
+            return [RowRange(height, 0, 1, self.rows)]
+        return [RowRange(height, 0, above(self.rows, limit), self.rows), RowRange(FEW_ROWS, 1, few, limit)]
+
+    def describe(self, gemm: Gemm, row_range: RowRange) -> GemmDesc:
+        return describe(gemm, self.gpu, row_range.height, row_range.busy_groups)
+
+    def run(self, gemm: Gemm, only: RowRange | None = None) -> None:
+        """Launch ``gemm`` for each range of rows, or ``only`` for one, with the configuration that suits it."""
+        for each in self.row_ranges(gemm.a.tensor.dtype) if only is None else [only]:
+            tuning.with_config(self.gpu, self.describe(gemm, each), functools.partial(self.launch, gemm, each.active))
+
+    def launch(self, gemm: Gemm, active: int, config: GemmConfig) -> None:
+        grouped_gemm(gemm, self.gpu, config, self.schedule(config.m, active), active)
+
+    def launch_derivative(
+        self, gemm: Gemm, config: GemmConfig, needs: Needs, d_captured: Tensor | None
+    ) -> Tensor | None:
+        """Add the results whose shapes depend on the tile, and launch. Returns the epilogue's ``dots``."""
+        schedule, column_tiles = self.schedule(config.m), cdiv(static(gemm.b.tensor.shape[2]), config.n)
+        dots = self.offsets.new_empty((self.rows, column_tiles), dtype=torch.float32) if needs.topk_weights else None
+        sums = None if d_captured is None else schedule.partial_sums(d_captured)
+        epilogue = gemm.epilogue._replace(dots=dots, d_captured=sums)
+        self.launch(gemm._replace(epilogue=epilogue), 1, config)
+        if d_captured is not None and sums is not None:
+            d_captured.copy_(sums.sum(0))
+        return dots
 
 
-class PlainSteps(Scheduled):
-    def _launch(
-        self,
-        a: Tensor,
-        b: Operand,
-        bias: Tensor | None,
-        out: Tensor,
-        routes: Routes | None,
-        epilogue: Epilogue,
-        zero_tail: bool,
-    ) -> Tensor:
-        a, gathered = row_major(a), gather_of(routes)
+class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
+    """For activations in bf16, fp16 or fp32. Their weights may be packed."""
 
-        def run(active: int, tile: Tile) -> None:
-            grouped_gemm(a, b, bias, out, self.schedule(tile.m, active), tile, gathered, epilogue, zero_tail, active)
-
-        for batch in self.batches(a.dtype):
-            site = _plain_site(a, b, batch, routes, bias, epilogue)
-            tuning.with_tile(self.gpu, site, functools.partial(run, batch.active))
-        return out
+    def _multiply(self, a: Tensor, b: Operand, routes: Routes | None, epilogue: Epilogue) -> Tensor:
+        self.run(Gemm(Operand(row_major(a)), b, routes, epilogue))
+        return required(epilogue.out)
 
     def gemm(
-        self, a: Any, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+        self, a: Operand, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
     ) -> Tensor:
-        return self._launch(a.tensor, b, bias, out, routes, Epilogue(), zero_tail)
+        return self._multiply(a.tensor, b, routes, Epilogue("store", out, bias, zero_tail=zero_tail))
 
     def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         out = a.new_empty(self.rows, factor.shape[2])
-        return self._launch(a, Operand(factor), None, out, routes, Epilogue(times=scale), False)
+        return self._multiply(a, Operand(factor), routes, Epilogue("store", out, alpha=scale))
 
     def linear(
         self,
-        a: Any,
+        a: Operand,
         b: Operand,
         dtype: torch.dtype,
         bias: Tensor | None = None,
@@ -125,25 +140,25 @@ class PlainSteps(Scheduled):
         update: Update | None = None,
     ) -> Tensor:
         out = a.tensor.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype)
-        return self._launch(a.tensor, b, bias, out, routes, Epilogue(update=update), False)
+        return self._multiply(a.tensor, b, routes, Epilogue("store", out, bias, lora=update))
 
-    def columnwise(self, a: Operand, routes: Routes | None) -> wgrad.Side:
-        return wgrad.Side(row_major(a.tensor), gather_of(routes))
+    def columnwise(self, a: Operand, routes: Routes | None) -> wgrad.Rows:
+        return wgrad.Rows(row_major(a.tensor), routes)
 
-    def save_columnwise(self, columns: wgrad.Side, width: int, fmt: Format | None) -> SavedRows:
+    def save_columnwise(self, columns: wgrad.Rows, width: int, fmt: Format | None) -> SavedRows:
         return SavedRows(columns.values)
 
-    def load_columnwise(self, rows: SavedRows) -> wgrad.Side:
-        return wgrad.Side(row_major(rows.values))
+    def load_columnwise(self, rows: SavedRows) -> wgrad.Rows:
+        return wgrad.Rows(row_major(rows.values))
 
-    def weight_gradient(self, a: wgrad.Side, b: wgrad.Side, out: Tensor, transposed: bool) -> Tensor:
-        return wgrad.weight_gradient(*((b, a) if transposed else (a, b)), self.offsets, self.rows, out)
+    def weight_gradient(self, a: wgrad.Rows, b: wgrad.Rows, out: Tensor, transposed: bool) -> Tensor:
+        left, right = (b, a) if transposed else (a, b)
+        return wgrad.weight_gradient(left, right, self.offsets, self.rows, out)
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Operand:
-        x, w_in = layer.x.tensor, layer.w_in.transposed()
-        hidden = x.new_empty(self.rows, layer.w_out.tensor.shape[2])
-        epilogue = Epilogue("activate", layer.activation, pre, captured=captured_of(layer), update=update)
-        return Operand(self._launch(x, w_in, layer.b_in, hidden, layer.routes, epilogue, pre is not None))
+        hidden = layer.x.tensor.new_empty(self.rows, layer.w_out.tensor.shape[2])
+        epilogue = activating_epilogue(layer, pre)._replace(out=hidden, lora=update)
+        return Operand(self._multiply(layer.x.tensor, layer.w_in.transposed(), layer.routes, epilogue))
 
     def activate_backward(
         self,
@@ -153,31 +168,15 @@ class PlainSteps(Scheduled):
         needs: Needs,
         d_captured: Tensor | None,
         update: Update | None = None,
-    ) -> tuple[GemmOperands, Callable[[], GemmOperands]]:
-        grad, w_out = dy.tensor, layer.w_out.tensor
-        hidden = grad.new_empty(self.rows, w_out.shape[2]) if needs.weighted_hidden() else None
+    ) -> tuple[_Operands, Callable[[], _Operands]]:
+        grad = dy.tensor
+        hidden = grad.new_empty(self.rows, layer.w_out.tensor.shape[2]) if needs.weighted_hidden() else None
         d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
-        given = ("differentiate", layer.activation, pre.contiguous(), layer.topk_weights.contiguous(), hidden)
-        epilogue = Epilogue(*given, captured=captured_of(layer), update=update)
-
-        def run(tile: Tile) -> Tensor | None:
-            schedule, tiles = self.schedule(tile.m), cdiv(static(w_out.shape[2]), tile.n)
-            dots = grad.new_empty((self.rows, tiles), dtype=torch.float32) if needs.topk_weights else None
-            parts = None if d_captured is None else schedule.partial_sums(d_captured)
-            own = epilogue._replace(dots=dots, d_captured=parts)
-            grouped_gemm(grad, layer.w_out, None, d_pre, schedule, tile, gather_of(layer.routes), own, False)
-            if d_captured is not None and parts is not None:
-                d_captured.copy_(parts.sum(0))
-            return dots
-
-        (batch,) = self.batches(grad.dtype)
-        dots = tuning.with_tile(self.gpu, _plain_site(grad, layer.w_out, batch, layer.routes, None, epilogue), run)
-        weighted = (
-            GemmOperands(None, None, dots)
-            if hidden is None
-            else GemmOperands(Operand(hidden), wgrad.Side(hidden), dots)
-        )
-        return weighted, lambda: GemmOperands(Operand(d_pre), wgrad.Side(d_pre), d_pre)
+        epilogue = derivative_epilogue(layer, pre)._replace(out=d_pre, scaled_hidden=hidden, lora=update)
+        gemm, (row_range,) = Gemm(Operand(grad), layer.w_out, layer.routes, epilogue), self.row_ranges(grad.dtype)
+        run = functools.partial(self.launch_derivative, gemm, needs=needs, d_captured=d_captured)
+        dots = tuning.with_config(self.gpu, self.describe(gemm, row_range), run)
+        return _operands(hidden, dots), lambda: _operands(d_pre, d_pre)
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
         if layer.b_out is not None:
@@ -189,4 +188,9 @@ class PlainSteps(Scheduled):
 
     def weighted_group_sum(self, layer: Layer, dy: Tensor, dtype: torch.dtype) -> Tensor:
         out = dy.new_empty((self.groups, dy.shape[1]), dtype=dtype)
-        return wgrad.sum_groups(dy, self.offsets, out, gather_of(layer.routes), layer.topk_weights.contiguous())
+        return wgrad.sum_groups(dy, self.offsets, out, layer.routes, layer.topk_weights.contiguous())
+
+
+def _operands(matrix: Tensor | None, aux: Tensor | None) -> _Operands:
+    """One plain matrix serves as both the rowwise and the columnwise operand."""
+    return GemmOperands(None, None, aux) if matrix is None else GemmOperands(Operand(matrix), wgrad.Rows(matrix), aux)

@@ -1,4 +1,4 @@
-"""Lets timings overrule the tile rules: a sweep's winners, or the table that the package ships for a GPU."""
+"""Lets timings overrule the heuristics: a sweep's winners, or the table that the package ships for a GPU."""
 
 import contextlib
 import contextvars
@@ -8,7 +8,7 @@ import json
 import pathlib
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,13 +16,15 @@ import triton
 from torch import Tensor
 
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.triton.candidates import candidates
-from ep_ops.lowering.triton.tiles import Site, Tile, rule
+from ep_ops.lowering.triton.heuristics import candidates, default_config
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
+from ep_ops.lowering.triton.launch import holding
 from ep_ops.lowering.triton.timing import Timer
 
 Result = TypeVar("Result")
-Table = dict[str, Tile]  # by site
-Timings = dict[str, dict[Tile, float]]  # by site; the rule's tile comes first, and infinity is one that did not build
+# Both are keyed by the text of a GemmDesc.
+Table = dict[str, GemmConfig]
+Timings = dict[str, dict[GemmConfig, float]]  # the default comes first, and infinity marks one that did not build
 
 TABLES = pathlib.Path(__file__).with_name("tables")
 
@@ -31,7 +33,7 @@ _sweep: contextvars.ContextVar[tuple[Timer, Timings] | None] = contextvars.Conte
 
 
 class WrongValues(UserWarning):
-    """A tile's results differ from the reference's."""
+    """A configuration's results differ from the reference's."""
 
 
 def can_time(device: torch.device) -> bool:
@@ -44,43 +46,35 @@ def is_overruled() -> bool:
     return _winners.get() is not None
 
 
-def with_tile(gpu: Target, site: Site, run: Callable[[Tile], Result]) -> Result:
-    """``run`` with the tile of ``site``. In a sweep, it runs with each candidate first."""
-    state, winners = _sweep.get(), _winners.get()
-    if state is not None and str(site) not in state[1]:
-        timer, timings = state
-        times = timings[str(site)] = {}  # before those of any site that runs inside a candidate
-        tiles = candidates(gpu, site)
-        times.update(zip(tiles, timer([functools.partial(run, tile) for tile in tiles]), strict=True))
+def with_config(gpu: Target, gemm: GemmDesc, run: Callable[[GemmConfig], Result]) -> Result:
+    """Call ``run`` with the configuration of ``gemm``. A sweep first times it with each candidate."""
+    sweeping, winners = _sweep.get(), _winners.get()
+    if sweeping is not None:
+        timer, timings = sweeping
+        if str(gemm) not in timings:
+            times = timings[str(gemm)] = {}  # entered now, ahead of any GEMM that runs inside a candidate
+            configs = candidates(gpu, gemm)
+            times.update(zip(configs, timer([functools.partial(run, config) for config in configs]), strict=True))
     if winners is None and gpu.model and not torch.are_deterministic_algorithms_enabled():
         winners = _shipped(gpu.model)
-    return run((winners and winners.get(str(site))) or rule(gpu, site))
+    return run((winners and winners.get(str(gemm))) or default_config(gpu, gemm))
 
 
-@contextlib.contextmanager
-def _holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def using(winners: Table) -> contextlib.AbstractContextManager[None]:
-    """On this thread, launch each site of ``winners`` with its tile, and any other with its rule's."""
-    return _holding(_winners, winners)
+def using(winners: Table) -> contextlib.AbstractContextManager[Table]:
+    """On this thread, launch each GEMM in ``winners`` with its entry there, and any other with its default."""
+    return holding(_winners, winners)
 
 
 def sweep(run: Callable[[], object], timer: Timer) -> Timings:
     """Call ``run`` once, and time the candidates of each GEMM that it launches on this thread."""
     timings: Timings = {}
-    with _holding(_sweep, (timer, timings)), using({}):
+    with holding(_sweep, (timer, timings)), using({}):
         run()
     return timings
 
 
 def fastest(timings: Timings, is_right: Callable[[], bool]) -> Table:
-    """Each site's fastest tile among those that give the right values. It warns of any faster one that does not.
+    """Each GEMM's fastest configuration among those that give the right values. It warns of any faster one.
 
     ``is_right`` runs the op, and compares it with the reference. It must take new inputs each time, or a kernel that
     writes nothing would pass on what its last run left in memory.
@@ -90,8 +84,8 @@ def fastest(timings: Timings, is_right: Callable[[], bool]) -> Table:
         with using(table):
             return is_right()
 
-    ranked = {site: sorted(times, key=times.__getitem__) for site, times in timings.items()}
-    winners = {site: tiles[0] for site, tiles in ranked.items()}
+    ranked = {gemm: sorted(times, key=times.__getitem__) for gemm, times in timings.items()}
+    winners = {gemm: configs[0] for gemm, configs in ranked.items()}
     if passes(winners):
         return winners
     if not passes({}):
@@ -103,14 +97,14 @@ def fastest(timings: Timings, is_right: Callable[[], bool]) -> Table:
         )
         return {}
     winners = {}
-    for site, tiles in reversed(ranked.items()):  # a site that runs inside another's candidate comes after it
-        default = next(iter(timings[site]))
-        for tile in tiles:
-            if tile == default or passes(winners | {site: tile}):
-                winners[site] = tile
+    for gemm, configs in reversed(ranked.items()):  # a GEMM that runs inside another's candidate comes after it
+        default = next(iter(timings[gemm]))
+        for config in configs:
+            if config == default or passes(winners | {gemm: config}):
+                winners[gemm] = config
                 break
             warnings.warn(
-                f"ep_ops: the tile ({tile}) gives wrong values for ({site}), so it is not used.",
+                f"ep_ops: the tile ({config}) gives wrong values for ({gemm}), so it is not used.",
                 WrongValues,
                 stacklevel=2,
             )
@@ -133,12 +127,12 @@ def table_name(model: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", f"{model} triton {version}".lower()) + ".json"
 
 
-def encode(table: Table) -> dict[str, Any]:
-    return {site: dataclasses.asdict(tile) for site, tile in table.items()}
+def encode(table: Table) -> dict[str, dict[str, int]]:
+    return {gemm: dataclasses.asdict(config) for gemm, config in table.items()}
 
 
-def decode(stored: dict[str, Any]) -> Table:
-    return {site: Tile(**tile) for site, tile in stored.items()}
+def decode(stored: dict[str, dict[str, Any]]) -> Table:
+    return {gemm: GemmConfig(**config) for gemm, config in stored.items()}
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import torch
 
 import ep_ops
 from ep_ops.lowering.reference import plan as reference
-from ep_ops.lowering.triton import exchange_plan
+from ep_ops.lowering.triton.routing import exchange_plan
 from ep_ops.testing._memory import PoisonedAllocations
 
 ROOMS = [(None, None), (None, 40), (None, 3), (None, 0), (11, 11), (11, 4), (11, None), (1, 1), (0, 0)]

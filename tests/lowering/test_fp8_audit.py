@@ -10,7 +10,7 @@ from bench import kernels
 from bench.audit import audit, record
 from bench.tune import Case
 from ep_ops import fp8
-from ep_ops.lowering.triton import fp8_quantize
+from ep_ops.lowering.triton.fp8 import quantize
 from ep_ops.meta import fakes, fp8_recipe
 from tests.lowering.triton import shapes
 from tests.support.oracle import GPT_OSS, fused
@@ -23,11 +23,15 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
 
+def is_fp8_product(report):
+    return bool(report.constants.get("METHOD"))
+
+
 def check(reports, target, *, products, tiles_fill_an_instruction=True):
-    reports = [report for report in reports if report.name.startswith("fp8_")]
-    assert {report.name for report in reports if "METHOD" in report.constants} == products
+    reports = [report for report in reports if report.name.startswith("fp8_") or is_fp8_product(report)]
+    assert {report.name for report in reports if is_fp8_product(report)} == products
     for report in reports:
-        is_product = "METHOD" in report.constants
+        is_product = is_fp8_product(report)
         stores = not is_product and not {"row_data", "column_data"} <= report.constants.keys()  # both are None
         assert not report.faults(matmul=is_product and tiles_fill_an_instruction, mover=stores)
         if is_product and tiles_fill_an_instruction and report.constants["METHOD"] != "dequantized":
@@ -46,7 +50,7 @@ def test_a_blockwise_product_and_its_gradients(target):
         return ep_ops.grouped_mm(rows, weight, offsets, fp8="blockwise")
 
     reports = audit(product, empty(65536, D), empty(E, D, D), empty(E, dtype=torch.int32), target=target)
-    check(reports, target, products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+    check(reports, target, products={"grouped_gemm_kernel", "fp8_wgrad_kernel"})
 
 
 def test_hopper_promotes_a_rowwise_sum_to_fp32_at_each_step():
@@ -54,7 +58,7 @@ def test_hopper_promotes_a_rowwise_sum_to_fp32_at_each_step():
         return ep_ops.grouped_mm(rows.detach(), weight.detach(), offsets, fp8="rowwise")
 
     reports = audit(product, empty(65536, D), empty(E, D, D), empty(E, dtype=torch.int32), target="sm_90")
-    (gemm,) = [report for report in reports if report.name == "fp8_gemm_kernel"]
+    (gemm,) = [report for report in reports if report.name == "grouped_gemm_kernel"]
     accumulators = gemm.constants["BM"] * gemm.constants["BN"] // (32 * gemm.warps)  # a thread's
     assert gemm.count("FADD") >= accumulators
 
@@ -63,12 +67,12 @@ def test_hopper_promotes_a_rowwise_sum_to_fp32_at_each_step():
 @pytest.mark.versions
 def test_blockwise_on_hopper():
     reports = audit(functools.partial(fused, fp8="blockwise"), *shapes.layer(), target="sm_90")
-    check(reports, "sm_90", products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
-    products = [report for report in reports if "METHOD" in report.constants]
+    check(reports, "sm_90", products={"grouped_gemm_kernel", "fp8_wgrad_kernel"})
+    products = [report for report in reports if is_fp8_product(report)]
     assert [report.constants.get("EPILOGUE") for report in products].count(None) == 2 and len(products) == 6
     assert {report.constants["KIND"] for report in reports if report.name == "fp8_rows_kernel"} == {"rows"}
     for report in products:
-        gathered = report.name == "fp8_gemm_kernel" and "route_of_row" not in report.constants
+        gathered = report.name == "grouped_gemm_kernel" and "route_of_row" not in report.constants
         assert sum(each.startswith("UTMALDG") for each in report.main_loop) == 2 - gathered, report
         # While one warp group promotes, another's MMAs run. Only the derivative has both in one program.
         assert report.resident == (1 if report.constants.get("EPILOGUE") == "differentiate" else 2), report
@@ -81,9 +85,9 @@ def test_blockwise_on_hopper():
 def test_the_cast_that_fills_the_weight_cache(target):
     weight, fmt = empty(E, 2 * F, D), fp8_recipe.weights(fp8.Recipe("blockwise"))
     with record(target) as reports:
-        fp8_quantize.quantize_both_ways(weight, fmt, *fakes.quantize(weight, fmt), *fakes.quantize(weight.mT, fmt))
+        quantize.quantize_both_ways(weight, fmt, *fakes.quantize(weight, fmt), *fakes.quantize(weight.mT, fmt))
     (report,) = reports
-    assert "turned_data" in report.operands and report.faults(mover=True) == []
+    assert "transposed_data" in report.operands and report.faults(mover=True) == []
 
 
 def test_the_casts_of_a_blockwise_step():
@@ -126,7 +130,7 @@ def test_a_layer(target, recipe, mode, activation):
     reports = audit(
         lambda *args: fused(*args, activation=activation, fp8=recipe), *routing, w_in, w_out, target=target, mode=mode
     )
-    check(reports, target, products={"fp8_gemm_kernel", "fp8_wgrad_kernel"})
+    check(reports, target, products={"grouped_gemm_kernel", "fp8_wgrad_kernel"})
 
 
 @pytest.mark.audit
@@ -136,4 +140,4 @@ def test_quantized_weights(tokens, block):
         return fused(ids, x, weights, fp8.quantize(w_in, block), fp8.quantize(w_out, block))
 
     reports = audit(frozen, *layer(tokens), target="sm_90")
-    check(reports, "sm_90", products={"fp8_gemm_kernel"}, tiles_fill_an_instruction=tokens > 8)
+    check(reports, "sm_90", products={"grouped_gemm_kernel"}, tiles_fill_an_instruction=tokens > 8)

@@ -220,7 +220,7 @@ def test_the_lowering_follows_the_target():
     graphs = ep_ops.testing.capture(
         lambda *args: fused(*args, fp8="blockwise"), *_arguments(), stage="lowered", target="gfx942"
     )
-    assert (graphs.forward.count("fp8_gemm_kernel"), graphs.backward.count("fp8_wgrad_kernel")) == (2, 2)
+    assert (graphs.forward.count("METHOD='native'"), graphs.backward.count("fp8_wgrad_kernel")) == (2, 2)
     assert "e4m3fnuz" in graphs.forward and not re.search(r"ep_ops\.(?!opaque_assert)", str(graphs))
 
 

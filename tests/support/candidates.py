@@ -18,6 +18,6 @@ def each_round(case, form, fp8):
         timings = tuning.sweep(run, lambda runs: [1] * len(runs))
         rounds = max(map(len, timings.values()))
         for index in range(rounds):
-            with tuning.using({site: list(times)[index % len(times)] for site, times in timings.items()}):
+            with tuning.using({gemm: list(times)[index % len(times)] for gemm, times in timings.items()}):
                 assert_near(run(), want, torch.bfloat16)
     return rounds

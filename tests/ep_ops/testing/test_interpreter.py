@@ -79,7 +79,11 @@ def test_a_raw_pointer_is_held_to_its_mapping(tmp_path):
 
 def test_an_unwritten_output_is_nan(monkeypatch):
     whole = steps.grouped_gemm
-    monkeypatch.setattr(steps, "grouped_gemm", lambda *args: whole(*args[:8], zero_tail=False))
+
+    def leaving_the_tail(gemm, *rest):
+        whole(gemm._replace(epilogue=gemm.epilogue._replace(zero_tail=False)), *rest)
+
+    monkeypatch.setattr(steps, "grouped_gemm", leaving_the_tail)
     out = ep_ops.grouped_mm(torch.ones(8, 4), torch.ones(2, 4, 4), torch.tensor([3, 5], dtype=torch.int32))
     assert out[:5].eq(4).all() and out[5:].isnan().all()
 

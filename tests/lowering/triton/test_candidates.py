@@ -11,9 +11,9 @@ import triton.language as tl
 import ep_ops
 from ep_ops.lowering import target
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.candidates import candidates
+from ep_ops.lowering.triton.heuristics import candidates, default_config
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
 from ep_ops.lowering.triton.launch import logged
-from ep_ops.lowering.triton.tiles import Site, Tile, rule
 from ep_ops.testing._fake_gpu import pretend
 from tests.lowering.test_fp8_kernels import dot_scaled
 from tests.support.candidates import each_round
@@ -57,14 +57,44 @@ def test_every_candidate_in_the_interpreter(gpu, form, sizes, fp8):
 
 def test_the_rule_comes_first_and_no_form_is_lost():
     gpu = target.KNOWN["sm_100"]
-    site = Site("store", torch.bfloat16, 128, 4096, 1024)
-    tiles = candidates(gpu, site)
-    assert tiles[0] == rule(gpu, site) and len(set(tiles)) == len(tiles)
+    gemm = GemmDesc("store", torch.bfloat16, 128, 4096, 1024)
+    tiles = candidates(gpu, gemm)
+    assert tiles[0] == default_config(gpu, gemm) and len(set(tiles)) == len(tiles)
     for form in ("tma", "tma_store", "flatten", "specialize"):
         assert {getattr(tile, form) for tile in tiles} == {False, True}
 
 
-A, B, C = (Tile(16, n, 16, 4, 2) for n in (32, 64, 128))
+@pytest.mark.parametrize(
+    ("name", "heuristics", "e4m3", "scaled_dot"),
+    [
+        ("sm_86", "sm80", None, False),
+        ("sm_89", "sm80", "e4m3fn", False),
+        ("sm_103", "sm100", "e4m3fn", True),
+        ("sm_121", "sm80", "e4m3fn", True),
+        ("gfx90a", "amd", None, False),
+        ("gfx950", "amd", "e4m3fn", True),
+        ("gfx1201", "amd", "e4m3fn", False),
+    ],
+)
+def test_a_gpu_without_a_file_of_its_own_gets_its_familys_rules(name, heuristics, e4m3, scaled_dot):
+    row = target.Target(name, 64, 64 * 1024).architecture
+    assert (row.heuristics, next(iter(row.fp8), None), row.scaled_dot) == (heuristics, e4m3, scaled_dot)
+
+
+@pytest.mark.parametrize("row", target.ARCHITECTURES, ids=lambda row: row.pattern)
+def test_each_row_of_the_table_can_be_reached_and_has_heuristics(row):
+    gpu = row.example or target.Target(row.pattern.replace("*", "999"), 64, 64 * 1024)
+    assert gpu.architecture is row
+    for kind in ("store", "activate", "differentiate", "wgrad"):
+        assert len(candidates(gpu, GemmDesc(kind, torch.bfloat16, 128, 4096, 512))) > 1
+
+
+def test_a_table_that_a_user_has_stored_still_finds_its_gemms():
+    gemm = GemmDesc("activate", torch.uint8, 16, 1536, 2048, "left", 8, target.Method.NATIVE, 128)
+    assert str(gemm) == "activate 16x1536x2048, fp8 native, blocks of 128, left gathered, 8 groups"
+
+
+A, B, C = (GemmConfig(16, n, 16, 4, 2) for n in (32, 64, 128))
 TIMINGS = {"first": {A: 3.0, B: 1.0, C: 2.0}, "second": {A: 2.0, B: 1.0, C: float("inf")}}
 
 
@@ -86,12 +116,15 @@ def test_one_wrong_row_among_many_is_seen():
 
 def test_a_shipped_table_serves_its_gpu_alone_and_not_deterministic_mode(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "TABLES", tmp_path)
-    site = Site("store", torch.bfloat16, 128, 64, 64)
-    (tmp_path / tuning.table_name("Some GPU 1")).write_text(json.dumps(tuning.encode({str(site): B})))
+    gemm = GemmDesc("store", torch.bfloat16, 128, 64, 64)
+    (tmp_path / tuning.table_name("Some GPU 1")).write_text(json.dumps(tuning.encode({str(gemm): B})))
     gpu, other = (dataclasses.replace(target.KNOWN["sm_90"], model=f"Some GPU {n}") for n in (1, 2))
-    assert [tuning.with_tile(each, site, lambda tile: tile) for each in (gpu, other)] == [B, rule(other, site)]
+    assert [tuning.with_config(each, gemm, lambda tile: tile) for each in (gpu, other)] == [
+        B,
+        default_config(other, gemm),
+    ]
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert tuning.with_tile(gpu, site, lambda tile: tile) == rule(gpu, site)
+    assert tuning.with_config(gpu, gemm, lambda tile: tile) == default_config(gpu, gemm)
 
 
 @pytest.mark.versions

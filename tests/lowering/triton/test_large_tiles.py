@@ -13,8 +13,7 @@ from triton.runtime import _allocation
 import ep_ops
 from ep_ops.lowering.target import KNOWN
 from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.triton import gemm
-from ep_ops.lowering.triton.descriptors import weight_layout
+from ep_ops.lowering.triton.gemm.descriptors import weight_layout
 from ep_ops.lowering.triton.launch import logged, size_hint
 from ep_ops.lowering.triton.schedule import make_schedule
 from ep_ops.testing._fake_gpu import pretend
@@ -34,11 +33,11 @@ def _interpreted():
 @pytest.mark.parametrize(
     ("activation", "layouts"), [("swiglu", {"paired", "k", "n"}), (INTERLEAVED, {"k", "n"}), ("gelu", {"k", "n"})]
 )
-def test_wide_tiles_with_ragged_edges(activation, layouts, monkeypatch):
-    launches, launch = [], gemm.launch
-    monkeypatch.setattr(gemm, "launch", lambda *args, **options: (launches.append(options), launch(*args, **options)))
+def test_wide_tiles_with_ragged_edges(activation, layouts):
     case = make_case(T=90, D=520, F=136, E=2, dtype=torch.float16, activation=activation, bias=True)
-    assert_near(case.run(fused), case.expected(), torch.float16)
+    with logged() as log:
+        assert_near(case.run(fused), case.expected(), torch.float16)
+    launches = [each.options for each in log if "EPILOGUE" in each.options]
     assert {options.get("B_TMA", "none") for options in launches} - {"none"} == layouts
     assert {("activate", 256), ("differentiate", 128)} <= {(each["EPILOGUE"], each["BN"]) for each in launches}
 
@@ -52,13 +51,12 @@ def test_a_long_activation_in_slices_with_a_ragged_edge(gpu):
     assert (flat["activate"], flat["store"], flat["differentiate"]) == (gpu == "sm_90", True, False)
 
 
-def test_a_wide_tile_of_fp32_results(monkeypatch):
-    launches, launch = [], gemm.launch
-    monkeypatch.setattr(gemm, "launch", lambda *args, **options: (launches.append(options), launch(*args, **options)))
+def test_a_wide_tile_of_fp32_results():
     rows, weight = torch.randn(130, 520).half(), torch.randn(1, 520, 400).half()
-    got = ep_ops.grouped_mm(rows, weight, torch.tensor([130]), out_dtype=torch.float32)
+    with logged() as log:
+        got = ep_ops.grouped_mm(rows, weight, torch.tensor([130]), out_dtype=torch.float32)
     assert_near(got, rows.double() @ weight[0].double())
-    assert [options["BN"] for options in launches] == [256]
+    assert [each.options["BN"] for each in log if "EPILOGUE" in each.options] == [256]
 
 
 def test_descriptors_only_where_the_hardware_takes_them():

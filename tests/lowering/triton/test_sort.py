@@ -5,8 +5,8 @@ import torch
 
 import ep_ops
 from ep_ops.lowering.reference import plan
-from ep_ops.lowering.triton import sort
 from ep_ops.lowering.triton.launch import logged
+from ep_ops.lowering.triton.routing import sort
 from ep_ops.testing._memory import PoisonedAllocations
 
 

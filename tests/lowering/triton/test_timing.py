@@ -9,7 +9,7 @@ from triton.runtime.errors import OutOfResources
 
 from ep_ops.lowering.target import KNOWN
 from ep_ops.lowering.triton import timing, tuning
-from ep_ops.lowering.triton.tiles import Site
+from ep_ops.lowering.triton.heuristics.config import GemmDesc
 
 
 class Clock:
@@ -46,9 +46,9 @@ def clock(monkeypatch):
 
 def test_long_gemms_get_ten_samples_in_turns_so_a_falling_clock_favours_none(clock):
     clock.slowdown = 1.001
-    gpu, site = KNOWN["sm_90"], Site("store", torch.bfloat16, 128, 4096, 1024)
-    timings = tuning.sweep(lambda: tuning.with_tile(gpu, site, lambda tile: clock.launch(tile, 8)), timing.gpu_timer)
-    times = timings[str(site)]
+    gpu, gemm = KNOWN["sm_90"], GemmDesc("store", torch.bfloat16, 128, 4096, 1024)
+    timings = tuning.sweep(lambda: tuning.with_config(gpu, gemm, lambda tile: clock.launch(tile, 8)), timing.gpu_timer)
+    times = timings[str(gemm)]
     assert len(times) > 3 and max(times.values()) < 1.02 * min(times.values())
     assert clock.launches[:-1] == list(times) * 12  # one builds it, and one sets the number of samples
 

@@ -4,14 +4,12 @@ The table of counts has a bounded number of chunks, so memory is O(T K + E), and
 A few routes, as in decoding, take one launch instead.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.triton.assertion import Assertion, require
-from ep_ops.lowering.triton.launch import above, at_most, launch
+from ep_ops.lowering.triton.launch import Arguments, above, at_most, launch
 from ep_ops.meta import checks, fakes, sizes
 
 _BLOCK = 128
@@ -22,7 +20,7 @@ _FEW_ROUTES, _FEW_EXPERTS = 2048, 1024  # up to here, every program can afford t
 @triton.jit
 def _buckets(loaded_ids, inside, E: tl.constexpr):
     """Each route's column of the table: its expert, E for a bad id, or -1 for no route."""
-    # The caller loads the ids. Inductor would take a pointer passed here for written, and capture no CUDA graph.
+    # The caller loads the ids. Inductor would assume that a pointer passed here is written, and capture no CUDA graph.
     expert = loaded_ids.to(tl.int64)
     return tl.where(inside, tl.where((expert < -1) | (expert >= E), E, expert), -1).to(tl.int32)
 
@@ -174,13 +172,13 @@ def sort_routes(
 
 
 def _sort_in_chunks(
-    ids: Tensor, results: tuple[Tensor, ...], ok: Tensor | None, layout: dict[str, Any], active: int
+    ids: Tensor, results: tuple[Tensor, ...], ok: Tensor | None, layout: Arguments, active: int
 ) -> None:
     counts, offsets, row_of_route, route_of_row = results
-    routes, groups = ids.numel(), layout["E"]
+    routes, groups = ids.numel(), sizes.static(counts.shape[0])
     chunks = sizes.least(sizes.cdiv(routes + 1, _BLOCK), _MAX_CHUNKS)
     chunk_size = sizes.cdiv(routes + 1, _BLOCK * _MAX_CHUNKS) * _BLOCK
-    # Flat, or torch would guard on whether there is one chunk, and compile again for a batch on the other side.
+    # The tables are flat. In two dimensions, torch would guard on whether there is just one chunk, and recompile.
     table, chunk_starts = (offsets.new_empty(chunks * (groups + 1)) for _ in range(2))
     place_in_chunk, totals = offsets.new_empty(routes), offsets.new_empty(groups + 1)
 

@@ -1,38 +1,45 @@
-"""The two forms of a quantized matrix of grouped rows, and how a tile is stored in each.
+"""The two FP8 layouts of a matrix of grouped rows, and how a tile is stored in each.
 
-The column form is stored transposed, as ``[row tile, column, 128]``, because FP8 matrix instructions need the inner
-dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment. Its
-scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
+The rowwise operand has its blocks along each row, for the left side of a GEMM. The columnwise one has them down each
+column, for a weight gradient. It is stored transposed, as ``[row tile, column, 128]``, because FP8 matrix instructions
+need the inner dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment.
+Its scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized
-from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, magnitude, to_bytes
+from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, magnitude, to_bytes
+from ep_ops.lowering.triton.launch import Arguments
 from ep_ops.lowering.triton.schedule import Schedule
-from ep_ops.lowering.triton.tiles import EDGE
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
+from ep_ops.meta.sizes import COLUMN_TILE
+
+Fp8Operands = GemmOperands[Quantized, Quantized]
 
 
-def empty_rows(like: Tensor, rows: int, width: int, fmt: Format) -> Quantized:
+def empty_rowwise(like: Tensor, rows: int, width: int, fmt: Format) -> Quantized:
     return Quantized(*fakes.quantize(like, fmt, (rows, width)), fmt)
 
 
-def empty_columns(schedule: Schedule, width: int, fmt: Format) -> Quantized:
-    assert schedule.height == EDGE
+def empty_columnwise(schedule: Schedule, width: int, fmt: Format) -> Quantized:
+    assert schedule.height == COLUMN_TILE
     return Quantized(*fakes.column_form(schedule.offsets, schedule.rows, width, fmt), fmt)
 
 
-def parts(form: Quantized | None) -> tuple[Tensor | None, Tensor | None]:
-    """A kernel's two arguments for a form that may be wanted."""
-    return (None, None) if form is None else (form.data, form.scale)
+def output_arguments(rowwise: Quantized | None, columnwise: Quantized | None) -> Arguments:
+    """Where a kernel stores the operands that are wanted."""
+    rows = {} if rowwise is None else {"row_data": rowwise.data, "row_scales": rowwise.scale}
+    columns = {} if columnwise is None else {"column_data": columnwise.data, "column_scales": columnwise.scale}
+    return {**rows, **columns}
 
 
 @triton.jit
-def store_by_rows(
+def store_rowwise(
     tile,
     data,
     scales,
@@ -64,7 +71,7 @@ def store_by_rows(
 
 
 @triton.jit
-def store_by_columns(
+def store_columnwise(
     tile,
     data,
     scales,
@@ -87,7 +94,7 @@ def store_by_columns(
     else:
         blocks = tl.reshape(tile, [128 // BLOCK, BLOCK, tile.shape[1]])
         largest = tl.max(magnitude(blocks), 1)
-        # This gather changes no value. It gives a thread one column to divide for, and not all of those that it holds.
+        # This gather changes no value, only the layout: a thread then divides for one column, not for many.
         largest = tl.gather(largest, tl.broadcast_to(tl.arange(0, tile.shape[1])[None, :], largest.shape), 1)
         factor, scale = factor_and_scale(largest, LARGEST, MAX_FACTOR)
         block = (tile_m * (128 // BLOCK) + tl.arange(0, 128 // BLOCK))[:, None]

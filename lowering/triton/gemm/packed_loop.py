@@ -7,19 +7,19 @@ activations of eight bits or fewer.
 import functools
 import math
 import struct
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.triton.epilogues import tile_columns, unpacked
-from ep_ops.lowering.triton.fp8_numbers import from_bytes
-from ep_ops.lowering.triton.tiles import Tile
+from ep_ops.lowering.triton.fp8.numbers import block_constant, from_bytes
+from ep_ops.lowering.triton.gemm.plain_loop import dot_precision
+from ep_ops.lowering.triton.gemm.problem import Gemm
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
+from ep_ops.lowering.triton.launch import Arguments, contiguous
+from ep_ops.lowering.triton.tiles import tile_columns, unpack_pairs
 from ep_ops.meta import packing
-from ep_ops.meta.formats import WHOLE
 from ep_ops.meta.operands import Operand
 from ep_ops.meta.packing import Element
 from ep_ops.meta.sizes import static
@@ -98,14 +98,14 @@ def _levels(codes, ELEMENT: tl.constexpr):
 
 @triton.jit
 def _bf16_levels(codes, ELEMENT: tl.constexpr):
-    """Of e2m1 or int4, in half the instructions: one product puts a byte's two codes into the halves of a word."""
+    """The levels of e2m1 or int4 codes, in half the instructions: one product moves both codes of a byte apart."""
     both = codes.to(tl.uint32) * 0x1001
     if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":
-        level = unpacked(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
+        level = unpack_pairs(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
             [1, 1], 2.0**126, tl.bfloat16
         )
     else:
-        level = unpacked(both & 0x000F000F ^ 0x43084308, tl.bfloat16) - tl.full([1, 1], 136.0, tl.bfloat16)
+        level = unpack_pairs(both & 0x000F000F ^ 0x43084308, tl.bfloat16) - tl.full([1, 1], 136.0, tl.bfloat16)
     return level
 
 
@@ -122,9 +122,9 @@ def _scale_values(stored, POW2: tl.constexpr):
 
 
 @triton.jit
-def _every(STEP: tl.constexpr, k, tile_n, N, K, BN, BK, PAIRED, TURNED):
+def _column_runs(STEP: tl.constexpr, k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED):
     """A step's stored columns, counted in runs of ``STEP``, and which exist."""
-    if TURNED:
+    if TRANSPOSED:
         run, exists = tile_columns(tile_n, (N + STEP - 1) // STEP, BN // STEP, PAIRED)
     else:
         run = k // STEP + tl.arange(0, BK // STEP)
@@ -136,15 +136,16 @@ def _every(STEP: tl.constexpr, k, tile_n, N, K, BN, BK, PAIRED, TURNED):
 def packed_product(
     a_tile, routed, stride_a_k, data, stride_row, stride_column, scale, zero_point, expert_scale, group, tile_n,
     N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PAIRED: tl.constexpr,
-    PRECISION: tl.constexpr, ELEMENT: tl.constexpr, TURNED: tl.constexpr, SPAN: tl.constexpr, POW2: tl.constexpr,
+    PRECISION: tl.constexpr, ELEMENT: tl.constexpr, TRANSPOSED: tl.constexpr, SPAN: tl.constexpr, POW2: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SCALE_E: tl.constexpr, SCALE_ROW: tl.constexpr,
     SCALE_COLUMN: tl.constexpr, SCALED_DOT: tl.constexpr, IN_BF16: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
-    """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TURNED``, ``[K, N]``."""
+    """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TRANSPOSED``, ``[K, N]``."""
     BM: tl.constexpr = a_tile.shape[0]
     whole = 1.0 if expert_scale is None else tl.load(expert_scale + group)
     factor = whole
-    if IN_BF16 and expert_scale is not None:  # bf16 scales take its power of two exactly, and the sums the rest
+    if IN_BF16 and expert_scale is not None:
+        # bf16 would round a scale times the expert's. So scales take only its power of two, and the sums the rest.
         exponent = tl.cast(whole, tl.int32, bitcast=True) & 0x7F800000
         factor = tl.maximum(exponent, 0x800000).to(tl.float32, bitcast=True)
     first_scale, inner = group.to(tl.int64) * SCALE_E, tl.arange(0, BK)
@@ -152,11 +153,11 @@ def packed_product(
     for k in range(0, K, BK):
         inside = (inner < K - k) | (K % BK == 0)
         left = tl.load(a_tile + tl.cast(k, tl.int64) * stride_a_k, mask=routed[:, None] & inside[None, :], other=0.0)
-        row, live = (k + inner, inside) if TURNED else tile_columns(tile_n, N, BN, PAIRED)
-        byte, stored = _every(_trait(ELEMENT, "per_byte"), k, tile_n, N, K, BN, BK, PAIRED, TURNED)
+        row, live = (k + inner, inside) if TRANSPOSED else tile_columns(tile_n, N, BN, PAIRED)
+        byte, stored = _column_runs(_trait(ELEMENT, "per_byte"), k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED)
         places = row.to(tl.int64)[:, None] * stride_row + byte.to(tl.int64)[None, :] * stride_column
         codes = tl.load(data + places, mask=live[:, None] & stored[None, :], other=0)
-        span, spanned = _every(SPAN, k, tile_n, N, K, BN, BK, PAIRED, TURNED)
+        span, spanned = _column_runs(SPAN, k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED)
         down = row * 0 if BLOCK_ROWS == 0 else row // BLOCK_ROWS
         across = span * 0 if BLOCK_COLUMNS == 0 else span // (BLOCK_COLUMNS // SPAN)
         blocks = first_scale + down[:, None] * SCALE_ROW + across[None, :] * SCALE_COLUMN
@@ -171,7 +172,7 @@ def packed_product(
                 by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
             by_span *= (_scale_values(scales, POW2) * factor).to(level.dtype)[:, :, None]
             values = tl.reshape(by_span, level.shape)
-            if left.dtype == tl.float16:  # see operand_dtype
+            if left.dtype == tl.float16:  # see describe_packed
                 left = left.to(tl.float32)
                 if PRECISION == "tf32":  # the instruction itself would truncate
                     values = tl.inline_asm_elementwise(
@@ -179,34 +180,41 @@ def packed_product(
                     )
             values = values.to(left.dtype)
             if SWAP:
-                acc = tl.dot(tl.trans(values) if TURNED else values, tl.trans(left), acc, input_precision=PRECISION)
+                acc = tl.dot(tl.trans(values) if TRANSPOSED else values, tl.trans(left), acc, input_precision=PRECISION)
             else:
-                acc = tl.dot(left, values if TURNED else tl.trans(values), acc, input_precision=PRECISION)
+                acc = tl.dot(left, values if TRANSPOSED else tl.trans(values), acc, input_precision=PRECISION)
     if IN_BF16 and expert_scale is not None:
         acc *= whole / factor
     return tl.trans(acc) if SWAP else acc
 
 
-def operand_dtype(rows: torch.dtype) -> torch.dtype:
-    """What a packed weight is widened to. Scales pass fp16's range. TF32 has fp16's precision and fp32's range."""
-    return torch.float32 if rows == torch.float16 else rows
+def _is_transposed(b: Operand) -> bool:
+    """Whether the codes of ``b [e, K, N]`` run along N."""
+    assert b.format is not None and b.data is not None
+    return packing.is_transposed(b.data.mT.stride(), b.format.transposed())
 
 
-def packed_arguments(
-    b: Operand, dtype: torch.dtype, gpu: Target, tile: Tile, paired: bool
-) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
-    """For a weight ``[e, K, N]``: a kernel's ``scale, zero_point, expert_scale``, and their constants."""
-    assert b.format is not None and b.data is not None and b.scale is not None
-    transposed, width = packing.is_transposed(b.data.mT.stride(), b.format.transposed()), static(b.tensor.shape[2])
+def describe_packed(gemm: GemmDesc, b: Operand) -> GemmDesc:
+    """``gemm``, for the packed weight ``b``."""
+    assert b.format is not None
+    # Scaled values can pass fp16's range. So fp16 tokens multiply in TF32, which has their precision and fp32's range.
+    dtype = torch.float32 if gemm.dtype == torch.float16 else gemm.dtype
+    return gemm._replace(dtype=dtype, packed=b.format.element, packed_transposed=_is_transposed(b))
+
+
+def packed_arguments(gemm: Gemm, gpu: Target, config: GemmConfig) -> Arguments:
+    """The weight's scales and their layout, and the fastest way to widen its codes."""
+    b, dtype = gemm.b, gemm.a.tensor.dtype
+    assert b.format is not None and b.scale is not None
+    transposed = _is_transposed(b)
     scale, zero_point = b.scale, b.zero_point
     if zero_point is not None and list(map(static, zero_point.stride())) != list(map(static, scale.stride())):
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
     fmt, (by_expert, by_k, by_n) = b.format if transposed else b.format.transposed(), map(static, scale.stride())
-    rows, columns = (0 if size == WHOLE else size for size in (fmt.rows, fmt.columns))
-    # The adjacent columns that are sure to share a scale.
-    span = math.gcd(
-        columns, *((tile.n // 2, width // 2) if transposed and paired else (tile.n if transposed else tile.k,))
-    )
+    # SPAN is the number of adjacent stored columns that are sure to share a scale.
+    span = math.gcd(block_constant(fmt.columns), config.n if transposed else config.k)
+    if transposed and gemm.epilogue.gate == "stacked":  # each half of a tile lies in its own half of the weight
+        span = math.gcd(span, config.n // 2, static(b.tensor.shape[2]) // 2)
     element = packing.ELEMENTS[fmt.element]
     low_first = None if element.high_first else element.dtype  # the two fast paths read a byte's low half first
     has_mx_scales = (fmt.rows, fmt.columns, fmt.pow2) == (1, 32, True) and scale.dtype == torch.uint8
@@ -214,21 +222,22 @@ def packed_arguments(
     has_bf16_levels = low_first in (packing.E2M1.dtype, packing.INT4.dtype)
     # Whether bf16 holds the scales, and each level less its zero point.
     exact = scale.dtype in (torch.uint8, dtype) and (zero_point is None or zero_point.dtype == torch.int8)
-    uses_scaled_dot = tile.scaled_dot and not tile.swap and tile.k >= 64
-    constants = {
+    uses_scaled_dot = config.scaled_dot and not config.swap and config.k >= 64
+    return {
+        "packed_scale": scale,
+        "zero_point": zero_point,
+        "expert_scale": contiguous(b.expert_scale),
+        "PRECISION": "tf32" if dtype == torch.float16 and not gpu.is_amd else dot_precision(gemm.a.tensor),
         "ELEMENT": _described(element),
-        "TURNED": transposed,
+        "TRANSPOSED": transposed,
         "SPAN": span,
         "POW2": fmt.pow2,
-        "BLOCK_ROWS": rows,
-        "BLOCK_COLUMNS": columns,
+        "BLOCK_ROWS": block_constant(fmt.rows),
+        "BLOCK_COLUMNS": block_constant(fmt.columns),
         "SCALE_E": by_expert,
         "SCALE_ROW": by_k if transposed else by_n,
         "SCALE_COLUMN": by_n if transposed else by_k,
         "SCALED_DOT": suits_scaled_dot and dtype == torch.bfloat16 and uses_scaled_dot,
         "IN_BF16": dtype == torch.bfloat16 and exact and has_bf16_levels and not gpu.is_amd,
-        "SWAP": tile.swap,
+        "SWAP": config.swap,
     }
-    if dtype == torch.float16 and not gpu.is_amd:
-        constants["PRECISION"] = "tf32"
-    return (scale, zero_point, None if b.expert_scale is None else b.expert_scale.contiguous()), constants

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.tiles import mover_tile
+from ep_ops.lowering.triton.routing.rows import copy_tile
 from ep_ops.meta.sizes import cdiv
 
 
@@ -57,7 +57,7 @@ def rows_are_aligned(rows: Tensor) -> bool:
 
 def peer_tile(rows: Tensor, size: int) -> tuple[int, int]:
     """A tile of ``size`` bytes. Unaligned rows need an address for each element, so their tile is smaller."""
-    return mover_tile(rows.shape[1], size // rows.element_size() if rows_are_aligned(rows) else 1024)
+    return copy_tile(rows.shape[1], size // rows.element_size() if rows_are_aligned(rows) else 1024)
 
 
 def peer_put(

@@ -1,4 +1,4 @@
-"""The grouped FP8 weight gradient, from two operands in the column form. It reads the groups' sizes on the device."""
+"""The grouped FP8 weight gradient, from two columnwise operands. ``fp8/operands.py`` describes their layout."""
 
 import triton
 import triton.language as tl
@@ -7,14 +7,13 @@ from torch import Tensor
 from ep_ops.lowering.quantized_steps import Quantized
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.epilogues import store_tile, stored_columns
-from ep_ops.lowering.triton.fp8_dots import block_dot, dot_options, quantized_site, scaled_dot, unscaled_dot
-from ep_ops.lowering.triton.fp8_numbers import typed
-from ep_ops.lowering.triton.launch import launch
+from ep_ops.lowering.triton.fp8.dots import block_dot, describe_fp8, dot_options, scaled_dot, unscaled_dot
+from ep_ops.lowering.triton.fp8.numbers import fp8_pointer
+from ep_ops.lowering.triton.gemm.epilogues import store_tile, stored_columns
+from ep_ops.lowering.triton.gemm.wgrad import launch_wgrad
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc, wgrad_depth
+from ep_ops.lowering.triton.launch import Arguments
 from ep_ops.lowering.triton.schedule import Schedule, banded_tile, group_range, program_rank
-from ep_ops.lowering.triton.tiles import Site, Tile, depth_class
-from ep_ops.lowering.triton.wgrad import team_size
 from ep_ops.meta.sizes import static
 
 
@@ -64,14 +63,15 @@ def fp8_wgrad_kernel(
     start, end, _ = group_range(offsets, group, E, rows)
     count = tl.where(tl.load(totals) > 0, end - start, 0)  # from bad offsets, the schedule makes no tiles
     first = first_row_tile(offsets, group, E, rows).to(tl.int64)
-    a_values, b_values = typed(a, A_FORMAT, METHOD) + first * M * 128, typed(b, B_FORMAT, METHOD) + first * N * 128
+    a_values = fp8_pointer(a, A_FORMAT, METHOD) + first * M * 128
+    b_values = fp8_pointer(b, B_FORMAT, METHOD) + first * N * 128
     if TMA:
         depth = tl.maximum(tl.cdiv(count, 128), 1)
         a_blocks = tl.make_tensor_descriptor(a_values, [depth, M, 128], [M * 128, 128, 1], [1, BM, BK])
         b_blocks = tl.make_tensor_descriptor(b_values, [depth, N, 128], [N * 128, 128, 1], [1, BN, BK])
 
     for index in range(program % TEAM, TILES_M * TILES_N, TEAM):
-        tile_m, tile_n = banded_tile(index, TILES_M, TILES_N, 8)
+        tile_m, tile_n = banded_tile(index, TILES_M, TILES_N)
         m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
         n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
         acc = tl.zeros([BM, BN], tl.float32)
@@ -106,23 +106,15 @@ def fp8_wgrad_kernel(
 
 def fp8_weight_gradient(a: Quantized, b: Quantized, schedule: Schedule, out: Tensor) -> Tensor:
     """Written to ``out``'s memory as a contiguous ``[e, M, N]``. ``schedule`` is the one that laid out both sides."""
-    groups, height, width = static(out.shape[0]), static(a.data.shape[1]), static(b.data.shape[1])
-    gpu = target_of(out.device)
+    groups, gpu = static(out.shape[0]), target_of(out.device)
+    height, width = static(a.data.shape[1]), static(b.data.shape[1])
+    gemm = GemmDesc("wgrad", a.data.dtype, height, width, wgrad_depth(schedule.rows, groups))
 
-    def run(tile: Tile) -> None:
-        team = team_size(gpu, tile, groups, height, width)
-        launch(
-            fp8_wgrad_kernel,
-            (groups * team,),
-            *(a.data, a.scale, b.data, b.scale, out, schedule.offsets.contiguous(), schedule.totals, schedule.rows),
-            E=groups,
-            M=height,
-            N=width,
-            TEAM=team,
-            TMA=tile.tma and compat.provide_scratch(),
-            **dot_options(a.format, b.format, gpu, tile),
-        )
+    def arguments(config: GemmConfig) -> Arguments:
+        operands = {"a": a.data, "a_scales": a.scale, "b": b.data, "b_scales": b.scale, "out": out}
+        layout = {"offsets": schedule.offsets.contiguous(), "totals": schedule.totals, "rows": schedule.rows}
+        tma = config.tma and compat.provide_scratch()
+        return {**operands, **layout, "TMA": tma, **dot_options(a.format, b.format, gpu, config)}
 
-    site = Site("wgrad", a.data.dtype, height, width, depth_class(schedule.rows, groups))
-    tuning.with_tile(gpu, quantized_site(site, a.format, b.format, gpu), run)
+    launch_wgrad(fp8_wgrad_kernel, gpu, groups, describe_fp8(gemm, a.format, b.format, gpu), arguments)
     return out

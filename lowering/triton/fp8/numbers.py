@@ -1,26 +1,37 @@
 """FP8 numbers and their scales, on tiles. A format that the hardware lacks is converted with integer arithmetic."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from ep_ops.lowering.target import gpu_of, native_elements
-from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, Format
+from ep_ops.lowering.triton.launch import Arguments
+from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, WHOLE, Format
 
-ELEMENTS = (DEVICE_E4M3, "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")  # those of to_bytes and from_bytes
+ELEMENTS = (DEVICE_E4M3, "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")  # those that the functions below convert
 
 
-def format_options(fmt: Format, device: torch.device) -> dict[str, Any]:
-    """The constants that tell a kernel how to quantize."""
+def cast_limits(fmt: Format) -> tuple[float, float]:
+    """``LARGEST`` and ``MAX_FACTOR``, for :func:`factor_and_scale`."""
     largest = torch.finfo(DTYPES[fmt.element]).max
-    return {
-        "FORMAT": fmt.element,
-        "NATIVE": fmt.element in native_elements(gpu_of(device)),
-        "LARGEST": largest,
-        "MAX_FACTOR": 0.0 if fmt.pow2 else largest / MIN_AMAX,
-    }
+    return largest, 0.0 if fmt.pow2 else largest / MIN_AMAX
+
+
+def format_options(fmt: Format, device: torch.device) -> Arguments:
+    """The constants that tell a kernel how to quantize."""
+    (largest, max_factor), native = cast_limits(fmt), fmt.element in native_elements(gpu_of(device))
+    return {"FORMAT": fmt.element, "NATIVE": native, "LARGEST": largest, "MAX_FACTOR": max_factor}
+
+
+def block_constant(block: int) -> int:
+    """To a kernel, a block of 0 is the whole dimension."""
+    return 0 if block == WHOLE else block
+
+
+@triton.jit
+def block_of(index, BLOCK: tl.constexpr):
+    """The block that holds ``index``. A ``BLOCK`` of 0 is the whole dimension."""
+    return index * 0 if BLOCK == 0 else index // BLOCK
 
 
 @triton.jit
@@ -96,8 +107,8 @@ def from_bytes(code, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def typed(pointer, FORMAT: tl.constexpr, METHOD: tl.constexpr):
-    """A pointer to bytes, as the matrix instructions take them. A cast after the load would go through registers."""
+def fp8_pointer(pointer, FORMAT: tl.constexpr, METHOD: tl.constexpr):
+    """Give a pointer to bytes the type that the MMAs take. A cast after the load would go through registers."""
     if METHOD == "native" or METHOD == "scaled":
         if FORMAT == "e4m3fn":
             result = pointer.to(tl.pointer_type(tl.float8e4nv))

@@ -7,22 +7,27 @@ import triton.language as tl
 from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized, Source
 from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
-from ep_ops.lowering.triton.epilogues import gate_and_up, load_pre, load_tile
-from ep_ops.lowering.triton.fp8_dots import block_constant
-from ep_ops.lowering.triton.fp8_forms import empty_columns, empty_rows, parts, store_by_columns, store_by_rows
-from ep_ops.lowering.triton.fp8_numbers import format_options, from_bytes, magnitude
-from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.schedule import Schedule, extent, group_lanes, locate
-from ep_ops.lowering.triton.tiles import EDGE
+from ep_ops.lowering.triton.fp8.numbers import block_constant, format_options, from_bytes, magnitude
+from ep_ops.lowering.triton.fp8.operands import (
+    Fp8Operands,
+    empty_columnwise,
+    empty_rowwise,
+    output_arguments,
+    store_columnwise,
+    store_rowwise,
+)
+from ep_ops.lowering.triton.launch import contiguous, launch_by_name, named_strides
+from ep_ops.lowering.triton.schedule import Schedule, count_tiles, find_tile, gather_arguments, group_lanes
+from ep_ops.lowering.triton.tiles import gate_and_up, load_pre, load_tile
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.sizes import cdiv, static
+from ep_ops.meta.sizes import COLUMN_TILE, cdiv, static
 
 
 @triton.jit
 def rows_tile(
     values, scales, row, wanted, first, stride_r, stride_c, C: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
 ):
-    """128 columns of ``values``. With contiguous ``scales``, they are bytes in blocks of ``BLOCK``, or 0 for a row."""
+    """128 columns of ``values``, in fp32. Given contiguous ``scales``, they are FP8 bytes that it dequantizes."""
     column = (first + tl.arange(0, 128)).to(tl.int64)
     mask = wanted[:, None] & (column < C)[None, :]
     tile = tl.load(values + row[:, None] * stride_r + column[None, :] * stride_c, mask=mask, other=0)
@@ -61,7 +66,7 @@ def d_pre_tile(
         gate, up = gate_and_up(load_pre(pre, row, wanted, start, COUNT, F, GATE), GATE)
         grad = load_tile(d_hidden, row, wanted, start, COUNT, F, F).to(tl.float32)
         feature = start + tl.arange(0, COUNT)
-    # Stacked, a gate's column and its up's column both store the feature's part of d_captured, with the same bits.
+    # With a stacked gate, a feature's two columns both store its part of d_captured. They store the same bits.
     _, d_gate, d_up = differentiate(
         gate, up, grad * weight[:, None], captured, d_captured, tile_m, feature, wanted, F, CODE
     )
@@ -113,10 +118,10 @@ def fp8_rows_kernel(
 ):
     tile_m, tile_n = (tl.program_id(0) // TILES_N).to(tl.int64), tl.program_id(0) % TILES_N
     ends = None if offsets is None else tl.load(offsets + group_lanes(E))
-    tiles_m = extent(ends, rows, BM)[0] if tiles is None else tl.load(totals)
+    tiles_m, _ = count_tiles(ends, rows, BM) if tiles is None else (tl.load(totals), None)
     if tile_m < tiles_m:
         if tiles is None:
-            group, top, end = locate(ends, rows, tile_m.to(tl.int32), BM)
+            group, top, end = find_tile(ends, rows, tile_m.to(tl.int32), BM)
         else:
             entry = tiles + tile_m * 3
             group, top, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -155,12 +160,12 @@ def fp8_rows_kernel(
             if column_amax is not None:
                 tl.atomic_max(column_amax + group * C + column, tl.max(magnitude(tile), 0), column < C, sem="relaxed")
         if row_data is not None:
-            store_by_rows(
+            store_rowwise(
                 tile, row_data, row_scales, row_amax, row, in_group, first,
                 C, BLOCK, FORMAT, NATIVE, LARGEST, MAX_FACTOR,
             )  # fmt: skip
         if column_data is not None:
-            store_by_columns(
+            store_columnwise(
                 tile, column_data, column_scales, column_amax, tile_m, group, column,
                 C, BLOCK, FORMAT, NATIVE, LARGEST, MAX_FACTOR,
             )  # fmt: skip
@@ -168,17 +173,17 @@ def fp8_rows_kernel(
 
 def quantize_source(
     source: Source, schedule: Schedule, fmt: Format, rows: bool, columns: bool, aux: bool
-) -> GemmOperands:
-    """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's tiles must be ``EDGE`` rows high."""
+) -> Fp8Operands:
+    """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's height must be ``COLUMN_TILE``."""
     like, width = schedule.offsets, _width(source)
-    extra_width = max(cdiv(width, EDGE), 1) if source.kind == "hidden" else width
-    forms = GemmOperands(
-        empty_rows(like, schedule.rows, width, fmt) if rows else None,
-        empty_columns(schedule, width, fmt) if columns else None,
-        like.new_empty((schedule.rows, extra_width), dtype=torch.float32) if aux else None,
+    aux_width = max(cdiv(width, COLUMN_TILE), 1) if source.kind == "hidden" else width
+    results = GemmOperands(
+        empty_rowwise(like, schedule.rows, width, fmt) if rows else None,
+        empty_columnwise(schedule, width, fmt) if columns else None,
+        like.new_empty((schedule.rows, aux_width), dtype=torch.float32) if aux else None,
     )
-    fill(forms, source, schedule)
-    return forms
+    fill(results, source, schedule)
+    return results
 
 
 def _width(source: Source) -> int:
@@ -187,10 +192,10 @@ def _width(source: Source) -> int:
     return static(values.shape[1]) // (2 if gated else 1)
 
 
-def fill(forms: GemmOperands, source: Source, schedule: Schedule, active: int = 1) -> None:
-    """Compute ``source`` into those of ``forms`` that are given. A symbolic ``active`` of 0 launches nothing."""
-    cast = forms.rowwise or forms.columnwise
-    fmt = cast.format if cast else Format("e5m2", 1, EDGE, False)  # nothing is cast, so one kernel serves all
+def fill(results: Fp8Operands, source: Source, schedule: Schedule, active: int = 1) -> None:
+    """Compute ``source`` into the ``results`` that are not None. A symbolic ``active`` of 0 launches nothing."""
+    cast = results.rowwise or results.columnwise
+    fmt = cast.format if cast else Format("e5m2", 1, COLUMN_TILE, False)  # nothing is cast, so one kernel serves all
     values, value_scales = source.values, None
     if isinstance(values, Quantized):
         assert values.format == fmt
@@ -199,26 +204,33 @@ def fill(forms: GemmOperands, source: Source, schedule: Schedule, active: int = 
     elif source.kind != "rows":
         values = values.contiguous()
     groups, width, whole = static(schedule.offsets.shape[0]), _width(source), fmt.columns == WHOLE
-    tiles_n = max(cdiv(width, EDGE), 1)
-    row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and forms.rowwise else None
-    column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and forms.columnwise else None
+    tiles_n = max(cdiv(width, COLUMN_TILE), 1)
+    row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and results.rowwise else None
+    column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and results.columnwise else None
 
-    route_of_row = None if source.routes is None else source.routes.route_of_row.contiguous()
-    topk_weights = None if source.topk_weights is None else source.topk_weights.contiguous()
-    captured = None if source.captured is None else source.captured.contiguous()
     sums = None if source.d_captured is None else schedule.partial_sums(source.d_captured)
-    inputs = (values, value_scales, route_of_row, topk_weights, source.d_hidden, captured)
-    outputs = (*parts(forms.rowwise), *parts(forms.columnwise), forms.aux, sums)
+    inputs = {
+        "values": values,
+        "value_scales": value_scales,
+        **named_strides(values, "stride_r", "stride_c"),
+        **gather_arguments(source.routes),
+        "topk_weights": contiguous(source.topk_weights),
+        "captured": contiguous(source.captured),
+        "d_hidden": source.d_hidden,
+    }
+    outputs = output_arguments(results.rowwise, results.columnwise) | {"aux": results.aux, "d_captured": sums}
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
-        launch(
+        launch_by_name(
             fp8_rows_kernel,
             (schedule.capacity * tiles_n * active,),
-            *(*inputs, *schedule.arguments(), row_amax, column_amax),
-            *(*((None,) * 6 if measure else outputs), *values.stride()),
+            **inputs,
+            **({} if measure else outputs),
+            **schedule.arguments(),
+            row_amax=row_amax,
+            column_amax=column_amax,
             E=groups,
             C=width,
-            TOP_K=1 if source.routes is None else max(static(source.routes.row_of_route.shape[1]), 1),
             KIND=source.kind,
             MEASURE=measure,
             BLOCK=block_constant(fmt.columns),
@@ -227,7 +239,7 @@ def fill(forms: GemmOperands, source: Source, schedule: Schedule, active: int = 
             BM=schedule.height,
             TILES_N=tiles_n,
             # With fewer warps, ptxas spills from the first pass of some activations, to fit one more program.
-            num_warps=16 if measure and schedule.height == EDGE else 8 if schedule.height >= 64 else 4,
+            num_warps=16 if measure and schedule.height == COLUMN_TILE else 8 if schedule.height >= 64 else 4,
         )
     if source.d_captured is not None and sums is not None:
         source.d_captured.copy_(sums.sum(0))

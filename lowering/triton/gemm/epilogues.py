@@ -1,52 +1,34 @@
 """What the grouped GEMM does with a finished tile: store it, or activate or differentiate it first.
 
-A wide tile and its temporaries fit in the registers only slice by slice.
+A wide tile and its temporaries do not fit in the registers together, so each epilogue works on slices of its columns.
 """
 
-# The lengths of tuples are no types that mypy follows.
+# mypy does not follow the lengths of the tuples that a kernel builds as it compiles.
 # mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl
 
 from ep_ops.lowering.triton.activation import activate, differentiate
-from ep_ops.lowering.triton.descriptors import describe_output, store_rows
+from ep_ops.lowering.triton.gemm.descriptors import describe_output, store_rows
+from ep_ops.lowering.triton.tiles import column_slices, gate_and_up, load_pre, load_tile, unpack_pairs
 
 
 @triton.jit
-def tile_columns(tile_n, N: tl.constexpr, BN: tl.constexpr, PAIRED: tl.constexpr):
-    """A tile's columns, and which exist. A paired tile takes BN / 2 gate columns, then their up columns."""
-    lane = tl.arange(0, BN)
-    if PAIRED:
-        feature = tile_n * (BN // 2) + lane % (BN // 2)
-        column, exists = feature + lane // (BN // 2) * (N // 2), feature < N // 2
-    else:
-        column = tile_n * BN + lane
-        exists = column < N
-    return column.to(tl.int64), exists
-
-
-@triton.jit
-def load_tile(source, row, wanted, first, BN: tl.constexpr, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    column = (first + tl.arange(0, BN))[None, :]
-    places = row.to(tl.int64)[:, None] * STRIDE + column
-    return tl.load(source + places, mask=wanted[:, None] & (column < WIDTH), other=0)
-
-
-@triton.jit
-def column_slices(tile, WIDTH: tl.constexpr):
-    """``tile`` as a tuple of slices. A thread holds the same places in each, so the split moves no data."""
-    if tile.shape[1] > WIDTH:
-        left, right = tl.split(tl.permute(tl.reshape(tile, [tile.shape[0], 2, tile.shape[1] // 2]), [0, 2, 1]))
-        slices = column_slices(left, WIDTH) + column_slices(right, WIDTH)
-    else:
-        slices = (tile,)
-    return slices
+def add_lora(acc, narrow, factor, exists, top, end, RANK: tl.constexpr, STRIDE: tl.constexpr, PRECISION: tl.constexpr):
+    """``acc + narrow [R, RANK] @ factor``. ``factor`` points to the tile's columns in the first of its RANK rows."""
+    row = top + tl.arange(0, acc.shape[0])
+    for first in range(0, RANK, 16):
+        rank = first + tl.arange(0, 16)
+        left = load_tile(narrow, row, row < end, first, 16, RANK, RANK)
+        right = tl.load(factor + rank[:, None] * STRIDE, mask=(rank < RANK)[:, None] & exists[None, :], other=0.0)
+        acc = tl.dot(left, right, acc, input_precision=PRECISION)
+    return acc
 
 
 @triton.constexpr_function
 def stored_columns(columns, bits, tma):
-    """The width of a slice of plain results. It passes through shared memory, which tiles leave this much room in."""
+    """The width of a slice of plain results. The heuristics reserve this much shared memory for it."""
     return min(columns, (1024 if tma else 2048) // bits)
 
 
@@ -59,7 +41,7 @@ def store_tile(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.con
 
 @triton.constexpr_function
 def activated_features(columns, gate, bf16, specialized):
-    """The width of a slice of the activation. Specialised warps have fewer registers, and other dtypes need more."""
+    """The width of a slice of the activation. Specialized warps have fewer registers, and other dtypes need more."""
     wide = gate == "stacked" and bf16 and not specialized
     return min(columns if gate == "none" else columns // 2, 64 if wide else 32)
 
@@ -81,7 +63,7 @@ def activation_outputs(
 
 @triton.jit
 def rounded(values, DTYPE: tl.constexpr, NVIDIA: tl.constexpr):
-    """``values.to(DTYPE)``. Where the results are computed with, ptxas converts them singly, at a quarter the rate."""
+    """``values.to(DTYPE)``. If arithmetic follows, ptxas would convert the values singly, at a quarter of the rate."""
     if NVIDIA and tl.bfloat16 == DTYPE:
         result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, True, 2)
     else:
@@ -89,14 +71,19 @@ def rounded(values, DTYPE: tl.constexpr, NVIDIA: tl.constexpr):
     return result
 
 
-@triton.jit
-def _slice_start(first, SLICE: tl.constexpr, PARTING: tl.constexpr):
-    """``first``, which is never negative.
+@triton.constexpr_function
+def slice_barrier(specialize, flatten, high_register_pressure):
+    """ptxas interleaves an epilogue's slices until the registers run out, unless a branch stands between them.
 
-    ptxas interleaves an epilogue's slices until the registers run out, unless a branch parts them. ``PARTING`` says
-    which: ``"if"`` is the caller's. Triton cannot flatten a loop that has one, but does not see one in ``"assembly"``.
+    Triton cannot flatten a loop that holds an ``"if"``, but it does not see a branch in inline ``"assembly"``.
     """
-    if PARTING == "assembly":
+    return "" if specialize else "assembly" if flatten else "if" if high_register_pressure else ""
+
+
+@triton.jit
+def _slice_start(first, SLICE: tl.constexpr, SLICE_BARRIER: tl.constexpr):
+    """Returns ``first``. It is never negative, so the assembly's branch is never taken."""
+    if SLICE_BARRIER == "assembly":
         first = tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.lt.s32 p, $1, 0; @p trap; mov.b32 $0, $1; }", "=r,r", [first], tl.int32, True, 1
         )
@@ -108,9 +95,9 @@ def _slice_start(first, SLICE: tl.constexpr, PARTING: tl.constexpr):
 def activate_tile(
     acc, outputs, captured, top, end, tile_n,
     N: tl.constexpr, SLICE: tl.constexpr, DTYPE: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
-    PARTING: tl.constexpr,
+    SLICE_BARRIER: tl.constexpr,
 ):  # fmt: skip
-    """Store the activation of ``acc``, which is rounded first: backward recomputes it from these very values."""
+    """Store the activation of ``acc``, which is rounded first, because backward recomputes it from ``pre``."""
     BM: tl.constexpr = acc.shape[0]
     BN: tl.constexpr = acc.shape[1]
     F: tl.constexpr = N if GATE == "none" else N // 2
@@ -118,10 +105,10 @@ def activate_tile(
     slices = column_slices(acc, 2 * SLICE if GATE == "interleaved" else SLICE)
     NVIDIA: tl.constexpr = isinstance(outputs[0], tl.tensor_descriptor)
     for i in tl.static_range(COUNT):
-        first = _slice_start((tile_n * COUNT + i) * SLICE, SLICE, PARTING)
-        if PARTING != "if" or first < F:
+        first = _slice_start((tile_n * COUNT + i) * SLICE, SLICE, SLICE_BARRIER)
+        if SLICE_BARRIER != "if" or first < F:
             values = rounded(slices[i], DTYPE, NVIDIA)
-            # Either way, one thread already holds a gate value and its up value.
+            # With either layout, one thread already holds a gate value and its up value.
             if GATE == "interleaved":
                 gate, up = tl.split(tl.reshape(values, [BM, SLICE, 2]))
             else:
@@ -136,56 +123,35 @@ def activate_tile(
             store_rows(outputs[0], value, top, end, first, F, F)
 
 
-@triton.jit
-def load_pre(pre, row, wanted, first, COUNT: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
-    """The pre-activation of ``COUNT`` features from ``first`` on, as a tuple of its contiguous runs."""
-    if GATE == "none":
-        runs = (load_tile(pre, row, wanted, first, COUNT, F, F),)
-    elif GATE == "interleaved":
-        runs = (load_tile(pre, row, wanted, 2 * first, 2 * COUNT, 2 * F, 2 * F),)
-    else:
-        runs = (load_tile(pre, row, wanted, first, COUNT, F, 2 * F),)
-        runs += (load_tile(pre + F, row, wanted, first, COUNT, F, 2 * F),)
-    return runs
-
-
-@triton.jit
-def gate_and_up(runs, GATE: tl.constexpr):
-    """Both inputs of the activation, in fp32, from :func:`load_pre`. Without a gate, the one input twice."""
-    if GATE == "interleaved":
-        gate, up = tl.split(tl.reshape(runs[0], [runs[0].shape[0], runs[0].shape[1] // 2, 2]))
-    else:
-        gate, up = runs[0], runs[len(runs) - 1]
-    return gate.to(tl.float32), up.to(tl.float32)
-
-
 @triton.constexpr_function
 def _differentiated_features(columns):
-    """The width of a slice of the derivative. Each column takes six values more."""
+    """The width of a slice of the derivative. Each of its columns needs six temporaries."""
     return min(columns, 32)
 
 
 @triton.jit
-def prefetch_pre(pre, top, end, first, BM: tl.constexpr, BN: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr):
-    """:func:`load_pre` of each slice of a tile, as 32-bit words. Unpacking a pair would wait for its load."""
+def prefetch_pre(
+    pre, route_of_row, tile, exists, BM: tl.constexpr, BN: tl.constexpr, F: tl.constexpr, GATE: tl.constexpr
+):
+    """Start to load a tile's routes, and :func:`load_pre` of each of its slices.
+
+    The values stay in 32-bit words, because unpacking a pair would wait for its load.
+    """
+    _, tile_n, _, top, end = tile
+    top, end = tl.where(exists, top, 0), tl.where(exists, end, 0)
+    row = top + tl.arange(0, BM)
+    route, first = tl.load(route_of_row + top + tl.arange(0, BM), mask=row < end, other=-1), tile_n * BN
     SLICE: tl.constexpr = _differentiated_features(BN)
-    words, row = pre.to(tl.pointer_type(tl.int32)), top + tl.arange(0, BM)
-    slices = ()
+    words, slices = pre.to(tl.pointer_type(tl.int32)), ()
     for i in tl.static_range(BN // SLICE):
         slices += (load_pre(words, row, row < end, first // 2 + i * SLICE // 2, SLICE // 2, F // 2, GATE),)
-    return slices
-
-
-@triton.jit
-def unpacked(words, DTYPE: tl.constexpr):
-    """The two 16-bit values of each word, side by side."""
-    return tl.interleave(words.to(tl.int16).to(DTYPE, bitcast=True), (words >> 16).to(tl.int16).to(DTYPE, bitcast=True))
+    return route, slices
 
 
 @triton.jit
 def differentiate_tile(
     d_hidden, weight, pre, prefetched, d_pre, scaled_hidden, captured, d_captured, top, end, routed, tile_m, left,
-    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, PARTING: tl.constexpr,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, SLICE_BARRIER: tl.constexpr,
 ):  # fmt: skip
     """From a tile of ``dy @ w_out``, store the pre-activation's gradient and the weighted activation.
 
@@ -196,15 +162,15 @@ def differentiate_tile(
     slices = column_slices(d_hidden, SLICE)
     dot = tl.zeros([BM], tl.float32)
     for i in tl.static_range(len(slices)):
-        first = _slice_start(left + i * SLICE, SLICE, PARTING)
-        if PARTING != "if" or first < F:
+        first = _slice_start(left + i * SLICE, SLICE, SLICE_BARRIER)
+        if SLICE_BARRIER != "if" or first < F:
             if prefetched is None:
-                runs = load_pre(pre, top + tl.arange(0, BM), routed, first, SLICE, F, GATE)
+                pieces = load_pre(pre, top + tl.arange(0, BM), routed, first, SLICE, F, GATE)
             else:
-                runs = ()
+                pieces = ()
                 for j in tl.static_range(len(prefetched[i])):
-                    runs += (unpacked(tl.where(routed[:, None], prefetched[i][j], 0), pre.dtype.element_ty),)
-            gate, up = gate_and_up(runs, GATE)
+                    pieces += (unpack_pairs(tl.where(routed[:, None], prefetched[i][j], 0), pre.dtype.element_ty),)
+            gate, up = gate_and_up(pieces, GATE)
             grad, feature = slices[i] * weight[:, None], first + tl.arange(0, SLICE)
             hidden, d_gate, d_up = differentiate(gate, up, grad, captured, d_captured, tile_m, feature, routed, F, CODE)
             d_gate, d_up = d_gate.to(d_pre.dtype.element_ty), d_up.to(d_pre.dtype.element_ty)

@@ -1,4 +1,7 @@
-"""Tensor descriptors, through which TMA moves a tile with no address or mask in any thread."""
+"""Tensor descriptors, through which TMA moves a tile with no address or mask in any thread.
+
+TMA takes only tensors that are :func:`is_aligned`. Threads load and store the others.
+"""
 
 import triton
 import triton.language as tl
@@ -30,7 +33,7 @@ def suits_rows(tensor: Tensor) -> bool:
 
 
 def suits_output(out: Tensor, width: int) -> bool:
-    """The same, of a fresh tensor whose rows of ``width`` are contiguous."""
+    """The same, for a fresh tensor whose rows of ``width`` are contiguous."""
     return width > 0 and width * out.element_size() % 16 == 0 and compat.provide_scratch()
 
 
@@ -82,7 +85,7 @@ def describe_rows(a, rows, stride, WIDTH: tl.constexpr, BR: tl.constexpr, BC: tl
 def describe_output(
     out, rows, WIDTH: tl.constexpr, STRIDE: tl.constexpr, BR: tl.constexpr, BC: tl.constexpr, TMA: tl.constexpr
 ):
-    """For :func:`store_rows`. A store must stop at its group's end, and TMA stops only at the end of a dimension.
+    """For :func:`store_rows`. A store must stop at its group's end, but TMA stops only at the end of a dimension.
 
     So the rows are seen as overlapping windows of BR, one for each row that a window can end before. To write n rows,
     a tile starts n rows from its window's end. Nothing before ``out`` is touched, though the first windows lie there.

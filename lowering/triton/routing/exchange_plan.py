@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.sort import sort_routes
+from ep_ops.lowering.triton.routing.sort import sort_routes
 from ep_ops.meta import checks, exchange_fakes, sizes
 
 _TILE, _WARPS = 512, 8  # a step of a program takes two ids a thread; with four, ptxas spills at some shapes
@@ -105,7 +105,7 @@ def place_sends_kernel(
     earlier = (peers == peer) & (chunks < chunk)
     sent, routes = tl.sum(tl.where(earlier, all_sent, 0)), tl.sum(tl.where(earlier, all_routes, 0))
     first_send = tl.sum(tl.where(peers < peer, all_sent, 0)) if PACKED else peer * tokens_per_rank
-    has_room = (routes < routes_per_rank) | (chunk == 0)
+    has_capacity = (routes < routes_per_rank) | (chunk == 0)
     if (chunk == 0) & (peer == 0):
         tl.store(dropped, tl.sum(tl.maximum(tl.sum(all_routes, 1) - routes_per_rank, 0), 0))
 
@@ -130,7 +130,7 @@ def place_sends_kernel(
         routes += tl.sum(count, 0)
 
     # The chunk that fills the destination, or else the last one, knows how many tokens go there.
-    if has_room & ((routes >= routes_per_rank) | (chunk == tl.num_programs(0) - 1)):
+    if has_capacity & ((routes >= routes_per_rank) | (chunk == tl.num_programs(0) - 1)):
         lowest = tl.min(tl.load(cells + 2 * W * CHUNKS, mask=counted, other=-1))
         highest = tl.max(tl.load(cells + 3 * W * CHUNKS, mask=counted, other=-1))
         row = report + peer * 5
@@ -152,20 +152,31 @@ def plan_sends(
     block_t = max(_TILE // block_k, 2)
     # Packed sends start where those of lower ranks end. If routes can be dropped, only a single chunk counts that.
     chunks = 1 if packed and routes_per_rank is not None else max(_PROGRAMS // block_w, 1)
-    room = sizes.MAX_ROWS if routes_per_rank is None else min(routes_per_rank, sizes.MAX_ROWS)
+    capacity = sizes.MAX_ROWS if routes_per_rank is None else min(routes_per_rank, sizes.MAX_ROWS)
     grid, table = (sizes.least(tokens // block_t + 1, chunks), ranks), report.new_empty(5 * ranks * chunks)
     shape = {"E": num_experts, "W": ranks, "K": top_k, "CHUNKS": chunks, "BT": block_t, "BK": block_k}
     launch(
         count_sends_kernel,
         grid,
-        *(ids, shifted, send_of_token, token_of_send, table, tokens, token_of_send.shape[0], rank, room, *ids.stride()),
+        *(
+            ids,
+            shifted,
+            send_of_token,
+            token_of_send,
+            table,
+            tokens,
+            token_of_send.shape[0],
+            rank,
+            capacity,
+            *ids.stride(),
+        ),
         num_warps=_WARPS,
         **shape,
     )
     launch(
         place_sends_kernel,
         grid,
-        *(ids, table, *results, tokens, room, tokens_per_rank or 0, *ids.stride()),
+        *(ids, table, *results, tokens, capacity, tokens_per_rank or 0, *ids.stride()),
         BW=block_w,
         PACKED=packed,
         num_warps=_WARPS,

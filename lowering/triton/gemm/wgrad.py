@@ -1,21 +1,24 @@
-"""Sums over each group's rows, for the gradients of weights and biases. One program owns a tile, so no atomics."""
+"""Sums over each group's rows, for the gradients of weights and biases. They need no atomics."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.runtime.jit import JITFunction
 
 from ep_ops.lowering.target import Target, target_of
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.descriptors import describe_output, describe_rows, suits_output, suits_rows
-from ep_ops.lowering.triton.epilogues import store_tile, stored_columns
-from ep_ops.lowering.triton.gemm import Gather
-from ep_ops.lowering.triton.launch import launch
-from ep_ops.lowering.triton.schedule import banded_tile, group_range, program_rank
-from ep_ops.lowering.triton.tiles import Site, Tile, depth_class, dot_precision
+from ep_ops.lowering.triton.gemm.descriptors import describe_output, describe_rows, suits_output, suits_rows
+from ep_ops.lowering.triton.gemm.epilogues import store_tile, stored_columns
+from ep_ops.lowering.triton.gemm.plain_loop import dot_precision
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc, wgrad_depth
+from ep_ops.lowering.triton.launch import Arguments, launch_by_name, named_strides
+from ep_ops.lowering.triton.schedule import banded_tile, gather_arguments, group_range, program_rank
 from ep_ops.meta import fakes
+from ep_ops.meta.operands import Routes
 from ep_ops.meta.sizes import cdiv, static
 
 
@@ -70,20 +73,22 @@ def grouped_wgrad_kernel(
     FLATTEN: tl.constexpr = False,
     SPECIALIZE: tl.constexpr = False,
 ):
+    """Each group's ``a.T @ b``. A TEAM of programs shares the group's tiles, and one program sums each tile."""
     TILES_M: tl.constexpr = (M + BM - 1) // BM
     TILES_N: tl.constexpr = (N + BN - 1) // BN
     SLICE: tl.constexpr = stored_columns(BN, out.dtype.element_ty.primitive_bitwidth, OUT_TMA)
     program = program_rank(CHIPLETS)
-    group, finishing = program // TEAM, program % TEAM
+    group, epilogue_index = program // TEAM, program % TEAM
     start, end, _ = group_range(offsets, group, E, rows)
     out += group.to(tl.int64) * M * N
     steps = tl.cdiv(end - start, BK)
     if steps == 0:
-        for first in range(finishing.to(tl.int64) * 4096, M * N, TEAM * 4096):
+        for first in range(epilogue_index.to(tl.int64) * 4096, M * N, TEAM * 4096):
             place = first + tl.arange(0, 4096)
             tl.store(out + place, 0.0, mask=place < M * N)
     else:
-        tl.assume(steps > 0)  # or a flattened loop waits for each step's MMAs, to choose between their sum and zero
+        # Without this, a flattened loop would wait for each step's MMAs, to choose between their sum and zero.
+        tl.assume(steps > 0)
         # The descriptors end with the group, so the hardware fills the rest of its last step with zeros.
         a_blocks = describe_rows(a + start.to(tl.int64) * stride_a_r, end - start, stride_a_r, M, BK, BM, A_TMA)
         b_blocks = describe_rows(b + start.to(tl.int64) * stride_b_r, end - start, stride_b_r, N, BK, BN, B_TMA)
@@ -91,8 +96,8 @@ def grouped_wgrad_kernel(
         # Routes are loaded a step ahead. Triton does not pipeline a load whose address waits for another in its step.
         lane = tl.arange(0, BK)
         route = None if route_of_row is None else _load_routes(route_of_row, start + lane, end)
-        for index in tl.range(finishing, TILES_M * TILES_N, TEAM, flatten=FLATTEN, warp_specialize=SPECIALIZE):
-            tile_m, tile_n = banded_tile(index, TILES_M, TILES_N, 8)
+        for index in tl.range(epilogue_index, TILES_M * TILES_N, TEAM, flatten=FLATTEN, warp_specialize=SPECIALIZE):
+            tile_m, tile_n = banded_tile(index, TILES_M, TILES_N)
             m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
             n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
             acc = tl.zeros([BM, BN], tl.float32)
@@ -114,59 +119,65 @@ def grouped_wgrad_kernel(
                     following = tl.where(step + 1 < steps, step + 1, 0)  # the next tile starts over
                     route = _load_routes(route_of_row, start + following * BK + lane, end)
                 acc = tl.dot(left, right, acc, input_precision=PRECISION)
-            if FLATTEN:  # as in grouped_gemm_kernel
-                tile_m, tile_n = banded_tile(finishing, TILES_M, TILES_N, 8)
-            finishing += TEAM
+            if FLATTEN:  # the epilogue counts its own tiles: see grouped_gemm_kernel
+                tile_m, tile_n = banded_tile(epilogue_index, TILES_M, TILES_N)
+            epilogue_index += TEAM
             store_tile(result, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
 
 
-def team_size(gpu: Target, tile: Tile, groups: int, height: int, width: int) -> int:
-    """The programs that share a group's tiles.
+def launch_wgrad(
+    kernel: JITFunction, gpu: Target, groups: int, gemm: GemmDesc, arguments: Callable[[GemmConfig], Arguments]
+) -> None:
+    """Launch a weight gradient in any precision, with a team of programs for each group.
 
     Groups differ in length, so the hardware's scheduler balances them better than a persistent grid would. A program
     that has to build descriptors still takes up to eight tiles, as long as that leaves eight rounds to balance with.
     """
-    tiles = cdiv(height, tile.m) * cdiv(width, tile.n)
-    each = min(groups * tiles // (8 * gpu.processors * tile.per_processor), 8) if tile.tma else 1
-    return cdiv(tiles, max(each, 1))
+
+    def run(config: GemmConfig) -> None:
+        tiles = cdiv(gemm.m, config.m) * cdiv(gemm.n, config.n)
+        each = min(groups * tiles // (8 * gpu.processors * config.per_processor), 8) if config.tma else 1
+        team = cdiv(tiles, max(each, 1))
+        sizes = {"E": groups, "M": gemm.m, "N": gemm.n, "TEAM": team}
+        launch_by_name(kernel, (groups * team,), **sizes, **config.options(), **arguments(config))
+
+    tuning.with_config(gpu, gemm, run)
 
 
-class Side(NamedTuple):
+class Rows(NamedTuple):
+    """One operand of a weight gradient. With ``routes``, it holds tokens, which are gathered as they load."""
+
     values: Tensor
-    gathered: Gather | None = None
+    routes: Routes | None = None
 
 
-def weight_gradient(left: Side, right: Side, offsets: Tensor, rows: int, out: Tensor) -> Tensor:
+def weight_gradient(left: Rows, right: Rows, offsets: Tensor, rows: int, out: Tensor) -> Tensor:
     """Each group's ``left.T @ right``, written to ``out``'s memory as a contiguous ``[e, M, N]``."""
-    a, b, gpu = left.values, right.values, target_of(out.device)
-    route_of_row, top_k = left.gathered or right.gathered or (None, 1)
-    groups, height, width = static(offsets.shape[0]), static(a.shape[1]), static(b.shape[1])
-    gathered = "left" if left.gathered else "right" if right.gathered else ""
+    a, b, groups = left.values, right.values, static(offsets.shape[0])
+    gathered = "left" if left.routes else "right" if right.routes else ""
+    gemm = GemmDesc("wgrad", a.dtype, static(a.shape[1]), static(b.shape[1]), wgrad_depth(rows, groups), gathered)
 
-    def run(tile: Tile) -> None:
-        team = team_size(gpu, tile, groups, height, width)
-        a_tma, b_tma = (tile.tma and side.gathered is None and suits_rows(side.values) for side in (left, right))
-        launch(
-            grouped_wgrad_kernel,
-            (groups * team,),
-            *(a, b, out, offsets.contiguous(), route_of_row, rows, *a.stride(), *b.stride()),
-            E=groups,
-            M=height,
-            N=width,
-            GATHERED=gathered,
-            TOP_K=max(top_k, 1),
-            PRECISION=dot_precision(a),
-            TEAM=team,
-            CHIPLETS=tile.chiplets,
-            A_TMA=a_tma,
-            B_TMA=b_tma,
-            OUT_TMA=tile.tma_store and suits_output(out, width),
-            FLATTEN=tile.flatten,
-            SPECIALIZE=tile.specialize and a_tma and b_tma,
-            **tile.options(),
-        )
+    def arguments(config: GemmConfig) -> Arguments:
+        a_tma, b_tma = (config.tma and side.routes is None and suits_rows(side.values) for side in (left, right))
+        return {
+            "a": a,
+            "b": b,
+            "out": out,
+            "offsets": offsets.contiguous(),
+            "rows": rows,
+            **named_strides(a, "stride_a_r", "stride_a_m"),
+            **named_strides(b, "stride_b_r", "stride_b_n"),
+            **gather_arguments(left.routes or right.routes),
+            "GATHERED": gathered,
+            "PRECISION": dot_precision(a),
+            "A_TMA": a_tma,
+            "B_TMA": b_tma,
+            "OUT_TMA": config.tma_store and suits_output(out, gemm.n),
+            "FLATTEN": config.flatten,
+            "SPECIALIZE": config.specialize and a_tma and b_tma,
+        }
 
-    tuning.with_tile(gpu, Site("wgrad", a.dtype, height, width, depth_class(rows, groups), gathered), run)
+    launch_wgrad(grouped_wgrad_kernel, target_of(out.device), groups, gemm, arguments)
     return out
 
 
@@ -203,18 +214,22 @@ def group_sum_kernel(
 
 
 def sum_groups(
-    values: Tensor, offsets: Tensor, out: Tensor, gathered: Gather | None = None, topk_weights: Tensor | None = None
+    values: Tensor, offsets: Tensor, out: Tensor, routes: Routes | None = None, topk_weights: Tensor | None = None
 ) -> Tensor:
-    """Sum rows into ``out [e, N]``; or ``gathered`` tokens, times the contiguous ``topk_weights [T, K]``."""
-    (groups, width), (route_of_row, top_k) = map(static, out.shape), gathered or (None, 1)
-    rows = values.shape[0] if route_of_row is None else route_of_row.shape[0]
-    launch(
+    """Sum each group's rows into ``out [e, N]``. With ``routes``, sum tokens times the contiguous ``topk_weights``."""
+    groups, width = map(static, out.shape)
+    launch_by_name(
         group_sum_kernel,
         (groups, cdiv(width, 128)),
-        *(values, out, offsets.contiguous(), route_of_row, topk_weights, rows, *values.stride()),
+        values=values,
+        out=out,
+        offsets=offsets.contiguous(),
+        topk_weights=topk_weights,
+        rows=values.shape[0] if routes is None else routes.route_of_row.shape[0],
+        **named_strides(values, "stride_r", "stride_n"),
+        **gather_arguments(routes),
         E=groups,
         N=width,
-        TOP_K=max(top_k, 1),
         BR=32,
         BN=128,
     )

@@ -1,4 +1,4 @@
-"""The row movers: gather, weighted gather-sum, and that sum's backward. None needs atomics."""
+"""The kernels that copy rows: a gather, a weighted sum of gathered rows, and its backward. None needs atomics."""
 
 import torch
 import triton
@@ -6,10 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton.launch import launch, strides
-from ep_ops.lowering.triton.tiles import mover_tile
+from ep_ops.lowering.triton.heuristics.config import tile_edge
+from ep_ops.lowering.triton.launch import launch
 from ep_ops.meta import fakes
 from ep_ops.meta.sizes import cdiv, static
+
+
+def copy_tile(width: int, elements: int) -> tuple[int, int]:
+    """The rows and columns of a tile of ``elements``, for a kernel that copies rows of ``width``."""
+    columns = tile_edge(width, 1024, 1)
+    while columns > 128 and -width % columns > width // 8:  # a last tile that is mostly empty wastes its program
+        columns //= 2
+    return max(min(elements // columns, 128), 1), columns
 
 
 @triton.jit
@@ -39,7 +47,7 @@ def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Ten
     if x.is_floating_point() and x.element_size() == 1:
         return gather_into(x.view(torch.uint8), route_of_row, top_k, out.view(torch.uint8))
     rows, width = out.shape[0], static(out.shape[1])
-    height, columns = mover_tile(width, 4096)
+    height, columns = copy_tile(width, 4096)
     launch(
         gather_kernel,
         (cdiv(rows, height), cdiv(width, columns)),
@@ -86,7 +94,7 @@ def gather_sum_kernel(
 def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
     """``gather_sum`` into a contiguous ``out``."""
     tokens, width, top_k = out.shape[0], static(out.shape[1]), static(row_of_route.shape[1])
-    height, columns = mover_tile(width, 1024)
+    height, columns = copy_tile(width, 1024)
     launch(
         gather_sum_kernel,
         (cdiv(tokens, height), cdiv(width, columns)),
@@ -125,7 +133,7 @@ def combine_backward_kernel(
     BK: tl.constexpr,
     BD: tl.constexpr,
 ):
-    """It goes by token, so ``dy`` is read once rather than K times."""
+    """A program takes one token, so ``dy`` is read once rather than K times."""
     token = tl.program_id(0).to(tl.int64)
     choice = tl.program_id(1) * BK + tl.arange(0, BK)
     row = tl.load(row_of_route + token * K + choice, mask=choice < K, other=-1).to(tl.int64)
@@ -148,7 +156,7 @@ def zero_padding_kernel(route_of_row, out, rows, width, D: tl.constexpr, BR: tl.
     row = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
     padding = tl.load(route_of_row + row, mask=row < rows, other=0) < 0
     if tl.sum(padding.to(tl.int32), 0) > 0:
-        for first in range(0, width, BD):  # D again, but not a constant, which LLVM would unroll in full
+        for first in range(0, width, BD):  # width equals D, but LLVM would unroll a constant bound in full
             column = (first + tl.arange(0, BD))[None, :]
             tl.store(out + row[:, None] * D + column, 0.0, mask=padding[:, None] & (column < D))
 
@@ -159,16 +167,16 @@ def combine_backward(
     d_rows, d_weights = fakes.combine_backward(dy, rows, topk_weights, row_of_route, route_of_row)
     height, width, top_k = d_rows.shape[0], static(dy.shape[1]), static(row_of_route.shape[1])
     choices = min(triton.next_power_of_2(max(top_k, 1)), 8)
-    columns = min(mover_tile(width, 4096)[1], 4096 // choices)
+    _, widest = copy_tile(width, 4096)
     launch(
         combine_backward_kernel,
         (dy.shape[0], cdiv(top_k, choices)),
         *(dy, rows, topk_weights.contiguous(), row_of_route.contiguous(), d_rows, None if rows is None else d_weights),
-        *(*dy.stride(), *strides(rows, 2)),
+        *(*dy.stride(), *((0, 0) if rows is None else rows.stride())),
         K=top_k,
         D=width,
         BK=choices,
-        BD=columns,
+        BD=min(widest, 4096 // choices),
     )
     launch(
         zero_padding_kernel,

@@ -1,14 +1,13 @@
-"""One step of an FP8 GEMM, by each method, and what the two FP8 GEMMs tell their kernels about it."""
-
-from typing import Any
+"""One step of an FP8 GEMM by each ``Method``, for the grouped GEMM and the weight gradient alike."""
 
 import torch
 import triton
 import triton.language as tl
 
 from ep_ops.lowering.target import Target, inner_step, method
-from ep_ops.lowering.triton.fp8_numbers import from_bytes
-from ep_ops.lowering.triton.tiles import Site, Tile
+from ep_ops.lowering.triton.fp8.numbers import block_constant, from_bytes
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
+from ep_ops.lowering.triton.launch import Arguments
 from ep_ops.meta.formats import WHOLE, Format
 
 
@@ -47,25 +46,18 @@ def scaled_dot(left, a_scale, right, b_scale, acc, A_FORMAT: tl.constexpr, B_FOR
     return tl.dot_scaled(left, a_exponent, A, right, b_exponent, B, acc)
 
 
-def quantized_site(site: Site, a: Format, b: Format, gpu: Target) -> Site:
-    """``site``, for operands of these formats."""
+def describe_fp8(gemm: GemmDesc, a: Format, b: Format, gpu: Target) -> GemmDesc:
+    """``gemm``, for operands of these formats. The columns of both run along the dimension that is summed."""
     block = 0 if a.columns == b.columns == WHOLE else inner_step(a, b) or 0
-    return site._replace(dtype=torch.uint8, method=method(a, b, gpu), block=block)
+    return gemm._replace(dtype=torch.uint8, method=method(a, b, gpu), block=block)
 
 
-def block_constant(block: int) -> int:
-    """To a kernel, a block of 0 is the whole dimension."""
-    return 0 if block == WHOLE else block
-
-
-def dot_options(a: Format, b: Format, gpu: Target, tile: Tile) -> dict[str, Any]:
+def dot_options(a: Format, b: Format, gpu: Target, config: GemmConfig) -> Arguments:
     return {
         "A_FORMAT": a.element,
         "B_FORMAT": b.element,
         "METHOD": method(a, b, gpu).value,
         "A_INNER": block_constant(a.columns),
         "B_INNER": block_constant(b.columns),
-        "CHIPLETS": tile.chiplets,
-        "STAGES": tile.stages,
-        **tile.options(),
+        "STAGES": config.stages,
     }

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.target import gpu_of, settled
-from ep_ops.lowering.triton.fp8_numbers import factor_and_scale, format_options, magnitude, to_bytes
+from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, format_options, magnitude, to_bytes
 from ep_ops.lowering.triton.launch import launch
 from ep_ops.meta import fakes, formats
 from ep_ops.meta.formats import WHOLE, Format
@@ -29,8 +29,8 @@ def fp8_quantize_kernel(
     x,
     data,
     scales,
-    turned_data,
-    turned_scales,
+    transposed_data,
+    transposed_scales,
     offsets,
     rows,
     height,
@@ -88,15 +88,15 @@ def fp8_quantize_kernel(
         else:
             factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
             tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
-            if turned_scales is not None:
-                tl.store(turned_scales + (matrix * BLOCKS + block) * programs_down + down, scale, block < BLOCKS)
+            if transposed_scales is not None:
+                tl.store(transposed_scales + (matrix * BLOCKS + block) * programs_down + down, scale, block < BLOCKS)
             factors = factor[None, :, None]
 
         if ONE_TILE:
             codes = to_bytes(values * factors, FORMAT, NATIVE)
             tl.store(data + row * N + column, codes, mask=exists)
-            if turned_data is not None:
-                tl.store(turned_data + (matrix * N + column) * rows + row, codes, mask=exists)
+            if transposed_data is not None:
+                tl.store(transposed_data + (matrix * N + column) * rows + row, codes, mask=exists)
         else:
             for top in range(first, end, BM):
                 for lane in range(0, WIDTH, BN):
@@ -122,13 +122,15 @@ def quantize(x: Tensor, fmt: Format, offsets: Tensor | None = None) -> tuple[Ten
     return data, scales
 
 
-def quantize_both_ways(x: Tensor, fmt: Format, *forms: Tensor) -> None:
-    """See the op. A square block is the same either way, so ``x`` is then read once."""
+def quantize_both_ways(
+    x: Tensor, fmt: Format, data: Tensor, scales: Tensor, transposed_data: Tensor, transposed_scales: Tensor
+) -> None:
+    """Quantize ``x`` and its transpose. A square block has the same scale in both, so ``x`` is then read once."""
     if 1 < fmt.rows == fmt.columns <= 128:
-        _launch(x, fmt, *forms)
+        _launch(x, fmt, data, scales, transposed_data, transposed_scales)
     else:
-        _launch(x, fmt, *forms[:2])
-        _launch(x.mT, fmt, *forms[2:])
+        _launch(x, fmt, data, scales)
+        _launch(x.mT, fmt, transposed_data, transposed_scales)
 
 
 def _launch(
@@ -136,8 +138,8 @@ def _launch(
     fmt: Format,
     data: Tensor,
     scales: Tensor,
-    turned_data: Tensor | None = None,
-    turned_scales: Tensor | None = None,
+    transposed_data: Tensor | None = None,
+    transposed_scales: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> None:
     fmt = settled(fmt, gpu_of(x.device))
@@ -151,7 +153,7 @@ def _launch(
     launch(
         fp8_quantize_kernel,
         (matrices * down * cdiv(blocks, across),),
-        *(x, data, scales, turned_data, turned_scales, offsets, rows, height, down, *x.stride()),
+        *(x, data, scales, transposed_data, transposed_scales, offsets, rows, height, down, *x.stride()),
         N=columns,
         WIDTH=width,
         BLOCKS=blocks,

@@ -1,0 +1,12 @@
+"""Ampere, and the later NVIDIA GPUs that also multiply with ``mma.sync``, such as sm_89 and sm_120."""
+
+from dataclasses import replace
+
+from ep_ops.lowering.triton.heuristics.base import BaseHeuristics
+from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
+
+
+class Heuristics(BaseHeuristics):
+    def packed_many_rows(self, gemm: GemmDesc, config: GemmConfig) -> GemmConfig:
+        # mma.sync keeps both operands in registers, which leaves too few for nf4's table and LoRA's addresses.
+        return replace(config, k=min(config.k, 32)) if gemm.packed == "nf4" and gemm.has_lora else config
