@@ -34,9 +34,8 @@ def as_job_error(error: Exception) -> JobError | None:
         return error
     for cause in causes(error):
         if isinstance(cause, (MemoryError, torch.OutOfMemoryError)):
-            return JobError(
-                f"{'this machine' if isinstance(cause, MemoryError) else 'the GPU'} is out of memory. {SMALLER}"
-            )
+            where = "this machine" if isinstance(cause, MemoryError) else "the GPU"
+            return JobError(f"{where} is out of memory. {SMALLER}")
         if isinstance(cause, OSError) and (cause is error or cause.errno in _DISK_ERRORS):
             return JobError(f"{cause}.")
     return None

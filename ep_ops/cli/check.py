@@ -40,17 +40,12 @@ def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
     return worst
 
 
-def _say(text: str) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(text, flush=True)
-
-
 def _check_all(device: torch.device, interpret: bool) -> int:
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter" if interpret else "cpu"
-    _say(f"ep_ops {ep_ops.__version__}, torch {torch.__version__}, on {where}\n")
+    ranks.say(f"ep_ops {ep_ops.__version__}, torch {torch.__version__}, on {where}\n")
     with ep_ops.testing.interpret() if interpret else contextlib.nullcontext():
         results = print_checks((check for suite in _SUITES for check in suite(device, interpret)), device)
-    _say(f"\n{results['passed']} passed, {results['failed']} failed")
+    ranks.say(f"\n{results['passed']} passed, {results['failed']} failed")
     return int(results["failed"] > 0)
 
 
@@ -59,7 +54,7 @@ def print_checks(
 ) -> collections.Counter[str]:
     """Run them, a row each, and count the outcomes."""
     if heading:
-        _say(f"{'check':<44}{'precision':<11}{'kernels':<27}{'error':>9}{'limit':>9}")
+        ranks.say(f"{'check':<44}{'precision':<11}{'kernels':<27}{'error':>9}{'limit':>9}")
     results: collections.Counter[str] = collections.Counter()
     for check in checks:
         backends, error, problem, independent = _measure(check)
@@ -71,7 +66,7 @@ def print_checks(
         results[result] += 1
         words = {"passed": "ok", "failed": f"FAILED {problem}", "uncounted": "not counted: it is the reference"}
         row = f"{check.name:<44}{check.precision:<11}{backends:<27}{error:>9.1e}{check.limit:>9.1e}"
-        _say(f"{row}  {words[result]}".rstrip())
+        ranks.say(f"{row}  {words[result]}".rstrip())
     return results
 
 

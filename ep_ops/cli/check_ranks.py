@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,10 +25,13 @@ class SpreadLayer:
         def normal(*shape: int, fan_in: int = 1) -> Tensor:
             return (torch.randn(shape, generator=generator) / fan_in**0.5).to(device, dtype)
 
+        assert dist.group.WORLD is not None
+        self.group = dist.group.WORLD
         self.experts, self.max_tokens = _LOCAL_EXPERTS * self.ranks, tokens
         self.w_in = normal(self.experts, 2 * hidden, dim, fan_in=dim)
         self.w_out = normal(self.experts, dim, hidden, fan_in=hidden)
         self.local = slice(rank * _LOCAL_EXPERTS, (rank + 1) * _LOCAL_EXPERTS)
+        self.local_weights = self.w_in[self.local], self.w_out[self.local]
         generator.manual_seed(1 + rank)
         tokens -= tokens * rank // (2 * self.ranks)
         self.ids = torch.randint(-1, self.experts, (tokens, _TOP_K), generator=generator).to(device)
@@ -40,32 +42,33 @@ class SpreadLayer:
         """With no transport, this rank holds every expert."""
         if transport is None:
             return ep_ops.make_plan(self.ids, self.experts)
-        bound: dict[str, Any] = {"capacity_factor": self.ranks, "max_tokens": self.max_tokens} if bounded else {}
-        return ep_ops.make_plan(self.ids, self.experts, group=dist.group.WORLD, transport=transport, **bound)
+        factor, tokens = (self.ranks, self.max_tokens) if bounded else (None, None)
+        return ep_ops.make_plan(
+            self.ids, self.experts, group=self.group, capacity_factor=factor, max_tokens=tokens, transport=transport
+        )
 
     def round_trip(self, transport: str | None, bounded: bool = False) -> list[Tensor]:
         plan = self.plan(transport, bounded)
         return with_gradients(lambda x, w: ep_ops.combine(ep_ops.dispatch(x, plan), plan, w), self.x, self.weights)
 
     def fused(self, transport: str | None, bounded: bool = False) -> list[Tensor]:
-        plan, held = self.plan(transport, bounded), slice(None) if transport is None else self.local
-        layer = functools.partial(ep_ops.fused_moe, w_in=self.w_in[held], w_out=self.w_out[held])
-        return with_gradients(lambda x, w: layer(x, plan, w), self.x, self.weights)
+        plan = self.plan(transport, bounded)
+        w_in, w_out = (self.w_in, self.w_out) if transport is None else self.local_weights
+        return with_gradients(lambda x, w: ep_ops.fused_moe(x, plan, w, w_in, w_out), self.x, self.weights)
 
     def pipelined(self, transport: str, bounded: bool) -> list[Tensor]:
         """As ``ExpertParallel`` runs it: in chunks and, with enough ranks, in two levels."""
         options = Options(self.experts, transport=transport, ranks_per_node=None if self.ranks % 2 else 2, chunks=3)
         if bounded:
             options = options._replace(capacity_factor=self.ranks, max_tokens=self.max_tokens)
-        plan, held = defer_plan(self.ids, dist.group.WORLD, options), (self.w_in[self.local], self.w_out[self.local])
-        return with_gradients(lambda x, w: ep_ops.fused_moe(x, plan, w, *held), self.x, self.weights)
+        plan, (w_in, w_out) = defer_plan(self.ids, self.group, options), self.local_weights
+        return with_gradients(lambda x, w: ep_ops.fused_moe(x, plan, w, w_in, w_out), self.x, self.weights)
 
     def shuffle(self, transport: str) -> list[Tensor]:
         splits = torch.bincount(self.ids[:, 0].clamp(min=0), minlength=self.experts)
-        options: dict[str, Any] = {"group": dist.group.WORLD, "transport": transport}
-        room = self.ranks * self.max_tokens + 8 * _LOCAL_EXPERTS
-        there = ep_ops.all_to_all_2d(self.x, splits, out_rows=room, align=8, **options)
-        return [*there, *ep_ops.all_to_all_2d_inverse(*there, out_rows=len(self.x), **options)]
+        capacity = self.ranks * self.max_tokens + 8 * _LOCAL_EXPERTS
+        there = ep_ops.all_to_all_2d(self.x, splits, self.group, out_rows=capacity, align=8, transport=transport)
+        return [*there, *ep_ops.all_to_all_2d_inverse(*there, self.group, out_rows=len(self.x), transport=transport)]
 
     def many_steps(self, transport: str, steps: int) -> list[Tensor]:
         """Exchanges that reuse each other's buffers with no pause, while the ranks take turns to lag."""
@@ -79,10 +82,10 @@ class SpreadLayer:
 
     def replayed(self, transport: str) -> list[Tensor]:
         """A bounded forward pass, captured in a CUDA graph and replayed on other tokens."""
-        x, weights = torch.zeros_like(self.x), (self.w_in[self.local], self.w_out[self.local])
+        x, (w_in, w_out) = torch.zeros_like(self.x), self.local_weights
 
         def forward() -> Tensor:
-            return ep_ops.fused_moe(x, self.plan(transport, bounded=True), self.weights, *weights)
+            return ep_ops.fused_moe(x, self.plan(transport, bounded=True), self.weights, w_in, w_out)
 
         forward()
         graph = torch.cuda.CUDAGraph()

@@ -4,21 +4,22 @@
 ranks, with ``run.json`` beside it. It is written under another name and renamed, so it is whole or absent.
 """
 
+import contextlib
 import dataclasses
 import pathlib
 import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.storage import WriteResult
 
-from ep_ops.cli import JobError, UsageError, causes, manifest
+from ep_ops.cli import JobError, UsageError, causes, manifest, ranks
 from ep_ops.cli.model import ModelShape, Transformer
 
 _UNFINISHED = "unfinished-step"
@@ -43,11 +44,11 @@ def latest(folder: pathlib.Path, shape: ModelShape) -> Checkpoint | None:
     if not found:
         return None
     step, path = max(found.items())
-    saved, renormalize, has_checksums = manifest.verify(path, list(dataclasses.asdict(shape)))
-    flags = [f"--{name.replace('_', '-')} {value}" for name, value in saved.items() if value != getattr(shape, name)]
+    saved = manifest.verify(path, list(dataclasses.asdict(shape)))
+    flags = [f"--{key.replace('_', '-')} {value}" for key, value in saved.model.items() if value != getattr(shape, key)]
     if flags:
         raise UsageError(f"{path} holds another model. Pass {' '.join(flags)}, or another --checkpoint-dir.")
-    return Checkpoint(path, step, renormalize, has_checksums)
+    return Checkpoint(path, step, saved.renormalize, saved.has_checksums)
 
 
 def save(
@@ -55,7 +56,7 @@ def save(
 ) -> Checkpoint:
     """If it fails on any rank, it raises on all of them and leaves nothing behind."""
     unfinished, path = folder / _UNFINISHED, folder / f"step-{step}"
-    renormalize = model.blocks[0].moe.router.renormalize
+    renormalize = model.moe_layers()[0].router.renormalize
 
     def finish() -> None:
         manifest.write(unfinished, dataclasses.asdict(shape), renormalize)
@@ -63,12 +64,13 @@ def save(
 
     try:
         _on_first_rank(lambda: discard_unfinished(folder))
-        _transfer(dcp.save, _stored(*get_state_dict(model, optimizer)), storage_writer=_Writer(unfinished))
+        with _plain_errors():
+            dcp.save(_stored(*get_state_dict(model, optimizer)), storage_writer=_Writer(unfinished))
         _on_first_rank(finish)
     except OSError as error:
         discard_unfinished(folder)
         if dist.is_initialized():
-            dist.barrier()  # the first rank to report a failure has the others ended
+            dist.barrier()  # all ranks must have tidied up, because the first to report its failure ends the others
         shared = " Every rank must see the same --checkpoint-dir." if isinstance(error, FileNotFoundError) else ""
         raise JobError(f"cannot write {path}: {error}.{shared} Earlier checkpoints are untouched.") from error
     return Checkpoint(path, step, renormalize)
@@ -82,7 +84,8 @@ def load(checkpoint: Checkpoint, model: torch.nn.Module, optimizer: torch.optim.
     path = checkpoint.path
     model_state, optimizer_state = get_state_dict(model, optimizer)
     try:
-        _transfer(dcp.load, _stored(model_state, optimizer_state), checkpoint_id=path)
+        with _plain_errors():
+            dcp.load(_stored(model_state, optimizer_state), checkpoint_id=path)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # without checksums, damage to the metadata may show only now
@@ -92,25 +95,27 @@ def load(checkpoint: Checkpoint, model: torch.nn.Module, optimizer: torch.optim.
     set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=optimizer_state)
 
 
-def _stored(model_state: dict[str, Any], optimizer_state: dict[str, Any]) -> dict[str, Any]:
+def _stored(model_state: Mapping[str, object], optimizer_state: Mapping[str, object]) -> dict[str, object]:
     """The weights and the optimizer's moments. Its settings always come from the flags."""
     return {"model": model_state, "optimizer": optimizer_state["state"]}
 
 
-def _transfer(operation: Callable[..., object], state: dict[str, Any], **where: Any) -> None:
-    """``dcp.save`` or ``dcp.load``. Every rank raises the error of the first rank that failed."""
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Around ``dcp.save`` or ``dcp.load``. Every rank raises the error of the first rank that failed."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is as intended
-            operation(state, **where)
+            yield
     except dcp.CheckpointException as error:
-        raise error.failures[min(error.failures)][0] from error
+        cause, _ = error.failures[min(error.failures)]
+        raise cause from error
 
 
 class _Writer(dcp.FileSystemWriter):
-    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
         try:
-            return super().write_data(*args, **kwargs)
+            return super().write_data(plan, planner)
         except RuntimeError as error:
             # On a full disk torch.save says "unexpected pos", and an error loses its causes on the way to other ranks.
             for cause in causes(error):
@@ -120,9 +125,9 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def _on_first_rank(action: Callable[[], None]) -> None:
-    """The other ranks wait for it, and raise its ``OSError`` too."""
+    """Run ``action`` on rank 0. The other ranks wait for it, and raise its ``OSError`` too."""
     failure: list[OSError | None] = [None]
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if ranks.rank() == 0:
         try:
             action()
         except OSError as error:

@@ -1,7 +1,6 @@
 """The small byte-level MoE transformer that ``train`` trains."""
 
 import dataclasses
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,9 +27,8 @@ class Block(nn.Module):
         self.attention_norm, self.moe_norm = nn.RMSNorm(shape.dim), nn.RMSNorm(shape.dim)
         self.qkv = nn.Linear(shape.dim, 3 * shape.dim, bias=False)
         self.out = nn.Linear(shape.dim, shape.dim, bias=False)
-        # Balanced by sequence, the loss does not depend on how the batch is divided among ranks.
-        recipe: dict[str, Any] = {} if fp8 is None else {"fp8": fp8}
-        self.moe = MoE(shape.dim, shape.hidden_dim, shape.experts, shape.top_k, per_sequence=True, **recipe)
+        # With per_sequence, the balance loss does not depend on how the batch is divided among ranks.
+        self.moe = MoE(shape.dim, shape.hidden_dim, shape.experts, shape.top_k, per_sequence=True, fp8=fp8)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """``x [B, S, D]`` after this block, and the balance loss."""
@@ -44,10 +42,13 @@ class Transformer(nn.Module):
     def __init__(self, shape: ModelShape, fp8: str | None) -> None:
         super().__init__()
         self.bytes, self.positions = nn.Embedding(256, shape.dim), nn.Embedding(shape.seq_len, shape.dim)
-        self.blocks: Any = nn.ModuleList(Block(shape, fp8) for _ in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(shape, fp8) for _ in range(shape.layers))
         self.norm, self.head = nn.RMSNorm(shape.dim), nn.Linear(shape.dim, 256, bias=False)
         for embedding in (self.bytes, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
+
+    def moe_layers(self) -> list[MoE]:
+        return [block.moe for block in self.blocks if isinstance(block, Block)]
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of predicting each next byte of ``text [B, S + 1]``, and the sum of the balance losses."""

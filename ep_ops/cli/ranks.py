@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVarTuple
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,10 @@ from ep_ops._backend import current_backend
 from ep_ops.cli import JobError, UsageError, as_job_error
 from ep_ops.lowering.transport.groups import use_one_gloo_thread
 
+Args = TypeVarTuple("Args")
+
 _TIMEOUT = datetime.timedelta(minutes=10)  # one rank may compile while the others wait
-_GRACE = 0.5  # seconds
+_GRACE = 0.5  # seconds to wait for a rank's death to show, after another rank has reported an error
 
 
 def is_given() -> bool:
@@ -32,7 +34,7 @@ def is_given() -> bool:
 
 
 def given_world() -> int | None:
-    """The number of ranks that it started."""
+    """The number of ranks that such a launcher started, or None."""
     world = _number("WORLD_SIZE", 1)
     if not is_given():
         return None
@@ -43,6 +45,18 @@ def given_world() -> int | None:
 def local_ranks(world: int) -> int:
     """How many of ``world`` ranks run on this machine."""
     return world if given_world() is None else _number("LOCAL_WORLD_SIZE", 1, world)
+
+
+def rank() -> int:
+    """This process's rank. A job of one rank has no process group."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def say(line: str) -> None:
+    """Print ``line`` on the first rank."""
+    if rank() == 0:
+        encoding = sys.stdout.encoding or "utf-8"  # it may lack a letter of a file's name
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _number(variable: str, least: int, most: int = 2**31 - 1) -> int:
@@ -60,7 +74,7 @@ def device_type(requested: str) -> str:
     return requested if requested != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def run_on_ranks(world: int, kind: str, function: Callable[..., int], *args: Any) -> int:
+def run_on_ranks(world: int, kind: str, function: Callable[[torch.device, *Args], int], *args: *Args) -> int:
     """``function(device, *args)`` on each of ``world`` ranks; the exit status. One rank needs no process group."""
     here = local_ranks(world)
     try:
@@ -92,15 +106,18 @@ def leave(status: int) -> NoReturn:
 
 
 @contextlib.contextmanager
-def _joined(kind: str, local_rank: int, **rendezvous: Any) -> Iterator[torch.device]:
+def _joined(kind: str, local_rank: int, store: str | None = None, world: int = -1) -> Iterator[torch.device]:
+    """Join the ranks that meet at ``store``, or else those that the environment describes."""
     device = torch.device("cuda", local_rank) if kind == "cuda" else torch.device("cpu")
     if kind == "cuda":
         torch.cuda.set_device(device)
     use_one_gloo_thread()
     try:
-        dist.init_process_group("nccl" if kind == "cuda" else "gloo", timeout=_TIMEOUT, **rendezvous)
+        dist.init_process_group(
+            "nccl" if kind == "cuda" else "gloo", store, _TIMEOUT, world, local_rank if store else -1
+        )
     except (RuntimeError, ValueError) as error:
-        names = ("GLOO_SOCKET_IFNAME",) if rendezvous else ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
+        names = ("GLOO_SOCKET_IFNAME",) if store else ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
         settings = ", ".join(f"{name}={os.environ.get(name, '')!r}" for name in names)
         raise JobError(f"the ranks cannot connect with {settings}: {error}") from None
     yield device
@@ -108,7 +125,7 @@ def _joined(kind: str, local_rank: int, **rendezvous: Any) -> Iterator[torch.dev
     dist.destroy_process_group()
 
 
-def _spawn(world: int, kind: str, function: Callable[..., int], args: tuple[Any, ...]) -> int:
+def _spawn(world: int, kind: str, function: Callable[[torch.device, *Args], int], args: tuple[*Args]) -> int:
     context, threads = multiprocessing.get_context("spawn"), max(torch.get_num_threads() // world, 1)
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
@@ -183,7 +200,7 @@ def _rank_main(rank: int, world: int, threads: int, kind: str, store: str, pipe:
     torch.set_num_threads(threads)
     try:
         function, args = pipe.recv()
-        with _joined(kind, rank, init_method=store, rank=rank, world_size=world) as device:
+        with _joined(kind, rank, store, world) as device:
             status = function(device, *args)
     except Exception as error:
         with contextlib.suppress(ConnectionError):

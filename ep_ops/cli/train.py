@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import math
 import random
-import sys
 import time
 from collections.abc import Iterator
 
@@ -17,8 +16,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.optim import Optimizer
 
-from ep_ops.cli import UsageError, checkpoints, manifest
+from ep_ops.cli import UsageError, checkpoints, manifest, ranks
 from ep_ops.cli.checkpoints import Checkpoint
 from ep_ops.cli.model import ModelShape, Transformer
 from ep_ops.lowering import select
@@ -35,36 +35,26 @@ def model_shape(args: argparse.Namespace) -> ModelShape:
 
 def train(device: torch.device, args: argparse.Namespace, text: bytes, source: str, resume: Checkpoint | None) -> int:
     world = args.ep * args.fsdp
-    rank = dist.get_rank() if world > 1 else 0
     shape, data = model_shape(args), torch.frombuffer(bytearray(text), dtype=torch.uint8)
     torch.manual_seed(args.seed)
     model = Transformer(shape, args.fp8).to(device)
     if resume is not None:
-        for block in model.blocks:
-            block.moe.router.renormalize = resume.renormalize
-    report = Report(args, [block.moe.experts for block in model.blocks], device)
+        for moe in model.moe_layers():
+            moe.router.renormalize = resume.renormalize
+    report = Report(args, [moe.experts for moe in model.moe_layers()], device)
     report.start(model, source, len(text))
     _distribute(model, args, device)
     plain = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
     # One group each: an optimizer's batched update cannot mix plain tensors and DTensors.
     optimizer = torch.optim.AdamW([{"params": group} for group in (plain, sharded) if group], lr=args.lr)
-    done, last = 0, resume
     if resume is not None:
-        checkpoints.load(resume, model, optimizer)
-        if not _finite(_state(model, optimizer), device):
-            advice = manifest.MOVE_AWAY.format(resume.path.name)
-            raise UsageError(f"{resume.path} holds weights or moments that are not finite. {advice}")
-        done = resume.step
-        report.say(f"resumed from {resume.path}" + (", which has reached --steps" if done >= args.steps else ""))
-        if resume.renormalize and args.top_k == 1:
-            report.say("in that model every routing weight is 1, so only the balance loss trains the routers")
-        if not resume.has_checksums:
-            report.say(f"{resume.path} has no checksums: only its files' sizes and its tensors' CRCs were checked")
+        _resume(resume, model, optimizer, args, device)
+    done, last = resume.step if resume else 0, resume
 
     def backward(step: int) -> tuple[Tensor, Tensor]:
         """Leave the clipped gradients of ``step`` in the model. Returns its loss and their norm."""
-        batch = _batch(data, args, step).chunk(world)[rank].to(device)
+        batch = _batch(data, args, step).chunk(world)[ranks.rank()].to(device)
         with report.watching_kernels(first=step == done + 1):
             with torch.autocast(device.type, torch.bfloat16, enabled=args.dtype == "bf16"):
                 loss, balance = model(batch)
@@ -73,7 +63,7 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
             _average_gradients(plain)
         return loss.detach(), clip_grad_norm_(model.parameters(), 1.0)
 
-    ahead = None
+    ahead = None  # the next step's loss and norm, if a checkpoint has already run its backward pass
     for step in range(done + 1, args.steps + 1):
         started = time.perf_counter()
         loss, _ = ahead or backward(step)
@@ -95,7 +85,21 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     return 0
 
 
-def _state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[Tensor]:
+def _resume(
+    saved: Checkpoint, model: Transformer, optimizer: Optimizer, args: argparse.Namespace, device: torch.device
+) -> None:
+    checkpoints.load(saved, model, optimizer)
+    if not _finite(_state(model, optimizer), device):
+        advice = manifest.MOVE_AWAY.format(saved.path.name)
+        raise UsageError(f"{saved.path} holds weights or moments that are not finite. {advice}")
+    ranks.say(f"resumed from {saved.path}" + (", which has reached --steps" if saved.step >= args.steps else ""))
+    if saved.renormalize and args.top_k == 1:
+        ranks.say("in that model every routing weight is 1, so only the balance loss trains the routers")
+    if not saved.has_checksums:
+        ranks.say(f"{saved.path} has no checksums: only its files' sizes and its tensors' CRCs were checked")
+
+
+def _state(model: torch.nn.Module, optimizer: Optimizer) -> list[Tensor]:
     return [*model.parameters(), *(value for moments in optimizer.state.values() for value in moments.values())]
 
 
@@ -118,15 +122,16 @@ def _distribute(model: Transformer, args: argparse.Namespace, device: torch.devi
         max_tokens = args.batch // world * args.seq_len if args.capacity_factor else None
         levels = {"chunks": args.chunks, "ranks_per_node": args.ranks_per_node}
         style = ExpertParallel(args.capacity_factor, max_tokens, args.transport, **levels)
-        for block in model.blocks:
-            parallelize_module(block.moe, mesh["ep"], style)
+        for moe in model.moe_layers():
+            parallelize_module(moe, mesh["ep"], style)
     if not args.eager:
         # fullgraph cannot cross FSDP's hooks, so under FSDP each block's forward is one graph between them.
         for module in [model] if args.fsdp == 1 else model.blocks:
-            module.forward = torch.compile(module.forward, fullgraph=True)  # type: ignore[method-assign]
+            module.forward = torch.compile(module.forward, fullgraph=True)
     if args.fsdp > 1:
-        for block in model.blocks:  # the experts have a mesh of their own, so they are the block's unit
-            dense = set(block.parameters()) - set(block.moe.experts.parameters())
+        # The experts have a mesh of their own, so each block's FSDP unit holds only those.
+        for block, moe in zip(model.blocks, model.moe_layers(), strict=True):
+            dense = set(block.parameters()) - set(moe.experts.parameters())
             fully_shard(block, mesh=mesh["fsdp"], ignored_params=dense)
         fully_shard(model, mesh=init_device_mesh(device.type, (world,), mesh_dim_names=("all",)))
 
@@ -153,18 +158,12 @@ class Report:
     def __init__(self, args: argparse.Namespace, layers: list[Experts], device: torch.device) -> None:
         self._args, self._layers, self._device = args, layers, device
         self._world = args.ep * args.fsdp
-        self._rank = dist.get_rank() if self._world > 1 else 0
         self._last: tuple[int, float] | None = None  # the step and the time of the line before
-
-    def say(self, line: str) -> None:
-        if self._rank == 0:
-            encoding = sys.stdout.encoding or "utf-8"  # it may lack a letter of a file's name
-            print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
     def diverged(self, subject: str, last: Checkpoint | None) -> int:
         """Say so, and return the exit status."""
         way_back = f" The job then resumes from {last.path}, or if you move that away, from earlier." if last else ""
-        self.say(f"{subject} no longer finite. Lower --lr.{way_back}")
+        ranks.say(f"{subject} no longer finite. Lower --lr.{way_back}")
         return 1
 
     def start(self, model: torch.nn.Module, source: str, size: int) -> None:
@@ -172,13 +171,13 @@ class Report:
         millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
         precision = args.dtype + (f", experts in FP8 ({args.fp8})" if args.fp8 else "")
         device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
-        self.say(f"data     {size:,} bytes from {source}")
-        self.say(
+        ranks.say(f"data     {size:,} bytes from {source}")
+        ranks.say(
             f"model    {millions:.2f}M parameters, {args.layers} layers, top {args.top_k} of {args.experts} experts"
         )
-        self.say(f"ranks    {self._world} on {device} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
+        ranks.say(f"ranks    {self._world} on {device} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
         if not args.eager:
-            self.say("compiling with fullgraph=True; the first time takes a minute or two")
+            ranks.say("compiling with fullgraph=True; the first time takes a minute or two")
 
     @contextlib.contextmanager
     def watching_kernels(self, *, first: bool) -> Iterator[None]:
@@ -191,15 +190,15 @@ class Report:
             yield
         for backend, names in ops.items():
             how = f" (compiled C++, {build.host_isa()})" if backend == "cpu" else ""
-            self.say(f"kernels  {backend}: {', '.join(sorted(names))}{how}")
+            ranks.say(f"kernels  {backend}: {', '.join(sorted(names))}{how}")
         if not ops:
-            self.say("kernels  triton, already selected and inlined in the cached graph")
+            ranks.say("kernels  triton, already selected and inlined in the cached graph")
 
     def step(self, step: int, loss: Tensor, started: float) -> float:
         """Print one line of progress, covering the steps since the last. Returns the loss over all ranks."""
         args = self._args
         load = torch.zeros(len(self._layers), args.ep, args.experts // args.ep, device=self._device)
-        load[:, self._rank % args.ep] = torch.stack([experts.recv_counts.sum(1) for experts in self._layers])
+        load[:, ranks.rank() % args.ep] = torch.stack([experts.recv_counts.sum(1) for experts in self._layers])
         dropped = torch.stack([experts.dropped for experts in self._layers]).sum()
         totals = torch.cat([torch.stack([loss.float() / self._world, dropped.float()]), load.flatten()])
         if self._world > 1:
@@ -219,5 +218,5 @@ class Report:
             f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {mean_loss:.5f}  {speed:>9,.0f} tokens/s  "
             f"expert load {relative.min():.2f} to {relative.max():.2f} x mean"
         )
-        self.say(line + (f"  dropped {lost / (lost + load.sum()):.1%}" if args.capacity_factor else ""))
+        ranks.say(line + (f"  dropped {lost / (lost + load.sum()):.1%}" if args.capacity_factor else ""))
         return float(mean_loss)
