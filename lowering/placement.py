@@ -1,15 +1,14 @@
 """Which ranks hold each expert, and the sum of its replicas' gradients.
 
 An *order* lists, for each rank, the expert in each of its slots, and -1 for an empty one. Every rank knows it, so
-every rank works out who sends what without a word.
+each works out who sends what without communicating.
 """
 
 import collections
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering import values
@@ -18,11 +17,10 @@ from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 
 Order = Sequence[Sequence[int]]
-Transfer = tuple[int, int, int]  # source rank, its slot, destination rank
 
 
 def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
-    """Each expert's ``(rank, slot)`` pairs, by rank. The first is its primary copy."""
+    """Each expert's ``(rank, slot)`` pairs, in the order of the ranks."""
     found = collections.defaultdict(list)
     for rank, experts in enumerate(order):
         for slot, expert in enumerate(experts):
@@ -31,7 +29,14 @@ def holders(order: Order) -> dict[int, list[tuple[int, int]]]:
     return dict(found)
 
 
+def shard_range(size: int, ranks: int, rank: int) -> range:
+    """The indices that DTensor's ``Shard`` gives to ``rank``. The last ranks may get fewer, or none."""
+    step = -(-size // ranks)
+    return range(min(rank * step, size), min((rank + 1) * step, size))
+
+
 def digest(order: Order) -> int:
+    """A hash that is equal in every process, as those of ints are and those of strings are not."""
     return hash(tuple(map(tuple, order)))
 
 
@@ -46,39 +51,34 @@ def sum_replicas(
     if current is not None:
         message = "The experts have moved since this CUDA graph was captured. Capture it again."
         values.assert_on_device(current == digest(slots), message)
-    replicated = [copies for copies in holders(slots).values() if len(copies) > 1]
-    transfers = [(*copy, to) for copies in replicated for copy in copies for to, _ in copies]
-    rows = _fetch(grad, transfers, group, layer)
+    replicated = {expert: copies for expert, copies in holders(slots).items() if len(copies) > 1}
+    rows = _swap_replicas(grad, slots, group, layer) if replicated else {}
     out = torch.mul(grad, factor, out=grad.new_empty(grad.shape))
     wide = torch.promote_types(grad.dtype, torch.float32)
-    for copies in replicated:
-        slot = dict(copies).get(group.rank())
-        if slot is not None:
-            out[slot] = sum(rows[copy].to(wide) for copy in copies) * factor
+    for slot, expert in enumerate(slots[group.rank()]):
+        if expert in replicated:
+            rows[group.rank(), expert] = grad[slot]
+            out[slot] = sum(rows[rank, expert].to(wide) for rank, _ in replicated[expert]) * factor
     return out
 
 
-def _fetch(local: Tensor, transfers: list[Transfer], group: Any, layer: Tensor | None) -> dict[tuple[int, int], Tensor]:
-    """The slots that ``transfers`` bring this rank, by ``(source rank, slot)``. Only those that change rank travel."""
-    rank, ranks = group.rank(), range(group.size())
-    rows = {(source, slot): local[slot] for source, slot, to in transfers if source == to == rank}
-    if all(source == to for source, _, to in transfers):
-        return rows
-    sent = sorted((to, slot) for source, slot, to in transfers if source == rank != to)
-    expected = sorted((source, slot) for source, slot, to in transfers if to == rank != source)
-    shape, width = local.shape[1:], math.prod(local.shape[1:])
-    outgoing, arrived = local.new_empty(len(sent), *shape), local.new_empty(len(expected), *shape)
-    for place, (_, slot) in enumerate(sent):
-        outgoing[place] = local[slot]
-
-    def splits(pairs: list[tuple[int, int]]) -> list[int]:
-        counts = collections.Counter(peer for peer, _ in pairs)
-        return [counts[peer] for peer in ranks]
-
-    buffers = arrived.view(len(expected), width), outgoing.view(len(sent), width)
-    placement = f"{hash(tuple(transfers)) % 2**48:012x}"  # unlike strings, ints hash alike in every process
-    fields = {"the placement": placement, "an expert's shape": list(shape), "the dtype": local.dtype}
-    with Agreement(group, Header.of("the sum of replicas' gradients", fields, layer=layer), local).in_step():
-        wait = groups.all_to_all(*buffers, splits(expected), splits(sent), group)
+def _swap_replicas(
+    grad: Tensor, order: Order, group: "dist.ProcessGroup", layer: Tensor | None
+) -> dict[tuple[int, int], Tensor]:
+    """The other ranks' gradients of the experts that this rank holds too, by ``(rank, expert)``."""
+    slot_of = {expert: slot for slot, expert in enumerate(order[group.rank()]) if expert >= 0}
+    common = [sorted(slot_of.keys() & experts) if rank != group.rank() else [] for rank, experts in enumerate(order)]
+    pairs = [(rank, expert) for rank, experts in enumerate(common) for expert in experts]
+    shape, splits = grad.shape[1:], list(map(len, common))
+    outgoing, arrived = grad.new_empty(len(pairs), *shape), grad.new_empty(len(pairs), *shape)
+    for place, (_, expert) in enumerate(pairs):
+        outgoing[place] = grad[slot_of[expert]]
+    fields = {
+        "the placement": f"{digest(order) % 2**48:012x}",
+        "an expert's shape": list(shape),
+        "the dtype": grad.dtype,
+    }
+    with Agreement(group, Header.of("the sum of replicas' gradients", fields, layer=layer), grad).in_step():
+        wait = groups.all_to_all(arrived.flatten(1), outgoing.flatten(1), splits, splits, group)
     wait()
-    return rows | dict(zip(expected, arrived, strict=True))
+    return dict(zip(pairs, arrived, strict=True))

@@ -2,24 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
+from ep_ops.lowering.placement import shard_range
 
 
 class Split(NamedTuple):
     """How one dimension of a mesh divides a matrix, or the part of it that earlier splits left."""
 
-    group: Any
+    group: "dist.ProcessGroup"
     dim: int  # -2 for rows, -1 for columns
     sizes: tuple[int, ...]  # by rank of the group
 
 
-def splits_of(tensor: Any, name: str = "A parameter") -> tuple[Split, ...]:
+def splits_of(tensor: Tensor, name: str = "A parameter") -> tuple[Split, ...]:
     """The splits of the last two dimensions of ``tensor``, in the order in which they were made."""
     if not is_dtensor(tensor):
         return ()
@@ -39,7 +40,7 @@ def splits_of(tensor: Any, name: str = "A parameter") -> tuple[Split, ...]:
     for axis, dim, factor in (*plain, *reversed(strided)):
         if factor not in (1, math.prod(len(split.sizes) for split in splits if split.dim == dim)):
             raise ValueError(refusal)
-        splits.append(Split(mesh.get_group(axis), dim, _chunks(shape[dim], mesh.size(axis))))
+        splits.append(Split(mesh.get_group(axis), dim, _shard_sizes(shape[dim], mesh.size(axis))))
         shape[dim] = splits[-1].sizes[mesh.get_local_rank(axis)]
     return tuple(splits)
 
@@ -47,7 +48,7 @@ def splits_of(tensor: Any, name: str = "A parameter") -> tuple[Split, ...]:
 def gather_matrices(shards: Tensor, splits: Sequence[Split]) -> Tensor:
     """This rank's shards ``[n, m, k]`` of n matrices give its share of those matrices, whole: ``[n', M, K]``."""
     for group, dim, sizes in reversed(splits):
-        parts = shards.split(_chunks(len(shards), len(sizes)))
+        parts = shards.split(_shard_sizes(len(shards), len(sizes)))
         shapes = [_resized(parts[group.rank()].shape, dim, size) for size in sizes]
         shards = torch.cat(_all_to_all(parts, shapes, group), dim)
     return shards
@@ -58,12 +59,12 @@ def scatter_matrices(whole: Tensor, splits: Sequence[Split], count: int) -> Tens
     if not splits:
         return whole
     group, dim, sizes = splits[-1]
-    counts = _chunks(count, len(sizes))
+    counts = _shard_sizes(count, len(sizes))
     parts = scatter_matrices(whole, splits[:-1], counts[group.rank()]).split(list(sizes), dim)
     return torch.cat(_all_to_all(parts, [_resized(parts[group.rank()].shape, 0, each) for each in counts], group))
 
 
-def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[list[int]], group: Any) -> list[Tensor]:
+def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[list[int]], group: "dist.ProcessGroup") -> list[Tensor]:
     """Sends each rank its part, and receives one of the given shape from each. gloo exchanges only flat buffers."""
     sent, sizes = torch.cat([part.flatten() for part in parts]), [math.prod(shape) for shape in shapes]
     received = sent.new_empty(sum(sizes))
@@ -71,10 +72,8 @@ def _all_to_all(parts: Sequence[Tensor], shapes: Sequence[list[int]], group: Any
     return [part.view(shape) for part, shape in zip(received.split(sizes), shapes, strict=True)]
 
 
-def _chunks(size: int, parts: int) -> tuple[int, ...]:
-    """The sizes that ``Shard`` gives: the last ones may be short, or 0."""
-    step = -(-size // parts)
-    return tuple(max(min(step, size - part * step), 0) for part in range(parts))
+def _shard_sizes(size: int, parts: int) -> tuple[int, ...]:
+    return tuple(len(shard_range(size, parts, part)) for part in range(parts))
 
 
 def _resized(shape: Sequence[int], dim: int, size: int) -> list[int]:

@@ -238,7 +238,7 @@ def _layouts(rank):
         weight = nn.Parameter(distribute_tensor(torch.randn(5, 7, 3, dtype=torch.bfloat16), grid, placements))
         follow_one_process([weight])
     weight = nn.Parameter(distribute_tensor(torch.randn(9, 6, 3), line, [Shard(1)]))
-    with mock.patch.object(ep_ops.optim, "_GATHERED_ELEMENTS", 1):  # one matrix for each rank at a time
+    with mock.patch.object(ep_ops.optim._muon, "_GATHERED_ELEMENTS", 1):  # one matrix for each rank at a time
         assert follow_one_process([weight]) == (3 * 5, 3 if rank == 0 else 2)
 
     weight = nn.Parameter(distribute_tensor(torch.randn(2, 4, 3), line, [Replicate()]))
