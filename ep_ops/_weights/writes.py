@@ -1,19 +1,18 @@
 """Makes writes to a tensor visible to autograd, and to whatever else was derived from that tensor.
 
 Autograd notices a write by the version counter of the tensor that it saved. Two things get past that. A DTensor and its
-local tensor have a counter each, and a write moves only that of the tensor that it was given. And an optimizer's fused
-step moves no counter, nor does its foreach step on a DTensor.
+local tensor have a counter each, and a write increments only that of the tensor that it was given. And an optimizer's
+fused step increments no counter, nor does its foreach step on a DTensor.
 
-So ep_ops has one global hook, which runs before each optimizer's step and looks only at that optimizer's parameters.
-It knows those of ep_ops by an attribute, which counts their steps. If there are any, the optimizer gets a hook of its
-own that moves their counters after the step.
+So the first ep_ops parameter installs one global hook, which runs before each optimizer's step and looks only at that
+optimizer's parameters. It recognizes those of ep_ops by an attribute, which counts their steps. If there are any, the
+optimizer gets a hook of its own that increments their counters after the step. Other optimizers are left as they are.
 """
 
 import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,11 +25,11 @@ from ep_ops.lowering.torch_private import compat, versions
 _STEPS = "_ep_ops_steps"  # an attribute, because a weak reference to a parameter would break swap_tensors
 _first_watch = threading.Lock()
 _counted: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-all_steps = 0
-before_sharded_step: Callable[[Optimizer], None] | None = None  # for an optimizer that has a DTensor
+all_steps = 0  # of any optimizer, since the global hook was installed
+before_sharded_step: Callable[[Optimizer], None] | None = None  # set by ep_ops.parallel, for optimizers of DTensors
 
 
-def stamp(weight: Tensor) -> tuple[Any, ...]:
+def stamp(weight: Tensor) -> tuple[object, ...]:
     """A value that changes when ``weight`` is written to or stepped, or is given other memory."""
     layers = versions.unwrapped(weight)
     local = layers[-1]
@@ -44,7 +43,7 @@ def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
     if torch.compiler.is_compiling() or not result.requires_grad:
         return result
     for operand in operands:
-        if type(operand) is nn.Parameter:  # a loader may have put it into a module unseen
+        if type(operand) is nn.Parameter:  # a loader may have put it into a module without register_parameter
             watch_parameter(operand)
         if is_dtensor(operand) and isinstance(operand, Tensor) and versions.has_versions(operand):
             base = versions.view_base(operand)  # a view has the counter of its base, but not that of the local tensor
@@ -52,12 +51,12 @@ def watch_dtensors(result: Tensor, *operands: object) -> Tensor:
                 watch_parameter(base)
             layers = (versions.unwrapped(base)[1:] if base is not operand else []) + versions.unwrapped(operand)
             counters = [versions.version_counter(layer) for layer in layers]
-            _before_backward(result, functools.partial(_pass_on, counters, list(map(versions.version, counters))))
+            _before_backward(result, functools.partial(_forward_write, counters, list(map(versions.version, counters))))
     return result
 
 
-def _pass_on(counters: list[Tensor], before: list[int], _: object) -> None:
-    """Move the last counter if only another has moved. Autograd then raises exactly if it saved that tensor."""
+def _forward_write(counters: list[Tensor], before: list[int], _: object) -> None:
+    """Increment the last counter if only another has changed. Autograd then raises exactly if it saved that tensor."""
     now = list(map(versions.version, counters))
     if now != before and now[-1] == before[-1]:
         increment_version(counters[-1])
@@ -76,7 +75,7 @@ def forbid_writes(result: Tensor, tensor: Tensor, message: str) -> None:
     _before_backward(result, check)
 
 
-def _before_backward(result: Tensor, hook: Any) -> None:
+def _before_backward(result: Tensor, hook: Callable[[object], None]) -> None:
     node = versions.view_base(result).grad_fn or result.grad_fn  # a write to a view takes its node out of the graph
     if node is not None:
         node.register_prehook(hook)
@@ -89,6 +88,7 @@ def watch_parameter(parameter: Tensor) -> None:
 
 
 def watch_optimizers() -> None:
+    """Install the global hook, once."""
     if _first_watch.acquire(blocking=False):  # it is never released, so only one thread ever gets here
         register_optimizer_step_pre_hook(_before_step)
 
@@ -111,7 +111,7 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     parameters = parameters_of(optimizer)
     if before_sharded_step is not None and any(map(is_dtensor, parameters)):
         before_sharded_step(optimizer)
-    if _count_step(parameters):  # now too, because a step can fail halfway
+    if _count_step(parameters):  # before the step as well as after it, because a step can fail halfway
         count_steps(optimizer)
 
 
@@ -122,8 +122,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 
 
 def _count_step(parameters: list[Tensor]) -> list[Tensor]:
-    """Returns those that are watched."""
-    watched = [parameter for parameter in parameters if hasattr(parameter, _STEPS)]
-    for parameter in watched:
+    """Count a step for those of ``parameters`` that belong to ep_ops, and return them."""
+    ours = [parameter for parameter in parameters if hasattr(parameter, _STEPS)]
+    for parameter in ours:
         vars(parameter)[_STEPS] += 1
-    return watched
+    return ours

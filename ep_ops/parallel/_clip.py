@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,21 +21,21 @@ def clip_grad_norm_(
     ``max_norm``, ``norm_type`` and ``error_if_nonfinite`` are as in torch. Returns the norm, counting replicas and
     plain gradients once.
     """
-    families, layouts, layout_of_grad = collections.defaultdict(list), layouts_by_parameter(), {}
+    layouts = layouts_by_parameter()
+    alike = collections.defaultdict(list)  # gradients by mesh and placements
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
-        grad = parameter.grad
-        if grad is not None:
-            families[(grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None].append(grad)
-            layout_of_grad[id(grad)] = layouts.get(id(parameter))
-    if not families:
+        if (grad := parameter.grad) is not None:
+            sharding = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
+            alike[sharding].append((grad, layouts.get(id(parameter))))
+    if not alike:
         return torch.tensor(0.0)
-    norms = [_norm(grads, float(norm_type), layout_of_grad) for grads in families.values()]
+    norms = [_norm(grads, float(norm_type)) for grads in alike.values()]
     total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm is {total.item()}, so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for grads in families.values():
-        for grad in grads:
+    for grads in alike.values():
+        for grad, _ in grads:
             _local(grad).mul_(factor.to(grad.device))
     return total
 
@@ -45,23 +44,23 @@ def _local(grad: Tensor) -> Tensor:
     return grad.to_local() if isinstance(grad, DTensor) else grad
 
 
-def _counted(grad: Any, layout: Sharded | None) -> list[Tensor]:
-    """The parts of ``grad`` that this rank adds to the norm: of placed experts, only the primary copies."""
-    if layout is None or layout.num_slots == layout.num_experts:
+def _counted(grad: Tensor, layout: Sharded | None) -> list[Tensor]:
+    """The parts of ``grad`` that this rank adds to the norm: of an expert with replicas, only the first copy."""
+    if layout is None or layout.num_slots == layout.num_experts or not isinstance(grad, DTensor):
         return [_local(grad)]
     order, local = layout.placement.slots, _local(grad)
     primary = {copies[0] for copies in holders(order).values()}
     return [
-        local[i] for i, slot in enumerate(_shards.held_slots(grad, len(order[0]))) if (layout.rank, slot) in primary
+        local[i] for i, slot in enumerate(_shards.local_slots(grad, len(order[0]))) if (layout.rank, slot) in primary
     ]
 
 
-def _norm(grads: list[Tensor], order: float, layouts: dict[int, Sharded | None]) -> Tensor:
+def _norm(grads: list[tuple[Tensor, Sharded | None]], order: float) -> Tensor:
     """The norm of gradients that share a mesh and placements: one small collective for each sharded dimension."""
-    first = grads[0]
+    first, _ = grads[0]
     if isinstance(first, DTensor) and any(placement.is_partial() for placement in first.placements):
-        return _norm([grad.full_tensor() for grad in grads], order, {})  # type: ignore[attr-defined]
-    shards = [shard for grad in grads for shard in _counted(grad, layouts.get(id(grad))) if shard.numel()]
+        return _norm([(grad.full_tensor(), None) for grad, _ in grads if isinstance(grad, DTensor)], order)
+    shards = [shard for grad, layout in grads for shard in _counted(grad, layout) if shard.numel()]
     norm = torch.nn.utils.get_total_norm(shards, order).to(first.device, torch.float32)
     if isinstance(first, DTensor):
         for dim, placement in enumerate(first.placements):

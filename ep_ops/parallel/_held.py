@@ -1,13 +1,15 @@
-"""The tensors of a layer that a user holds in a ``state_dict``, the module's or an optimizer's.
+"""The entries of a layer that a user holds in a ``state_dict``, the module's or an optimizer's.
 
-While the experts are in logical order, those share the layer's memory. A move writes to that memory, because compiled
-code, FSDP and CUDA graphs hold on to it, so it gives them memory of their own. In any other order they are copies, and
-a write to one, as by ``dcp.load``, would be lost without ``load_state_dict``.
+While the experts are in their original order, the entries are aliases of the layer's memory. A move must write to that
+memory, because compiled code, FSDP and CUDA graphs keep its address, so it gives the entries memory of their own.
+
+In any other order the entries are copies. A write to one, as by ``dcp.load``, does not reach the layer until
+``load_state_dict`` is called, so the layer raises if it is used before then.
 """
 
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +25,8 @@ class _Copy:
         layers = versions.unwrapped(entry)
         self._counters = list(map(versions.version_counter, layers)) if versions.has_versions(entry) else []
         self._versions = list(map(versions.version, self._counters))
-        if type(layers[-1]) is Tensor and layers[-1].is_cpu:  # there, a foreach op on a DTensor moves no version
+        # On the CPU, a foreach op on a DTensor changes no version counter, so the bytes are compared when it is freed.
+        if type(layers[-1]) is Tensor and layers[-1].is_cpu:
             data = layers[-1].detach().flatten().view(torch.uint8).numpy().data
             weakref.finalize(entry, self._compare, data, zlib.crc32(data)).atexit = False
 
@@ -35,8 +38,9 @@ class _Copy:
 
 
 class Held:
-    """What one layer has handed out. It keeps none of that alive."""
+    """The entries that one layer has handed out. It keeps none of them alive. Pickles store this class's name."""
 
+    # This is bool(self), as a property that compiled code evaluates again before each call.
     is_written = compat.guarded_truth()
 
     def __init__(self) -> None:
@@ -51,14 +55,23 @@ class Held:
         return Held, ()
 
     def add_aliases(self, tensors: Iterable[Tensor]) -> None:
-        self._aliases = list(map(weakref.ref, [*self.aliases(), *tensors]))
+        self._aliases = list(map(weakref.ref, [*self._live_aliases(), *tensors]))
 
-    def aliases(self) -> list[Tensor]:
+    def prepare_own_memory(self) -> Callable[[], None]:
+        """Clone the aliases before a move. Returns the function that puts the clones in, once the move is done."""
+        clones = [(alias, _cloned_local(alias)) for alias in self._live_aliases()]
+
+        def hand_over() -> None:
+            for alias, clone in clones:
+                versions.replace_local(alias, clone)
+            self._aliases = []
+
+        return hand_over
+
+    def _live_aliases(self) -> list[Tensor]:
         alive = {id(tensor): tensor for each in self._aliases if (tensor := each()) is not None}
-        return [tensor for tensor in alive.values() if not isinstance(tensor, nn.Parameter)]  # as keep_vars gives
-
-    def forget_aliases(self) -> None:
-        self._aliases = []
+        # With keep_vars=True, a state_dict holds the parameters themselves, and those must keep their memory.
+        return [tensor for tensor in alive.values() if not isinstance(tensor, nn.Parameter)]
 
     def add_copies(self, entries: dict[str, Tensor]) -> None:
         alive = [each for each in self._copies if each.entry() is not None]
@@ -82,5 +95,12 @@ class Held:
 
 
 def held_by(experts: nn.Module) -> Held:
-    held: Held = vars(experts).setdefault("_held", Held())  # an older pickle has none
+    """The layer's :class:`Held`, which the first call makes."""
+    held: Held = vars(experts).setdefault("_held", Held())
     return held
+
+
+def _cloned_local(dtensor: Tensor) -> Tensor:
+    local = versions.unwrapped(dtensor)[-1]
+    with torch.inference_mode(local.is_inference()), torch.no_grad():
+        return local.clone()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import weakref
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,7 +26,8 @@ from ep_ops.nn._layout import Layout
 from ep_ops.parallel import _shards
 from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
 
-# The layouts that are, or have been, out of logical order. An optimizer and clipping see only parameters.
+# The layouts that are, or have been, out of expert order. Optimizers and clipping are given only parameters, and look
+# up their layouts here.
 _REORDERED: "weakref.WeakValueDictionary[int, Sharded]" = weakref.WeakValueDictionary()
 _MOVED = "The experts have moved since this forward pass. Call place_experts and rebalance between steps."
 
@@ -34,7 +36,8 @@ _MOVED = "The experts have moved since this forward pass. Call place_experts and
 class Sharded(Layout):
     """Rank r of ``mesh`` holds the experts ``placement.slots[r]``.
 
-    A forward pass sees the placement only through tensors of fixed shape, so a new one recompiles nothing.
+    A forward pass sees the placement only through tensors of fixed shape, so a new one recompiles nothing. "Logical
+    order" is expert order: that of a ``Shard(0)`` tensor whose index i is expert i. Pickles store these attributes.
     """
 
     mesh: DeviceMesh
@@ -43,7 +46,8 @@ class Sharded(Layout):
     transport: str
     grad_reduce: str
     placement: ExpertPlacement
-    module_parameters: dict[str, Any]  # the module's own table: it follows replaced parameters, and makes no cycle
+    # The module's own table, which shows replaced parameters. A reference to the module would make a cycle.
+    module_parameters: Mapping[str, Tensor | None]
     chunks: int = 1
     ranks_per_node: int | None = None
     layer: Tensor | None = None
@@ -53,19 +57,19 @@ class Sharded(Layout):
         self.rank = self.mesh.get_local_rank()
         self.first_order = self.placement.slots
         self.logical_order = _shards.logical_order(self.num_experts, self.mesh.size())
-        # Not buffers, which to_empty would leave undefined and DDP would broadcast.
-        with torch.inference_mode(False):  # a later placement writes to them
-            self.table = lookup_table(self.placement).to(self.mesh.device_type)
-            self.order = torch.tensor(self.placement.slots, device="cpu")
-            self.digest = self.table.new_full((), digest(self.placement.slots), dtype=torch.int64)
-        self.mesh_dims = self.module_parameters["w_in"].device_mesh.ndim
-        self._stored: dict[str, nn.Parameter] = {}
-        self._register()
+        self._stored: dict[str, DTensor] = {}
+        self.mesh_dims = self.parameters()["w_in"].device_mesh.ndim
+        self._make_tensors(self.mesh.device_type)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
-        with torch.inference_mode(False):
-            self.table, self.order = self.table.clone(), self.order.clone()
+        self._make_tensors(self.table.device)
+
+    def _make_tensors(self, device: torch.device | str) -> None:
+        """The placement as tensors. They are not buffers, which ``to_empty`` would erase and DDP would broadcast."""
+        with torch.inference_mode(False):  # a later move writes to them
+            self.table: Tensor = lookup_table(self.placement).to(device)
+            self.order = torch.tensor(self.placement.slots, device="cpu")
             self.digest = self.table.new_full((), digest(self.placement.slots), dtype=torch.int64)
         self._register()
 
@@ -82,19 +86,19 @@ class Sharded(Layout):
         self.digest.fill_(digest(placement.slots))
         self._register()
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """The parameters that an optimizer holds, even while FSDP has lent the module gathered ones."""
-        for name, parameter in self.module_parameters.items():
-            known = self._stored.get(name, parameter)
-            if isinstance(parameter, DTensor) and parameter.device_mesh.ndim >= known.device_mesh.ndim:  # type: ignore[union-attr]
-                self._stored[name] = parameter  # type: ignore[assignment]
+    def parameters(self) -> dict[str, DTensor]:
+        """The parameters that an optimizer holds, even while the module has FSDP's gathered ones, on a smaller mesh."""
+        for name, new in self.module_parameters.items():
+            if isinstance(new, DTensor) and new.device_mesh.ndim >= self._stored.get(name, new).device_mesh.ndim:
+                self._stored[name] = new
         self._stored = {name: each for name, each in self._stored.items() if name in self.module_parameters}
         return self._stored
 
     def expert_of_slot(self) -> list[int]:
         return [expert for experts in self.placement.slots for expert in experts]
 
-    def placed(self, name: str, like: Tensor, weight: Any) -> Tensor:
+    def placed(self, name: str, like: Tensor, weight: Tensor) -> Tensor:
+        assert isinstance(weight, DTensor)
         along_hidden = Shard(HIDDEN_DIM[name]) if name in HIDDEN_DIM else Replicate()
         placements = [each if each.is_shard(0) else along_hidden for each in weight.placements]
         shard = distribute_tensor(like, weight.device_mesh, placements, src_data_rank=None).to_local()
@@ -110,27 +114,36 @@ class Sharded(Layout):
             slots = dtensor.like_tokens(self._assign(local, self.rank if exchanged else 0), topk_ids)
         else:
             slots = self._assign(topk_ids, self.rank)
-        bounds = self.capacity_factor, self.max_tokens, self.transport, self.ranks_per_node, self.chunks
-        return defer_plan(slots, self.mesh, Options(self.num_slots, 1, False, *bounds), self.layer)
+        options = Options(
+            self.num_slots,
+            capacity_factor=self.capacity_factor,
+            max_tokens=self.max_tokens,
+            transport=self.transport,
+            ranks_per_node=self.ranks_per_node,
+            chunks=self.chunks,
+        )
+        return defer_plan(slots, self.mesh, options, self.layer)
 
     def explained(self, error: checks.BadId) -> checks.BadId:
         if self.num_slots == self.num_experts:
             return error
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
-    def operand(self, experts: object, parameter: Any, plan: PlanBase) -> Tensor:
+    def operand(self, experts: object, parameter: Tensor, plan: PlanBase) -> Tensor:
         if plan._ranks == 1 or not parameter.requires_grad:
             return parameter
-        # Here, not in FSDP's divide factor, because this is right with or without FSDP, on a mesh of any size.
+        # The gradient is scaled here, not by FSDP's divide factor, so that it is right with or without FSDP.
         factor = dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
         if self.num_slots == self.num_experts:
             return collectives.scale_gradient(parameter, factor)
+        assert isinstance(parameter, DTensor)
         local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer, self.digest)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
     def replicated(self, experts: nn.Module, plan: PlanBase) -> AbstractContextManager[None]:
-        # The experts' own FSDP unit does not reduce over these ranks. Anything that does gets the same from a mean.
+        # If the experts are an FSDP unit, nothing else reduces these gradients over the expert-parallel ranks.
+        # Otherwise DDP or an outer unit may, and a mean here leaves the result of that reduction unchanged.
         summed = self.grad_reduce == "sum" and isinstance(experts, FSDPModule)
         return dtensor.summed_over_tokens(experts, plan, 1.0 if summed else dtensor.mean_factor(plan))
 
@@ -155,6 +168,8 @@ def layouts_by_parameter() -> dict[int, Sharded]:
 
 
 class _SumReplicas(torch.autograd.Function):
+    """The identity, whose backward pass sums each expert's gradient over its replicas."""
+
     @staticmethod
     def forward(
         ctx: Any, value: Tensor, order: Tensor, factor: float, group: str, layer: Tensor | None, current: Tensor

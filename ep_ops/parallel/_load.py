@@ -1,19 +1,18 @@
 """The measured load of a layer, and a picture of it."""
 
 import dataclasses
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ep_ops._arguments import process_group
+from ep_ops._arguments import Group, process_group
 from ep_ops.lowering.placement import holders
 from ep_ops.nn import Experts
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement, peak_over_mean
 
-_BAR = 30
+_BAR = 30  # the width of a chart's longest bar
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,33 +43,31 @@ class ExpertLoad:
         return peak_over_mean(self.by_rank.tolist())
 
     def __str__(self) -> str:
-        homes = holders(self.placement.slots)
-        held = [" ".join(str(expert) for expert in experts if expert >= 0) for experts in self.placement.slots]
-        ranks = [" ".join(str(rank) for rank, _ in homes[expert]) for expert in range(len(homes))]
+        copies = holders(self.placement.slots)
+        on_rank = [" ".join(str(expert) for expert in experts if expert >= 0) for experts in self.placement.slots]
+        ranks = [" ".join(str(rank) for rank, _ in copies[expert]) for expert in range(len(copies))]
         lines = [
             f"{int(self.by_slot.sum())} routes; the busiest rank has {self.imbalance:.2f} times the mean",
-            *_chart("rank", self.by_rank.tolist(), "experts", held),
+            *_chart("rank", self.by_rank.tolist(), "experts", on_rank),
             *_chart("expert", self.by_expert.tolist(), "ranks", ranks),
         ]
         return "\n".join(line.rstrip() for line in lines)
 
 
-def measure_load(model: nn.Module, *, group: Any = None) -> dict[str, ExpertLoad]:
+def measure_load(model: nn.Module, *, group: Group | None = None) -> dict[str, ExpertLoad]:
     """Returns an :class:`ExpertLoad` for each ``Experts`` in ``model``, by name, from its ``recv_counts``.
 
     Counts are summed over ``group``, whose ranks all call it: by default the world; with pipelining, pass the stage's.
     """
     layers, tables, placements = find_experts(model), [], []
     for experts in layers.values():
-        layout = experts._layout
-        sharded = isinstance(layout, Sharded)
-        placements.append(layout.placement if sharded else ExpertPlacement.in_order(experts.num_experts, 1))  # type: ignore[attr-defined]
+        layout = experts._layout if isinstance(experts._layout, Sharded) else None
+        placements.append(layout.placement if layout else ExpertPlacement.in_order(experts.num_experts, 1))
         tables.append(torch.zeros_like(experts.recv_counts.T))
-        tables[-1][layout.rank if sharded else 0] = experts.recv_counts.sum(1)  # type: ignore[attr-defined]
+        tables[-1][layout.rank if layout else 0] = experts.recv_counts.sum(1)
     counts = torch.cat([table.flatten().to(tables[0].device) for table in tables])
-    group = all_ranks(group)
-    if group is not None:
-        dist.all_reduce(counts, group=group)
+    if (ranks := all_ranks(group)) is not None:
+        dist.all_reduce(counts, group=ranks)
     parts = counts.cpu().split([table.numel() for table in tables])
     return {
         name: ExpertLoad(part.view(len(placement.slots), -1), placement)
@@ -78,7 +75,7 @@ def measure_load(model: nn.Module, *, group: Any = None) -> dict[str, ExpertLoad
     }
 
 
-def all_ranks(group: Any) -> Any:
+def all_ranks(group: Group | None) -> dist.ProcessGroup | None:
     """``group`` as a process group: by default that of all ranks, or None in a process that has no ranks."""
     if group is not None:
         return process_group(group)

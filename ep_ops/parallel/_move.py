@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -14,14 +14,14 @@ from torch.distributed.tensor import DTensor
 
 from ep_ops._weights.base import parts_of
 from ep_ops._weights.packed import PackedTensor
-from ep_ops.lowering.placement import Order, holders
+from ep_ops.lowering.placement import Order, holders, shard_range
 from ep_ops.lowering.transport import groups
 from ep_ops.parallel import _shards
 from ep_ops.parallel._together import Ranks
 
 
 class _Transfers(NamedTuple):
-    """One rank's part in a move. An expert always comes from its primary copy."""
+    """One rank's part in a move. An expert always comes from its first copy."""
 
     slots: int  # how many the rank has before
     kept: dict[int, int]  # new slot: old slot
@@ -30,7 +30,7 @@ class _Transfers(NamedTuple):
 
     @property
     def rows(self) -> tuple[int, int, int]:
-        """Those of the scratch memory: for the old values, for what leaves and for what arrives."""
+        """How many rows of scratch memory the old values need, then those that leave, then those that arrive."""
         return self.slots, sum(map(len, self.sent)), sum(map(len, self.received))
 
 
@@ -60,12 +60,14 @@ class Move:
     scratch: Tensor
 
     @torch.no_grad()
-    def __init__(self, tensor: Any, before: Order, after: Order, mesh: DeviceMesh, result: Any, part: int) -> None:
+    def __init__(
+        self, tensor: DTensor, before: Order, after: Order, mesh: DeviceMesh, result: DTensor, part: int
+    ) -> None:
         self.tensor, self.before, self.after, self.mesh = tensor, before, after, mesh
         self.result, self.in_place = result, result is tensor
         rank = mesh.get_local_rank()
-        self._held = _shards.held_slots(tensor, len(before[rank]))
-        self._new_held = _shards.held_slots(tensor, len(after[rank]))
+        self._slots = _shards.local_slots(tensor, len(before[rank]))
+        self._new_slots = _shards.local_slots(tensor, len(after[rank]))
         self._source, self._target = (plain_parts(each)[part] for each in (tensor, self.result))
         self._forth = _transfers(before, after, rank)
         self._back = _transfers(after, before, rank) if self.in_place else self._forth
@@ -74,16 +76,10 @@ class Move:
         self.scratch_bytes = rows * self._row_bytes
         self._written = False
 
-    def describe(self) -> tuple[Any, ...]:
+    def describe(self) -> Hashable:
         """What must be equal on all ranks for their collectives to match."""
-        tensor = self.tensor
-        return (
-            tuple(tensor.shape),
-            str(self._source.dtype),
-            tensor.is_meta,
-            hash((self.before, self.after)),
-            self.in_place,
-        )
+        orders = hash((self.before, self.after))
+        return tuple(self.tensor.shape), str(self._source.dtype), self.tensor.is_meta, orders, self.in_place
 
     def apply(self) -> None:
         self._run(self._forth)
@@ -92,8 +88,9 @@ class Move:
         if self.in_place and finished:
             self._run(self._back)
         elif self.in_place and self._written:
+            old, _, _ = self._buffers(self._forth)
             with torch.inference_mode():
-                self._target.copy_(self._buffers(self._forth)[0][self._held.start : self._held.stop])
+                self._target.copy_(old[self._slots.start : self._slots.stop])
 
     def _buffers(self, transfers: _Transfers) -> tuple[Tensor, ...]:
         rows = sum(transfers.rows)
@@ -106,11 +103,12 @@ class Move:
             return
         old, leaving, arriving = self._buffers(transfers)
         with contextlib.ExitStack() as stack:
-            # Last first. Callbacks run whatever has raised before them, so no rank waits for one that has failed.
+            # These run in reverse order, and even if an earlier step has raised. So a rank that fails still takes part
+            # in the collectives, and no other rank waits for it.
             stack.callback(self._exchange, leaving, arriving, transfers)
             stack.callback(_pack, leaving, old, transfers)
             stack.callback(self._gather, old)
-            old[self._held.start : self._held.stop] = self._source  # it may be offloaded
+            old[self._slots.start : self._slots.stop] = self._source  # the source may be offloaded to the CPU
         self._written = True
         self._write(old, arriving, transfers)
 
@@ -119,7 +117,7 @@ class Move:
         group = _shards.outer_group(self.tensor)
         if group is not None and groups.moves_data(group):
             for part in range(group.size()):
-                slots = _shards.chunk(len(old), group.size(), part)
+                slots = shard_range(len(old), group.size(), part)
                 if slots and self._row_bytes:
                     rows = old[slots.start : slots.stop].view(-1).view(torch.uint8)
                     dist.broadcast(rows, dist.get_global_rank(group, part), group=group)
@@ -134,25 +132,25 @@ class Move:
         rows = {slot: old[old_slot] for slot, old_slot in transfers.kept.items()}
         rows.update(zip((slot for slots in transfers.received for slot in slots), arriving, strict=True))
         torch.autograd.graph.increment_version(self.result)
-        for place, slot in enumerate(self._new_held):
+        for place, slot in enumerate(self._new_slots):
             self._target[place] = rows.get(slot, 0)
 
 
-def plain_parts(tensor: Any) -> list[Tensor]:
+def plain_parts(tensor: DTensor) -> list[Tensor]:
+    """This rank's shard, or for packed weights the plain tensors inside it."""
     local = tensor.to_local()
     return parts_of(local) if isinstance(local, PackedTensor) else [local]
 
 
-def moves_of(tensor: Any, before: Order, after: Order, mesh: DeviceMesh, *, copy: bool = False) -> list[Move]:
-    """In place, because compiled code, FSDP and CUDA graphs all hold on to the memory.
+def moves_of(tensor: DTensor, before: Order, after: Order, mesh: DeviceMesh, *, copy: bool = False) -> list[Move]:
+    """A move for each plain part of ``tensor``: in place, since compiled code, FSDP and CUDA graphs keep its address.
 
     With ``copy``, or if the shape changes, their ``result`` is a new tensor instead.
     """
     with torch.no_grad():
         result = tensor
         if copy or list(map(len, before)) != list(map(len, after)):
-            held = _shards.held_slots(tensor, len(after[mesh.get_local_rank()]))
-            result = _empty(tensor, len(held), _shards.length(after))
+            result = _empty(tensor, after, mesh.get_local_rank())
         return [Move(tensor, before, after, mesh, result, part) for part in range(len(plain_parts(tensor)))]
 
 
@@ -161,15 +159,16 @@ def _pack(leaving: Tensor, old: Tensor, transfers: _Transfers) -> None:
         leaving[place] = old[slot]
 
 
-def _empty(like: Any, held: int, slots: int) -> Any:
-    local, shape = like.to_local(), torch.Size((slots, *like.shape[1:]))
+def _empty(like: DTensor, order: Order, rank: int) -> DTensor:
+    local, shape = like.to_local(), torch.Size((_shards.length(order), *like.shape[1:]))
     stride = torch.empty(shape, device="meta").stride()
-    empty = local.new_empty(held, *local.shape[1:])
-    return DTensor.from_local(empty, like.device_mesh, like.placements, shape=shape, stride=stride).to(local.device)
+    empty = local.new_empty(len(_shards.local_slots(like, len(order[rank]))), *local.shape[1:])
+    result = DTensor.from_local(empty, like.device_mesh, like.placements, shape=shape, stride=stride)
+    return cast(DTensor, result.to(local.device))  # from_local moves an offloaded shard to the mesh's device
 
 
 def reserve(moves: Sequence[Move]) -> None:
-    """Allocate the scratch memory that the moves take turns at. Neither they nor taking them back needs any more."""
+    """Allocate the scratch memory that the moves share. Neither making them nor undoing them needs any more."""
     for device in {move.mesh.device_type for move in moves}:
         there = [move for move in moves if move.mesh.device_type == device]
         scratch = torch.empty(max(move.scratch_bytes for move in there), dtype=torch.uint8, device=device)
@@ -177,18 +176,12 @@ def reserve(moves: Sequence[Move]) -> None:
             move.scratch = scratch
 
 
-def reordered(tensors: Sequence[Any], before: Order, after: Order, mesh: DeviceMesh) -> list[Any]:
+def reordered(tensors: Sequence[DTensor], before: Order, after: Order, mesh: DeviceMesh) -> list[DTensor]:
     """Copies of ``tensors`` in the order ``after``, with the same placements."""
-    moves: list[Move] = []
-    results = []
-
-    def prepare() -> None:
-        for tensor in tensors:
-            moves.extend(moves_of(tensor, before, after, mesh, copy=True))
-            results.append(moves[-1].result)
-        reserve(moves)
-
     ranks = Ranks(tensor.device_mesh for tensor in tensors if not tensor.is_meta)
-    ranks.gather(prepare)
+    with ranks.all_or_none():
+        by_tensor = [moves_of(tensor, before, after, mesh, copy=True) for tensor in tensors]
+        moves = [move for its_moves in by_tensor for move in its_moves]
+        reserve(moves)
     ranks.apply(moves)
-    return results
+    return [its_moves[0].result for its_moves in by_tensor]

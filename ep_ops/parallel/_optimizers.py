@@ -1,230 +1,294 @@
-"""Keeps an optimizer's live state in its parameters' order, and its ``state_dict`` in logical expert order.
+"""Keeps an optimizer's live state in the order of its parameters' slots, and its ``state_dict`` in expert order.
 
-State is in logical order until this module first meets it, and the order that it is left in is recorded. So an
-optimizer may be made, loaded or stepped at any time. A move takes along those that have stepped, and any other catches
-up before its first step.
+A move takes along the optimizers that it is given and those that have stepped. Any other catches up before its next
+step. That works because each ``optimizer.state`` carries a :class:`StateOrder`, which says what order it is in, and a
+state without one is in expert order, as it was loaded.
 
-Two cases stay in slot order. An optimizer that shares another's ``state``, and is made after a move or hidden by
-``gc.freeze()``, does until it steps or is passed. So does a wrapper's ``state_dict`` that reads the state without
-calling a torch optimizer's, and it loads only at the same placement.
+torch has a global hook for steps, but none for ``state_dict``. So an optimizer that merely shares the state of another
+is unknown until it steps or is passed to a move, and until then its ``state_dict`` is in the state's own order.
 """
 
-import dataclasses
-import functools
+import collections
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, StateDict
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import Order
-from ep_ops.parallel import _shards
+from ep_ops.parallel import _master_weights, _shards
 from ep_ops.parallel._layout import Sharded, layouts_by_parameter
 from ep_ops.parallel._move import Move, moves_of, reordered, reserve
 from ep_ops.parallel._together import Ranks
-from ep_ops.parallel._wrappers import holders, takes_hooks
+from ep_ops.parallel._wrappers import takes_hooks
 
 
-@dataclasses.dataclass(eq=False)
-class _Record:
-    """The orders that one ``optimizer.state`` is in. Optimizers that share the state share this, so it moves once."""
+class StateOrder:
+    """The order that one ``optimizer.state`` is in, for each layer. Pickles store this class's name.
 
-    state: Any
-    orders: dict[Sharded, Order]
+    The state is a ``defaultdict``, and this is its ``default_factory``. No loop over the entries meets it there,
+    yet it goes wherever they go: to optimizers that share the state, and into pickles and deep copies.
+    ``load_state_dict`` makes a new ``defaultdict``, so loaded state has none.
+    """
+
+    def __init__(self, make_entry: Callable[[], object] | None) -> None:
+        self.make_entry = make_entry or dict
+        self.by_layout: dict[Sharded, Order] = {}
+
+    def __call__(self) -> object:
+        return self.make_entry()
+
+    def optimizers(self) -> list[Optimizer]:
+        """The known optimizers that own this state."""
+        return [each for each in _alive(_hooked) if getattr(vars(each).get("state"), "default_factory", None) is self]
+
+    def __getstate__(self) -> tuple[dict[str, object], list[Optimizer]]:
+        return vars(self), self.optimizers()
+
+    def __setstate__(self, stored: tuple[dict[str, object], list[Optimizer]]) -> None:
+        """torch leaves an optimizer's hooks out of its copies, so this gives them ours again."""
+        attributes, optimizers = stored
+        vars(self).update(attributes)
+        for optimizer in optimizers:
+            if "defaults" not in vars(optimizer):  # it is still being rebuilt, and so far has no tables of hooks
+                Optimizer.__setstate__(optimizer, {"defaults": {}})
+            _add_hooks(optimizer, self)
+
+
+class _LastSeen(NamedTuple):
+    """What an optimizer had when its state was last put in order."""
+
+    order: StateOrder
+    param_groups: object
 
 
 class _Entry(NamedTuple):
     """``optimizer.state[parameter][key]``, which has a part for each expert."""
 
     optimizer: Optimizer
-    parameter: Any
+    parameter: DTensor
     key: str
-    value: Any
+    value: object
     layout: Sharded
     position: int  # the parameter's index in the state_dict
+    recorded: Order | None
 
 
-_RECORDS: "weakref.WeakKeyDictionary[Optimizer, _Record]" = weakref.WeakKeyDictionary()
-_BY_STATE: "weakref.WeakValueDictionary[int, _Record]" = weakref.WeakValueDictionary()
-_STEPPED = WeakIdKeyDictionary()  # optimizers of DTensors, with the ids of their state and parameters at the last step
+_hooked: "weakref.WeakKeyDictionary[Optimizer, _LastSeen]" = weakref.WeakKeyDictionary()
+# The optimizers of DTensors that have stepped, with the ids of their state and parameters at the last step that checked
+# them. While those stay the same, a step has nothing to do here.
+_stepped = WeakIdKeyDictionary()
 
 
-class Watched:
-    """Kept on a module, so that unpickling it in another process has optimizers watched there."""
+def optimizers_to_move(passed: Iterable[Optimizer], layouts: Iterable[Sharded]) -> list[Optimizer]:
+    """Of the optimizers that have stepped or were ``passed``, those with parameters of ``layouts``.
 
-    def __reduce__(self) -> tuple[type, tuple[()], bool]:
-        return Watched, (), True  # without a state, pickle would not call __setstate__
-
-    def __setstate__(self, state: object) -> None:
-        watch_optimizers()
-
-
-def stepped_optimizers(layouts: Iterable[Sharded]) -> list[Optimizer]:
-    """Those that have stepped with parameters of ``layouts``, in the order of their first steps."""
-    layouts, alive = list(layouts), [optimizer for each in _STEPPED.keyrefs() if (optimizer := each()) is not None]
-    return [each for each in alive if any(_placed(each, layouts)) and takes_hooks(each)]
+    One whose state was loaded through an unknown wrapper waits for its next step. Until that step shows the wrapper to
+    us, its ``state_dict`` is right only if the state stays in expert order.
+    """
+    layouts, distinct = list(layouts), {id(each): each for each in (*_alive(_stepped), *passed)}
+    ours = [each for each in distinct.values() if any(_expert_parameters(each, layouts)) and takes_hooks(each)]
+    return [each for each in ours if not _has_new_state(each)]
 
 
-def renew_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> list[tuple[Sharded, Tensor]]:
-    """Put aliases in the place of state that is about to leave logical order. Returns the tensors that were there.
+def release_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> list[tuple[Sharded, Tensor]]:
+    """Replace the state tensors that are about to leave expert order by aliases, and return the originals.
 
-    torch's ``state_dict`` holds the very dicts and tensors of the state. Now nothing else keeps those alive.
+    torch's ``state_dict`` holds the very dicts and tensors of the state. After this, an original stays alive only if
+    the user holds such a ``state_dict``.
     """
     aliases: dict[int, Tensor] = {}
-    old: list[tuple[Sharded, Tensor]] = []
+    originals: list[tuple[Sharded, Tensor]] = []
     for entry in [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]:
         value, layout, state = entry.value, entry.layout, entry.optimizer.state
         stays = layout.is_logical and orders[layout] == layout.logical_order
-        if isinstance(value, DTensor) and not stays and _recorded(entry) in (None, layout.logical_order):
+        if isinstance(value, DTensor) and not stays and entry.recorded in (None, layout.logical_order):
             with torch.inference_mode(value.is_inference()):
                 alias = aliases.setdefault(id(value), value.detach())
             state[entry.parameter] = state[entry.parameter] | {entry.key: alias}
-            old.append((layout, value))
-    return old
+            originals.append((layout, value))
+    return originals
 
 
 class StateMoves:
     """Brings the state of ``optimizers`` into the order that ``orders`` gives for each layout.
 
-    Call ``survey``, ``plan`` and, once the planned moves have been made, ``finish``. None of them communicates.
+    Gather ``clones`` over the ranks, ``plan``, make the planned moves, and ``finish``. No method communicates.
     """
 
     def __init__(self, optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> None:
-        self._optimizers, self._orders = list(optimizers), orders
-        self._entries = [entry for optimizer in self._optimizers for entry in _entries(optimizer, orders)]
+        self._records, self._orders = [(each, _track(each)) for each in optimizers], orders
+        self.entries = [entry for optimizer, _ in self._records for entry in _entries(optimizer, orders)]
         self._planned: list[tuple[_Entry, Move]] = []
+        self._waiting: set[int] = set()  # the ids of the states that stay as they are
+        # State that was cloned from the weights, as Lookahead's is, has their present order.
+        self.clones = frozenset(i for i, entry in enumerate(self.entries) if _is_new_clone(entry))
 
-    def survey(self) -> frozenset[int]:
-        """Which entries are in no recorded order, and on this rank equal their parameter."""
-        return frozenset(i for i, entry in enumerate(self._entries) if _recorded(entry) is None and _is_clone(entry))
+    def plan(self, clones: Iterable[frozenset[int]], *, copy: bool = False, may_wait: bool = False) -> list[Move]:
+        """Check the state, and say how it moves: in place, or with ``copy`` into new tensors.
 
-    def plan(self, surveys: Iterable[frozenset[int]], *, copy: bool = False) -> list[Move]:
-        """Check the state, and say how it moves. ``surveys`` are those of all ranks."""
-        clones = frozenset.intersection(*surveys)
-        moves: dict[int, Move] = {}
-        for i, entry in enumerate(self._entries):
-            before, after = _order(entry, is_clone=i in clones), self._orders[entry.layout]
-            if before != after or copy:
-                if id(entry.value) not in moves:
-                    (moves[id(entry.value)],) = moves_of(entry.value, before, after, entry.layout.mesh, copy=copy)
-                self._planned.append((entry, moves[id(entry.value)]))
+        With ``may_wait``, loaded state that has never been stepped stays in expert order until its first step. An
+        unknown wrapper may share it, whose ``state_dict`` would otherwise be wrong.
+        """
+        cloned = frozenset.intersection(*clones)
+        orders = [each.layout.placement.slots if i in cloned else _order(each) for i, each in enumerate(self.entries)]
+        in_use = {
+            id(entry.optimizer.state)
+            for entry, order in zip(self.entries, orders, strict=True)
+            if not may_wait or entry.optimizer in _stepped or entry.recorded or order != entry.layout.logical_order
+        }
+        self._waiting = {id(entry.optimizer.state) for entry in self.entries} - in_use
+        moves: dict[int, Move] = {}  # by tensor, so that state that optimizers share moves once
+        for entry, before in zip(self.entries, orders, strict=True):
+            value, after = _checked(entry, before), self._orders[entry.layout]
+            if (before != after or copy) and id(entry.optimizer.state) in in_use:
+                if id(value) not in moves:
+                    (moves[id(value)],) = moves_of(value, before, after, entry.layout.mesh, copy=copy)
+                self._planned.append((entry, moves[id(value)]))
         return list(moves.values())
 
     def finish(self) -> None:
         for entry, move in self._planned:
             entry.optimizer.state[entry.parameter][entry.key] = move.result
-        for optimizer in self._optimizers:
-            held = {layout: self._orders[layout] for _, _, layout in _placed(optimizer, self._orders)}
-            if held:
-                _meet(optimizer).orders.update(held)
-            if any(order != layout.logical_order for layout, order in held.items()):
-                for other in holders(optimizer.state):  # each has a state_dict of its own
-                    _meet(other)
+        for optimizer, record in self._records:
+            if id(optimizer.state) not in self._waiting:
+                for _, _, layout in _expert_parameters(optimizer, self._orders):
+                    record.by_layout[layout] = self._orders[layout]
 
 
-def watch_optimizers() -> None:
-    """From now on, bring an optimizer's state into order before it steps. Others' state is never touched."""
-    writes.before_sharded_step = _before_step
-    writes.watch_optimizers()
+def check_again() -> None:
+    """Have the next step of every optimizer check it afresh."""
+    for optimizer in _alive(_stepped):
+        _stepped[optimizer] = None
 
 
 def _before_step(optimizer: Optimizer) -> None:
     contents = id(optimizer.state), *map(id, writes.parameters_of(optimizer))
-    if _STEPPED.get(optimizer) != contents:
-        _follow(optimizer)
-        _STEPPED[optimizer] = contents
+    if _stepped.get(optimizer) != contents or _has_new_state(optimizer):
+        _master_weights.check_up_to_date(optimizer)
+        _catch_up(optimizer)
+        _stepped[optimizer] = contents
 
 
-def _follow(optimizer: Optimizer, *, copy: bool = False) -> None:
+# The global hook that calls this is installed with the first ep_ops module, not by an import.
+writes.before_sharded_step = _before_step
+
+
+def _catch_up(optimizer: Optimizer, *, copy: bool = False) -> None:
     """Move ``optimizer``'s state to where its experts are now."""
-    placed = list(_placed(optimizer, _layouts(optimizer)))
-    if not placed or not takes_hooks(optimizer):
+    parameters = list(_expert_parameters(optimizer, _reordered_layouts(optimizer)))
+    if optimizer not in _hooked and not (parameters and takes_hooks(optimizer)):
         return
-    orders = _meet(optimizer).orders
-    stale = {layout: layout.placement.slots for _, _, layout in placed if orders.get(layout) != layout.placement.slots}
-    if not stale:
-        return
-    state = StateMoves([optimizer], stale)
-    moves: list[Move] = []
-
-    def prepare() -> None:
-        moves.extend(state.plan(surveys, copy=copy))
+    recorded = _track(optimizer).by_layout
+    stale = [(p, layout) for _, p, layout in parameters if recorded.get(layout) != layout.placement.slots]
+    has_state = any(optimizer.state.get(parameter) for parameter, _ in stale)
+    ranks = Ranks(parameter.device_mesh for parameter, _ in stale if has_state)
+    with ranks.all_or_none():
+        state = StateMoves([optimizer], {layout: layout.placement.slots for _, layout in stale})
+    clones = ranks.gather(state.clones)
+    with ranks.all_or_none():
+        moves = state.plan(clones, copy=copy)
         reserve(moves)
-
-    if any(optimizer.state.get(parameter) for _, parameter, _ in placed):
-        ranks = Ranks(parameter.device_mesh for _, parameter, layout in placed if layout in stale)
-        surveys = ranks.gather(state.survey)
-        ranks.gather(prepare)
-        ranks.apply(moves)
+    ranks.apply(moves)
     state.finish()
 
 
-def _find_record(optimizer: Optimizer) -> _Record | None:
-    own, state = _RECORDS.get(optimizer), optimizer.state
-    if own is not None and own.state is state:
-        return own
-    record = _BY_STATE.get(id(state))
-    if record is None and own is not None:  # the state was replaced, and by no load that was seen
-        loaded = any(other not in _RECORDS for other in holders(state))
-        _attach(optimizer, record := _Record(state, {} if loaded else dict(own.orders)))
+def _save(optimizer: Optimizer, state_dict: StateDict) -> None:
+    saved, alike = state_dict["state"], dict[tuple[Sharded, Order], list[_Entry]]()
+    for entry in _entries(optimizer, _reordered_layouts(optimizer)):
+        # A wrapper that forwards its attributes adds this hook a second time, which then finds copies here.
+        if saved[entry.position][entry.key] is entry.value:
+            alike.setdefault((entry.layout, _order(entry)), []).append(entry)
+    for (layout, order), entries in alike.items():
+        values = [_checked(entry, order) for entry in entries]
+        if order != layout.logical_order:
+            for entry, value in zip(entries, reordered(values, order, layout.logical_order, layout.mesh), strict=True):
+                saved[entry.position] = saved[entry.position] | {entry.key: value}  # the old dict is the live one
+
+
+def _load(optimizer: Optimizer) -> None:
+    if _has_new_state(optimizer):  # otherwise this hook has run already
+        _catch_up(optimizer, copy=True)  # the state still shares memory with the caller's state_dict
+
+
+def _record_of(optimizer: Optimizer) -> StateOrder | None:
+    record = getattr(optimizer.state, "default_factory", None)
+    return record if isinstance(record, StateOrder) else None
+
+
+def _has_new_state(optimizer: Optimizer) -> bool:
+    """Whether the state that we last put in order has been replaced, as ``load_state_dict`` does."""
+    return optimizer in _hooked and _record_of(optimizer) is None
+
+
+def _track(optimizer: Optimizer) -> StateOrder:
+    """The record of ``optimizer``'s state. From now on its ``state_dict``, pickles and deep copies are right."""
+    state, record = optimizer.state, _record_of(optimizer)
+    if record is None:
+        _check_origin(optimizer)
+        if not isinstance(state, collections.defaultdict):
+            raise TypeError(
+                f"The state of {type(optimizer).__name__} is a {type(state).__name__}; to follow its experts it must "
+                "be a defaultdict, as torch makes it."
+            )
+        record = state.default_factory = StateOrder(state.default_factory)
+    _add_hooks(optimizer, record)
+    for other in record.optimizers():
+        other.state = state  # a deep copy can give optimizers that shared the state two dicts of the same entries
     return record
 
 
-def _meet(optimizer: Optimizer) -> _Record:
-    """The record of ``optimizer``, whose ``state_dict`` and copies are right from now on."""
-    record = _find_record(optimizer) or _Record(optimizer.state, {})
-    _attach(optimizer, record)
-    return record
-
-
-def _attach(optimizer: Optimizer, record: _Record) -> None:
-    if optimizer not in _RECORDS:
-        watch_optimizers()
+def _add_hooks(optimizer: Optimizer, record: StateOrder) -> None:
+    if optimizer not in _hooked:
+        writes.watch_optimizers()
         Optimizer.register_state_dict_post_hook(optimizer, _save, prepend=True)
         Optimizer.register_load_state_dict_post_hook(optimizer, _load, prepend=True)
-        if "state" in vars(optimizer):
-            # torch leaves an optimizer's hooks and other attributes out of its copies, and offers no hook for that.
-            vars(optimizer)["__reduce_ex__"] = functools.partial(_reduce, weakref.ref(optimizer))
-    _RECORDS[optimizer] = _BY_STATE[id(record.state)] = record
+    _hooked[optimizer] = _LastSeen(record, vars(optimizer).get("param_groups"))
 
 
-def _reduce(reference: Any, protocol: int) -> tuple[Any, ...]:
-    optimizer = reference()
-    attributes = {name: value for name, value in optimizer.__getstate__().items() if name != "__reduce_ex__"}
-    return _rebuild, (type(optimizer), attributes, _meet(optimizer))
+def _check_origin(optimizer: Optimizer) -> None:
+    """Refuse a state that was assigned in the place of a moved one. A load would have replaced ``param_groups`` too."""
+    last = _hooked.get(optimizer)
+    if last is None or last.param_groups is not optimizer.param_groups or not _has_new_state(optimizer):
+        return
+    moved = [layout for layout, order in last.order.by_layout.items() if order != layout.logical_order]
+    if any(optimizer.state.get(parameter) for _, parameter, _ in _expert_parameters(optimizer, moved)):
+        raise ValueError(
+            f"The state of {type(optimizer).__name__} was replaced after its experts had moved, so its order is not "
+            "known. Change the entries of optimizer.state in place, or use load_state_dict()."
+        )
 
 
-def _rebuild(kind: Any, attributes: dict[str, Any], record: _Record) -> Any:
-    """Makes a copied or unpickled optimizer. Pickles store this function's name."""
-    optimizer = kind.__new__(kind)
-    optimizer.__setstate__(attributes)
-    _attach(optimizer, record)
-    return optimizer
+def _alive(table: "weakref.WeakKeyDictionary[Optimizer, _LastSeen] | WeakIdKeyDictionary") -> list[Optimizer]:
+    """The keys, oldest first. This reads a snapshot, because another thread may add one."""
+    return [optimizer for each in table.keyrefs() if (optimizer := each()) is not None]
 
 
-def _layouts(optimizer: Optimizer) -> set[Sharded]:
-    """The layouts that ``optimizer``'s state may be out of logical order for."""
-    record = _RECORDS.get(optimizer)
-    return {*layouts_by_parameter().values(), *(() if record is None else record.orders)}
+def _reordered_layouts(optimizer: Optimizer) -> set[Sharded]:
+    """The layouts for which ``optimizer``'s state may be out of expert order."""
+    record = _record_of(optimizer)
+    return {*layouts_by_parameter().values(), *(record.by_layout if record else ())}
 
 
-def _placed(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, Any, Sharded]]:
+def _expert_parameters(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, DTensor, Sharded]]:
     """The parameters of ``optimizer`` that belong to ``layouts``, each with its index in the ``state_dict``."""
-    by_id = {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
-    parameters = writes.parameters_of(optimizer) if by_id else ()
-    return ((index, p, by_id[id(p)]) for index, p in enumerate(parameters) if id(p) in by_id)
+    by_id = {id(parameter): (parameter, layout) for layout in layouts for parameter in layout.parameters().values()}
+    return ((index, *by_id[id(p)]) for index, p in enumerate(writes.parameters_of(optimizer)) if id(p) in by_id)
 
 
 def _entries(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[_Entry]:
-    for index, parameter, layout in _placed(optimizer, layouts):
+    _check_origin(optimizer)
+    record = _record_of(optimizer)
+    for index, parameter, layout in _expert_parameters(optimizer, layouts):
+        recorded = record.by_layout.get(layout) if record else None
         for key, value in optimizer.state.get(parameter, {}).items():
             if value is not parameter and not _is_common(value):
-                yield _Entry(optimizer, parameter, key, value, layout, index)
+                yield _Entry(optimizer, parameter, key, value, layout, index, recorded)
 
 
 def _is_common(value: object) -> bool:
@@ -234,46 +298,43 @@ def _is_common(value: object) -> bool:
     return value is None or isinstance(value, (int, float, str))
 
 
-def _recorded(entry: _Entry) -> Order | None:
-    record = _find_record(entry.optimizer)
-    return None if record is None else record.orders.get(entry.layout)
-
-
 @torch.no_grad()
-def _is_clone(entry: _Entry) -> bool:
+def _is_new_clone(entry: _Entry) -> bool:
+    """Whether ``entry`` has no recorded order, and on this rank equals its parameter."""
     value, parameter = entry.value, entry.parameter
-    if not isinstance(value, DTensor) or value.shape != parameter.shape or value.is_meta or parameter.is_meta:
+    if entry.recorded is not None or not isinstance(value, DTensor):
+        return False
+    if value.shape != parameter.shape or value.is_meta or parameter.is_meta:
         return False
     local = value.to_local()
     return type(local) is Tensor and torch.equal(local, parameter.to_local().to(local))
 
 
-def _order(entry: _Entry, *, is_clone: bool = False) -> Order:
-    """The order that ``entry`` is in. Raises unless it can move."""
-    order, value, layout = _recorded(entry), entry.value, entry.layout
-    if order is None and is_clone:  # made from the weights as they are now, as Lookahead's slow ones are
-        order = layout.placement.slots
-    elif order is None:  # either loaded, or made with the optimizer, as Adagrad's is
-        made = isinstance(value, Tensor) and value.shape[0] == layout.num_slots
-        order = layout.first_order if made else layout.logical_order
-    _shards.check_movable(f"The state {entry.key!r} of {type(entry.optimizer).__name__}", value, order, layout.mesh)
-    return order
+def _order(entry: _Entry) -> Order:
+    """State with no recorded order was either made with the optimizer, as Adagrad's is, or loaded."""
+    made = isinstance(entry.value, Tensor) and entry.value.shape[0] == entry.layout.num_slots
+    return entry.recorded or (entry.layout.first_order if made else entry.layout.logical_order)
 
 
-def _save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    saved, alike = state_dict["state"], dict[tuple[Sharded, Order], list[_Entry]]()
-    for entry in _entries(optimizer, _layouts(optimizer)):
-        # A wrapper that forwards its attributes has put this hook on the optimizer a second time.
-        if saved[entry.position][entry.key] is entry.value and (order := _order(entry)) != entry.layout.logical_order:
-            alike.setdefault((entry.layout, order), []).append(entry)
-    for (layout, order), entries in alike.items():
-        copies = reordered([entry.value for entry in entries], order, layout.logical_order, layout.mesh)
-        for entry, logical in zip(entries, copies, strict=True):
-            saved[entry.position] = saved[entry.position] | {entry.key: logical}  # the old dict is the live one
+def _checked(entry: _Entry, order: Order) -> DTensor:
+    name = f"The state {entry.key!r} of {type(entry.optimizer).__name__}"
+    return _shards.check_movable(name, entry.value, order, entry.layout.mesh)
 
 
-def _load(optimizer: Optimizer) -> None:
-    record = _RECORDS.get(optimizer)
-    if record is not None and record.state is not optimizer.state:  # or else this hook has run already
-        _attach(optimizer, _Record(optimizer.state, {}))
-        _follow(optimizer, copy=True)  # the state still shares memory with the caller's state_dict
+# Only pickles of earlier releases name these three.
+
+
+class Watched:
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+class _Record:
+    orders: dict[Sharded, Order]
+
+
+def _rebuild(kind: type[Optimizer], attributes: dict[str, object], record: _Record) -> Optimizer:
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(attributes)
+    _track(optimizer).by_layout.update(record.orders)
+    return optimizer

@@ -85,6 +85,11 @@ class ExpertPlacement:
         return peak_over_mean(totals)
 
 
+def describe_sizes(placement: ExpertPlacement) -> str:
+    """What no move can change."""
+    return f"{placement.num_experts} experts on {len(placement.slots)} ranks of {len(placement.slots[0])} slots"
+
+
 def peak_over_mean(loads: Sequence[float]) -> float:
     return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0
 
@@ -93,19 +98,23 @@ def lookup_table(placement: ExpertPlacement) -> Tensor:
     """``[E, 1 + most]``: each expert's number of copies, then their slot ids. Its shape depends on sizes alone."""
     ranks, slots, experts = len(placement.slots), len(placement.slots[0]), placement.num_experts
     most = min(ranks, placement.num_slots - experts + 1)
-    homes = holders(placement.slots)
-    entries = [(expert, 0, len(copies)) for expert, copies in homes.items()]
-    for expert, copies in homes.items():
+    entries = []  # (row, column, value)
+    for expert, copies in holders(placement.slots).items():
+        entries.append((expert, 0, len(copies)))
         entries += [(expert, column, rank * slots + slot) for column, (rank, slot) in enumerate(copies, 1)]
     rows, columns, values = torch.tensor(entries, device="cpu").unbind(1)
     return values.new_zeros(experts, 1 + most).index_put_((rows, columns), values)
 
 
 def assign(ids: Tensor, table: Tensor, num_slots: int, turn: int) -> Tensor:
-    """Token t takes copy ``(t + turn) % copies``: no state and no chance, so a recomputation chooses the same."""
+    """Expert ``ids`` as slot ids, by a :func:`lookup_table`. Ids that are masked or invalid stay so.
+
+    Token t takes copy ``(t + turn) % copies``. That needs no state and no random number, so a recomputation under
+    checkpointing chooses the same copy.
+    """
     ids, experts = ids.long(), table.shape[0]
     index = ids.clamp(0, experts - 1)
-    if table.shape[1] == 2:
+    if table.shape[1] == 2:  # no expert can have a replica
         slots = table[:, 1][index]
     else:
         tokens = torch.arange(turn, turn + ids.shape[0], device=ids.device)

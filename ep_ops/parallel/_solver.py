@@ -5,6 +5,7 @@ import collections
 import heapq
 import operator
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ep_ops.lowering.placement import holders
 
@@ -13,10 +14,17 @@ from ep_ops.lowering.placement import holders
 _SEARCH = 500_000
 
 
+class _Swap(NamedTuple):
+    peak: float  # the higher of the two ranks' loads afterwards
+    other_rank: int
+    slot: int
+    other_slot: int
+
+
 def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
     """Each rank's ``slots`` experts, -1 for an empty slot. Spare slots take replicas of the hottest experts."""
     spare = ranks * slots - len(load)
-    held, peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
+    by_rank, peak = _pack(load, _copies(load, ranks, spare), ranks, slots)
     while spare:  # equal shares of an expert can fit worse than the whole of it
         spare //= 2
         copies = _copies(load, ranks, spare)
@@ -24,36 +32,36 @@ def pack(load: Sequence[float], ranks: int, slots: int) -> list[list[int]]:
             break  # the busiest rank carries at least the mean, and at least the largest share
         leaner, its_peak = _pack(load, copies, ranks, slots)
         if its_peak < 0.99 * peak:
-            held, peak = leaner, its_peak
-    return [sorted(experts, key=lambda expert: (expert < 0, expert)) for experts in held]
+            by_rank, peak = leaner, its_peak
+    return [sorted(experts, key=lambda expert: (expert < 0, expert)) for experts in by_rank]
 
 
 def _pack(load: Sequence[float], copies: list[int], ranks: int, slots: int) -> tuple[list[list[int]], float]:
     """A packing with at most these numbers of copies, and its busiest rank's load."""
-    held: list[list[int]] = [[] for _ in range(ranks)]
+    by_rank: list[list[int]] = [[] for _ in range(ranks)]
     totals, share = [0.0] * ranks, {-1: 0.0}
-    # Heaviest first, each on the lightest ranks that have room.
-    with_room = [(0.0, 0, rank) for rank in range(ranks)]
+    # Heaviest first, each on the lightest ranks that have a free slot.
+    not_full = [(0.0, 0, rank) for rank in range(ranks)]  # a heap of (load, slots in use, rank)
     for expert in sorted(range(len(load)), key=lambda expert: -load[expert] / copies[expert]):
-        homes = [heapq.heappop(with_room)[2] for _ in range(min(copies[expert], len(with_room)))]
-        share[expert] = load[expert] / len(homes)
-        for rank in homes:
-            held[rank].append(expert)
+        lightest = [heapq.heappop(not_full) for _ in range(min(copies[expert], len(not_full)))]
+        share[expert] = load[expert] / len(lightest)
+        for _, _, rank in lightest:
+            by_rank[rank].append(expert)
             totals[rank] += share[expert]
-            if len(held[rank]) < slots:
-                heapq.heappush(with_room, (totals[rank], len(held[rank]), rank))
-    held = [experts + [-1] * (slots - len(experts)) for experts in held]
+            if len(by_rank[rank]) < slots:
+                heapq.heappush(not_full, (totals[rank], len(by_rank[rank]), rank))
+    by_rank = [experts + [-1] * (slots - len(experts)) for experts in by_rank]
     searches = max(_SEARCH // slots, 16 * ranks)
-    while searches > 0 and (searched := _relieve_busiest(held, totals, share)):
+    while searches > 0 and (searched := _relieve_busiest(by_rank, totals, share)):
         searches -= searched
-    return held, max(totals)
+    return by_rank, max(totals)
 
 
 def closest(new: Sequence[Sequence[int]], old: Sequence[Sequence[int]]) -> list[Sequence[int]]:
     """The sets of ``new``, handed to the ranks that already hold most of them, so that fewer experts travel."""
-    homes = holders(old)
+    before = holders(old)
     common = collections.Counter(
-        (rank, i) for i, experts in enumerate(new) for expert in experts for rank, _ in homes.get(expert, ())
+        (rank, i) for i, experts in enumerate(new) for expert in experts for rank, _ in before.get(expert, ())
     )
     given: dict[int, int] = {}
     left = set(range(len(new)))
@@ -80,25 +88,25 @@ def _copies(load: Sequence[float], ranks: int, spare: int) -> list[int]:
     return copies
 
 
-def _relieve_busiest(held: list[list[int]], totals: list[float], share: dict[int, float]) -> int:
+def _relieve_busiest(by_rank: list[list[int]], totals: list[float], share: dict[int, float]) -> int:
     """Make the swap that most lowers the busiest rank's load without passing it on.
 
     Returns the number of ranks that were searched for it, or 0 if there is none.
     """
-    busiest, searched = max(range(len(held)), key=totals.__getitem__), 0
-    best = (totals[busiest] * (1 - 1e-9), -1, 0, 0)  # the margin keeps rounding from swapping for ever
-    for other in sorted(range(len(held)), key=totals.__getitem__):
+    busiest, searched = max(range(len(by_rank)), key=totals.__getitem__), 0
+    best = _Swap(totals[busiest] * (1 - 1e-9), -1, 0, 0)  # the margin keeps rounding from swapping for ever
+    for other in sorted(range(len(by_rank)), key=totals.__getitem__):
         ideal = (totals[busiest] - totals[other]) / 2
-        if totals[busiest] - ideal > best[0]:
+        if totals[busiest] - ideal > best.peak:
             break  # even a perfect swap with this rank, or with a busier one, would do worse
         searched += 1
-        for i, j, moved in _swaps(held[busiest], held[other], share, ideal):
-            best = min(best, (max(totals[busiest] - moved, totals[other] + moved), other, i, j))
+        for i, j, moved in _swaps(by_rank[busiest], by_rank[other], share, ideal):
+            best = min(best, _Swap(max(totals[busiest] - moved, totals[other] + moved), other, i, j))
     _, other, i, j = best
     if other < 0:
         return 0
-    moved = share[held[busiest][i]] - share[held[other][j]]
-    held[busiest][i], held[other][j] = held[other][j], held[busiest][i]
+    moved = share[by_rank[busiest][i]] - share[by_rank[other][j]]
+    by_rank[busiest][i], by_rank[other][j] = by_rank[other][j], by_rank[busiest][i]
     totals[busiest] -= moved
     totals[other] += moved
     return searched

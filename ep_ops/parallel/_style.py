@@ -22,8 +22,8 @@ from ep_ops.parallel import _state
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement
 
-# parallelize_module shows a style one module at a time. For a later one that shares a parameter, this has the layer
-# that sharded it, weakly; the parameter's name there; and its version then.
+# parallelize_module gives a style one module at a time, so a later layer that shares a parameter looks it up here. Each
+# unsharded parameter leads to the layer that sharded it (weakly), its name there, and its version at that time.
 _sharded_by = WeakIdKeyDictionary()
 _styles: "weakref.WeakKeyDictionary[Experts, tuple[ExpertParallel, DeviceMesh]]" = weakref.WeakKeyDictionary()
 
@@ -38,7 +38,7 @@ class ExpertParallel(ParallelStyle):
         capacity_factor, max_tokens, transport, ranks_per_node: as in :func:`ep_ops.make_plan`.
         grad_reduce: ``"mean"`` or ``"sum"`` of the ranks' losses. Ranks that divide a DTensor have one between them.
         weight_mesh: a 2-D mesh that also shards F, over ranks with the same tokens. Not for packed weights.
-        slots_per_rank: room for this many experts a rank, for replicas or an E that W does not divide. Parameters and
+        slots_per_rank: space for this many experts a rank, for replicas or an E that W does not divide. Parameters and
             counts are then by slot.
         chunks: up to 64 pieces, whose exchanges and GEMMs overlap.
     """
@@ -99,9 +99,18 @@ class ExpertParallel(ParallelStyle):
         experts.dropped = torch.zeros((), dtype=torch.int64, device=device)
         experts._repair_buffers()
         experts._weights_changed()
-        options = (self.capacity_factor, self.max_tokens, self.transport, self.grad_reduce)
-        exchange = self.chunks, self.ranks_per_node, layer
-        experts._layout = Sharded(device_mesh, *options, slots, experts._parameters, *exchange)
+        experts._layout = Sharded(
+            device_mesh,
+            self.capacity_factor,
+            self.max_tokens,
+            self.transport,
+            self.grad_reduce,
+            slots,
+            experts._parameters,
+            self.chunks,
+            self.ranks_per_node,
+            layer,
+        )
         _styles[experts] = self, device_mesh
         _state.watch_module(experts)
         return module
@@ -125,7 +134,7 @@ class ExpertParallel(ParallelStyle):
 def _tied_shard(
     name: str, whole: Tensor, mesh: DeviceMesh, placements: list[Placement], slots: ExpertPlacement
 ) -> nn.Parameter | None:
-    """What stands for ``whole`` in a layer that shares it, and was sharded before."""
+    """The sharded parameter that already replaces ``whole`` in another layer, or None."""
     layer, its_name, written = _sharded_by.get(whole, (lambda: None, "", 0))
     if (other := layer()) is None or written != version(whole):
         return None

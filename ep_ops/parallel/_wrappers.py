@@ -1,25 +1,26 @@
-"""Finds the torch optimizers inside whatever wraps or contains them, and those that share their state."""
+"""Finds the torch optimizers inside whatever wraps or contains them."""
 
 import collections
-import gc
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 
 class Unwrapped(NamedTuple):
-    """``optimizers`` have each run ``Optimizer.__init__``. ``tensors`` are held outside their ``state``."""
+    """The torch ``optimizers``, and the ``tensors`` that they or their wrappers keep outside ``state``."""
 
     optimizers: list[Optimizer]
     tensors: list[tuple[str, Tensor]]  # with the attribute that leads there, such as "Lookahead.slow"
+    only_stock: bool  # whether all that was given are torch's own classes, which use their state only in a step
 
 
-def unwrap(given: Any) -> Unwrapped:
+def unwrap(given: object) -> Unwrapped:
     """What is inside ``given``: an optimizer, a wrapper of any class, or an iterable of those."""
-    found = Unwrapped([], [])
-    for outer in given if isinstance(given, Iterable) and not _can_step(given) else [given]:
+    outermost = list(given) if isinstance(given, Iterable) and not _can_step(given) else [given]
+    found = Unwrapped([], [], all(type(each).__module__.startswith("torch.optim.") for each in outermost))
+    for outer in outermost:
         inside = list(_walk(outer, "", {})) if _can_step(outer) else []
         optimizers = [value for _, value in inside if takes_hooks(value)]
         if not optimizers:
@@ -27,24 +28,16 @@ def unwrap(given: Any) -> Unwrapped:
                 "optimizers must hold torch optimizers, or wrappers that keep them in attributes, but one is a "
                 f"{type(outer).__name__}."
             )
-        found.optimizers.extend(each for each in optimizers if not any(each is other for other in found.optimizers))
+        found.optimizers.extend(optimizers)
         outside = _walk(outer, "", {id(each.state): each.state for each in optimizers})
         found.tensors.extend((where, value) for where, value in outside if isinstance(value, Tensor))
     return found
 
 
-def holders(state: Any) -> list[Optimizer]:
-    """Every whole optimizer whose own ``state`` is that object.
-
-    This searches the heap: nothing leads from an optimizer to its wrapper, and ``state_dict`` has no global hook.
-    """
-    optimizers = (value for value in gc.get_objects() if issubclass(type(value), Optimizer))
-    return [each for each in optimizers if vars(each).get("state") is state and takes_hooks(each)]
-
-
-def takes_hooks(value: Any) -> bool:
-    """Whether ``value`` is a whole optimizer. Many wrappers subclass ``Optimizer`` and skip its ``__init__``."""
-    if not issubclass(type(value), Optimizer):  # a proxy may answer isinstance for what it wraps
+def takes_hooks(value: object) -> TypeGuard[Optimizer]:
+    """Whether ``value`` has the tables of hooks that ``Optimizer.__init__`` makes. Many wrappers skip that call."""
+    # A proxy may answer isinstance for what it wraps, so its type must be asked too.
+    if not (issubclass(type(value), Optimizer) and isinstance(value, Optimizer)):
         return False
     try:
         Optimizer.register_state_dict_post_hook(value, lambda *_: None).remove()
@@ -53,16 +46,16 @@ def takes_hooks(value: Any) -> bool:
     return True
 
 
-def _can_step(value: Any) -> bool:
+def _can_step(value: object) -> bool:
     return callable(getattr(value, "step", None)) and any(hasattr(value, n) for n in ("param_groups", "zero_grad"))
 
 
-def _walk(value: Any, where: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+def _walk(value: object, where: str, seen: dict[int, object]) -> Iterator[tuple[str, object]]:
     """The tensors and optimizers that ``value`` leads to, through containers and other optimizers only."""
     if id(value) in seen:
         return
     seen[id(value)] = value
-    inner: list[tuple[str, Any]] = []
+    inner: list[tuple[str, object]] = []
     if isinstance(value, Tensor):
         yield where, value
     elif isinstance(value, Mapping):  # first, because one that serves its keys as attributes raises KeyError

@@ -134,7 +134,7 @@ def _never_outdate_the_cache():
 
 
 def _never_move_optimizer_state():
-    StateMoves.plan = lambda self, surveys, copy=False: []
+    StateMoves.plan = lambda self, clones, copy=False: []
 
 
 @pytest.mark.slow

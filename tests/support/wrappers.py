@@ -113,6 +113,22 @@ class SeparateLookahead(Optimizer):
             pull_back(p, self.state[p]["slow"])
 
 
+class MasterWeights(Proxy):
+    """Steps float64 copies of the weights, and writes those back, as mixed-precision wrappers do."""
+
+    def __init__(self, kind, weights):
+        self.pairs = [(weight, weight.detach().double().requires_grad_()) for weight in weights]
+        super().__init__(kind([master for _, master in self.pairs]))
+
+    @torch.no_grad()
+    def step(self):
+        for weight, master in self.pairs:
+            master.grad, weight.grad = weight.grad.double(), None
+        self.inner.step()
+        for weight, master in self.pairs:
+            weight.copy_(master)
+
+
 class ListLookahead(Proxy):
     """Keeps its slow weights where nothing says whose they are."""
 

@@ -1,9 +1,11 @@
 """However an optimizer is wrapped or copied, its state moves with its experts exactly once."""
 
+import collections
 import copy
 import functools
 import io
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -87,6 +89,96 @@ def _shared_state(rank):
 @pytest.mark.versions
 def test_a_wrapper_that_shares_the_state_saves_and_loads_it_in_logical_order():
     run_ranks(2, _shared_state)
+
+
+class WholeCopy(wrappers.SharingLookahead):
+    def __getstate__(self):
+        return super().__getstate__() | {"inner": self.inner}
+
+
+def _unknown_wrappers(rank):
+    mesh, same = init_device_mesh("cpu", (2,)), functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+    pair, _ = wrapped_pair(wrappers.SharingLookahead, SHUFFLES[0], mesh)
+    pair.step()
+    state, want = copy.deepcopy(pair.optimizer.state_dict()), saved(pair.model, pair.optimizer)
+    inner = ADAMW(pair.model.parameters())  # as after a restart: neither of the two has ever stepped
+    pair.optimizer = wrappers.SharingLookahead(inner)
+    pair.optimizer.load_state_dict(state)
+    for slots in SHUFFLES[:2]:
+        place_experts(pair.model, ExpertPlacement(slots), inner)
+        for optimizer in (inner, pair.optimizer):
+            same(saved(pair.model, optimizer), want)
+    pair.step()
+
+    pair, _ = wrapped_pair(WholeCopy, SHUFFLES[0], mesh)
+    place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), pair.optimizer)
+    pair.model, pair.optimizer = copy.deepcopy((pair.model, pair.optimizer))
+    pair.step()
+    assert pair.optimizer.state is pair.optimizer.inner.state
+
+
+def test_wrappers_that_share_a_state_before_its_first_step():
+    run_ranks(2, _unknown_wrappers)
+
+
+def _left_alone(rank):
+    pair = Pair(SHUFFLES[0], init_device_mesh("cpu", (2,)))
+    pair.step()
+    optimizer, attributes = pair.optimizer, set(vars(pair.optimizer))
+    assert b"ep_ops.parallel" not in pickle.dumps(optimizer)
+    with mock.patch.multiple("gc", get_objects=None, get_referrers=None, collect=None):
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]))
+        pair.step()
+    assert set(vars(optimizer)) == attributes and set(optimizer.state) == set(pair.model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    pair.step()
+    del optimizer.step
+
+    state = optimizer.state_dict()
+    optimizer.state = collections.defaultdict(dict, optimizer.state)
+    for use in (optimizer.step, optimizer.state_dict):
+        with pytest.raises(ValueError, match="The state of AdamW was replaced after its experts had moved"):
+            use()
+    optimizer.load_state_dict(state)
+    pair.step()
+    for each in (optimizer, pair.single_optimizer):
+        each.state = collections.defaultdict(dict)
+    place_experts(pair.model, ExpertPlacement(SHUFFLES[1]))
+    pair.step()
+
+    plain = ADAMW(pair.model.parameters())
+    plain.state = {}
+    with pytest.raises(TypeError, match="The state of AdamW is a dict"):
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), plain)
+
+
+@pytest.mark.long
+@pytest.mark.versions
+def test_a_move_replaces_no_method_and_refuses_state_of_unknown_order():
+    run_ranks(2, _left_alone)
+
+
+def _master_weights(rank):
+    for stepped in (True, False):
+        pair = Pair(SHUFFLES[0], init_device_mesh("cpu", (2,)))
+        stale = wrappers.MasterWeights(ADAMW, pair.model.parameters())
+        if stepped:
+            pair.backward()
+            stale.step()
+            wrappers.MasterWeights(ADAMW, pair.single.parameters()).step()
+        for slots in SHUFFLES[:2]:
+            place_experts(pair.model, ExpertPlacement(slots))
+        with pytest.raises(ValueError, match="AdamW trains a copy of the experts' w_in from before they moved"):
+            stale.inner.step()
+        pair.optimizer = wrappers.MasterWeights(ADAMW, pair.model.parameters())  # the manual's remedy
+        pair.backward()
+        pair.optimizer.step()
+        wrappers.MasterWeights(ADAMW, pair.single.parameters()).step()
+        pair.backward()
+
+
+def test_master_weights_that_were_not_passed_cannot_overwrite_a_move():
+    run_ranks(2, _master_weights)
 
 
 def _accelerate(rank, folder):
