@@ -202,10 +202,11 @@ class PlainSteps(Steps[Operand, Rows]):
             column = Operand(layer.b_out[:, :, None])
             dots = dots + self.linear(Operand(dy), column, dots.dtype, None, layer.routes)
         out = layer.topk_weights.new_empty(layer.topk_weights.shape)
-        parts = [] if self._carried is None else self._carried.dots
-        parts.append(dots)
+        if self._carried is not None:
+            self._carried.dots.append(dots)
         if self._is_last_wave:
-            kernels.sum_rows(torch.cat(parts), None, layer.routes.row_of_route.reshape(-1, 1), out.view(-1, 1))
+            all_dots = dots if self._carried is None else torch.cat(self._carried.dots)
+            kernels.sum_rows(all_dots, None, layer.routes.row_of_route.reshape(-1, 1), out.view(-1, 1))
         return out
 
     def group_sum(self, rows: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:

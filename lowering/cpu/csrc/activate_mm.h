@@ -19,40 +19,38 @@ struct ActivateMm {
     prefer_huge_pages(hidden);
     const Routes routes(gemm.grouping);
     const int64_t partner = activation.layout == GateLayout::kStacked ? activation.width : 0;
-    gemm.run(
-        routes, [&](const Block& block) { return Activate(*this, block); }, partner);
+    gemm.run(routes, partner, [&](const Block& block) { return Activate(*this, block); });
     if (pre) gemm.fill_unrouted(routes, bias, pre);
   }
 
-  class Activate final : public Epilogue {
-   public:
-    Activate(const ActivateMm& kernel, const Block& block)
-        : activation_(kernel.activation),
-          rounding_(kernel.rounding),
-          bias_(kernel.bias.matrix().from(block.group.expert)),
-          pre_(kernel.pre.matrix().from(block.start())),
-          hidden_(kernel.hidden.matrix().from(block.start())) {}
+  struct Activate final : Epilogue {
+    const ActivateMm& kernel;
+    const Block& block;
+
+    Activate(const ActivateMm& kernel, const Block& block) : kernel(kernel), block(block) {}
 
     void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
-      const GateLayout layout = activation_.layout;
-      const Dtype rounding = rounding_;
-      const int64_t spread = activation_.spread(), first = column / spread, features = count / spread;
-      const GatedRow bias(activation_, bias_, 0, first, features);
-      Features strip(activation_, first, features);
-      for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
-        const GatedRow pre(activation_, pre_, i, first, features);
-        const Row hidden = hidden_.row(i, first, features);
+      const Activation& activation = kernel.activation;
+      const Matrix all_pre = kernel.pre.matrix(), all_hidden = kernel.hidden.matrix(), all_bias = kernel.bias.matrix();
+      const GateLayout layout = activation.layout;
+      const Dtype rounding = kernel.rounding;
+      const int64_t spread = activation.spread(), first = column / spread, features = count / spread;
+      const GatedRow bias(activation, all_bias, block.group.expert, first, features);
+      Features strip(activation, first, features);
+      for (int64_t row = block.start(); row < block.start() + rows; ++row, sums += kStrip) {
+        const GatedRow pre(activation, all_pre, row, first, features);
+        const Row hidden = all_hidden.row(row, first, features);
         for (int64_t j = 0; j < features; j += kLanes) {
           Vec gate = load(sums + j * spread), up{};
           if (layout == GateLayout::kStacked) up = load(sums + kRun + j);
           if (layout == GateLayout::kInterleaved) unzip(gate, load(sums + 2 * j + kLanes), gate, up);
-          if (bias_) {
+          if (all_bias) {
             Vec gate_bias, up_bias;
             bias.get(j, gate_bias, up_bias);
             gate += gate_bias;
             up += up_bias;
           }
-          if (pre_) pre.set(j, gate, up);
+          if (all_pre) pre.set(j, gate, up);
           // The backward pass computes the activation again from the rounded values, so this one must use them too.
           strip.set(j, rounded_to(rounding, gate), rounded_to(rounding, up));
         }
@@ -62,15 +60,10 @@ struct ActivateMm {
     }
 
     void announce(Prefetches& list, int64_t rows, int64_t column, int64_t count) const override {
-      const int64_t first = column / activation_.spread(), features = count / activation_.spread();
-      GatedRow::announce(list, activation_, pre_, rows, first, features);
-      list.add(hidden_.from(0, first), rows, features);
+      const int64_t first = column / kernel.activation.spread(), features = count / kernel.activation.spread();
+      GatedRow::announce(list, kernel.activation, kernel.pre.matrix().from(block.start()), rows, first, features);
+      list.add(kernel.hidden.matrix().from(block.start(), first), rows, features);
     }
-
-   private:
-    const Activation& activation_;
-    Dtype rounding_;
-    Matrix bias_, pre_, hidden_;
   };
 };
 
@@ -90,23 +83,25 @@ struct DifferentiateMm {
     prefer_huge_pages(d_pre);
     prefer_huge_pages(hidden);
     const Routes routes(gemm.grouping, topk_weights);
-    gemm.run(routes, [&](const Block& block) { return Differentiate(*this, routes, block.start()); });
+    gemm.run(routes, 0, [&](const Block& block) { return Differentiate(*this, routes, block.start()); });
   }
 
-  class Differentiate final : public Epilogue {
-   public:
+  struct Differentiate final : Epilogue {
+    const DifferentiateMm& kernel;
+    const Routes& routes;
+    int64_t start;  // the block's first row
+
     Differentiate(const DifferentiateMm& kernel, const Routes& routes, int64_t start)
-        : kernel_(kernel), routes_(routes), start_(start) {}
+        : kernel(kernel), routes(routes), start(start) {}
 
     void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
-      const DifferentiateMm& k = kernel_;
-      const Dtype rounding = k.rounding;
-      Features strip(k.activation, column, count);
-      for (int64_t row = start_; row < start_ + rows; ++row, sums += kStrip) {
-        const GatedRow pre(k.activation, k.pre.matrix(), row, column, count);
-        const GatedRow d_pre(k.activation, k.d_pre.matrix(), row, column, count);
-        const Row hidden = k.hidden.matrix().row(row, column, count);
-        const float scale = routes_.scales[row];
+      const Dtype rounding = kernel.rounding;
+      Features strip(kernel.activation, column, count);
+      for (int64_t row = start; row < start + rows; ++row, sums += kStrip) {
+        const GatedRow pre(kernel.activation, kernel.pre.matrix(), row, column, count);
+        const GatedRow d_pre(kernel.activation, kernel.d_pre.matrix(), row, column, count);
+        const Row hidden = kernel.hidden.matrix().row(row, column, count);
+        const float scale = routes.scales[row];
         for (int64_t j = 0; j < count; j += kLanes) {
           Vec gate, up;
           pre.get(j, gate, up);
@@ -119,19 +114,17 @@ struct DifferentiateMm {
           hidden.set(j, strip.value(j) * scale);
           dot += first_lanes(rounded_to(rounding, load(sums + j)) * strip.value(j), count - j);
         }
-        strip.store_d_captured(k.d_captured.matrix(), row, k.activation.width, column);
-        store(k.dots.matrix().at(row, column / kStrip), sum(dot));
+        strip.store_d_captured(kernel.d_captured.matrix(), row, kernel.activation.width, column);
+        store(kernel.dots.matrix().at(row, column / kStrip), sum(dot));
       }
     }
 
     void announce(Prefetches& list, int64_t rows, int64_t column, int64_t count) const override {
-      GatedRow::announce(list, kernel_.activation, kernel_.pre.matrix().from(start_), rows, column, count);
+      for (const Tensor* gated : {&kernel.pre, &kernel.d_pre}) {
+        GatedRow::announce(list, kernel.activation, gated->matrix().from(start), rows, column, count);
+      }
+      list.add(kernel.hidden.matrix().from(start, column), rows, count);
     }
-
-   private:
-    const DifferentiateMm& kernel_;
-    const Routes& routes_;
-    int64_t start_;
   };
 };
 

@@ -1,5 +1,4 @@
-// The GEMM whose rows are added into their tokens: the layer's result, and the tokens' gradient. No [R, N] tensor
-// exists.
+// The GEMM whose rows are added straight into their tokens: the layer's result, and the tokens' gradient.
 //
 // A task owns some columns of some tokens, and goes through the experts in order. So there are no atomics and no copy
 // of the result for each thread, and a token's terms are added in the same order in any batch.
@@ -50,7 +49,7 @@ struct CombineMm {
     prefer_huge_pages(totals);
     prefer_huge_pages(out);
     if (from_zero != 0) zero_rows(totals.data, tokens, 4 * width);
-    const Division division = divide(routes.groups);
+    const Division division = divide(routes);
     const std::vector<int64_t> bounds = token_bounds(routes, division.ranges);
     run_tasks(division.slabs * division.ranges, division.threads, [&](int64_t task) {
       const int64_t slab = task % division.slabs, range = task / division.slabs;
@@ -80,21 +79,20 @@ struct CombineMm {
   };
 
   // Each slab packs the rows again, and each range the weights. This takes the cut that would end soonest.
-  Division divide(const Groups& groups) const {
-    double cost = 0, rows = 0, busy = 0;
-    for (const Group& group : groups) {
+  Division divide(const Routes& routes) const {
+    double cost = 0, busy = 0;
+    for (const Group& group : routes.groups) {
       cost += product_cost(group.count, gemm.width(), gemm.depth());
-      rows += static_cast<double>(group.count);
       busy += group.count > 0 ? 1 : 0;
     }
     if (cost == 0) return {1, 1, 0, 0};
-    const double height = rows / busy;
+    const double height = static_cast<double>(routes.used_rows) / busy;
     const int64_t unit = height <= kDotRows ? kLineWords : most(kPanel, kLineWords), units = cdiv(gemm.width(), unit);
     Division best{threads_for(cost), unit, 0, 0};
     double soonest = 0;
     const int64_t fewest = cdiv(units, kBlockColumns / unit);
     for (int64_t slabs = fewest; slabs <= least(units, fewest + 2 * best.threads); ++slabs) {
-      for (int64_t ranges = 1; ranges <= least(cdiv(2 * best.threads, slabs) + 1, gemm.grouping.rows); ++ranges) {
+      for (int64_t ranges = 1; ranges <= least(cdiv(2 * best.threads, slabs) + 1, routes.used_rows); ++ranges) {
         const double task = (height / static_cast<double>(ranges) + kRowsPerWeight) *
                             static_cast<double>(cdiv(units, slabs) * unit + kRowsPerWeight);
         const double time = task * static_cast<double>(cdiv(slabs * ranges, best.threads));

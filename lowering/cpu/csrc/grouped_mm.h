@@ -13,25 +13,24 @@ struct GroupedGemm {
   Rows a;
   Weight weight;          // [e, K, N]
   int64_t transposed;     // the weight is [e, N, K] instead
-  Tensor narrow, factor;  // LoRA's term, [R, r] and [e, r, N], which may be absent
+  Tensor narrow, factor;  // LoRA's term, [R, r] and [e, r, N], or absent, which is rank 0
 
   int64_t depth() const { return weight.size(transposed != 0 ? 2 : 1); }
   int64_t width() const { return weight.size(transposed != 0 ? 1 : 2); }
 
-  // `partner` is as in Product.
+  // `partner` is as in Product: 0, or F where the columns of gate and up are stacked.
   void multiply_block(const Routes& routes, const Block& block, const Epilogue& epilogue, int64_t partner = 0) const {
     const int64_t expert = block.group.expert;
     const Operand left{routes.matrix(a).from(block.start())}, right = weight.expert(expert, transposed == 0);
     const Method method = policy.for_rows(right, block.group.count, depth());
-    Update update;
-    if (narrow)
-      update = {narrow.matrix().from(block.start()), Operand::of(factor.expert(expert).transposed()), narrow.size[1]};
+    const Update update{narrow.matrix().from(block.start()), Operand::of(factor.expert(expert).transposed()),
+                        narrow.size[1]};
     multiply({left, right, block.rows, depth(), block.column, block.columns, method, partner, update}, epilogue);
   }
 
   // Multiplies every block, and finishes it with epilogue_of(block).
   template <class EpilogueOf>
-  void run(const Routes& routes, EpilogueOf epilogue_of, int64_t partner = 0) const {
+  void run(const Routes& routes, int64_t partner, EpilogueOf epilogue_of) const {
     const auto extent = [&](const Group& group) {
       return Extent{group.count, width() - partner, depth(), partner != 0};
     };
@@ -64,7 +63,7 @@ struct GroupedMm {
   void run() const {
     prefer_huge_pages(out);
     const Routes routes(gemm.grouping);
-    gemm.run(routes, [&](const Block& block) {
+    gemm.run(routes, 0, [&](const Block& block) {
       return Store(out.matrix().from(block.start()), bias.matrix().from(block.group.expert), static_cast<float>(scale));
     });
     if (all_rows != 0) gemm.fill_unrouted(routes, bias, out);

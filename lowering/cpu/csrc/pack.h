@@ -22,8 +22,12 @@ template <bool Pairs>
 EP_INLINE Vec words_along(const Row& row, int64_t at) {
   if constexpr (!Pairs) return row.get(at);
   if (row.dtype == Dtype::kBf16 && row.dense() && at + 2 * int64_t{kLanes} <= row.size) return load(row.data + 2 * at);
+#if defined(__AVX512BF16__)  // this flushes subnormal numbers, as the multiply-add of pairs does anyway
+  return bit_cast<Vec>(_mm512_cvtne2ps_pbh(row.get(at + kLanes), row.get(at)));
+#else
   const Halves halves[2] = {truncate(bf16_bits(row.get(at))), truncate(bf16_bits(row.get(at + kLanes)))};
   return load(halves);
+#endif
 }
 
 // The words of several lines, from the rows at one depth and at the next.

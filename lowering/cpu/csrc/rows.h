@@ -51,9 +51,8 @@ struct GatherSum {
         for (int64_t choice = 0; choice < top_k; ++choice) {
           const int64_t row = index.integer(token, choice);
           require(row < rows.size[0], Status::kBadIndex);
-          if (row >= 0)
-            terms.push_back(
-                {rows.matrix().at(row, 0), topk_weights ? topk_weights.matrix().scalar(token, choice) : 1.F});
+          if (row < 0) continue;
+          terms.push_back({rows.matrix().at(row, 0), topk_weights ? topk_weights.matrix().scalar(token, choice) : 1.F});
         }
         with_dtype(rows.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
       }

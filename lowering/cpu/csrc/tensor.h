@@ -177,10 +177,6 @@ struct Tensor {
     return {data + index * stride[0] * element_size, dtype, stride[1] * element_size, stride[2] * element_size};
   }
 
-  Tensor transposed() const {
-    return {data, dtype, element_size, {size[0], size[2], size[1]}, {stride[0], stride[2], stride[1]}};
-  }
-
   // For results, which are contiguous.
   template <class T>
   T* as() const {
