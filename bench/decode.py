@@ -39,7 +39,7 @@ def _in_torch(make: Callable[[Shape], Layer], shape: Shape, inputs: Inputs) -> C
 
 
 def graph_bytes(shape: Shape) -> int:
-    """Room for one layer's graph and activations in ggml."""
+    """The memory that ggml needs for one layer's graph and activations."""
     return 2**20 + 4 * shape.tokens * shape.top_k * 8 * (shape.dim + shape.hidden)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from typing import Any
 from unittest import mock
 
 import torch
@@ -27,11 +26,11 @@ def one_token() -> Callable[[], object]:
 
 
 @contextlib.contextmanager
-def stand_in_driver(note: Callable[..., Any] = lambda name, *args: name) -> Iterator[list[Any]]:
-    """Triton works as on an H100, up to the driver's launch. Gives what ``note`` makes of each one's arguments."""
-    launches: list[Any] = []
+def stand_in_driver(note: Callable[..., object] = lambda name, *args: name) -> Iterator[list[object]]:
+    """Triton works as on an H100, but launches nothing. The list gets ``note(name, *args)`` of each launch."""
+    launches: list[object] = []
 
-    def start(kernel: Any) -> Callable[..., None]:
+    def start(kernel: CompiledKernel) -> Callable[..., None]:
         return lambda *args: launches.append(note(kernel.name, *args))
 
     with (

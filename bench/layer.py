@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -12,6 +12,7 @@ from bench import limits, peers
 from bench.measure import Headline, Result, Run, Suite, reason, saved_mib, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 
+Outputs = TypeVar("Outputs")
 BF16 = torch.bfloat16
 OURS, COMPILED, PEAK = "ep_ops", "ep_ops, compiled", "FMA peak"
 FP8_LIMIT = 10 ** (-21 / 20)
@@ -78,9 +79,9 @@ def contest(
     with ep_ops.backend("reference"):
         want = run(ours)
     result, layers = Result(section, f"{'training step' if train else 'inference'}, {shape}", {}), {}
-    for name, make in sorted(makers.items(), key=lambda item: not item[0].startswith(OURS)):
+    for name in sorted(makers, key=lambda name: not name.startswith(OURS)):
         try:
-            layer = make(shape)
+            layer = makers[name](shape)
             started = time.perf_counter()
             verify(name, run(layer), want, limit or LIMITS[shape.dtype])
             first_call = time.perf_counter() - started
@@ -95,9 +96,9 @@ def contest(
     bound_forward, bound_step = peers.bound(work)
     result.rows["bound"] = {}
     # A training forward pass, which keeps what backward needs, so that step - forward is the backward pass.
-    passes = [("ms", run, bound_step if train else bound_forward)]
+    passes: list[tuple[str, Callable[[Layer], object], Run]] = [("ms", run, bound_step if train else bound_forward)]
     if memory:
-        passes.append(("forward ms", work.forward, bound_forward))  # type: ignore[arg-type]
+        passes.append(("forward ms", work.forward, bound_forward))
     for column, method, fastest in passes:
         runs: dict[str, Run] = {name: functools.partial(method, layer) for name, layer in layers.items()}
         headline = column == "ms" and memory
@@ -126,7 +127,8 @@ def contest(
 
 def _time_replays(suite: Suite, work: Workload, layers: dict[str, Layer], bound: Run, result: Result) -> None:
     """Adds each contender's time in a CUDA graph. Without one, a small batch times the host and not the GPU."""
-    replays = {"bound": _captured(bound)[0]}
+    replay_bound, _ = _captured(bound)
+    replays = {"bound": replay_bound}
     for name, layer in layers.items():
         try:
             replay, outputs = _captured(functools.partial(work.infer, layer))
@@ -140,7 +142,7 @@ def _time_replays(suite: Suite, work: Workload, layers: dict[str, Layer], bound:
         result.rows[name]["graph ms"] = ms
 
 
-def _captured(run: Run) -> tuple[Run, Any]:
+def _captured(run: Callable[[], Outputs]) -> tuple[Run, Outputs]:
     """A function that replays ``run``, and the outputs of its first replay."""
     torch.cuda.set_sync_debug_mode("error")  # a host read raises here; inside a capture it would spoil the stream
     try:

@@ -2,8 +2,8 @@
 
 import functools
 import mmap
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,15 @@ from torch import Tensor
 import ep_ops
 from bench.measure import Result, Run, Suite, verify
 from bench.workloads import LIMITS, Shape, Workload
+
+
+class _Contest(NamedTuple):
+    op: str
+    ours: Callable[[], Tensor]
+    plain_torch: Callable[[], Tensor]
+    inputs: tuple[Tensor, ...] = ()  # those that get gradients
+    forward_bytes: int = 0  # the least that a row mover must read and write
+    backward_bytes: int = 0
 
 
 def run(suite: Suite) -> Iterator[Result]:
@@ -33,58 +42,63 @@ def run(suite: Suite) -> Iterator[Result]:
         return rows.new_zeros(size, shape.dim).index_copy(0, torch.arange(len(rows), device=ids.device) + shift, rows)
 
     padded, padded_offsets = ep_ops.pad_groups(rows.detach(), plan.offsets, 128)
-    contests: list[tuple[str, Callable[[], Tensor], Callable[[], Tensor], tuple[Tensor, ...], tuple[int, ...]]] = [
-        # the op, ours, plain torch, the inputs with gradients, and the least bytes moved forward and backward
-        ("make_plan", lambda: ep_ops.make_plan(ids, shape.experts).offsets, sort, (), ()),
-        (
+    moved = work.x.nbytes + rows.nbytes
+    contests = [
+        _Contest("make_plan", lambda: ep_ops.make_plan(ids, shape.experts).offsets, sort),
+        _Contest(
             "dispatch",
             lambda: ep_ops.dispatch(work.x, plan),
             lambda: work.x.index_select(0, tokens),
             (work.x,),
-            (work.x.nbytes + rows.nbytes,) * 2,
+            moved,
+            moved,
         ),
-        (
+        _Contest(
             "combine",
             lambda: ep_ops.combine(rows, plan, work.weights),
             lambda: (rows[places] * work.weights[..., None]).sum(1),
             (rows, work.weights),
-            (work.x.nbytes + rows.nbytes, work.x.nbytes + 2 * rows.nbytes),
+            moved,
+            moved + rows.nbytes,
         ),
-        (
+        _Contest(
             "pad_groups",
             lambda: ep_ops.pad_groups(rows, plan.offsets, 128)[0],
             functools.partial(pad_by_index, padded_offsets, len(padded)),
             (rows,),
-            (rows.nbytes + padded.nbytes, 2 * rows.nbytes),
+            rows.nbytes + padded.nbytes,
+            2 * rows.nbytes,
         ),
-        (
+        _Contest(
             "grouped_mm",
             lambda: ep_ops.grouped_mm(rows, work.w_in.mT, plan.offsets),
             lambda: F.grouped_mm(rows, work.w_in.mT, offs=plan.offsets),
             (rows, work.w_in),
-            (),
         ),
     ]
-    for name, mine, plain, inputs, traffic in contests:
-        passes: dict[str, dict[str, Any]] = {name: {"ep_ops": mine, "torch": plain}}
-        if inputs:
-            dy = torch.randn_like(mine())
-            passes[f"{name} backward"] = {
-                who: functools.partial(torch.autograd.grad, op(), inputs, dy, retain_graph=True)
-                for who, op in passes[name].items()
-            }
-        for index, (title, runs) in enumerate(passes.items()):
-            got, want = (runs[who]() for who in ("ep_ops", "torch"))
-            verify(title, got if index else [got], want if index else [want], LIMITS[shape.dtype])
-            if traffic:
-                runs |= _copies(traffic[index], suite)
-            times = suite.race(runs, 2)
-            table = {who: {"ms": ms} for who, ms in times.items()}
-            for row in table.values() if traffic else ():
-                row |= {"GB/s": traffic[index] / row["ms"] / 1e6, "% of copy": 100 * times["copy"] / row["ms"]}
-                if "fresh copy" in times:
-                    row["% of fresh copy"] = 100 * times["fresh copy"] / row["ms"]
-            yield Result("ops", f"{title}, {shape}", table)
+    for contest in contests:
+        ops = {"ep_ops": contest.ours, "torch": contest.plain_torch}
+        verify(contest.op, [contest.ours()], [contest.plain_torch()], LIMITS[shape.dtype])
+        yield Result("ops", f"{contest.op}, {shape}", _race(suite, ops, contest.forward_bytes))
+        if not contest.inputs:
+            continue
+        title, dy = f"{contest.op} backward", torch.randn_like(contest.ours())
+        backwards = {
+            who: functools.partial(torch.autograd.grad, op(), contest.inputs, dy, retain_graph=True)
+            for who, op in ops.items()
+        }
+        verify(title, backwards["ep_ops"](), backwards["torch"](), LIMITS[shape.dtype])
+        yield Result("ops", f"{title}, {shape}", _race(suite, backwards, contest.backward_bytes))
+
+
+def _race(suite: Suite, runs: Mapping[str, Run], traffic: int) -> dict[str, dict[str, float]]:
+    times = suite.race({**runs, **(_copies(traffic, suite) if traffic else {})}, 2)
+    table = {who: {"ms": ms} for who, ms in times.items()}
+    for row in table.values() if traffic else ():
+        row |= {"GB/s": traffic / row["ms"] / 1e6, "% of copy": 100 * times["copy"] / row["ms"]}
+        if "fresh copy" in times:
+            row["% of fresh copy"] = 100 * times["fresh copy"] / row["ms"]
+    return table
 
 
 def _copies(traffic: int, suite: Suite) -> dict[str, Run]:

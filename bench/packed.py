@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -22,17 +21,17 @@ FORMATS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: functools.partial(ep_ops.quant.quantize, format=name) for name in NAMED},
     "frozen FP8": lambda weight: ep_ops.fp8.quantize(weight, (128, 128)),
 }
-# llama.cpp's formats, and ours whose values each is given.
+# Each of llama.cpp's formats is given the values of this format of ours.
 _LLAMA = {"q8_0": "int8", "mxfp4": "mxfp4"}
 _LLAMA_LIMIT = 3e-2  # it rounds activations to 8 bits
 
 
 @dataclasses.dataclass
 class _Contender:
-    layers: list[tuple[Any, ...]]  # copies of w_in and w_out
+    layers: Sequence[tuple[object, ...]]  # copies of w_in and w_out
     values: tuple[Tensor, ...]
     limit: float
-    bind: Callable[..., Callable[[], Tensor]]  # a layer's arguments, into its call
+    bind: Callable[..., Callable[[], Tensor]]  # makes a call of one layer from its arguments
     nbytes: int = 0
 
 

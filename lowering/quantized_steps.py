@@ -15,7 +15,7 @@ from ep_ops.meta.sizes import static
 
 
 class Quantized(NamedTuple):
-    """Bytes ``[..., outer, inner]``, their scales, and what they mean on this device."""
+    """Bytes ``[..., outer, inner]``, their scales, and their format, with the element that this device uses."""
 
     data: Tensor
     scale: Tensor
@@ -42,6 +42,8 @@ class Source(NamedTuple):
 
 
 class QuantizedSteps(Steps[Quantized, Columnwise]):
+    """Steps that quantize each operand before they multiply it. A backend may fuse any of them into its GEMMs."""
+
     # The backend's own ops of these names.
     gather: Callable[[Tensor, Tensor, Tensor], Tensor]
     gather_sum: Callable[[Tensor, Tensor | None, Tensor, Tensor], Tensor]
@@ -57,7 +59,10 @@ class QuantizedSteps(Steps[Quantized, Columnwise]):
     def quantize_source(
         self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool
     ) -> GemmOperands[Quantized, Columnwise]:
-        """Quantize along rows, along each group's columns (``fmt`` is then the transpose's), or both."""
+        """The rowwise operand, the columnwise one, or both. ``aux`` is as in ``Steps.activate_backward``.
+
+        The columnwise operand is each group's transpose, quantized in ``fmt``.
+        """
 
     @abc.abstractmethod
     def quantized_gemm(

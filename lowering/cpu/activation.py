@@ -67,7 +67,7 @@ def fields(activation: str, width: int) -> bytes:
 
 
 def compiles(signature: Signature) -> str | None:
-    """A kernel's test. The kernels themselves may come from the cache on a machine that has no compiler."""
+    """Refuses an activation that cannot be built, as where the kernels came from the cache and there is no compiler."""
     return None if signature.activation is None else _obstacle(signature.activation)
 
 

@@ -1,6 +1,7 @@
 """Compiles C++ for this processor, once, into a cache on disk.
 
-Inductor's builder would do, but importing it and compiling against ``at::vec`` cost an eager call many seconds more.
+Inductor's builder is not used, because importing it and compiling against ``at::vec`` would add many seconds to the
+first eager call.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ import torch
 
 SOURCES = pathlib.Path(__file__).with_name("csrc")
 
-# Without contraction, only an explicit fma is one, so the bits do not depend on what the compiler inlines or unrolls.
+# The compiler may not fuse a multiply with an add by itself, so the bits do not depend on what it inlines or unrolls.
 FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fPIC", "-fvisibility=hidden")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl")
@@ -89,7 +90,7 @@ def load(source: Source, isa_flags: Sequence[str]) -> ctypes.CDLL:
         with contextlib.suppress(PermissionError):
             return _load_cached(source, flags, path)
         return _load_cached(source, flags, folder / f"user-{os.geteuid()}" / path.name)  # others share the folder
-    except (OSError, NotImplementedError) as error:  # the second from a file system without locks
+    except (OSError, NotImplementedError) as error:  # a file system without locks raises the latter
         obstacle = f"{folder} ({getattr(error, 'strerror', None) or error})"
     try:
         with tempfile.TemporaryDirectory() as spare:

@@ -30,7 +30,7 @@ _TORCH_FUNCTIONS = (
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
 _DTYPES |= {torch.uint8: 6, torch.int8: 7}
 _OTHER_DTYPE = 8
-_ONLY_COPY = ("gather", "peer_put", "peer_get")  # the kernels that take it
+_ONLY_COPY = ("gather", "peer_put", "peer_get")  # only these kernels take such a dtype
 _ADDRESS, _LAYOUT, _INTEGER, _NUMBER = map(struct.Struct, ("Q", "8q", "q", "d"))
 _ABSENT = bytes(_ADDRESS.size + _LAYOUT.size)
 
@@ -77,7 +77,7 @@ def obstacle() -> str | None:
 
 
 def computes_in(signature: Signature) -> str | None:
-    """The test of a kernel that does arithmetic, where a copy would take any dtype."""
+    """Refuses the floating dtypes that the C++ cannot compute in. A kernel that only copies takes any dtype."""
     others = [d for d in signature.dtypes if (d.is_floating_point or d.is_complex) and d not in _DTYPES]
     return f"only the reference computes in {str(others[0]).removeprefix('torch.')}" if others else None
 
@@ -106,14 +106,14 @@ def run(kernel: Callable[..., int], arguments: Sequence[Argument]) -> int:
 
 
 def fields(arguments: Sequence[Argument], kernel: str = "") -> bytes:
-    """Their part of a struct. This is one flat loop, because a one-token layer waits for it."""
+    """``arguments`` as consecutive fields of a C++ struct. It is one flat loop, because it dominates a small call."""
     parts = []
     for argument in arguments:
         if argument is None:
             parts.append(_ABSENT)
         elif type(argument) is bytes:
             parts.append(argument)
-        elif type(argument) is bool or type(argument) is int:  # isinstance takes long to say that it is no tensor
+        elif type(argument) is bool or type(argument) is int:  # first, since isinstance(_, Tensor) is slow to fail
             parts.append(_INTEGER.pack(argument))
         elif type(argument) is torch.dtype:
             parts.append(_INTEGER.pack(_DTYPES[argument]))

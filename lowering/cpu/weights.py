@@ -15,19 +15,20 @@ from ep_ops.meta.packing import Element
 _NIBBLES, _HALVES, _INT8, _E4M3, _ANY_BYTES = range(5)  # `Code` in csrc/codes.h
 _WHOLE_BLOCK = 2**40  # a power of two that no dimension reaches
 _NOT_PACKED = fields([None] * 5 + [0] * 6)
-_tables: dict[str, Tensor] = {}  # they must outlive the fields that point to them, whichever thread made those
+# By element. Cached fields hold a table's address, so it must never be freed or replaced, even by another thread.
+_tables: dict[str, Tensor] = {}
 
 
 def weight_fields(weight: Operand) -> tuple[Argument, ...]:
-    """Its values, or its bytes and their scales."""
+    """A plain weight's values, or a packed one's bytes and scales, as they lie in memory."""
     fmt, data = weight.format, weight.data
     if fmt is None:
         return weight.tensor, _NOT_PACKED
     assert data is not None
-    parts = [data, weight.scale, weight.zero_point, weight.expert_scale]
+    scales = [weight.scale, weight.zero_point, weight.expert_scale]
     if transposed := packing.is_transposed(data.stride(), fmt):
-        parts, data = [None if part is None else part.mT for part in parts], data.mT
-    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *parts[1:], _description(fmt, transposed)
+        data, scales = data.mT, [None if part is None else part.mT for part in scales]
+    return weight.tensor, data if data.stride(2) == 1 else data.contiguous(), *scales, _description(fmt, transposed)
 
 
 @functools.cache

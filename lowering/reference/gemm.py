@@ -1,5 +1,7 @@
 """The grouped GEMMs as a loop over groups, which reads the offsets on the host, and the layer as the chain rule."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.reference.rows import batch_invariant, gather, gather_sum, take, widen
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, term_dtype
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, factors_of, term_dtype
 
 
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
@@ -74,8 +76,9 @@ def _merged(layer: Layer) -> Layer:
     def merged(weight: Operand, a: Tensor | None, b: Tensor | None) -> Operand:
         return weight if a is None or b is None else Operand(multiplied(weight) + scale * widen(b) @ widen(a))
 
-    (a_in, b_in, a_out, b_out, _), scale = layer.lora, layer.lora_scale()
-    return layer._replace(w_in=merged(layer.w_in, a_in, b_in), w_out=merged(layer.w_out, a_out, b_out))
+    lora, scale = layer.lora, layer.lora_scale()
+    w_in, w_out = merged(layer.w_in, lora.a_in, lora.b_in), merged(layer.w_out, lora.a_out, lora.b_out)
+    return layer._replace(w_in=w_in, w_out=w_out)
 
 
 def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
@@ -100,9 +103,13 @@ def moe_backward_rows(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, rows_dtype: torch.dtype
 ) -> tuple[Tensor, ...]:
     results = fakes.moe_backward_rows(layer, dy, pre, needs, rows_dtype)
-    d_pre, weighted = _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), results)
+    *grads, d_pre_values, d_pre_scale, weighted_values, weighted_scale = results
+    d_pre, weighted = _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), grads)
     ranges = group_ranges(layer.routes.offsets, d_pre.tensor.shape[0])
-    for need, rows, (values, scale) in ((needs.w_in, d_pre, results[-4:-2]), (needs.w_out, weighted, results[-2:])):
+    for need, rows, values, scale in (
+        (needs.w_in, d_pre, d_pre_values, d_pre_scale),
+        (needs.w_out, weighted, weighted_values, weighted_scale),
+    ):
         if need and rows.format is not None:
             groups = [casts.quantize(rows.tensor[start:end].T, rows.format) for start, end in ranges if end > start]
             casts.store_columns(groups, SavedRows(values, scale, rows.format))
@@ -130,30 +137,30 @@ def moe_backward_weight(
 
 
 def _backward(
-    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, grads: tuple[Tensor, ...]
+    layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, grads: Iterable[Tensor]
 ) -> tuple[Operand, Operand]:
     """Write ``grads``. Returns the gradient of ``pre``, and the activation times the routing weights."""
     layer = _merged(layer)
-    _, offsets, row_of_route, route_of_row = layer.routes
+    offsets, row_of_route, route_of_row = layer.routes.offsets, layer.routes.row_of_route, layer.routes.route_of_row
     x_format, grad_format, between = layer.x.format, layer.grad_format, _between(layer, dy.dtype)
     pre = widen(_pre(layer, dy.dtype) if pre is None else pre)
     real, weight = (route_of_row >= 0)[:, None], take(layer.topk_weights.reshape(-1, 1), route_of_row).to(pre.dtype)
     dy_rows = _by_row(layer.routes, Operand(dy)).tensor
 
-    # y = sum(weight * (hidden @ w_out.T + b_out)). The weight stays off dy, whose scales would otherwise follow it.
+    # y = sum(weight * (hidden @ w_out.T + b_out)).
+    # The routing weight multiplies d_hidden and not dy, because it would change the scales with which dy is quantized.
     d_hidden = widen(grouped_mm(Operand(dy_rows, grad_format), layer.w_out.for_backward(), offsets, None, between))
     hidden = activate(pre, layer.activation, layer.captured)
     d_weight = (d_hidden * hidden).sum(1, keepdim=True)
     if layer.b_out is not None:
         d_weight += grouped_mm(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
     weighted = Operand(torch.where(real, weight * hidden, 0), x_format)
-    terms = [
-        torch.where(real, t, 0) for t in activate_backward(weight * d_hidden, pre, layer.activation, layer.captured)
-    ]
-    d_pre = Operand(terms[0], grad_format)
+    derivatives = activate_backward(weight * d_hidden, pre, layer.activation, layer.captured)
+    d_pre_values, *captured_terms = (torch.where(real, terms, 0) for terms in derivatives)
+    d_pre = Operand(d_pre_values, grad_format)
     w_in = layer.w_in.for_backward()
     a_in, b_in, a_out, b_out = (
-        dy if factor is None else layer.lora_scale() * widen(factor) for factor in layer.lora[:4]
+        dy if factor is None else layer.lora_scale() * widen(factor) for factor in factors_of(layer.lora)
     )
 
     def dw_in() -> Tensor:
@@ -162,20 +169,20 @@ def _backward(
     def dw_out() -> Tensor:
         return grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype)
 
-    formulas = (
-        lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
-        lambda: take(d_weight, row_of_route)[..., 0],
-        dw_in,
-        dw_out,
-        lambda: group_sum(d_pre.tensor, offsets, pre.dtype),
-        lambda: group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
-        lambda: terms[1].sum(1),
-        lambda: b_in.mT @ dw_in(),
-        lambda: dw_in() @ a_in.mT,
-        lambda: b_out.mT @ dw_out(),
-        lambda: dw_out() @ a_out.mT,
-    )
-    for grad, formula, need in zip(grads, formulas, needs, strict=False):
-        if need:
-            grad.copy_(formula())
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "x": lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
+        "topk_weights": lambda: take(d_weight, row_of_route)[..., 0],
+        "w_in": dw_in,
+        "w_out": dw_out,
+        "b_in": lambda: group_sum(d_pre.tensor, offsets, pre.dtype),
+        "b_out": lambda: group_sum((weight * dy_rows).to(between), offsets, pre.dtype),
+        "captured": lambda: captured_terms[0].sum(1),
+        "lora_a_in": lambda: b_in.mT @ dw_in(),
+        "lora_b_in": lambda: dw_in() @ a_in.mT,
+        "lora_a_out": lambda: b_out.mT @ dw_out(),
+        "lora_b_out": lambda: dw_out() @ a_out.mT,
+    }
+    for name, grad in zip(Needs._fields, grads, strict=False):
+        if getattr(needs, name):
+            grad.copy_(formulas[name]())
     return d_pre, weighted
