@@ -121,7 +121,8 @@ def neon(tmp_path, monkeypatch):
             memory += storage.numpy().tobytes() + bytes(-len(storage) % 64)
         path.write_bytes(header + memory[len(header) :])
         command = ["qemu-aarch64", "-L", f"/usr/{ARM}", runner, kernels, kernel.__name__, path, base, len(header)]
-        command += [activations.pop(), header.index(struct.pack("Q", marker))] if activations else []
+        if struct.pack("Q", marker) in header:
+            command += [activations[-1], header.index(struct.pack("Q", marker))]
         status = subprocess.run(list(map(str, command))).returncode
         memory = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8)
         for storage, place in zip(storages, places, strict=True):
