@@ -45,7 +45,7 @@ def test_on_the_cpu_for_one_row_a_few_and_many(name):
     check_products(name, [1, 3, 20])
 
 
-@pytest.mark.parametrize("name", list(PACKINGS)[:6])
+@pytest.mark.parametrize("name", [name for name in PACKINGS if name not in ("int8, zero point", "int8 in blocks")])
 def test_in_triton(name):
     with ep_ops.testing.interpret():
         check_products(name, [17 if name in ("mxfp4", "nf4", "int8") else 2])
