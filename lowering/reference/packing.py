@@ -93,36 +93,39 @@ def _pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:
 
 
 def _absmax(blocks: Tensor, row: PackedFormat) -> Parts:
-    _, highest = _range_of(row.element)
-    scale = (_largest_magnitude(blocks).float() / highest).to(row.stored_scale_dtype(blocks.dtype))
-    # A table is searched in the dtype that the division gives, which is how torchao chooses the codes of nf4.
-    ratio = blocks / scale if row.element.dtype is None else blocks.float() / scale
-    return Parts(_nearest_codes(ratio, row.element), scale[..., 0])
+    (_, highest), dtype = _range_of(row.element), row.stored_scale_dtype(blocks.dtype)
+    if row.element.dtype is not None:  # a table is searched in the weight's own dtype, as torchao does for nf4
+        blocks = blocks.float()
+    scale = (_largest_magnitude(blocks).float() / highest).to(dtype)
+    return Parts(_nearest_codes(blocks / scale, row.element), scale[..., 0])
 
 
 def _signed_absmax(blocks: Tensor, row: PackedFormat) -> Parts:
+    dtype, blocks = row.stored_scale_dtype(blocks.dtype), blocks.float()
     (lowest, _), (least, most) = _range_of(row.element), _bounds(blocks)
     scale = torch.where(most > -least, most, least) / lowest + 0 * most  # the last term passes a NaN or an infinity on
-    scale = _finite_or_nan(scale).to(row.stored_scale_dtype(blocks.dtype))
-    return Parts(_nearest_codes(blocks.float() / scale, row.element), scale[..., 0])
+    scale = _finite_or_nan(scale).to(dtype)
+    return Parts(_nearest_codes(blocks / scale, row.element), scale[..., 0])
 
 
 def _power_of_two(blocks: Tensor, row: PackedFormat) -> Parts:
     """The scale gives a block's largest value the exponent of the highest level. What passes that level is clipped."""
-    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks).float()
+    blocks = blocks.float()
+    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks)
     exponent = ((largest.view(torch.int32) >> 23 & 255) - math.floor(math.log2(highest))).clamp_(0, _E8M0_NAN - 1)
     scale = (exponent.clamp(min=1) << 23).view(torch.float32)
     stored = exponent.masked_fill_(largest.isnan(), _E8M0_NAN).to(torch.uint8)
-    return Parts(_nearest_codes(blocks.float() / scale, row.element), stored[..., 0])
+    return Parts(_nearest_codes(blocks / scale, row.element), stored[..., 0])
 
 
 def _two_level(blocks: Tensor, row: PackedFormat) -> Parts:
-    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks).float()
+    blocks = blocks.float()
+    (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks)
     expert_scale = largest.nan_to_num(0).amax() / (_E4M3.max * highest)
     # An expert of zeros gets the scale 1, and so does one whose scale is too small to have a finite reciprocal.
     expert_scale = expert_scale.where(expert_scale >= 2.0**-120, 1.0)
     scale = (largest / highest / expert_scale).clamp_(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
-    codes = _nearest_codes(blocks.float() * (1 / expert_scale / scale.float()), row.element)
+    codes = _nearest_codes(blocks * (1 / expert_scale / scale.float()), row.element)
     return Parts(codes, scale.view(torch.uint8)[..., 0], expert_scale=expert_scale.view(1, 1))
 
 
@@ -136,11 +139,12 @@ _SCALE_RULES = {
 
 def _asymmetric(blocks: Tensor, row: PackedFormat) -> Parts:
     """With a zero point, the levels span a block from its least value to its greatest, and zero stays exact."""
+    dtype, blocks = row.stored_scale_dtype(blocks.dtype), blocks.float()
     (lowest, highest), (least, most) = _range_of(row.element), _bounds(blocks)
     scale = most / (highest - lowest) - least / (highest - lowest)  # divided first, so that the range cannot overflow
-    scale = _finite_or_nan(scale).to(row.stored_scale_dtype(blocks.dtype))
+    scale = _finite_or_nan(scale).to(dtype)
     zero = (lowest - _rounded(least / scale)).clamp_(lowest, highest)
-    codes = _nearest_codes(_rounded(blocks.float() / scale) + zero, row.element)
+    codes = _nearest_codes(_rounded(blocks / scale) + zero, row.element)
     return Parts(codes, scale[..., 0], zero[..., 0].to(torch.int8))
 
 
@@ -149,8 +153,8 @@ def _largest_magnitude(blocks: Tensor) -> Tensor:
 
 
 def _bounds(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest value of each block, in fp32, widened to include zero."""
-    return blocks.amin(-1, keepdim=True).float().clamp_(max=0), blocks.amax(-1, keepdim=True).float().clamp_(min=0)
+    """The least and the greatest value of each block, widened to include zero."""
+    return blocks.amin(-1, keepdim=True).clamp_(max=0), blocks.amax(-1, keepdim=True).clamp_(min=0)
 
 
 def _finite_or_nan(scale: Tensor) -> Tensor:
@@ -180,6 +184,6 @@ def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
     table, code_of_rank = levels(element, ratio.device).to(ratio.dtype).sort(stable=True)
     ratio = ratio.nan_to_num_(0).contiguous()
     below = torch.bucketize(ratio, table[1:-1], out_int32=True)
-    rank = below + ((table[below + 1] - ratio).abs_() < (ratio - table[below]).abs_())
+    rank = below.to(torch.uint8) + ((table[below + 1] - ratio).abs_() < (ratio - table[below]).abs_())
     is_sorted = list(element.levels) == sorted(element.levels)
-    return rank.to(torch.uint8) if is_sorted else code_of_rank.to(torch.uint8)[rank]
+    return rank if is_sorted else code_of_rank.to(torch.uint8)[rank.int()]
