@@ -126,8 +126,10 @@ def names_where(condition: Callable[[PackedFormat], bool], conjunction: str = "a
 
 def row_of(fmt: Format) -> PackedFormat:
     """The row that the op ``pack`` is asked for. Rows differ in their element's name, or in having e8m0 scales."""
-    (row,) = [row for row in FORMATS.values() if row.op_format(fmt.columns) == fmt]
-    return row
+    rows = [row for row in FORMATS.values() if row.op_format(fmt.columns) == fmt]
+    if len(rows) != 1:
+        raise ValueError(f"Exactly one weight format must have {fmt}, but {[row.name for row in rows]} have it.")
+    return rows[0]
 
 
 def empty_parts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -156,6 +158,3 @@ def values_shape(shape: Sequence[int], fmt: Format) -> tuple[int, ...]:
 def is_transposed(strides: Sequence[int], fmt: Format) -> bool:
     """Whether a kernel reads bytes with these strides as their transpose, whose rows then hold the codes in order."""
     return fmt.rows != 1 if per_byte(fmt) == 2 else bool(strides[-1] != 1 and strides[-2] == 1)
-
-
-is_turned = is_transposed

@@ -58,6 +58,7 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
         for name in [name for name, value in state.items() if is_packed(value)]:
             weight = state.pop(name)
             weight = weight.full_tensor() if is_dtensor(weight) else weight
+            assert isinstance(weight, PackedTensor)
             state |= {f"{name}_blocks": weight.qdata.unflatten(2, (-1, 16)), f"{name}_scales": weight.scale}
         return state, {}
 
