@@ -69,7 +69,7 @@ def record(activation: Activation, like: Tensor, rows: int, width: int, features
             return Outcome(obstacle="it has forward hooks")
         restores.append(saved_state(activation))
 
-    trees, key = _local.trees.setdefault(code, {}), (width, features, like.dtype)
+    trees, key = _local.trees.get(code) or _local.trees.setdefault(code, {}), (width, features, like.dtype)
     root = trees.get(key) or trees.setdefault(key, _Step([_Variable(0, Spec((ROWS, width), like.dtype))]))
     recording = _Recording(root, like, rows, width, features)
     outcome = recording.run(activation)
@@ -87,6 +87,7 @@ class _Variable:
     def __init__(self, number: int, spec: Spec, *, captured: bool = False) -> None:
         self.number, self.spec, self.captured = number, spec, captured
         self.row_shape = spec.shape[1:]
+        self.proxy_shape = (0, *self.row_shape)  # no rows, so that a C++ extension that takes its pointer reads nothing
 
 
 class _Call(NamedTuple):
@@ -142,6 +143,7 @@ class _Abandon(BaseException):
 class _Proxy(Tensor):
     """What the callable gets in place of a tensor. It has no storage, and reports the true shape only to Python."""
 
+    __slots__ = ("recording", "variable")
     variable: _Variable
     recording: "_Recording"
 
@@ -227,8 +229,7 @@ class _Recording:
         raise _Abandon
 
     def _proxy(self, variable: _Variable) -> _Proxy:
-        # It has no rows, so that a C++ extension that takes its pointer reads nothing.
-        proxy: _Proxy = compat.without_storage(_Proxy, (0, *variable.row_shape), dtype=variable.spec.dtype)
+        proxy = compat.without_storage(_Proxy, variable.proxy_shape, dtype=variable.spec.dtype)
         proxy.variable, proxy.recording = variable, self
         self.proxies.append(weakref.ref(proxy))
         return proxy
