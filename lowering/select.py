@@ -96,7 +96,7 @@ def select(
     return announce(choice) if _observers else choice
 
 
-def for_call(op: str, args: Sequence[Any], call: Call) -> Choice:
+def for_call(op: str, args: Sequence[object], call: Call) -> Choice:
     """:func:`select`, with the backend, the formats and the activation of ``call``."""
     return select(op, args, call.backend, call.formats, call.activation, call.packed)
 

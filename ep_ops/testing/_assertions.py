@@ -30,8 +30,9 @@ def assert_no_recompile(fn: Callable[..., object], calls: Iterable[Sequence[obje
     if len(calls) < 2 or not all(isinstance(args, (tuple, list)) for args in calls):
         raise ValueError("calls must hold two or more tuples of arguments, as in [(x1, ids1), (x2, ids2)].")
     compiled = torch.compile(isolated(Call(fn).fn), backend="aot_eager", fullgraph=True, dynamic=dynamic)
-    compiled(*calls[0])
-    for number, args in enumerate(calls[1:], 1):
+    first, *later = calls
+    compiled(*first)
+    for number, args in enumerate(later, 1):
         try:
             with torch._dynamo.config.patch(error_on_recompile=True):
                 compiled(*args)

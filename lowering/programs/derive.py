@@ -195,14 +195,18 @@ def _derive(program: Program) -> Derived:
     builder = Builder()
     gate, up, grad = map(_Number, builder.values)
     captured = [_Number(builder.emit("captured", row)) for row in range(program.captured)]
-    results = _value_and_gradients(program, grad, gate, up, *captured)
-    values = [0.0 if each is None else each.value if isinstance(each, _Number) else each.item() for each in results]
+    value, *gradients = _value_and_gradients(program, grad, gate, up, *captured)
+    forward, backward = builder.code([_operand(value)]), builder.code(list(map(_operand, [value, *gradients])))
     zeros = [] if captured else _value_and_gradients(program, *(torch.zeros(1, dtype=torch.float32) for _ in range(3)))
     keeps_zeros = not captured and not any(each is not None and each.any() for each in zeros)
-    _, *gradients = results
     differentiable = tuple(each is not None for each in gradients)
     fragile = any(_is_fragile(builder, *jump) for jump in builder.jumps)
-    return Derived(program, builder.code(values[:1]), builder.code(values), keeps_zeros, differentiable, fragile)
+    return Derived(program, forward, backward, keeps_zeros, differentiable, fragile)
+
+
+def _operand(result: Tensor | None) -> Scalar | float:
+    """A missing gradient is zero, and a plain tensor is a constant."""
+    return 0.0 if result is None else result.value if isinstance(result, _Number) else result.item()
 
 
 def _is_fragile(builder: Builder, name: str, operands: list[Scalar]) -> bool:
