@@ -112,10 +112,9 @@ def _joined(kind: str, local_rank: int, store: str | None = None, world: int = -
     if kind == "cuda":
         torch.cuda.set_device(device)
     use_one_gloo_thread()
+    backend, own_rank = "nccl" if kind == "cuda" else "gloo", local_rank if store else -1  # -1: from the environment
     try:
-        dist.init_process_group(
-            "nccl" if kind == "cuda" else "gloo", store, _TIMEOUT, world, local_rank if store else -1
-        )
+        dist.init_process_group(backend, init_method=store, timeout=_TIMEOUT, world_size=world, rank=own_rank)
     except (RuntimeError, ValueError) as error:
         names = ("GLOO_SOCKET_IFNAME",) if store else ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
         settings = ", ".join(f"{name}={os.environ.get(name, '')!r}" for name in names)

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from ep_ops._arguments import Group
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.parallel import _master_weights, _optimizers, _shards, _solver
-from ep_ops.parallel._deep_copies import Target, copies_to_move, live_layers
+from ep_ops.parallel._deep_copies import Target, live_layers, with_deep_copies
 from ep_ops.parallel._held import held_by
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
@@ -82,10 +82,11 @@ def place_experts(model: nn.Module, placements: Placements, optimizers: Optimize
 def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers: Optimizers, ranks: Ranks) -> None:
     with ranks.all_or_none():
         named, passed = _targets(layers, placements), unwrap(optimizers)
-    _check_same_copies(layers, list(named.values()), ranks)
+    _check_same_copies(layers, named, ranks)
 
+    # Check the layers and the optimizers.
     with ranks.all_or_none():
-        targets = [*named.values(), *copies_to_move(list(named.values()), layers.values())]
+        targets = with_deep_copies(named.values(), layers.values())
         for module in [*model.modules(), *(target.experts for target in targets)]:
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -96,6 +97,7 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
     _check_same_placements(layers, named, ranks)
     clones = ranks.gather(state.clones)
 
+    # Allocate all that the move needs.
     with ranks.all_or_none():
         moves = [*_weight_moves(targets), *state.plan(clones, may_wait=passed.only_stock)]
         switches = [_Switch(target) for target in targets]
@@ -110,6 +112,7 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
             "optimizer state for the same experts' parameters."
         )
 
+    # Write, and only then update the records.
     try:
         ranks.apply([*moves, *switches])
     except Exception:
@@ -125,12 +128,12 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
         layer.experts._origin.is_placed = True
 
 
-def _check_same_copies(layers: Layers, named: list[Target], ranks: Ranks) -> None:
+def _check_same_copies(layers: Layers, named: Layers, ranks: Ranks) -> None:
     """All ranks must have the same deep copies and optimizers, since those move without having been passed."""
 
     def count() -> set[tuple[int, int]]:
         with ranks.all_or_none():
-            targets = [*named, *copies_to_move(named, layers.values())]
+            targets = with_deep_copies(named.values(), layers.values())
             optimizers = _optimizers.optimizers_to_move([], [target.layout for target in targets])
         return ranks.gather((len(targets) - len(named), len(optimizers)))
 

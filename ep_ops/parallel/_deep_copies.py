@@ -1,6 +1,6 @@
 """Finds the deep copies of the layers that move, such as a moving average, so that they keep the same placement."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ep_ops.nn import Experts
@@ -28,8 +28,8 @@ def live_layers() -> dict[Sharded, Experts]:
     return {layout: each for each in experts if isinstance(layout := getattr(each, "_layout", None), Sharded)}
 
 
-def copies_to_move(targets: list[Target], model_layers: Iterable[Target]) -> list[Target]:
-    """The deep copies that must move to keep the placement of ``targets``, which are among ``model_layers``."""
+def with_deep_copies(targets: Collection[Target], model_layers: Iterable[Target]) -> list[Target]:
+    """``targets``, which are among ``model_layers``, and then the deep copies that must move with them."""
     copies, moving = [], {target.layout for target in targets}
     in_model = {layer.experts._origin for layer in model_layers}
     for layout, experts in live_layers().items():
@@ -50,7 +50,7 @@ def copies_to_move(targets: list[Target], model_layers: Iterable[Target]) -> lis
             originals = [each for each in alike if _is_copy(origin, each.experts._origin)]
         if len({each.placement for each in originals}) == 1:
             copies.append(Target(f"a deep copy of {originals[0].label}", experts, layout, originals[0].placement))
-    return [each for each in copies if each.moves]
+    return [*targets, *(each for each in copies if each.moves)]
 
 
 def _is_copy(first: Origin, second: Origin) -> bool:

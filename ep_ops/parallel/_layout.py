@@ -13,11 +13,10 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from ep_ops._distributed import collectives, dtensor
-from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.deferred import AnyPlan, Options
 from ep_ops._distributed.planning import defer_plan
 from ep_ops._ops.collectives import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
-from ep_ops._plan import PlanBase
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import digest
 from ep_ops.meta import checks
@@ -105,7 +104,7 @@ class Sharded(Layout):
         zeros = torch.zeros_like(shard, device=weight.device)
         return DTensor.from_local(zeros, weight.device_mesh, placements, shape=like.shape, stride=like.stride())
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> PlanBase:
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> AnyPlan:
         one_rank_only()
         checks.integral("topk_ids", topk_ids, "T, K")
         if isinstance(topk_ids, DTensor):
@@ -129,7 +128,7 @@ class Sharded(Layout):
             return error
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
-    def operand(self, experts: object, parameter: Tensor, plan: PlanBase) -> Tensor:
+    def operand(self, experts: object, parameter: Tensor, plan: AnyPlan) -> Tensor:
         if plan._ranks == 1 or not parameter.requires_grad:
             return parameter
         # The gradient is scaled here, not by FSDP's divide factor, so that it is right with or without FSDP.
@@ -141,7 +140,7 @@ class Sharded(Layout):
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
-    def replicated(self, experts: nn.Module, plan: PlanBase) -> AbstractContextManager[None]:
+    def replicated(self, experts: nn.Module, plan: AnyPlan) -> AbstractContextManager[None]:
         # If the experts are an FSDP unit, nothing else reduces these gradients over the expert-parallel ranks.
         # Otherwise DDP or an outer unit may, and a mean here leaves the result of that reduction unchanged.
         summed = self.grad_reduce == "sum" and isinstance(experts, FSDPModule)
