@@ -87,7 +87,8 @@ def query(device: torch.device) -> Target | None:
         return None
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        name, shared_memory = properties.gcnArchName.split(":")[0], 64 * 1024
+        name = properties.gcnArchName.split(":")[0]
+        shared_memory = KNOWN[name].shared_memory if name in KNOWN else 64 * 1024
     else:
         name = f"sm_{properties.major}{properties.minor}"
         shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]

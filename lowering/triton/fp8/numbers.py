@@ -59,18 +59,17 @@ def factor_and_scale(amax_bits, LARGEST: tl.constexpr, MAX_FACTOR: tl.constexpr)
     return factor.to(tl.float32, bitcast=True), scale.to(tl.float32, bitcast=True)
 
 
+@triton.constexpr_function
+def _triton_type(element):
+    types = {"e4m3fn": tl.float8e4nv, "e4m3fnuz": tl.float8e4b8, "e5m2": tl.float8e5, "e5m2fnuz": tl.float8e5b16}
+    return types[element]
+
+
 @triton.jit
 def to_bytes(x, FORMAT: tl.constexpr, NATIVE: tl.constexpr):
     """Round fp32 values to nearest even. They are NaN or, to within an fp32 rounding, inside the format's range."""
     if NATIVE:
-        if FORMAT == "e4m3fn":
-            code = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-        elif FORMAT == "e4m3fnuz":
-            code = x.to(tl.float8e4b8).to(tl.uint8, bitcast=True)
-        elif FORMAT == "e5m2":
-            code = x.to(tl.float8e5).to(tl.uint8, bitcast=True)
-        else:
-            code = x.to(tl.float8e5b16).to(tl.uint8, bitcast=True)
+        code = x.to(_triton_type(FORMAT)).to(tl.uint8, bitcast=True)
     else:
         FNUZ: tl.constexpr = FORMAT == "e4m3fnuz" or FORMAT == "e5m2fnuz"
         DROPPED: tl.constexpr = 20 if FORMAT == "e4m3fn" or FORMAT == "e4m3fnuz" else 21  # bits of fp32's mantissa
@@ -109,15 +108,4 @@ def from_bytes(code, FORMAT: tl.constexpr):
 @triton.jit
 def fp8_pointer(pointer, FORMAT: tl.constexpr, METHOD: tl.constexpr):
     """Give a pointer to bytes the type that the MMAs take. A cast after the load would go through registers."""
-    if METHOD == "native" or METHOD == "scaled":
-        if FORMAT == "e4m3fn":
-            result = pointer.to(tl.pointer_type(tl.float8e4nv))
-        elif FORMAT == "e4m3fnuz":
-            result = pointer.to(tl.pointer_type(tl.float8e4b8))
-        elif FORMAT == "e5m2":
-            result = pointer.to(tl.pointer_type(tl.float8e5))
-        else:
-            result = pointer.to(tl.pointer_type(tl.float8e5b16))
-    else:
-        result = pointer
-    return result
+    return pointer.to(tl.pointer_type(_triton_type(FORMAT))) if METHOD == "native" or METHOD == "scaled" else pointer

@@ -64,15 +64,33 @@ def describe_weights(
 
 
 @triton.jit
-def load_weights(blocks, group, k, first, BN: tl.constexpr, BK: tl.constexpr, LAYOUT: tl.constexpr):
-    """``[BK, BN]`` of one expert's weight, from column ``first``. What is past an edge comes as zeros."""
-    if LAYOUT == "paired":
-        tile = tl.trans(tl.reshape(blocks.load([group, 0, first // 2, k]), [BN, BK]))
-    elif LAYOUT == "k":
-        tile = tl.trans(tl.reshape(blocks.load([group, first, k]), [BN, BK]))
+def load_step(
+    a_tile, a_blocks, b_tile, b_blocks, token, routed, exists, group, top, first, inner, k, stride_a_k, stride_b_k,
+    K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, A_TMA: tl.constexpr, B_TMA: tl.constexpr,
+):  # fmt: skip
+    """Both operands of the step at ``k``, for the tile at row ``top`` and column ``first``. Past an edge are zeros.
+
+    Each operand comes as the pointers of its first step, and as a descriptor. TMA gathers the rows in ``token``.
+    """
+    a_mask, b_mask = routed[:, None], exists[None, :]
+    if K % BK != 0:
+        a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
+    step = tl.cast(k, tl.int64)
+    if not A_TMA:
+        left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
+    elif token is None:
+        left = a_blocks.load([top, k])  # rows past the group's end give results that are not stored
     else:
-        tile = tl.reshape(blocks.load([group, k, first]), [BK, BN])
-    return tile
+        left = a_blocks.gather(token, k)
+    if B_TMA == "none":
+        right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
+    elif B_TMA == "paired":
+        right = tl.trans(tl.reshape(b_blocks.load([group, 0, first // 2, k]), [BN, BK]))
+    elif B_TMA == "k":
+        right = tl.trans(tl.reshape(b_blocks.load([group, first, k]), [BN, BK]))
+    else:
+        right = tl.reshape(b_blocks.load([group, k, first]), [BK, BN])
+    return left, right
 
 
 @triton.jit

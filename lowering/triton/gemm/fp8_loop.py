@@ -7,7 +7,7 @@ from ep_ops.lowering.target import Target
 from ep_ops.lowering.triton.fp8.dots import block_dot, dot_options, scaled_dot, unscaled_dot
 from ep_ops.lowering.triton.fp8.numbers import block_constant, block_of, cast_limits, from_bytes
 from ep_ops.lowering.triton.fp8.operands import output_arguments
-from ep_ops.lowering.triton.gemm.descriptors import load_weights, suits_rows, weight_layout
+from ep_ops.lowering.triton.gemm.descriptors import load_step, suits_rows, weight_layout
 from ep_ops.lowering.triton.gemm.problem import Gemm
 from ep_ops.lowering.triton.heuristics.config import GemmConfig
 from ep_ops.lowering.triton.launch import Arguments, named_strides
@@ -35,15 +35,11 @@ def fp8_product(
     b_scale, has_scale = b_scales + block_of(scaled_column, B_OUTER) * stride_bs_n, scaled_column < N
     acc = tl.zeros([a.shape[0], BN], tl.float32)
     for k in tl.range(0, K, BK, num_stages=STAGES):  # with the stages given here, the scales are prefetched too
-        a_mask, b_mask = routed[:, None], exists[None, :]
-        if K % BK != 0:
-            a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
         step = tl.cast(k, tl.int64)
-        left = a_blocks.load([top, k]) if A_TMA else tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-        if B_TMA == "none":
-            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
-        else:
-            right = load_weights(b_blocks, group, k, first, BN, BK, B_TMA)
+        left, right = load_step(
+            a_tile, a_blocks, b_tile, b_blocks, None, routed, exists, group, top, first, inner, k,
+            stride_a_k, stride_b_k, K, BN, BK, A_TMA, B_TMA,
+        )  # fmt: skip
         if METHOD == "scaled":
             block = (step // 32 + tl.arange(0, BK // 32))[None, :]
             by_a = tl.load(a_scale[:, None] + block * stride_as_k, routed[:, None] & (block * 32 < K), other=1.0)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton.gemm.descriptors import load_weights, suits_output, suits_rows, weight_layout
+from ep_ops.lowering.triton.gemm.descriptors import load_step, suits_output, suits_rows, weight_layout
 from ep_ops.lowering.triton.gemm.problem import Gemm
 from ep_ops.lowering.triton.heuristics.config import GemmConfig
 from ep_ops.lowering.triton.launch import Arguments
@@ -30,26 +30,16 @@ def plain_product(
     K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, GATHERED: tl.constexpr, PRECISION: tl.constexpr,
     A_TMA: tl.constexpr, B_TMA: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):  # fmt: skip
-    """A tile of ``a @ b``. Each operand comes as the pointers of its first step, and as a descriptor for TMA."""
-    token = tl.where(routed, source, -1)
+    """A tile of ``a @ b``, from the operands that :func:`load_step` takes."""
+    token = tl.where(routed, source, -1) if GATHERED else None
     if SPECIALIZE and GATHERED:
         token = _with_four_warps(token)
     acc, inner = tl.zeros([a_tile.shape[0], BN], tl.float32), tl.arange(0, BK).to(tl.int64)
     for k in range(0, K, BK):
-        a_mask, b_mask = routed[:, None], exists[None, :]
-        if K % BK != 0:
-            a_mask, b_mask = a_mask & (inner < K - k)[None, :], b_mask & (inner < K - k)[:, None]
-        step = tl.cast(k, tl.int64)
-        if not A_TMA:
-            left = tl.load(a_tile + step * stride_a_k, mask=a_mask, other=0.0)
-        elif GATHERED:
-            left = a_blocks.gather(token, k)
-        else:
-            left = a_blocks.load([top, k])  # rows past the group's end give results that are not stored
-        if B_TMA == "none":
-            right = tl.load(b_tile + step * stride_b_k, mask=b_mask, other=0.0)
-        else:
-            right = load_weights(b_blocks, group, k, tile_n * BN, BN, BK, B_TMA)
+        left, right = load_step(
+            a_tile, a_blocks, b_tile, b_blocks, token, routed, exists, group, top, tile_n * BN, inner, k,
+            stride_a_k, stride_b_k, K, BN, BK, A_TMA, B_TMA,
+        )  # fmt: skip
         acc = tl.dot(left, right, acc, input_precision=PRECISION)
     return acc
 

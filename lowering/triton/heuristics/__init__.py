@@ -4,6 +4,8 @@ Nothing here is timed, so the same call gives the same bits. ``base`` has the ru
 that Hopper and Blackwell share. Each architecture has a file of its own, whose class ``Heuristics`` overrides what
 differs there. ``variants`` lists the other configurations that the tuner may try.
 
+A graph for training with a dynamic T gets the tiles for many rows, unless T has a known bound.
+
 To add an architecture, write its file, and name that in a new row of ``ARCHITECTURES`` in ``lowering/target.py``.
 """
 

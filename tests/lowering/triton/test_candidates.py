@@ -83,7 +83,7 @@ def test_a_gpu_without_a_file_of_its_own_gets_its_familys_rules(name, heuristics
 
 @pytest.mark.parametrize("row", target.ARCHITECTURES, ids=lambda row: row.pattern)
 def test_each_row_of_the_table_can_be_reached_and_has_heuristics(row):
-    gpu = row.example or target.Target(row.pattern.replace("*", "999"), 64, 64 * 1024)
+    gpu = row.example or target.Target(row.pattern.replace("*", "999").replace("?", "9"), 64, 64 * 1024)
     assert gpu.architecture is row
     for kind in ("store", "activate", "differentiate", "wgrad"):
         assert len(candidates(gpu, GemmDesc(kind, torch.bfloat16, 128, 4096, 512))) > 1
