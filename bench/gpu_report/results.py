@@ -69,7 +69,7 @@ def _archive(folder: pathlib.Path) -> None:
 
 
 def save(folder: pathlib.Path, results: Results, page: str) -> None:
-    """Each file is whole, whenever the run is killed."""
+    """No file is left half written, whenever the run is killed."""
     for name, text in ((LOGS, json.dumps(dataclasses.asdict(results), indent=1)), (PAGE, page)):
         partial = folder / "partial"
         partial.write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Runs a stage's parts as processes under time limits. Their output waits in unnamed files, which none can leave."""
+"""Runs a stage's parts as processes under time limits. Their output goes to unnamed files, so none is left over."""
 
 import collections
 import contextlib
@@ -100,5 +100,5 @@ def _end_with_parent() -> None:
 
 
 def _read(file: IO[bytes]) -> str:
-    """It leaves the file's position, at which the process writes."""
+    """Reads without moving the file's position, at which the process writes."""
     return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")

@@ -56,9 +56,10 @@ def _arg(code, line, place):
 
 @triton.jit
 def _rounded(product):
-    """``product``, rounded before any later sum. The compiler fuses it with this addition of zero, and so no other.
+    """``product``, rounded as torch rounds it.
 
-    The ``where`` keeps the sign of -0.0.
+    The compiler would fuse the multiplication into a later sum, but fuses it into this addition of zero instead. The
+    ``where`` keeps the sign of -0.0.
     """
     return tl.where(product == 0, product, product + 0.0)
 

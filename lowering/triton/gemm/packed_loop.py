@@ -98,8 +98,8 @@ def _levels(codes, ELEMENT: tl.constexpr):
 
 @triton.jit
 def _bf16_levels(codes, ELEMENT: tl.constexpr):
-    """The levels of e2m1 or int4 codes, in half the instructions: one product moves both codes of a byte apart."""
-    both = codes.to(tl.uint32) * 0x1001
+    """The levels of e2m1 or int4 codes in bf16, two at a time, which takes half the instructions."""
+    both = codes.to(tl.uint32) * 0x1001  # puts a byte's two codes into the two halves of a word
     if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":
         level = unpack_pairs(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
             [1, 1], 2.0**126, tl.bfloat16

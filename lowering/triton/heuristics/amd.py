@@ -12,4 +12,5 @@ class Heuristics(BaseHeuristics):
         return replace(super().packed(gemm), warps=self.plain(gemm).warps)
 
     def fit_shared_memory(self, gemm: GemmDesc, config: GemmConfig) -> GemmConfig:
+        """Every tile gets two stages, as shared memory is small."""
         return super().fit_shared_memory(gemm, replace(config, stages=2))

@@ -95,7 +95,7 @@ def place_sends_kernel(
     E: tl.constexpr, W: tl.constexpr, K: tl.constexpr, CHUNKS: tl.constexpr, BT: tl.constexpr, BK: tl.constexpr,
     BW: tl.constexpr, PACKED: tl.constexpr,
 ):  # fmt: skip
-    """Only a destination's last routes are dropped. So up to them, the counts of earlier chunks hold as they are."""
+    """Give each send its place. Only a destination's last routes are dropped, so earlier chunks' counts stay valid."""
     chunk, peer = tl.program_id(0), tl.program_id(1)
     routes_per_rank, tokens_per_rank = tl.cast(routes_per_rank, tl.int32), tl.cast(tokens_per_rank, tl.int32)
     peers, chunks = tl.arange(0, BW)[:, None], tl.arange(0, CHUNKS)[None, :]
@@ -122,7 +122,7 @@ def place_sends_kernel(
         goes = (count > 0) & (before < routes_per_rank)
         place = sent + tl.cumsum(goes.to(tl.int32), 0) - 1
         fits = goes if PACKED else goes & (place < tokens_per_rank)
-        # A send's column is the number of its token's routes to lower ranks: in rank order, and no other program's.
+        # A send's column is the number of its token's routes to lower ranks. So no two programs write to one column.
         route = token * K + tl.sum((expert < peer * ((E + W - 1) // W)).to(tl.int32), 1)
         tl.store(send_of_token + route, first_send + place, mask=fits)
         tl.store(token_of_send + (first_send + place), route, mask=fits)
