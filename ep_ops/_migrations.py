@@ -1,26 +1,51 @@
-"""All that exists only so that files which earlier releases stored still open."""
+"""All that exists only so that files which earlier releases stored still open.
+
+Each piece names the releases whose files need it. The classes that are stored call this module, so it imports none of
+them.
+"""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ep_ops._arguments import is_dtensor
 from ep_ops._ops import gemm, moe, plan, rows
 from ep_ops._ops.library import LIBRARY, arguments_of, declare
 from ep_ops.meta import formats
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Arguments, Layer, Operand, Routes
 
-# Pickles.
+# Pickles and state dicts.
 
 
 def plan_state(state: dict[str, object]) -> dict[str, object]:
-    """The attributes of a pickled ``Plan``, under today's names."""
+    """The attributes of a pickled ``Plan`` under today's names. The first release had other names for two."""
     renamed = {"_slot_of_token": "_send_of_token", "_token_of_slot": "_token_of_send"}
     return {renamed.get(name, name): value for name, value in state.items()}
 
 
-# Exported programs. They hold these schemas, each of which decomposes into today's ops.
+def upgrade_module(module: nn.Module, make_origin: Callable[..., object]) -> None:
+    """Give an unpickled module its ``Origin``, which neither the first release nor the second had."""
+    if "_origin" not in vars(module):
+        vars(module)["_origin"] = make_origin(is_sharded=any(map(is_dtensor, module._parameters.values())))
+
+
+def upgrade_experts(experts: nn.Module) -> None:
+    """Give unpickled ``Experts`` LoRA's scale. The first release had no LoRA, and the second no buffer for it."""
+    scale = vars(experts).setdefault("_lora_scale", None)
+    if scale is not None and "lora_scale" not in experts._buffers:
+        device = experts.get_parameter("lora_a_in").device
+        experts.register_buffer("lora_scale", torch.full((), scale, dtype=torch.float64, device=device))
+
+
+def upgrade_state_dict(experts: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:
+    """The second release saved no ``lora_scale``, so ``Experts`` that load such a state dict keep their own."""
+    if (scale := experts._buffers.get("lora_scale")) is not None:
+        state_dict.setdefault(f"{prefix}lora_scale", scale)
+
+
+# Exported programs of the first release. They hold these schemas, each of which decomposes into today's ops.
 
 
 def _alias(schema: str, kernel: Callable[[Arguments], object]) -> None:

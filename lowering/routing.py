@@ -10,7 +10,7 @@ _tracker = ModuleTracker()
 
 
 def stable_topk(keys: Tensor, k: int) -> Tensor:
-    # Not topk: which of two equal keys that returns depends on the device, the shape and the release.
+    # This sorts, because torch.topk breaks ties in a way that depends on the device, the shape and torch's release.
     return keys.sort(dim=-1, descending=True, stable=True).indices[..., :k].clone(memory_format=torch.contiguous_format)
 
 
@@ -19,6 +19,7 @@ def checked_replay(ids: Tensor, num_experts: int) -> Tensor:
 
 
 def unless_recomputing(counts: Tensor) -> Tensor:
+    """``counts``, or zeros during a backward pass, where a checkpoint runs the forward pass a second time."""
     return counts.new_zeros(counts.shape) if _tracker.is_bw else counts.clone(memory_format=torch.contiguous_format)
 
 

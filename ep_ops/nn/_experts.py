@@ -1,25 +1,30 @@
 """The experts of one layer, as a module."""
 
+import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from ep_ops import _migrations
 from ep_ops._distributed.planning import complete_plan
 from ep_ops._experts import ActivationLike, Function, Parameters, Settings, resolve_activation
 from ep_ops._moe import run_layer
 from ep_ops._ops.plan import count_once
+from ep_ops._plan import Plan
 from ep_ops.fp8 import Recipe
 from ep_ops.fp8._cache import WeightCache
 from ep_ops.lowering.torch_private.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
-from ep_ops.meta.activation import Activation
 from ep_ops.meta.operands import FACTORS
-from ep_ops.nn._init import init_experts_
+from ep_ops.nn._init import init_experts_, pre_activation_width
 from ep_ops.nn._layout import Layout
-from ep_ops.nn._lora import add_factors, add_scale, merge_factors, reset_factors
+from ep_ops.nn._lora import merged_weight
 from ep_ops.nn._module import StatefulModule
+
+_WEIGHTS_AND_BIASES = ("w_in", "w_out", "b_in", "b_out")
+_FACTORS_OF = {"w_in": ("lora_a_in", "lora_b_in"), "w_out": ("lora_a_out", "lora_b_out")}
 
 
 class Experts(StatefulModule):
@@ -36,7 +41,6 @@ class Experts(StatefulModule):
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
     lora_scale: Tensor
-    _lora_scale: float | None = None  # as add_lora was given it
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64, "lora_scale": torch.float64}
 
     def __init__(
@@ -61,8 +65,8 @@ class Experts(StatefulModule):
         self.fp8 = fp8_recipe.resolve(fp8)
         self._in_cache, self._out_cache = WeightCache(), WeightCache()
         self._layout = Layout()
-        ungated = isinstance(self.activation, Activation) and not self.activation.gated
-        wide = hidden_dim if ungated else 2 * hidden_dim
+        self._lora_scale: float | None = None  # the buffer's initial value, or None without LoRA
+        wide = pre_activation_width(self.activation, hidden_dim)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -80,7 +84,8 @@ class Experts(StatefulModule):
             for parameter in (weight, bias):
                 if parameter is not None:
                     init_experts_(parameter, max(fan_in, 1) ** -0.5, self._layout.expert_of_slot())
-        reset_factors(self)
+        if self._lora_scale is not None:
+            self._reset_factors()
         self.reset_counts()
         self._weights_changed()
 
@@ -90,11 +95,49 @@ class Experts(StatefulModule):
         The buffer ``lora_scale`` holds ``alpha / rank``. Loading a ``state_dict`` replaces it, if that has a scale.
         Call this before ``fully_shard``.
         """
-        add_factors(self, rank, alpha)
+        checks.integer("rank", rank, 1, sizes.MAX_ROWS)
+        if isinstance(alpha, bool) or not isinstance(alpha, (int, float)) or not math.isfinite(alpha):
+            raise ValueError(f"alpha is {alpha!r}; it must be a finite number.")
+        if self._lora_scale is not None:
+            raise ValueError("These experts already have LoRA. Call merge_lora() first.")
+        if is_under_fsdp(self):
+            raise ValueError("FSDP would not manage parameters that come after it. Call add_lora before fully_shard.")
+        factors = {}
+        for name, (a, b) in _FACTORS_OF.items():
+            weight = getattr(self, name)
+            slots, out, width = weight.shape
+            for factor, shape in ((a, (slots, rank, width)), (b, (slots, out, rank))):
+                like = torch.empty(shape, dtype=weight.dtype, device="meta")
+                factors[factor] = self._layout.placed(factor, like, weight)
+        for parameter in self.parameters(recurse=False):
+            parameter.requires_grad_(False)
+        for name, zeros in factors.items():
+            self.register_parameter(name, nn.Parameter(zeros))
+        self._lora_scale = alpha / rank
+        self.register_buffer("lora_scale", torch.full((), alpha / rank, dtype=torch.float64, device=self.w_in.device))
+        self._reset_factors()
+
+    def _reset_factors(self) -> None:
+        for a, b in _FACTORS_OF.values():
+            first = getattr(self, a)
+            init_experts_(first, max(first.shape[2], 1) ** -0.5, self._layout.expert_of_slot())
+            nn.init.zeros_(getattr(self, b))
 
     def merge_lora(self) -> None:
         """Replace the weights by frozen, unquantized ones with the factors folded in. Raises under FSDP."""
-        merge_factors(self)
+        if self._lora_scale is None:
+            raise ValueError("These experts have no LoRA to merge. Call add_lora first.")
+        if is_under_fsdp(self):
+            raise ValueError("FSDP manages these experts. Load their state_dict into a plain module, and merge that.")
+        merged = {  # both before either is replaced, so that running out of memory changes nothing
+            name: merged_weight(name, getattr(self, name), getattr(self, a), getattr(self, b), float(self.lora_scale))
+            for name, (a, b) in _FACTORS_OF.items()
+        }
+        for name, weight in merged.items():
+            setattr(self, name, nn.Parameter(weight, requires_grad=False))
+        for name in (*FACTORS, "lora_scale"):
+            delattr(self, name)
+        self._lora_scale = None
         self._weights_changed()
 
     def refresh_fp8_cache(self) -> None:
@@ -133,31 +176,29 @@ class Experts(StatefulModule):
         *,
         shared: Function | None = None,
         return_plan: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Plan]:
         """Returns ``y [T, D]`` for ``x [T, D]``, ``topk_ids [T, K]`` and ``topk_weights [T, K]``.
 
         ``shared`` is as in :func:`ep_ops.fused_moe`. ``return_plan`` gives ``(y, plan)``; with ``chunks``, all ranks
         must ask or none.
         """
-        plan = self._layout.make_plan(self, topk_ids, self.num_experts)
-        given = [self.w_in, self.w_out, self.b_in, self.b_out]
+        layout = self._layout
+        plan = layout.make_plan(self, topk_ids, self.num_experts)
+        names = _WEIGHTS_AND_BIASES if self._lora_scale is None else (*_WEIGHTS_AND_BIASES, *FACTORS)
+        given = {name: layout.operand(self, p, plan) for name in names if (p := getattr(self, name)) is not None}
+        parameters = Parameters(**given)
         scale: Tensor | float = 1.0
-        if self._lora_scale is not None:
-            factors = [getattr(self, name) for name in FACTORS]
-            given += factors
-            # A copy, because DDP writes to buffers before each forward pass, and backward keeps this.
-            dtype = torch.promote_types(factors[0].dtype, torch.float32)
-            scale = self.lora_scale.to(factors[0].device, dtype, copy=True)
-        operands: list[Any] = [None if p is None else self._layout.operand(self, p, plan) for p in given]
-        parameters = Parameters(*operands)
+        if (factor := parameters.lora_a_in) is not None:
+            # A copy, because DDP writes to buffers before each forward pass, and backward keeps this tensor.
+            scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
         recipe = fp8_recipe.resolve(self.fp8)
         cached = self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe)
         settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached)
         try:
-            with self._layout.replicated(self, plan):
+            with layout.replicated(self, plan):
                 y, plans = run_layer(x, plan, topk_weights, parameters, settings, shared)
         except checks.BadId as error:
-            raise self._layout.explained(error) from None
+            raise layout.explained(error) from None
         if not is_exporting():
             if self.recv_counts.device != topk_ids.device:
                 self._repair_buffers(topk_ids.device)
@@ -165,7 +206,7 @@ class Experts(StatefulModule):
                 count_once(self.recv_counts, each.recv_counts)
             if plans[0]._is_bounded:
                 count_once(self.dropped, plans[0].dropped)
-        self._layout.watch(y, x, topk_weights, *parameters)
+        layout.watch(y, x, topk_weights, *parameters)
         if not return_plan:
             return y
         return y, plans[0] if len(plans) == 1 else complete_plan(plan)
@@ -175,21 +216,19 @@ class Experts(StatefulModule):
         fp8 = "" if self.fp8 is None else f", fp8={getattr(self.fp8, 'name', self.fp8)!r}"
         return f"{self.num_experts}, dim={self.dim}, hidden_dim={self.hidden_dim}, activation={activation!r}{fp8}"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        if self._lora_scale is not None and "lora_scale" not in self._buffers:  # an older pickle
-            add_scale(self)
+        _migrations.upgrade_experts(self)
 
     def _initial_value(self, name: str) -> float:
         return self._lora_scale if name == "lora_scale" and self._lora_scale is not None else 0
 
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object) -> None:
-        if self._lora_scale is not None:
-            state_dict.setdefault(f"{prefix}lora_scale", self.lora_scale)  # an older file has none
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object, **named: object) -> None:
+        _migrations.upgrade_state_dict(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **named)
         self._weights_changed()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._in_cache.clear()
         self._out_cache.clear()
         return super()._apply(fn, recurse)

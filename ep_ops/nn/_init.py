@@ -1,16 +1,20 @@
-"""Random values for the experts' parameters, which do not depend on how those are sharded."""
-
-from typing import Any
+"""The shapes of the experts' parameters, and initial values that do not depend on how those are sharded."""
 
 import torch
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
+from ep_ops.meta.activation import Activation
+
+
+def pre_activation_width(activation: object, hidden_dim: int) -> int:
+    """The rows of an expert's ``w_in``: 2F, unless the activation is known to have no gate."""
+    return hidden_dim if isinstance(activation, Activation) and not activation.gated else 2 * hidden_dim
 
 
 @torch.no_grad()
 def init_experts_(parameter: Tensor, bound: float, expert_of_slot: list[int] | None = None) -> None:
-    """Fill ``parameter [E, ...]``, or one whose slots hold the experts ``expert_of_slot``, from ``U(-bound, bound)``.
+    """Fill ``parameter [E, ...]`` from ``U(-bound, bound)``. ``expert_of_slot`` gives the expert at each index, or -1.
 
     Each expert has a generator of its own, seeded by its id and by one draw from torch's CPU generator. So ranks that
     share a seed get different experts, and the very weights that one process would.
@@ -18,22 +22,22 @@ def init_experts_(parameter: Tensor, bound: float, expert_of_slot: list[int] | N
     if parameter.is_meta:
         return
     seed = int(torch.randint(2**31, (), device="cpu"))
-    local, owned = _local_part(parameter)
+    local, (slots, *inner_indices) = _local_part(parameter)
     generator = torch.Generator(local.device)
-    for place, slot in enumerate(owned[0].tolist()):
+    for place, slot in enumerate(slots.tolist()):
         expert = slot if expert_of_slot is None else expert_of_slot[slot]
         if expert < 0:
             local[place] = 0
             continue
         values = torch.empty(parameter.shape[1:], dtype=torch.float32, device=local.device)
         values.uniform_(-bound, bound, generator=generator.manual_seed(seed + expert))
-        for dim, index in enumerate(owned[1:]):
+        for dim, index in enumerate(inner_indices):
             if index.shape[0] != values.shape[dim]:
                 values = values.index_select(dim, index)
         local[place] = values
 
 
-def _local_part(parameter: Any) -> tuple[Tensor, list[Tensor]]:
+def _local_part(parameter: Tensor) -> tuple[Tensor, list[Tensor]]:
     """This rank's shard, and for each dimension the global indices that it holds."""
     indices = [torch.arange(size, device=parameter.device) for size in parameter.shape]
     if not is_dtensor(parameter):

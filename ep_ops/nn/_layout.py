@@ -5,33 +5,33 @@ import contextlib
 import torch
 from torch import Tensor, nn
 
-from ep_ops._plan import PlanBase
+from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._planning import make_plan
 from ep_ops._weights import writes
 from ep_ops.meta.checks import BadId
 
 
 class Layout:
-    """Every expert on this rank."""
+    """The default layout, in which this rank holds every expert, in order."""
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> PlanBase:
+    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> AnyPlan:
         """The plan, perhaps deferred, of one forward pass of the module ``experts``."""
         return make_plan(topk_ids, num_experts)
 
     def explained(self, error: BadId) -> BadId:
-        """The plan's ``error``, in terms of the experts that the caller knows."""
+        """``error``, reworded to give the caller's number of experts if the plan counts replicas too."""
         return error
 
-    def operand(self, experts: object, parameter: Tensor, plan: PlanBase) -> Tensor:
-        """A parameter as the layer uses it, with whatever its gradient needs on the way back."""
+    def operand(self, experts: object, parameter: Tensor, plan: AnyPlan) -> Tensor:
+        """``parameter`` for one forward pass. A sharded layout scales its gradient, and sums it over replicas."""
         return parameter
 
-    def replicated(self, experts: nn.Module, plan: PlanBase) -> contextlib.AbstractContextManager[None]:
-        """A context that does the same for the parameters that every rank holds: those of an activation module."""
+    def replicated(self, experts: nn.Module, plan: AnyPlan) -> contextlib.AbstractContextManager[None]:
+        """A context in which the gradients of an activation's parameters are summed over the ranks that hold them."""
         return contextlib.nullcontext()
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
-        """Have the backward pass of ``result`` fail if what it relies on changes before then."""
+        """Make the backward pass of ``result`` raise if an operand is written to, or the experts move, before it."""
         writes.watch_dtensors(result, *operands)
 
     def expert_of_slot(self) -> list[int] | None:

@@ -5,16 +5,15 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from ep_ops import _migrations
 from ep_ops._arguments import is_dtensor
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private import versions
-
-Self = TypeVar("Self", bound="StatefulModule")
 
 _modules: "weakref.WeakValueDictionary[int, StatefulModule]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -22,26 +21,26 @@ _numbers = itertools.count()
 
 @dataclasses.dataclass(eq=False)
 class Origin:
-    """Relates a module to its deep copies, which a move of experts takes along.
+    """Records which modules are deep copies of each other, so that ``place_experts`` can move them together.
 
-    Once a module is sharded, its copies share this. Before that each gets its own, because many models make their
-    layers by copying one.
+    The copies of a sharded module, such as a moving average, share its record. A copy that is made before sharding gets
+    a record of its own, because many models build their layers by copying one.
     """
 
-    copied_from: object = None  # the original's key
+    copied_from: object = None  # the key of the original's record
     key: object = dataclasses.field(default_factory=object)
     is_sharded: bool = False
-    is_placed: bool = False  # whether a move was ever given a model that holds the module
+    is_placed: bool = False  # whether place_experts has ever been given a model that holds the module
 
     def __deepcopy__(self, memo: object) -> "Origin":
         return self if self.is_sharded else Origin(self.key)
 
 
 class StatefulModule(nn.Module):
-    """A module whose parameters show when they are written to, and whose buffers are running sums or settings.
+    """A module that tracks writes to its parameters, and whose buffers are running sums or settings.
 
-    Such a buffer keeps its dtype through every cast, and its values through every move, ``to_empty`` included. It has
-    its initial value when it leaves the meta device, and can be updated in any grad mode.
+    A buffer in ``_BUFFER_DTYPES`` keeps its dtype through every cast, and its values through every move, ``to_empty``
+    included. It has its initial value when it leaves the meta device, and can be updated in any grad mode.
     """
 
     _BUFFER_DTYPES: ClassVar[dict[str, torch.dtype]] = {}
@@ -51,10 +50,9 @@ class StatefulModule(nn.Module):
         self._origin = Origin()
         _modules[next(_numbers)] = self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        if "_origin" not in state:  # an older pickle
-            self._origin = Origin(is_sharded=any(map(is_dtensor, self._parameters.values())))
+        _migrations.upgrade_module(self, Origin)
         self._tensors_replaced()
         _modules[next(_numbers)] = self
 
@@ -62,16 +60,16 @@ class StatefulModule(nn.Module):
         super().register_parameter(name, param)
         _watch([self._parameters[name]])
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A distributed checkpoint loads by writing to the local tensors of these entries.
         _share_versions(destination.get(prefix + name) for name in self._parameters)
 
-    def _load_from_state_dict(self, *args: Any, **options: Any) -> None:
-        super()._load_from_state_dict(*args, **options)
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object, **named: object) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **named)
         self._tensors_replaced()
 
-    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._repair_buffers()
         names = {id(self._buffers.get(name)): name for name in self._BUFFER_DTYPES}
 
@@ -94,13 +92,13 @@ class StatefulModule(nn.Module):
 
         A forward pass calls this too, because loaders such as accelerate's replace tensors without telling the module.
         """
-        homes = [p.device for p in self._parameters.values() if p is not None and not p.is_meta]
+        devices = [p.device for p in self._parameters.values() if p is not None and not p.is_meta]
         for name, dtype in self._BUFFER_DTYPES.items():
             buffer = self._buffers.get(name)
             if buffer is None:
                 continue
             target = buffer.device if device is None or device.type == "meta" else device
-            target = homes[0] if target.type == "meta" and homes else target
+            target = devices[0] if target.type == "meta" and devices else target
             read_only = not torch.compiler.is_compiling() and buffer.is_inference()
             if read_only or buffer.device != target or buffer.dtype != dtype:
                 setattr(self, name, self._copy(name, target))
@@ -118,7 +116,7 @@ class StatefulModule(nn.Module):
 
 
 def live_modules() -> list[StatefulModule]:
-    """All in this process, oldest first."""
+    """Every :class:`StatefulModule` in this process, oldest first."""
     references = _modules.valuerefs()  # a snapshot, because another thread may add one
     return [module for each in references if (module := each()) is not None]
 
@@ -130,8 +128,8 @@ def _watch(parameters: Iterable[Tensor | None]) -> None:
             _share_versions([parameter])
 
 
-def _share_versions(tensors: Iterable[Any]) -> None:
-    """A compiled backward pass holds only the local tensor of a DTensor, so a write to either must show on that."""
+def _share_versions(tensors: Iterable[object]) -> None:
+    """Give each DTensor and its local tensor one version counter. A compiled backward pass checks only the latter."""
     for tensor in tensors:
         if is_dtensor(tensor):
             versions.share_version(tensor)

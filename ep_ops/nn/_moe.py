@@ -72,7 +72,7 @@ class MoE(nn.Module):
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None, return_routing: bool = False
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Routing]:
         """Returns ``y``, shaped like ``x [..., D]``, or with ``return_routing``, ``(y, routing)``.
 
         ``mask`` and ``replay`` are as in :meth:`Router.forward`; padding gives zeros. For a DTensor,
@@ -80,12 +80,18 @@ class MoE(nn.Module):
         """
         routing = self.router(x, mask=mask, replay=replay)
         mask = None if mask is None else local_part("mask", mask, x)
+        per_token = x, routing.topk_ids, routing.topk_weights
         if is_dtensor(x):
-            y = writes.watch_dtensors(self._on_dtensor(x, routing, mask), x)
+            from ep_ops._distributed import dtensor
+
+            flat = [dtensor.flat_tokens(value) for value in per_token]  # type: ignore[arg-type]
+            local = self.experts(*flat, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
+            y = writes.watch_dtensors(dtensor.like_tokens(local.view(x.to_local().shape), x), x)
             # torch cannot compile a DTensor result that wants a gradient and then gets none.
-            routing = Routing(routing.topk_ids, routing.topk_weights.detach(), *routing[2:])
+            routing = Routing(**{**routing._asdict(), "topk_weights": routing.topk_weights.detach()})
         else:
-            flat = [value.reshape(math.prod(x.shape[:-1]), value.shape[-1]) for value in (x, *routing[:2])]
+            tokens = math.prod(x.shape[:-1])
+            flat = [value.reshape(tokens, value.shape[-1]) for value in per_token]
             y = reshaped(self.experts(*flat, shared=self._shared_layer(mask, ())), x.shape)
         return (y, routing) if return_routing else y
 
@@ -93,15 +99,8 @@ class MoE(nn.Module):
         """As :meth:`Experts.refresh_fp8_cache`."""
         self.experts.refresh_fp8_cache()
 
-    def _on_dtensor(self, x: Any, routing: Routing, mask: Tensor | None) -> Tensor:
-        from ep_ops._distributed import dtensor
-
-        per_token: list[Any] = [x, routing.topk_ids, routing.topk_weights]
-        flat = [dtensor.flat_tokens(value) for value in per_token]
-        y = self.experts(*flat, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
-        return dtensor.like_tokens(y.view(x.to_local().shape), x)
-
     def _shared_layer(self, mask: Tensor | None, over: tuple[str, ...]) -> Function | None:
+        """The shared expert, as a function of this rank's tokens. The process groups ``over`` hold the others."""
         shared = self.shared
         if shared is None:
             return None

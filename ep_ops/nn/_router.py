@@ -1,14 +1,14 @@
 """Chooses each token's experts."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops._arguments import is_dtensor, process_group
+from ep_ops._arguments import Group, is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.compat import is_exporting
@@ -16,7 +16,8 @@ from ep_ops.lowering.torch_private.versions import to_local
 from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
-from ep_ops.nn._tokens import local_part, whole, without_padding
+from ep_ops.nn._routing import TokenGroups
+from ep_ops.nn._tokens import local_part, local_replica, without_padding
 from ep_ops.nn._views import reshaped
 
 
@@ -24,19 +25,20 @@ class Routing(NamedTuple):
     """A router's result.
 
     Attributes:
-        topk_ids, topk_weights: ``[..., K]``, best first; -1 and 0 for padding or over capacity.
-        aux_loss: ``balance_loss + z_loss``, factors included. Add it to your loss.
-        chosen_ids: the ids before capacity applies; record these for ``replay``.
-        logits: ``[..., E]``, never a DTensor.
+        topk_ids, topk_weights: ``[..., K]``, best first. They are -1 and 0 for a padding token, and for a route over
+            its expert's capacity. The weights are at least fp32.
+        aux_loss: ``balance_loss + z_loss``, each a scalar that includes its factor. Add it to your loss.
+        chosen_ids: ``[..., K]``, the ids before the capacity applies. Record these for ``replay``.
+        logits: ``[..., E]``, at least fp32. For a DTensor they are this rank's part, as a plain tensor.
     """
 
-    topk_ids: Tensor  # [..., K], best first; -1 for a padding token, and for a route over its expert's capacity
-    topk_weights: Tensor  # [..., K], fp32; 0 where the id is -1
-    aux_loss: Tensor  # [], balance_loss + z_loss, to add to the training loss
-    balance_loss: Tensor  # [], times its factor
-    z_loss: Tensor  # [], times its factor
-    chosen_ids: Tensor  # [..., K], the ids before the capacity applies: what to record for a replay
-    logits: Tensor  # [..., E], fp32; for a DTensor, this rank's part as a plain tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    aux_loss: Tensor
+    balance_loss: Tensor
+    z_loss: Tensor
+    chosen_ids: Tensor
+    logits: Tensor
 
 
 class Router(StatefulModule):
@@ -67,7 +69,8 @@ class Router(StatefulModule):
     bias: nn.Parameter | None
     selection_bias: Tensor | None
     counts: Tensor | None
-    # In bf16, a step of 0.001 is lost on a bias of 0.5.
+    _replicas: tuple[str | None, int]  # the group's name and size: a process group cannot be copied or pickled
+    # The bias stays fp32, because bf16 would round away a step of 0.001 from a bias of 0.5.
     _BUFFER_DTYPES: ClassVar = {"selection_bias": torch.float32, "counts": torch.int64}
 
     def __init__(
@@ -89,7 +92,7 @@ class Router(StatefulModule):
         balance_loss: float = 0.01,
         per_sequence: bool = False,
         z_loss: float = 0.0,
-        group: Any = None,
+        group: Group | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -111,7 +114,6 @@ class Router(StatefulModule):
             raise ValueError("drop_by is 'score', but no route is dropped without expert_capacity_factor. Give both.")
         self.balance_loss, self.z_loss = _factor("balance_loss", balance_loss), _factor("z_loss", z_loss)
         self.per_sequence = per_sequence
-        # By name, so that the module can be copied and pickled.
         self._replicas = (None, 1) if group is None else (process_group(group).group_name, group.size())
 
         def vector(dtype: torch.dtype | None) -> Tensor:
@@ -146,23 +148,22 @@ class Router(StatefulModule):
         if self.per_sequence and x.dim() == 1:
             raise ValueError("per_sequence needs x of shape [..., S, D], but x has one dimension.")
         if not is_dtensor(x):
-            return self._route(x, x, mask, replay, (), ())
+            return self._route(x, x, mask, replay, TokenGroups(*self._replicas))
         from ep_ops._distributed import dtensor
 
         over = dtensor.token_groups(x)
         shards = [placement for placement in x.placements if not placement.is_replicate()]
         sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.is_shard(x.dim() - 2))
         batch = tuple(name for name in over if name not in sequence)
-        routing = self._route(x, to_local(x), mask, replay, sequence, batch)
+        routing = self._route(x, to_local(x), mask, replay, TokenGroups(*self._replicas, sequence, batch))
         writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
-        ids, weights, chosen = (
-            dtensor.like_tokens(part, x) for part in (routing.topk_ids, routing.topk_weights, routing.chosen_ids)
-        )
-        return Routing(ids, weights, routing.aux_loss, routing.balance_loss, routing.z_loss, chosen, routing.logits)
+        per_token = ("topk_ids", "topk_weights", "chosen_ids")
+        placed = {name: dtensor.like_tokens(getattr(routing, name), x) for name in per_token}
+        return Routing(**{**routing._asdict(), **placed})
 
     @torch.no_grad()
-    def update_bias(self, rate: float = 1e-3, *, group: Any = None) -> None:
+    def update_bias(self, rate: float = 1e-3, *, group: Group | None = None) -> None:
         """Move each ``selection_bias`` by ``rate`` towards even load, and zero ``counts``.
 
         Call it after the optimizer's step. Raises without that buffer. ``group`` is as in
@@ -183,18 +184,12 @@ class Router(StatefulModule):
         return f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}, score={self.score!r}"
 
     def _route(
-        self,
-        x: Tensor,
-        local: Tensor,
-        mask: Tensor | None,
-        replay: Tensor | None,
-        sequence: tuple[str, ...],
-        batch: tuple[str, ...],
+        self, x: Tensor, local: Tensor, mask: Tensor | None, replay: Tensor | None, groups: TokenGroups
     ) -> Routing:
-        """Route ``local``, this rank's part of ``x``, which the groups ``sequence`` and ``batch`` divide."""
+        """Route ``local``, which is this rank's part of ``x``."""
         leading, tokens = local.shape[:-1], math.prod(local.shape[:-1])
         mask = None if mask is None else local_part("mask", mask, x).reshape(tokens).bool()
-        logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), (*sequence, *batch))
+        logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), groups)
         writes.watch_dtensors(logits, self.weight)
         if self.counts is not None and self.counts.device != logits.device and not is_exporting():
             self._repair_buffers(logits.device)
@@ -202,8 +197,9 @@ class Router(StatefulModule):
         log_scores = logits if self.score == "softmax" else F.logsigmoid(logits)
 
         if replay is None:
-            plain = self.selection_bias is None and self.top_groups == self.expert_groups
-            keys = logits.detach() if plain else self._scores(logits.detach())  # logits neither underflow nor saturate
+            # Where only the order matters, logits are better keys than scores, which underflow and saturate.
+            by_order = self.selection_bias is None and self.top_groups == self.expert_groups
+            keys = logits.detach() if by_order else self._scores(logits.detach())
             keys = keys if self.selection_bias is None else keys + self.selection_bias
             chosen = _routing.choose(keys, self.top_k, self.expert_groups, self.top_groups, self.group_score)
         else:
@@ -222,8 +218,8 @@ class Router(StatefulModule):
         weights = weights if self.scale == 1.0 else weights * self.scale
         ids = chosen
         if self.expert_capacity_factor is not None:
-            merit = self._scores(logits.detach()).gather(1, index) if self.drop_by == "score" else None
-            over = _routing.over_capacity(chosen, merit, self.num_experts, self.expert_capacity_factor)
+            priority = self._scores(logits.detach()).gather(1, index) if self.drop_by == "score" else None
+            over = _routing.over_capacity(chosen, priority, self.num_experts, self.expert_capacity_factor)
             ids = chosen.masked_fill(over, -1)
         if mask is not None or replay is not None or self.expert_capacity_factor is not None:
             weights = weights.masked_fill(ids < 0, 0)
@@ -233,13 +229,13 @@ class Router(StatefulModule):
         ids, weights, chosen, logits, log_scores = (
             reshaped(value, (*leading, value.shape[1])) for value in (ids, weights, chosen, logits, log_scores)
         )
-        balance, z = self._losses(logits, log_scores, chosen, mask, _routing.Spread(sequence, batch, *self._replicas))
+        balance, z = self._losses(logits, log_scores, chosen, mask, groups)
         return Routing(ids, weights, balance + z, balance, z, chosen, logits)
 
-    def _logits(self, x: Tensor, over: tuple[str, ...]) -> Tensor:
-        dtype = torch.promote_types(x.dtype, torch.float32)
-        weight = whole(self.weight, "The router's weight", over).to(dtype)
-        bias = None if self.bias is None else whole(self.bias, "The router's bias", over).to(dtype)
+    def _logits(self, x: Tensor, groups: TokenGroups) -> Tensor:
+        dtype, over = torch.promote_types(x.dtype, torch.float32), groups.sequence + groups.batch
+        weight = local_replica("The router's weight", self.weight, over).to(dtype)
+        bias = None if self.bias is None else local_replica("The router's bias", self.bias, over).to(dtype)
         if x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type):
             return F.linear(x.to(dtype), weight, bias)
         with torch.autocast(x.device.type, enabled=False):
@@ -249,15 +245,15 @@ class Router(StatefulModule):
         return logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
 
     def _losses(
-        self, logits: Tensor, log_scores: Tensor, chosen: Tensor, mask: Tensor | None, spread: _routing.Spread
+        self, logits: Tensor, log_scores: Tensor, chosen: Tensor, mask: Tensor | None, groups: TokenGroups
     ) -> tuple[Tensor, Tensor]:
         real = logits.new_ones(logits.shape[:-1]) if mask is None else mask.view(logits.shape[:-1]).to(logits.dtype)
         balance, z = logits.new_zeros(()), logits.new_zeros(())
         if self.balance_loss:
             probabilities = log_scores.softmax(-1)
-            balance = self.balance_loss * _routing.balance_loss(probabilities, chosen, real, self.per_sequence, spread)
+            balance = self.balance_loss * _routing.balance_loss(probabilities, chosen, real, self.per_sequence, groups)
         if self.z_loss:
-            z = self.z_loss * _routing.z_loss(logits, real, spread)
+            z = self.z_loss * _routing.z_loss(logits, real, groups)
         return balance, z
 
     def _checked_top_groups(self, groups: int, top_groups: int | None) -> int:

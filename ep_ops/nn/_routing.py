@@ -17,9 +17,9 @@ def choose(scores: Tensor, top_k: int, groups: int, top_groups: int, group_score
     keys = _finite(scores)
     if top_groups < groups:
         grouped = keys.unflatten(1, (groups, -1))
-        merit = grouped.amax(2) if group_score == "max" else grouped.topk(2, 2).values.sum(2)
-        closed = torch.ones_like(merit, dtype=torch.bool).scatter(1, stable_topk(merit, top_groups), False)
-        keys = grouped.masked_fill(closed[:, :, None], -torch.inf).flatten(1)
+        group_keys = grouped.amax(2) if group_score == "max" else grouped.topk(2, 2).values.sum(2)
+        excluded = torch.ones_like(group_keys, dtype=torch.bool).scatter(1, stable_topk(group_keys, top_groups), False)
+        keys = grouped.masked_fill(excluded[:, :, None], -torch.inf).flatten(1)
     ids: Tensor = stable_topk(keys, top_k)
     return ids
 
@@ -32,34 +32,34 @@ def over_capacity(ids: Tensor, scores: Tensor | None, num_experts: int, factor: 
         queue = queue[order]
     plan = make_plan(queue[:, None], num_experts)
     ahead = plan._row_of_route[:, 0] - (plan.offsets - plan.counts)[queue.clamp(min=0)]
-    # ahead >= ceil(factor * routes / E), on the device because a mask decides the number of routes.
+    # This tests ahead >= ceil(factor * routes / E) on the device, because a mask decides the number of routes.
     over = (queue >= 0) & (ahead.long() * num_experts >= factor * plan.counts.sum().double())
     return (over if order is None else over.scatter(0, order, over)).view(ids.shape)
 
 
 def _finite(scores: Tensor) -> Tensor:
-    """NaN ranks last, yet above the -inf of a closed group."""
+    """Keys in which NaN ranks last, but still above the -inf that marks the experts of an excluded group."""
     return scores.detach().nan_to_num(torch.finfo(scores.dtype).min)
 
 
-class Spread(NamedTuple):
+class TokenGroups(NamedTuple):
     """The process groups, by name, that hold the other tokens of one loss."""
 
-    sequence: tuple[str, ...] = ()  # these divide each sequence of a DTensor
-    batch: tuple[str, ...] = ()  # these divide its other dimensions
-    data_parallel: str | None = None  # ranks whose gradients are averaged afterwards
-    data_parallel_size: int = 1
+    data_parallel: str | None  # ranks whose gradients are averaged afterwards
+    data_parallel_size: int
+    sequence: tuple[str, ...] = ()  # these shard the sequence dimension of a DTensor
+    batch: tuple[str, ...] = ()  # these shard its other dimensions
 
     def total(self, part: Tensor, *, sequence: bool = True) -> Tensor:
-        """``part`` summed over all the groups, or over all but those that divide a sequence."""
+        """``part`` summed over all the groups, or over all but those that shard a sequence."""
         part = collectives.sum_over_groups(part, (*self.sequence, *self.batch) if sequence else self.batch)
         if self.data_parallel is None:
             return part
         one_rank_only(part)  # in forward mode, this would give W times this rank's part of the tangent
-        # Each rank differentiates its own part, W times over, so that the mean of their gradients is the total's.
-        return collectives.sum_over_groups(part.detach(), (self.data_parallel,)) + self.data_parallel_size * (
-            part - part.detach()
-        )
+        total = collectives.sum_over_groups(part.detach(), (self.data_parallel,))
+        # The second term is zero, and has W times the gradient of this rank's part. The mean of the W ranks' gradients
+        # is then the gradient of the total.
+        return total + self.data_parallel_size * (part - part.detach())
 
 
 def count_routes(ids: Tensor, num_experts: int) -> Tensor:
@@ -67,7 +67,7 @@ def count_routes(ids: Tensor, num_experts: int) -> Tensor:
     return ids.new_zeros(ids.shape[0], num_experts + 1).scatter_add(1, ids + 1, torch.ones_like(ids))[:, 1:]
 
 
-def balance_loss(probabilities: Tensor, ids: Tensor, real: Tensor, per_sequence: bool, spread: Spread) -> Tensor:
+def balance_loss(probabilities: Tensor, ids: Tensor, real: Tensor, per_sequence: bool, groups: TokenGroups) -> Tensor:
     """``E * sum_e (e's fraction of the routes) * (e's mean probability)``, which is 1 for an even load.
 
     Args:
@@ -80,18 +80,18 @@ def balance_loss(probabilities: Tensor, ids: Tensor, real: Tensor, per_sequence:
     real = real.reshape(sequences, length, 1)
     mass = (probabilities.reshape(sequences, length, experts) * real).sum(1)
     load = count_routes(ids.reshape(sequences, length * ids.shape[-1]), experts)
-    sums = torch.cat([mass, load.to(mass.dtype), real.sum(1)], 1)
-    sums = collectives.sum_over_groups(sums, spread.sequence) if per_sequence else spread.total(sums)
+    sums = torch.cat([mass, load.to(mass.dtype), real.sum(1)], 1)  # joined, so that one collective sums all three
+    sums = collectives.sum_over_groups(sums, groups.sequence) if per_sequence else groups.total(sums)
     mass, routes, tokens = sums[:, :experts], sums[:, experts:-1].detach(), sums[:, -1].detach()
     losses = experts * (routes * mass).sum(1) / (routes.sum(1) * tokens).clamp(min=1)
     if not per_sequence:
         return losses[0]
-    return _ratio(spread.total(torch.stack([losses.sum(), tokens.sign().sum()]), sequence=False))
+    return _ratio(groups.total(torch.stack([losses.sum(), tokens.sign().sum()]), sequence=False))
 
 
-def z_loss(logits: Tensor, real: Tensor, spread: Spread) -> Tensor:
+def z_loss(logits: Tensor, real: Tensor, groups: TokenGroups) -> Tensor:
     """The mean over real tokens of ``logsumexp(logits) ** 2``."""
-    return _ratio(spread.total(torch.stack([(logits.logsumexp(-1).square() * real).sum(), real.sum()])))
+    return _ratio(groups.total(torch.stack([(logits.logsumexp(-1).square() * real).sum(), real.sum()])))
 
 
 def _ratio(sum_and_count: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from ep_ops._experts import Function
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.meta.activation import Activation, apply
+from ep_ops.nn._init import pre_activation_width
 from ep_ops.nn._module import StatefulModule
-from ep_ops.nn._tokens import whole
+from ep_ops.nn._tokens import local_replica
 
 
 class SharedExpert(StatefulModule):
@@ -33,7 +34,7 @@ class SharedExpert(StatefulModule):
     ) -> None:
         super().__init__()
         self.dim, self.hidden_dim, self.activation = dim, hidden_dim, activation
-        wide = hidden_dim if isinstance(activation, Activation) and not activation.gated else 2 * hidden_dim
+        wide = pre_activation_width(activation, hidden_dim)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -51,12 +52,12 @@ class SharedExpert(StatefulModule):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, over: tuple[str, ...] = ()) -> Tensor:
-        """``[T, D] -> [T, D]``, for this rank's part of tokens that the groups ``over`` divide."""
+        """``[T, D] -> [T, D]``, for this rank's tokens. The process groups ``over`` hold the others."""
 
         def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
             name = "A parameter of the shared expert"
-            out = F.linear(rows, whole(weight, name, over), None if bias is None else whole(bias, name, over))
-            return writes.watch_dtensors(out, weight)
+            bias = None if bias is None else local_replica(name, bias, over)
+            return writes.watch_dtensors(F.linear(rows, local_replica(name, weight, over), bias), weight)
 
         pre = linear(x, self.w_in, self.b_in)
         hidden = apply(self.activation, pre) if isinstance(self.activation, Activation) else self.activation(pre)
@@ -64,7 +65,7 @@ class SharedExpert(StatefulModule):
         return y if self.w_gate is None else y * linear(x, self.w_gate).sigmoid()
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        """Without an activation that the routed experts' FSDP unit has taken, or the next unit would shard it again."""
+        """Hides an activation that the routed experts' FSDP unit manages. The next unit would shard it again."""
         children = super().named_children()
         return ((name, child) for name, child in children if is_under_fsdp(self) or not is_under_fsdp(child))
 

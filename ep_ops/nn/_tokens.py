@@ -1,6 +1,4 @@
-"""Per-token arguments of the modules, which keep ``x``'s leading dimensions and may be DTensors."""
-
-from typing import Any
+"""Turns the modules' per-token arguments, and the parameters that all tokens use, into plain local tensors."""
 
 import torch
 from torch import Tensor
@@ -9,7 +7,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops.meta import checks
 
 
-def local_part(name: str, value: Any, x: Any, *trailing: int) -> Tensor:
+def local_part(name: str, value: Tensor, x: Tensor, *trailing: int) -> Tensor:
     """This rank's tokens of ``value``, an integer or bool tensor with the leading dimensions of ``x [..., D]``."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but it is a {type(value).__name__}.")
@@ -26,8 +24,8 @@ def local_part(name: str, value: Any, x: Any, *trailing: int) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = x.device_mesh
-    whole = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
-    return whole.redistribute(mesh, x.placements).to_local()
+    placed = value if isinstance(value, DTensor) else DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
+    return placed.redistribute(mesh, x.placements).to_local()
 
 
 def without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -35,7 +33,7 @@ def without_padding(values: Tensor, mask: Tensor | None) -> Tensor:
     return values if mask is None else torch.where(mask.reshape(-1, 1).bool(), values, 0)
 
 
-def whole(parameter: Tensor, name: str, over: tuple[str, ...]) -> Tensor:
+def local_replica(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor:
     """A replicated parameter as a plain tensor, its gradient summed ``over`` the groups that divide the tokens."""
     if not over and not is_dtensor(parameter):
         return parameter

@@ -13,7 +13,7 @@ from ep_ops.lowering.torch_private import functorch
 
 
 def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """``y [T, n]`` as ``[..., n]``. It has the memory and the version counter of ``y``, but is no view to autograd."""
+    """``y [T, n]`` as ``[..., n]``. It shares memory and version counter with ``y``, but autograd sees no view."""
     if y.dim() == len(shape):
         return y
     if not y.requires_grad or torch.compiler.is_compiling() or functorch.is_active() or functorch.has_tangent((y,)):
