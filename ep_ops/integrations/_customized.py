@@ -16,7 +16,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def intercepting_class(weight: Tensor) -> str | None:
-    """The name of the weight's class, if it may replace torch's GEMMs as torchao's do. It would miss ep_ops' ops."""
+    """The name of the weight's class, if it may replace torch's GEMMs, as torchao's do. Our ops would bypass that."""
     kind = type(weight.to_local() if is_dtensor(weight) else weight)
     return None if kind is Tensor or kind is nn.Parameter else _name_if_intercepting(kind)
 

@@ -1,4 +1,4 @@
-"""Checks that an optional package is there, before its absence can surface as some inner name's."""
+"""Checks that an optional package is installed, so that the error names it and not one of its inner modules."""
 
 import importlib.metadata
 import importlib.util

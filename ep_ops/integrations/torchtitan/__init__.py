@@ -7,7 +7,7 @@ Both take ``capacity_factor``, ``max_tokens``, ``transport`` and ``ranks_per_nod
 ``chunks`` too. Parameters and checkpoints stay torchtitan's.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ep_ops.integrations._require import require
 
@@ -26,13 +26,13 @@ __all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
 
 
 @override(target=RoutedExperts.Config, description="ep_ops' token dispatcher")
-def token_dispatcher(config: Any, **options: Any) -> Any:
+def token_dispatcher(config: RoutedExperts.Config, **options: object) -> RoutedExperts.Config:
     """Override that returns ``config`` with a :class:`TokenDispatcher` that has these ``options``."""
     dispatcher = replace_dispatcher(config.token_dispatcher, TokenDispatcher, options)
     return derive(config, type(config), token_dispatcher=dispatcher)
 
 
 @override(target=RoutedExperts.Config, description="ep_ops' experts and token dispatcher")
-def experts(config: Any, **options: Any) -> Any:
+def experts(config: RoutedExperts.Config, **options: object) -> RoutedExperts.Config:
     """As :func:`token_dispatcher`, with its ``config`` and ``options``, and :class:`Experts` too."""
     return replace_experts(token_dispatcher(config, **options))

@@ -1,17 +1,19 @@
-"""The token dispatcher, as far as torchtitan's releases agree on it."""
+"""The token dispatcher. It is torchtitan 0.3's as it stands, and the base of 0.4's."""
 
 import dataclasses
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import spmd_types as spmd
 import torch
 from torch import Tensor
+from torchtitan.config import Configurable
 from torchtitan.config.override import derive
 
-from ep_ops._distributed.deferred import Options
+from ep_ops._distributed.deferred import AnyPlan, Options
 from ep_ops._distributed.planning import complete_plan, defer_plan, set_up_layer
-from ep_ops._plan import Plan, PlanBase
+from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._tokens import combine, dispatch
 from ep_ops.integrations._require import require
@@ -24,7 +26,8 @@ BaseEPTokenDispatcher: Any = importlib.import_module(f"{_PACKAGE}.token_dispatch
 # Fields of torchtitan's dispatchers that only describe their buffers, and those that ask for static shapes.
 _BUFFER_FIELDS = ("hidden_dim", "num_max_tokens_per_rank", "dtype", "device")
 _STATIC_FIELDS = ("non_blocking_capacity_factor", "cudagraphable", "cuda_graph_compatible")
-_SEPARATE = "only the override `experts` on torchtitan 0.4 runs that, and these experts take dispatched rows"
+_EXCHANGE_FIELDS = ("capacity_factor", "max_tokens", "transport", "chunks", "ranks_per_node")
+_WHY_NO_CHUNKS = "only the override `experts` on torchtitan 0.4 runs that, and these experts take dispatched rows"
 
 
 class TokenDispatcher(BaseEPTokenDispatcher):
@@ -54,65 +57,62 @@ class TokenDispatcher(BaseEPTokenDispatcher):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self._align = config.pad_multiple or 1
-        self._capacity_factor, self._max_tokens = config.capacity_factor, config.max_tokens
-        self._transport, self._chunks, self._ranks_per_node = config.transport, config.chunks, config.ranks_per_node
+        align = config.pad_multiple or 1
+        exchange = {name: getattr(config, name) for name in _EXCHANGE_FIELDS}
+        # torchao's quantized GEMMs, for which torchtitan pads, need every group to have rows.
+        self._options = Options(self.num_experts, align, pad_empty=align > 1, **exchange)
         self._layer: Tensor | None = None
 
     def init_buffer(self) -> None:
         """torchtitan calls this on every rank, once the experts' mesh is known."""
         mesh = self.ep_mesh
-        self._layer = None if mesh is None else set_up_layer(mesh, self._ranks_per_node)
+        self._layer = None if mesh is None else set_up_layer(mesh, self._options.ranks_per_node)
 
     def dispatch(
         self, x_TD: Tensor, topk_scores_TK: Tensor, topk_expert_ids_TK: Tensor, num_local_tokens_per_expert_E: Tensor
     ) -> tuple[Tensor, Tensor, tuple[Plan, Tensor]]:
         """The rows, each local expert's count with its padding, and the metadata for :meth:`combine`."""
-        plan = complete_plan(self._make_plan(topk_expert_ids_TK), _SEPARATE)
+        plan = complete_plan(self._make_plan(topk_expert_ids_TK), _WHY_NO_CHUNKS)
         counts = torch.diff(plan.offsets, prepend=plan.offsets.new_zeros(1)).long()
         return self._region("dispatch", dispatch)(x_TD, plan), counts, (plan, topk_scores_TK)
 
     def combine(self, routed_output_RD: Tensor, metadata: tuple[Plan, Tensor], x_TD: Tensor) -> Tensor:
         """Each token's weighted sum, back on its own rank."""
-        y: Tensor = self._region("combine", combine)(routed_output_RD, *metadata)
-        return y.to(x_TD.dtype)
+        return self._region("combine", combine)(routed_output_RD, *metadata).to(x_TD.dtype)
 
-    def _make_plan(self, topk_ids: Tensor) -> PlanBase:
-        """Across ranks, a deferred plan."""
+    def _make_plan(self, topk_ids: Tensor) -> AnyPlan:
+        """The plan of a microbatch. Across ranks it is deferred."""
         if spmd.is_type_checking():
             raise NotImplementedError(
                 "debug.spmd_typechecking is on, but ep_ops' ops have no SPMD types. Turn it off, or check the model "
                 "without the override."
             )
-        # torchao's quantized GEMMs need every group to have rows, which is why it pads.
-        align, mesh = self._align, self.ep_mesh
-        if mesh is None:
-            self._check_nothing_would_drop(topk_ids)
-            return make_plan(topk_ids, self.num_experts, align=align, pad_empty=align > 1)
-        exchange = self._capacity_factor, self._max_tokens, self._transport, self._ranks_per_node, self._chunks
-        return defer_plan(topk_ids, mesh, Options(self.num_experts, align, align > 1, *exchange), self._layer)
-
-    def _check_nothing_would_drop(self, topk_ids: Tensor) -> None:
-        """One rank has static shapes without bounded mode, so the two differ only where that would drop routes."""
+        options = self._options
+        if self.ep_mesh is not None:
+            return defer_plan(topk_ids, self.ep_mesh, options, self._layer)
+        factor, max_tokens = options.capacity_factor, options.max_tokens
+        plan = make_plan(
+            topk_ids, options.num_experts, align=options.align, pad_empty=options.pad_empty, max_tokens=max_tokens
+        )
+        if factor is None or max_tokens is None:
+            return plan
+        # One rank has static shapes without bounded mode, so the two differ only where that mode would drop routes.
         tokens, top_k = topk_ids.shape
-        if self._max_tokens is not None and tokens > self._max_tokens:
-            raise ValueError(f"The microbatch has {tokens} tokens, but max_tokens is {self._max_tokens}. Raise it.")
-        if self._capacity_factor is None or self._max_tokens is None:
-            return
-        capacity = sizes.route_capacity(self._capacity_factor, self._max_tokens, top_k, 1)
-        if tokens * top_k > capacity:
+        if tokens * top_k > (capacity := sizes.route_capacity(factor, max_tokens, top_k, 1)):
             raise ValueError(
-                f"capacity_factor={self._capacity_factor} and max_tokens={self._max_tokens} allow {capacity} routes, "
-                f"but the batch has {tokens * top_k}, and with EP = 1 none can be dropped. Raise them, or leave "
-                "both out."
+                f"capacity_factor={factor} and max_tokens={max_tokens} allow {capacity} routes, but the batch has "
+                f"{tokens * top_k}, and with EP = 1 none can be dropped. Raise them, or leave both out."
             )
+        return plan
 
-    def _region(self, name: str, function: Any) -> Any:
-        """``function``, as a unit that the release's activation checkpointing can save."""
+    def _region(self, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """``function`` as a region that activation checkpointing can save. Only torchtitan 0.4 has regions."""
         return function
 
 
-def replace_dispatcher(old: Any, ours: Any, options: dict[str, Any]) -> Any:
+def replace_dispatcher(
+    old: Configurable.Config, ours: type[TokenDispatcher], options: dict[str, object]
+) -> TokenDispatcher.Config:
     """The config of ``ours`` that stands in for the dispatcher config ``old``."""
     if issubclass(old._owner, ours):
         return derive(old, type(old), **options)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchtitan.config.override import derive
-from torchtitan.models.common.moe import GroupedExperts
+from torchtitan.models.common.moe import GroupedExperts, RoutedExperts
 
 from ep_ops._grouped import grouped_mm
 from ep_ops.integrations._customized import intercepting_class, warn
@@ -27,11 +27,10 @@ class Experts(GroupedExperts):
         if (kind := intercepting_class(B_t)) is None:
             return grouped_mm(A, B_t, offs)
         warn(f"an expert weight is a {kind}, a tensor subclass, so these experts run on torchtitan's own GEMMs.")
-        out: Tensor = GroupedExperts._grouped_mm(self, A=A, B_t=B_t, offs=offs)
-        return out
+        return GroupedExperts._grouped_mm(self, A=A, B_t=B_t, offs=offs)
 
 
-def replace_experts(config: Any) -> Any:
+def replace_experts(config: RoutedExperts.Config) -> RoutedExperts.Config:
     """A ``RoutedExperts.Config`` whose experts multiply with ep_ops."""
     inner = config.inner_experts
     if _has_own_gemms(inner):
@@ -43,7 +42,7 @@ def replace_experts(config: Any) -> Any:
     return dataclasses.replace(config, inner_experts=derive(inner, _on_ep_ops(config_class)))
 
 
-def _has_own_gemms(config: Any) -> bool:
+def _has_own_gemms(config: GroupedExperts.Config) -> bool:
     if config._owner._grouped_mm not in (GroupedExperts._grouped_mm, Experts._grouped_mm):
         return True
     # Float8 experts keep the method, and their constructor wraps the weights in a class that intercepts it.
@@ -52,8 +51,11 @@ def _has_own_gemms(config: Any) -> bool:
 
 
 @functools.cache
-def _on_ep_ops(config_class: Any) -> Any:
-    """Keeps a model's own experts, such as GPT-OSS's, and a config's own ``build``, which is how LoRA freezes them."""
+def _on_ep_ops(config_class: Any) -> type[GroupedExperts.Config]:
+    """A subclass of ``config_class`` whose experts multiply with ep_ops.
+
+    It keeps a model's own experts, such as GPT-OSS's, and the config's ``build``, through which LoRA freezes them.
+    """
     if config_class is GroupedExperts.Config:
         return Experts.Config
 

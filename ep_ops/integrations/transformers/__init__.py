@@ -1,7 +1,5 @@
 """ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
 
-import contextlib
-
 from ep_ops.integrations._require import require
 from ep_ops.meta import checks
 
@@ -22,25 +20,18 @@ def register(*, chunks: int = 1, ranks_per_node: int | None = None) -> None:
 
 
 def install() -> None:
-    """:func:`register`, which keeps the options of an earlier call."""
+    """As :func:`register`, but the options of an earlier call stay."""
     require("transformers", (5, 27))
     from transformers.distributed.expert_parallel import EPImplementationInterface
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
-    from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
     from ep_ops.integrations.transformers._experts import experts_forward
-    from ep_ops.integrations.transformers._fp8 import Fp8Quantizer
-    from ep_ops.integrations.transformers._mxfp4 import Mxfp4Quantizer
     from ep_ops.integrations.transformers._parallel import ExpertParallel
-    from ep_ops.integrations.transformers._selection import NAME, check_selections
+    from ep_ops.integrations.transformers._patches import apply_patches
+    from ep_ops.integrations.transformers._selection import NAME
 
     ExpertsInterface.register(NAME, experts_forward)
     FP8ExpertsInterface.register(NAME, experts_forward)
     EPImplementationInterface.register(NAME, ExpertParallel)
-    AUTO_QUANTIZER_MAPPING.update(fp8=Fp8Quantizer, mxfp8=Fp8Quantizer, mxfp4=Mxfp4Quantizer)
-    check_selections()
-    with contextlib.suppress(ImportError):  # a PEFT that is absent, or cannot be imported, has no adapters to run
-        from ep_ops.integrations.transformers._peft import keep_lora_unmerged
-
-        keep_lora_unmerged()
+    apply_patches()

@@ -1,57 +1,57 @@
 """A model that asks for ``experts_implementation="ep_ops"`` gets it for all its experts, or an error.
 
-transformers accepts a registered name for any model, though only the modules of its experts interface read it. It has
-no hook for a check, so three of its methods are wrapped.
+The functions that take an ``original`` replace methods of transformers; see ``_patches.py``.
 """
 
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeGuard
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
 NAME = "ep_ops"
-# Of FP8 experts whose block does not divide F. It is an attribute of their config, so that every save keeps it.
+# Says how to read the scales of FP8 experts whose block does not divide F. It is in their config, which is saved.
 APART = "gate_up_quantized_apart"
 Choices = dict[int, str | None]  # by the id of a config, since configs compare by value
 
 
-def is_interface_experts(module: nn.Module) -> bool:
-    """The interface's decorator leaves no base class, but its constructor sets these."""
+class InterfaceExperts(nn.Module):
+    """For annotations only: what we read of a module of transformers' experts interface, which has no base class."""
+
+    config: PreTrainedConfig
+    num_experts: int  # on this rank
+    has_gate: bool
+    has_bias: bool
+    has_post_expert_norm: bool
+    is_transposed: bool  # whether the weights are [e, in, out]
+    _is_expert_parallel: bool
+    act_fn: Callable[[Tensor], Tensor]
+    _apply_gate: Callable[[Tensor], Tensor]
+    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
+
+
+def is_interface_experts(module: nn.Module) -> TypeGuard[InterfaceExperts]:
+    """Tells such a module by the attributes that the interface's constructor sets."""
     return {"config", "has_gate", "is_transposed"} <= vars(module).keys()
 
 
-@functools.cache
-def check_selections() -> None:
-    built, switched = PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation
-    quantized = HfQuantizer.preprocess_model
-
-    @functools.wraps(built)
-    def post_init(model: PreTrainedModel) -> None:
-        _check_as_configured(model)
-        built(model)
-
-    @functools.wraps(quantized)
-    def preprocess_model(quantizer: HfQuantizer, model: PreTrainedModel, *args: Any, **options: Any) -> None:
-        quantized(quantizer, model, *args, **options)
-        _check_as_configured(model)  # a quantizer may have put in experts of its own
-
-    @functools.wraps(switched)
-    def set_experts_implementation(model: PreTrainedModel, experts_implementation: str | dict[str, str]) -> None:
-        _switch(model, experts_implementation, switched)
-
-    PreTrainedModel.post_init, PreTrainedModel.set_experts_implementation = post_init, set_experts_implementation
-    HfQuantizer.preprocess_model = preprocess_model
+def post_init(original: Callable[..., None], model: PreTrainedModel) -> None:
+    _check_as_configured(model)
+    original(model)
 
 
-def _check_as_configured(model: PreTrainedModel) -> None:
-    configs = [module.config for module in model.modules() if _config(module) is not None]
-    _check(model, {id(config): config._experts_implementation for config in configs})
+def preprocess_model(
+    original: Callable[..., None], quantizer: HfQuantizer, model: PreTrainedModel, *args: object, **options: object
+) -> None:
+    original(quantizer, model, *args, **options)
+    _check_as_configured(model)
 
 
-def _switch(model: PreTrainedModel, request: str | dict[str, str], switched: Callable[..., None]) -> None:
+def set_experts_implementation(
+    original: Callable[..., None], model: PreTrainedModel, experts_implementation: str | dict[str, str]
+) -> None:
+    request = experts_implementation
     choices: Choices = {id(model.config): request.get("") if isinstance(request, dict) else request}
     if isinstance(request, dict):
         choices |= {id(getattr(model.config, key, None)): request.get(key) for key in model.config.sub_configs}
@@ -68,10 +68,21 @@ def _switch(model: PreTrainedModel, request: str | dict[str, str], switched: Cal
                 f"experts_implementation={choice!r} would misread these FP8 experts, whose gate and up were quantized "
                 f"apart in blocks that do not divide them. Keep {NAME!r}."
             )
-    switched(model, request)
-    # transformers passes over a model whose class is defined in another file than its experts, as a user's subclass is.
+    original(model, request)
+    # transformers skips a model whose class is defined in another file than its experts, as a user's subclass is.
     for config, choice in changes:
         config._experts_implementation_internal = model.get_correct_experts_implementation(choice)
+
+
+def _check_as_configured(model: PreTrainedModel) -> None:
+    if _asks_for_ep_ops(model.config):  # other models are not searched
+        configs = [config for module in model.modules() if (config := _config(module)) is not None]
+        _check(model, {id(config): config._experts_implementation for config in configs})
+
+
+def _asks_for_ep_ops(config: PreTrainedConfig | None) -> bool:
+    parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
+    return getattr(config, "_experts_implementation", None) == NAME or any(map(_asks_for_ep_ops, parts))
 
 
 def _check(model: PreTrainedModel, choices: Choices) -> None:
@@ -90,8 +101,8 @@ def _check(model: PreTrainedModel, choices: Choices) -> None:
 
 def _modules(
     module: nn.Module, choices: Choices, path: str = "", choice: str | None = None
-) -> Iterator[tuple[str, Any, str | None]]:
-    """Each module with its path, and the choice for the nearest config, its own or above it, that has one."""
+) -> Iterator[tuple[str, nn.Module, str | None]]:
+    """Each module with its path and its choice, which is its own config's, or else the nearest ancestor's."""
     if (config := _config(module)) is not None:
         choice = choices.get(id(config), choice)
     yield path, module, choice

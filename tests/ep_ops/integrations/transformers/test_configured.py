@@ -24,7 +24,9 @@ ACTIVATION_CHANGES = {
 def test_a_changed_activation_module_is_called(name, change):
     experts = make_experts(name)
     ACTIVATION_CHANGES[change](experts.act_fn)
-    assert check(experts) == ("backward" not in change)
+    # Nemotron's activation is the hooked module itself, which is never traced. Mixtral's is a method that calls it.
+    is_fused = "hook" not in change if name == "NemotronHExperts" else "backward" not in change
+    assert check(experts) == is_fused
 
 
 def test_a_hooked_activation_compiles_whole():

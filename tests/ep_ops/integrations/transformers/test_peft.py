@@ -1,15 +1,19 @@
 """PEFT's LoRA on the experts, in low rank, against PEFT on transformers' own loop."""
 
 import dataclasses
+import inspect
 import types
 
 import peft
 import pytest
 import torch
+import transformers
 from peft.tuners.lora.layer import ParamWrapper
 from torch.nn.utils import parametrize
+from transformers.quantizers.base import HfQuantizer
 
 from ep_ops import quant
+from ep_ops.integrations.transformers import _patches, register
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import test_experts, test_packed
 from tests.ep_ops.integrations.transformers.test_parallel import ONE_BATCH, OWN_BATCHES, load
@@ -190,4 +194,23 @@ def test_under_expert_parallelism(tmp_path):
 
 
 def test_the_methods_that_are_wrapped_still_exist():
-    assert ParamWrapper._activate_lora.__module__.startswith("ep_ops"), "PEFT has moved ParamWrapper._activate_lora"
+    assert ParamWrapper._activate_lora.__code__.co_filename == _patches.__file__, "PEFT has moved _activate_lora"
+
+
+def test_a_model_that_does_not_ask_runs_as_without_the_patches(monkeypatch):
+    def results():
+        model = adapted(make_model("qwen3_moe", "batched_mm"))
+        model.set_experts_implementation("eager")
+        with OpLog() as log:
+            step = train_step(model, make_tokens())
+        assert not log.calls and not any("ep_ops" in name for module in model.modules() for name in vars(module))
+        return step, model.merge_and_unload().state_dict()
+
+    register()  # a second time, which must not wrap the wrappers
+    got = results()
+    for owner in (transformers.PreTrainedModel, HfQuantizer, ParamWrapper, peft.LoraModel):
+        for name, method in list(vars(owner).items()):
+            if inspect.isfunction(method) and method.__code__.co_filename == _patches.__file__:
+                assert method.__wrapped__.__code__ is not method.__code__
+                monkeypatch.setattr(owner, name, method.__wrapped__)
+    torch.testing.assert_close(got, results(), rtol=0, atol=0)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
+from ep_ops.integrations.transformers import _selection
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers.tiny import make_config, make_model, make_tokens
 
@@ -76,6 +77,11 @@ def test_a_dense_model_takes_the_option(name):
     model = build(name, ONE_LAYER, experts_implementation="ep_ops")
     model.set_experts_implementation("ep_ops")
     assert model.config._experts_implementation == "ep_ops"
+
+
+def test_a_model_that_does_not_ask_is_not_searched(monkeypatch):
+    monkeypatch.setattr(_selection, "_config", None)  # a search calls it for each module
+    build("llama4", OUTSIDE["llama4"][1])
 
 
 def test_loading_refuses_too(tmp_path):
