@@ -35,15 +35,13 @@ def _as_bytes(part: Tensor) -> Tensor:
     return part.view(torch.uint8) if part.dtype in formats.ELEMENTS else part
 
 
-def combine_parts(
-    function: Callable[..., Tensor], tensors: Sequence[Parted], blocks: Sequence[int] | None = None
-) -> Parted:
+def combine_parts(function: Callable[..., Tensor], tensors: Sequence[Parted], **changes: object) -> Parted:
     """A tensor whose every part is ``function`` of that part of each of ``tensors``. It gets FP8 values as bytes."""
     parts = []
     for same in zip(*map(parts_of, tensors), strict=True):
         part, dtype = function(*map(_as_bytes, same)), same[0].dtype
         parts.append(part if part.dtype == dtype else part.view(dtype))
-    return tensors[0]._with_parts(parts, blocks=blocks)
+    return tensors[0]._with_parts(parts, **changes)
 
 
 def _kinds(tensors: Sequence[Tensor]) -> list[str]:
@@ -75,7 +73,7 @@ def _zero(op: Op, q: PartedTensor) -> Tensor:
 def _convert(op: Op, q: PartedTensor, *, dtype: torch.dtype | None = None, **options: object) -> Tensor:
     """The dtype is only a label, so the parts keep theirs."""
     checks.float_dtype(f"A {type(q).__name__}", dtype or q.dtype)
-    return q._with_parts([op(part, **options) for part in parts_of(q)], dtype)
+    return q._with_parts([op(part, **options) for part in parts_of(q)], dtype=dtype or q.dtype)
 
 
 @handles(HANDLERS, "new_empty", "new_zeros")
@@ -83,7 +81,9 @@ def _new(op: Op, q: PartedTensor, size: list[int], *, dtype: torch.dtype | None 
     """Only the number of experts may differ, as it does when FSDP makes a shard."""
     if q._blocks()[0] != 1 or len(size) != q.dim() or tuple(size[1:]) != q.shape[1:]:
         raise q._cut_error(op, f"Making shape {tuple(size)} from {tuple(q.shape)}")
-    return q._with_parts([op(part, (size[0], *part.shape[1:]), **options) for part in parts_of(q)], dtype)
+    return q._with_parts(
+        [op(part, (size[0], *part.shape[1:]), **options) for part in parts_of(q)], dtype=dtype or q.dtype
+    )
 
 
 @handles(HANDLERS, "copy_")
@@ -211,7 +211,7 @@ def cat(op: Op, tensors: Sequence[PartedTensor], dim: int = 0) -> Tensor:
         return FlatView(*tensors)
     check_alike("Joining", tensors)
     blocks = _joined_blocks(op, tensors[0], [q.shape[dim] for q in tensors], dim)
-    return combine_parts(lambda *parts: op(list(parts), dim), tensors, blocks)
+    return combine_parts(lambda *parts: op(list(parts), dim), tensors, blocks=blocks)
 
 
 @handles(HANDLERS, "constant_pad_nd")
@@ -226,7 +226,7 @@ def _pad(op: Op, q: PartedTensor, pad: list[int], value: float = 0) -> Tensor:
 def _all_gather(op: Op, q: PartedTensor, ranks: int, group: str) -> Tensor:
     blocks = _joined_blocks(op, q, [q.shape[0]] * ranks, 0)
     return combine_parts(
-        lambda part: groups.functional_collective("all_gather_into_tensor", part, ranks, group), [q], blocks
+        lambda part: groups.functional_collective("all_gather_into_tensor", part, ranks, group), [q], blocks=blocks
     )
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Op = torch._ops.OpOverload
 Handler = Callable[..., object]  # it takes the op, and then the op's own arguments
 Loader = Callable[[int, dict[str, object]], Tensor]
+Layout = tuple[Sequence[int], Sequence[int]]  # size and stride
 Subclass = TypeVar("Subclass", bound=Tensor)
 Parted = TypeVar("Parted", bound="PartedTensor")
 
@@ -39,6 +40,8 @@ class PartedTensor(Tensor):
     scale: Tensor
     _is_gathered = False  # whether FSDP has just made it
 
+    _PARTS: ClassVar[tuple[str, ...]]  # the attributes that may hold a part, `qdata` first
+    _assemble: ClassVar[Callable[..., Self]]  # makes an instance, unchecked, from the parts and _options by name
     _HANDLERS: ClassVar[dict[str, Handler]]  # by the name of the op
     _FORMAT_VERSION: ClassVar[int]  # of what _state returns
     _load: ClassVar[Loader]
@@ -50,13 +53,8 @@ class PartedTensor(Tensor):
     def __init__(self, *args: object, **options: object) -> None:
         pass
 
-    def __tensor_flatten__(self) -> tuple[list[str], object]:
-        raise NotImplementedError
-
-    def _with_parts(
-        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
-    ) -> Self:
-        """A tensor like this one, from parts in the order of :func:`parts_of`, with any new ``dtype`` or ``blocks``."""
+    def _options(self) -> dict[str, object]:
+        """All that describes this tensor besides its parts."""
         raise NotImplementedError
 
     def _blocks(self) -> list[int]:
@@ -74,6 +72,20 @@ class PartedTensor(Tensor):
     def _state(self) -> dict[str, object]:
         """What a file stores: only plain tensors and values, so that it depends on nothing private."""
         raise NotImplementedError
+
+    def __tensor_flatten__(self) -> tuple[list[str], dict[str, object]]:
+        return [name for name in self._PARTS if getattr(self, name) is not None], self._options()
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Tensor], options: dict[str, object], size: Sequence[int], stride: Sequence[int]
+    ) -> Self:
+        return cls._assemble(**parts, **options, layout=(size, stride))
+
+    def _with_parts(self, parts: Sequence[Tensor], **changes: object) -> Self:
+        """A tensor like this one, from parts in the order of :func:`parts_of`, with ``changes`` to its options."""
+        names, options = self.__tensor_flatten__()
+        return type(self)._assemble(**dict(zip(names, parts, strict=True)), **options | changes)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Loader, tuple[int, dict[str, object]]]:
         return type(self)._load, (self._FORMAT_VERSION, self._state() | {"parameter": isinstance(self, nn.Parameter)})
@@ -98,7 +110,7 @@ class PartedTensor(Tensor):
         if out is not None:  # its parts are views of FSDP's own buffer, so a later gather has already filled them
             return None
         (records,) = gathered
-        whole = self._with_parts(fsdp.from_records(records, parts_of(self)), dtype)
+        whole = self._with_parts(fsdp.from_records(records, parts_of(self)), dtype=dtype)
         whole._is_gathered = True
         return whole, ()
 

@@ -9,14 +9,12 @@ from torch import Tensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights import aten
-from ep_ops._weights.base import Op, PartedTensor, check_part, make_loader, make_wrapper, unguarded
+from ep_ops._weights.base import Layout, Op, PartedTensor, check_part, make_loader, make_wrapper, unguarded
 from ep_ops._weights.flat import FlatView
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Block, Format
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand, packed
-
-_Context = tuple[Block, torch.dtype, bool]  # block, dtype, pow2_scale
 
 
 class QuantizedTensor(PartedTensor):
@@ -31,6 +29,7 @@ class QuantizedTensor(PartedTensor):
     scale: Tensor
     block: tuple[int, int]
     pow2_scale: bool
+    _PARTS = ("qdata", "scale")
     _HANDLERS: ClassVar = dict(aten.HANDLERS)
     _FORMAT_VERSION = 1
     _TAKEN_BY = "fp8.mm, grouped_mm or fused_moe"
@@ -51,8 +50,22 @@ class QuantizedTensor(PartedTensor):
         checks.float_dtype("A QuantizedTensor", dtype)
         pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
         qdata, scale = (part.detach() if part.requires_grad else part for part in (qdata, scale))
-        scale = scale if scale.dtype == torch.float32 else scale.float()
-        return _assemble(qdata, scale, (block, dtype, pow2_scale), qdata.shape, qdata.stride())
+        return cls._assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
+
+    @staticmethod
+    def _assemble(
+        qdata: Tensor,
+        scale: Tensor,
+        blocks: Sequence[int],
+        dtype: torch.dtype,
+        pow2: bool,
+        layout: Layout | None = None,
+    ) -> "QuantizedTensor":
+        size, stride = layout or (qdata.shape, qdata.stride())
+        self = make_wrapper(QuantizedTensor, size, dtype, qdata.device, stride, qdata.storage_offset())
+        *_, rows, columns = (1, *blocks)  # a vector is one row
+        self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, (int(rows), int(columns)), pow2
+        return self
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain ``dtype`` tensor."""
@@ -69,23 +82,8 @@ class QuantizedTensor(PartedTensor):
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
-        return ["qdata", "scale"], (self.block, self.dtype, self.pow2_scale)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        parts: dict[str, Tensor], context: _Context, size: Sequence[int], stride: Sequence[int]
-    ) -> "QuantizedTensor":
-        return _assemble(parts["qdata"], parts["scale"], context, size, stride)
-
-    def _with_parts(
-        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
-    ) -> "QuantizedTensor":
-        (qdata, scale), block = parts, self.block
-        if blocks is not None:
-            *_, rows, columns = (1, *blocks)  # a vector is one row
-            block = (int(rows), int(columns))
-        return _assemble(qdata, scale, (block, dtype or self.dtype, self.pow2_scale), qdata.shape, qdata.stride())
+    def _options(self) -> dict[str, object]:
+        return {"blocks": self.block, "dtype": self.dtype, "pow2": self.pow2_scale}
 
     def _blocks(self) -> list[int]:
         return list(formats.per_dim(self.block, self.dim()))
@@ -117,16 +115,6 @@ def _from_state(
 
 
 QuantizedTensor._load = make_loader(QuantizedTensor, _from_state, "ep_ops.fp8")
-
-
-def _assemble(
-    qdata: Tensor, scale: Tensor, context: _Context, size: Sequence[int], stride: Sequence[int]
-) -> QuantizedTensor:
-    """A QuantizedTensor from parts that are known to fit."""
-    block, dtype, pow2_scale = context
-    self = make_wrapper(QuantizedTensor, size, dtype, qdata.device, stride, qdata.storage_offset())
-    self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, block, pow2_scale
-    return self
 
 
 def _check_parts(qdata: Tensor, scale: Tensor, block: Block) -> None:

@@ -1,24 +1,20 @@
 """``PackedTensor``: the experts' weights in four or eight bits, with their scales."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ep_ops._weights import aten
-from ep_ops._weights.base import INDIVISIBLE, Op, PartedTensor, make_loader, make_wrapper, map_parts
+from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, make_loader, make_wrapper, map_parts, parts_of
 from ep_ops._weights.flat import FlatView
 from ep_ops._weights.packed_checks import checked_parts
 from ep_ops.lowering.reference import packing as reference
-from ep_ops.lowering.torch_private import functorch
 from ep_ops.meta import checks, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
-
-_PARTS = ("qdata", "scale", "zero_point", "expert_scale")
-_Context = tuple[str, int, torch.dtype, bool]  # format, block (which may be WHOLE), dtype, transposed
 
 
 class PackedTensor(PartedTensor):
@@ -44,6 +40,7 @@ class PackedTensor(PartedTensor):
     block: int
     transposed: bool
     _format: Format  # of the parts, which are always stored as [out, in]
+    _PARTS = ("qdata", "scale", "zero_point", "expert_scale")
     _HANDLERS: ClassVar = dict(aten.HANDLERS)
     _FORMAT_VERSION = 1
     _TAKEN_BY = "grouped_mm or fused_moe"
@@ -63,7 +60,27 @@ class PackedTensor(PartedTensor):
         row = packing.named(format)
         checks.float_dtype("A PackedTensor", dtype)
         parts, block = checked_parts(row, data, scale, zero_point, expert_scale)
-        return _assemble(parts, (format, block, dtype, False))
+        return cls._assemble(format, block, dtype, transposed=False, layout=None, blocks=(), **parts)
+
+    @staticmethod
+    def _assemble(
+        format: str,
+        block: int,
+        dtype: torch.dtype,
+        transposed: bool,
+        layout: Layout | None = None,
+        blocks: Sequence[int] = (),  # ops pass the new value of _blocks, but here it follows from the parts
+        **parts: Tensor,
+    ) -> "PackedTensor":
+        qdata, fmt = parts["qdata"], packing.FORMATS[format].op_format(block)
+        *experts, out, width = packing.values_shape(qdata.shape, fmt)
+        size, _ = layout or ((*experts, width, out) if transposed else (*experts, out, width), ())
+        self = make_wrapper(PackedTensor, size, dtype, qdata.device)  # contiguous, since no copy could reorder it
+        self.qdata, self.scale = qdata, parts["scale"]
+        self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
+        self.format, self._format, self.transposed = format, fmt, transposed
+        self.block = operator.index(width) if block == WHOLE else block
+        return self
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain ``dtype`` tensor."""
@@ -83,28 +100,9 @@ class PackedTensor(PartedTensor):
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def __tensor_flatten__(self) -> tuple[list[str], _Context]:
-        return self._part_names(), (self.format, self._format.columns, self.dtype, self.transposed)
-
-    @staticmethod
-    def __tensor_unflatten__(
-        parts: dict[str, Tensor], context: _Context, size: Sequence[int], stride: Sequence[int]
-    ) -> "PackedTensor":
-        return _assemble(parts, context, size)
-
-    def _part_names(self) -> list[str]:
-        return [name for name in _PARTS if getattr(self, name) is not None]
-
-    def _with_parts(
-        self, parts: Sequence[Tensor], dtype: torch.dtype | None = None, blocks: Sequence[int] | None = None
-    ) -> "PackedTensor":
-        named = dict(zip(self._part_names(), parts, strict=True))
-        return _assemble(named, (self.format, self._format.columns, dtype or self.dtype, self.transposed))
-
-    def _with_transposed(self, transposed: bool) -> "PackedTensor":
-        # The very same parts: Dynamo guards on `weight.mT.qdata`, and could mistake two fresh views for one tensor.
-        named = {name: getattr(self, name) for name in self._part_names()}
-        return _assemble(named, (self.format, self._format.columns, self.dtype, transposed))
+    def _options(self) -> dict[str, object]:
+        block = self._format.columns  # unlike self.block, it may be WHOLE
+        return {"format": self.format, "block": block, "dtype": self.dtype, "transposed": self.transposed}
 
     def _blocks(self) -> list[int]:
         return [*[1] * (self.dim() - 2), INDIVISIBLE, INDIVISIBLE]
@@ -116,11 +114,12 @@ class PackedTensor(PartedTensor):
         )
 
     def _kind(self) -> str:
-        parts = ", ".join(f"{name} in {getattr(self, name).dtype}" for name in self._part_names() if name != "qdata")
+        names, _ = self.__tensor_flatten__()
+        parts = ", ".join(f"{name} in {getattr(self, name).dtype}" for name in names if name != "qdata")
         return f"{self.format} with block {self.block}{', transposed' * self.transposed} ({parts})"
 
     def _state(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in (*_PARTS, "format", "transposed", "dtype")}
+        return {name: getattr(self, name) for name in (*self._PARTS, "format", "transposed", "dtype")}
 
 
 def _from_state(format: str, transposed: bool, dtype: torch.dtype, **parts: Tensor | None) -> PackedTensor:
@@ -129,25 +128,10 @@ def _from_state(format: str, transposed: bool, dtype: torch.dtype, **parts: Tens
     is_single = given["qdata"].dim() == 2
     given = {name: part[None] if is_single else part for name, part in given.items()}
     q = PackedTensor(given.pop("qdata"), format=format, dtype=dtype, **given)
-    return map_parts(lambda part: part[0] if is_single else part, q)._with_transposed(transposed)
+    return q._with_parts([part[0] if is_single else part for part in parts_of(q)], transposed=transposed)
 
 
 PackedTensor._load = make_loader(PackedTensor, _from_state, "ep_ops.quant")
-
-
-def _assemble(parts: Mapping[str, Tensor], context: _Context, size: Sequence[int] | None = None) -> PackedTensor:
-    """A PackedTensor from parts that are known to fit. It counts as contiguous, since no copy could reorder it."""
-    name, block, dtype, transposed = context
-    qdata, fmt = parts["qdata"], packing.FORMATS[name].op_format(block)
-    *experts, out, width = packing.values_shape(qdata.shape, fmt)
-    if size is None:
-        size = (*experts, width, out) if transposed else (*experts, out, width)
-    self = make_wrapper(PackedTensor, size, dtype, qdata.device)
-    self.qdata, self.scale = qdata, parts["scale"]
-    self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
-    self.format, self._format, self.transposed = name, fmt, transposed
-    self.block = operator.index(width) if block == WHOLE else block
-    return self
 
 
 # The ops that differ from those of aten.py. The result always has the shape [e, out, in] or [out, in], or a transpose.
@@ -166,18 +150,18 @@ def _view(op: Op, q: PackedTensor, size: Sequence[int]) -> Tensor:
 def _permute(op: Op, q: PackedTensor, *dims: int) -> Tensor:
     order = aten.dimension_order(q, *dims)
     *experts, rows, columns = range(q.dim())
-    if order == [*experts, columns, rows]:
-        return q._with_transposed(not q.transposed)
-    if order != [*experts, rows, columns]:
+    swaps = order == [*experts, columns, rows]
+    if not swaps and order != [*experts, rows, columns]:
         raise q._cut_error(op)
-    return q._with_transposed(q.transposed)
+    # The very same parts: Dynamo guards on `weight.mT.qdata`, and could mistake two fresh views for one tensor.
+    return q._with_parts(parts_of(q), transposed=q.transposed != swaps)
 
 
 @aten.handles(PackedTensor._HANDLERS, "as_strided")
 def _as_strided(op: Op, q: PackedTensor, size: Sequence[int], *layout: object) -> Tensor:
     """A compiled function may return ``weight.mT`` in this way. Strides tell nothing here, so the size must."""
     if q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
-        return q._with_transposed(not q.transposed)
+        return q._with_parts(parts_of(q), transposed=not q.transposed)
     return aten.as_strided(op, q, size, *layout)
 
 
@@ -196,23 +180,6 @@ def _stack(op: Op, tensors: list[PackedTensor], dim: int = 0) -> Tensor:
     return aten.combine_parts(lambda *parts: op(list(parts)), tensors)
 
 
-# As an operand of a GEMM
-
-# By the shape and device of the bytes. Nothing reads or writes these, and making one for each call slows decoding.
-_stand_ins: dict[tuple[torch.Size, torch.device], Tensor] = {}
-
-
-def _stand_in(data: Tensor, fmt: Format) -> Tensor:
-    if packing.per_byte(fmt) == 1 or torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor:
-        return operands.stand_in(data, fmt, data.dtype)
-    if (like := _stand_ins.get(key := (data.shape, data.device))) is None:
-        like = operands.stand_in(data, fmt, data.dtype)
-        if type(like) is Tensor:  # under a fake mode it is a fake tensor, which must not outlive the mode
-            _stand_ins[key] = like
-    return like
-
-
 def operand_of(q: PackedTensor) -> Operand:
-    data, fmt = q.qdata, q._format
-    weight = Operand(_stand_in(data, fmt), fmt, data, q.scale, zero_point=q.zero_point, expert_scale=q.expert_scale)
+    weight = operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
     return weight.transposed() if q.transposed else weight

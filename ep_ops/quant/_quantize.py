@@ -20,13 +20,15 @@ def quantize(weight: Tensor, format: str, *, block: int | None = None, zero_poin
         zero_point: give each block a zero point, for weights that are not centred on zero. Integer formats only.
     """
     fmt = checked_format("weight", weight, format, block, zero_point)
+    local = weight.to_local() if is_dtensor(weight) else weight
+    data, scale, *made = gemm.pack(local.detach(), formats.encode(fmt), bool(zero_point))
+    zero, expert_scale = [part if part.dim() == 3 else None for part in made]  # the op gives [0] for an absent part
+    packed = PackedTensor(data, scale, format, zero_point=zero, expert_scale=expert_scale, dtype=weight.dtype)
     if not is_dtensor(weight):
-        return _packed(weight.detach(), format, fmt, zero_point)
-    from torch.distributed.tensor import DTensor
+        return packed
+    from ep_ops._distributed import dtensor
 
-    local = _packed(weight.to_local().detach(), format, fmt, zero_point)
-    stride = (weight.shape[1] * weight.shape[2], weight.shape[2], 1)
-    return DTensor.from_local(local, weight.device_mesh, weight.placements, shape=weight.shape, stride=stride)
+    return dtensor.wrap(packed, weight.device_mesh, weight.placements, tuple(weight.shape))
 
 
 def checked_format(name: str, weight: Tensor, format: str, block: int | None, zero_point: bool) -> Format:
@@ -49,15 +51,3 @@ def checked_format(name: str, weight: Tensor, format: str, block: int | None, ze
     fmt = row.op_format(WHOLE if (row.block, block) == (WHOLE, weight.shape[2]) else block)
     check_block(name, weight.shape[2], row, fmt.columns)
     return fmt
-
-
-def _packed(weight: Tensor, format: str, fmt: Format, zero_point: bool) -> PackedTensor:
-    data, scale, zero, expert_scale = gemm.pack(weight, formats.encode(fmt), bool(zero_point))
-    return PackedTensor(
-        data,
-        scale,
-        format,
-        zero_point=zero if zero_point else None,
-        expert_scale=expert_scale if packing.FORMATS[format].has_expert_scale else None,
-        dtype=weight.dtype,
-    )
