@@ -86,15 +86,10 @@ def test_private_names_of_torch_stay_in_their_modules():
         r"\b(?:torch|dist|triton)(?:\.\w+)*\._(?!_|check\b|assert_async\b|default\b)\w+|\._(?:schema|opname)\b"
     )
     users = {name for name, text in modules() if private.search(text) and not name.startswith("ep_ops.testing")}
-    assert users == {
+    assert {name for name in users if not name.startswith("ep_ops.lowering.torch_private.")} == {
         "ep_ops._weights.base",  # tensor subclasses
-        "ep_ops.lowering.torch_private.compat",
-        "ep_ops.lowering.torch_private.functorch",
-        "ep_ops.lowering.fusion.hook",
-        "ep_ops.lowering.torch_private.inductor",
         "ep_ops.lowering.transport.groups",
         "ep_ops.lowering.transport.one_sided.symmetric_memory",
-        "ep_ops.lowering.torch_private.versions",
     }
 
 

@@ -14,6 +14,7 @@ from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import (
@@ -227,7 +228,7 @@ def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
     if node is None:
         grads = fused_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
         return dict(zip(_TRAINED, grads, strict=False))
-    if not torch._C._will_engine_execute_node(node):  # this pass wants neither weight's gradient
+    if not compat.will_run(node):  # this pass wants neither weight's gradient
         needs = list(Needs(*needs)._replace(w_in=False, w_out=False))
     grads, delayed = split_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
     if delayed.d_pre is not None or delayed.hidden is not None:

@@ -19,14 +19,6 @@ if TYPE_CHECKING:
 Arrival = Callable[[], list[Tensor]]  # waits for an exchange, and gives its results
 
 
-class Unavailable(RuntimeError):
-    """A transport cannot carry an exchange. Where the host can tell, every rank raises this together."""
-
-
-class AcrossHosts(Unavailable):
-    """The ranks are not on one host. That is no fault, so "auto" moves on without a warning."""
-
-
 @dataclasses.dataclass
 class Message:
     """Tensors with equally many rows, which travel together. A transport has them written into its own buffer.

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from ep_ops.lowering import select
 from ep_ops.lowering.transport import collective, one_sided
 from ep_ops.lowering.transport.header import disagreement
-from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import AcrossHosts, Arrival, Message, Sends, Transport, Unavailable
+from ep_ops.lowering.transport.one_sided.memory import AcrossHosts, Mismatch, Unavailable
+from ep_ops.lowering.transport.protocol import Arrival, Message, Sends, Transport
 
 # "auto" takes the first that accepts an exchange. The last accepts all.
 TRANSPORTS: dict[str, Transport] = {"one_sided": one_sided, "collective": collective}

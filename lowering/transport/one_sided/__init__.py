@@ -32,12 +32,13 @@ from ep_ops.lowering.transport.one_sided.memory import (
     WANTED,
     ByRank,
     Mismatch,
+    Unavailable,
     as_integers,
     row_bytes,
 )
 from ep_ops.lowering.transport.one_sided.moves import get, put
 from ep_ops.lowering.transport.one_sided.pool import Buffer, Pool, Refusal, of_group, pool_in_use
-from ep_ops.lowering.transport.protocol import Arrival, Message, Sends, Unavailable
+from ep_ops.lowering.transport.protocol import Arrival, Message, Sends
 
 _MISMATCH = "ep_ops: the ranks disagree on the sizes of an exchange."
 

@@ -8,6 +8,14 @@ from torch import Tensor
 ByRank = list[int] | Tensor  # a number for each rank, on the host or on the GPU
 
 
+class Unavailable(RuntimeError):
+    """This transport cannot carry an exchange. Where the host can tell, every rank raises this together."""
+
+
+class AcrossHosts(Unavailable):
+    """The ranks are not on one host. That is no fault, so "auto" moves on without a warning."""
+
+
 class Mismatch(ValueError):
     """The ranks are not making the same exchange. Every rank raises this together."""
 

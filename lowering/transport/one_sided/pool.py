@@ -18,9 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.one_sided.memory import Mismatch, PeerMemory, row_bytes, rows_at
+from ep_ops.lowering.transport.one_sided.memory import Mismatch, PeerMemory, Unavailable, row_bytes, rows_at
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
-from ep_ops.lowering.transport.protocol import Unavailable
 from ep_ops.meta import sizes
 
 GRAIN = 2**16  # memory is committed in whole pages, on any processor

@@ -22,8 +22,7 @@ import torch.distributed as dist
 
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.groups import name_ranks
-from ep_ops.lowering.transport.one_sided.memory import Mismatch
-from ep_ops.lowering.transport.protocol import AcrossHosts, Unavailable
+from ep_ops.lowering.transport.one_sided.memory import AcrossHosts, Mismatch, Unavailable
 
 FOLDER = "/dev/shm"
 

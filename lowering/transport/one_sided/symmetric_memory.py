@@ -9,8 +9,7 @@ import torch.distributed._symmetric_memory as symm_mem
 from torch import Tensor
 
 from ep_ops.lowering import select
-from ep_ops.lowering.transport.one_sided.memory import BY_ADDRESS, OFFSET_FIELDS, rows_at
-from ep_ops.lowering.transport.protocol import Unavailable
+from ep_ops.lowering.transport.one_sided.memory import BY_ADDRESS, OFFSET_FIELDS, Unavailable, rows_at
 from ep_ops.meta import sizes
 
 
