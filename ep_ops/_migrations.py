@@ -7,6 +7,7 @@ them.
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
@@ -65,7 +66,10 @@ def _layer(
     args: Arguments, dtype: torch.dtype, x_format: Format, w_in: Operand, w_out: Operand, grad: Format | None
 ) -> Layer:
     x = Operand(args.x.new_zeros((), dtype=dtype).expand(args.x.shape), x_format, args.x, args.x_scale)
-    routes = Routes(args.offsets, args.offsets, args.row_of_route, args.route_of_row)  # no FP8 kernel reads the counts
+    # These schemas have no counts. A group's count is that of its rows that have a route.
+    real_before = F.pad((args.route_of_row >= 0).cumsum(0), (1, 0))
+    counts = real_before[F.pad(args.offsets, (1, 0))].diff()
+    routes = Routes(counts, args.offsets, args.row_of_route, args.route_of_row)
     return Layer(x, args.weights, w_in, w_out, args.b_in, args.b_out, routes, args.activation, grad)
 
 
