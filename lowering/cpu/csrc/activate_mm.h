@@ -16,7 +16,7 @@ struct ActivateMm {
 
   void run() const {
     prefer_huge_pages(pre);
-    prefer_huge_pages(hidden);
+    prefer_huge_pages(hidden.data, hidden.bytes());
     const Routes routes(gemm.grouping);
     const int64_t partner = activation.layout == GateLayout::kStacked ? activation.width : 0;
     gemm.run(routes, partner, [&](const Block& block) { return Activate(*this, block); });
@@ -80,8 +80,8 @@ struct DifferentiateMm {
 
   void run() const {
     require(dots.size[1] == cdiv(activation.width, kStrip), Status::kBadCall);
-    prefer_huge_pages(d_pre);
-    prefer_huge_pages(hidden);
+    prefer_huge_pages(d_pre.data, d_pre.bytes());
+    prefer_huge_pages(hidden.data, hidden.bytes());
     const Routes routes(gemm.grouping, topk_weights);
     gemm.run(routes, 0, [&](const Block& block) { return Differentiate(*this, routes, block.start()); });
   }

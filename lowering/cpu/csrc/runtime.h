@@ -36,7 +36,7 @@ inline Torch torch;
 constexpr int64_t kHugePage = int64_t{1} << 21;
 
 // Advice for memory that is about to be written in full. Filling fresh 4 KiB pages spends two thirds of its time in
-// page faults.
+// page faults. The matrices between the layer's GEMMs get it at any size, because they are then read across rows.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)
   const int64_t skipped = round_up(bit_cast<int64_t>(data), kHugePage) - bit_cast<int64_t>(data);
