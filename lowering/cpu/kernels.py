@@ -1,13 +1,12 @@
 """The ops that plan, move or cast rows. Each passes the fields of its C++ kernel's struct, in order."""
 
-import array
 import itertools
 
 import torch
 from torch import Tensor
 
 from ep_ops.lowering import values
-from ep_ops.lowering.cpu.library import call
+from ep_ops.lowering.cpu.library import Argument, call, fields
 from ep_ops.lowering.cpu.weights import weight_fields
 from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.reference import plan as reference
@@ -15,6 +14,8 @@ from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
 from ep_ops.meta.operands import packed
 from ep_ops.meta.wire import PeerRows
+
+_NO_PEERS = fields((None, 0))  # the rest of a `RowStore` in csrc/rows.h whose rows are a tensor's
 
 
 def _wide(ids: Tensor) -> Tensor:
@@ -66,44 +67,34 @@ def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
 
 def gather_into(x: Tensor, route_of_row: Tensor, top_k: int, out: Tensor) -> Tensor:
     """``gather`` into ``out``, whose rows are dense."""
-    call("gather", row_major(x), route_of_row, out, top_k)
+    call("gather", row_major(x), route_of_row, top_k, out, _NO_PEERS)
     return out
 
 
 def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
     out = fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row)
-    call("gather_sum", row_major(rows), topk_weights, row_of_route, out, True)
+    call("gather_sum", row_major(rows), _NO_PEERS, topk_weights, row_of_route, out, True)
     return out
 
 
 def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, out: Tensor) -> Tensor:
     """``gather_sum`` into ``out``, which may be memory that ranks share."""
-    call("gather_sum", row_major(rows), topk_weights, row_of_route, out, False)
+    call("gather_sum", row_major(rows), _NO_PEERS, topk_weights, row_of_route, out, False)
     return out
 
 
 def put_rows(x: Tensor, token_of_send: Tensor, top_k: int, peers: PeerRows) -> None:
-    table = _peer_table(peers)
-    call(
-        "peer_put",
-        table.buffer_info()[0],
-        len(peers.places),
-        peers.pitch,
-        peers.column,
-        row_major(x),
-        token_of_send,
-        top_k,
-    )
+    call("gather", row_major(x), token_of_send, top_k, *_row_store(peers))
 
 
 def get_rows(out: Tensor, send_of_token: Tensor, peers: PeerRows) -> None:
-    table = _peer_table(peers)
-    call("peer_get", table.buffer_info()[0], len(peers.places), peers.pitch, peers.column, send_of_token, out)
+    call("peer_get", *_row_store(peers), None, send_of_token, out, True)
 
 
-def _peer_table(peers: PeerRows) -> "array.array[int]":
-    base = peers.storage.data_ptr()
-    return array.array("q", [*itertools.accumulate(peers.counts, initial=0), *[base + place for place in peers.places]])
+def _row_store(peers: PeerRows) -> tuple[Argument, ...]:
+    """``RowStore`` in ``csrc/rows.h``."""
+    addresses = [peers.storage.data_ptr() + place + peers.column for place in peers.places]
+    return None, torch.tensor([*itertools.accumulate(peers.counts, initial=0), *addresses], device="cpu"), peers.pitch
 
 
 def combine_backward(

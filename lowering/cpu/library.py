@@ -30,7 +30,7 @@ _TORCH_FUNCTIONS = (
 _DTYPES = {torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.int32: 4, torch.int64: 5}
 _DTYPES |= {torch.uint8: 6, torch.int8: 7}
 _OTHER_DTYPE = 8
-_ONLY_COPY = ("gather", "peer_put", "peer_get")  # only these kernels take such a dtype
+_ONLY_COPY = ("gather", "peer_get")  # only these kernels take such a dtype
 _ADDRESS, _LAYOUT, _INTEGER, _NUMBER = map(struct.Struct, ("Q", "8q", "q", "d"))
 _ABSENT = bytes(_ADDRESS.size + _LAYOUT.size)
 

@@ -3,9 +3,7 @@
 No kernel reads a padding row, so the matrices between the steps leave those unwritten.
 """
 
-import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Self
 
@@ -22,6 +20,7 @@ from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv
 
 _STRIP = 128  # `kStrip` in csrc/product.h
+_constant_fields = functools.cache(fields)
 
 
 class Rows(NamedTuple):
@@ -31,49 +30,42 @@ class Rows(NamedTuple):
     by_token: bool
 
 
-@dataclasses.dataclass
-class _Carried:
-    """What a layer's waves hand on to the last one, which finishes the results that involve all the experts."""
-
-    totals: Tensor | None = None  # of each token, in fp32
-    dots: list[Tensor] = dataclasses.field(default_factory=list)  # of each wave's rows
-    d_captured: list[Tensor] = dataclasses.field(default_factory=list)  # of each wave's experts
-
-
 @functools.cache
 def has_amx() -> bool:
     """Whether torch's bf16 GEMM runs on AMX, which has several times the peak of the vector units."""
     return bool(torch.cpu.get_capabilities().get("amx_bf16")) and torch.backends.mkldnn.is_available()
 
 
-_POLICIES = {flags: fields(flags) for flags in itertools.product((False, True), repeat=3)}
-
-
 def _policy(dtype: torch.dtype, out_dtype: torch.dtype) -> bytes:
     """``Policy`` in ``csrc/multiply.h``, for operands that may be rounded to ``dtype``, and sums to ``out_dtype``."""
     invariant, in_bf16 = torch.are_deterministic_algorithms_enabled(), dtype is torch.bfloat16
     torch_gemm = in_bf16 and out_dtype is dtype and not invariant and has_amx() and bool(torch.backends.mkldnn.enabled)
-    return _POLICIES[invariant, in_bf16, torch_gemm]
+    return _constant_fields((invariant, in_bf16, torch_gemm))
 
 
 class PlainSteps(Steps[Operand, Rows]):
-    # These are set only in a layer that has several waves.
-    _carried: _Carried | None = None
-    _is_last_wave = True
-
     def __init__(
-        self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False, plan: Routes | None = None
+        self,
+        offsets: Tensor,
+        rows: int,
+        *,
+        check: bool,
+        forward_only: bool = False,
+        plan: Routes | None = None,
+        counts: Tensor | None = None,
     ) -> None:
         super().__init__(offsets, rows, check=check, forward_only=forward_only)
         # `Grouping` in csrc/routes.h. It holds addresses, so the plan must live as long.
-        counts, route_of_row = (None, None) if plan is None else (plan.counts, plan.route_of_row)
-        tokens, top_k = (0, 0) if plan is None else plan.row_of_route.shape
+        route_of_row, tokens, top_k = (None, 0, 0) if plan is None else (plan.route_of_row, *plan.row_of_route.shape)
         self._plan, self._grouping = plan, fields((offsets, counts, route_of_row, rows, tokens, top_k))
         self._explain = functools.partial(values.group_ranges, offsets, rows) if check else None
+        # A layer's waves share this. It holds what they hand on to the last one, which takes it out again.
+        self._carried: dict[str, list[Tensor]] = {}
+        self._is_last_wave = True
 
     @classmethod
     def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
-        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, plan=routes)
+        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, plan=routes, counts=routes.counts)
 
     def waves(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterable[Wave[Operand, Rows]]:
         return (Wave(self, layer),) if self.rows * width <= waves.WAVE_VALUES else self._cut(layer, width, results)
@@ -82,11 +74,10 @@ class PlainSteps(Steps[Operand, Rows]):
         for result in results:  # a kernel sees only its wave's part, whose ends would get small pages
             call("prefer_huge_pages", result)
         layer = layer._replace(x=Operand(row_major(layer.x.tensor)))  # so that no wave copies it again
-        carried = _Carried()
         for experts, rows in waves.cut(self.offsets, width):
             part = waves.part_of(layer, experts, rows)
             steps = self.of_plan(part.routes)
-            steps._carried, steps._is_last_wave = carried, experts.stop == len(self.offsets)
+            steps._carried, steps._is_last_wave = self._carried, experts.stop == len(self.offsets)
             # The last wave also gets the rows of pre that lie past every group, and sets them to zero.
             yield Wave(steps, part, experts, slice(rows.start, None) if steps._is_last_wave else rows)
 
@@ -131,10 +122,10 @@ class PlainSteps(Steps[Operand, Rows]):
     ) -> Callable[[], Tensor]:
         """The GEMM adds straight into each token's total. Only the last wave rounds that to ``dtype``."""
         shape = routes.row_of_route.shape[0], b.tensor.shape[1 if transposed else 2]
-        earlier = None if self._carried is None else self._carried.totals
-        totals = a.tensor.new_empty(*shape, dtype=torch.float32) if earlier is None else earlier
-        if self._carried is not None:
-            self._carried.totals = totals
+        earlier = self._carried.pop("totals", None)
+        totals = a.tensor.new_empty(*shape, dtype=torch.float32) if earlier is None else earlier[0]
+        if not self._is_last_wave:
+            self._carried["totals"] = [totals]
         out = totals.new_empty(*shape, dtype=dtype) if self._is_last_wave and dtype is not torch.float32 else None
         gemm = self._gemm(_policy(dtype, dtype), a.tensor, None, b, update, transposed)
         call("combine_mm", *gemm, bias, topk_weights, totals, earlier is None, out)
@@ -185,27 +176,20 @@ class PlainSteps(Steps[Operand, Rows]):
         function = activation.fields(layer.activation, width), layer.captured
         call("differentiate_mm", *gemm, *function, rounding, pre, layer.topk_weights, d_pre, dots, hidden, terms)
         if d_captured is not None and terms is not None:
-            self._sum_captured(terms, d_captured)
+            by_expert = self._of_all_waves("d_captured", self.group_sum(terms, self.offsets, torch.float32))
+            if by_expert is not None:
+                torch.sum(by_expert, 0, out=d_captured.view(-1))
         weighted: GemmOperands[Operand, Rows] = GemmOperands(None, None, dots)
         if hidden is not None:
             weighted = GemmOperands(Operand(hidden), Rows(hidden, False), dots)
         return weighted, lambda: GemmOperands(Operand(d_pre), Rows(d_pre, False), d_pre)
-
-    def _sum_captured(self, terms: Tensor, d_captured: Tensor) -> None:
-        parts = [] if self._carried is None else self._carried.d_captured
-        parts.append(self.group_sum(terms, self.offsets, torch.float32))
-        if self._is_last_wave:
-            torch.sum(torch.cat(parts), 0, out=d_captured.view(-1))
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
         if layer.b_out is not None:
             column = Operand(layer.b_out[:, :, None])
             dots = dots + self.linear(Operand(dy), column, dots.dtype, None, layer.routes)
         out = layer.topk_weights.new_empty(layer.topk_weights.shape)
-        if self._carried is not None:
-            self._carried.dots.append(dots)
-        if self._is_last_wave:
-            all_dots = dots if self._carried is None else torch.cat(self._carried.dots)
+        if (all_dots := self._of_all_waves("dots", dots)) is not None:
             kernels.sum_rows(all_dots, None, layer.routes.row_of_route.reshape(-1, 1), out.view(-1, 1))
         return out
 
@@ -219,6 +203,13 @@ class PlainSteps(Steps[Operand, Rows]):
         out = rows.values.new_empty(len(self.offsets), rows.values.shape[1], dtype=dtype)
         call("group_sum", self._grouping, *rows, topk_weights, out, explain=self._explain)
         return out
+
+    def _of_all_waves(self, name: str, part: Tensor) -> Tensor | None:
+        """In the last wave, every wave's ``part``, one after another."""
+        if self._is_last_wave:
+            return torch.cat([*self._carried.pop(name), part]) if name in self._carried else part
+        self._carried.setdefault(name, []).append(part)
+        return None
 
     def _matrix(self, width: int) -> Tensor:
         return self.offsets.new_empty(self.rows, width, dtype=torch.float32)

@@ -46,7 +46,8 @@ class CpuSteps(QuantizedSteps[list[Quantized]]):
     @classmethod
     def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
         steps = super().of_plan(routes, forward_only)
-        steps._plain = PlainSteps.of_plan(routes)
+        # Without the counts, which the FP8 ops in stored programs do not have.
+        steps._plain = PlainSteps(routes.offsets, steps.rows, check=False, plan=routes)
         return steps
 
     @functools.cached_property

@@ -6,7 +6,6 @@
 #include "exchange_plan.h"
 #include "group_sum.h"
 #include "grouped_wgrad.h"
-#include "peer.h"
 #include "plan.h"
 #include "rows.h"
 
@@ -21,8 +20,7 @@ EP_KERNEL(group_sum, ep_ops::GroupSum)
 EP_KERNEL(grouped_mm, ep_ops::GroupedMm)
 EP_KERNEL(grouped_wgrad, ep_ops::GroupedWgrad)
 EP_KERNEL(index_padding, ep_ops::IndexPadding)
-EP_KERNEL(peer_get, ep_ops::PeerGet)
-EP_KERNEL(peer_put, ep_ops::PeerPut)
+EP_KERNEL(peer_get, ep_ops::GatherSum)
 EP_KERNEL(plan_received, ep_ops::PlanReceived)
 EP_KERNEL(plan_sends, ep_ops::PlanSends)
 EP_KERNEL(prefer_huge_pages, ep_ops::PreferHugePages)

@@ -12,19 +12,8 @@ struct Group {
 
 using Groups = std::vector<Group>;
 
-// Every group that `offsets` describes, the empty ones too.
-inline Groups groups_of(const Tensor& offsets, int64_t rows) {
-  Groups groups(offsets.size[0]);
-  for (int64_t expert = 0, start = 0; expert < offsets.size[0]; ++expert) {
-    const int64_t end = offsets.matrix().integer(expert);
-    require(start <= end && end <= rows, Status::kBadIndex);
-    groups[expert] = {expert, start, end - start};
-    start = end;
-  }
-  return groups;
-}
-
 // A kernel's argument: the offsets of its groups and, if they come from a plan, the rest of that plan.
+// Without `counts`, a group's padding is the rows at its end that have no route.
 struct Grouping {
   Tensor offsets, counts, route_of_row;
   int64_t rows, tokens, top_k;
@@ -39,20 +28,25 @@ struct Rows {
 
 // A grouping, read and checked.
 struct Routes {
-  Groups groups;                // without their padding rows, which no kernel reads
+  Groups groups;                // the empty ones too, without their padding rows, which no kernel reads
   int64_t used_rows = 0;        // in all of them
   std::vector<int32_t> tokens;  // of each row
   std::vector<float> scales;    // each row's routing weight, or 1 without `topk_weights`
 
   explicit Routes(const Grouping& given, const Tensor& topk_weights = {})
-      : groups(groups_of(given.offsets, given.rows)), tokens(given.rows), scales(given.rows, 1.F) {
-    for (Group& group : groups) {
-      const int64_t count = given.counts ? given.counts.matrix().integer(group.expert) : group.count;
-      require(0 <= count && count <= group.count, Status::kBadIndex);
-      group.count = count;
+      : groups(given.offsets.size[0]), tokens(given.rows), scales(given.rows, 1.F) {
+    const Matrix routes = given.route_of_row.matrix();
+    const bool finds_padding = routes && !given.counts;
+    for (int64_t expert = 0, start = 0, end = 0; expert < given.offsets.size[0]; ++expert, start = end) {
+      end = given.offsets.matrix().integer(expert);
+      require(start <= end && end <= given.rows, Status::kBadIndex);
+      int64_t count = given.counts ? given.counts.matrix().integer(expert) : end - start;
+      while (finds_padding && count > 0 && routes.integer(start + count - 1) < 0) --count;
+      require(0 <= count && count <= end - start, Status::kBadIndex);
+      groups[expert] = {expert, start, count};
       used_rows += count;
-      for (int64_t row = group.start, before = -1; given.route_of_row && row < group.start + count; ++row) {
-        const int64_t route = given.route_of_row.matrix().integer(row);
+      for (int64_t row = start, before = -1; routes && row < start + count; ++row) {
+        const int64_t route = routes.integer(row);
         // Within a group the routes must ascend, because `rows_before` searches them.
         require(before < route && route < given.tokens * given.top_k, Status::kBadIndex);
         tokens[row] = static_cast<int32_t>(route / given.top_k);

@@ -5,33 +5,51 @@
 
 namespace ep_ops {
 
-// out[row] = x[route_of_row[row] / top_k], or zeros. The rows are dense, and of any dtype.
+// Dense rows: those of `local` or, for the one-sided transport, rows in the memory of several ranks.
+struct RowStore {
+  Tensor local;
+  Tensor peers;   // the first row of each rank and the number of all rows, and then each rank's address
+  int64_t pitch;  // the bytes from one of a rank's rows to the next
+
+  int64_t ranks() const { return peers.size[0] / 2; }
+  int64_t size() const { return local ? local.size[0] : peers.as<int64_t>()[ranks()]; }
+
+  EP_INLINE char* at(int64_t row) const {
+    require(row < size(), Status::kBadIndex);
+    if (local) return local.matrix().at(row, 0);
+    const auto* firsts = peers.as<int64_t>();
+    const int64_t rank = std::upper_bound(firsts, firsts + ranks(), row) - firsts - 1;
+    return bit_cast<char*>(firsts[ranks() + 1 + rank]) + (row - firsts[rank]) * pitch;
+  }
+};
+
+// out[row] = x[route_of_row[row] / top_k], in any dtype. A row without a route gets zeros, unless it is a peer's.
 struct Gather {
-  Tensor x, route_of_row, out;
+  Tensor x, route_of_row;
   int64_t top_k;
+  RowStore out;
 
   void run() const {
-    const int64_t row_bytes = out.size[1] * out.element_size;
+    const int64_t row_bytes = x.size[1] * x.element_size;
     if (row_bytes == 0) return;
-    prefer_huge_pages(out);
-    const Matrix tokens = x.matrix(), rows = out.matrix(), routes = route_of_row.matrix();
-    over_rows(out.size[0], row_bytes, [&](int64_t first, int64_t end) {
+    require(out.size() <= route_of_row.size[0], Status::kBadIndex);
+    prefer_huge_pages(out.local);
+    over_rows(out.size(), row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
-        const int64_t route = routes.integer(row);
+        const int64_t route = route_of_row.matrix().integer(row);
         require(route < x.size[0] * top_k, Status::kBadIndex);
-        if (route < 0) {
-          std::memset(rows.at(row, 0), 0, row_bytes);
-        } else {
-          std::memcpy(rows.at(row, 0), tokens.at(route / top_k, 0), row_bytes);
-        }
+        if (route >= 0) std::memcpy(out.at(row), x.matrix().at(route / top_k, 0), row_bytes);
+        if (route < 0 && out.local) std::memset(out.at(row), 0, row_bytes);
       }
     });
   }
 };
 
-// out[token] = the sum of rows[row_of_route[token]] * topk_weights[token], in top-k order. The rows are dense.
+// out[token] = the sum of rows[row_of_route[token]] * topk_weights[token], in top-k order. Peers' rows have the dtype
+// of `out`, and with one route a token they are copied, so that it may be any dtype.
 struct GatherSum {
-  Tensor rows, topk_weights, row_of_route, out;
+  RowStore rows;
+  Tensor topk_weights, row_of_route, out;
   int64_t fresh;  // out has just been allocated
 
   struct Term {
@@ -43,18 +61,26 @@ struct GatherSum {
     if (fresh != 0) prefer_huge_pages(out);
     const int64_t top_k = row_of_route.size[1];
     const Matrix index = row_of_route.matrix();
+    const Tensor& like = rows.local ? rows.local : out;
+    const bool copies = !rows.local && top_k <= 1;
+    require(copies || like.dtype <= Dtype::kF16, Status::kBadCall);
     require(!topk_weights || (topk_weights.size[0] == out.size[0] && topk_weights.size[1] == top_k), Status::kBadIndex);
-    over_rows(out.size[0], top_k * out.size[1] * rows.element_size, [&](int64_t first, int64_t end) {
+    const int64_t row_bytes = out.size[1] * like.element_size;
+    over_rows(out.size[0], top_k * row_bytes, [&](int64_t first, int64_t end) {
       std::vector<Term> terms;
       for (int64_t token = first; token < end; ++token) {
         terms.clear();
         for (int64_t choice = 0; choice < top_k; ++choice) {
           const int64_t row = index.integer(token, choice);
-          require(row < rows.size[0], Status::kBadIndex);
           if (row < 0) continue;
-          terms.push_back({rows.matrix().at(row, 0), topk_weights ? topk_weights.matrix().scalar(token, choice) : 1.F});
+          terms.push_back({rows.at(row), topk_weights ? topk_weights.matrix().scalar(token, choice) : 1.F});
         }
-        with_dtype(rows.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
+        if (copies) {
+          char* const target = out.matrix().at(token, 0);
+          terms.empty() ? std::memset(target, 0, row_bytes) : std::memcpy(target, terms[0].row, row_bytes);
+        } else {
+          with_dtype(like.dtype, [&](auto dtype) { add<dtype>(terms, out.matrix().row(token, 0, out.size[1])); });
+        }
       }
     });
   }
