@@ -45,4 +45,5 @@ def process_group(group: Group | None) -> dist.ProcessGroup:
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    # A list, because a generator costs a call for each tensor, which a one-token layer feels.
+    return torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors if tensor is not None])  # noqa: C419

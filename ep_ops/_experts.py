@@ -87,7 +87,8 @@ class LocalExperts(NamedTuple):
         layer = Layer(*tensors, routes, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
         if not isinstance(activation, Activation):
             return _callable.run(layer, activation, exchanged, borrowed, self.recompute, self.backend)
-        y, _ = moe.fused(layer, not self.recompute and needs_grad(*layer.differentiable()), self.backend)
+        keep_pre = not self.recompute and needs_grad(x.tensor, topk_weights, *self.parameters())
+        y, _ = moe.fused(layer, keep_pre, self.backend)
         return y
 
 

@@ -13,7 +13,7 @@ from ep_ops._weights import writes
 from ep_ops.meta import checks
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import NO_LORA, LoRA, factors_of
+from ep_ops.meta.operands import LoRA, factors_of
 
 
 class OnLocalTokens:
@@ -57,12 +57,11 @@ def fused_moe(
         shared: a function on ``[T, D]`` whose result is added. It runs while tokens are in flight.
         lora: a :class:`LoRA`.
     """
-    if lora is None:
-        lora = NO_LORA
-    else:
+    parameters, lora_scale = Parameters(w_in, w_out, b_in, b_out), 1.0
+    if lora is not None:
         checks.lora(lora)
-    parameters = Parameters(w_in, w_out, b_in, b_out, *factors_of(lora))
-    settings = Settings(resolve_activation(activation), fp8, recompute, lora.scale)
+        parameters, lora_scale = Parameters(w_in, w_out, b_in, b_out, *factors_of(lora)), lora.scale
+    settings = Settings(resolve_activation(activation), fp8, recompute, lora_scale)
     if isinstance(plan, PlanBase) and plan._mesh is not None:
         from ep_ops._distributed import dtensor
 
@@ -92,10 +91,11 @@ def run_layer(
     if shared is not None and not is_local and is_dtensor(x):  # its parameters are DTensors too, so it needs x as it is
         y, plans = run_layer(x, plan, topk_weights, parameters, settings)
         return y + shared(x), plans
+    _tokens.check_plan(plan)
     given = _tokens.local_tokens("x", x, plan, "T, D")
-    x, topk_weights = autocast(given), _tokens.local_weights(topk_weights, plan)
+    x, topk_weights = autocast(given), _tokens.local_tokens("topk_weights", topk_weights, plan, "T, K")
     hidden_groups: tuple[str, ...] = ()  # the groups that F is sharded over
-    if any(is_dtensor(tensor) for tensor in parameters if tensor is not None):
+    if [tensor for tensor in parameters if tensor is not None and is_dtensor(tensor)]:
         from ep_ops._distributed import dtensor
 
         parameters, hidden_groups = dtensor.local_experts(parameters, plan, settings.activation)
@@ -105,7 +105,7 @@ def run_layer(
         shared_parameters.refuse_closures(settings.activation, plan, x, experts.w_in.tensor.shape[1])
 
     tokens = experts.tokens(x)
-    if plan._exchanges:
+    if plan._group is not None and plan._exchanges:
         y, plans = distributed.run_with_exchange(plan, experts, hidden_groups, tokens, topk_weights, shared)
         return _tokens.placed(y, plan), plans
     assert isinstance(plan, Plan)

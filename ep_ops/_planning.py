@@ -49,10 +49,12 @@ def make_plan(
         options = Options(num_experts, align, pad_empty, capacity_factor, max_tokens, transport, ranks_per_node)
         return complete_plan(defer_plan(topk_ids, group, options, layer))
     checks.routing(topk_ids, num_experts, align)
-    checks.capacity(capacity_factor, max_tokens, False)
-    checks.token_limit(topk_ids.shape[0], max_tokens)
+    if capacity_factor is not None or max_tokens is not None:
+        checks.capacity(capacity_factor, max_tokens, False)
+        checks.token_limit(topk_ids.shape[0], max_tokens)
     check_transport(transport)
-    checks.layer_number(layer)
+    if layer is not None:  # one rank has none to compare it with
+        checks.layer_number(layer)
     if ranks_per_node is not None:
         raise ValueError("ranks_per_node says how a group's ranks exchange tokens, so it needs a group.")
     rows = checks.padded_rows("topk_ids", topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)

@@ -15,6 +15,7 @@ from ep_ops.meta import checks
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copy ``x [T, D]``, in any dtype, to ``plan``'s rows ``[R, D]``. Padding is zeros."""
+    check_plan(plan)
     x = local_tokens("x", x, plan, "T, D")
     _note(plan)
     if plan._group is not None:
@@ -34,7 +35,7 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     checks.same_device("rows", rows, "the plan", plan.offsets)
     checks.size("rows", rows.shape[0], "rows", plan.num_rows, "plan.num_rows is")
     _note(plan)
-    weights = None if topk_weights is None else local_weights(topk_weights, plan)
+    weights = None if topk_weights is None else local_tokens("topk_weights", topk_weights, plan, "T, K")
     if plan._group is not None:
         return placed(exchange.combine(rows, plan, weights, topk_weights), plan)
     return gather_sum(rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
@@ -51,24 +52,19 @@ def check_plan(plan: object) -> None:
 
 
 def local_tokens(name: str, value: Tensor, plan: AnyPlan, dims: str) -> Tensor:
-    """This rank's part of a per-token argument, checked against the plan."""
-    check_plan(plan)
+    """This rank's part of a per-token argument, checked against the plan. If ``dims`` has K, these are weights."""
     checks.tensor(name, value, dims)
     if plan._mesh is not None or is_dtensor(value):
         from ep_ops._distributed import dtensor
 
         value = dtensor.local_tokens(name, value, plan)
-    checks.same_device(name, value, "the plan", plan._like_ids)
-    checks.size(name, value.shape[0], "tokens", plan._like_ids.shape[0], "the plan was made for")
+    ids = plan._like_ids
+    checks.same_device(name, value, "the plan", ids)
+    checks.size(name, value.shape[0], "tokens", ids.shape[0], "the plan was made for")
+    if dims == "T, K":
+        checks.float_dtype(name, value.dtype)
+        checks.size(name, value.shape[1], "columns", ids.shape[1], "topk_ids had")
     return value
-
-
-def local_weights(topk_weights: Tensor, plan: AnyPlan) -> Tensor:
-    """This rank's routing weights, checked against the plan."""
-    topk_weights = local_tokens("topk_weights", topk_weights, plan, "T, K")
-    checks.float_dtype("topk_weights", topk_weights.dtype)
-    checks.size("topk_weights", topk_weights.shape[1], "columns", plan._like_ids.shape[1], "topk_ids had")
-    return topk_weights
 
 
 def placed(y: Tensor, plan: AnyPlan) -> Tensor:

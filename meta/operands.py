@@ -80,6 +80,7 @@ _BYTES, _BACKWARD_BYTES, _PACKING = (
     ("zero_point", "expert_scale"),
 )
 _PARTS = (*_BYTES, *_BACKWARD_BYTES, *_PACKING)
+_NO_PARTS = (None,) * (2 * len(_PARTS))  # of two plain weights
 # By operand, the names of the arguments that hold its format and its parts.
 _OPERANDS = ("x", "w_in", "w_out", "rows", "weight", "tokens", "a", "b")
 _FORMAT_NAME = {name: sys.intern(f"{name}_format") for name in _OPERANDS}
@@ -201,7 +202,8 @@ class Layer(NamedTuple):
         x, w_in, w_out = self.x, self.w_in, self.w_out
         plain = x.tensor, self.topk_weights, w_in.tensor, w_out.tensor, self.b_in, self.b_out, self.captured
         tensors = (*plain, self.scale_tensor, *factors_of(self.lora), *self.routes, x.data, x.scale)
-        return (*tensors, *w_in.parts(), *w_out.parts()), (x.format, w_in.format, w_out.format, self.activation)
+        quantized = (*w_in.parts(), *w_out.parts()) if w_in.format or w_out.format else _NO_PARTS
+        return (*tensors, *quantized), (x.format, w_in.format, w_out.format, self.activation)
 
     def differentiable(self) -> tuple[Tensor | None, ...]:
         """The tensors that :class:`Needs` is about, as many as ``moe_backward`` has results."""

@@ -76,7 +76,7 @@ def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
 def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], call: Call) -> Any:
     """The kernel of ``rule``'s op. ``args`` are what the rule names, and ``tensors`` the tensors among them."""
     rule.check(args)
-    kernel = select.for_call(rule.op, tensors, call).kernel.run
+    kernel = select.select(rule.op, tensors, call.backend, call.formats, call.activation, call.packed).kernel.run
     return _without_autocast(kernel, tensors[0], call.operands)
 
 

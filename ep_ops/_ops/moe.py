@@ -16,7 +16,6 @@ from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, operands
-from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import (
     FACTORS,
     LAYER_SCHEMA,
@@ -39,11 +38,7 @@ def _bind_forward(args: Arguments) -> Call:
 def _forward_call(layer: Layer, keep_pre: bool, backend: str) -> Call:
     x, w_in, w_out = layer.x.format, layer.w_in.format, layer.w_out.format
     sides = ((x, w_in), (x, w_out)) if x and w_in and w_out else ()
-    return Call((layer, keep_pre), backend, sides, layer.activation, _packed(layer))
-
-
-def _packed(layer: Layer) -> tuple[Format, ...]:
-    return gemm.packed_of(layer.x, layer.w_in, layer.w_out)
+    return Call((layer, keep_pre), backend, sides, layer.activation, gemm.packed_of(layer.x, layer.w_in, layer.w_out))
 
 
 def _bind_backward(args: Arguments) -> Call:
@@ -62,7 +57,7 @@ def _backward_call(args: Arguments, last: object) -> Call:
     w_in, w_out = layer.w_in.for_backward().format, layer.w_out.for_backward().format
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
     bound = (layer, args.dy, args.pre, Needs(*args.needs), last)
-    return Call(bound, args.backend, sides, layer.activation, _packed(layer))
+    return Call(bound, args.backend, sides, layer.activation, gemm.packed_of(layer.x, layer.w_in, layer.w_out))
 
 
 def _bind_weight(args: Arguments) -> Call:
