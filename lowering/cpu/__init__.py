@@ -1,7 +1,7 @@
 """Kernels for the CPU. Python holds the logic, and the C++ in ``csrc``, compiled on first use, holds the vector loops.
 
 The layer and the GEMM ops are those of ``lowering/layer.py``. ``plain_steps`` gives them their steps, each of which is
-one C++ call, and ``steps`` puts FP8's casts around those. ``kernels`` has the ops that plan, move and cast rows.
+one C++ call, and ``fp8_steps`` puts FP8's casts around those. ``kernels`` has the ops that plan, move and cast rows.
 
 Four kernels multiply rows by their expert's weight. They share ``GroupedGemm``, which gathers tokens as it reads them,
 widens packed weights and adds LoRA's term. They differ in the epilogue that takes the sums: ``grouped_mm`` stores them,
@@ -26,16 +26,11 @@ To add a kernel:
 4. If it serves an op of its own, list it in ``KERNELS`` below. A step of the layer is a method of ``PlainSteps``.
 """
 
-import functools
-
-import torch
-
 from ep_ops.lowering import layer
-from ep_ops.lowering.cpu import activation, kernels, library, plain_steps, steps
+from ep_ops.lowering.cpu import activation, fp8_steps, kernels, library, plain_steps
 from ep_ops.lowering.reference import rows as pointwise
 from ep_ops.lowering.registry import Kernel, Signature, elements, no_float64, unquantized
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 
 
 def _built(signature: Signature) -> str | None:
@@ -64,18 +59,5 @@ KERNELS = [
     Kernel("group_sum", plain_steps.group_sum, _ANY),
     Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),
     *layer.kernels(plain_steps.PlainSteps, (unquantized, *_ANY)),
-    *layer.kernels(steps.CpuSteps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
+    *layer.kernels(fp8_steps.Fp8Steps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
 ]
-
-
-def _activate(pre: torch.Tensor, text: str, captured: None, d_hidden: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """The activation of one row, and the gradient of ``pre``."""
-    one, routes = torch.ones(1, 1), Routes(*kernels.sort_routes(torch.zeros(1, 1, dtype=torch.int64), 1, 1, False, 1))
-    given = Layer(Operand(one), one, Operand(pre.T[None]), Operand(d_hidden[None]), None, None, routes, text, None)
-    needs = Needs(x=True, topk_weights=False, w_in=False, w_out=True, b_in=False, b_out=False)
-    hidden, make_d_pre = plain_steps.PlainSteps.of_plan(routes).activate_backward(given, given.x, pre, needs, None)
-    return layer.required(hidden.rowwise).tensor, make_d_pre().aux
-
-
-# Only tests call these two.
-vars(kernels).update(activate=_activate, grouped_wgrad=functools.partial(layer.grouped_wgrad, plain_steps.PlainSteps))

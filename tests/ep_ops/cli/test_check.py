@@ -22,7 +22,8 @@ def test_every_kernel_passes(capsys, flags):
     "fault", [lambda out: out * 1.05, lambda out: out / 0 * 0, lambda out: out[1]], ids=["wrong", "NaN", "crash"]
 )
 def test_a_broken_kernel_fails_its_rows(capsys, monkeypatch, fault):
-    broken = Kernel("grouped_wgrad", lambda *args: fault(cpu.kernels.grouped_wgrad(*args)))
+    plain, _ = select.kernels("cpu", "grouped_wgrad")
+    broken = Kernel("grouped_wgrad", lambda *args: fault(plain.run(*args)))
     monkeypatch.setattr(cpu, "KERNELS", [broken, *cpu.KERNELS])
     monkeypatch.setattr(select, "_choose", select._choose.__wrapped__)
     monkeypatch.setattr(check, "_SUITES", [lambda device, small: check_kernels.plain_checks(device, True)])

@@ -9,7 +9,7 @@ import torch
 
 import ep_ops
 from ep_ops import fp8
-from ep_ops.lowering.cpu.steps import CpuSteps
+from ep_ops.lowering.cpu.fp8_steps import Fp8Steps
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
 from tests.support.gates import swiglu, unfused
 from tests.support.oracle import make_case
@@ -18,7 +18,7 @@ CASE = make_case()
 
 
 def casts_of_weights():
-    return mock.patch.object(CpuSteps, "quantize", wraps=CpuSteps.quantize)
+    return mock.patch.object(Fp8Steps, "quantize", wraps=Fp8Steps.quantize)
 
 
 def step(experts, call=None):

@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 
 import ep_ops
-from ep_ops.lowering.cpu import kernels as cpu
+from ep_ops.lowering.cpu.kernels import sort_routes
+from ep_ops.lowering.cpu.plain_steps import PlainSteps
 from ep_ops.lowering.programs import scalar
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
 from ep_ops.lowering.triton.activation import activation_options, differentiate
+from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 from tests.conftest import kernels
 
 OF_TORCH = """abs acos acosh asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac log log10 log1p log2
@@ -54,10 +56,20 @@ def _kernel(pair, out, N: tl.constexpr, CODE: tl.constexpr):
         tl.store(out + i * N + at[None, :], results[i])
 
 
+def on_the_cpu(text, pre):
+    """The activation of one row and the gradient of ``pre``, from the backward step of a layer of ones."""
+    one, w_out = torch.ones(1, 1), torch.ones(1, 1, pre.shape[1] // 2)
+    routes = Routes(*sort_routes(torch.zeros(1, 1, dtype=torch.int64), 1, 1, False, 1))
+    layer = Layer(Operand(one), one, Operand(pre.T[None]), Operand(w_out), None, None, routes, text, None)
+    needs = Needs(x=True, topk_weights=False, w_in=False, w_out=True, b_in=False, b_out=False)
+    hidden, make_d_pre = PlainSteps.of_plan(routes).activate_backward(layer, layer.x, pre, needs, None)
+    return hidden.rowwise.tensor, make_d_pre().aux
+
+
 def computed(backend, text, gate, up):
     """The value, and the derivatives by gate and by up."""
     if backend == "cpu":
-        value, d_pre = cpu.activate(torch.cat([gate, up])[None], text, None, torch.ones(1, len(gate)))
+        value, d_pre = on_the_cpu(text, torch.cat([gate, up])[None])
         return torch.cat([value, d_pre.view(2, -1)])
     pair, out = F.pad(torch.stack([gate, up]), (0, 1024 - len(gate))), torch.zeros(3, 1024)
     with ep_ops.testing.interpret():

@@ -32,7 +32,7 @@ def _packed(weight: Quantized) -> Operand:
     return packed(weight.format, weight.data, weight.scale)
 
 
-class CpuSteps(QuantizedSteps[list[Quantized]]):
+class Fp8Steps(QuantizedSteps[list[Quantized]]):
     """A columnwise operand is a list, with a matrix for each expert that has rows."""
 
     gather = staticmethod(kernels.gather)
