@@ -26,7 +26,7 @@ from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
 from ep_ops.parallel._move import Move, moves_of, plain_parts, reserve
 from ep_ops.parallel._placement import ExpertPlacement, describe_sizes
-from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._ranks import Ranks
 from ep_ops.parallel._wrappers import unwrap
 
 Optimizers = Optimizer | Iterable[Optimizer]
@@ -68,8 +68,8 @@ def place_experts(model: nn.Module, placements: Placements, optimizers: Optimize
 
     Args:
         placements: an :class:`ExpertPlacement` for all layers, or a dict by name.
-        optimizers: torch optimizers, wrappers or containers. Others move too if they have stepped, or else before
-            their first step.
+        optimizers: torch optimizers, wrappers or containers. Others move too if they have stepped, or else when
+            they are next used.
 
     Raises:
         ValueError: for shared weights, quantized ones other than ``PackedTensor``, or optimizer state or weight copies
@@ -99,7 +99,7 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
 
     # Allocate all that the move needs.
     with ranks.all_or_none():
-        moves = [*_weight_moves(targets), *state.plan(clones, may_wait=passed.only_stock)]
+        moves = [*_weight_moves(targets), *state.plan(clones)]
         switches = [_Switch(target) for target in targets]
         written = [target for target in targets if target.moves or not target.layout.is_logical]
         hand_overs = [held_by(target.experts).prepare_own_memory() for target in written]

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from ep_ops.lowering.placement import holders
 from ep_ops.parallel import _shards
-from ep_ops.parallel._layout import Sharded, layouts_by_parameter
+from ep_ops.parallel._layout import Sharded, reordered_layouts
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def clip_grad_norm_(
     ``max_norm``, ``norm_type`` and ``error_if_nonfinite`` are as in torch. Returns the norm, counting replicas and
     plain gradients once.
     """
-    layouts = layouts_by_parameter()
+    layouts = {id(each): layout for layout in reordered_layouts() for each in layout.parameters().values()}
     alike = collections.defaultdict(list)  # gradients by mesh and placements
     for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
         if (grad := parameter.grad) is not None:

@@ -18,7 +18,8 @@ from ep_ops._distributed.planning import defer_plan
 from ep_ops._ops.collectives import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._weights import writes
-from ep_ops.lowering.placement import digest
+from ep_ops.lowering.placement import Order, digest
+from ep_ops.lowering.torch_private import patches
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
@@ -70,7 +71,7 @@ class Sharded(Layout):
             self.table: Tensor = lookup_table(self.placement).to(device)
             self.order = torch.tensor(self.placement.slots, device="cpu")
             self.digest = self.table.new_full((), digest(self.placement.slots), dtype=torch.int64)
-        self._register()
+        self.note_order(self.placement.slots)
 
     @property
     def is_logical(self) -> bool:
@@ -83,7 +84,7 @@ class Sharded(Layout):
         self.table.copy_(lookup_table(placement))
         self.order.copy_(torch.tensor(placement.slots, device="cpu"))
         self.digest.fill_(digest(placement.slots))
-        self._register()
+        self.note_order(self.placement.slots)
 
     def parameters(self) -> dict[str, DTensor]:
         """The parameters that an optimizer holds, even while the module has FSDP's gathered ones, on a smaller mesh."""
@@ -155,15 +156,18 @@ class Sharded(Layout):
         # Each rank starts at another replica, so that one-token steps spread too.
         return assign(ids, self.table.to(ids.device), self.num_slots, turn)
 
-    def _register(self) -> None:
-        if not self.is_logical:
+    def note_order(self, order: Order) -> None:
+        """The parameters or their optimizer's state are in ``order``. Any but the logical one needs our hooks."""
+        if order != self.logical_order:
             _REORDERED[id(self)] = self
+            writes.watch_optimizers()
+            patches.hook_optimizer_state_dicts()
 
 
-def layouts_by_parameter() -> dict[int, Sharded]:
-    """The layout of each parameter, by its ``id``, that is or has been out of logical order."""
-    layouts = filter(None, (each() for each in _REORDERED.valuerefs()))  # a snapshot: another thread may add one
-    return {id(parameter): layout for layout in layouts for parameter in layout.parameters().values()}
+def reordered_layouts() -> list[Sharded]:
+    """The layouts that are, or have been, out of logical order."""
+    references = _REORDERED.valuerefs()  # a snapshot, because another thread may add one
+    return [layout for each in references if (layout := each()) is not None]
 
 
 class _SumReplicas(torch.autograd.Function):

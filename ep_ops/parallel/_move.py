@@ -17,7 +17,7 @@ from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.placement import Order, holders, shard_range
 from ep_ops.lowering.transport import groups
 from ep_ops.parallel import _shards
-from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._ranks import Ranks
 
 
 class _Transfers(NamedTuple):

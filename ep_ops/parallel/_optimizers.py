@@ -1,16 +1,16 @@
 """Keeps an optimizer's live state in the order of its parameters' slots, and its ``state_dict`` in expert order.
 
-A move takes along the optimizers that it is given and those that have stepped. Any other catches up before its next
-step. That works because each ``optimizer.state`` carries a :class:`StateOrder`, which says what order it is in, and a
+A move takes along the optimizers that it is given and those that have stepped. Any other catches up when it is next
+used. That works because each ``optimizer.state`` carries a :class:`StateOrder`, which says what order it is in, and a
 state without one is in expert order, as it was loaded.
 
-torch has a global hook for steps, but none for ``state_dict``. So an optimizer that merely shares the state of another
-is unknown until it steps or is passed to a move, and until then its ``state_dict`` is in the state's own order.
+Once experts have left expert order, every optimizer passes through here before its step, its ``state_dict`` and its
+``load_state_dict``. So one that is a copy of another, or merely shares its state, needs no introduction.
 """
 
 import collections
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,10 +21,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import Order
+from ep_ops.lowering.torch_private import compat, patches
 from ep_ops.parallel import _master_weights, _shards
-from ep_ops.parallel._layout import Sharded, layouts_by_parameter
+from ep_ops.parallel._layout import Sharded, reordered_layouts
 from ep_ops.parallel._move import Move, moves_of, reordered, reserve
-from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._ranks import Ranks
 from ep_ops.parallel._wrappers import takes_hooks
 
 
@@ -43,27 +44,16 @@ class StateOrder:
     def __call__(self) -> object:
         return self.make_entry()
 
-    def optimizers(self) -> list[Optimizer]:
-        """The known optimizers that own this state."""
-        return [each for each in _alive(_hooked) if getattr(vars(each).get("state"), "default_factory", None) is self]
-
-    def __getstate__(self) -> tuple[dict[str, object], list[Optimizer]]:
-        return vars(self), self.optimizers()
-
-    def __setstate__(self, stored: tuple[dict[str, object], list[Optimizer]]) -> None:
-        """torch leaves an optimizer's hooks out of its copies, so this gives them ours again."""
-        attributes, optimizers = stored
+    def __setstate__(self, attributes: dict[str, object]) -> None:
         vars(self).update(attributes)
-        for optimizer in optimizers:
-            if "defaults" not in vars(optimizer):  # it is still being rebuilt, and so far has no tables of hooks
-                Optimizer.__setstate__(optimizer, {"defaults": {}})
-            _add_hooks(optimizer, self)
+        for layout, order in self.by_layout.items():
+            layout.note_order(order)  # the state may lag behind experts that are back in expert order
 
 
 class _LastSeen(NamedTuple):
-    """What an optimizer had when its state was last put in order."""
+    """What an optimizer had when it was last here. It tells a state that was assigned from one that was loaded."""
 
-    order: StateOrder
+    orders: Mapping[Sharded, Order]
     param_groups: object
 
 
@@ -78,22 +68,22 @@ class _Entry(NamedTuple):
     position: int  # the parameter's index in the state_dict
     recorded: Order | None
 
+    def replace(self, value: Tensor) -> None:
+        """Give the parameter a new dict with ``value`` in it, because a ``state_dict`` may hold the old one."""
+        self.optimizer.state[self.parameter] = self.optimizer.state[self.parameter] | {self.key: value}
+
 
 _hooked: "weakref.WeakKeyDictionary[Optimizer, _LastSeen]" = weakref.WeakKeyDictionary()
-# The optimizers of DTensors that have stepped, with the ids of their state and parameters at the last step that checked
-# them. While those stay the same, a step has nothing to do here.
+# The optimizers of DTensors that have stepped, with their state's order and their parameters' ids at the last step that
+# checked them. While those stay the same, a step has nothing to do here.
 _stepped = WeakIdKeyDictionary()
 
 
-def optimizers_to_move(passed: Iterable[Optimizer], layouts: Iterable[Sharded]) -> list[Optimizer]:
-    """Of the optimizers that have stepped or were ``passed``, those with parameters of ``layouts``.
-
-    One whose state was loaded through an unknown wrapper waits for its next step. Until that step shows the wrapper to
-    us, its ``state_dict`` is right only if the state stays in expert order.
-    """
-    layouts, distinct = list(layouts), {id(each): each for each in (*_alive(_stepped), *passed)}
-    ours = [each for each in distinct.values() if any(_expert_parameters(each, layouts)) and takes_hooks(each)]
-    return [each for each in ours if not _has_new_state(each)]
+def optimizers_to_move(passed: Iterable[Optimizer], layouts: Collection[Sharded]) -> list[Optimizer]:
+    """Of the optimizers that have stepped or were ``passed``, those with parameters of ``layouts``."""
+    stepped = [each() for each in _stepped.keyrefs()]  # a snapshot, because another thread may add one
+    distinct = {id(each): each for each in (*stepped, *passed) if each is not None}
+    return [each for each in distinct.values() if _holds(each, layouts)]
 
 
 def release_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> list[tuple[Sharded, Tensor]]:
@@ -105,12 +95,11 @@ def release_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Orde
     aliases: dict[int, Tensor] = {}
     originals: list[tuple[Sharded, Tensor]] = []
     for entry in [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]:
-        value, layout, state = entry.value, entry.layout, entry.optimizer.state
+        value, layout = entry.value, entry.layout
         stays = layout.is_logical and orders[layout] == layout.logical_order
         if isinstance(value, DTensor) and not stays and entry.recorded in (None, layout.logical_order):
             with torch.inference_mode(value.is_inference()):
-                alias = aliases.setdefault(id(value), value.detach())
-            state[entry.parameter] = state[entry.parameter] | {entry.key: alias}
+                entry.replace(aliases.setdefault(id(value), value.detach()))
             originals.append((layout, value))
     return originals
 
@@ -121,32 +110,21 @@ class StateMoves:
     Gather ``clones`` over the ranks, ``plan``, make the planned moves, and ``finish``. No method communicates.
     """
 
-    def __init__(self, optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> None:
-        self._records, self._orders = [(each, _track(each)) for each in optimizers], orders
-        self.entries = [entry for optimizer, _ in self._records for entry in _entries(optimizer, orders)]
+    def __init__(self, optimizers: list[Optimizer], orders: Mapping[Sharded, Order]) -> None:
+        self._optimizers, self._orders = optimizers, orders
+        self.entries = [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]
         self._planned: list[tuple[_Entry, Move]] = []
-        self._waiting: set[int] = set()  # the ids of the states that stay as they are
         # State that was cloned from the weights, as Lookahead's is, has their present order.
         self.clones = frozenset(i for i, entry in enumerate(self.entries) if _is_new_clone(entry))
 
-    def plan(self, clones: Iterable[frozenset[int]], *, copy: bool = False, may_wait: bool = False) -> list[Move]:
-        """Check the state, and say how it moves: in place, or with ``copy`` into new tensors.
-
-        With ``may_wait``, loaded state that has never been stepped stays in expert order until its first step. An
-        unknown wrapper may share it, whose ``state_dict`` would otherwise be wrong.
-        """
+    def plan(self, clones: Iterable[frozenset[int]], *, copy: bool = False) -> list[Move]:
+        """Check the state, and say how it moves: in place, or with ``copy`` into new tensors."""
         cloned = frozenset.intersection(*clones)
-        orders = [each.layout.placement.slots if i in cloned else _order(each) for i, each in enumerate(self.entries)]
-        in_use = {
-            id(entry.optimizer.state)
-            for entry, order in zip(self.entries, orders, strict=True)
-            if not may_wait or entry.optimizer in _stepped or entry.recorded or order != entry.layout.logical_order
-        }
-        self._waiting = {id(entry.optimizer.state) for entry in self.entries} - in_use
         moves: dict[int, Move] = {}  # by tensor, so that state that optimizers share moves once
-        for entry, before in zip(self.entries, orders, strict=True):
+        for i, entry in enumerate(self.entries):
+            before = entry.layout.placement.slots if i in cloned else _order(entry)
             value, after = _checked(entry, before), self._orders[entry.layout]
-            if (before != after or copy) and id(entry.optimizer.state) in in_use:
+            if before != after:
                 if id(value) not in moves:
                     (moves[id(value)],) = moves_of(value, before, after, entry.layout.mesh, copy=copy)
                 self._planned.append((entry, moves[id(value)]))
@@ -154,42 +132,54 @@ class StateMoves:
 
     def finish(self) -> None:
         for entry, move in self._planned:
-            entry.optimizer.state[entry.parameter][entry.key] = move.result
-        for optimizer, record in self._records:
-            if id(optimizer.state) not in self._waiting:
-                for _, _, layout in _expert_parameters(optimizer, self._orders):
-                    record.by_layout[layout] = self._orders[layout]
+            if not move.in_place:
+                entry.replace(move.result)
+        for optimizer in self._optimizers:
+            recorded = _track(optimizer).by_layout
+            for _, _, layout in _expert_parameters(optimizer, self._orders):
+                recorded[layout] = self._orders[layout]
 
 
 def check_again() -> None:
     """Have the next step of every optimizer check it afresh."""
-    for optimizer in _alive(_stepped):
-        _stepped[optimizer] = None
+    for each in _stepped.keyrefs():
+        if (optimizer := each()) is not None:
+            _stepped[optimizer] = None
 
 
 def _before_step(optimizer: Optimizer) -> None:
-    contents = id(optimizer.state), *map(id, writes.parameters_of(optimizer))
-    if _stepped.get(optimizer) != contents or _has_new_state(optimizer):
+    parameters = list(map(id, writes.parameters_of(optimizer)))
+    if _stepped.get(optimizer) != (_record_of(optimizer), parameters):
         _master_weights.check_up_to_date(optimizer)
-        _catch_up(optimizer)
-        _stepped[optimizer] = contents
+        if _holds(optimizer, reordered_layouts()):
+            _catch_up(optimizer, copy=False)
+        _stepped[optimizer] = _record_of(optimizer), parameters
 
 
-# The global hook that calls this is installed with the first ep_ops module, not by an import.
+@compat.never_traced
+def _before_state_dict(optimizer: Optimizer) -> None:
+    is_sharded = any(isinstance(parameter, DTensor) for parameter in writes.parameters_of(optimizer))
+    if is_sharded and _holds(optimizer, reordered_layouts()) and optimizer not in _hooked:
+        _add_hooks(optimizer)
+
+
+# An import installs neither of the global hooks that call these. The first comes with the first ep_ops module, and the
+# second when experts first leave expert order.
 writes.before_sharded_step = _before_step
+patches.before_state_dict = _before_state_dict
 
 
-def _catch_up(optimizer: Optimizer, *, copy: bool = False) -> None:
-    """Move ``optimizer``'s state to where its experts are now."""
-    parameters = list(_expert_parameters(optimizer, _reordered_layouts(optimizer)))
-    if optimizer not in _hooked and not (parameters and takes_hooks(optimizer)):
-        return
+def _catch_up(optimizer: Optimizer, *, copy: bool = True) -> None:
+    """Move ``optimizer``'s state to where its experts are now.
+
+    ``copy`` leaves the old tensors as they are, for they may also be those of a ``state_dict`` that was loaded.
+    """
     recorded = _track(optimizer).by_layout
-    stale = [(p, layout) for _, p, layout in parameters if recorded.get(layout) != layout.placement.slots]
-    has_state = any(optimizer.state.get(parameter) for parameter, _ in stale)
-    ranks = Ranks(parameter.device_mesh for parameter, _ in stale if has_state)
+    stale = [each for each in reordered_layouts() if recorded.get(each, each.logical_order) != each.placement.slots]
+    parameters = [parameter for _, parameter, _ in _expert_parameters(optimizer, stale)]
+    ranks = Ranks(parameter.device_mesh for parameter in parameters if optimizer.state.get(parameter))
     with ranks.all_or_none():
-        state = StateMoves([optimizer], {layout: layout.placement.slots for _, layout in stale})
+        state = StateMoves([optimizer], {layout: layout.placement.slots for layout in stale})
     clones = ranks.gather(state.clones)
     with ranks.all_or_none():
         moves = state.plan(clones, copy=copy)
@@ -199,21 +189,17 @@ def _catch_up(optimizer: Optimizer, *, copy: bool = False) -> None:
 
 
 def _save(optimizer: Optimizer, state_dict: StateDict) -> None:
-    saved, alike = state_dict["state"], dict[tuple[Sharded, Order], list[_Entry]]()
-    for entry in _entries(optimizer, _reordered_layouts(optimizer)):
+    """Put ``state_dict`` in expert order. The state has just caught up, so it is in the order of the slots."""
+    saved, by_layout = state_dict["state"], collections.defaultdict(list)
+    for entry in _entries(optimizer, [layout for layout in reordered_layouts() if not layout.is_logical]):
         # A wrapper that forwards its attributes adds this hook a second time, which then finds copies here.
         if saved[entry.position][entry.key] is entry.value:
-            alike.setdefault((entry.layout, _order(entry)), []).append(entry)
-    for (layout, order), entries in alike.items():
-        values = [_checked(entry, order) for entry in entries]
-        if order != layout.logical_order:
-            for entry, value in zip(entries, reordered(values, order, layout.logical_order, layout.mesh), strict=True):
-                saved[entry.position] = saved[entry.position] | {entry.key: value}  # the old dict is the live one
-
-
-def _load(optimizer: Optimizer) -> None:
-    if _has_new_state(optimizer):  # otherwise this hook has run already
-        _catch_up(optimizer, copy=True)  # the state still shares memory with the caller's state_dict
+            by_layout[entry.layout].append(entry)
+    for layout, entries in by_layout.items():
+        slots = layout.placement.slots
+        values = reordered([_checked(entry, slots) for entry in entries], slots, layout.logical_order, layout.mesh)
+        for entry, value in zip(entries, values, strict=True):
+            saved[entry.position] = saved[entry.position] | {entry.key: value}  # the old dict is the live one
 
 
 def _record_of(optimizer: Optimizer) -> StateOrder | None:
@@ -221,13 +207,8 @@ def _record_of(optimizer: Optimizer) -> StateOrder | None:
     return record if isinstance(record, StateOrder) else None
 
 
-def _has_new_state(optimizer: Optimizer) -> bool:
-    """Whether the state that we last put in order has been replaced, as ``load_state_dict`` does."""
-    return optimizer in _hooked and _record_of(optimizer) is None
-
-
 def _track(optimizer: Optimizer) -> StateOrder:
-    """The record of ``optimizer``'s state. From now on its ``state_dict``, pickles and deep copies are right."""
+    """The record of ``optimizer``'s state, which gets one if it has none."""
     state, record = optimizer.state, _record_of(optimizer)
     if record is None:
         _check_origin(optimizer)
@@ -237,26 +218,25 @@ def _track(optimizer: Optimizer) -> StateOrder:
                 "be a defaultdict, as torch makes it."
             )
         record = state.default_factory = StateOrder(state.default_factory)
-    _add_hooks(optimizer, record)
-    for other in record.optimizers():
-        other.state = state  # a deep copy can give optimizers that shared the state two dicts of the same entries
+    _add_hooks(optimizer)
     return record
 
 
-def _add_hooks(optimizer: Optimizer, record: StateOrder) -> None:
+def _add_hooks(optimizer: Optimizer) -> None:
     if optimizer not in _hooked:
-        writes.watch_optimizers()
+        Optimizer.register_state_dict_pre_hook(optimizer, _catch_up, prepend=True)
         Optimizer.register_state_dict_post_hook(optimizer, _save, prepend=True)
-        Optimizer.register_load_state_dict_post_hook(optimizer, _load, prepend=True)
-    _hooked[optimizer] = _LastSeen(record, vars(optimizer).get("param_groups"))
+        Optimizer.register_load_state_dict_post_hook(optimizer, _catch_up, prepend=True)
+    record = _record_of(optimizer)
+    _hooked[optimizer] = _LastSeen(record.by_layout if record else {}, optimizer.param_groups)
 
 
 def _check_origin(optimizer: Optimizer) -> None:
     """Refuse a state that was assigned in the place of a moved one. A load would have replaced ``param_groups`` too."""
     last = _hooked.get(optimizer)
-    if last is None or last.param_groups is not optimizer.param_groups or not _has_new_state(optimizer):
+    if last is None or last.param_groups is not optimizer.param_groups:
         return
-    moved = [layout for layout, order in last.order.by_layout.items() if order != layout.logical_order]
+    moved = [layout for layout, order in last.orders.items() if order != layout.logical_order]
     if any(optimizer.state.get(parameter) for _, parameter, _ in _expert_parameters(optimizer, moved)):
         raise ValueError(
             f"The state of {type(optimizer).__name__} was replaced after its experts had moved, so its order is not "
@@ -264,15 +244,9 @@ def _check_origin(optimizer: Optimizer) -> None:
         )
 
 
-def _alive(table: "weakref.WeakKeyDictionary[Optimizer, _LastSeen] | WeakIdKeyDictionary") -> list[Optimizer]:
-    """The keys, oldest first. This reads a snapshot, because another thread may add one."""
-    return [optimizer for each in table.keyrefs() if (optimizer := each()) is not None]
-
-
-def _reordered_layouts(optimizer: Optimizer) -> set[Sharded]:
-    """The layouts for which ``optimizer``'s state may be out of expert order."""
-    record = _record_of(optimizer)
-    return {*layouts_by_parameter().values(), *(record.by_layout if record else ())}
+def _holds(optimizer: Optimizer, layouts: Iterable[Sharded]) -> bool:
+    """Whether ``optimizer`` has parameters of ``layouts``, and is more than a wrapper of the one that steps them."""
+    return any(_expert_parameters(optimizer, layouts)) and takes_hooks(optimizer)
 
 
 def _expert_parameters(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, DTensor, Sharded]]:
@@ -282,13 +256,11 @@ def _expert_parameters(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iter
 
 
 def _entries(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[_Entry]:
-    _check_origin(optimizer)
-    record = _record_of(optimizer)
+    orders = _track(optimizer).by_layout
     for index, parameter, layout in _expert_parameters(optimizer, layouts):
-        recorded = record.by_layout.get(layout) if record else None
         for key, value in optimizer.state.get(parameter, {}).items():
             if value is not parameter and not _is_common(value):
-                yield _Entry(optimizer, parameter, key, value, layout, index, recorded)
+                yield _Entry(optimizer, parameter, key, value, layout, index, orders.get(layout))
 
 
 def _is_common(value: object) -> bool:
@@ -321,12 +293,8 @@ def _checked(entry: _Entry, order: Order) -> DTensor:
     return _shards.check_movable(name, entry.value, order, entry.layout.mesh)
 
 
-# Only pickles of earlier releases name these three.
-
-
 class Watched:
-    def __setstate__(self, state: object) -> None:
-        pass
+    """Pickles of an earlier release name this, ``_Record`` and ``_rebuild``. Nothing else uses the three."""
 
 
 class _Record:
@@ -336,5 +304,5 @@ class _Record:
 def _rebuild(kind: type[Optimizer], attributes: dict[str, object], record: _Record) -> Optimizer:
     optimizer = kind.__new__(kind)
     optimizer.__setstate__(attributes)
-    _track(optimizer).by_layout.update(record.orders)
+    _track(optimizer).__setstate__({"by_layout": record.orders})
     return optimizer

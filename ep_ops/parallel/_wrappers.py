@@ -13,14 +13,12 @@ class Unwrapped(NamedTuple):
 
     optimizers: list[Optimizer]
     tensors: list[tuple[str, Tensor]]  # with the attribute that leads there, such as "Lookahead.slow"
-    only_stock: bool  # whether all that was given are torch's own classes, which use their state only in a step
 
 
 def unwrap(given: object) -> Unwrapped:
     """What is inside ``given``: an optimizer, a wrapper of any class, or an iterable of those."""
-    outermost = list(given) if isinstance(given, Iterable) and not _can_step(given) else [given]
-    found = Unwrapped([], [], all(type(each).__module__.startswith("torch.optim.") for each in outermost))
-    for outer in outermost:
+    found = Unwrapped([], [])
+    for outer in given if isinstance(given, Iterable) and not _can_step(given) else [given]:
         inside = list(_walk(outer, "", {})) if _can_step(outer) else []
         optimizers = [value for _, value in inside if takes_hooks(value)]
         if not optimizers:

@@ -35,6 +35,7 @@ Original = Callable[..., None]
 _PACKAGE = f"{pathlib.Path(__file__).parents[2]}{os.sep}"
 _our_compiles: weakref.WeakSet[TracingContext] = weakref.WeakSet()  # those in which one of our ops has been traced
 _cache_key: Callable[[], str]
+before_state_dict: Callable[[torch.optim.Optimizer], None] | None = None  # set by ep_ops.parallel
 
 
 def _is_ours(graph: torch.nn.Module | None) -> bool:
@@ -110,6 +111,14 @@ def _with_one_thread(
     original(group, store, rank, size, options)
 
 
+def _show_optimizer(
+    original: Callable[..., object], optimizer: torch.optim.Optimizer, *args: object, **options: object
+) -> object:
+    if before_state_dict is not None:
+        before_state_dict(optimizer)
+    return original(optimizer, *args, **options)
+
+
 class Patch(NamedTuple):
     owner: str  # a module, or "module:Class"
     attribute: str
@@ -182,6 +191,23 @@ PATCHES = {
         "can corrupt the heap. torch's functions that make groups drop gloo's option for the number of threads.",
         fixed_in=None,
     ),
+    "optimizer saves": Patch(
+        "torch.optim:Optimizer",
+        "state_dict",
+        _show_optimizer,
+        reason="An optimizer whose experts have moved needs our hooks to save its state in expert order. If it is a "
+        "copy, or only shares another's state, nothing leads to it: torch has a global hook for steps, but none for "
+        "state_dict. This supplies one, until torch has such a hook.",
+        fixed_in=None,
+    ),
+    "optimizer loads": Patch(
+        "torch.optim:Optimizer",
+        "load_state_dict",
+        _show_optimizer,
+        reason="Loaded state must follow experts that have moved, and torch has no global hook for load_state_dict "
+        "either. This supplies one, until torch has such a hook.",
+        fixed_in=None,
+    ),
 }
 
 
@@ -238,6 +264,12 @@ def provide_scratch() -> bool:
     except (ImportError, AttributeError):
         return False
     return True
+
+
+def hook_optimizer_state_dicts() -> None:
+    """From now on, call ``before_state_dict`` with each optimizer that is about to save or load its state."""
+    _apply("optimizer saves")
+    _apply("optimizer loads")
 
 
 def use_one_gloo_thread() -> None:

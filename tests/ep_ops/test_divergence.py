@@ -20,7 +20,7 @@ from ep_ops.lowering import placement
 from ep_ops.lowering.reference.plan import digest_ids
 from ep_ops.lowering.transport import groups, protocol
 from ep_ops.parallel import ExpertParallel
-from ep_ops.parallel._together import Ranks
+from ep_ops.parallel._ranks import Ranks
 from tests.lowering.transport.test_symmetric_memory import as_on_gpus, no_host_traffic
 from tests.lowering.transport.traffic import Traffic
 from tests.support.ranks import TRANSPORTS, run_ranks

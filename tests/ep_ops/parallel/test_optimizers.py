@@ -81,7 +81,7 @@ def _shared_state(rank):
 
         place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), inner)
         pair.optimizer = wrappers.SharingLookahead(inner)
-        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), pair.optimizer)  # the manual's remedy
+        place_experts(pair.model, ExpertPlacement(SHUFFLES[0]), pair.optimizer)
         same(saved(pair.model, pair.optimizer), want)
         pair.step()
 
@@ -106,6 +106,8 @@ def _unknown_wrappers(rank):
     pair.optimizer.load_state_dict(state)
     for slots in SHUFFLES[:2]:
         place_experts(pair.model, ExpertPlacement(slots), inner)
+        live = inner.state[pair.model.w_in]["exp_avg"].full_tensor()  # it was passed, so it has caught up at once
+        same(live, want["0.exp_avg"][pair.model._layout.expert_of_slot()])
         for optimizer in (inner, pair.optimizer):
             same(saved(pair.model, optimizer), want)
     pair.step()
@@ -119,6 +121,50 @@ def _unknown_wrappers(rank):
 
 def test_wrappers_that_share_a_state_before_its_first_step():
     run_ranks(2, _unknown_wrappers)
+
+
+def _never_seen(rank):
+    mesh, same = init_device_mesh("cpu", (2,)), functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+    stock = torch.optim.Optimizer.state_dict, torch.optim.Optimizer.load_state_dict
+    pair = Pair(SHUFFLES[0], mesh)
+    pair.step()
+    place_experts(pair.model, pair.model._layout.placement, pair.optimizer)
+    copy.deepcopy((pair.model, pair.optimizer))
+    assert (torch.optim.Optimizer.state_dict, torch.optim.Optimizer.load_state_dict) == stock  # nothing has moved
+
+    for placements in (SHUFFLES, UNEVEN):
+        pair = Pair(placements[0], mesh)
+        pair.step()
+        want, sharers = saved(pair.model, pair.optimizer), (copy.copy, wrappers.SharingLookahead)
+        early = [share(pair.optimizer) for share in sharers]
+        place_experts(pair.model, ExpertPlacement(placements[0]))
+        for optimizer in (*early, *(share(pair.optimizer) for share in sharers)):
+            same(saved(pair.model, optimizer), want)
+        slow = wrappers.SeparateLookahead(ADAMW(pair.model.parameters()))  # its state is made from moved weights
+        same(saved(pair.model, slow)["0.slow"], want["w_in"])
+
+    other = pair.single_optimizer
+    other.load_state_dict(state_dict=other.state_dict())
+    assert other.state.default_factory is dict and not other._optimizer_state_dict_post_hooks
+
+    # A copy that is neither stepped nor passed lags behind its experts, which return to their original order.
+    pair = Pair(SHUFFLES[0], mesh)
+    pair.step()
+    place_experts(pair.model, ExpertPlacement(SHUFFLES[0]))
+    model, optimizer = copy.deepcopy((pair.model, pair.optimizer))
+    place_experts(model, ExpertPlacement(SHUFFLES[2]))
+    return pickle.dumps((model, optimizer)), saved(pair.model, pair.optimizer)
+
+
+def _lagging_pickle(rank, results):
+    init_device_mesh("cpu", (2,))
+    pickled, want = results[rank]
+    torch.testing.assert_close(saved(*pickle.loads(pickled)), want, rtol=0, atol=0)
+
+
+@pytest.mark.versions
+def test_an_optimizer_that_has_neither_stepped_nor_been_passed_saves_in_logical_order():
+    run_ranks(2, _lagging_pickle, run_ranks(2, _never_seen))
 
 
 def _left_alone(rank):
