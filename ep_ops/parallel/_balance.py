@@ -19,15 +19,14 @@ from torch.optim import Optimizer
 
 from ep_ops._arguments import Group
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
-from ep_ops.parallel import _master_weights, _optimizers, _shards, _solver
+from ep_ops.parallel import _optimizers, _solver, _wrappers
 from ep_ops.parallel._deep_copies import Target, live_layers, with_deep_copies
-from ep_ops.parallel._held import held_by
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
-from ep_ops.parallel._move import Move, moves_of, plain_parts, reserve
+from ep_ops.parallel._move import Move, check_movable, moves_of, plain_parts, reserve
 from ep_ops.parallel._placement import ExpertPlacement, describe_sizes
 from ep_ops.parallel._ranks import Ranks
-from ep_ops.parallel._wrappers import unwrap
+from ep_ops.parallel._state import held_by
 
 Optimizers = Optimizer | Iterable[Optimizer]
 Placements = ExpertPlacement | Mapping[str, ExpertPlacement]
@@ -42,7 +41,7 @@ def rebalance(
     A layer moves only if its busiest rank sheds over ``min_gain`` of its load. Returns the measured loads.
     """
     layers = _sharded_layers(model)
-    ranks = _ranks(layers, all_ranks(group))
+    ranks = _ranks_of(layers, all_ranks(group))
     with ranks.all_or_none():
         if not 0 <= min_gain < 1:
             raise ValueError(f"min_gain is {min_gain}; it must be at least 0 and less than 1.")
@@ -76,12 +75,12 @@ def place_experts(model: nn.Module, placements: Placements, optimizers: Optimize
             that cannot follow their experts.
     """
     layers = _sharded_layers(model)
-    _place(model, layers, placements, optimizers, _ranks(layers))
+    _place(model, layers, placements, optimizers, _ranks_of(layers))
 
 
 def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers: Optimizers, ranks: Ranks) -> None:
     with ranks.all_or_none():
-        named, passed = _targets(layers, placements), unwrap(optimizers)
+        named = _targets(layers, placements)
     _check_same_copies(layers, named, ranks)
 
     # Check the layers and the optimizers.
@@ -92,8 +91,10 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
                 module.reshard()
         for target in targets:
             _check(target)
-        _master_weights.check_passed(passed.tensors, [target.layout for target in targets], model)
-        state = _state_moves(passed.optimizers, targets)
+        orders = {target.layout: target.placement.slots for target in targets}
+        moving = _optimizers.optimizers_to_move(_wrappers.unwrap(optimizers, orders, model), orders)
+        _optimizers.release_state(moving, orders, {target.layout: held_by(target.experts) for target in targets})
+        state = _optimizers.StateMoves(moving, orders)
     _check_same_placements(layers, named, ranks)
     clones = ranks.gather(state.clones)
 
@@ -104,7 +105,7 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
         written = [target for target in targets if target.moves or not target.layout.is_logical]
         hand_overs = [held_by(target.experts).prepare_own_memory() for target in written]
         for target in written:
-            _master_weights.remember(target.layout)
+            _wrappers.remember_weights(target.layout)
         reserve(moves)
     if len(ranks.gather((len(state.entries), *(move.describe() for move in moves)))) > 1:
         raise ValueError(
@@ -167,18 +168,9 @@ def _check(target: Target) -> None:
             "ExpertParallel(slots_per_rank=...) sets the slots."
         )
     for key, parameter in layout.parameters().items():
-        _shards.check_movable(f"{key} of {label}", parameter, old.slots, layout.mesh)
+        check_movable(f"{key} of {label}", parameter, old.slots, layout.mesh)
         if parameter.grad is not None:
-            _shards.check_movable(f"{key}.grad of {label}", parameter.grad, old.slots, layout.mesh)
-
-
-def _state_moves(passed: list[Optimizer], targets: list[Target]) -> _optimizers.StateMoves:
-    orders = {target.layout: target.placement.slots for target in targets}
-    held = {target.layout: held_by(target.experts) for target in targets}
-    optimizers = _optimizers.optimizers_to_move(passed, orders)
-    for layout, tensor in _optimizers.release_state(optimizers, orders):
-        held[layout].add_aliases([tensor])
-    return _optimizers.StateMoves(optimizers, orders)
+            check_movable(f"{key}.grad of {label}", parameter.grad, old.slots, layout.mesh)
 
 
 def _weight_moves(targets: list[Target]) -> Iterator[Move]:
@@ -220,7 +212,7 @@ class _Switch:
         self.experts.dropped.copy_(self.dropped)
 
 
-def _ranks(layers: Layers, group: dist.ProcessGroup | None = None) -> Ranks:
+def _ranks_of(layers: Layers, group: dist.ProcessGroup | None = None) -> Ranks:
     return Ranks((layer.layout.parameters()["w_in"].device_mesh for layer in layers.values()), group)
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ep_ops.lowering.placement import holders
-from ep_ops.parallel import _shards
 from ep_ops.parallel._layout import Sharded, reordered_layouts
+from ep_ops.parallel._move import local_slots
 
 
 @torch.no_grad()
@@ -50,9 +50,7 @@ def _counted(grad: Tensor, layout: Sharded | None) -> list[Tensor]:
         return [_local(grad)]
     order, local = layout.placement.slots, _local(grad)
     primary = {copies[0] for copies in holders(order).values()}
-    return [
-        local[i] for i, slot in enumerate(_shards.local_slots(grad, len(order[0]))) if (layout.rank, slot) in primary
-    ]
+    return [local[i] for i, slot in enumerate(local_slots(grad, len(order[0]))) if (layout.rank, slot) in primary]
 
 
 def _norm(grads: list[tuple[Tensor, Sharded | None]], order: float) -> Tensor:

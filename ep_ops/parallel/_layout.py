@@ -18,12 +18,11 @@ from ep_ops._distributed.planning import defer_plan
 from ep_ops._ops.collectives import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._weights import writes
-from ep_ops.lowering.placement import Order, digest
+from ep_ops.lowering.placement import Order, digest, shard_range
 from ep_ops.lowering.torch_private import patches
 from ep_ops.meta import checks
 from ep_ops.meta.sharding import HIDDEN_DIM
 from ep_ops.nn._layout import Layout
-from ep_ops.parallel import _shards
 from ep_ops.parallel._placement import ExpertPlacement, assign, lookup_table
 
 # The layouts that are, or have been, out of expert order. Optimizers and clipping are given only parameters, and look
@@ -56,7 +55,8 @@ class Sharded(Layout):
         self.num_experts, self.num_slots = self.placement.num_experts, self.placement.num_slots
         self.rank = self.mesh.get_local_rank()
         self.first_order = self.placement.slots
-        self.logical_order = _shards.logical_order(self.num_experts, self.mesh.size())
+        ranks = self.mesh.size()
+        self.logical_order = tuple(tuple(shard_range(self.num_experts, ranks, rank)) for rank in range(ranks))
         self._stored: dict[str, DTensor] = {}
         self.mesh_dims = self.parameters()["w_in"].device_mesh.ndim
         self._make_tensors(self.mesh.device_type)

@@ -1,10 +1,10 @@
-"""Moves a DTensor's slots to another order, through memory that is reserved before anything is written."""
+"""Moves a DTensor whose first dimension is slots to another order, through memory that is reserved beforehand."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, cast
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,43 @@ from ep_ops._weights.base import parts_of
 from ep_ops._weights.packed import PackedTensor
 from ep_ops.lowering.placement import Order, holders, shard_range
 from ep_ops.lowering.transport import groups
-from ep_ops.parallel import _shards
 from ep_ops.parallel._ranks import Ranks
+
+Key = TypeVar("Key")
+
+
+def check_movable(name: str, tensor: object, order: Order, mesh: DeviceMesh) -> DTensor:
+    """``tensor``, if it has one index of its first dimension for each slot of ``order``, divided over ``mesh``."""
+    length = sum(map(len, order))
+    if not isinstance(tensor, DTensor) or tensor.dim() == 0 or tensor.shape[0] != length:
+        got = f"a {type(tensor).__name__}" + (f" of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else "")
+        raise ValueError(f"{name} is {got}; to follow its experts it must be a DTensor [{length}, ...].")
+    if (kind := type(tensor.to_local())) not in (Tensor, torch.nn.Parameter, PackedTensor):
+        raise ValueError(f"{name} holds a {kind.__name__}; only plain tensors and PackedTensors can change slots.")
+    ranks = list(map(dist.get_process_group_ranks, _dividing_groups(tensor)))
+    if len(ranks) not in (1, 2) or ranks[-1] != dist.get_process_group_ranks(mesh.get_group(0)):
+        raise ValueError(
+            f"{name} is placed as {tensor.placements} on {tensor.device_mesh}; it must be Shard(0) on the experts' "
+            "ranks, as its parameter is."
+        )
+    return tensor
+
+
+def local_slots(tensor: DTensor, slots: int) -> range:
+    """Which of this rank's ``slots`` its local tensor holds: all, unless FSDP divides them further."""
+    group = _fsdp_group(tensor)
+    return range(slots) if group is None else shard_range(slots, group.size(), group.rank())
+
+
+def _dividing_groups(tensor: DTensor) -> list[dist.ProcessGroup]:
+    """The groups that divide the slots: FSDP's if it does, then the experts'."""
+    dims = [dim for dim, placement in enumerate(tensor.placements) if getattr(placement, "dim", None) == 0]
+    return list(map(tensor.device_mesh.get_group, dims))
+
+
+def _fsdp_group(tensor: DTensor) -> dist.ProcessGroup | None:
+    dividing = _dividing_groups(tensor)
+    return dividing[0] if len(dividing) > 1 else None
 
 
 class _Transfers(NamedTuple):
@@ -66,8 +101,8 @@ class Move:
         self.tensor, self.before, self.after, self.mesh = tensor, before, after, mesh
         self.result, self.in_place = result, result is tensor
         rank = mesh.get_local_rank()
-        self._slots = _shards.local_slots(tensor, len(before[rank]))
-        self._new_slots = _shards.local_slots(tensor, len(after[rank]))
+        self._slots = local_slots(tensor, len(before[rank]))
+        self._new_slots = local_slots(tensor, len(after[rank]))
         self._source, self._target = (plain_parts(each)[part] for each in (tensor, self.result))
         self._forth = _transfers(before, after, rank)
         self._back = _transfers(after, before, rank) if self.in_place else self._forth
@@ -114,7 +149,7 @@ class Move:
 
     def _gather(self, old: Tensor) -> None:
         """Fetch the slots that FSDP keeps on other ranks. A broadcast needs no memory of its own."""
-        group = _shards.outer_group(self.tensor)
+        group = _fsdp_group(self.tensor)
         if group is not None and groups.moves_data(group):
             for part in range(group.size()):
                 slots = shard_range(len(old), group.size(), part)
@@ -160,9 +195,9 @@ def _pack(leaving: Tensor, old: Tensor, transfers: _Transfers) -> None:
 
 
 def _empty(like: DTensor, order: Order, rank: int) -> DTensor:
-    local, shape = like.to_local(), torch.Size((_shards.length(order), *like.shape[1:]))
+    local, shape = like.to_local(), torch.Size((sum(map(len, order)), *like.shape[1:]))
     stride = torch.empty(shape, device="meta").stride()
-    empty = local.new_empty(len(_shards.local_slots(like, len(order[rank]))), *local.shape[1:])
+    empty = local.new_empty(len(local_slots(like, len(order[rank]))), *local.shape[1:])
     result = DTensor.from_local(empty, like.device_mesh, like.placements, shape=shape, stride=stride)
     return cast(DTensor, result.to(local.device))  # from_local moves an offloaded shard to the mesh's device
 
@@ -176,12 +211,12 @@ def reserve(moves: Sequence[Move]) -> None:
             move.scratch = scratch
 
 
-def reordered(tensors: Sequence[DTensor], before: Order, after: Order, mesh: DeviceMesh) -> list[DTensor]:
+def reordered(tensors: Mapping[Key, DTensor], before: Order, after: Order, mesh: DeviceMesh) -> dict[Key, DTensor]:
     """Copies of ``tensors`` in the order ``after``, with the same placements."""
-    ranks = Ranks(tensor.device_mesh for tensor in tensors if not tensor.is_meta)
+    ranks = Ranks(tensor.device_mesh for tensor in tensors.values() if not tensor.is_meta)
     with ranks.all_or_none():
-        by_tensor = [moves_of(tensor, before, after, mesh, copy=True) for tensor in tensors]
-        moves = [move for its_moves in by_tensor for move in its_moves]
+        by_key = {key: moves_of(tensor, before, after, mesh, copy=True) for key, tensor in tensors.items()}
+        moves = [move for its_moves in by_key.values() for move in its_moves]
         reserve(moves)
     ranks.apply(moves)
-    return [its_moves[0].result for its_moves in by_tensor]
+    return {key: its_moves[0].result for key, its_moves in by_key.items()}

@@ -22,11 +22,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import Order
 from ep_ops.lowering.torch_private import compat, patches
-from ep_ops.parallel import _master_weights, _shards
+from ep_ops.parallel import _wrappers
 from ep_ops.parallel._layout import Sharded, reordered_layouts
-from ep_ops.parallel._move import Move, moves_of, reordered, reserve
+from ep_ops.parallel._move import Move, check_movable, moves_of, reordered, reserve
 from ep_ops.parallel._ranks import Ranks
-from ep_ops.parallel._wrappers import takes_hooks
+from ep_ops.parallel._state import Held
 
 
 class StateOrder:
@@ -86,22 +86,20 @@ def optimizers_to_move(passed: Iterable[Optimizer], layouts: Collection[Sharded]
     return [each for each in distinct.values() if _holds(each, layouts)]
 
 
-def release_state(optimizers: Iterable[Optimizer], orders: Mapping[Sharded, Order]) -> list[tuple[Sharded, Tensor]]:
-    """Replace the state tensors that are about to leave expert order by aliases, and return the originals.
+def release_state(optimizers: list[Optimizer], orders: Mapping[Sharded, Order], held: Mapping[Sharded, Held]) -> None:
+    """Replace the state tensors that are about to leave expert order by aliases, and give ``held`` the originals.
 
     torch's ``state_dict`` holds the very dicts and tensors of the state. After this, an original stays alive only if
     the user holds such a ``state_dict``.
     """
     aliases: dict[int, Tensor] = {}
-    originals: list[tuple[Sharded, Tensor]] = []
     for entry in [entry for optimizer in optimizers for entry in _entries(optimizer, orders)]:
         value, layout = entry.value, entry.layout
         stays = layout.is_logical and orders[layout] == layout.logical_order
         if isinstance(value, DTensor) and not stays and entry.recorded in (None, layout.logical_order):
             with torch.inference_mode(value.is_inference()):
                 entry.replace(aliases.setdefault(id(value), value.detach()))
-            originals.append((layout, value))
-    return originals
+            held[layout].add_aliases([value])
 
 
 class StateMoves:
@@ -150,7 +148,7 @@ def check_again() -> None:
 def _before_step(optimizer: Optimizer) -> None:
     parameters = list(map(id, writes.parameters_of(optimizer)))
     if _stepped.get(optimizer) != (_record_of(optimizer), parameters):
-        _master_weights.check_up_to_date(optimizer)
+        _wrappers.check_master_weights(optimizer)
         if _holds(optimizer, reordered_layouts()):
             _catch_up(optimizer, copy=False)
         _stepped[optimizer] = _record_of(optimizer), parameters
@@ -190,16 +188,14 @@ def _catch_up(optimizer: Optimizer, *, copy: bool = True) -> None:
 
 def _save(optimizer: Optimizer, state_dict: StateDict) -> None:
     """Put ``state_dict`` in expert order. The state has just caught up, so it is in the order of the slots."""
-    saved, by_layout = state_dict["state"], collections.defaultdict(list)
+    saved, by_layout = state_dict["state"], collections.defaultdict[Sharded, dict[tuple[int, str], DTensor]](dict)
     for entry in _entries(optimizer, [layout for layout in reordered_layouts() if not layout.is_logical]):
         # A wrapper that forwards its attributes adds this hook a second time, which then finds copies here.
         if saved[entry.position][entry.key] is entry.value:
-            by_layout[entry.layout].append(entry)
-    for layout, entries in by_layout.items():
-        slots = layout.placement.slots
-        values = reordered([_checked(entry, slots) for entry in entries], slots, layout.logical_order, layout.mesh)
-        for entry, value in zip(entries, values, strict=True):
-            saved[entry.position] = saved[entry.position] | {entry.key: value}  # the old dict is the live one
+            by_layout[entry.layout][entry.position, entry.key] = _checked(entry, entry.layout.placement.slots)
+    for layout, live in by_layout.items():
+        for (position, key), copy in reordered(live, layout.placement.slots, layout.logical_order, layout.mesh).items():
+            saved[position] = saved[position] | {key: copy}  # the old dict is the live one
 
 
 def _record_of(optimizer: Optimizer) -> StateOrder | None:
@@ -246,7 +242,7 @@ def _check_origin(optimizer: Optimizer) -> None:
 
 def _holds(optimizer: Optimizer, layouts: Iterable[Sharded]) -> bool:
     """Whether ``optimizer`` has parameters of ``layouts``, and is more than a wrapper of the one that steps them."""
-    return any(_expert_parameters(optimizer, layouts)) and takes_hooks(optimizer)
+    return any(_expert_parameters(optimizer, layouts)) and _wrappers.takes_hooks(optimizer)
 
 
 def _expert_parameters(optimizer: Optimizer, layouts: Iterable[Sharded]) -> Iterator[tuple[int, DTensor, Sharded]]:
@@ -290,7 +286,7 @@ def _order(entry: _Entry) -> Order:
 
 def _checked(entry: _Entry, order: Order) -> DTensor:
     name = f"The state {entry.key!r} of {type(entry.optimizer).__name__}"
-    return _shards.check_movable(name, entry.value, order, entry.layout.mesh)
+    return check_movable(name, entry.value, order, entry.layout.mesh)
 
 
 class Watched:
