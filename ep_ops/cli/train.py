@@ -18,13 +18,12 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.optim import Optimizer
 
-from ep_ops.cli import UsageError, checkpoints, manifest, ranks
+from ep_ops.cli import UsageError, checkpoints, ranks
 from ep_ops.cli.checkpoints import Checkpoint
 from ep_ops.cli.model import ModelShape, Transformer
 from ep_ops.lowering import select
 from ep_ops.lowering.cpu import build
-from ep_ops.nn import Experts
-from ep_ops.parallel import ExpertParallel, clip_grad_norm_
+from ep_ops.parallel import ExpertParallel, clip_grad_norm_, measure_load
 
 _WARMUP_STEPS = 10
 
@@ -41,8 +40,7 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     if resume is not None:
         for moe in model.moe_layers():
             moe.router.renormalize = resume.renormalize
-    report = Report(args, [moe.experts for moe in model.moe_layers()], device)
-    report.start(model, source, len(text))
+    _print_job(model, args, device, f"{len(text):,} bytes from {source}")
     _distribute(model, args, device)
     plain = [parameter for parameter in model.parameters() if not isinstance(parameter, DTensor)]
     sharded = [parameter for parameter in model.parameters() if isinstance(parameter, DTensor)]
@@ -55,7 +53,7 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
     def backward(step: int) -> tuple[Tensor, Tensor]:
         """Leave the clipped gradients of ``step`` in the model. Returns its loss and their norm."""
         batch = _batch(data, args, step).chunk(world)[ranks.rank()].to(device)
-        with report.watching_kernels(first=step == done + 1):
+        with _printing_kernels() if step == done + 1 else contextlib.nullcontext():
             with torch.autocast(device.type, torch.bfloat16, enabled=args.dtype == "bf16"):
                 loss, balance = model(batch)
             (loss + balance).backward()
@@ -64,8 +62,8 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
         return loss.detach(), clip_grad_norm_(model.parameters(), 1.0)
 
     ahead = None  # the next step's loss and norm, if a checkpoint has already run its backward pass
+    logged_step, logged_time = done, time.perf_counter()
     for step in range(done + 1, args.steps + 1):
-        started = time.perf_counter()
         loss, _ = ahead or backward(step)
         ahead = None
         for group in optimizer.param_groups:
@@ -73,14 +71,20 @@ def train(device: torch.device, args: argparse.Namespace, text: bytes, source: s
         optimizer.step()
         optimizer.zero_grad()
         saving = args.checkpoint_dir and (step % args.checkpoint_every == 0 or step == args.steps)
-        logging = saving or step % args.log_every == 0 or step in (done + 1, args.steps)
-        if logging and not math.isfinite(report.step(step, loss, started)):
-            return report.diverged("The loss is", last)
+        if saving or step % args.log_every == 0 or step in (done + 1, args.steps):
+            mean_loss, load = _collect(model, loss, args)
+            now = time.perf_counter()
+            speed = (step - logged_step) * args.batch * args.seq_len / (now - logged_time)
+            logged_step, logged_time = step, now
+            count = f"{step:>{len(str(args.steps))}}/{args.steps}"
+            ranks.say(f"step {count}  loss {mean_loss:.5f}  {speed:>9,.0f} tokens/s  {load}")
+            if not math.isfinite(mean_loss):
+                return _diverged("The loss is", last)
         if saving:
             # Finite weights can be too large to compute with, so they must first get through the next step's batch.
             ahead = backward(step + 1)
             if not _finite([*ahead, *_state(model, optimizer)], device):
-                return report.diverged(f"Step {step} is not saved: its weights, or what they compute, are", last)
+                return _diverged(f"Step {step} is not saved: its weights, or what they compute, are", last)
             last = checkpoints.save(args.checkpoint_dir, step, shape, model, optimizer)
     return 0
 
@@ -90,7 +94,7 @@ def _resume(
 ) -> None:
     checkpoints.load(saved, model, optimizer)
     if not _finite(_state(model, optimizer), device):
-        advice = manifest.MOVE_AWAY.format(saved.path.name)
+        advice = checkpoints.MOVE_AWAY.format(saved.path.name)
         raise UsageError(f"{saved.path} holds weights or moments that are not finite. {advice}")
     ranks.say(f"resumed from {saved.path}" + (", which has reached --steps" if saved.step >= args.steps else ""))
     if saved.renormalize and args.top_k == 1:
@@ -152,71 +156,46 @@ def _average_gradients(parameters: list[torch.nn.Parameter]) -> None:
         grad.copy_(mean.view_as(grad))
 
 
-class Report:
-    """Every rank makes the same calls, and the first one prints."""
+def _diverged(subject: str, last: Checkpoint | None) -> int:
+    """Say so, and return the exit status."""
+    way_back = f" The job then resumes from {last.path}, or if you move that away, from earlier." if last else ""
+    ranks.say(f"{subject} no longer finite. Lower --lr.{way_back}")
+    return 1
 
-    def __init__(self, args: argparse.Namespace, layers: list[Experts], device: torch.device) -> None:
-        self._args, self._layers, self._device = args, layers, device
-        self._world = args.ep * args.fsdp
-        self._last: tuple[int, float] | None = None  # the step and the time of the line before
 
-    def diverged(self, subject: str, last: Checkpoint | None) -> int:
-        """Say so, and return the exit status."""
-        way_back = f" The job then resumes from {last.path}, or if you move that away, from earlier." if last else ""
-        ranks.say(f"{subject} no longer finite. Lower --lr.{way_back}")
-        return 1
+def _print_job(model: Transformer, args: argparse.Namespace, device: torch.device, data: str) -> None:
+    millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
+    precision = args.dtype + (f", experts in FP8 ({args.fp8})" if args.fp8 else "")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    ranks.say(f"data     {data}")
+    ranks.say(f"model    {millions:.2f}M parameters, {args.layers} layers, top {args.top_k} of {args.experts} experts")
+    ranks.say(f"ranks    {args.ep * args.fsdp} on {name} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
+    if not args.eager:
+        ranks.say("compiling with fullgraph=True; the first time takes a minute or two")
 
-    def start(self, model: torch.nn.Module, source: str, size: int) -> None:
-        args = self._args
-        millions = sum(parameter.numel() for parameter in model.parameters()) / 1e6
-        precision = args.dtype + (f", experts in FP8 ({args.fp8})" if args.fp8 else "")
-        device = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
-        ranks.say(f"data     {size:,} bytes from {source}")
-        ranks.say(
-            f"model    {millions:.2f}M parameters, {args.layers} layers, top {args.top_k} of {args.experts} experts"
-        )
-        ranks.say(f"ranks    {self._world} on {device} (ep {args.ep}, fsdp {args.fsdp}), {precision}")
-        if not args.eager:
-            ranks.say("compiling with fullgraph=True; the first time takes a minute or two")
 
-    @contextlib.contextmanager
-    def watching_kernels(self, *, first: bool) -> Iterator[None]:
-        """Around the first step: print the kernels that it selects."""
-        if not first:
-            yield
-            return
-        ops = collections.defaultdict(set)
-        with select.observe(lambda choice: ops[choice.backend].add(choice.op)):
-            yield
-        for backend, names in ops.items():
-            how = f" (compiled C++, {build.host_isa()})" if backend == "cpu" else ""
-            ranks.say(f"kernels  {backend}: {', '.join(sorted(names))}{how}")
-        if not ops:
-            ranks.say("kernels  triton, already selected and inlined in the cached graph")
+@contextlib.contextmanager
+def _printing_kernels() -> Iterator[None]:
+    """Print the kernels that the block selects."""
+    ops = collections.defaultdict(set)
+    with select.observe(lambda choice: ops[choice.backend].add(choice.op)):
+        yield
+    for backend, names in ops.items():
+        how = f" (compiled C++, {build.host_isa()})" if backend == "cpu" else ""
+        ranks.say(f"kernels  {backend}: {', '.join(sorted(names))}{how}")
+    if not ops:
+        ranks.say("kernels  triton, already selected and inlined in the cached graph")
 
-    def step(self, step: int, loss: Tensor, started: float) -> float:
-        """Print one line of progress, covering the steps since the last. Returns the loss over all ranks."""
-        args = self._args
-        load = torch.zeros(len(self._layers), args.ep, args.experts // args.ep, device=self._device)
-        load[:, ranks.rank() % args.ep] = torch.stack([experts.recv_counts.sum(1) for experts in self._layers])
-        dropped = torch.stack([experts.dropped for experts in self._layers]).sum()
-        totals = torch.cat([torch.stack([loss.float() / self._world, dropped.float()]), load.flatten()])
-        if self._world > 1:
-            dist.all_reduce(totals)
-        totals = totals.cpu()
-        for experts in self._layers:
-            experts.reset_counts()
 
-        now = time.perf_counter()
-        last_step, last_time = self._last or (step - 1, started)
-        self._last = (step, now)
-        speed = (step - last_step) * args.batch * args.seq_len / (now - last_time)
-        mean_loss, lost = totals[:2].tolist()
-        load = totals[2:].view(len(self._layers), -1)
-        relative = load / load.mean(1, keepdim=True)
-        line = (
-            f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {mean_loss:.5f}  {speed:>9,.0f} tokens/s  "
-            f"expert load {relative.min():.2f} to {relative.max():.2f} x mean"
-        )
-        ranks.say(line + (f"  dropped {lost / (lost + load.sum()):.1%}" if args.capacity_factor else ""))
-        return float(mean_loss)
+def _collect(model: Transformer, loss: Tensor, args: argparse.Namespace) -> tuple[float, str]:
+    """The mean ``loss`` of all ranks, and a description of the experts' load since the last call."""
+    world, layers = args.ep * args.fsdp, [moe.experts for moe in model.moe_layers()]
+    load = torch.stack([each.by_expert for each in measure_load(model).values()]).float()
+    totals = torch.stack([loss.float() / world, torch.stack([experts.dropped for experts in layers]).sum().float()])
+    if world > 1:
+        dist.all_reduce(totals)
+    for experts in layers:
+        experts.reset_counts()
+    (mean_loss, dropped), relative = totals.tolist(), load / load.mean(1, keepdim=True)
+    words = f"expert load {relative.min():.2f} to {relative.max():.2f} x mean"
+    return mean_loss, words + (f"  dropped {dropped / (dropped + load.sum()):.1%}" if args.capacity_factor else "")
