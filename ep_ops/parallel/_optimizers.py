@@ -5,7 +5,7 @@ used. That works because each ``optimizer.state`` carries a :class:`StateOrder`,
 state without one is in expert order, as it was loaded.
 
 Once experts have left expert order, every optimizer passes through here before its step, its ``state_dict`` and its
-``load_state_dict``. So one that is a copy of another, or merely shares its state, needs no introduction.
+``load_state_dict``. That includes one that is a copy of another, or that only shares its state.
 """
 
 import collections
@@ -172,14 +172,14 @@ def _catch_up(optimizer: Optimizer, *, copy: bool = True) -> None:
 
     ``copy`` leaves the old tensors as they are, for they may also be those of a ``state_dict`` that was loaded.
     """
-    recorded = _track(optimizer).by_layout
-    stale = [each for each in reordered_layouts() if recorded.get(each, each.logical_order) != each.placement.slots]
+    layouts, recorded = reordered_layouts(), _track(optimizer).by_layout
+    stale = [each for each in layouts if recorded.get(each, each.logical_order) != each.placement.slots]
     parameters = [parameter for _, parameter, _ in _expert_parameters(optimizer, stale)]
     ranks = Ranks(parameter.device_mesh for parameter in parameters if optimizer.state.get(parameter))
     with ranks.all_or_none():
         state = StateMoves([optimizer], {layout: layout.placement.slots for layout in stale})
     clones = ranks.gather(state.clones)
-    with ranks.all_or_none():
+    with ranks.all_or_none(), torch.inference_mode(False):  # later steps write to the copies
         moves = state.plan(clones, copy=copy)
         reserve(moves)
     ranks.apply(moves)
@@ -300,5 +300,7 @@ class _Record:
 def _rebuild(kind: type[Optimizer], attributes: dict[str, object], record: _Record) -> Optimizer:
     optimizer = kind.__new__(kind)
     optimizer.__setstate__(attributes)
-    _track(optimizer).__setstate__({"by_layout": record.orders})
+    _track(optimizer).by_layout.update(record.orders)
+    for layout, order in record.orders.items():
+        layout.note_order(order)
     return optimizer

@@ -68,7 +68,11 @@ class Held:
 
     def prepare_own_memory(self) -> Callable[[], None]:
         """Clone the aliases before a move. Returns the function that puts the clones in, once the move is done."""
-        clones = [(alias, _cloned_local(alias)) for alias in self._live_aliases()]
+        clones = []
+        for alias in self._live_aliases():
+            local = versions.unwrapped(alias)[-1]
+            with torch.inference_mode(local.is_inference()), torch.no_grad():
+                clones.append((alias, local.clone()))
 
         def hand_over() -> None:
             for alias, clone in clones:
@@ -107,12 +111,6 @@ def held_by(experts: nn.Module) -> Held:
     """The layer's :class:`Held`, which the first call makes."""
     held: Held = vars(experts).setdefault("_held", Held())
     return held
-
-
-def _cloned_local(dtensor: Tensor) -> Tensor:
-    local = versions.unwrapped(dtensor)[-1]
-    with torch.inference_mode(local.is_inference()), torch.no_grad():
-        return local.clone()
 
 
 def watch_module(experts: Experts) -> None:

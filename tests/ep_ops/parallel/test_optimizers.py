@@ -141,7 +141,21 @@ def _never_seen(rank):
         for optimizer in (*early, *(share(pair.optimizer) for share in sharers)):
             same(saved(pair.model, optimizer), want)
         slow = wrappers.SeparateLookahead(ADAMW(pair.model.parameters()))  # its state is made from moved weights
-        same(saved(pair.model, slow)["0.slow"], want["w_in"])
+        with torch.inference_mode():
+            state = slow.state_dict()
+        same(state["state"][0]["slow"].full_tensor(), want["w_in"])
+
+    # It catches up when it is saved. That leaves an earlier state_dict as it was, and the state fit for a step.
+    pair = Pair(SHUFFLES[0], mesh)
+    pair.step()
+    pair.model, pair.optimizer = copy.deepcopy((pair.model, pair.optimizer))
+    held = pair.optimizer.state_dict()["state"][0]
+    want = held["exp_avg"].full_tensor()
+    place_experts(pair.model, ExpertPlacement(SHUFFLES[0]))
+    with torch.inference_mode():
+        pair.optimizer.state_dict()
+    pair.step()
+    same(held["exp_avg"].full_tensor(), want)
 
     other = pair.single_optimizer
     other.load_state_dict(state_dict=other.state_dict())
