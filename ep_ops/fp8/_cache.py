@@ -1,11 +1,7 @@
 """The weight cache: FP8 copies that last over the micro-batches of one optimizer step."""
 
 import collections
-import functools
-import types
-import weakref
-from collections.abc import Callable
-from typing import Protocol, TypeGuard
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -20,18 +16,6 @@ from ep_ops._weights.fp8 import Copies, QuantizedTensor
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, fp8_recipe
 from ep_ops.meta.fp8_recipe import Recipe
-
-
-class _Layer(Protocol):
-    """What this file needs of ``nn.Experts``, which imports it."""
-
-    fp8: Recipe | None
-
-    def refresh_fp8_cache(self) -> None: ...
-
-
-# By optimizer, and then by the id of the handle that cache_weights returned: the layers to refresh after a step.
-_tied: "weakref.WeakKeyDictionary[Optimizer, dict[int, list[_Layer]]]" = weakref.WeakKeyDictionary()
 
 
 class WeightCache:
@@ -49,6 +33,7 @@ class WeightCache:
     def clear(self) -> None:
         """Free the copies."""
         self.copies: Copies | None = None
+        self.layout: tuple[object, ...] = ()  # what decides the shapes and the device of the copies
         self.weight: Tensor | None = None
         self.recipe: Recipe | None = None
         self.stamp: tuple[object, ...] = ()
@@ -60,10 +45,11 @@ class WeightCache:
             if isinstance(local, QuantizedTensor):
                 return self.clear()
             fmt = fp8_recipe.weights(recipe)  # each direction's blocks run along its own inner dimension
-            wanted = _empty_copies(local.to("meta"), fmt)
+            layout = local.shape, local.device, fmt.rows, fmt.columns
             # Copies that still fit are overwritten in place, because a CUDA graph holds their addresses.
-            if self.copies is None or self.weight is not weight or not _fit(self.copies, wanted, local.device):
-                self.copies = _empty_copies(local, fmt)
+            if self.copies is None or self.weight is not weight or self.layout != layout:
+                backward = [part.mT for part in fakes.quantize(local.mT, fmt)]
+                self.copies, self.layout = Copies(*fakes.quantize(local, fmt), *backward), layout
             data, scale, backward_data, backward_scale = self.copies
             outputs = data, scale, backward_data.mT, backward_scale.mT
             gemm.quantize_both_ways(local, formats.encode(fmt), *outputs, current_backend())
@@ -88,14 +74,6 @@ class WeightCache:
         return WeightCache, ()  # a copy of a module starts with no cache
 
 
-def _empty_copies(weight: Tensor, fmt: formats.Format) -> Copies:
-    return Copies(*fakes.quantize(weight, fmt), *(part.mT for part in fakes.quantize(weight.mT, fmt)))
-
-
-def _fit(copies: Copies, wanted: Copies, device: torch.device) -> bool:
-    return all(part.shape == other.shape and part.device == device for part, other in zip(copies, wanted, strict=True))
-
-
 def _local(name: str, weight: Tensor) -> Tensor:
     if not is_dtensor(weight):
         return weight.detach()
@@ -107,62 +85,59 @@ def _local(name: str, weight: Tensor) -> Tensor:
     return weight.to_local().detach()
 
 
-@compat.never_traced
-def _refresh_tied(optimizer: Optimizer, *_: object) -> None:
-    for modules in _tied.get(optimizer, {}).values():
-        for module in modules:
-            module.refresh_fp8_cache()
+def _last_to_write(optimizer: object) -> Optimizer | None:
+    """The torch optimizer whose step hooks run once ``optimizer.step`` has made all its writes, if one is known.
 
-
-def _refresh_after_step(wrapper: Optimizer) -> None:
-    """Wrap the ``step`` of an optimizer that runs no hooks, such as accelerate's.
-
-    A hook on the optimizer inside it would run too early, since the wrapper may write to the weights after that step.
+    A wrapper's own ``step`` may write to the weights after the step of the optimizer inside it, and through ``.data``,
+    which nothing records. accelerate's does not.
     """
-    inner: Callable[..., object] = wrapper.step
-    # If step is the wrapper's own method, a copy of the wrapper must step the copy and not the original.
-    method = inner.__func__ if isinstance(inner, types.MethodType) and inner.__self__ is wrapper else None
-    wraps_optimizer = any(isinstance(value, Optimizer) for value in vars(wrapper).values())
-
-    @functools.wraps(inner)
-    def step(self: Optimizer, *args: object, **options: object) -> object:
-        before = writes.all_steps
-        result = inner(*args, **options) if method is None else method(self, *args, **options)
-        # While gradients accumulate, accelerate's step does nothing.
-        if writes.all_steps != before or not wraps_optimizer:
-            _refresh_tied(self)
-        return result
-
-    vars(wrapper)["step"] = types.MethodType(step, wrapper)  # a proxy may pass setattr on to what it wraps
+    if isinstance(optimizer, Optimizer) and compat.has_step_hooks(optimizer):
+        return optimizer
+    if hasattr(type(optimizer), "step"):
+        only_delegates = type(optimizer).__module__ == "accelerate.optimizer"
+    else:
+        only_delegates = "step" not in getattr(optimizer, "__dict__", ())
+    return _last_to_write(optimizer.optimizer) if only_delegates and hasattr(optimizer, "optimizer") else None
 
 
-def _has_cache(module: nn.Module) -> TypeGuard[_Layer]:
-    return any(isinstance(value, WeightCache) for value in vars(module).values())
+def _caches(*modules: nn.Module) -> list[WeightCache]:
+    return [value for module in modules for value in vars(module).values() if isinstance(value, WeightCache)]
 
 
 def cache_weights(model: nn.Module, optimizer: Optimizer) -> RemovableHandle:
     """Call :meth:`ep_ops.nn.Experts.refresh_fp8_cache` throughout ``model``, now and after each step of ``optimizer``.
 
-    ``optimizer`` may be a wrapper, such as accelerate's. Returns a handle whose ``remove()`` ends the refreshes.
+    ``optimizer`` may be accelerate's wrapper. For another wrapper with a ``step`` of its own, this warns and leaves the
+    cache off. Returns a handle whose ``remove()`` ends the refreshes.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
-    if not all(hasattr(optimizer, name) for name in ("step", "param_groups", "__dict__", "__weakref__")):
+    if not hasattr(optimizer, "step") or not hasattr(optimizer, "param_groups"):
         raise TypeError(
             "optimizer must be a torch.optim.Optimizer, or a wrapper with step and param_groups, but it is a "
             f"{type(optimizer).__name__}."
         )
-    modules = [module for module in model.modules() if _has_cache(module) and module.fp8 is not None]
+    # nn.Experts imports this file, so its instances are recognized by their caches.
+    modules = [module for module in model.modules() if _caches(module) and module.fp8 is not None]
     if not modules:
         raise ValueError("model has no ep_ops.nn.Experts with an FP8 recipe. Build its layers with fp8=.")
-    for module in modules:
-        module.refresh_fp8_cache()
-    if optimizer not in _tied and compat.has_step_hooks(optimizer):
-        writes.count_steps(optimizer)  # first, so that a refresh sees the versions that a step leaves
-        Optimizer.register_step_post_hook(optimizer, _refresh_tied)
-    elif optimizer not in _tied:
-        _refresh_after_step(optimizer)
-    ties = _tied.setdefault(optimizer, collections.OrderedDict())
-    handle = RemovableHandle(ties)
-    ties[handle.id] = modules
-    return handle
+    hooked = _last_to_write(optimizer)
+    if hooked is None:
+        warnings.warn(
+            f"{type(optimizer).__name__}.step runs no hooks, so the FP8 cache stays off, and each pass quantizes the "
+            "weights. Call refresh_fp8_cache() after each step instead, or pass the torch optimizer inside it if "
+            "nothing writes to the weights after that one's step.",
+            stacklevel=2,
+        )
+        for cache in _caches(*modules):
+            cache.clear()
+        return RemovableHandle(collections.OrderedDict())
+
+    @compat.never_traced
+    def refresh(*_: object) -> None:
+        for module in modules:
+            module.refresh_fp8_cache()  # type: ignore[operator]
+
+    refresh()
+    writes.count_steps(hooked)  # first, so that a refresh sees the versions that a step leaves
+    return Optimizer.register_step_post_hook(hooked, refresh)

@@ -112,11 +112,13 @@ def accelerated(optimizer):
     return pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(optimizer)
 
 
-@pytest.mark.parametrize("wrap", [Proxy, Decaying, accelerated])
+@pytest.mark.parametrize("wrap", [Proxy, accelerated, lambda optimizer: Proxy(accelerated(optimizer))])
 def test_a_wrapped_optimizer_refreshes_it(wrap):
     experts = ep_ops.nn.Experts(4, 24, 20, fp8="rowwise")
     optimizer = wrap(torch.optim.AdamW(experts.parameters(), lr=0.1, fused=True))
+    attributes = dict(vars(optimizer))
     handle = fp8.cache_weights(experts, optimizer)
+    assert vars(optimizer) == attributes
     for _ in range(2):
         assert_current(experts, 0)
         optimizer.step()
@@ -124,6 +126,20 @@ def test_a_wrapped_optimizer_refreshes_it(wrap):
     handle.remove()
     optimizer.step()
     assert_current(experts, 4)
+
+
+def test_a_wrapper_that_may_write_after_the_hooks_leaves_it_off():
+    experts = ep_ops.nn.Experts(4, 24, 20, fp8="rowwise")
+    optimizer = Decaying(torch.optim.AdamW(experts.parameters(), lr=0.1, fused=True))
+    experts.refresh_fp8_cache()
+    with pytest.warns(UserWarning, match=r"Decaying.step runs no hooks.*refresh_fp8_cache\(\) after each step"):
+        handle = fp8.cache_weights(experts, optimizer)
+    for _ in range(2):
+        assert_current(experts, 4)
+        optimizer.step()
+    experts.refresh_fp8_cache()
+    assert_current(experts, 0)
+    handle.remove()
 
 
 def test_accelerates_optimizer_still_accumulates_schedules_and_copies():
