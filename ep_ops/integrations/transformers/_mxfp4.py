@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import ConversionOps, _IdentityOp
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import get_module_from_name, should_convert_module
 
@@ -22,16 +22,20 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
     keeps_packed = False
 
     def validate_environment(self, *args: object, **options: object) -> None:
-        # transformers' check falls back to bf16 if its own kernels are missing, so it is put off until we know whether
-        # the model needs them.
+        # transformers' check falls back to bf16 if its own kernels are missing, so it waits for the method below.
         self._environment = args, options
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: object) -> None:
-        wanted = model.config.get_text_config()._experts_implementation == NAME
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """The first method that sees the config. transformers calls it right after the check, before any download."""
+        wanted = config.get_text_config()._experts_implementation == NAME
         self.keeps_packed = wanted and self.pre_quantized and not self.quantization_config.dequantize
         if not self.keeps_packed:
-            args, keywords = self._environment
-            super().validate_environment(*args, **keywords)
+            args, options = self._environment
+            super().validate_environment(*args, **options)
+        return super().update_attn_implementation(config)
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: object) -> None:
+        if not self.keeps_packed:
             super()._process_model_before_weight_loading(model, **options)
             return
         if isinstance(device_map := options.get("device_map"), dict) and "disk" in device_map.values():
@@ -94,11 +98,4 @@ class _Pack(ConversionOps):
 
     @property
     def reverse_op(self) -> ConversionOps:
-        return _Stored()
-
-
-class _Stored(ConversionOps):
-    """Saving needs no conversion, since ``get_state_dict_and_metadata`` has already taken the weights apart."""
-
-    def convert(self, input_dict: dict[str, Tensor], **_: object) -> dict[str, Tensor]:
-        return input_dict
+        return _IdentityOp()  # get_state_dict_and_metadata has already taken the weights apart

@@ -80,6 +80,13 @@ def test_a_model_that_does_not_ask_for_it_is_left_to_transformers(checkpoint, mo
         assert type(model.model.layers[0].mlp.experts.down_proj) is torch.nn.Parameter
 
 
+def test_transformers_still_refuses_a_missing_package_before_it_looks_for_weights(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.quantizers.quantizer_mxfp4, "is_accelerate_available", lambda: False)
+    (tmp_path / "config.json").write_text((checkpoint / "config.json").read_text())
+    with pytest.raises(ImportError, match="requires Accelerate"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
 def test_a_checkpoint_that_lacks_a_part_is_refused(checkpoint, tmp_path):
     tensors = load_file(write_checkpoint(tmp_path) / "model.safetensors")
     del tensors["model.layers.0.mlp.experts.down_proj_scales"]
