@@ -1,22 +1,18 @@
 """FP8 recipes, and the format that each gives to activations, gradients and weights."""
 
 import dataclasses
-from typing import NamedTuple
 
 import torch
 
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, ELEMENTS, WHOLE, Format, check_dtype
 
-
-class _Scaling(NamedTuple):
-    """Which values share a scale under a recipe."""
-
-    inner: int  # the block along a GEMM's inner dimension, for every operand
-    weight_rows: int  # a weight's block along its output features; other operands have a scale for each row
-    pow2: bool = False
-
-
-_SCALINGS = {"rowwise": _Scaling(WHOLE, 1), "blockwise": _Scaling(128, 128), "mxfp8": _Scaling(32, 1, pow2=True)}
+# Each recipe's format for a weight [out, inner]. Other operands have the same blocks along the inner dimension, and a
+# scale for each row.
+_WEIGHT_FORMATS = {
+    "rowwise": Format(DEVICE_E4M3, 1, WHOLE, pow2=False),
+    "blockwise": Format(DEVICE_E4M3, 128, 128, pow2=False),
+    "mxfp8": Format(DEVICE_E4M3, 1, 32, pow2=True),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +32,8 @@ class Recipe:
     grad_dtype: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in _SCALINGS:
-            *others, last = map(repr, _SCALINGS)
+        if not isinstance(self.name, str) or self.name not in _WEIGHT_FORMATS:
+            *others, last = map(repr, _WEIGHT_FORMATS)
             raise ValueError(f"The FP8 recipe is {self.name!r}; use {', '.join(others)} or {last}.")
         if self.dtype is not None:
             check_dtype("dtype", self.dtype)
@@ -50,13 +46,13 @@ def resolve(fp8: "str | Recipe | None") -> Recipe | None:
     if fp8 is None or isinstance(fp8, Recipe):
         return fp8
     if not isinstance(fp8, str):
-        raise TypeError(f"fp8 must be {', '.join(map(repr, _SCALINGS))}, a Recipe or None, but it is {fp8!r}.")
+        raise TypeError(f"fp8 must be {', '.join(map(repr, _WEIGHT_FORMATS))}, a Recipe or None, but it is {fp8!r}.")
     return Recipe(fp8)
 
 
 def implied(weight: Format) -> Recipe:
     """The recipe for a weight ``[out, in]`` that comes quantized, when the caller names none."""
-    matching = [name for name, scaling in _SCALINGS.items() if scaling.inner == weight.columns]
+    matching = [name for name, fmt in _WEIGHT_FORMATS.items() if fmt.columns == weight.columns]
     name = matching[0] if matching else "blockwise"
     return Recipe(name, dtype=DTYPES[weight.element] if weight.element.startswith("e4m3") else None)
 
@@ -72,9 +68,9 @@ def gradients(recipe: Recipe) -> Format:
 
 def weights(recipe: Recipe) -> Format:
     """The format of a weight ``[out, inner]``, for the forward GEMM and for the backward one alike."""
-    return _format(recipe, recipe.dtype, _SCALINGS[recipe.name].weight_rows)
+    return _format(recipe, recipe.dtype, _WEIGHT_FORMATS[recipe.name].rows)
 
 
 def _format(recipe: Recipe, dtype: torch.dtype | None, rows: int) -> Format:
-    element, scaling = DEVICE_E4M3 if dtype is None else ELEMENTS[dtype], _SCALINGS[recipe.name]
-    return Format(element, rows, scaling.inner, scaling.pow2)
+    element, fmt = DEVICE_E4M3 if dtype is None else ELEMENTS[dtype], _WEIGHT_FORMATS[recipe.name]
+    return Format(element, rows, fmt.columns, fmt.pow2)

@@ -8,7 +8,7 @@ Ops do not take a row. They take a :class:`Format`, which holds the name of the 
 scale of one byte is e8m0 (``pow2``) or e4m3. Four-bit codes pair up in bytes along the dimension that blocks run along.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -65,10 +65,6 @@ class PackedFormat(NamedTuple):
     zero_point: bool = False
 
     @property
-    def has_expert_scale(self) -> bool:
-        return self.scale_rule == "two_level"
-
-    @property
     def has_byte_scales(self) -> bool:
         return self.scale_dtype in (torch.float8_e8m0fnu, torch.float8_e4m3fn)
 
@@ -82,6 +78,29 @@ class PackedFormat(NamedTuple):
         """What ops are told of a weight ``[out, in]``, with the format's own block or another."""
         pow2 = self.scale_dtype == torch.float8_e8m0fnu
         return Format(self.element.name, 1, self.block if block is None else block, pow2)
+
+    def has(self, part: str) -> bool:
+        """Whether a weight may have the ``part`` with this name."""
+        return {"scale": True, "zero_point": self.zero_point, "expert_scale": self.scale_rule == "two_level"}[part]
+
+    def check_has(self, part: str) -> None:
+        if not self.has(part):
+            others = _listed([name for name, row in FORMATS.items() if row.has(part)], "and")
+            raise ValueError(f"{part} is for {others}, but the format is {self.name!r}.")
+
+    def check_block(self, name: str, width: int, block: int) -> None:
+        """Check that the weight ``name``, with ``width`` input features, can have this ``block``."""
+        if block == WHOLE:
+            return
+        if self.element.bits == 4 and block % GROUP_MULTIPLE:
+            raise ValueError(
+                f"The block of {name} is {block}; in {self.name} it must be a multiple of {GROUP_MULTIPLE}."
+            )
+        if width % block:
+            raise ValueError(
+                f"{name} has {width} input features, which {self.name}'s block of {block} does not divide. Use 'int4' "
+                "with a block that does, or 'int8' with its default block."
+            )
 
 
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -114,13 +133,12 @@ NAMED = {row.name: row.op_format() for row in _ROWS}
 def named(name: object) -> PackedFormat:
     """The row for a user's ``format`` argument."""
     if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"format is {name!r}; use {names_where(lambda row: True, 'or')}.")
+        raise ValueError(f"format is {name!r}; use {_listed(FORMATS, 'or')}.")
     return FORMATS[name]
 
 
-def names_where(condition: Callable[[PackedFormat], bool], conjunction: str = "and") -> str:
-    """The formats that meet ``condition``, for an error message: ``'int4' and 'int8'``."""
-    *others, last = [repr(name) for name, row in FORMATS.items() if condition(row)]
+def _listed(names: Iterable[str], conjunction: str) -> str:
+    *others, last = map(repr, names)
     return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
@@ -140,7 +158,7 @@ def empty_parts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, 
         weight.new_empty((experts, out, width // per_byte(fmt)), dtype=torch.uint8),
         weight.new_empty(blocks, dtype=row.stored_scale_dtype(weight.dtype)),
         weight.new_empty(blocks if zero_point else (0,), dtype=torch.int8),
-        weight.new_empty((experts, 1, 1) if row.has_expert_scale else (0,), dtype=torch.float32),
+        weight.new_empty((experts, 1, 1) if row.has("expert_scale") else (0,), dtype=torch.float32),
     )
 
 

@@ -1,33 +1,16 @@
 """The aten ops that both tensor subclasses support. Each runs on the parts, and refuses to cut a block of values."""
 
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from ep_ops._weights.base import INDIVISIBLE, Handler, Op, Parted, PartedTensor, map_parts, parts_of
+from ep_ops._weights.base import INDIVISIBLE, Op, Parted, PartedTensor, handles, map_parts, parts_of
 from ep_ops._weights.flat import FlatView, wait
 from ep_ops.lowering.torch_private.versions import counting_writes
 from ep_ops.lowering.transport import groups
 from ep_ops.meta import checks, formats
 from ep_ops.meta.formats import WHOLE
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def handles(handlers: dict[str, Handler], *names: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """A decorator that enters ``handler(op, *args, **kwargs)`` in ``handlers``, for the ops with these names."""
-
-    def register(handler: Callable[P, R]) -> Callable[P, R]:
-        handlers.update({name if "::" in name else f"aten::{name}": handler for name in names})
-        return handler
-
-    return register
-
-
-HANDLERS: dict[str, Handler] = {}  # each subclass starts from a copy
 
 
 def _as_bytes(part: Tensor) -> Tensor:
@@ -35,13 +18,18 @@ def _as_bytes(part: Tensor) -> Tensor:
     return part.view(torch.uint8) if part.dtype in formats.ELEMENTS else part
 
 
-def combine_parts(function: Callable[..., Tensor], tensors: Sequence[Parted], **changes: object) -> Parted:
+def _combine_parts(function: Callable[..., Tensor], tensors: Sequence[Parted], **changes: object) -> Parted:
     """A tensor whose every part is ``function`` of that part of each of ``tensors``. It gets FP8 values as bytes."""
     parts = []
     for same in zip(*map(parts_of, tensors), strict=True):
         part, dtype = function(*map(_as_bytes, same)), same[0].dtype
         parts.append(part if part.dtype == dtype else part.view(dtype))
     return tensors[0]._with_parts(parts, **changes)
+
+
+def hollow(q: PartedTensor) -> Tensor:
+    """A plain tensor of this shape, with no memory. A view of it lets torch check the arguments and find the shape."""
+    return q.scale.new_empty(()).expand(q.shape)
 
 
 def _kinds(tensors: Sequence[Tensor]) -> list[str]:
@@ -57,36 +45,36 @@ def check_alike(action: str, tensors: Sequence[Tensor]) -> None:
 # Copies and conversions
 
 
-@handles(HANDLERS, "detach", "alias", "clone", "_pin_memory")
+@handles("detach", "alias", "clone", "_pin_memory")
 def _on_each_part(op: Op, q: PartedTensor, *args: object, **options: object) -> Tensor:
     return map_parts(lambda part: op(part, *args, **options), q)
 
 
-@handles(HANDLERS, "zero_")
+@handles("zero_")
 def _zero(op: Op, q: PartedTensor) -> Tensor:
     for part in parts_of(q):
         part.zero_()
     return q
 
 
-@handles(HANDLERS, "_to_copy", "empty_like", "zeros_like")
+@handles("_to_copy", "empty_like", "zeros_like")
 def _convert(op: Op, q: PartedTensor, *, dtype: torch.dtype | None = None, **options: object) -> Tensor:
     """The dtype is only a label, so the parts keep theirs."""
     checks.float_dtype(f"A {type(q).__name__}", dtype or q.dtype)
     return q._with_parts([op(part, **options) for part in parts_of(q)], dtype=dtype or q.dtype)
 
 
-@handles(HANDLERS, "new_empty", "new_zeros")
+@handles("new_empty", "new_zeros")
 def _new(op: Op, q: PartedTensor, size: list[int], *, dtype: torch.dtype | None = None, **options: object) -> Tensor:
     """Only the number of experts may differ, as it does when FSDP makes a shard."""
     if q._blocks()[0] != 1 or len(size) != q.dim() or tuple(size[1:]) != q.shape[1:]:
-        raise q._cut_error(op, f"Making shape {tuple(size)} from {tuple(q.shape)}")
+        raise q._cut_error(f"Making shape {tuple(size)} from {tuple(q.shape)}")
     return q._with_parts(
         [op(part, (size[0], *part.shape[1:]), **options) for part in parts_of(q)], dtype=dtype or q.dtype
     )
 
 
-@handles(HANDLERS, "copy_")
+@handles("copy_")
 def copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, PartedTensor):
         assert isinstance(target, PartedTensor)
@@ -101,12 +89,12 @@ def copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> 
     return target
 
 
-@handles(HANDLERS, "is_pinned")
+@handles("is_pinned")
 def _ask_qdata(op: Op, q: PartedTensor, *args: object) -> object:
     return op(q.qdata, *args)
 
 
-@handles(HANDLERS, "_has_compatible_shallow_copy_type")
+@handles("_has_compatible_shallow_copy_type")
 def _never_shallow(op: Op, *tensors: Tensor) -> bool:
     return False  # `parameter.data = moved` would keep the old parts, so Module.to must replace the parameter
 
@@ -123,7 +111,7 @@ def dimension_order(q: Tensor, first: int | Sequence[int] = 0, second: int = -1)
     return order
 
 
-@handles(HANDLERS, "as_strided")
+@handles("as_strided")
 def as_strided(op: Op, q: PartedTensor, size: Sequence[int], *layout: object) -> Tensor:
     """FSDP calls it on what it has gathered, to keep the whole. No other call can be followed in the parts."""
     if not q._is_gathered or tuple(size) != q.shape:
@@ -134,29 +122,31 @@ def as_strided(op: Op, q: PartedTensor, size: Sequence[int], *layout: object) ->
     return map_parts(torch.ops.aten.alias.default, q)
 
 
-@handles(HANDLERS, "select.int")
+@handles("select.int")
 def _select(op: Op, q: PartedTensor, dim: int, index: int) -> Tensor:
     blocks = q._blocks()
     if blocks.pop(dim) != 1 or not blocks:
-        raise q._cut_error(op, f"Indexing dimension {dim}")
+        raise q._cut_error(f"Indexing dimension {dim}")
     return q._with_parts([part.select(dim, index) for part in parts_of(q)], blocks=blocks)
 
 
-@handles(HANDLERS, "index_select")
+@handles("index_select")
 def _index_select(op: Op, q: PartedTensor, dim: int, index: Tensor) -> Tensor:
     if q._blocks()[dim] != 1:
-        raise q._cut_error(op, f"Indexing dimension {dim}")
-    return combine_parts(lambda part: op(part, dim, index), [q])
+        raise q._cut_error(f"Indexing dimension {dim}")
+    return _combine_parts(lambda part: op(part, dim, index), [q])
 
 
-@handles(HANDLERS, "index.Tensor")
-def index(op: Op, q: PartedTensor, indices: list[Tensor | None]) -> Tensor:
+@handles("index.Tensor")
+def _index(op: Op, q: PartedTensor, indices: list[Tensor | None]) -> Tensor:
+    if any(index is not None and index.dim() > 1 for index in indices):
+        raise q._cut_error("An index with several dimensions")
     if len(indices) == q.dim() or q._blocks()[len(indices) - 1] != 1:
-        raise q._cut_error(op, f"Indexing dimension {len(indices) - 1}")
-    return combine_parts(lambda part: op(part, indices), [q])
+        raise q._cut_error(f"Indexing dimension {len(indices) - 1}")
+    return _combine_parts(lambda part: op(part, indices), [q])
 
 
-@handles(HANDLERS, "slice.Tensor")
+@handles("slice.Tensor")
 def _slice(
     op: Op, q: PartedTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
@@ -168,23 +158,22 @@ def _slice(
     start, end, _ = slice(start, end).indices(size)
     length = max(end - start, 0)
     if block in (WHOLE, INDIVISIBLE) or step != 1 or start % block or (length % block and end != size):
-        raise q._cut_error(op, f"Slicing [{start}:{end}:{step}] from dimension {dim}")
+        raise q._cut_error(f"Slicing [{start}:{end}:{step}] from dimension {dim}")
     qdata, *per_block = parts_of(q)
     first_block, end_block = start // block, start // block + formats.count(length, block)
     return q._with_parts([take(qdata, dim, start, end), *(take(p, dim, first_block, end_block) for p in per_block)])
 
 
-@handles(HANDLERS, "split.Tensor", "split_with_sizes")
+@handles("split.Tensor", "split_with_sizes")
 def _split(op: Op, q: PartedTensor, lengths: int | list[int], dim: int = 0) -> list[Tensor]:
     pieces, start = [], 0
-    # A plain tensor of this shape, with no memory, lets torch check the lengths and work out the last one.
-    for piece in op(q.scale.new_empty(()).expand(q.shape), lengths, dim):
+    for piece in op(hollow(q), lengths, dim):
         pieces.append(_slice(op, q, dim, start, start + piece.shape[dim]))
         start += piece.shape[dim]
     return pieces
 
 
-@handles(HANDLERS, "unbind.int")
+@handles("unbind.int")
 def _unbind(op: Op, q: PartedTensor, dim: int = 0) -> list[Tensor]:
     return [_select(op, q, dim, index) for index in range(q.shape[dim])]
 
@@ -192,7 +181,7 @@ def _unbind(op: Op, q: PartedTensor, dim: int = 0) -> list[Tensor]:
 # Joining, and collectives
 
 
-def _joined_blocks(op: Op, q: PartedTensor, lengths: list[int], dim: int) -> list[int]:
+def _joined_blocks(q: PartedTensor, lengths: list[int], dim: int) -> list[int]:
     """The blocks of tensors like ``q`` once pieces of these ``lengths`` are joined along ``dim``."""
     blocks = q._blocks()
     if blocks[dim] == WHOLE and len(lengths) > 1:  # each piece becomes one block
@@ -201,42 +190,47 @@ def _joined_blocks(op: Op, q: PartedTensor, lengths: list[int], dim: int) -> lis
     else:  # only the last block may be short
         fits = blocks[dim] != INDIVISIBLE and all(length % blocks[dim] == 0 for length in lengths[:-1])
     if not fits:
-        raise q._cut_error(op, f"Joining lengths {lengths} along dimension {dim}")
+        raise q._cut_error(f"Joining lengths {lengths} along dimension {dim}")
     return blocks
 
 
-@handles(HANDLERS, "cat")
+@handles("cat")
 def cat(op: Op, tensors: Sequence[PartedTensor], dim: int = 0) -> Tensor:
     if all(q.dim() == 1 for q in tensors) and len(_kinds(tensors)) > 1:  # DDP joins all of a model's parameters
         return FlatView(*tensors)
     check_alike("Joining", tensors)
-    blocks = _joined_blocks(op, tensors[0], [q.shape[dim] for q in tensors], dim)
-    return combine_parts(lambda *parts: op(list(parts), dim), tensors, blocks=blocks)
+    blocks = _joined_blocks(tensors[0], [q.shape[dim] for q in tensors], dim)
+    return _combine_parts(lambda *parts: op(list(parts), dim), tensors, blocks=blocks)
 
 
-@handles(HANDLERS, "constant_pad_nd")
+@handles("stack")
+def _stack(op: Op, tensors: list[Tensor], dim: int = 0) -> Tensor:
+    return torch.cat([q.unsqueeze(dim) for q in tensors], dim)
+
+
+@handles("constant_pad_nd")
 def _pad(op: Op, q: PartedTensor, pad: list[int], value: float = 0) -> Tensor:
     """DTensor pads uneven shards with experts of zeros. ``pad`` has two numbers for each dimension, last first."""
     if q._blocks()[0] != 1 or any(pad[: 2 * (q.dim() - 1)]) or value != 0:
-        raise q._cut_error(op, f"Padding by {tuple(pad)} with {value}")
-    return combine_parts(lambda part: op(part, pad), [q])
+        raise q._cut_error(f"Padding by {tuple(pad)} with {value}")
+    return _combine_parts(lambda part: op(part, pad), [q])
 
 
-@handles(HANDLERS, "_c10d_functional::all_gather_into_tensor")
+@handles("_c10d_functional::all_gather_into_tensor")
 def _all_gather(op: Op, q: PartedTensor, ranks: int, group: str) -> Tensor:
-    blocks = _joined_blocks(op, q, [q.shape[0]] * ranks, 0)
-    return combine_parts(
+    blocks = _joined_blocks(q, [q.shape[0]] * ranks, 0)
+    return _combine_parts(
         lambda part: groups.functional_collective("all_gather_into_tensor", part, ranks, group), [q], blocks=blocks
     )
 
 
-@handles(HANDLERS, "_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+@handles("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 def _already_arrived(op: Op, q: PartedTensor) -> Tensor:
     """The gather above waits for each part itself."""
     return q._with_parts(parts_of(q))
 
 
-@handles(HANDLERS, "c10d::broadcast_", "c10d::scatter_")
+@handles("c10d::broadcast_", "c10d::scatter_")
 def _distribute(op: Op, outputs: list[PartedTensor], *args: object) -> tuple[list[PartedTensor], object]:
     """``distribute_tensor`` calls these. Each part is one collective, which finishes before the next starts."""
 

@@ -1,6 +1,7 @@
 """The base of ``QuantizedTensor`` and ``PackedTensor``: tensors whose values are stored in several plain ones."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
@@ -10,15 +11,16 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._weights import fsdp
 from ep_ops.lowering.torch_private import functorch
 from ep_ops.lowering.torch_private.versions import counting_writes
+from ep_ops.meta import checks
+from ep_ops.meta.sizes import round_up
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 Op = torch._ops.OpOverload
-Handler = Callable[..., object]  # it takes the op, and then the op's own arguments
+Handler = TypeVar("Handler", bound=Callable[..., object])
 Loader = Callable[[int, dict[str, object]], Tensor]
 Layout = tuple[Sequence[int], Sequence[int]]  # size and stride
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -27,6 +29,9 @@ Parted = TypeVar("Parted", bound="PartedTensor")
 INDIVISIBLE = 0  # the block along a dimension that can be neither cut nor joined
 UNDER_TRANSFORMS = "Under torch.func it must be captured, and be no input or result of the function."
 _WRITES = ("aten::copy_", "aten::zero_")
+_FORMAT_VERSION = 1  # of what _state returns
+_ALIGN = 16  # bytes; each part of FSDP's record is viewed in its own dtype, and kernels load it by vectors
+_handlers: dict[tuple[type, str], Callable[..., object]] = {}  # by class, and by the name of the op
 
 
 class PartedTensor(Tensor):
@@ -42,8 +47,6 @@ class PartedTensor(Tensor):
 
     _PARTS: ClassVar[tuple[str, ...]]  # the attributes that may hold a part, `qdata` first
     _assemble: ClassVar[Callable[..., Self]]  # makes an instance, unchecked, from the parts and _options by name
-    _HANDLERS: ClassVar[dict[str, Handler]]  # by the name of the op
-    _FORMAT_VERSION: ClassVar[int]  # of what _state returns
     _load: ClassVar[Loader]
     # For error messages:
     _TAKEN_BY: ClassVar[str]  # the functions that multiply it
@@ -61,8 +64,8 @@ class PartedTensor(Tensor):
         """For each dimension, how many adjacent values must stay together, or ``WHOLE``, or ``INDIVISIBLE``."""
         raise NotImplementedError
 
-    def _cut_error(self, op: Op, action: str) -> ValueError:
-        """The error for an ``op`` that would separate such values. ``action`` says in words what it does."""
+    def _cut_error(self, action: str) -> ValueError:
+        """The error for an ``action``, such as "Indexing dimension 1", that would separate such values."""
         raise NotImplementedError
 
     def _kind(self) -> str:
@@ -88,7 +91,7 @@ class PartedTensor(Tensor):
         return type(self)._assemble(**dict(zip(names, parts, strict=True)), **options | changes)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Loader, tuple[int, dict[str, object]]]:
-        return type(self)._load, (self._FORMAT_VERSION, self._state() | {"parameter": isinstance(self, nn.Parameter)})
+        return type(self)._load, (_FORMAT_VERSION, self._state() | {"parameter": isinstance(self, nn.Parameter)})
 
     def _stable_hash_for_caching(self) -> str:
         """What AOTAutograd's cache key holds of this tensor."""
@@ -98,11 +101,15 @@ class PartedTensor(Tensor):
     def fsdp_pre_all_gather(
         self, mesh: "DeviceMesh", size: Sequence[int], stride: Sequence[int], module: nn.Module, policy: object
     ) -> tuple[tuple[Tensor], None]:
+        """FSDP gathers one tensor of bytes, in which a row is the record of all the parts of one expert."""
         if size[0] % mesh.size():
             raise ValueError(
                 f"FSDP divides quantized weights by expert, and {mesh.size()} ranks do not divide {size[0]}."
             )
-        return (fsdp.to_records(parts_of(self)),), None
+        records = self.qdata.new_empty(len(self.qdata), sum(_record_widths(self)), dtype=torch.uint8)
+        for place, part in zip(_parts_in(records, self), parts_of(self), strict=True):
+            place.copy_(part)
+        return (records,), None
 
     def fsdp_post_all_gather(
         self, gathered: tuple[Tensor], metadata: None, dtype: torch.dtype, *, out: Tensor | None = None
@@ -110,7 +117,7 @@ class PartedTensor(Tensor):
         if out is not None:  # its parts are views of FSDP's own buffer, so a later gather has already filled them
             return None
         (records,) = gathered
-        whole = self._with_parts(fsdp.from_records(records, parts_of(self)), dtype=dtype)
+        whole = self._with_parts(_parts_in(records, self), dtype=dtype)
         whole._is_gathered = True
         return whole, ()
 
@@ -120,8 +127,8 @@ class PartedTensor(Tensor):
     ) -> object:
         if any(hasattr(kind, "device_mesh") for kind in types):
             return NotImplemented  # a DTensor unwraps first
-        if op.name() in cls._HANDLERS:
-            return _run_handler(cls, op, args, kwargs or {})
+        if handler := _handlers.get((cls, op.name())) or _handlers.get((PartedTensor, op.name())):
+            return _run_handler(cls, handler, op, args, kwargs or {})
         result = op.decompose(*args, **kwargs or {})  # in inference mode, ops such as reshape arrive undecomposed
         if result is NotImplemented:
             raise NotImplementedError(
@@ -131,13 +138,25 @@ class PartedTensor(Tensor):
         return result
 
 
-def _run_handler(kind: type[PartedTensor], op: Op, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+def handles(*names: str, kind: type = PartedTensor) -> Callable[[Handler], Handler]:
+    """A decorator that has ``handler(op, *args, **kwargs)`` run these ops, on both subclasses or only on ``kind``."""
+
+    def register(handler: Handler) -> Handler:
+        _handlers.update({(kind, name if "::" in name else f"aten::{name}"): handler for name in names})
+        return handler
+
+    return register
+
+
+def _run_handler(
+    kind: type, handler: Callable[..., object], op: Op, args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     first = args[0]
     # A backward pass saves the parts, so their version counters must show a write to any view of a weight.
     aliases = (op.is_view or op.name() in _WRITES) and isinstance(first, PartedTensor) and type(first.qdata) is Tensor
     try:
         with counting_writes() if aliases else contextlib.nullcontext():
-            result = kind._HANDLERS[op.name()](op, *args, **kwargs)
+            result = handler(op, *args, **kwargs)
     except RuntimeError as error:
         if tree_any_only(PartedTensor, lambda q: functorch.is_transformed(q.qdata), args):
             raise NotImplementedError(
@@ -152,14 +171,27 @@ def _run_handler(kind: type[PartedTensor], op: Op, args: Sequence[object], kwarg
     return return_and_correct_aliasing(op, args, kwargs, result)
 
 
+def _record_widths(q: PartedTensor) -> list[int]:
+    return [round_up(math.prod(part.shape[1:]) * part.element_size(), _ALIGN) for part in parts_of(q)]
+
+
+def _parts_in(records: Tensor, like: PartedTensor) -> list[Tensor]:
+    """Views of ``records``, each with the dtype and the shape per expert of one part of ``like``."""
+    widths = _record_widths(like)
+    return [
+        columns.view(part.dtype)[:, : math.prod(part.shape[1:])].unflatten(1, part.shape[1:])
+        for columns, part in zip(records.view(-1, sum(widths)).split(widths, 1), parts_of(like), strict=True)
+    ]
+
+
 def make_loader(kind: type[Parted], from_state: Callable[..., Parted], module: str) -> Loader:
     """The function that stored files name as ``<module>._load``. ``from_state`` takes the items of ``_state``."""
 
     def _load(version: int, state: dict[str, object]) -> Tensor:
-        if version != kind._FORMAT_VERSION:
+        if version != _FORMAT_VERSION:
             raise ValueError(
                 f"This {kind.__name__} is stored in format {version}, but this ep_ops reads format "
-                f"{kind._FORMAT_VERSION}. Upgrade ep_ops."
+                f"{_FORMAT_VERSION}. Upgrade ep_ops."
             )
         tensor = from_state(**{name: value for name, value in state.items() if name != "parameter"})
         return nn.Parameter(tensor, requires_grad=False) if state["parameter"] else tensor
@@ -199,9 +231,13 @@ def unguarded(tensor: Subclass) -> Subclass:
     return tensor.detach() if torch.compiler.is_dynamo_compiling() else tensor  # type: ignore[return-value]
 
 
-def check_part(kind: str, name: str, part: object) -> None:
-    """Check an argument ``name`` of the constructor of the class ``kind``."""
-    if not isinstance(part, Tensor):
-        raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
-    if is_dtensor(part):
-        raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")
+def plain_parts(kind: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The arguments of the constructor of the class ``kind``, detached, if they are local tensors on one device."""
+    first = next(iter(parts))
+    for name, part in parts.items():
+        if not isinstance(part, Tensor):
+            raise TypeError(f"{name} must be a tensor, but it is a {type(part).__name__}.")
+        if is_dtensor(part):
+            raise ValueError(f"{name} is a DTensor. Build the local {kind}, then use DTensor.from_local.")
+        checks.same_device(name, part, first, parts[first])
+    return {name: part.detach() if part.requires_grad else part for name, part in parts.items()}

@@ -1,7 +1,7 @@
 """``QuantizedTensor``: FP8 values with their scales."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights import aten
-from ep_ops._weights.base import Layout, Op, PartedTensor, check_part, make_loader, make_wrapper, unguarded
+from ep_ops._weights.base import Layout, Op, PartedTensor, handles, make_loader, make_wrapper, plain_parts, unguarded
 from ep_ops._weights.flat import FlatView
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Block, Format
@@ -30,8 +30,6 @@ class QuantizedTensor(PartedTensor):
     block: tuple[int, int]
     pow2_scale: bool
     _PARTS = ("qdata", "scale")
-    _HANDLERS: ClassVar = dict(aten.HANDLERS)
-    _FORMAT_VERSION = 1
     _TAKEN_BY = "fp8.mm, grouped_mm or fused_moe"
     _HOW_TO_MAKE = "Quantize it with fp8.quantize first."
     _ALIKE_IN = "block and FP8 dtype"
@@ -46,10 +44,22 @@ class QuantizedTensor(PartedTensor):
         pow2_scale: bool = False,
     ) -> "QuantizedTensor":
         block = formats.checked(block)
-        _check_parts(qdata, scale, block)
+        qdata, scale = plain_parts("QuantizedTensor", {"qdata": qdata, "scale": scale}).values()
+        formats.check_dtype("The dtype of qdata", qdata.dtype)
+        if not scale.is_floating_point():
+            raise ValueError(
+                f"scale has dtype {scale.dtype}; use float32. View exponent bytes as torch.float8_e8m0fnu."
+            )
+        if qdata.dim() == 0:
+            raise ValueError("qdata must have shape [..., M, N], but it has no dimensions.")
+        expected = formats.scale_shape(qdata.shape, block)
+        if tuple(scale.shape) != expected:
+            raise ValueError(
+                f"scale has shape {tuple(scale.shape)}, but qdata {tuple(qdata.shape)} with block {block} needs "
+                f"{expected}."
+            )
         checks.float_dtype("A QuantizedTensor", dtype)
         pow2_scale = bool(pow2_scale) or scale.dtype == torch.float8_e8m0fnu
-        qdata, scale = (part.detach() if part.requires_grad else part for part in (qdata, scale))
         return cls._assemble(qdata, scale if scale.dtype == torch.float32 else scale.float(), block, dtype, pow2_scale)
 
     @staticmethod
@@ -88,7 +98,7 @@ class QuantizedTensor(PartedTensor):
     def _blocks(self) -> list[int]:
         return list(formats.per_dim(self.block, self.dim()))
 
-    def _cut_error(self, op: Op, action: str) -> ValueError:
+    def _cut_error(self, action: str) -> ValueError:
         return ValueError(
             f"{action} would cut the blocks of a QuantizedTensor with block {self.block}. Keep to multiples of the "
             "block in the last two dimensions, or call dequantize() first."
@@ -117,26 +127,10 @@ def _from_state(
 QuantizedTensor._load = make_loader(QuantizedTensor, _from_state, "ep_ops.fp8")
 
 
-def _check_parts(qdata: Tensor, scale: Tensor, block: Block) -> None:
-    for name, part in (("qdata", qdata), ("scale", scale)):
-        check_part("QuantizedTensor", name, part)
-    formats.check_dtype("The dtype of qdata", qdata.dtype)
-    if not scale.is_floating_point():
-        raise ValueError(f"scale has dtype {scale.dtype}; use float32. View exponent bytes as torch.float8_e8m0fnu.")
-    checks.same_device("scale", scale, "qdata", qdata)
-    if qdata.dim() == 0:
-        raise ValueError("qdata must have shape [..., M, N], but it has no dimensions.")
-    expected = formats.scale_shape(qdata.shape, block)
-    if tuple(scale.shape) != expected:
-        raise ValueError(
-            f"scale has shape {tuple(scale.shape)}, but qdata {tuple(qdata.shape)} with block {block} needs {expected}."
-        )
-
-
 # The ops that differ from those of aten.py
 
 
-@aten.handles(QuantizedTensor._HANDLERS, "view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims")
+@handles("view", "_unsafe_view", "unsqueeze", "squeeze", "squeeze.dim", "squeeze.dims", kind=QuantizedTensor)
 def _view(op: Op, q: QuantizedTensor, *args: object) -> Tensor:
     qdata = op(q.qdata, *args)
     block = formats.after_view(q.shape, qdata.shape, q.block)
@@ -144,19 +138,19 @@ def _view(op: Op, q: QuantizedTensor, *args: object) -> Tensor:
         return q._with_parts([qdata, q.scale.reshape(formats.scale_shape(qdata.shape, block))], blocks=block)
     if op is torch.ops.aten.view.default and args == ([-1],):
         return FlatView(q)
-    raise q._cut_error(op, f"Viewing shape {tuple(q.shape)} as {tuple(qdata.shape)}")
+    raise q._cut_error(f"Viewing shape {tuple(q.shape)} as {tuple(qdata.shape)}")
 
 
-@aten.handles(QuantizedTensor._HANDLERS, "t", "transpose.int", "permute")
+@handles("t", "transpose.int", "permute", kind=QuantizedTensor)
 def _permute(op: Op, q: QuantizedTensor, *dims: int) -> Tensor:
     parts, order = [op(q.qdata, *dims), op(q.scale, *dims)], aten.dimension_order(q, *dims)
     blocks = [q._blocks()[dim] for dim in order]
     if any(block != 1 for block in blocks[:-2]):
-        raise q._cut_error(op, f"Ordering the dimensions as {tuple(order)}")
+        raise q._cut_error(f"Ordering the dimensions as {tuple(order)}")
     return q._with_parts(parts, blocks=blocks)
 
 
-@aten.handles(QuantizedTensor._HANDLERS, "copy_")
+@handles("copy_", kind=QuantizedTensor)
 def _copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if isinstance(source, QuantizedTensor) and isinstance(target, QuantizedTensor):
         # A round trip through a flat view, as in DDP, turns a block of WHOLE into the length of a row.
@@ -168,17 +162,12 @@ def _copy(op: Op, target: Tensor, source: Tensor, non_blocking: bool = False) ->
     return aten.copy(op, target, source, non_blocking)
 
 
-@aten.handles(QuantizedTensor._HANDLERS, "cat")
+@handles("cat", kind=QuantizedTensor)
 def _cat(op: Op, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
     joined = aten.cat(op, tensors, dim)
     if isinstance(joined, QuantizedTensor):
         joined.pow2_scale = all(q.pow2_scale for q in tensors)
     return joined
-
-
-@aten.handles(QuantizedTensor._HANDLERS, "stack")
-def _stack(op: Op, tensors: list[QuantizedTensor], dim: int = 0) -> Tensor:
-    return torch.cat([q.unsqueeze(dim) for q in tensors], dim)
 
 
 # As an operand of a GEMM

@@ -2,19 +2,19 @@
 
 import operator
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ep_ops._weights import aten
-from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, make_loader, make_wrapper, map_parts, parts_of
+from ep_ops._weights import aten, base
+from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, handles, map_parts, parts_of
 from ep_ops._weights.flat import FlatView
-from ep_ops._weights.packed_checks import checked_parts
-from ep_ops.lowering.reference import packing as reference
-from ep_ops.meta import checks, operands, packing
+from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class PackedTensor(PartedTensor):
@@ -41,8 +41,6 @@ class PackedTensor(PartedTensor):
     transposed: bool
     _format: Format  # of the parts, which are always stored as [out, in]
     _PARTS = ("qdata", "scale", "zero_point", "expert_scale")
-    _HANDLERS: ClassVar = dict(aten.HANDLERS)
-    _FORMAT_VERSION = 1
     _TAKEN_BY = "grouped_mm or fused_moe"
     _HOW_TO_MAKE = "Pack it with quant.quantize, or load the weights before quant.quantize_experts."
     _ALIKE_IN = "format"
@@ -59,7 +57,9 @@ class PackedTensor(PartedTensor):
     ) -> "PackedTensor":
         row = packing.named(format)
         checks.float_dtype("A PackedTensor", dtype)
-        parts, block = checked_parts(row, data, scale, zero_point, expert_scale)
+        optional = {"zero_point": zero_point, "expert_scale": expert_scale}
+        given = {"data": data, "scale": scale} | {name: part for name, part in optional.items() if part is not None}
+        parts, block = _checked_parts(row, base.plain_parts("PackedTensor", given))
         return cls._assemble(format, block, dtype, transposed=False, layout=None, blocks=(), **parts)
 
     @staticmethod
@@ -75,7 +75,7 @@ class PackedTensor(PartedTensor):
         qdata, fmt = parts["qdata"], packing.FORMATS[format].op_format(block)
         *experts, out, width = packing.values_shape(qdata.shape, fmt)
         size, _ = layout or ((*experts, width, out) if transposed else (*experts, out, width), ())
-        self = make_wrapper(PackedTensor, size, dtype, qdata.device)  # contiguous, since no copy could reorder it
+        self = base.make_wrapper(PackedTensor, size, dtype, qdata.device)  # contiguous, since no copy could reorder it
         self.qdata, self.scale = qdata, parts["scale"]
         self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
         self.format, self._format, self.transposed = format, fmt, transposed
@@ -87,11 +87,11 @@ class PackedTensor(PartedTensor):
         checks.float_dtype("The result of dequantize", dtype)
         weight = operand_of(self)
         if self.dim() == 2 or torch.compiler.is_compiling():
-            return reference.values(weight).to(dtype)
+            return multiplied(weight).to(dtype)
         values = self.qdata.new_empty(self.shape, dtype=dtype)
         # One expert at a time, since the temporaries are several times the size of the result.
         for expert in range(0 if self.is_meta else len(values)):
-            values[expert] = reference.values(weight, expert)
+            values[expert] = multiplied(weight, expert)
         return values
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -107,9 +107,9 @@ class PackedTensor(PartedTensor):
     def _blocks(self) -> list[int]:
         return [*[1] * (self.dim() - 2), INDIVISIBLE, INDIVISIBLE]
 
-    def _cut_error(self, op: Op, action: str = "") -> ValueError:
+    def _cut_error(self, action: str) -> ValueError:
         return ValueError(
-            f"{op} would cut or reshape the experts of {self}. A PackedTensor is divided only along its first "
+            f"{action} would cut or reshape the experts of {self}. A PackedTensor is divided only along its first "
             "dimension, which is by expert. Call dequantize() first."
         )
 
@@ -122,6 +122,45 @@ class PackedTensor(PartedTensor):
         return {name: getattr(self, name) for name in (*self._PARTS, "format", "transposed", "dtype")}
 
 
+def _checked_parts(row: packing.PackedFormat, given: dict[str, Tensor]) -> tuple[dict[str, Tensor], int]:
+    """The constructor's arguments as the tensor keeps them, by attribute; and the block that the scales imply."""
+    data = given.pop("data")
+    is_fp4_pairs = data.dtype == torch.float4_e2m1fn_x2 and row.element.bits == 4
+    if data.dtype not in (torch.uint8, torch.int8) and not is_fp4_pairs:
+        raise ValueError(f"data has dtype {data.dtype}, but {row.name} is stored as bytes: uint8 or int8.")
+    if data.dim() not in (3, 4):
+        raise ValueError(f"data must have shape [e, out, bytes] or [e, out, blocks, bytes], not {tuple(data.shape)}.")
+    data = data.view(torch.uint8).flatten(2)
+    experts, out, width = shape = packing.values_shape(data.shape, row.op_format())
+
+    # With one block a row, the dimension of the blocks may be left out. Any shape will do for one value an expert.
+    parts = {name: part[..., None] if part.dim() == 2 else part for name, part in given.items()}
+    if "expert_scale" in given and given["expert_scale"].numel() == experts:
+        parts["expert_scale"] = given["expert_scale"].reshape(experts, 1, 1)
+
+    block, blocks = row.block, operator.index(parts["scale"].shape[2]) if parts["scale"].dim() == 3 else 0
+    if row.any_block and blocks and width and width % blocks == 0 and (block, blocks) != (WHOLE, 1):
+        block = operator.index(width // blocks)
+    row.check_block("data", width, block)
+
+    per_block = (experts, out, formats.count(width, block))
+    expected = {
+        "scale": ((torch.uint8, row.scale_dtype) if row.has_byte_scales else _FLOATS, per_block),
+        "zero_point": ((torch.int8, *_FLOATS), per_block),
+        "expert_scale": ((torch.float32,), (experts, 1, 1)),
+    }
+    for name, part in parts.items():
+        row.check_has(name)
+        dtypes, size = expected[name]
+        if part.dtype not in dtypes:
+            raise ValueError(f"{name} has dtype {part.dtype}, but {row.name} needs {' or '.join(map(str, dtypes))}.")
+        if tuple(part.shape) != size:
+            raise ValueError(f"{name} has shape {tuple(given[name].shape)}, but {shape} in {row.name} needs {size}.")
+    if row.has_byte_scales:
+        parts["scale"] = parts["scale"].view(torch.uint8)
+    return {"qdata": data, **parts}, block
+
+
 def _from_state(format: str, transposed: bool, dtype: torch.dtype, **parts: Tensor | None) -> PackedTensor:
     """It goes through the constructor, which checks the file's parts, but which takes no single expert."""
     given = {name: part for name, part in parts.items() if part is not None}
@@ -131,53 +170,39 @@ def _from_state(format: str, transposed: bool, dtype: torch.dtype, **parts: Tens
     return q._with_parts([part[0] if is_single else part for part in parts_of(q)], transposed=transposed)
 
 
-PackedTensor._load = make_loader(PackedTensor, _from_state, "ep_ops.quant")
+PackedTensor._load = base.make_loader(PackedTensor, _from_state, "ep_ops.quant")
 
 
 # The ops that differ from those of aten.py. The result always has the shape [e, out, in] or [out, in], or a transpose.
 
 
-@aten.handles(PackedTensor._HANDLERS, "view", "_unsafe_view")
-def _view(op: Op, q: PackedTensor, size: Sequence[int]) -> Tensor:
-    if list(size) == [-1]:
+@handles("view", "_unsafe_view", "unsqueeze", kind=PackedTensor)
+def _view(op: Op, q: PackedTensor, *args: object) -> Tensor:
+    if args == ([-1],):
         return FlatView(q)
-    if len(size) != q.dim() or any(new not in (old, -1) for new, old in zip(size, q.shape, strict=True)):
-        raise q._cut_error(op)
-    return map_parts(torch.ops.aten.alias.default, q)
+    shape = op(aten.hollow(q), *args).shape
+    if len(shape) > 3 or shape[-2:] != q.shape[-2:]:
+        raise q._cut_error(f"Viewing shape {tuple(q.shape)} as {tuple(shape)}")
+    return map_parts(lambda part: part.view(*shape[:-2], *part.shape[-2:]), q)
 
 
-@aten.handles(PackedTensor._HANDLERS, "t", "transpose.int", "permute")
+@handles("t", "transpose.int", "permute", kind=PackedTensor)
 def _permute(op: Op, q: PackedTensor, *dims: int) -> Tensor:
     order = aten.dimension_order(q, *dims)
     *experts, rows, columns = range(q.dim())
     swaps = order == [*experts, columns, rows]
     if not swaps and order != [*experts, rows, columns]:
-        raise q._cut_error(op)
+        raise q._cut_error(f"Ordering the dimensions as {tuple(order)}")
     # The very same parts: Dynamo guards on `weight.mT.qdata`, and could mistake two fresh views for one tensor.
     return q._with_parts(parts_of(q), transposed=q.transposed != swaps)
 
 
-@aten.handles(PackedTensor._HANDLERS, "as_strided")
+@handles("as_strided", kind=PackedTensor)
 def _as_strided(op: Op, q: PackedTensor, size: Sequence[int], *layout: object) -> Tensor:
     """A compiled function may return ``weight.mT`` in this way. Strides tell nothing here, so the size must."""
     if q.shape[-1] != q.shape[-2] and tuple(size) == (*q.shape[:-2], q.shape[-1], q.shape[-2]):
         return q._with_parts(parts_of(q), transposed=not q.transposed)
     return aten.as_strided(op, q, size, *layout)
-
-
-@aten.handles(PackedTensor._HANDLERS, "index.Tensor")
-def _index(op: Op, q: PackedTensor, indices: list[Tensor | None]) -> Tensor:
-    if any(index is None or index.dim() > 1 for index in indices):
-        raise q._cut_error(op)
-    return aten.index(op, q, indices)
-
-
-@aten.handles(PackedTensor._HANDLERS, "stack")
-def _stack(op: Op, tensors: list[PackedTensor], dim: int = 0) -> Tensor:
-    aten.check_alike("Joining", tensors)
-    if tensors[0].dim() != 2 or dim % 3 != 0:
-        raise tensors[0]._cut_error(op)
-    return aten.combine_parts(lambda *parts: op(list(parts)), tensors)
 
 
 def operand_of(q: PackedTensor) -> Operand:

@@ -1,5 +1,6 @@
 """``quantize`` and ``mm``."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -69,15 +70,15 @@ def mm(a: Tensor, b: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tens
 
     FP8 instructions need blocks along K in multiples of 32, and are fastest with K innermost.
     """
-    if is_dtensor(a) or is_dtensor(b):
-        return _sharded_mm(a, b, out_dtype)
-    if not isinstance(a, QuantizedTensor) or not isinstance(b, QuantizedTensor):
-        name, value = ("b", b) if isinstance(a, QuantizedTensor) else ("a", a)
-        raise TypeError(f"{name} must be a QuantizedTensor, but it is a {type(value).__name__}. Use fp8.quantize.")
+    for name, value in (("a", a), ("b", b)):
+        if not isinstance(value, QuantizedTensor) and not is_dtensor(value):
+            raise TypeError(f"{name} must be a QuantizedTensor, but it is a {type(value).__name__}. Use fp8.quantize.")
     checks.tensor("a", a, "M, K")
     checks.tensor("b", b, "K, N")
     checks.same_device("b", b, "a", a)
     checks.size("b", b.shape[0], "rows", a.shape[1], "the width of a is")
+    if not isinstance(a, QuantizedTensor) or not isinstance(b, QuantizedTensor):
+        return _sharded_mm(a, b, out_dtype)
     checks.row_count("a", a.shape[0])
     checks.fp8_result_dtype("out_dtype", out_dtype)
     one_group = a.scale.new_full((1,), a.shape[0], dtype=torch.int32)
@@ -93,9 +94,7 @@ def _sharded_quantize(x: "DTensor", fmt: Format) -> Tensor:
     mesh, local = x.device_mesh, x.to_local().detach()
     shape = local.shape
     for mesh_dim, placement in enumerate(x.placements):
-        pieces = 1
-        for other_dim, other in enumerate(x.placements):
-            pieces *= mesh.size(other_dim) if other == placement else 1
+        pieces = math.prod([mesh.size(index) for index, other in enumerate(x.placements) if other == placement])
         dim = sharding.shared_block_dim(placement, x.shape, (fmt.rows, fmt.columns), pieces)
         if dim is not None and local.numel() > 0:
             # The largest magnitude on any rank joins the block as one more element, and so sets its scale.
@@ -113,9 +112,6 @@ def _sharded_mm(a: Tensor, b: Tensor, out_dtype: torch.dtype) -> Tensor:
 
     if not is_dtensor(a) or not is_dtensor(b) or a.device_mesh != b.device_mesh:
         raise ValueError("a and b must both be DTensors on one mesh, or both be plain QuantizedTensors.")
-    checks.tensor("a", a, "M, K")
-    checks.tensor("b", b, "K, N")
-    checks.size("b", b.shape[0], "rows", a.shape[1], "the width of a is")
     placements = [sharding.mm(left, right) for left, right in zip(a.placements, b.placements, strict=True)]
     out = mm(a.to_local(), b.to_local(), out_dtype=out_dtype)
     return dtensor.wrap(out, a.device_mesh, placements, (a.shape[0], b.shape[1]))

@@ -5,7 +5,6 @@ from torch import Tensor
 from ep_ops._arguments import is_dtensor
 from ep_ops._ops import gemm
 from ep_ops._weights.packed import PackedTensor
-from ep_ops._weights.packed_checks import check_allows_zero_point, check_block
 from ep_ops.meta import checks, formats, packing, sizes
 from ep_ops.meta.formats import WHOLE, Format
 
@@ -43,11 +42,11 @@ def checked_format(name: str, weight: Tensor, format: str, block: int | None, ze
     if 0 in weight.shape[1:]:
         raise ValueError(f"{name} has shape {tuple(weight.shape)}; an expert with no weights cannot be packed.")
     if zero_point:
-        check_allows_zero_point(row)
+        row.check_has("zero_point")
     if block is not None:
         checks.integer("block", block, 1, sizes.MAX_ROWS)
         if not row.any_block and block != row.block:
             raise ValueError(f"block is {block}, but that of {format} is always {row.block}.")
     fmt = row.op_format(WHOLE if (row.block, block) == (WHOLE, weight.shape[2]) else block)
-    check_block(name, weight.shape[2], row, fmt.columns)
+    row.check_block(name, weight.shape[2], fmt.columns)
     return fmt

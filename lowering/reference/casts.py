@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering.reference import packing
+from ep_ops.lowering.reference.packing import E8M0_NAN, levels
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.target import gpu_of, settled
-from ep_ops.meta import fakes, formats
+from ep_ops.meta import fakes, formats, packing
 from ep_ops.meta.formats import DEVICE_E4M3, DTYPES, MIN_AMAX, WHOLE, Format
 from ep_ops.meta.operands import Operand, SavedRows
 from ep_ops.meta.sizes import COLUMN_TILE, cdiv
@@ -59,13 +59,22 @@ def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     return data, scales.copy_(scale[..., 0, :, 0])
 
 
-def values(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
-    """The values in fp32, in the memory order of ``data``."""
-    transposed = data.stride(-2) == 1 and data.stride(-1) != 1
+def values(data: Tensor, scale: Tensor, fmt: Format, zero_point: Tensor | None = None) -> Tensor:
+    """The values of FP8 or packed bytes in fp32, in the memory order of ``data``. The scales are fp32."""
+    transposed = packing.is_transposed(data.stride(), fmt)
     if transposed:
         data, scale, fmt = data.mT, scale.mT, fmt.transposed()
-    blocks = _in_blocks(data, fmt).view(_dtype(fmt, data)).float()
-    wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), data.shape)
+    if fmt.element in (DEVICE_E4M3, *DTYPES):
+        level = data.view(_dtype(fmt, data)).float()
+    elif (element := packing.ELEMENTS[fmt.element]).bits == 4:
+        pair = (data >> 4, data & 15) if element.high_first else (data & 15, data >> 4)
+        level = levels(element, data.device)[torch.stack(pair, -1).flatten(-2).int()]
+    else:
+        level = levels(element, data.device)[data.int()]
+    blocks = _in_blocks(level, fmt)
+    if zero_point is not None:
+        blocks = blocks - (zero_point.mT if transposed else zero_point).float()[..., :, None, :, None]
+    wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), level.shape)
     return wide.mT if transposed else wide
 
 
@@ -114,6 +123,11 @@ def multiplied(operand: Operand, part: int | slice = slice(None)) -> Tensor:
         return widen(operand.tensor[part])
     if operand.data is None or operand.scale is None:
         return values(*quantize(operand.tensor[part], operand.format), operand.format)
-    if operand.format.element not in (DEVICE_E4M3, *DTYPES) or operand.scale.dtype != torch.float32:
-        return packing.values(operand, part)
-    return values(operand.data[part], operand.scale[part], operand.format)
+    scale = operand.scale[part]
+    if scale.dtype == torch.uint8 and operand.format.pow2:
+        scale = torch.where(scale == E8M0_NAN, torch.nan, torch.exp2(scale.double() - 127))
+    elif scale.dtype == torch.uint8:
+        scale = levels(packing.ELEMENTS["e4m3fn"], scale.device)[scale.int()]
+    scale = scale.float() if operand.expert_scale is None else scale.float() * operand.expert_scale[part]
+    zero_point = None if operand.zero_point is None else operand.zero_point[part]
+    return values(operand.data[part], scale, operand.format, zero_point)

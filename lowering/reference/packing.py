@@ -1,4 +1,4 @@
-"""Packed weights in plain PyTorch: the values that their bytes stand for, and how values are rounded to bytes."""
+"""Packed weights in plain PyTorch: how values are rounded to bytes. ``casts.py`` reads them back."""
 
 import math
 from typing import NamedTuple
@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Operand
 from ep_ops.meta.packing import Element, PackedFormat
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
-_E8M0_NAN = 255
+E8M0_NAN = 255
 
 
 class Parts(NamedTuple):
@@ -29,40 +28,6 @@ def levels(element: Element, device: torch.device | str) -> Tensor:
     if element.bits == 8 and element.dtype is not None:
         return torch.arange(256, dtype=torch.uint8, device=device).view(element.dtype).float()
     return torch.tensor(element.levels, dtype=torch.float32, device=device)
-
-
-def _scale_values(scale: Tensor, pow2: bool) -> Tensor:
-    if scale.dtype != torch.uint8:
-        return scale.float()
-    if pow2:
-        return torch.where(scale == _E8M0_NAN, torch.nan, torch.exp2(scale.double() - 127).float())
-    return levels(packing.ELEMENTS["e4m3fn"], scale.device)[scale.int()]
-
-
-def values(weight: Operand, part: int | slice = slice(None)) -> Tensor:
-    """The values of a packed weight, in fp32. ``part`` indexes the first dimension."""
-    fmt = weight.format
-    assert fmt is not None and weight.data is not None and weight.scale is not None
-    element = packing.ELEMENTS[fmt.element]
-    if element.bits == 4 and fmt.rows != 1:
-        return values(weight.transposed(), part).mT
-    codes = weight.data[part].int()
-    if element.bits == 4:
-        pair = (codes >> 4, codes & 15) if element.high_first else (codes & 15, codes >> 4)
-        codes = torch.stack(pair, -1).flatten(-2)
-
-    def for_each_code(blocks: Tensor) -> Tensor:
-        for dim, block in ((-2, fmt.rows), (-1, fmt.columns)):
-            if block not in (1, formats.WHOLE):
-                blocks = blocks.repeat_interleave(block, dim).narrow(dim, 0, codes.shape[dim])
-        return blocks
-
-    level, scale = levels(element, codes.device)[codes], _scale_values(weight.scale[part], fmt.pow2)
-    if weight.expert_scale is not None:
-        scale = scale * weight.expert_scale[part]
-    if weight.zero_point is not None:
-        level = level - for_each_code(weight.zero_point[part].float())
-    return level * for_each_code(scale)
 
 
 def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
@@ -112,9 +77,9 @@ def _power_of_two(blocks: Tensor, row: PackedFormat) -> Parts:
     """The scale gives a block's largest value the exponent of the highest level. What passes that level is clipped."""
     blocks = blocks.float()
     (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks)
-    exponent = ((largest.view(torch.int32) >> 23 & 255) - math.floor(math.log2(highest))).clamp_(0, _E8M0_NAN - 1)
+    exponent = ((largest.view(torch.int32) >> 23 & 255) - math.floor(math.log2(highest))).clamp_(0, E8M0_NAN - 1)
     scale = (exponent.clamp(min=1) << 23).view(torch.float32)
-    stored = exponent.masked_fill_(largest.isnan(), _E8M0_NAN).to(torch.uint8)
+    stored = exponent.masked_fill_(largest.isnan(), E8M0_NAN).to(torch.uint8)
     return Parts(_nearest_codes(blocks / scale, row.element), stored[..., 0])
 
 

@@ -40,7 +40,7 @@ def test_it_is_rounded_to_its_levels_and_stored(row):
     packed = quant.quantize(weight, row.name)
     assert relative_error(packed.dequantize(), weight) < 0.15
     assert packed.scale.dtype == row.stored_scale_dtype(weight.dtype)
-    assert (packed.expert_scale is not None) == row.has_expert_scale
+    assert (packed.expert_scale is not None) == row.has("expert_scale")
     torch.save(packed, file := io.BytesIO())
     file.seek(0)
     assert torch.equal(torch.load(file, weights_only=True).dequantize(), packed.dequantize())
