@@ -10,11 +10,12 @@ from ep_ops._ops import gemm, moe
 from ep_ops._ops.notes import note_layer
 from ep_ops.lowering import select
 from ep_ops.lowering.padding import fill_padding
-from ep_ops.lowering.programs.record import Outcome, record
-from ep_ops.lowering.torch_private import functorch
+from ep_ops.lowering.programs.record import record
+from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.lowering.torch_private.compat import pytree
 from ep_ops.meta import formats
 from ep_ops.meta.operands import Layer, Operand, flatten_layer
+from ep_ops.meta.program import Unfusable
 
 Function = Callable[[Tensor], Tensor]
 
@@ -30,9 +31,12 @@ def run(layer: Layer, activation: Function, exchanged: bool, borrowed: bool, rec
         if borrowed and not recompute and torch.is_grad_enabled():
             # The fused op keeps the tokens for backward. A copy lets the caller write ``x += y``, fused or not.
             layer = layer._replace(x=layer.x._replace(tensor=x.clone()))
-        program, captured, obstacle = _recorded(layer, activation, backend)
-        select.announce_fusion("activation", "fused" if program else "unfused", program or obstacle)
-        if program is not None:
+        try:
+            program, captured = _recorded(layer, activation, backend)
+        except Unfusable as obstacle:
+            select.announce_fusion("activation", "unfused", str(obstacle))
+        else:
+            select.announce_fusion("activation", "fused", program)
             keep_pre = not recompute and (training or needs_grad(captured))
             y, _ = moe.fused(layer._replace(activation=program, captured=captured), keep_pre, backend)
             return y
@@ -63,14 +67,15 @@ def _has_kernel(layer: Layer) -> bool:
     return layer.x.format is None or not layer.has_lora()
 
 
-def _recorded(layer: Layer, activation: Function, backend: str) -> Outcome:
+@compat.hidden_from_dynamo
+def _recorded(layer: Layer, activation: Function, backend: str) -> tuple[str, Tensor | None]:
     width, features = layer.w_in.tensor.shape[1], layer.w_out.tensor.shape[2]
     if backend == "reference":
-        return Outcome(obstacle="the reference runs it as written")
+        raise Unfusable("the reference runs it as written")
     if not _has_kernel(layer):
-        return Outcome(obstacle="with LoRA, FP8 GEMMs run one by one")
+        raise Unfusable("with LoRA, FP8 GEMMs run one by one")
     if type(width) is not int or type(features) is not int:
-        return Outcome(obstacle="its width is symbolic")
+        raise Unfusable("its width is symbolic")
     return record(activation, layer.x.tensor, layer.routes.route_of_row.shape[0], width, features)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ep_ops.lowering import select
 from ep_ops.lowering.torch_private.compat import Args, Kwargs, Params, Result, pytree
+from ep_ops.lowering.walk import autograd_sources, with_ancestors
 
 
 def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> str:
@@ -21,7 +22,8 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> st
         results = pytree.tree_leaves(fn(*args, **kwargs))
         passes = ["forward"] * len(choices)
         outputs = [out for out in results if isinstance(out, Tensor) and out.grad_fn is not None]
-        if leaves := _leaves(outputs):
+        nodes = with_ancestors([out.grad_fn for out in outputs if out.grad_fn is not None], autograd_sources)
+        if leaves := [node.variable for node in nodes if hasattr(node, "variable")]:
             # The graph may reach back into one that the caller still needs.
             gradients = [torch.ones_like(out) for out in outputs]
             torch.autograd.grad(outputs, leaves, gradients, allow_unused=True, retain_graph=True)
@@ -39,18 +41,6 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> st
     rows += [(direction, op, str(count), backend, reason) for (direction, op, backend, reason), count in uses.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _leaves(outputs: list[Tensor]) -> list[Tensor]:
-    """The tensors that ``backward()`` would give a gradient."""
-    waiting = [out.grad_fn for out in outputs]
-    seen = {}
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen[node] = getattr(node, "variable", None)
-            waiting.extend(source for source, _ in node.next_functions)
-    return [leaf for leaf in seen.values() if leaf is not None]
 
 
 def _rewrites(fn: Callable[..., object], args: Args, kwargs: Kwargs) -> list[select.Choice]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ep_ops.meta import program
 
 NAMES = ("swiglu", "geglu", "relu2", "gelu")
+_NUMBERS = {"alpha": 1.0, "limit": None, "up_bias": 0.0}  # the options that are numbers, with their defaults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +53,10 @@ class Activation:
         return self.name in ("swiglu", "geglu")
 
 
-def gate_layout(activation: Activation) -> str:
-    return "interleaved" if activation.interleaved else "stacked" if activation.gated else "none"
-
-
 def apply(activation: Activation, pre: Tensor) -> Tensor:
     """``[R, 2F] -> [R, F]``, or ``[R, F] -> [R, F]`` without a gate."""
-    gate, up = program.gate_and_up(pre, gate_layout(activation))
+    layout = "interleaved" if activation.interleaved else "stacked" if activation.gated else "none"
+    gate, up = program.gate_and_up(pre, layout)
     if activation.limit is not None:
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     if activation.name == "swiglu":
@@ -75,12 +73,9 @@ def apply(activation: Activation, pre: Tensor) -> Tensor:
 def encode(activation: Activation) -> str:
     """Spell an activation as one op argument, such as ``"swiglu limit=7.0"``."""
     words = [activation.name]
-    if activation.alpha != 1.0:
-        words.append(f"alpha={float(activation.alpha)}")
-    if activation.limit is not None:
-        words.append(f"limit={float(activation.limit)}")
-    if activation.up_bias != 0.0:
-        words.append(f"up_bias={float(activation.up_bias)}")
+    for name, default in _NUMBERS.items():
+        if (number := getattr(activation, name)) != default:
+            words.append(f"{name}={float(number)}")
     if activation.interleaved:
         words.append("interleaved")
     if activation.approximate == "tanh":
@@ -93,11 +88,5 @@ def decode(text: str) -> Activation:
     """The inverse of :func:`encode`."""
     name, *words = text.split()
     numbers = {key: float(value) for key, _, value in (word.partition("=") for word in words) if value}
-    return Activation(
-        name,
-        alpha=numbers.get("alpha", 1.0),
-        limit=numbers.get("limit"),
-        up_bias=numbers.get("up_bias", 0.0),
-        interleaved="interleaved" in words,
-        approximate="tanh" if "tanh" in words else "none",
-    )
+    approximate = "tanh" if "tanh" in words else "none"
+    return Activation(name, **numbers, interleaved="interleaved" in words, approximate=approximate)

@@ -6,16 +6,23 @@ They tell ``lowering/fusion`` what the graph would not show, and it takes them o
 import torch
 
 from ep_ops._ops.library import LIBRARY, declare
-from ep_ops.lowering.fusion import hook
+from ep_ops.lowering.torch_private import dynamo
 from ep_ops.lowering.torch_private.compat import Op
 from ep_ops.meta.operands import LAYER_SCHEMA
 
 
+def _fake(*_: object) -> None:
+    """Dynamo runs this as it builds a graph that holds a marker."""
+    from ep_ops.lowering.fusion.patterns import rewrite  # its table names ops, which are defined after this module
+
+    dynamo.rewrite_when_traced(rewrite)
+
+
 def _marker(schema: str) -> Op:
     op = declare(f"{schema} -> ()")
-    LIBRARY.impl(op, hook.warn_unfused, "CompositeExplicitAutograd")
+    LIBRARY.impl(op, dynamo.warn_unfused, "CompositeExplicitAutograd")  # it runs only if no rewrite has taken it out
     LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(op, lambda *_: hook.on_trace(), lib=LIBRARY)
+    torch.library.register_fake(op, _fake, lib=LIBRARY)
     torch.library.register_vmap(op, lambda *_: (None, None), lib=LIBRARY)
     return op
 

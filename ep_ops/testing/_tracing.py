@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torch.fx.node import Argument
 
 from ep_ops._explain import trace
-from ep_ops.lowering.torch_private.compat import Op
+from ep_ops.lowering.torch_private.compat import Op, named_arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,4 +85,4 @@ def own_arguments(node: torch.fx.Node) -> dict[str, Argument]:
     op, args = operation(node)
     if not isinstance(op, Op) or op.namespace != "ep_ops":
         return {}
-    return {argument.name: value for argument, value in zip(op._schema.arguments, args, strict=False)}
+    return named_arguments(op, args)

@@ -19,29 +19,17 @@ class Context:
     plans: dict[tuple[object, object], Routes | None] = dataclasses.field(default_factory=dict)
     tried: set[Node] = dataclasses.field(default_factory=set)  # the last ops of layers that a pattern has tried whole
 
-    def add_plan(self, routes: Routes) -> None:
-        self.plans.setdefault((routes.row_of_route, routes.route_of_row), routes)
-
-    def has_plan(self, node: Node) -> bool:
-        """Whether an op that moves rows, such as ``gather``, does so by a plan whose ops may be fused."""
-        return self.plans.get(_indices(node)) is not None
-
-    def plan_of(self, node: Node) -> Routes:
-        routes = self.plans[_indices(node)]
-        assert routes is not None
-        return routes
-
-
-def _indices(node: Node) -> tuple[object, object]:
-    args = arguments(node)
-    return args.row_of_route, args.route_of_row
+    def plan_of(self, node: Node) -> Routes | None:
+        """The plan by which an op such as ``gather`` moves rows. None if that plan's ops may not be fused."""
+        args = arguments(node)
+        return self.plans.get((args.row_of_route, args.route_of_row))
 
 
 def learn_plan(context: Context, marker: Node) -> None:
     """Take a ``note_plan`` out of the graph and into ``context``. Raises if no op on that plan may be fused."""
-    graph, key, routes = marker.graph, _indices(marker), read_fields(Routes, arguments(marker))
+    graph, routes = marker.graph, read_fields(Routes, arguments(marker))
     graph.erase_node(marker)
-    if key not in context.plans:
+    if (key := (routes.row_of_route, routes.route_of_row)) not in context.plans:
         obstacle = _obstacle(graph, routes)
         context.plans[key] = None if obstacle else routes
         if obstacle:

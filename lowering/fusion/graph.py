@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 
 from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.lowering.torch_private.compat import Result, pytree
+from ep_ops.lowering.walk import with_ancestors
 from ep_ops.meta.program import Unfusable
 
 OPS = torch.ops.ep_ops
@@ -57,13 +58,17 @@ def is_plain(*nodes: object) -> bool:
     return all(isinstance(each, compat.FakeTensor) and not functorch.is_transformed(each) for each in tensors)
 
 
+def check_plain(*nodes: object) -> None:
+    if not is_plain(*nodes):
+        raise Unfusable("it is called under a torch.func transform")
+
+
 def arguments(node: Node) -> Any:
     """The arguments of an op's node, as attributes with the names of its schema, defaults included."""
     assert isinstance(node.target, compat.Op)
     schema = compat.schema_arguments(node.target)
-    named = {each.name: each.default_value for each in schema if each.has_default_value()}
-    named |= dict(zip((each.name for each in schema), node.args, strict=False))
-    return types.SimpleNamespace(**named | dict(node.kwargs))
+    defaults = {each.name: each.default_value for each in schema if each.has_default_value()}
+    return types.SimpleNamespace(**defaults | compat.named_arguments(node.target, node.args, node.kwargs))
 
 
 def name_of(node: Node) -> str:
@@ -108,6 +113,13 @@ def between(first: Node, last: Node) -> list[Node]:
     while (first := first.next) is not last:
         nodes.append(first)
     return nodes
+
+
+def made_from(last: Node, includes: Callable[[Node], bool]) -> list[Node]:
+    """In order, ``last`` and the tensors that lead to it. The search ends at a node that ``includes`` rejects."""
+    return sorted(
+        with_ancestors([last], lambda node: [n for n in node.all_input_nodes if has_tensor(n) and includes(n)])
+    )
 
 
 def check_movable(nodes: Iterable[Node], inputs: Iterable[object]) -> None:

@@ -2,7 +2,6 @@
 
 import operator
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -11,21 +10,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ep_ops.lowering.fusion import graph
 from ep_ops.lowering.fusion.context import Context
 from ep_ops.lowering.fusion.graph import OPS, add, arguments, is_op, name_of, value
-from ep_ops.lowering.fusion.region import Region, nodes_between
+from ep_ops.lowering.fusion.region import Region
 from ep_ops.lowering.torch_private.compat import pytree
+from ep_ops.lowering.walk import with_ancestors
 from ep_ops.meta import formats, operands
 from ep_ops.meta.exchange import Exchange
 from ep_ops.meta.operands import Layer, Operand, Routes
 from ep_ops.meta.program import Unfusable
-
-
-class _Match(NamedTuple):
-    """A layer in the graph. As everywhere in this package, its ``Layer`` and ``Routes`` hold nodes, not tensors."""
-
-    pre: Node  # the activation's input
-    hidden: Node  # the activation's result
-    last: Node  # the layer's result, or the start of its return exchange
-    inputs: list[object]  # what the fused op would read
 
 
 def fuse_callable(context: Context, marker: Node) -> str:
@@ -33,24 +24,23 @@ def fuse_callable(context: Context, marker: Node) -> str:
     args = arguments(marker)
     marker.graph.erase_node(marker)
     layer = operands.read_layer(args)
-    context.add_plan(layer.routes)  # if it does not fuse whole, its ends still may
+    # If it does not fuse whole, its ends still may.
+    context.plans.setdefault((args.row_of_route, args.route_of_row), layer.routes)
     context.tried.update([args.y, *args.y.all_input_nodes])
-    match = _Match(args.pre, args.hidden, args.y, pytree.tree_leaves(layer))
-    region, inner = _checked(context, match, layer.routes, int(value(args.w_out).shape[2]))
+    graph.check_plain(args.pre, args.y, layer)
+    region = Region(args.pre, args.hidden, int(value(args.w_out).shape[2]), context.floats_change)
+    inner = _replaced(args.y, [*pytree.tree_leaves(layer), *region.captured], layer.routes)
     if layer.x.format is None:
         layer = layer._replace(x=Operand(graph.unchanging(args.x, args.y)))
     graph.replace(args.y, _fused(args.y, layer, region, not args.recompute, args.backend), inner)
     return region.text
 
 
-def ends_separate_ops(context: Context, last: Node) -> bool:
-    """Whether ``last`` is a combine that the user wrote, and not the one inside a ``fused_moe``."""
-    return context.has_plan(last) and last not in context.tried
-
-
-def fuse_separate(context: Context, last: Node) -> str:
+def fuse_separate(context: Context, last: Node) -> str | None:
     """Fuse the layer that ends in a ``gather_sum``, or in a ``start_exchange`` that sums. Returns the program."""
     routes, combine = context.plan_of(last), combine_arguments(last)
+    if routes is None or last in context.tried:  # the combine inside a fused_moe is not one that the user wrote
+        return None
     out = graph.without_cast(combine.rows)
     if not is_op(out, OPS.grouped_mm):
         raise Unfusable(f"{name_of(out)}: it comes between the last grouped_mm and combine")
@@ -60,7 +50,7 @@ def fuse_separate(context: Context, last: Node) -> str:
     pre = _first_gemm(down.rows)
     up = arguments(pre)
     rows, dtype = graph.without_cast(up.rows), value(up.rows).dtype
-    if not is_op(rows, OPS.gather) or not context.has_plan(rows) or context.plan_of(rows) is not routes:
+    if not is_op(rows, OPS.gather) or context.plan_of(rows) is not routes:
         raise Unfusable(f"{name_of(rows)}: it comes between dispatch and the first grouped_mm")
     x = rows.args[0]
     if up.offsets is not routes.offsets or down.offsets is not routes.offsets:
@@ -74,8 +64,10 @@ def fuse_separate(context: Context, last: Node) -> str:
     if not statically_known_true(value(down.weight).shape[2] == value(x).shape[1]):
         raise Unfusable("grouped_mm: the result is not as wide as the tokens")
     w_up, w_down = operands.read(up, "weight"), operands.read(down, "weight")
-    match = _Match(pre, down.rows, last, [x, combine.weights, *w_up, *w_down, up.bias, down.bias, *routes])
-    region, inner = _checked(context, match, routes, int(value(down.weight).shape[1]))
+    inputs = [x, combine.weights, *w_up, *w_down, up.bias, down.bias, *routes]
+    graph.check_plain(pre, last, inputs)
+    region = Region(pre, down.rows, int(value(down.weight).shape[1]), context.floats_change)
+    inner = _replaced(last, [*inputs, *region.captured], routes)
 
     x = graph.cast(last, graph.unchanging(x, last), dtype)
     tokens, topk_weights = Operand(x), combine.weights
@@ -118,54 +110,30 @@ def in_place_of_combine(last: Node, y: Node) -> Node:
 
 def _first_gemm(hidden: Node) -> Node:
     """The one ``grouped_mm`` whose result ``hidden`` is made from."""
-    found: dict[Node, None] = {}
-    waiting, seen = [hidden], set()
-    while waiting:
-        node = waiting.pop()
-        if is_op(node, OPS.grouped_mm):
-            found[node] = None
-        elif node not in seen and graph.has_tensor(node) and not graph.is_ours(node):
-            seen.add(node)
-            waiting.extend(node.all_input_nodes)
+
+    def sources(node: Node) -> list[Node]:
+        return node.all_input_nodes if graph.has_tensor(node) and not graph.is_ours(node) else []
+
+    found = [node for node in with_ancestors([hidden], sources) if is_op(node, OPS.grouped_mm)]
     if len(found) != 1:
         raise Unfusable(f"grouped_mm: {len(found)} of them feed the last one, and the fused layer has one")
-    return next(iter(found))
+    return found[0]
 
 
-def _checked(context: Context, match: _Match, routes: Routes, features: int) -> tuple[Region, list[Node]]:
-    """The activation's program, and the nodes that the fused op would replace. Raises unless that is safe."""
-    if not graph.is_plain(match.pre, match.last, match.inputs):
-        raise Unfusable("it is called under a torch.func transform")
-    middle = nodes_between(match.pre, match.hidden)
-    region = Region(match.pre, middle, match.hidden, features, context.floats_change)
-    inputs = [*match.inputs, *region.captured]
-    inner = _made_from(match.last, {*(each for each in inputs if isinstance(each, Node)), *_exchange_of(match.last)})
-    graph.detach_sizes([node for node in inner if node is not match.last], routes.route_of_row)
-    inner = [node for node in inner if node.users or node is match.last]
+def _replaced(last: Node, inputs: list[object], routes: Routes) -> list[Node]:
+    """The nodes up to ``last`` that a fused op which reads ``inputs`` would replace. Raises unless that is safe."""
+    staying = {each for each in inputs if isinstance(each, Node)}
+    if is_op(last, OPS.start_exchange):  # the new return exchange reads all that this one does, but its rows
+        staying |= set(last.all_input_nodes) - {arguments(last).x}
+    inner = graph.made_from(last, lambda node: node not in staying and node.op.startswith("call"))
+    graph.detach_sizes([node for node in inner if node is not last], routes.route_of_row)
+    inner = [node for node in inner if node.users or node is last]
     for node in inner:
-        for user in node.users if node is not match.last else ():
+        for user in node.users if node is not last else ():
             if user not in inner and not graph.is_idle(user):
                 raise Unfusable(f"{name_of(user)}: it also takes the result of {name_of(node)}, or writes to it")
-    graph.check_movable([node for node in graph.between(inner[0], match.last) if node not in inner], inputs)
-    return region, inner
-
-
-def _exchange_of(last: Node) -> list[Node]:
-    """The inputs of a return exchange other than its rows. They stay in the graph."""
-    if not is_op(last, OPS.start_exchange):
-        return []
-    return [each for each in last.all_input_nodes if each is not arguments(last).x]
-
-
-def _made_from(last: Node, inputs: set[Node]) -> list[Node]:
-    """In order, the tensors on the way from ``inputs`` to ``last``."""
-    found, waiting = set(), [last]
-    while waiting:
-        node = waiting.pop()
-        if node not in found and node not in inputs and graph.has_tensor(node) and node.op.startswith("call"):
-            found.add(node)
-            waiting.extend(node.all_input_nodes)
-    return sorted(found)
+    graph.check_movable([node for node in graph.between(inner[0], last) if node not in inner], inputs)
+    return inner
 
 
 def _fused(last: Node, layer: Layer, region: Region, keep_pre: bool, backend: str) -> Node:

@@ -16,15 +16,12 @@ from ep_ops.meta.operands import Routes
 from ep_ops.meta.program import Unfusable
 
 
-def gathers_tokens(context: Context, gather: Node) -> bool:
-    """Whether it dispatches tokens that something reads, and not their FP8 bytes or scales."""
-    only_scales = all(is_op(user, OPS.grouped_mm) and arguments(user).rows_scale is gather for user in gather.users)
-    return context.has_plan(gather) and value(gather).is_floating_point() and not only_scales
-
-
-def fuse_gather(context: Context, gather: Node) -> str:
+def fuse_gather(context: Context, gather: Node) -> str | None:
     """Have each ``grouped_mm`` of the dispatched rows gather them itself."""
     routes = context.plan_of(gather)
+    only_scales = all(is_op(user, OPS.grouped_mm) and arguments(user).rows_scale is gather for user in gather.users)
+    if routes is None or only_scales or not value(gather).is_floating_point():
+        return None  # FP8 bytes and scales go together with their tokens
     casts = [user for user in gather.users if graph.without_cast(user) is gather]
     graph.detach_sizes([gather, *casts], routes.route_of_row)
     gemms = [user for rows in (gather, *casts) for user in rows.users if user not in casts and not graph.is_idle(user)]
@@ -48,9 +45,11 @@ def fuse_gather(context: Context, gather: Node) -> str:
     return f"into {len(gemms)} grouped_mm"
 
 
-def fuse_combine(context: Context, last: Node) -> str:
+def fuse_combine(context: Context, last: Node) -> str | None:
     """Have the ``grouped_mm`` before a combine, or each one of a sum as with LoRA, combine its own result."""
     routes, combine, inner = context.plan_of(last), combine_arguments(last), list[Node]()
+    if routes is None:
+        return None
 
     def check(node: Node, reader: Node) -> None:
         graph.detach_sizes([node], routes.route_of_row)
@@ -65,8 +64,7 @@ def fuse_combine(context: Context, last: Node) -> str:
 
     check(combine.rows, last)
     gemms = [node for node in inner if is_op(node, OPS.grouped_mm)]
-    if not graph.is_plain(combine.weights):
-        raise Unfusable("it is called under a torch.func transform")
+    graph.check_plain(combine.weights)
     inputs = [source for gemm in gemms for source in gemm.all_input_nodes]
     graph.check_movable([node for node in graph.between(min(gemms), last) if node not in inner], inputs)
     # The sums now come first, so they take the widest dtype on the way. In float16 they could overflow unscaled.
@@ -105,8 +103,7 @@ def _check_gemm(node: Node, routes: Routes, otherwise: str) -> None:
         raise Unfusable(f"{name_of(node)}: it {otherwise}")
     if arguments(node).offsets is not routes.offsets:
         raise Unfusable("grouped_mm: its offsets are not the plan's")
-    if not graph.is_plain(node, node.all_input_nodes):
-        raise Unfusable("it is called under a torch.func transform")
+    graph.check_plain(node, node.all_input_nodes)
 
 
 def _formats(args: SimpleNamespace) -> dict[str, object]:

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Target
 
+from ep_ops.lowering import select
 from ep_ops.lowering.fusion import context, layer, partial
 from ep_ops.lowering.fusion.context import Context
 from ep_ops.lowering.fusion.graph import OPS
+from ep_ops.meta.program import Unfusable
 
 
 class Pattern(NamedTuple):
@@ -17,27 +19,44 @@ class Pattern(NamedTuple):
     Attributes:
         name: what ``explain`` calls it.
         anchors: the targets of the nodes at which it is tried: ops, torch's functions, or the names of tensor methods.
-        matches: whether such a node is a candidate. ``explain`` says nothing of the others.
-        replace: rewrites the graph at a candidate, and returns what ``explain`` says of that, if anything. Or it raises
-            ``Unfusable`` with the reason, and must then leave a graph that computes what it did before.
+        replace: rewrites the graph at such a node, and returns what ``explain`` says of that. It returns None if there
+            is nothing to say, as of a node that is no candidate. Or it raises ``Unfusable`` with the reason, and must
+            then leave a graph that computes what it did before.
     """
 
     name: str
     anchors: tuple[Target, ...]
-    matches: Callable[[Context, Node], bool]
     replace: Callable[[Context, Node], str | None]
-
-
-def _always(context: Context, node: Node) -> bool:
-    return True
 
 
 _COMBINES = (OPS.gather_sum.default, OPS.start_exchange.default)
 
 PATTERNS = (
-    Pattern("separate ops", (OPS.note_plan.default,), _always, context.learn_plan),
-    Pattern("activation", (OPS.note_layer.default,), _always, layer.fuse_callable),
-    Pattern("separate ops", _COMBINES, layer.ends_separate_ops, layer.fuse_separate),
-    Pattern("combine", _COMBINES, Context.has_plan, partial.fuse_combine),
-    Pattern("dispatch", (OPS.gather.default,), partial.gathers_tokens, partial.fuse_gather),
+    Pattern("separate ops", (OPS.note_plan.default,), context.learn_plan),
+    Pattern("activation", (OPS.note_layer.default,), layer.fuse_callable),
+    Pattern("separate ops", _COMBINES, layer.fuse_separate),
+    Pattern("combine", _COMBINES, partial.fuse_combine),
+    Pattern("dispatch", (OPS.gather.default,), partial.fuse_gather),
 )
+
+
+def rewrite(root: GraphModule, recompiled: bool) -> None:
+    """Apply the table to a graph and to those inside it. ``recompiled``: Dynamo has compiled this frame before."""
+    for module in root.modules():  # a checkpointed region is a submodule
+        if isinstance(module, GraphModule):
+            # At the first compile, a float is symbolic only because of dynamic=True. Later, it is because it changed.
+            context = Context(floats_change=recompiled)
+            for pattern in PATTERNS:
+                _apply(pattern, context, module.graph)
+            module.recompile()
+
+
+def _apply(pattern: Pattern, context: Context, graph: Graph) -> None:
+    """Try one row at each node, and tell ``explain`` what came of it."""
+    for node in graph.nodes:  # this skips the nodes that are erased on the way
+        if node.op.startswith("call") and node.target in pattern.anchors:
+            try:
+                if (result := pattern.replace(context, node)) is not None:
+                    select.announce_fusion(pattern.name, "fused", result)
+            except Unfusable as obstacle:
+                select.announce_fusion(pattern.name, "unfused", str(obstacle))

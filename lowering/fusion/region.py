@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
+from ep_ops.lowering.fusion import graph
 from ep_ops.lowering.fusion.graph import add, between, function_of, has_tensor, is_number, is_plain, name_of, value
 from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.translate import ROWS, TAKE_SIZES, Spec, Translation, call_named, with_height
@@ -15,29 +16,25 @@ from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.program import Unfusable
 
 
-def nodes_between(pre: Node, hidden: Node) -> list[Node]:
+def _nodes_between(pre: Node, hidden: Node) -> list[Node]:
     """The tensors that depend on ``pre`` and that ``hidden`` depends on, in order."""
-    if hidden is pre:
-        return []
-    after = {pre: None}
+    after = {pre}
     for node in between(pre, hidden.next) if pre < hidden else ():
-        if has_tensor(node) and any(source in after for source in node.all_input_nodes):
-            after[node] = None
+        if has_tensor(node) and not after.isdisjoint(node.all_input_nodes):
+            after.add(node)
     if hidden not in after:
         raise Unfusable("its result does not depend on its input")
-    needed = {hidden}
-    for node in reversed(after):
-        needed.update(node.all_input_nodes if node in needed else ())
-    return [node for node in after if node in needed and node is not pre]
+    return [node for node in graph.made_from(hidden, after.__contains__) if node is not pre]
 
 
 class Region:
-    """The ``nodes`` from ``pre`` to ``hidden`` as a program: its ``text``, and the nodes that it has ``captured``.
+    """The nodes from ``pre`` to ``hidden`` as a program: its ``text``, and the nodes that it has ``captured``.
 
     The constructor raises :class:`Unfusable` if they are no program. It changes nothing in the graph.
     """
 
-    def __init__(self, pre: Node, nodes: list[Node], hidden: Node, features: int, floats_change: bool) -> None:
+    def __init__(self, pre: Node, hidden: Node, features: int, floats_change: bool) -> None:
+        nodes = _nodes_between(pre, hidden)
         self._pre, self._nodes, self._hidden, self._features = pre, nodes, hidden, features
         inner = {pre, *nodes}
         outer = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inner)

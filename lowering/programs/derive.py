@@ -6,6 +6,7 @@ torch's own formulas. An op with no row in ``_RULES`` goes through torch's decom
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,19 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering.programs import functions as f
-from ep_ops.lowering.programs.scalar import Builder, Code, Scalar
-from ep_ops.lowering.programs.translate import Spec, Translation, in_fresh_thread, program_of, translate
+from ep_ops.lowering.programs.scalar import Builder, Code, Scalar, needed_by
+from ep_ops.lowering.programs.translate import (
+    FILLS,
+    Spec,
+    Translation,
+    Valueless,
+    in_fresh_thread,
+    program_of,
+    translate,
+)
 from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.torch_private.compat import Kwargs, Op, pytree
+from ep_ops.lowering.walk import autograd_sources, with_ancestors
 from ep_ops.meta.program import Program, Unfusable
 
 
@@ -35,10 +45,6 @@ def _divide(a: Scalar, b: Scalar, rounding_mode: str | None = None) -> Scalar:
     return a / b
 
 
-def _shrunk(x: Scalar, cut: Scalar) -> Scalar:
-    return x.emit("le", abs(x), cut)
-
-
 def _xor(a: Scalar, b: Scalar) -> Scalar:
     return (a | b) & ~(a & b)
 
@@ -48,14 +54,13 @@ _NAMED = """exp exp2 log log2 sqrt floor isnan signbit maximum minimum sigmoid e
 # The code of each op, by its name in ATen or in prims. A Python number among the arguments arrives as a Scalar too.
 _RULES: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(f, name) for name in _NAMED.split()},
+    **{name: getattr(operator, name) for name in ("neg", "abs", "lt", "le", "gt", "ge")},
     "add": lambda a, b, alpha=1: a | b if a.is_truth and b.is_truth else f.add(a, b * alpha),
     "sub": lambda a, b, alpha=1: f.subtract(a, b * alpha),
     "rsub": lambda a, b, alpha=1: f.subtract(b, a * alpha),
     "mul": lambda a, b: a & b if a.is_truth and b.is_truth else a * b,
     "div": _divide,
     "pow": f.power,
-    "neg": Scalar.__neg__,
-    "abs": Scalar.__abs__,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / f.sqrt(x),
     "log10": lambda x: f.log(x) * math.log10(math.e),
@@ -75,21 +80,17 @@ _RULES: dict[str, Callable[..., Scalar]] = {
     "clamp_max": f.minimum,
     "fmax": lambda a, b: ((a < b) | f.isnan(a)).choose(b, a),
     "fmin": lambda a, b: ((a > b) | f.isnan(a)).choose(b, a),
-    **dict.fromkeys(("hardshrink_backward", "softshrink_backward"), lambda g, x, cut: _shrunk(x, cut).choose(0, g)),
+    **dict.fromkeys(("hardshrink_backward", "softshrink_backward"), lambda g, x, cut: (abs(x) <= cut).choose(0, g)),
     "where": _where,
     "masked_fill": lambda x, mask, value: _where(mask, value, x),
-    "lt": Scalar.__lt__,
-    "gt": Scalar.__gt__,
-    "le": lambda a, b: a.emit("le", a, b),
-    "ge": lambda a, b: a.emit("le", b, a),
     "eq": Scalar.equals,
     "ne": lambda a, b: a.emit("ne", a, b),
     "isinf": lambda x: abs(x).equals(math.inf),
     "isfinite": lambda x: abs(x) < math.inf,
-    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), Scalar.__and__),
-    **dict.fromkeys(("logical_or", "bitwise_or", "__or__"), Scalar.__or__),
+    **dict.fromkeys(("logical_and", "bitwise_and", "__and__"), operator.and_),
+    **dict.fromkeys(("logical_or", "bitwise_or", "__or__"), operator.or_),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), _xor),
-    **dict.fromkeys(("logical_not", "bitwise_not"), Scalar.__invert__),
+    **dict.fromkeys(("logical_not", "bitwise_not"), operator.invert),
 }
 # These jump, so they turn an error in the last place of an operand into a large one. Others decompose into them.
 _ROUNDINGS = {"floor", "ceil", "trunc", "round"}
@@ -108,10 +109,9 @@ _SAME = {
     "view",
     "view_of",
 }
-_FILLS = {"zeros_like": 0.0, "new_zeros": 0.0, "empty_like": 0.0, "ones_like": 1.0, "new_ones": 1.0}
 
 
-class _Number(Tensor):
+class _Number(Valueless):
     """A tensor of one element, whose ops emit scalar code."""
 
     value: Scalar
@@ -122,21 +122,12 @@ class _Number(Tensor):
         number.value = value
         return number
 
-    __torch_function__ = compat.no_torch_function
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "a number"  # torch prints its arguments for each overload that does not fit
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, op: Op, types: object, args: Sequence[Any] = (), kwargs: Kwargs | None = None
-    ) -> object:
-        kwargs, name = kwargs or {}, compat.op_name(op)
-        builder = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).value.builder
+    def dispatch(self, op: Op, args: Sequence[Any], kwargs: Kwargs) -> object:
+        name, builder = compat.op_name(op), self.value.builder
 
         def scalar(arg: Any) -> Any:
             if isinstance(arg, Tensor):  # a plain one is a constant that a formula made
-                return arg.value if isinstance(arg, cls) else scalar(arg.item())
+                return arg.value if isinstance(arg, _Number) else scalar(arg.item())
             return (
                 builder.truth(arg) if type(arg) is bool else builder.number(arg) if type(arg) in (int, float) else arg
             )
@@ -148,11 +139,12 @@ class _Number(Tensor):
         if name in _RULES and "decimals" not in kwargs:
             if name in _ROUNDINGS | _COMPARISONS and torch.is_grad_enabled():  # in backward, they only choose a slope
                 builder.jumps.append((name, list(map(scalar, args))))
-            return cls(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
-        if name in _SAME or name in _FILLS or name in ("full_like", "new_full"):
-            value = scalar(args[0] if name in _SAME else _FILLS.get(name, args[-1]))
+            return _Number(_RULES[name](*map(scalar, args), **{key: scalar(arg) for key, arg in kwargs.items()}))
+        if name in _SAME or name in FILLS or name == "empty_like":
+            number = FILLS.get(name, 0)
+            value = scalar(args[0] if name in _SAME else args[-1] if number is None else number)
             dtype = args[1] if name == "convert_element_type" else kwargs.get("dtype") or args[0].dtype
-            return cls(builder.truth(value) if dtype == torch.bool else builder.number(value))
+            return _Number(builder.truth(value) if dtype == torch.bool else builder.number(value))
         jumps = len(builder.jumps)
         if (result := compat.decomposed(op, args, kwargs)) is NotImplemented:
             raise Unfusable(f"the kernels have no {name}")
@@ -214,7 +206,7 @@ def _is_fragile(builder: Builder, name: str, operands: list[Scalar]) -> bool:
 
     A comparison is safe while its operands vary with the input, since only a few inputs then lie exactly on its edge.
     """
-    sources = builder.needed_by(builder.approximations & builder.needed_by(operands))
+    sources = needed_by(builder.approximations & needed_by(operands))
     flat = any(each.op in ("where", "at_least", "at_most", "floor") for each in sources)
     return flat or (bool(sources) and name in _ROUNDINGS)
 
@@ -224,16 +216,8 @@ def _value_and_gradients(program: Program, grad: Tensor, *inputs: Tensor) -> lis
     # This calls autograd's nodes itself. The engine would start threads, after which a process cannot fork and train.
     gate, up, *captured = (each.requires_grad_() for each in inputs)
     value = program(gate, up, captured)
-    nodes: dict[Any, None] = {}  # each comes after those that it reads
-
-    def visit(node: Any) -> None:
-        if node is not None and node not in nodes:
-            for source, _ in node.next_functions:
-                visit(source)
-            nodes[node] = None
-
     last = value.clone().grad_fn
-    visit(last)
+    nodes: list[Any] = with_ancestors([last] if last else [], autograd_sources)
     grads, found = {last: grad}, {}
     with torch.no_grad():
         for node in reversed(nodes):

@@ -7,7 +7,7 @@ exp2, log2 and whole or half powers are exact wherever the true value is an fp32
 import math
 from collections.abc import Sequence
 
-from ep_ops.lowering.programs.scalar import Scalar, is_power_of_two
+from ep_ops.lowering.programs.scalar import Scalar, is_power_of_two, needed_by
 
 _FAR = 1e4  # from here on, 1 + x * x is x * x
 
@@ -207,7 +207,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     if x.constant is not None and is_power_of_two(x.constant) and x.constant != 1:
         return exp2(y * math.log2(x.constant))
     size = (y.equals(0) | x.equals(1) | (x.equals(-1) & ~isnan(y))).choose(1, exp(y * log(abs(x))))
-    if any(each.op == "floor" for each in x.builder.needed_by([x, y])):  # torch gives 10 ** floor(x) exactly
+    if any(each.op == "floor" for each in needed_by([x, y])):  # torch gives 10 ** floor(x) exactly
         x.builder.jumps.append(("round", [size]))
     no_real_value = (x < 0) & (x > -math.inf) & (floor(y) < y)
     return no_real_value.choose(math.nan, (signbit(x) & _is_odd(y)).choose(-size, size))

@@ -13,10 +13,10 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ep_ops.lowering.programs.derive import fusable
 from ep_ops.lowering.programs.state import saved_random_state, saved_state
@@ -44,70 +44,56 @@ _TAKE_SIZES = {torch.reshape, *(getattr(Tensor, name) for name in TAKE_SIZES)}
 _CONSTANT_TYPES = {int, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
 
-class Outcome(NamedTuple):
-    """A program with its captured values, or why there is none."""
+def record(activation: Activation, like: Tensor, rows: int, width: int, features: int) -> tuple[str, Tensor | None]:
+    """The program of ``activation`` and its captured values. Raises :class:`Unfusable` if it has none.
 
-    program: str | None = None
-    captured: Tensor | None = None
-    obstacle: str = ""
-
-
-@compat.hidden_from_dynamo
-def record(activation: Activation, like: Tensor, rows: int, width: int, features: int) -> Outcome:
-    """Trace ``activation`` from ``[rows, width]`` to ``[rows, features]``, with the dtype and device of ``like``."""
-    owner = getattr(activation, "__self__", activation)
-    function = activation.func if isinstance(activation, functools.partial) else activation
-    code = getattr(function, "__code__", type(activation))
-    identity = owner if isinstance(owner, torch.nn.Module) and type(owner).__hash__ is not None else code
+    It is traced from ``[rows, width]`` to ``[rows, features]``, with the dtype and device of ``like``.
+    """
     if _local.recording is not None:
-        return Outcome(obstacle="it is called from another activation")
-    if _local.untraceable and identity in _local.untraceable:
-        return Outcome(obstacle=_local.untraceable[identity])
+        raise Unfusable("it is called from another activation")
     restores = [saved_random_state(like)]
-    if isinstance(activation, torch.nn.Module):
+    code: object = type(activation)
+    owner: object = activation
+    if isinstance(activation, nn.Module):
         if compat.has_forward_hooks(activation):  # a hook is there to see real tensors, once in each call
-            return Outcome(obstacle="it has forward hooks")
+            raise Unfusable("it has forward hooks")
         restores.append(saved_state(activation))
+    else:
+        code = getattr(activation.func if isinstance(activation, functools.partial) else activation, "__code__", code)
+        owner = getattr(activation, "__self__", None)
+    identity = owner if isinstance(owner, nn.Module) and type(owner).__hash__ is not None else code
+    if identity in _local.untraceable:
+        raise Unfusable(_local.untraceable[identity])
 
     trees, key = _local.trees.get(code) or _local.trees.setdefault(code, {}), (width, features, like.dtype)
-    root = trees.get(key) or trees.setdefault(key, _Step([_Variable(0, Spec((ROWS, width), like.dtype))]))
+    root = trees.get(key) or trees.setdefault(key, _Step([Spec((ROWS, width), like.dtype)]))
     recording = _Recording(root, like, rows, width, features)
-    outcome = recording.run(activation)
-    if recording.is_untraceable:
-        _local.untraceable[identity] = outcome.obstacle
-    if outcome.program is None:
+    try:
+        return recording.run(activation)
+    except Unfusable:
+        if recording.is_untraceable:
+            _local.untraceable[identity] = recording.obstacle
         for restore in restores:
             restore()
-    return outcome
+        raise
 
 
 class _Variable:
-    """A tensor in a recorded call: the n-th one that the callable has computed, or the n-th one that it captures."""
+    """A tensor in a recorded call, which the callable has either computed or captured."""
 
-    def __init__(self, number: int, spec: Spec, *, captured: bool = False) -> None:
-        self.number, self.spec, self.captured = number, spec, captured
-        self.row_shape = spec.shape[1:]
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.row_shape = spec, spec.shape[1:]
         self.proxy_shape = (0, *self.row_shape)  # no rows, so that a C++ extension that takes its pointer reads nothing
-
-
-class _Call(NamedTuple):
-    """One op, with variables in place of its tensors."""
-
-    name: str
-    function: Callable[..., Any]
-    args: Args
-    kwargs: Kwargs
-
-    def run(self, value_of: Callable[[_Variable], Tensor]) -> Tensor | Sequence[Tensor]:
-        args, kwargs = pytree.tree_map_only(_Variable, value_of, (self.args, self.kwargs))
-        return call_named(self.name, self.function, args, kwargs)
 
 
 class _Step:
     """A node of the tree: one call, after all those on the path to it. The root's result is the callable's input."""
 
-    def __init__(self, results: Sequence[_Variable], call: _Call | None = None, container: type | None = None) -> None:
-        self.results, self.call = results, call
+    inputs: Sequence[_Variable]
+    run: Callable[..., object]  # makes the call, given a tensor for each of the inputs
+
+    def __init__(self, results: Sequence[Spec], container: type | None = None) -> None:
+        self.results = list(map(_Variable, results))
         self.container = container  # tuple or list, if the call returns one
         self.next: dict[object, _Step | str] = {}  # by the next call. A string says why that cannot be fused.
         self.variants: collections.Counter[TorchFunction] = collections.Counter()  # how many of those call a function
@@ -188,20 +174,19 @@ class _Recording:
         self.proxies: list[weakref.ref[_Proxy]] = []
         self.obstacle, self.is_untraceable = "", False
 
-    def run(self, activation: Activation) -> Outcome:
+    def run(self, activation: Activation) -> tuple[str, Tensor | None]:
         result = self._trace(activation)
-        if any(proxy() is not None for proxy in self.proxies):
-            # It needs real tensors to keep, and each further trace would leave it more proxies.
-            self.obstacle, self.is_untraceable = self.obstacle or "it keeps one of its tensors", True
+        for proxy in self.proxies:
+            if proxy() is not None:  # it needs real tensors to keep, and each further trace would leave it more proxies
+                self.obstacle, self.is_untraceable = self.obstacle or "it keeps one of its tensors", True
         if result is None or self.obstacle:
-            return Outcome(obstacle=self.obstacle)
+            raise Unfusable(self.obstacle)
         programs = self.path[-1].programs
         program = programs.get(result) or programs.setdefault(result, self._translate(result))
         if isinstance(program, str):
-            return Outcome(obstacle=program)
-        if not program.captured:
-            return Outcome(program.text)
-        return Outcome(program.text, captured_rows(program.captured, self.like, self.features, *self.captured))
+            raise Unfusable(program)
+        text, rows = program
+        return text, captured_rows(rows, self.like, self.features, *self.captured) if rows else None
 
     def _trace(self, activation: Activation) -> _Variable | None:
         """Call it, and return the variable of its result. If there is none, ``obstacle`` says why."""
@@ -246,7 +231,7 @@ class _Recording:
         if function in _TAKE_SIZES:
             args = with_height(args, self._is_height)
         captured_before = len(self.captured)
-        key = self._key_of_call(function, args, kwargs)
+        key = self._key((*args, *kwargs.values()), False), function, *kwargs
         step = self.path[-1].next.get(key) or self._branch(key, function, args, kwargs, captured_before)
         if isinstance(step, str):
             self.abandon(step)
@@ -255,9 +240,6 @@ class _Recording:
 
     def _is_height(self, size: object) -> bool:
         return size is self.rows or (type(size) is type(self.rows) is int and size == self.rows)
-
-    def _key_of_call(self, function: TorchFunction, args: Args, kwargs: Kwargs, capture_floats: bool = False) -> object:
-        return function, self._key(args, capture_floats), self._key(kwargs.items(), capture_floats) if kwargs else None
 
     def _key(self, args: Iterable[object], capture_floats: bool) -> tuple[object, ...]:
         """All of ``args`` that a program may depend on. It does not depend on a tensor's values, which are captured."""
@@ -295,47 +277,45 @@ class _Recording:
         capture_floats = last.variants[function] >= _FLOAT_VALUES
         if capture_floats:
             del self.captured[captured_before:]
-            key = self._key_of_call(function, args, kwargs, capture_floats=True)
+            key = self._key((*args, *kwargs.values()), True), function, *kwargs
             if key in last.next:
                 return last.next[key]
         if last.variants[function] >= _VALUES:
             return f"{name}: its arguments keep changing"
         last.variants[function] += 1
-        numbers = list(range(captured_before, len(self.captured)))
-        inputs: list[_Variable] = []
 
         def variable_of(arg: object) -> object:
-            if type(arg) is _Proxy:
-                inputs.append(arg.variable)
-            elif isinstance(arg, Tensor) or (capture_floats and isinstance(arg, float)):
-                inputs.append(_Variable(numbers.pop(0), _spec(arg), captured=True))
-            else:
-                return arg
-            return inputs[-1]
+            if isinstance(arg, Tensor) or (capture_floats and isinstance(arg, float)):
+                return arg.variable if type(arg) is _Proxy else _Variable(_spec(arg))
+            return arg
 
-        call = _Call(name, function, *pytree.tree_map(variable_of, (args, kwargs)))
-        # The key reaches into slices, and the pytree does not.
-        last.next[key] = f"{name}: it slices by a tensor" if numbers else self._new_step(call, inputs)
-        return last.next[key]
+        arguments = pytree.tree_map(variable_of, (args, kwargs))
+        inputs = [each for each in pytree.tree_leaves(arguments) if isinstance(each, _Variable)]
 
-    def _new_step(self, call: _Call, inputs: Sequence[_Variable]) -> _Step | str:
-        def run(*tensors: Tensor) -> Tensor | Sequence[Tensor]:
-            return call.run(dict(zip(inputs, tensors, strict=True)).__getitem__)
+        def run(*tensors: Tensor) -> object:
+            given = dict(zip(inputs, tensors, strict=True))
+            return call_named(name, function, *pytree.tree_map_only(_Variable, given.__getitem__, arguments))
 
         try:
-            specs, container = results_of(run, [each.spec for each in inputs], self.like.dtype)
+            # The key reaches into slices, and the pytree does not.
+            if sum(ROWS not in each.spec.shape for each in inputs) < len(self.captured) - captured_before:
+                raise Unfusable(f"{name}: it slices by a tensor")
+            step = last.next[key] = _Step(*results_of(run, [each.spec for each in inputs], self.like.dtype))
+            step.inputs, step.run = inputs, run
         except Unfusable as obstacle:
-            return str(obstacle)
-        first = sum(len(step.results) for step in self.path)
-        return _Step([_Variable(number, spec) for number, spec in enumerate(specs, first)], call, container)
+            last.next[key] = str(obstacle)
+        return last.next[key]
 
     def _translate(self, result: _Variable) -> Translation | str:
+        root, *steps = self.path
+
         def replay(pre: Tensor, *captured: Tensor) -> Tensor:
-            values = [pre]
-            for call in (step.call for step in self.path if step.call is not None):
-                made = call.run(lambda variable: (captured if variable.captured else values)[variable.number])
-                values.extend([made] if isinstance(made, Tensor) else made)
-            return values[result.number]
+            # A tensor is captured anew each time that it is read, so the steps read them in this order.
+            values, unread = dict.fromkeys(root.results, pre), iter(captured)
+            for step in steps:
+                made = step.run(*(values[each] if each in values else next(unread) for each in step.inputs))
+                values.update(zip(step.results, pytree.tree_leaves(made), strict=True))
+            return values[result]
 
         try:
             pre = Spec((ROWS, self.width), self.like.dtype)

@@ -1,10 +1,12 @@
 """Straight-line code on fp32 numbers and truth values. A backend implements ``PRIMITIVES``, and nothing else."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ep_ops.lowering.walk import with_ancestors
 
 # "const" takes a number and "captured" a row's index. The rest take values; 0, 1 and 2 are gate, up and the gradient.
 TESTS = ("lt", "le", "eq", "ne", "and", "or", "not")
@@ -60,18 +62,11 @@ class Builder:
     def truth(self, value: "Operand") -> "Scalar":
         return value if isinstance(value, Scalar) and value.is_truth else self.emit("ne", value, 0.0)
 
-    def needed_by(self, results: Iterable["Scalar"]) -> set["Scalar"]:
-        """``results``, and all that they are computed from."""
-        needed = set(results)
-        for value in reversed(self.values):
-            needed.update(value.operands if value in needed else ())
-        return needed
-
     def code(self, results: Sequence["Operand"]) -> Code:
         """The instructions that ``results`` need."""
         wanted = [self.number(result) for result in results]
-        exact = self.needed_by(operand for _, operands in self.jumps for operand in operands)
-        needed = self.needed_by([*self.values[:INPUTS], *wanted])
+        exact = needed_by(operand for _, operands in self.jumps for operand in operands)
+        needed = needed_by([*self.values[:INPUTS], *wanted])
         kept = [value for value in self.values if value in needed]
         number = {value: index for index, value in enumerate(kept)}
 
@@ -80,6 +75,15 @@ class Builder:
             return (op, *[number[each] for each in value.operands]) if value.operands else value.instruction
 
         return Code(tuple(map(instruction, kept[INPUTS:])), tuple(number[value] for value in wanted))
+
+
+def needed_by(results: Iterable["Scalar"]) -> set["Scalar"]:
+    """``results``, and all that they are computed from."""
+    return set(with_ancestors(results, lambda value: value.operands))
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[["Scalar", "Operand"], "Scalar"]:
+    return lambda a, b: a.emit(op, b, a) if reflected else a.emit(op, a, b)
 
 
 class Scalar:
@@ -94,14 +98,13 @@ class Scalar:
         self.operands = [] if self.op in ("const", "captured") else [builder.values[i] for i in args]
         self.source: tuple[str, Scalar] | None = None  # the elementary function that gave it, and its argument
 
-    def __add__(self, other: "Operand") -> "Scalar":
-        return self.emit("add", self, other)
-
-    def __sub__(self, other: "Operand") -> "Scalar":
-        return self.emit("sub", self, other)
-
-    def __rsub__(self, other: float) -> "Scalar":
-        return self.emit("sub", other, self)
+    __add__ = __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __rtruediv__ = _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+    equals = _operator("eq")
+    __and__, __or__ = _operator("and"), _operator("or")
 
     def __mul__(self, other: "Operand") -> "Scalar":
         a, b = self.builder.number(self), self.builder.number(other)
@@ -111,34 +114,16 @@ class Scalar:
         by = self.builder.number(other).constant
         return self * (1 / by) if by is not None and is_power_of_two(abs(by)) else self.emit("div", self, other)
 
-    def __rtruediv__(self, other: float) -> "Scalar":
-        return self.emit("div", other, self)
-
     def __neg__(self) -> "Scalar":
         return self * -1.0
 
     def __abs__(self) -> "Scalar":
         return self.emit("abs", self)
 
-    def __lt__(self, other: "Operand") -> "Scalar":
-        return self.emit("lt", self, other)
-
-    def __gt__(self, other: "Operand") -> "Scalar":
-        return self.emit("lt", other, self)
-
-    def __and__(self, other: "Operand") -> "Scalar":
-        return self.emit("and", self, other)
-
-    def __or__(self, other: "Operand") -> "Scalar":
-        return self.emit("or", self, other)
-
     def __invert__(self) -> "Scalar":
         return self.emit("not", self)
 
-    __radd__, __rmul__ = __add__, __mul__
-
-    def equals(self, other: "Operand") -> "Scalar":
-        return self.emit("eq", self, other)
+    __rmul__ = __mul__
 
     def choose(self, if_true: "Operand", if_false: "Operand") -> "Scalar":
         return self.emit("where", self, if_true, if_false)

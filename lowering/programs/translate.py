@@ -32,7 +32,7 @@ _MOVES: dict[str, tuple[int, ...]] = {
     "transpose": (1, 2),
 }
 # Ops that fill a new tensor, and the number that they fill it with. None: their last argument.
-_FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
+FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1, "full_like": None, "new_full": None}
 # Pointwise, though some torch that we support does not tag them so.
 _UNTAGGED = """celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu masked_fill mish
     _prelu_kernel rsub softplus softshrink threshold where""".split()  # noqa: SIM905
@@ -85,7 +85,7 @@ def translate(function: Callable[..., object], pre: Spec, features: int, capture
 
 
 def results_of(
-    function: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Spec], dtype: torch.dtype
+    function: Callable[..., object], inputs: Sequence[Spec], dtype: torch.dtype
 ) -> tuple[list[Spec], type | None]:
     """The results of one call, and ``tuple`` or ``list`` if it returns one. Raises unless a program could hold it."""
 
@@ -93,8 +93,8 @@ def results_of(
         tracer = _Tracer(None, 1, dtype)
         tensors = [tracer.blank(spec) if spec.shape[:1] == (ROWS,) else tracer.captured(0, spec) for spec in inputs]
         result = function(*tensors)
-        results, container = ([result], None) if isinstance(result, Tensor) else (result, type(result))
-        return [Spec(tuple(each.shape), each.dtype) for each in results], container
+        specs = [Spec(tuple(each.shape), each.dtype) for each in pytree.tree_leaves(result)]
+        return specs, None if isinstance(result, Tensor) else type(result)
 
     return in_fresh_thread(run)
 
@@ -142,7 +142,24 @@ def captured_rows(rows: Sequence[Captured], like: Tensor, features: int, *source
     return torch.stack(parts)
 
 
-class _Symbolic(Tensor):
+class Valueless(Tensor):
+    """A tensor without storage. Each op goes to the ``dispatch`` of its first such argument."""
+
+    __torch_function__ = compat.no_torch_function
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "a symbolic tensor"  # torch prints its arguments for each overload that does not fit
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Op, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
+        first = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls))
+        return first.dispatch(op, args, kwargs or {})
+
+    def dispatch(self, op: Op, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+
+class _Symbolic(Valueless):
     """A tensor of ids. One that ``has_rows`` seems to have ``ROWS`` of them, and ``ids`` holds two equal ones.
 
     The others come from captured tensors, and their ids are ``-1 - (tensor * _SPAN + element)``.
@@ -160,15 +177,8 @@ class _Symbolic(Tensor):
         tensor.tracer, tensor.ids, tensor.has_rows = tracer, ids, has_rows
         return tensor
 
-    __torch_function__ = compat.no_torch_function
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "a symbolic tensor"
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Op, types: object, args: Args = (), kwargs: Kwargs | None = None) -> object:  # type: ignore[override]
-        tracer = next(each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, cls)).tracer
-        return tracer.dispatch(op, args, kwargs or {})
+    def dispatch(self, op: Op, args: Args, kwargs: Kwargs) -> object:
+        return self.tracer.dispatch(op, args, kwargs)
 
 
 class _Tracer:
@@ -206,9 +216,9 @@ class _Tracer:
             raise Unfusable("it reads a tensor that was made inside an op")
         if name in _MOVES:
             return self._move(op, name, args, kwargs)
-        if name in _FILLS:
+        if name in FILLS:
             shape = args[1] if name.startswith("new_") else args[0].shape
-            number = args[-1] if (fixed := _FILLS[name]) is None else fixed
+            number = args[-1] if (fixed := FILLS[name]) is None else fixed
             return self._fill(tuple(shape), number, kwargs.get("dtype") or args[0].dtype)
         if name == "_to_copy":
             return self._cast(args[0], kwargs.get("dtype") or args[0].dtype)

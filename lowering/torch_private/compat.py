@@ -63,6 +63,8 @@ _Key = torch.DispatchKey
 Op = torch._ops.OpOverload
 OpPacket = torch._ops.OpOverloadPacket
 HigherOrderOp = torch._ops.HigherOrderOperator
+Subclasses = Sequence[type[torch.Tensor]]
+Handler = Callable[[Op, Subclasses, Args, Kwargs], object]
 pytree = _pytree
 to_copy = torch.ops.aten._to_copy.default
 outside_tracing = _disable_current_modes
@@ -75,12 +77,23 @@ _PLAIN_TENSORS = {
 }
 
 
+@functools.cache
+def warn_once(message: str) -> None:
+    """Say that a fallback is in use, once whatever the warning filters are."""
+    warnings.warn(message, stacklevel=2)
+
+
 def op_name(op: Op) -> str:
     return op._opname
 
 
 def schema_arguments(op: Op) -> list[torch.Argument]:
     return op._schema.arguments
+
+
+def named_arguments(op: Op, args: Sequence[Result], kwargs: Mapping[str, Result] | None = None) -> dict[str, Result]:
+    """The arguments that a call of ``op`` gives, by their names in its schema."""
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False), **(kwargs or {}))
 
 
 def decomposed(op: Op, args: Args, kwargs: Kwargs) -> object:
@@ -150,78 +163,68 @@ def storages(values: object) -> set[int]:
     return keys
 
 
-def writes_to(memory: set[int], function: Callable[..., object], args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call on fake tensors may write to ``memory``. It is stopped before it does."""
+class _Handing(TorchDispatchMode):
+    """Hands each op to a function, with the tensor subclasses among its arguments."""
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(
-            self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
-        ) -> object:
-            named = dict(zip((each.name for each in op._schema.arguments), args, strict=False), **(kwargs or {}))
-            written = [
-                named.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
-            ]
-            if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
-                raise PermissionError  # running it again would leave a new size unbound
-            if storages(written) & memory:
-                raise PermissionError
-            return op(*args, **(kwargs or {}))
-
-    try:
-        with torch.no_grad(), Watch():
-            function(*args, **kwargs)
-    except Exception:  # also if it cannot be run again
-        return True
-    return False
-
-
-class _Direct(TorchDispatchMode):
-    """Hands each op on a tensor subclass straight to that subclass."""
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self.handler = handler
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping Dynamo would import it
 
-    def __torch_dispatch__(
-        self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        if not types:
-            return op(*args, **(kwargs or {}))
-        return dispatched_directly(types[0].__torch_dispatch__, op, types, args, kwargs)
+    def __torch_dispatch__(self, op: Op, types: Subclasses, args: Args = (), kwargs: Kwargs | None = None) -> object:
+        return self.handler(op, types, args, kwargs or {})
 
 
-class _Listing(_Direct):
-    """Lists each op with its result."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Op, Any]] = []
-
-    def __torch_dispatch__(
-        self, op: Op, types: Sequence[type[torch.Tensor]], args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        result = op(*args, **(kwargs or {}))
-        self.calls.append((op, result))
-        return result
-
-
-def dispatched_directly(function: Callable[..., Result], *args: object) -> Result:
-    """Call ``function`` on tensor subclasses. torch's own dispatch to a subclass would import DTensor, in 0.7 s."""
-    return _in_mode(_Direct(), function, *args)
-
-
-def aten_calls(function: Callable[..., Result], *args: object) -> tuple[Result, list[tuple[Op, Any]]]:
-    """The result of ``function``, and each op that it called with that op's result."""
-    mode = _Listing()
-    return _in_mode(mode, function, *args), mode.calls
-
-
-def _in_mode(mode: TorchDispatchMode, function: Callable[..., Result], *args: object) -> Result:
-    torch._C._push_on_torch_dispatch_stack(mode)  # entering the mode would also set flags that all threads share
+def _handled_by(handler: Handler, function: Callable[..., Result], *args: object) -> Result:
+    torch._C._push_on_torch_dispatch_stack(_Handing(handler))  # entering it would also set flags that all threads share
     try:
         return function(*args)
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def dispatched_directly(function: Callable[..., Result], *args: object) -> Result:
+    """Call ``function`` on tensor subclasses. torch's own dispatch to a subclass would import DTensor, in 0.7 s."""
+
+    def hand_over(op: Op, types: Subclasses, args: Args, kwargs: Kwargs) -> object:
+        if not types:
+            return op(*args, **kwargs)
+        return dispatched_directly(types[0].__torch_dispatch__, op, types, args, kwargs)
+
+    return _handled_by(hand_over, function, *args)
+
+
+def aten_calls(function: Callable[..., Result], *args: object) -> tuple[Result, list[tuple[Op, Any]]]:
+    """The result of ``function``, and each op that it called with that op's result."""
+    calls: list[tuple[Op, Any]] = []
+
+    def note(op: Op, _: Subclasses, args: Args, kwargs: Kwargs) -> object:
+        calls.append((op, result := op(*args, **kwargs)))
+        return result
+
+    return _handled_by(note, function, *args), calls
+
+
+def writes_to(memory: set[int], function: Callable[..., object], args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call on fake tensors may write to ``memory``. It is stopped before it does."""
+
+    def watch(op: Op, _: Subclasses, args: Args, kwargs: Kwargs) -> object:
+        named, schema = named_arguments(op, args, kwargs), op._schema.arguments
+        if torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags:
+            raise PermissionError  # running it again would leave a new size unbound
+        if storages([named.get(each.name) for each in schema if each.alias_info and each.alias_info.is_write]) & memory:
+            raise PermissionError
+        return op(*args, **kwargs)
+
+    try:
+        with torch.no_grad():
+            _handled_by(watch, lambda: function(*args, **kwargs))
+    except Exception:  # also if it cannot be run again
+        return True
+    return False
 
 
 def modules_being_exported() -> dict[str, object]:

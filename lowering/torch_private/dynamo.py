@@ -7,24 +7,33 @@ This uses a finalizer, which belongs to one graph, serves every backend and sets
 import functools
 from collections.abc import Callable
 
+import torch
 from torch.fx import GraphModule
+
+from ep_ops.lowering.torch_private import compat
 
 Rewrite = Callable[[GraphModule, bool], None]  # takes the graph, and whether Dynamo has compiled its frame before
 
 
-def rewrite_when_traced(rewrite: Rewrite) -> bool:
-    """Have Dynamo call ``rewrite`` once on the graph that it is building. Returns False if that cannot be arranged."""
+def rewrite_when_traced(rewrite: Rewrite) -> None:
+    """Have Dynamo call ``rewrite`` once on the graph that it is building. Warns if that cannot be arranged."""
     try:
         from torch._dynamo.symbolic_convert import tls
 
         output = tls.current_tx.output
         if output.should_exit:  # the graph is with its backend already
-            return False
-        if _finalizer(rewrite) not in output.register_finalizer_fns:
+            warn_unfused()
+        elif _finalizer(rewrite) not in output.register_finalizer_fns:
             output.add_graph_finalizer(_finalizer(rewrite))
     except (ImportError, AttributeError, TypeError):
-        return False
-    return True
+        warn_unfused()
+
+
+def warn_unfused(*_: object) -> None:
+    compat.warn_once(
+        f"ep_ops cannot rewrite Dynamo's graphs in torch {torch.__version__}. Under torch.compile, callable "
+        "activations and the separate ops run unfused. Upgrade ep_ops to restore the fusion."
+    )
 
 
 @functools.cache

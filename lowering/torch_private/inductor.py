@@ -9,8 +9,7 @@ import functools
 import hashlib
 import pathlib
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -79,18 +78,11 @@ def _cache_key() -> str:
     return f"{source_hash()} {compat.sm_carveout()} {_INSTRUCTION_SET}"
 
 
-_warned = False
-
-
 def _warn_opaque(error: Exception) -> None:
-    global _warned
-    if not _warned:
-        _warned = True
-        warnings.warn(
-            f"ep_ops cannot hook into Inductor in torch {torch.__version__} ({error!r}). Its ops still run the same "
-            "kernels, as opaque calls that fuse with nothing. Upgrade ep_ops to restore the lowering.",
-            stacklevel=2,
-        )
+    compat.warn_once(
+        f"ep_ops cannot hook into Inductor in torch {torch.__version__} ({error!r}). Its ops still run the same "
+        "kernels, as opaque calls that fuse with nothing. Upgrade ep_ops to restore the lowering."
+    )
 
 
 def _register(ops: list[tuple[Op, Function]]) -> None:
@@ -170,13 +162,16 @@ def _lower(op: Op, bind: Callable[..., Call], call: Function, *args: object) -> 
     if not first.is_cpu and not (choice.kernel.capturable or choice.kernel.inline):
         _forbid_cuda_graphs(op)  # now, so that it also holds if one of the imports below fails
     try:
+        from torch._dispatch.python import enable_python_dispatcher
         from torch._inductor import config
+        from torch._inductor.decomposition import select_decomp_table
         from torch._inductor.ir import ExternKernel, IRNode
         from torch._inductor.lowering import process_subgraph_nodes
         from torch._inductor.runtime.runtime_utils import cache_dir
+        from torch.fx.experimental.proxy_tensor import make_fx
 
         require_exact_strides = ExternKernel.require_exact_strides
-        trace, timed = _tracer(), config.max_autotune or config.max_autotune_gemm
+        fake_mode, timed = V.fake_mode, config.max_autotune or config.max_autotune_gemm
         asserts = compat.inductor_compiles_assertions()
     except (ImportError, AttributeError) as error:
         _warn_opaque(error)
@@ -185,7 +180,11 @@ def _lower(op: Op, bind: Callable[..., Call], call: Function, *args: object) -> 
     # A call always reaches the installed kernel, so it is safe in a cache that cannot tell versions of ep_ops apart.
     if not choice.kernel.inline or not patches.caches_are_keyed():
         return call(*args)
-    kernel: Function = functools.partial(_bound, choice.kernel.traced or choice.kernel.run, bind)
+
+    def run(*args: object) -> object:
+        return (choice.kernel.traced or choice.kernel.run)(*bind(*args).operands)
+
+    kernel: Function = run
     inputs, schedules = list(args), None
     if choice.backend == "triton":
         from ep_ops.lowering.triton.autotune import fastest_form
@@ -203,7 +202,15 @@ def _lower(op: Op, bind: Callable[..., Call], call: Function, *args: object) -> 
 
     # These arguments are inputs of the traced graph. The others are constants in it.
     live = [index for index, fake in enumerate(fakes) if isinstance(fake, (Tensor, torch.SymInt))]
-    graph = trace(kernel, fakes, live)
+
+    def with_constants(*traced: object) -> object:
+        replaced = dict(zip(live, traced, strict=True))
+        return kernel(*(replaced.get(i, fake) for i, fake in enumerate(fakes)))
+
+    with fake_mode, enable_python_dispatcher():
+        # detach: a tensor that is passed twice must still give two placeholders
+        examples = [fake.detach() if isinstance(fake := fakes[i], Tensor) else fake for i in live]
+        graph = make_fx(with_constants, decomposition_table=select_decomp_table())(*examples)
     if not first.is_cpu and not asserts:
         for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg):
             node.target = values.opaque_assert
@@ -223,32 +230,7 @@ def _schedules_of(op: Op) -> "GraphSchedules | None":
 
     from ep_ops.lowering.triton.schedule import GraphSchedules
 
-    names = (each.name for each in compat.schema_arguments(op))
-    offsets = dict(zip(names, V.graph.current_node.args, strict=False)).get("offsets")
+    offsets = compat.named_arguments(op, V.graph.current_node.args).get("offsets")
     if not isinstance(offsets, torch.fx.Node):
         return None
     return vars(V.graph).setdefault("ep_ops_schedules", {}).setdefault(offsets, GraphSchedules())
-
-
-def _bound(kernel: Function, bind: Callable[..., Call], *args: object) -> object:
-    return kernel(*bind(*args).operands)
-
-
-def _tracer() -> Callable[[Function, Sequence[object], list[int]], torch.fx.GraphModule]:
-    """A function that traces a kernel on fake arguments. A name that torch lacks raises here, before any tracing."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._inductor.decomposition import select_decomp_table
-    from torch._inductor.virtualized import V
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    def trace(kernel: Function, fakes: Sequence[object], live: list[int]) -> torch.fx.GraphModule:
-        def call(*traced: object) -> object:
-            replaced = dict(zip(live, traced, strict=True))
-            return kernel(*(replaced.get(i, fake) for i, fake in enumerate(fakes)))
-
-        with V.fake_mode, enable_python_dispatcher():
-            # detach: a tensor that is passed twice must still give two placeholders
-            inputs = [fake.detach() if isinstance(fake := fakes[i], Tensor) else fake for i in live]
-            return make_fx(call, decomposition_table=select_decomp_table())(*inputs)
-
-    return trace

@@ -58,6 +58,7 @@ def test_spellings(function, program):
         (lambda pre: pre[:, :20] * pre[:, 1:21], "__mul__: it mixes different features"),
         (lambda pre: swiglu(pre.double()).float(), "double: it computes in float64"),
         (lambda pre: swiglu(pre).bfloat16().float(), "bfloat16: it computes in bfloat16"),
+        (lambda pre: pre[:, : torch.tensor(20)].relu(), "__getitem__: it slices by a tensor"),
         (lambda pre: swiglu(pre).add(9).lgamma(), "the kernels have no lgamma"),
         (lambda pre: swiglu(pre) * (1 if pre.sum() > 0 else -1), "sum: it is not a pointwise op"),
         (

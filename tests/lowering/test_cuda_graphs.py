@@ -14,7 +14,7 @@ from torch._inductor.utils import fresh_cache
 
 import ep_ops
 from ep_ops.lowering.target import KNOWN
-from ep_ops.lowering.torch_private import inductor
+from ep_ops.lowering.torch_private import compat, inductor
 from ep_ops.testing import _replay, pretend_world
 from ep_ops.testing._codegen import lower
 from ep_ops.testing._tracing import Call
@@ -139,7 +139,7 @@ def test_no_cuda_graph_holds_an_op_that_involves_the_host(step):
 
 def test_a_missing_hook_still_keeps_the_reference_out(monkeypatch):
     monkeypatch.delattr(torch._inductor.lowering, "process_subgraph_nodes")
-    monkeypatch.setattr(inductor, "_warned", False)
+    compat.warn_once.cache_clear()
     with config.patch(CUDA_GRAPHS), pytest.warns(UserWarning, match="cannot hook into Inductor"):
         parts = lower(float64(None), "sm_90")
     assert len(parts) == 2 and all(part.graph.disable_cudagraphs_reason for part in parts)

@@ -192,7 +192,7 @@ def test_the_digest_follows_the_sources(monkeypatch, tmp_path):
 @pytest.mark.versions
 def test_a_missing_hook_leaves_calls_and_one_warning(monkeypatch, new_version):
     monkeypatch.delattr(torch._inductor.lowering, "process_subgraph_nodes")
-    monkeypatch.setattr(inductor, "_warned", False)
+    compat.warn_once.cache_clear()
     case = make_case()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

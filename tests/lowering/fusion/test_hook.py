@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache
 
 import ep_ops
-from ep_ops.lowering.fusion import hook
+from ep_ops.lowering.torch_private import compat
 from tests.support.gates import fusions, normed, separate, soft_capped, swiglu
 from tests.support.oracle import assert_near, fused, make_case
 
@@ -46,7 +46,7 @@ def test_if_torch_moves_the_hook_the_ops_run_unfused_with_one_warning(monkeypatc
     monkeypatch.delattr(OutputGraph, "add_graph_finalizer")
     if how == "ignored":
         monkeypatch.setattr(OutputGraph, "add_graph_finalizer", lambda *_: None, raising=False)
-    monkeypatch.setattr(hook, "_warned", False)
+    compat.warn_once.cache_clear()
     case = make_case(activation=soft_capped, bias=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
