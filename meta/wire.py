@@ -1,4 +1,4 @@
-"""The rows of an exchange as they travel. Tensors that go together lie side by side in one row of bytes."""
+"""The rows of an exchange as they travel. One tensor keeps its rows; several share one row of bytes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,11 +21,6 @@ class PeerRows(NamedTuple):
     column: int  # where the part starts in a row
 
 
-def is_shared(parts: Sequence[Part]) -> bool:
-    """Whether the rows are bytes, and not simply those of the one part."""
-    return len(parts) > 1
-
-
 def places(parts: Sequence[Part]) -> list[int]:
     """Where each part starts in a shared row, and where the last ends."""
     starts = [0]
@@ -35,16 +30,16 @@ def places(parts: Sequence[Part]) -> list[int]:
 
 
 def pitch(parts: Sequence[Part]) -> int:
-    """The bytes of a row. The GEMMs read the first part in place, so a shared row suits their vector loads."""
+    """The bytes of a row. The GEMMs read the first part in place, so a shared row is aligned for their loads."""
     width, dtype = parts[0]
-    if not is_shared(parts):
+    if len(parts) == 1:
         return width * dtype.itemsize
     return round_up(places(parts)[-1], 16 * max(dtype.itemsize, 2))
 
 
 def columns(rows: Tensor, parts: Sequence[Part]) -> list[Tensor]:
     """Each part of ``rows``, as a view."""
-    if not is_shared(parts):
+    if len(parts) == 1:
         return [rows]
     return [
         rows.view(dtype).narrow(1, place // dtype.itemsize, width)

@@ -50,8 +50,17 @@ def start(
     the plan's identity then comes last among the results.
     """
     wait, agreement = _start(message, call, exchange, hold, report)
-    handle = agreement.take_handle(message.like)
-    _in_flight[handle.untyped_storage()] = wait if message.back else _unpacked(wait, message.layout, report)
+    serial, agreement.serial = agreement.serial, 0  # if the agreement kept the handle, it would never be freed
+    handle = serial if isinstance(serial, Tensor) else message.like.new_full((), serial, dtype=torch.float32)
+    layout = message.layout  # the closure must not keep the message's tensors alive
+
+    def unpacked() -> list[Tensor]:
+        (rows,) = wait()
+        first, *others = wire.columns(rows, layout)
+        results = [first, *[each.clone(memory_format=torch.contiguous_format) for each in others]]
+        return results if report is None else [*results, report.identity]
+
+    _in_flight[handle.untyped_storage()] = wait if message.back else unpacked
     return handle
 
 
@@ -85,16 +94,6 @@ def _header(call: list[str], message: Message, exchange: Exchange, hold: bool) -
         way += "whether another exchange starts at once", "True"
     # The rows come early, since a device assertion shows only the start of a header.
     return Header((key, name, *rows, *fields, *way), exchange.identity, forward=forward)
-
-
-def _unpacked(wait: Arrival, layout: list[wire.Part], report: ReportAgreement | None) -> Arrival:
-    def arrival() -> list[Tensor]:
-        (rows,) = wait()
-        first, *others = wire.columns(rows, layout)
-        results = [first, *[each.clone(memory_format=torch.contiguous_format) for each in others]]
-        return results if report is None else [*results, report.identity]
-
-    return arrival
 
 
 def finish(handle: Tensor) -> list[Tensor]:

@@ -1,15 +1,15 @@
 """Makes ranks that disagree fail together, before any payload moves.
 
-Left alone, gloo returns garbage if a peer sends too little and aborts if it sends too much, and NCCL hangs. So every
-step, on every device, first swaps a message of one fixed size: its header, and a few numbers. Whatever a rank has
-skipped, its message meets another of that size. A CPU reads the messages and raises; a GPU asserts on the device.
-A plan's numbers are its *report*: how much each rank will send, whether any rank's input is bad, and a hash of its ids.
+Without this, gloo returns garbage if a peer sends too little and aborts if it sends too much, and NCCL hangs. So every
+step, on every device, first swaps a message of one fixed size: its header, and a few numbers. Even if a rank has
+skipped a call, its message meets another of the same size. A CPU reads the messages and raises; a GPU asserts on the
+device. A plan's numbers are its *report*: how much the rank will send, whether its input is bad, and a hash of its ids.
 """
 
 import contextlib
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,8 @@ from ep_ops.meta.exchange import REPORT_FIELDS, Report, pack_fields
 Table = list[list[int]]
 _READING = REPORT_FIELDS  # the column after the numbers: whether the sender's host reads what arrives
 
-_cut_short: "weakref.WeakKeyDictionary[dist.ProcessGroup, str]" = weakref.WeakKeyDictionary()  # and by what
+_cut_short = weakref.WeakKeyDictionary["dist.ProcessGroup", str]()  # the exception that left a group out of step
+_side_streams = weakref.WeakKeyDictionary["dist.ProcessGroup", dict[torch.device, torch.cuda.Stream]]()
 
 
 class Agreement:
@@ -43,12 +44,14 @@ class Agreement:
         message: on a GPU, all that the check reads. It is written at once, so another stream can run the check.
         sent, arrived: the rows of the messages, once the host has read them.
         serial: the step's number, once the check has run.
+        join: makes the stream that entered :meth:`on_side_stream` wait for the work there.
     """
 
     message: Tensor | None = None
     sent: Table
     arrived: Table
     serial: int | Tensor = 0
+    join: Callable[[], object] = staticmethod(lambda: None)
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class Agreement:
         return f"rank {self.group.rank()} has {self.header}"
 
     def _swap_on_host(self) -> None:
-        """In Python's own numbers, since a small exchange would feel each call of torch."""
+        """This uses lists of ints, because each call of torch would add noticeably to a small exchange's time."""
         rows = [[]] * self.group.size() if self.numbers is None else self.numbers.tolist()
         rest = [0] * (_READING - len(rows[0])) + [1, *self.header.numbers()]
         self.sent = [row + rest for row in rows]
@@ -111,10 +114,10 @@ class Agreement:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Check, for a block that starts collectives whose sizes follow from the header.
+        """Run the check, and then a block that starts collectives whose sizes follow from the header.
 
-        Allocate before the block. A rank that leaves it early can use the group no more: its next message would meet
-        the peers' payload.
+        Allocate before the block. A rank that leaves it early cannot use the group again, because its next message
+        would meet the peers' payload.
         """
         agreed = False
         try:
@@ -126,10 +129,30 @@ class Agreement:
                 _cut_short[self.group] = repr(error)
             raise
 
-    def take_handle(self, like: Tensor) -> Tensor:
-        """The step's serial number, as a ``[]`` fp32 tensor that nothing else holds."""
-        serial, self.serial = self.serial, 0
-        return serial if isinstance(serial, Tensor) else like.new_full((), serial, dtype=torch.float32)
+    @contextlib.contextmanager
+    def on_side_stream(self) -> Iterator[None]:
+        """On a GPU, run the block on the group's side stream, after the current stream's work so far.
+
+        A header waits for the slowest rank, and behind the payloads that are still on the link. On the stream of the
+        GEMMs, its assertion would hold them up that long. A payload must start in the same block, after the assertion,
+        or NCCL could meet unequal sizes.
+        """
+        if self.message is None or not self.message.is_cuda or not groups.moves_data(self.group):
+            yield
+            return
+        device, streams = self.message.device, _side_streams.setdefault(self.group, {})
+        side = streams.get(device) or streams.setdefault(device, torch.cuda.Stream(device, priority=-1))
+        current = torch.cuda.current_stream(device)
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            # An exchange that is never finished joins too, before the allocator can hand out the message's memory.
+            # record_stream would leave an event pending, which the pools of Inductor's CUDA graphs do not allow.
+            done = side.record_event()
+            self.join = join = weakref.finalize(self, lambda kept_alive: current.wait_event(done), self.message)
+            join.atexit = False
 
 
 class ReportAgreement(Agreement):
@@ -156,14 +179,15 @@ class ReportAgreement(Agreement):
         on_device = super().check()
         if on_device is None:
             received, routes, culprits, tokens, digests, *_ = map(list, zip(*self.arrived, strict=True))
-            _check(culprits, tokens, num_experts, max_tokens)
+            if bad := [f"{culprit} on rank {rank}" for rank, culprit in enumerate(culprits) if culprit != -1]:
+                raise checks.BadId(f"{checks.bad_id_message(num_experts)}: {', '.join(bad[:8])}.")
+            _check_tokens(enumerate(tokens), max_tokens)
             self.splits = [[row[0] for row in self.sent], received, routes]
             identity = wrapped(sum(digests) + self.header.digest + self.sent[0][LAYER])
             self.identity = self.numbers.new_full((), identity)
             return
         assert max_tokens is not None
-        if self.tokens > max_tokens:
-            raise ValueError(_too_many_tokens({self.group.rank(): self.tokens}, max_tokens))
+        _check_tokens([(self.group.rank(), self.tokens)], max_tokens)
         _, _, bad_ids, lengths, hashes, *_ = on_device.unbind(1)
         values.assert_on_device((bad_ids == -1).all(), f"On some rank, {checks.bad_id_message(num_experts)}")
         values.assert_on_device((lengths <= max_tokens).all(), f"Some rank has T > max_tokens={max_tokens}")
@@ -186,14 +210,8 @@ def received_sizes(splits: Tensor, experts: int, align: int, pad_empty: bool) ->
     return max(tokens, sizes.MIN_ROUTED_SIZE), rows
 
 
-def _check(culprits: list[int], tokens: list[int], num_experts: int, max_tokens: int | None) -> None:
-    bad = [f"{culprit} on rank {rank}" for rank, culprit in enumerate(culprits) if culprit != -1]
-    if bad:
-        raise checks.BadId(f"{checks.bad_id_message(num_experts)}: {', '.join(bad[:8])}.")
-    if max_tokens is not None and max(tokens) > max_tokens:
-        raise ValueError(_too_many_tokens({r: n for r, n in enumerate(tokens) if n > max_tokens}, max_tokens))
-
-
-def _too_many_tokens(tokens: dict[int, int], max_tokens: int) -> str:
-    listed = ", ".join(f"{count} tokens on rank {rank}" for rank, count in list(tokens.items())[:8])
-    return f"topk_ids has {listed}, but max_tokens is {max_tokens}. Raise max_tokens, or split the batch."
+def _check_tokens(by_rank: Iterable[tuple[int, int]], max_tokens: int | None) -> None:
+    if max_tokens is not None and (over := [f"{n} tokens on rank {rank}" for rank, n in by_rank if n > max_tokens]):
+        raise ValueError(
+            f"topk_ids has {', '.join(over[:8])}, but max_tokens is {max_tokens}. Raise max_tokens, or split the batch."
+        )

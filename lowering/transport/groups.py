@@ -76,14 +76,14 @@ def held(group: "dist.ProcessGroup") -> list[Callable[[], None]]:
 
 
 def moves_data(group: "dist.ProcessGroup") -> bool:
-    """False for torch's fake group. Its collectives leave their results unwritten, and those here never do."""
+    """False for torch's fake group. Its collectives write no results, so the wrappers below fill those in."""
     moves = _moves.get(group)
     return _moves.setdefault(group, str(dist.get_backend(group)) != "fake") if moves is None else moves
 
 
 def swap(table: Tensor, group: "dist.ProcessGroup") -> Tensor:
     """Send row r of ``table [W, n]`` to rank r, and return the rows that arrive, by source."""
-    arrived = table.clone()  # a fake group leaves this as it is: every peer is then a mirror
+    arrived = table.clone()  # a fake group leaves this as it is: each peer then seems to send what it was sent
     if moves_data(group):
         dist.all_to_all_single(arrived, table, group=group)
     return arrived

@@ -22,7 +22,7 @@ _serials = itertools.count()
 
 
 class Header(NamedTuple):
-    """Of the fields only a digest travels, unless the ranks disagree. The tensors are ``[]``, on the device.
+    """What the ranks compare. The fields travel as a digest, and the tensors are scalars on the step's device.
 
     Attributes:
         fields: as ``pack_header`` makes them.
@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
     @property
     def digest(self) -> int:
-        """Of the fields alone."""
+        """A hash of the fields, which leaves out the tensors."""
         return _digest(self.fields)
 
     def message(self, like: Tensor, ranks: int, width: int) -> Tensor:
@@ -61,7 +61,7 @@ class Header(NamedTuple):
         return message
 
     def numbers(self) -> list[int]:
-        """Those columns, where the host can read the tensors."""
+        """This header's columns as a list, for a host that can read the tensors."""
         return [_next_serial(), wrapped(self.digest + _read(self.plan)), _read(self.layer), _read(self.forward)]
 
     def __str__(self) -> str:
@@ -69,9 +69,9 @@ class Header(NamedTuple):
 
 
 def _next_serial() -> int:
-    """An exchange goes by the number that rank 0 gives it, so the ranks need not count alike.
+    """A number for an exchange, small enough for its fp32 handle. All ranks then use the one that rank 0 drew.
 
-    They could not: a CUDA graph replays its numbers without Python. A handle holds the number, in fp32.
+    Their own counters may differ, because a CUDA graph replays its numbers without running Python.
     """
     return next(_serials) % 2**24
 
@@ -86,7 +86,7 @@ def _read(number: Tensor | None) -> int:
 
 
 def wrapped(number: int) -> int:
-    """As an int64."""
+    """``number`` after the overflow that an int64 tensor would have."""
     return (number + 2**63) % 2**64 - 2**63
 
 

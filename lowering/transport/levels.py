@@ -15,7 +15,6 @@ from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.lowering.transport.one_sided import pool
 from ep_ops.lowering.transport.protocol import Arrival, Message, Sends, listed
-from ep_ops.lowering.transport.streams import SideWork
 from ep_ops.meta.exchange import Exchange, level_name
 
 
@@ -34,12 +33,11 @@ def set_up(group_name: str, ranks_per_node: int) -> None:
 
 
 def start(message: Message, exchange: Exchange, agreement: Agreement, hold: bool) -> Arrival:
-    """Each level compares headers before its own rows move.
+    """Start both levels, each of which compares headers within its own group before its rows move.
 
-    The whole group does so first, because a rank that has gone on to another call would never reach the level's.
+    The whole group does so first, because a rank that has gone on to another call would never join a level's check.
     """
-    side = SideWork(agreement.group)
-    with side.reading(agreement.message):
+    with agreement.on_side_stream():
         agreement.check()
     rail, node, order = _levels(exchange, agreement.header, hold)
     if message.back:
@@ -48,7 +46,7 @@ def start(message: Message, exchange: Exchange, agreement: Agreement, hold: bool
     wait, back = selection.start(message, rail, "collective"), message.back
 
     def arrival() -> list[Tensor]:
-        side.join()
+        agreement.join()
         if back:
             return wait()
         arrived = Message(selection.start(Message(wait()), node, exchange.transport)())

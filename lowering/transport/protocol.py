@@ -25,7 +25,7 @@ class Message:
 
     Attributes:
         back: they are partial sums that return to their tokens' ranks, and not tokens on their way to the experts.
-        row_of_route, topk_weights: with these, the sums exist nowhere yet. They are the weighted sums of the one part.
+        row_of_route, topk_weights: if given, the one part holds the experts' rows, and their weighted sums travel.
         order: which of the sums comes at each place, or -1. By default they keep their order.
         like: has the width, dtype and device of the rows that travel.
         places: the byte at which each part starts in a row, which has ``pitch`` bytes.
@@ -40,7 +40,7 @@ class Message:
     def __post_init__(self) -> None:
         first, self.layout = self.parts[0], [(part.shape[1], part.dtype) for part in self.parts]
         self.like, self.places, self.pitch = first, [0], first.shape[1] * first.element_size()
-        if wire.is_shared(self.layout):
+        if len(self.parts) > 1:
             self.places, self.pitch = wire.places(self.layout), wire.pitch(self.layout)
             self.like = first.new_empty((0, self.pitch), dtype=torch.uint8)
 
@@ -53,7 +53,7 @@ class Message:
             select.run("gather_into", part, route_of_row, top_k, out, backend=backend)
 
     def write_sums(self, rows: Tensor, backend: str) -> None:
-        """Fill ``rows`` with the first of the partial sums."""
+        """Fill ``rows`` with as many of the partial sums as it holds."""
         count, index, weights = rows.shape[0], self.row_of_route, self.topk_weights
         if index is not None:
             chosen = slice(count) if self.order is None else self.order[:count].clamp(min=0)
@@ -137,7 +137,7 @@ class Transport(Protocol):
     """
 
     def refusal(self, like: Tensor, sends: Sends, automatic: bool) -> str | None:
-        """Why rows like these should go another way, judged only by what the ranks have agreed on."""
+        """Why this transport declines rows like these, if it does. Every rank must reach the same answer."""
 
     def send(self, message: Message, sends: Sends) -> Arrival:
         """Start T rows to the experts' ranks, where one tensor of N rows arrives. It may raise ``Unavailable``."""

@@ -15,7 +15,7 @@ from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
 from ep_ops.meta import sizes
 
-_FAR = 2**40  # past any row, and yet no sum of splits wraps
+_FAR = 2**40  # splits are clamped to this: it is past any row, but their sums cannot overflow
 
 
 def plan_shuffle(
@@ -58,7 +58,10 @@ def _swap_splits(call: str, table: Tensor, group: "dist.ProcessGroup") -> tuple[
 
 
 def _check_everywhere(call: str, group: "dist.ProcessGroup", like: Tensor, name: str, *facts: int) -> None:
-    """Share this rank's facts, so that all ranks raise or none does."""
+    """Share this rank's ``facts``, so that all ranks raise or none does.
+
+    They are its smallest split or gap, the input rows that it reads and has, and the output rows that it needs and has.
+    """
     numbers = like.new_tensor([facts] * group.size(), dtype=torch.int64)
     agreement = Agreement(group, Header.of(f"the middle of {call}", {}), numbers, numbers, read=True)
     agreement.check()
@@ -68,7 +71,7 @@ def _check_everywhere(call: str, group: "dist.ProcessGroup", like: Tensor, name:
             raise ValueError(f"{call}: {name} on rank {rank} describe a negative or overlapping range of rows.")
         if reach > rows:
             raise ValueError(f"{call}: {name} on rank {rank} reach row {reach}, but the input has {rows} rows.")
-    short = [f"rank {rank} needs {row[3]} and has {row[4]}" for rank, row in enumerate(table) if row[3] > row[4]]
+    short = [f"rank {rank} needs {needs} and has {has}" for rank, (*_, needs, has) in enumerate(table) if needs > has]
     if short:
         raise ValueError(f"{call}: out_rows is too small: {'; '.join(short[:8])}.")
 

@@ -1,6 +1,6 @@
 """One rank's buffers for one group: made by the group's first one-sided exchange, and gone with the group.
 
-No rank knows how a peer's pool stands: each exchange says where its buffer is.
+No rank tracks the state of a peer's pool, because each exchange says where its buffer is.
 
 The lower half is a staging buffer, which one exchange at a time uses. The upper half is leased out: received
 tokens stay where the peers put them for as long as any tensor refers to them, be it one saved for backward. When that
@@ -11,16 +11,19 @@ import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ep_ops.lowering.transport import groups
-from ep_ops.lowering.transport.one_sided.memory import Mismatch, PeerMemory, Unavailable, row_bytes, rows_at
+from ep_ops.lowering.transport.one_sided.memory import Mismatch, Unavailable, row_bytes, rows_at
 from ep_ops.lowering.transport.one_sided.shared_memory import SharedMemory
 from ep_ops.meta import sizes
+
+if TYPE_CHECKING:
+    from ep_ops.lowering.transport.one_sided.symmetric_memory import SymmetricMemory
 
 GRAIN = 2**16  # memory is committed in whole pages, on any processor
 _ALIGN = 512
@@ -28,75 +31,64 @@ _CPU = torch.device("cpu")
 
 
 class Buffer(NamedTuple):
+    """Rows in this rank's pool. If the pool could not give them, there are none, and ``wanted`` is not zero."""
+
     place: int
     rows: Tensor
-    leased: bool
-
-
-class Refusal(NamedTuple):
-    wanted: int  # bytes
-    cause: int  # an errno, or zero for the pool's limit
-
-
-class _Lease(NamedTuple):
-    start: int
-    end: int
-    holder: "weakref.ref[torch.UntypedStorage]"
+    leased: bool = False
+    wanted: int = 0  # bytes
+    cause: int = 0  # an errno, or zero for the pool's limit
 
 
 class Pool:
-    def __init__(self, memory: PeerMemory, limit: int) -> None:
+    def __init__(self, memory: "SharedMemory | SymmetricMemory", limit: int) -> None:
         self.memory, self.limit = memory, limit
         self.failure: str | None = None  # once set, the ranks are out of step and a peer may still write here
         self._halves = (memory.origin, memory.origin + limit // 2)
         self._committed = list(self._halves)  # where each half's real memory ends
-        self._leases: list[_Lease] = []  # by place
+        self._leases = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]]()  # each one's start and end
 
-    def stage(self, rows: int, like: Tensor) -> Buffer | Refusal:
+    def stage(self, rows: int, like: Tensor) -> Buffer:
         """A buffer that is valid until the next exchange. Its place is a whole number of rows."""
-        size = rows * row_bytes(like)
+        size, cause = rows * row_bytes(like), 0
         place = sizes.round_up(self._halves[0], row_bytes(like))
-        if size and place + size > self._halves[1]:
-            return Refusal(size, 0)
-        if size and (cause := self._commit(0, place + size)):
-            return Refusal(size, cause)
-        return Buffer(place, rows_at(self.memory.storage, place, rows, like), leased=False)
+        if size and (place + size > self._halves[1] or (cause := self._commit(0, place + size))):
+            return Buffer(0, like.new_empty(0, like.shape[1]), wanted=size, cause=cause)
+        return Buffer(place, rows_at(self.memory.storage, place, rows, like))
 
     def lease(self, rows: int, like: Tensor) -> Buffer | None:
-        """The first gap that fits, until the storage of the buffer's rows dies."""
+        """A buffer in the first gap that fits. It stays reserved for as long as the storage of its rows lives."""
         size = sizes.round_up(rows * row_bytes(like), _ALIGN)
-        for index, (place, end) in enumerate(self._gaps()):
-            if 0 < size <= end - place:
-                if self._commit(1, place + size):
-                    break
-                leased = rows_at(self.memory.storage, place, rows, like)
-                self._leases.insert(index, _Lease(place, place + size, weakref.ref(leased.untyped_storage())))
-                return Buffer(place, leased, True)
-        return None
+        place = next((start for start, end in self._gaps() if 0 < size <= end - start), None)
+        if place is None or self._commit(1, place + size):
+            return None
+        leased = rows_at(self.memory.storage, place, rows, like)
+        self._leases[leased.untyped_storage()] = place, place + size
+        return Buffer(place, leased, leased=True)
 
     def leased(self) -> int:
-        return sum(lease.end - lease.start for lease in self._leases if lease.holder() is not None)
+        return sum(end - start for start, end in self._leases.values())
 
     def reserved(self) -> int:
-        return sum(self._committed) - sum(self._halves) if self.memory.on_host else self.limit
+        return sum(self._committed) - sum(self._halves) if isinstance(self.memory, SharedMemory) else self.limit
 
     def close(self) -> None:
-        """Give back all memory that is not leased. The rest goes with the tensors that hold it."""
-        self.memory.close()
-        for start, end in [self._halves, *self._gaps()]:
-            self.memory.release(start, end)
+        """Give back all shared memory that is not leased. The rest, and a GPU's, goes with the tensors that hold it."""
+        if isinstance(self.memory, SharedMemory):
+            self.memory.close()
+            for start, end in [self._halves, *self._gaps()]:
+                self.memory.release(start, end)
 
-    def _gaps(self) -> list[tuple[int, int]]:
-        self._leases = [lease for lease in self._leases if lease.holder() is not None]
-        gaps, start = [], self._halves[1]
-        for lease in self._leases:
-            gaps.append((start, lease.start))
-            start = lease.end
-        return [*gaps, (start, self._halves[0] + self.limit)]
+    def _gaps(self) -> Iterator[tuple[int, int]]:
+        free = self._halves[1]
+        for start, end in sorted(self._leases.values()):
+            yield free, start
+            free = end
+        yield free, self._halves[0] + self.limit
 
     def _commit(self, half: int, end: int) -> int:
         """Back a half up to ``end``. Returns an errno, or zero."""
-        if end > self._committed[half]:
+        if end > self._committed[half] and isinstance(self.memory, SharedMemory):
             end = self._halves[half] + sizes.round_up(end - self._halves[half], GRAIN)
             try:
                 self.memory.commit(self._committed[half], end)
@@ -142,21 +134,21 @@ def pool_in_use(group: "dist.ProcessGroup", device: torch.device) -> Iterator[Po
         raise  # all ranks stop at the same step
     except BaseException as error:
         pool.failure = repr(error)
-        pool.memory.close()  # the peers need not wait for their timeout
+        if isinstance(pool.memory, SharedMemory):
+            pool.memory.close()  # the peers need not wait for their timeout
         raise
 
 
 def swap(table: list[list[int]], group: "dist.ProcessGroup") -> list[list[int]]:
     """As ``groups.swap_numbers``, through the group's shared memory if it has any: that is many times faster than gloo.
 
-    The way does not depend on the call's transport, so ranks that disagree on that still meet.
+    This choice ignores the call's transport, so that ranks which disagree on the transport still reach each other.
     """
     pool = of_group(group).by_device.get(_CPU)
-    if pool is None or not pool.memory.on_host:
+    if pool is None or not isinstance(pool.memory, SharedMemory):
         return groups.swap_numbers(table, group)
     with pool_in_use(group, _CPU):
-        arrived: list[list[int]] = pool.memory.swap(table)
-    return arrived
+        return pool.memory.swap(table)
 
 
 def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
@@ -175,7 +167,7 @@ def _pool_for(group: "dist.ProcessGroup", device: torch.device) -> Pool:
     return pools.by_device[device]
 
 
-def connect(group: "dist.ProcessGroup", size: int, device: torch.device) -> PeerMemory:
+def connect(group: "dist.ProcessGroup", size: int, device: torch.device) -> "SharedMemory | SymmetricMemory":
     if device.type == "cpu":
         return SharedMemory(group, size)
     if device.type != "cuda":

@@ -14,9 +14,11 @@ from ep_ops.meta import sizes
 
 
 class SymmetricMemory:
-    """The block starts with a row for each peer's offset, and then has ``size`` bytes. All ranks make it together."""
+    """The block starts with a row for each peer's offset, and then has ``size`` bytes. All ranks make it together.
 
-    on_host = False
+    It is real memory from the start, and is freed as a whole, with the last tensor that lies in it. A rank learns that
+    a peer has left when its barrier times out.
+    """
 
     def __init__(self, group: "dist.ProcessGroup", size: int, device: torch.device) -> None:
         if torch.cuda.is_current_stream_capturing():
@@ -60,12 +62,3 @@ class SymmetricMemory:
 
     def barrier(self) -> None:
         self._handle.barrier(channel=0, timeout_ms=self._timeout_ms)
-
-    def commit(self, start: int, end: int) -> None:
-        """The whole block is real memory from the start."""
-
-    def release(self, start: int, end: int) -> None:
-        """The block goes as a whole, with the last tensor that lies in it."""
-
-    def close(self) -> None:
-        """A peer learns of it when its barrier times out."""

@@ -55,10 +55,10 @@ def _real_rows_only(rank):
     traffic = Traffic(0, (40, 3), bounded=True)
     put = one_sided.put
 
-    def watched(load, order, memory, places):
+    def watched(load, order, pool, places):
         peer = 1 - rank
-        theirs = rows_at(memory.storage, places[peer], 40, load.like).fill_(7)
-        put(load, order, memory, places)
+        theirs = rows_at(pool.memory.storage, places[peer], 40, load.like).fill_(7)
+        put(load, order, pool, places)
         assert (theirs != 7).any(1).sum() == (traffic.ids[rank] == peer).any(1).sum() < 40
 
     with mock.patch.object(one_sided, "put", side_effect=watched) as spy:
