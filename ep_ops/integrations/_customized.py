@@ -1,4 +1,4 @@
-"""Finds what a user has added to a module or a weight, which a fused op would bypass."""
+"""Finds a weight whose class a fused op would bypass, and warns of a fallback."""
 
 import warnings
 
@@ -6,13 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops.lowering.torch_private import compat
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` runs hooks, forward or backward, its own or global ones."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    return any(len(registered) > 0 for registered in hooks) or compat.has_global_module_hooks()
 
 
 def intercepting_class(weight: Tensor) -> str | None:

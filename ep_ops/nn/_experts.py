@@ -8,19 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops import _migrations
+from ep_ops._arguments import is_dtensor
 from ep_ops._distributed.planning import complete_plan
 from ep_ops._experts import ActivationLike, Function, Parameters, Settings, resolve_activation
 from ep_ops._moe import run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops._plan import Plan
+from ep_ops._weights.fp8 import QuantizedTensor, frozen
+from ep_ops._weights.operand import weight_operand
 from ep_ops.fp8 import Recipe
 from ep_ops.fp8._cache import WeightCache
+from ep_ops.lowering.reference.casts import multiplied
 from ep_ops.lowering.torch_private.compat import is_exporting, is_under_fsdp
 from ep_ops.meta import checks, fp8_recipe, sizes
 from ep_ops.meta.operands import FACTORS
 from ep_ops.nn._init import init_experts_, pre_activation_width
 from ep_ops.nn._layout import Layout
-from ep_ops.nn._lora import merged_weight
 from ep_ops.nn._module import StatefulModule
 
 _WEIGHTS_AND_BIASES = ("w_in", "w_out", "b_in", "b_out")
@@ -130,7 +133,7 @@ class Experts(StatefulModule):
         if is_under_fsdp(self):
             raise ValueError("FSDP manages these experts. Load their state_dict into a plain module, and merge that.")
         merged = {  # both before either is replaced, so that running out of memory changes nothing
-            name: merged_weight(name, getattr(self, name), getattr(self, a), getattr(self, b), float(self.lora_scale))
+            name: _merged_weight(name, getattr(self, name), getattr(self, a), getattr(self, b), float(self.lora_scale))
             for name, (a, b) in _FACTORS_OF.items()
         }
         for name, weight in merged.items():
@@ -232,3 +235,24 @@ class Experts(StatefulModule):
         self._in_cache.clear()
         self._out_cache.clear()
         return super()._apply(fn, recurse)
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+@torch.autocast("cuda", enabled=False)
+def _merged_weight(name: str, weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """``weight + scale * b @ a``, unquantized. It is a new tensor, because another layer may share ``weight``."""
+    local, a, b = (tensor.to_local() if is_dtensor(tensor) else tensor for tensor in (weight, a, b))
+    if isinstance(local, QuantizedTensor):
+        operand = frozen(local)
+    else:
+        _, operand, _ = weight_operand(name, local, "e, m, n", None)
+    merged = torch.empty(local.shape, dtype=local.dtype, device=local.device)
+    for expert in range(len(merged)):  # one at a time, because the sum is computed in a wider dtype
+        wide = multiplied(operand, expert)
+        merged[expert] = torch.addmm(wide, b[expert].to(wide), a[expert].to(wide), alpha=scale)
+    if not is_dtensor(weight):
+        return merged
+    from ep_ops._distributed import dtensor
+
+    return dtensor.wrap(merged, weight.device_mesh, weight.placements, weight.shape)

@@ -17,8 +17,7 @@ from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing
 from ep_ops.nn._shared import SharedExpert
-from ep_ops.nn._tokens import local_part, without_padding
-from ep_ops.nn._views import reshaped
+from ep_ops.nn._tokens import local_part, reshaped, without_padding
 
 
 class MoE(nn.Module):

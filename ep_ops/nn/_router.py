@@ -17,8 +17,7 @@ from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._routing import TokenGroups
-from ep_ops.nn._tokens import local_part, local_replica, without_padding
-from ep_ops.nn._views import reshaped
+from ep_ops.nn._tokens import local_part, local_replica, reshaped, without_padding
 
 
 class Routing(NamedTuple):

@@ -1,9 +1,12 @@
-"""Turns the modules' per-token arguments, and the parameters that all tokens use, into plain local tensors."""
+"""The modules compute on plain local tensors of shape ``[T, n]``. These convert their arguments and results."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
+from ep_ops.lowering.torch_private import functorch
 from ep_ops.meta import checks
 
 
@@ -40,3 +43,28 @@ def local_replica(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor
     from ep_ops._distributed import dtensor
 
     return dtensor.whole_parameter(name, parameter, over)
+
+
+def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """``y [T, n]`` as ``[..., n]``. It shares memory and version counter with ``y``, but autograd sees no view.
+
+    A write to a view, as in ``y += x``, takes the view's node out of the graph, and with it the hook by which FSDP
+    gathers the weights for backward.
+    """
+    if y.dim() == len(shape):
+        return y
+    if not y.requires_grad or torch.compiler.is_compiling() or functorch.is_active() or functorch.has_tangent((y,)):
+        return y.view(shape)
+    result: Tensor = _Reshape.apply(y, shape)
+    return result
+
+
+class _Reshape(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        ctx.shape = y.shape
+        return y.view(shape).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.reshape(ctx.shape), None

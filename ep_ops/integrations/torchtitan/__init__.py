@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 from ep_ops.integrations._require import require
 
-# 0.4 rebuilt the MoE layer, and its trainer needs torch 2.15; with an older torch people run 0.3.
 if require("torchtitan", (0, 3)) >= (0, 4) or TYPE_CHECKING:
-    from ep_ops.integrations.torchtitan._v04 import Experts, TokenDispatcher, replace_experts
+    from ep_ops.integrations.torchtitan._v04 import Experts, replace_experts
 else:
-    from ep_ops.integrations.torchtitan._v03 import Experts, TokenDispatcher, replace_experts
+    from ep_ops.integrations.torchtitan._v03 import Experts, replace_experts
 
 from torchtitan.config.override import derive, override
 from torchtitan.models.common.moe import RoutedExperts
 
-from ep_ops.integrations.torchtitan._dispatcher import replace_dispatcher
+from ep_ops.integrations.torchtitan._dispatcher import TokenDispatcher, replace_dispatcher
 
 __all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
 
@@ -28,8 +27,7 @@ __all__ = ["Experts", "TokenDispatcher", "experts", "token_dispatcher"]
 @override(target=RoutedExperts.Config, description="ep_ops' token dispatcher")
 def token_dispatcher(config: RoutedExperts.Config, **options: object) -> RoutedExperts.Config:
     """Override that returns ``config`` with a :class:`TokenDispatcher` that has these ``options``."""
-    dispatcher = replace_dispatcher(config.token_dispatcher, TokenDispatcher, options)
-    return derive(config, type(config), token_dispatcher=dispatcher)
+    return derive(config, type(config), token_dispatcher=replace_dispatcher(config.token_dispatcher, options))
 
 
 @override(target=RoutedExperts.Config, description="ep_ops' experts and token dispatcher")

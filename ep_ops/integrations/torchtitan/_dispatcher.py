@@ -1,9 +1,7 @@
-"""The token dispatcher. It is torchtitan 0.3's as it stands, and the base of 0.4's."""
+"""The token dispatcher, for torchtitan 0.3 and 0.4."""
 
 import dataclasses
-import importlib
 from collections.abc import Callable
-from typing import Any
 
 import spmd_types as spmd
 import torch
@@ -20,8 +18,13 @@ from ep_ops.integrations._require import require
 from ep_ops.lowering.transport import check_transport
 from ep_ops.meta import checks, sizes
 
-_PACKAGE = "torchtitan.models.common" + (".moe" if require("torchtitan", (0, 3)) >= (0, 4) else "")
-BaseEPTokenDispatcher: Any = importlib.import_module(f"{_PACKAGE}.token_dispatcher").BaseEPTokenDispatcher
+# 0.4 rebuilt the MoE layer, and its trainer needs torch 2.15; with an older torch people run 0.3.
+IS_V04 = require("torchtitan", (0, 3)) >= (0, 4)
+if IS_V04:
+    import torch_remat as remat
+    from torchtitan.models.common.moe.token_dispatcher import BaseEPTokenDispatcher
+else:
+    from torchtitan.models.common.token_dispatcher import BaseEPTokenDispatcher
 
 # Fields of torchtitan's dispatchers that only describe their buffers, and those that ask for static shapes.
 _BUFFER_FIELDS = ("hidden_dim", "num_max_tokens_per_rank", "dtype", "device")
@@ -74,14 +77,16 @@ class TokenDispatcher(BaseEPTokenDispatcher):
         """The rows, each local expert's count with its padding, and the metadata for :meth:`combine`."""
         plan = complete_plan(self._make_plan(topk_expert_ids_TK), _WHY_NO_CHUNKS)
         counts = torch.diff(plan.offsets, prepend=plan.offsets.new_zeros(1)).long()
-        return self._region("dispatch", dispatch)(x_TD, plan), counts, (plan, topk_scores_TK)
+        return remat_region(self, "dispatch", dispatch)(x_TD, plan), counts, (plan, topk_scores_TK)
 
     def combine(self, routed_output_RD: Tensor, metadata: tuple[Plan, Tensor], x_TD: Tensor) -> Tensor:
         """Each token's weighted sum, back on its own rank."""
-        return self._region("combine", combine)(routed_output_RD, *metadata).to(x_TD.dtype)
+        return remat_region(self, "combine", combine)(routed_output_RD, *metadata).to(x_TD.dtype)
 
     def _make_plan(self, topk_ids: Tensor) -> AnyPlan:
         """The plan of a microbatch. Across ranks it is deferred."""
+        if IS_V04:
+            remat.recompute_needs_tensor(topk_ids)  # a region returns only tensors, so a plan is made outside any
         if spmd.is_type_checking():
             raise NotImplementedError(
                 "debug.spmd_typechecking is on, but ep_ops' ops have no SPMD types. Turn it off, or check the model "
@@ -105,16 +110,17 @@ class TokenDispatcher(BaseEPTokenDispatcher):
             )
         return plan
 
-    def _region(self, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """``function`` as a region that activation checkpointing can save. Only torchtitan 0.4 has regions."""
+
+def remat_region(module: Configurable, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """``function`` as a region that activation checkpointing can save. Only torchtitan 0.4 has regions."""
+    if not IS_V04:
         return function
+    return remat.region(function, module.remat_region_name(name), recompute=module.remat_should_recompute(name))
 
 
-def replace_dispatcher(
-    old: Configurable.Config, ours: type[TokenDispatcher], options: dict[str, object]
-) -> TokenDispatcher.Config:
-    """The config of ``ours`` that stands in for the dispatcher config ``old``."""
-    if issubclass(old._owner, ours):
+def replace_dispatcher(old: Configurable.Config, options: dict[str, object]) -> TokenDispatcher.Config:
+    """The config of a :class:`TokenDispatcher` that stands in for the dispatcher config ``old``."""
+    if issubclass(old._owner, TokenDispatcher):
         return derive(old, type(old), **options)
     if old._owner.__module__ != BaseEPTokenDispatcher.__module__:
         raise ValueError(
@@ -122,7 +128,7 @@ def replace_dispatcher(
             "ep_ops.integrations.torchtitan.TokenDispatcher, or use one of torchtitan's own dispatchers."
         )
     # derive carries the shared fields over, such as a quantization converter's pad_multiple, and drops the others.
-    new = derive(old, ours.Config, **options)
+    new = derive(old, TokenDispatcher.Config, **options)
     for field in dataclasses.fields(old):
         name, value = field.name, getattr(old, field.name)
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()

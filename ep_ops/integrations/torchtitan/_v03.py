@@ -11,9 +11,6 @@ from torchtitan.models.common.moe import GroupedExperts, RoutedExperts
 
 from ep_ops._grouped import grouped_mm
 from ep_ops.integrations._customized import intercepting_class, warn
-from ep_ops.integrations.torchtitan._dispatcher import TokenDispatcher
-
-__all__ = ["Experts", "TokenDispatcher", "replace_experts"]
 
 
 class Experts(GroupedExperts):

@@ -2,49 +2,26 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
-import torch_remat as remat
 from torch import Tensor
 from torchtitan.config.override import derive
 from torchtitan.distributed.spmd_types import maybe_set_sparse_mesh
-from torchtitan.models.base.module import Module
 from torchtitan.models.common.activation import ClampedSwiGLU, SwiGLU
 from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts
 
-from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._distributed.planning import complete_plan
 from ep_ops._experts import ActivationLike, Parameters
 from ep_ops._moe import fused_moe
-from ep_ops.integrations._customized import has_hooks, intercepting_class, warn
+from ep_ops.integrations._customized import intercepting_class, warn
 from ep_ops.integrations._unfused import unfused_moe
-from ep_ops.integrations.torchtitan import _dispatcher
+from ep_ops.integrations.torchtitan._dispatcher import TokenDispatcher, remat_region
+from ep_ops.lowering.torch_private.compat import has_global_module_hooks
 from ep_ops.meta.activation import Activation
-
-__all__ = ["Experts", "TokenDispatcher", "replace_experts"]
 
 # The linear classes that are only a GEMM and a bias, unlike their LoRA and quantized subclasses. They are named by
 # module, because importing GPT-OSS's class would import its whole model.
 _PLAIN_LINEARS = {GroupedLinear.__module__: "GroupedLinear", "torchtitan.models.gpt_oss.moe": "GptOssGroupedLinear"}
-
-
-def _remat_region(module: Module, name: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return remat.region(function, module.remat_region_name(name), recompute=module.remat_should_recompute(name))
-
-
-class TokenDispatcher(_dispatcher.TokenDispatcher):
-    __doc__ = _dispatcher.TokenDispatcher.__doc__
-
-    @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(_dispatcher.TokenDispatcher.Config):
-        pass
-
-    def _make_plan(self, topk_ids: Tensor) -> AnyPlan:
-        remat.recompute_needs_tensor(topk_ids)  # a region returns only tensors, so a plan is made outside any
-        return super()._make_plan(topk_ids)
-
-    _region = _remat_region
 
 
 class Experts(RoutedExperts):
@@ -77,7 +54,7 @@ class Experts(RoutedExperts):
     ) -> Tensor:
         """As in torchtitan's own, padding tokens are computed like any others."""
         if (found := self._customization()) is None:
-            return _remat_region(self, "fused_moe", self._layer)(x_TD, topk_scores_TK, topk_expert_ids_TK)
+            return remat_region(self, "fused_moe", self._layer)(x_TD, topk_scores_TK, topk_expert_ids_TK)
         warn(f"{found}, which the fused layer would bypass, so these experts run on torchtitan's own GEMMs.")
         return super().forward(
             x_TD, topk_scores_TK, topk_expert_ids_TK, num_local_tokens_per_expert_E, padding_mask_T=padding_mask_T
@@ -86,7 +63,8 @@ class Experts(RoutedExperts):
     def _customization(self) -> str | None:
         """What a user has added to the parts that the fused layer never calls, if anything."""
         for name, linear in (("w13", self.w13), ("w2", self.w2)):
-            if has_hooks(linear):
+            hooks = linear._forward_hooks, linear._forward_pre_hooks, linear._backward_hooks, linear._backward_pre_hooks
+            if any(len(registered) > 0 for registered in hooks) or has_global_module_hooks():
                 return f"{name} has a hook"
             for weight in linear.parameters():  # reading linear.weight would run a parametrization once more
                 if (kind := intercepting_class(weight)) is not None:
