@@ -46,7 +46,8 @@ class Pool:
         self.failure: str | None = None  # once set, the ranks are out of step and a peer may still write here
         self._halves = (memory.origin, memory.origin + limit // 2)
         self._committed = list(self._halves)  # where each half's real memory ends
-        self._leases = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]]()  # each one's start and end
+        # Each lease's start and end. A WeakKeyDictionary would be read in Python, at every exchange.
+        self._leases: dict[weakref.ref[torch.UntypedStorage], tuple[int, int]] = {}
 
     def stage(self, rows: int, like: Tensor) -> Buffer:
         """A buffer that is valid until the next exchange. Its place is a whole number of rows."""
@@ -63,11 +64,11 @@ class Pool:
         if place is None or self._commit(1, place + size):
             return None
         leased = rows_at(self.memory.storage, place, rows, like)
-        self._leases[leased.untyped_storage()] = place, place + size
+        self._leases[weakref.ref(leased.untyped_storage(), self._leases.pop)] = place, place + size
         return Buffer(place, leased, leased=True)
 
     def leased(self) -> int:
-        return sum(end - start for start, end in self._leases.values())
+        return sum(end - start for start, end in list(self._leases.values()))  # a lease may end meanwhile
 
     def reserved(self) -> int:
         return sum(self._committed) - sum(self._halves) if isinstance(self.memory, SharedMemory) else self.limit
@@ -79,12 +80,12 @@ class Pool:
             for start, end in [self._halves, *self._gaps()]:
                 self.memory.release(start, end)
 
-    def _gaps(self) -> Iterator[tuple[int, int]]:
-        free = self._halves[1]
+    def _gaps(self) -> list[tuple[int, int]]:
+        gaps, free = [], self._halves[1]
         for start, end in sorted(self._leases.values()):
-            yield free, start
+            gaps.append((free, start))
             free = end
-        yield free, self._halves[0] + self.limit
+        return [*gaps, (free, self._halves[0] + self.limit)]
 
     def _commit(self, half: int, end: int) -> int:
         """Back a half up to ``end``. Returns an errno, or zero."""
