@@ -14,11 +14,11 @@ from bench.layer import FP8_LIMIT
 from bench.measure import Headline, Result, Run, Suite, reason, verify
 from bench.workloads import LIMITS, Shape, Workload, ours
 from ep_ops._weights.base import PartedTensor, parts_of
-from ep_ops.meta.packing import NAMED
+from ep_ops.meta import packing
 
 FORMATS: dict[str, Callable[[Tensor], Tensor]] = {
     "bf16": lambda weight: weight,
-    **{name: functools.partial(ep_ops.quant.quantize, format=name) for name in NAMED},
+    **{name: functools.partial(ep_ops.quant.quantize, format=name) for name in packing.FORMATS},
     "frozen FP8": lambda weight: ep_ops.fp8.quantize(weight, (128, 128)),
 }
 # Each of llama.cpp's formats is given the values of this format of ours.

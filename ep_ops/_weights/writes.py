@@ -25,7 +25,6 @@ from ep_ops.lowering.torch_private import compat, versions
 _STEPS = "_ep_ops_steps"  # an attribute, because a weak reference to a parameter would break swap_tensors
 _first_watch = threading.Lock()
 _counted: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
-all_steps = 0  # of any optimizer, since the global hook was installed
 before_sharded_step: Callable[[Optimizer], None] | None = None  # set by ep_ops.parallel, for optimizers of DTensors
 
 
@@ -106,8 +105,6 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 @compat.never_traced
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    global all_steps
-    all_steps += 1
     parameters = parameters_of(optimizer)
     if before_sharded_step is not None and any(map(is_dtensor, parameters)):
         before_sharded_step(optimizer)

@@ -161,10 +161,16 @@ def _before_state_dict(optimizer: Optimizer) -> None:
         _add_hooks(optimizer)
 
 
-# An import installs neither of the global hooks that call these. The first comes with the first ep_ops module, and the
-# second when experts first leave expert order.
+def _after_copy(optimizer: Optimizer) -> None:
+    if hasattr(optimizer, "state") and _record_of(optimizer) is not None:
+        _add_hooks(optimizer)
+
+
+# An import installs none of the global hooks that call these. The first comes with the first ep_ops module, and the
+# others when experts first leave expert order.
 writes.before_sharded_step = _before_step
 patches.before_state_dict = _before_state_dict
+patches.after_copy = _after_copy
 
 
 def _catch_up(optimizer: Optimizer, *, copy: bool = True) -> None:

@@ -36,6 +36,7 @@ _PACKAGE = f"{pathlib.Path(__file__).parents[2]}{os.sep}"
 _our_compiles: weakref.WeakSet[TracingContext] = weakref.WeakSet()  # those in which one of our ops has been traced
 _cache_key: Callable[[], str]
 before_state_dict: Callable[[torch.optim.Optimizer], None] | None = None  # set by ep_ops.parallel
+after_copy: Callable[[torch.optim.Optimizer], None] | None = None  # likewise
 
 
 def _is_ours(graph: torch.nn.Module | None) -> bool:
@@ -117,6 +118,12 @@ def _show_optimizer(
     if before_state_dict is not None:
         before_state_dict(optimizer)
     return original(optimizer, *args, **options)
+
+
+def _show_copy(original: Original, optimizer: torch.optim.Optimizer, state: object) -> None:
+    original(optimizer, state)
+    if after_copy is not None:
+        after_copy(optimizer)
 
 
 class Patch(NamedTuple):
@@ -208,6 +215,13 @@ PATCHES = {
         "either. This supplies one, until torch has such a hook.",
         fixed_in=None,
     ),
+    "optimizer copies": Patch(
+        "torch.optim:Optimizer",
+        "__setstate__",
+        _show_copy,
+        reason="torch leaves an optimizer's hooks out of its copies and pickles, and has no hook for making one.",
+        fixed_in=None,
+    ),
 }
 
 
@@ -267,9 +281,10 @@ def provide_scratch() -> bool:
 
 
 def hook_optimizer_state_dicts() -> None:
-    """From now on, call ``before_state_dict`` with each optimizer that is about to save or load its state."""
+    """From now on, call ``before_state_dict`` before any optimizer saves or loads, and ``after_copy`` with a copy."""
     _apply("optimizer saves")
     _apply("optimizer loads")
+    _apply("optimizer copies")
 
 
 def use_one_gloo_thread() -> None:

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._ops.collectives import sum_replicas
-from ep_ops.lowering.transport.agreement import Report
+from ep_ops.lowering.transport.agreement import ReportAgreement
 from ep_ops.parallel import ExpertParallel
 from tests.cuda import mock
 from tests.cuda.host_values import HostValues
@@ -132,20 +132,20 @@ def cuda_graphs_hold_chunks_and_two_levels(mesh):
 
 @scenario
 def dropless_mode_under_inductor_reads_the_host_once(mesh):
-    rank, init = dist.get_rank(), Report.__init__
+    rank, init = dist.get_rank(), ReportAgreement.__init__
 
-    def with_a_routing(self, numbers, *args):
-        rows = [[20 + 7 * rank + peer, 90, -1, T, 0] for peer in range(len(numbers))]
+    def with_a_routing(self, report, *args):
+        rows = [[20 + 7 * rank + peer, 90, -1, T, 0] for peer in range(len(report.report))]
         with HostValues():
-            init(self, torch.tensor(rows, device="cuda"), *args)
+            init(self, report._replace(report=torch.tensor(rows, device="cuda")), *args)
 
-    def check(self, check=Report.check):
+    def check(self, check=ReportAgreement.check):
         with HostValues():
             check(self)
 
     pair = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "ep"))["ep"]
     layer = experts(pair)
-    with patch.multiple(Report, __init__=with_a_routing, check=check):
+    with patch.multiple(ReportAgreement, __init__=with_a_routing, check=check):
         if rank < 2:  # which halves the compiles
             compiled = torch.compile(layer, fullgraph=True)
             step(compiled, *tokens())

@@ -14,4 +14,6 @@ def test_the_job_goes_through_inductor_and_tritons_launcher(flags, capsys):
     output = capsys.readouterr().out
     assert "1 on Mock H100" in output and "kernels  triton" in output and "step 3/3" in output
     assert len(gemms(calls)) == 3 * 6 and any(name.startswith("triton_poi") for name in mock.names(calls, "kernel"))
-    assert all(call.name.startswith("fp8_") == bool(flags) for call in gemms(calls))
+    # The products of both precisions are one kernel. Their operands' casts and their weight gradients are not.
+    assert any(name.startswith("fp8_quantize") for name in mock.names(calls, "kernel")) == bool(flags)
+    assert [call.name.startswith("fp8_") for call in gemms(calls) if "_wgrad_" in call.name] == [bool(flags)] * 6

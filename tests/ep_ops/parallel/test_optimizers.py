@@ -195,10 +195,11 @@ def _left_alone(rank):
     del optimizer.step
 
     state = optimizer.state_dict()
-    optimizer.state = collections.defaultdict(dict, optimizer.state)
-    for use in (optimizer.step, optimizer.state_dict):
-        with pytest.raises(ValueError, match="The state of AdamW was replaced after its experts had moved"):
-            use()
+    for each in (copy.copy(optimizer), optimizer):
+        each.state = collections.defaultdict(dict, each.state)
+        for use in (each.step, each.state_dict):
+            with pytest.raises(ValueError, match="The state of AdamW was replaced after its experts had moved"):
+                use()
     optimizer.load_state_dict(state)
     pair.step()
     for each in (optimizer, pair.single_optimizer):
