@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from ep_ops._backend import current_backend
 from ep_ops.cli import JobError, UsageError, as_job_error
-from ep_ops.lowering.transport.groups import use_one_gloo_thread
+from ep_ops.lowering.torch_private.patches import use_one_gloo_thread
 
 Args = TypeVarTuple("Args")
 

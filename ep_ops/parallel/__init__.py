@@ -1,6 +1,6 @@
 """Expert parallelism for modules, what it needs from the training loop, and load balancing."""
 
-from ep_ops.lowering.transport.groups import use_one_gloo_thread
+from ep_ops.lowering.torch_private.patches import use_one_gloo_thread
 from ep_ops.parallel._balance import place_experts, rebalance
 from ep_ops.parallel._clip import clip_grad_norm_
 from ep_ops.parallel._load import ExpertLoad, measure_load

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_ops.lowering.torch_private.patches import use_one_gloo_thread as use_one_gloo_thread
 from ep_ops.meta.exchange import level_name, read_level_name
 
 _c10d: Any = dist.distributed_c10d
