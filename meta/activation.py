@@ -10,7 +10,6 @@ from torch import Tensor
 from ep_ops.meta import program
 
 NAMES = ("swiglu", "geglu", "relu2", "gelu")
-_NUMBERS = {"alpha": 1.0, "limit": None, "up_bias": 0.0}  # the options that are numbers, with their defaults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +72,12 @@ def apply(activation: Activation, pre: Tensor) -> Tensor:
 def encode(activation: Activation) -> str:
     """Spell an activation as one op argument, such as ``"swiglu limit=7.0"``."""
     words = [activation.name]
-    for name, default in _NUMBERS.items():
-        if (number := getattr(activation, name)) != default:
-            words.append(f"{name}={float(number)}")
+    if activation.alpha != 1.0:
+        words.append(f"alpha={float(activation.alpha)}")
+    if activation.limit is not None:
+        words.append(f"limit={float(activation.limit)}")
+    if activation.up_bias != 0.0:
+        words.append(f"up_bias={float(activation.up_bias)}")
     if activation.interleaved:
         words.append("interleaved")
     if activation.approximate == "tanh":

@@ -229,6 +229,8 @@ def writes_to(memory: set[int], function: Callable[..., object], args: Args, kwa
 
 def modules_being_exported() -> dict[str, object]:
     """The stack of modules that a non-strict ``torch.export`` is inside of, which the caller may change."""
+    if not torch._C._is_torch_function_mode_enabled():  # every export has such a mode, and this is the quicker question
+        return {}
     return getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
 
 
