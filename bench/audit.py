@@ -20,7 +20,6 @@ from triton.runtime.jit import JITFunction
 
 from bench import sass
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.triton.launch import Launch
 from ep_ops.testing import _replay
 from ep_ops.testing._codegen import generated_source, kernel_sources
 from ep_ops.testing._fake_gpu import fake_gpu, known_target, pretend, stub_driver
@@ -138,7 +137,7 @@ def record(target: str) -> Iterator[list[Report]]:
         kernel = run(function, *map(without_memory, args), grid=grid, warmup=True, **options)
         if kernel.hash not in seen:
             seen.add(kernel.hash)
-            operands = Launch(function, kernel, grid, args, options).operands()
+            operands = operands_of(function, args)
             reports.append(dataclasses.replace(_report(kernel, gpu), grid=grid, operands=operands))
 
     with (
@@ -148,6 +147,11 @@ def record(target: str) -> Iterator[list[Report]]:
         mock.patch.object(JITFunction, "run", compile_only),
     ):
         yield reports
+
+
+def operands_of(kernel: JITFunction, args: tuple[object, ...]) -> dict[str, torch.Tensor]:
+    """The tensors of a launch, by the names of the kernel's parameters."""
+    return {name: arg for name, arg in zip(kernel.arg_names, args, strict=False) if isinstance(arg, torch.Tensor)}
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import ep_ops
-from bench.audit import Report, audit
+from bench.audit import Report, audit, operands_of
 from bench.gpu_report.precompile import collect
 from bench.workloads import ours
 from ep_ops.lowering.target import KNOWN
@@ -83,7 +83,7 @@ def cast_bytes(shape: Sequence[int], step: Callable[[Sequence[Tensor]], object])
     with collect(KNOWN["sm_90"]), logged() as launches:
         step(layer_inputs(shape, torch.bfloat16, "cpu", random=False))
     casts = [each for each in launches if each.kernel.__name__ in ("fp8_quantize_kernel", "fp8_rows_kernel")]
-    return sum(least_bytes(each.operands()) for each in casts)
+    return sum(least_bytes(operands_of(each.kernel, each.args)) for each in casts)
 
 
 def title(kernel: str, constants: Mapping[str, object]) -> str:

@@ -16,7 +16,7 @@ import ep_ops
 from bench.kernels import layer_inputs, parse_shape
 from bench.workloads import ours
 from ep_ops.lowering.target import target_of
-from ep_ops.lowering.triton import autotune, timing, tuning
+from ep_ops.lowering.triton import autotune, tuning
 
 SHAPES = (
     (24576, 1536, 256, 128, 8),
@@ -45,7 +45,7 @@ class Case:
             y = ours(*inputs, fp8=self.fp8)
             return [y.detach(), *torch.autograd.grad(y, inputs[1:], inputs[1].detach())] if self.train else [y]
 
-    def sweep(self, inputs: Sequence[Tensor], timer: timing.Timer) -> tuning.Timings:
+    def sweep(self, inputs: Sequence[Tensor], timer: tuning.Timer) -> tuning.Timings:
         return tuning.sweep(functools.partial(self.run, inputs), timer)
 
     def is_right(self, device: torch.device) -> bool:
@@ -58,7 +58,7 @@ class Case:
 def tune(
     cases: Sequence[Case],
     device: torch.device,
-    timer: timing.Timer,
+    timer: tuning.Timer,
     out: pathlib.Path,
     *,
     every: bool,

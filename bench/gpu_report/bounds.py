@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from bench.audit import operands_of
 from bench.kernels import least_bytes, title
 from ep_ops.lowering.triton.launch import Launch, logged
-from ep_ops.lowering.triton.timing import Timer
+from ep_ops.lowering.triton.tuning import Timer
 
 HEADER = "| kernel | ms | TFLOP/s | GB/s | bound | its ms | % of bound |\n|---|---|---|---|---|---|---|"
 
@@ -22,7 +23,7 @@ def rows(step: Callable[[], object], routes: int, timer: Timer) -> Iterator[str]
 
 
 def _row(launch: Launch, routes: int, timer: Timer) -> str:
-    kernel, operands = launch.kernel, launch.operands()
+    kernel, operands = launch.kernel, operands_of(launch.kernel, launch.args)
     (ms,) = timer([functools.partial(kernel[launch.grid], *launch.args, **launch.options)])
     moved, device, flops = least_bytes(operands), next(iter(operands.values())).device, 0
     c = {name: value for name, value in launch.options.items() if isinstance(value, int)}

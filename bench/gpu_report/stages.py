@@ -18,7 +18,7 @@ from bench.tune import Case
 from bench.workloads import Layer, Shape, ours
 from ep_ops.cli import check, check_kernels, ranks
 from ep_ops.lowering.target import Target, target_of
-from ep_ops.lowering.triton import timing
+from ep_ops.lowering.triton import tuning
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 _NO_LIGER = """Liger is not installed. On a machine that installs nothing, bring its wheel. Elsewhere, run
@@ -87,7 +87,7 @@ class Stages:
         for name, case, step in [*steps, (f"dispatch and combine, {first.shape}", first, _movers)]:
             print(f"\n### {name}\n\n{bounds.HEADER}")
             run = functools.partial(step, layer_inputs(case.shape, case.dtype, GPU))
-            for row in bounds.rows(run, case.shape[0] * case.shape[4], timing.gpu_timer):
+            for row in bounds.rows(run, case.shape[0] * case.shape[4], tuning.gpu_timer):
                 print(row)
         return 0
 
@@ -108,7 +108,7 @@ class Stages:
         return 0
 
     def candidates(self, name: str) -> int:
-        wrong = tune.tune([self.cases[name]], GPU, timing.gpu_timer, self.out, every=True)
+        wrong = tune.tune([self.cases[name]], GPU, tuning.gpu_timer, self.out, every=True)
         return wrong and not is_mock(torch.cuda.get_device_name())
 
     def _checks(self, device: torch.device) -> list[check_kernels.Check]:
@@ -125,7 +125,7 @@ def _movers(inputs: Sequence[torch.Tensor]) -> None:
     torch.autograd.grad(ep_ops.combine(ep_ops.dispatch(x, plan), plan, weights), (x, weights), x.detach())
 
 
-def _run_untimed(runs: Sequence[timing.Run]) -> list[float]:
+def _run_untimed(runs: Sequence[tuning.Run]) -> list[float]:
     for run in runs:
         run()
     return [1.0] * len(runs)

@@ -9,15 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ep_ops
+from ep_ops import Activation
+from ep_ops.fp8 import Recipe
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta import formats, fp8_recipe, packing
 
 LIMITS = {"fp32": (torch.float32, 1e-5), "bf16": (torch.bfloat16, 1.5e-2), "fp16": (torch.float16, 2e-3)}
 _ACTIVATIONS = {
-    "geglu": ep_ops.Activation("geglu", approximate="tanh"),
-    "relu2": ep_ops.Activation("relu2"),
-    "gelu": ep_ops.Activation("gelu"),
-    "clamped": ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True),
+    "geglu": Activation("geglu", approximate="tanh"),
+    "relu2": Activation("relu2"),
+    "gelu": Activation("gelu"),
+    "clamped": Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True),
 }
 
 
@@ -78,15 +80,19 @@ class Layer:
         return with_gradients(lambda rows, w, b: ep_ops.grouped_mm(rows, w, plan.offsets, bias=b), *operands)
 
     def fused(
-        self, activation: ep_ops.Activation, *, bias: bool, recompute: bool = False, compiled: bool = False
+        self,
+        activation: Activation,
+        bias: bool,
+        fp8: Recipe | None = None,
+        recompute: bool = False,
+        compiled: bool = False,
     ) -> list[Tensor]:
+        moe = functools.partial(ep_ops.fused_moe, activation=activation, fp8=fp8, recompute=recompute)
         width = self.hidden * (2 if activation.gated else 1)
 
         def layer(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *biases: Tensor) -> Tensor:
             b_in, b_out = biases or (None, None)
-            return ep_ops.fused_moe(
-                x, self.plan(), weights, w_in, w_out, activation=activation, b_in=b_in, b_out=b_out, recompute=recompute
-            )
+            return moe(x, self.plan(), weights, w_in, w_out, b_in=b_in, b_out=b_out)
 
         biases = (self.b_in[:, :width], self.b_out) if bias else ()
         run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
@@ -123,7 +129,7 @@ def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
     for precision, (dtype, limit) in LIMITS.items():
         for shape in shapes:
             layer, size = Layer(device, dtype, *shape), "x".join(map(str, shape))
-            swiglu = functools.partial(layer.fused, ep_ops.Activation(), bias=False)
+            swiglu = functools.partial(layer.fused, Activation(), bias=False)
             yield Check(f"make_plan, dispatch  {size}", precision, layer.layout, 0)
             yield Check(f"pad_groups, unpad_groups  {size}", precision, layer.padding, 0)
             yield Check(f"dispatch, combine  {size}", precision, layer.round_trip, limit)
@@ -146,7 +152,7 @@ def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
 _GEMM_LIMIT, _LAYER_LIMIT = 5e-3, 2e-2
 
 
-def _quantized(x: Tensor, recipe: ep_ops.fp8.Recipe) -> list[ep_ops.fp8.QuantizedTensor]:
+def _quantized(x: Tensor, recipe: Recipe) -> list[ep_ops.fp8.QuantizedTensor]:
     """``x`` as ``recipe`` quantizes activations, and as it quantizes weights."""
     both = [settled(fmt, gpu_of(x.device)) for fmt in (fp8_recipe.activations(recipe), fp8_recipe.weights(recipe))]
     return [
@@ -155,41 +161,32 @@ def _quantized(x: Tensor, recipe: ep_ops.fp8.Recipe) -> list[ep_ops.fp8.Quantize
     ]
 
 
-def _bytes(layer: Layer, recipe: ep_ops.fp8.Recipe) -> list[Tensor]:
+def _bytes(layer: Layer, recipe: Recipe) -> list[Tensor]:
     return [part for q in _quantized(layer.w_in, recipe) for part in (q.qdata.view(torch.uint8), q.scale)]
 
 
-def _gemm(layer: Layer, recipe: ep_ops.fp8.Recipe, frozen: bool) -> list[Tensor]:
+def _gemm(layer: Layer, recipe: Recipe, frozen: bool) -> list[Tensor]:
     plan = layer.plan()
-    rows, gemm = (
-        ep_ops.dispatch(layer.x, plan),
-        functools.partial(ep_ops.grouped_mm, offsets=plan.offsets, fp8=recipe),
-    )
+    rows = ep_ops.dispatch(layer.x, plan)
+    gemm = functools.partial(ep_ops.grouped_mm, offsets=plan.offsets, fp8=recipe)
     if frozen:
         _, weight = _quantized(layer.w_in, recipe)
         return with_gradients(functools.partial(gemm, weight=weight.mT), rows)
     return with_gradients(gemm, rows, layer.w_in.mT)
 
 
-def _fused(layer: Layer, recipe: ep_ops.fp8.Recipe, bias: bool) -> list[Tensor]:
-    def run(x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor, *biases: Tensor) -> Tensor:
-        b_in, b_out = biases or (None, None)
-        return ep_ops.fused_moe(x, layer.plan(), weights, w_in, w_out, b_in=b_in, b_out=b_out, fp8=recipe)
-
-    return with_gradients(run, layer.x, layer.weights, layer.w_in, layer.w_out, *(layer.b_in, layer.b_out) * bias)
-
-
 def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
     for shape in [(7, 40, 24)] if small else [(3, 256, 128), (150, 100, 52), (700, 768, 640)]:
         layer, size = Layer(device, torch.bfloat16, *shape), "x".join(map(str, shape))
         for name in ("rowwise", "blockwise", "mxfp8"):
-            given = (layer, ep_ops.fp8.Recipe(name))
+            recipe = Recipe(name)
+            given, swiglu = (layer, recipe), functools.partial(layer.fused, Activation(), fp8=recipe)
             yield Check(f"fp8.quantize  {size}", name, functools.partial(_bytes, *given), 0)
             yield Check(f"grouped_mm  {size}", name, functools.partial(_gemm, *given, False), _GEMM_LIMIT)
             yield Check(f"grouped_mm, frozen  {size}", name, functools.partial(_gemm, *given, True), _GEMM_LIMIT)
-            yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(_fused, *given, True), _LAYER_LIMIT)
+            yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(swiglu, bias=True), _LAYER_LIMIT)
             if name != "rowwise" and layer.hidden % 128 == 0:  # without a bias, the derivative runs in its GEMM
-                yield Check(f"fused_moe swiglu  {size}", name, functools.partial(_fused, *given, False), _LAYER_LIMIT)
+                yield Check(f"fused_moe swiglu  {size}", name, functools.partial(swiglu, bias=False), _LAYER_LIMIT)
 
 
 def _adapted(layer: Layer, pack: Callable[[Tensor], Tensor], rank: int) -> list[Tensor]:
@@ -211,9 +208,10 @@ def packed_checks(device: torch.device, small: bool) -> Iterator[Check]:
     dtype, limit = LIMITS["bf16"]
     for shape in [(7, 64, 64)] if small else [(3, 256, 128), (700, 768, 640)]:
         layer, size = Layer(device, dtype, *shape), "x".join(map(str, shape))
-        for name in packing.NAMED:
-            pack = functools.partial(ep_ops.quant.quantize, format=name, zero_point=name == "int4")
-            rank = 16 * (name == "nf4")
+        for name, row in packing.FORMATS.items():
+            zero_point = row.zero_point and row.element.bits == 4
+            pack = functools.partial(ep_ops.quant.quantize, format=name, zero_point=zero_point)
+            rank = 16 * (row.element.dtype is None)  # a table of levels beside LoRA takes the most registers
             run = functools.partial(_adapted, layer, pack, rank)
             yield Check(f"fused_moe packed{', LoRA' * bool(rank)}  {size}", name, run, limit)
         yield Check(f"fused_moe LoRA  {size}", "bf16", functools.partial(_adapted, layer, Tensor.detach, 16), limit)

@@ -7,7 +7,7 @@ import pathlib
 import types
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 from unittest import mock
 
 import torch
@@ -17,9 +17,6 @@ from torch.fx import GraphModule, Node
 from ep_ops.lowering import select, target
 from ep_ops.lowering.target import Target
 from ep_ops.testing._tracing import operation, own_arguments
-
-if TYPE_CHECKING:
-    from triton.backends.compiler import GPUTarget
 
 _Value = TypeVar("_Value")
 
@@ -69,10 +66,7 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
         shared_memory_per_block_optin=gpu.shared_memory,
         shared_memory_per_multiprocessor=gpu.shared_memory,
     )
-
-    def describe(*_: object, **__: object) -> types.SimpleNamespace:
-        return properties
-
+    describe = mock.Mock(return_value=properties)
     with (
         pretend(gpu),
         stub_driver(gpu),
@@ -81,8 +75,8 @@ def fake_gpu(gpu: Target) -> Iterator[None]:
         mock.patch.multiple(torch.cuda, _exchange_device=lambda index: 0, _maybe_exchange_device=lambda index: 0),
         mock.patch.object(tuning, "can_time", lambda device: False),
         mock.patch.object(torch.version, "hip", "7.0.0" if gpu.is_amd else None),
-        mock.patch.object(CudaInterface, "get_device_properties", staticmethod(describe)),
-        mock.patch.object(CudaInterface.Worker, "get_device_properties", staticmethod(describe)),
+        mock.patch.object(CudaInterface, "get_device_properties", describe),
+        mock.patch.object(CudaInterface.Worker, "get_device_properties", describe),
         mock.patch.object(scheduler, "has_triton", lambda: True),
     ):
         yield
@@ -155,32 +149,21 @@ def _is_host_input(node: Node) -> bool:
     )
 
 
-class _StubDriver:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-
-    def get_current_target(self) -> "GPUTarget":
-        from triton.backends.compiler import GPUTarget
-
-        if self._target.is_amd:
-            return GPUTarget("hip", self._target.name, self._target.warp_size)
-        return GPUTarget("cuda", self._target.capability, 32)
-
-    def get_current_device(self) -> str:
-        return self._target.name  # Triton keys its compiled kernels by this, so targets stay apart
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-
 @contextlib.contextmanager
 def stub_driver(target: Target) -> Iterator[None]:
     """Make Triton believe that ``target`` is the current device."""
     import triton
+    from triton.backends.compiler import GPUTarget
 
+    vendor, architecture = ("hip", target.name) if target.is_amd else ("cuda", target.capability)
+    driver = types.SimpleNamespace(
+        get_current_target=lambda: GPUTarget(vendor, architecture, target.warp_size),
+        get_current_device=lambda: target.name,  # Triton keys its compiled kernels by this, so targets stay apart
+        get_current_stream=lambda device=None: 0,
+    )
     _forget_the_device()
     try:
-        with mock.patch.object(triton.runtime.driver, "_active", _StubDriver(target)):
+        with mock.patch.object(triton.runtime.driver, "_active", driver):
             yield
     finally:
         _forget_the_device()

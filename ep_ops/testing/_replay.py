@@ -6,7 +6,7 @@ That shows what an eager step on a GPU would launch, and where it would wait for
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from unittest import mock
 
 import torch
@@ -51,23 +51,17 @@ def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
     return graphs, copies
 
 
-@contextlib.contextmanager
-def on_fake_tensors(gpu: Target) -> Iterator["Device"]:
-    """Run eager code as on ``gpu``. The caller decides what a Triton launch does."""
+def replay(graphs: list[GraphModule], gpu: Target) -> HostUse:
+    """Run the graphs' eager code as on ``gpu``. The caller decides what a Triton launch does."""
+    use = HostUse()
     with (
         fake_gpu(gpu),
         mock.patch.object(groups, "moves_data", lambda group: False),  # so that a real group hears nothing of this
         torch.no_grad(),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
         _HostIsReal(),
-        Device() as device,
+        _Device() as device,
     ):
-        yield device
-
-
-def replay(graphs: list[GraphModule], gpu: Target) -> HostUse:
-    use = HostUse()
-    with on_fake_tensors(gpu) as device:
         for graph, direction in zip(graphs, ("forward", "backward"), strict=False):
             moved, devices = retarget(graph, GPU)
             nodes = moved.graph.find_nodes(op="placeholder")
@@ -91,7 +85,7 @@ def host_reads(call: Call, gpu: Target) -> list[str]:
 
 
 class _Runner(torch.fx.Interpreter):
-    def __init__(self, graph: GraphModule, device: "Device", use: HostUse, direction: str) -> None:
+    def __init__(self, graph: GraphModule, device: "_Device", use: HostUse, direction: str) -> None:
         super().__init__(graph)
         self.device, self.use, self.direction = device, use, direction
 
@@ -165,7 +159,7 @@ class _HostIsReal(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
 
 
-class Device(TorchDispatchMode):
+class _Device(TorchDispatchMode):
     """Notes what crosses to or from the host. A read gives zeros, so that code goes on."""
 
     read = uploaded = False

@@ -1,6 +1,6 @@
 """Triton kernels and their launchers. No launcher reads a tensor's values, so Inductor inlines them all.
 
-``steps`` and ``fp8_steps`` give ``lowering/layer.py`` its steps. They launch the kernels of ``gemm``, ``fp8`` and
+``steps`` gives ``lowering/layer.py`` its steps. They launch the kernels of ``gemm``, ``fp8`` and
 ``routing``, with the tiles that ``heuristics`` chooses for the GPU, unless ``tuning`` has timed better ones. ``repeat``
 is the fast path of eager decoding. To add an op's kernel, put it in one of those packages and list it in ``KERNELS``.
 
@@ -21,11 +21,11 @@ import functools
 
 from ep_ops.lowering import layer
 from ep_ops.lowering.registry import Kernel, elements, no_float64, unquantized
-from ep_ops.lowering.triton import fp8_steps, steps
+from ep_ops.lowering.triton import steps
 from ep_ops.lowering.triton.fp8 import numbers, quantize
 from ep_ops.lowering.triton.gemm import wgrad
 from ep_ops.lowering.triton.repeat import repeated
-from ep_ops.lowering.triton.routing import exchange_plan, peer, rows, sort
+from ep_ops.lowering.triton.routing import exchange_plan, rows, sort
 
 _FP8 = elements(numbers.ELEMENTS)
 _inline = functools.partial(Kernel, supports=(no_float64,), inline=True)
@@ -43,11 +43,11 @@ _KERNELS = [
     _inline("quantize", quantize.quantize, supports=(_FP8, no_float64)),
     Kernel("quantize_both_ways", quantize.quantize_both_ways, (_FP8, no_float64)),
     *layer.kernels(steps.PlainSteps, (unquantized, no_float64), inline=True),
-    *layer.kernels(fp8_steps.Fp8Steps, (_FP8, no_float64), inline=True),
+    *layer.kernels(steps.Fp8Steps, (_FP8, no_float64), inline=True),
     # For the transports.
     Kernel("gather_into", rows.gather_into, (no_float64,)),
     Kernel("gather_sum_into", rows.sum_rows, (no_float64,)),
-    Kernel("peer_put", peer.peer_put),
-    Kernel("peer_get", peer.peer_get),
+    Kernel("peer_put", rows.peer_put),
+    Kernel("peer_get", rows.peer_get),
 ]
 KERNELS = [dataclasses.replace(each, run=repeated(each.run)) if each.op in _DECODING else each for each in _KERNELS]

@@ -54,6 +54,19 @@ def _arg(code, line, place):
     return float(words[1]) if words[0] == "const" else int(words[1 + place])
 
 
+@triton.constexpr_function
+def _operator(op):
+    """The method of a tile that does ``op``, if that is one of Python's binary operators."""
+    is_operator = op in ("mul", "add", "sub", "lt", "le", "eq", "ne", "and", "or")
+    return "__truediv__" if op == "div" else f"__{op}__" if is_operator else ""
+
+
+@triton.constexpr_function
+def _function(op):
+    """The function of ``tl`` that does ``op``, if that has one argument and needs nothing more."""
+    return "sqrt_rn" if op == "sqrt" else op if op in ("exp", "log", "sin", "cos", "abs", "floor") else ""
+
+
 @triton.jit
 def _rounded(product):
     """``product``, rounded as torch rounds it.
@@ -72,14 +85,10 @@ def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.
     for i in tl.static_range(_length(CODE)):
         if _op(CODE, i) == "const":
             v = v + (tl.full([1, 1], _arg(CODE, i, 0), tl.float32),)
-        elif _op(CODE, i) == "mul":
-            v = v + (v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "add":
-            v = v + (v[_arg(CODE, i, 0)] + v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "sub":
-            v = v + (v[_arg(CODE, i, 0)] - v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "div":
-            v = v + (v[_arg(CODE, i, 0)] / v[_arg(CODE, i, 1)],)
+        elif _operator(_op(CODE, i)) != "":
+            v = v + (getattr(v[_arg(CODE, i, 0)], _operator(_op(CODE, i)))(v[_arg(CODE, i, 1)]),)
+        elif _function(_op(CODE, i)) != "":
+            v = v + (getattr(tl, _function(_op(CODE, i)))(v[_arg(CODE, i, 0)]),)
         elif _op(CODE, i) == "fma":  # the compiler contracts it
             v = v + (v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)] + v[_arg(CODE, i, 2)],)
         elif _op(CODE, i) == "result":
@@ -88,44 +97,18 @@ def evaluate(gate, up, grad, captured, feature, live, F: tl.constexpr, CODE: tl.
             results = results + (tl.where(live[:, None] & (feature < F)[None, :], v[_arg(CODE, i, 0)], 0.0),)
         elif _op(CODE, i) == "where":
             v = v + (tl.where(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], v[_arg(CODE, i, 2)]),)
-        elif _op(CODE, i) == "exp":
-            v = v + (tl.exp(v[_arg(CODE, i, 0)]),)
         elif _op(CODE, i) == "at_least":
             v = v + (tl.maximum(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], tl.PropagateNan.ALL),)
         elif _op(CODE, i) == "at_most":
             v = v + (tl.minimum(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)], tl.PropagateNan.ALL),)
-        elif _op(CODE, i) == "lt":
-            v = v + (v[_arg(CODE, i, 0)] < v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "le":
-            v = v + (v[_arg(CODE, i, 0)] <= v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "eq":
-            v = v + (v[_arg(CODE, i, 0)] == v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "ne":
-            v = v + (v[_arg(CODE, i, 0)] != v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "and":
-            v = v + (v[_arg(CODE, i, 0)] & v[_arg(CODE, i, 1)],)
-        elif _op(CODE, i) == "or":
-            v = v + (v[_arg(CODE, i, 0)] | v[_arg(CODE, i, 1)],)
         elif _op(CODE, i) == "not":
             v = v + (v[_arg(CODE, i, 0)] == 0,)
-        elif _op(CODE, i) == "abs":
-            v = v + (tl.abs(v[_arg(CODE, i, 0)]),)
-        elif _op(CODE, i) == "floor":
-            v = v + (tl.floor(v[_arg(CODE, i, 0)]),)
-        elif _op(CODE, i) == "sqrt":
-            v = v + (tl.sqrt_rn(v[_arg(CODE, i, 0)]),)
-        elif _op(CODE, i) == "log":
-            v = v + (tl.log(v[_arg(CODE, i, 0)]),)
         elif _op(CODE, i) == "two_to":
             v = v + (((v[_arg(CODE, i, 0)].to(tl.int32) + 127) << 23).to(tl.float32, bitcast=True),)
         elif _op(CODE, i) == "mul_rn":
             v = v + (_rounded(v[_arg(CODE, i, 0)] * v[_arg(CODE, i, 1)]),)
         elif _op(CODE, i) == "div_rn":
             v = v + (tl.div_rn(v[_arg(CODE, i, 0)], v[_arg(CODE, i, 1)]),)
-        elif _op(CODE, i) == "sin":
-            v = v + (tl.sin(v[_arg(CODE, i, 0)]),)
-        elif _op(CODE, i) == "cos":
-            v = v + (tl.cos(v[_arg(CODE, i, 0)]),)
         else:
             tl.static_assert(_op(CODE, i) == "captured")
             v = v + (tl.load(captured + _arg(CODE, i, 0) * F + feature, mask=feature < F, other=0.0)[None, :],)

@@ -16,12 +16,14 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_kn
 
 from ep_ops.lowering import target
 from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.triton import timing, tuning
-from ep_ops.lowering.triton.gemm.descriptors import is_aligned, weight_layout
+from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.launch import Arguments
 from ep_ops.lowering.triton.routing.sort import sort_routes
+from ep_ops.lowering.triton.tiles import is_aligned, weight_layout
 from ep_ops.lowering.values import assert_on_device
-from ep_ops.meta import checks, formats
+from ep_ops.meta import checks, formats, packing
 from ep_ops.meta.fakes import column_form
+from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Needs
 
 Launcher = Callable[..., object]  # of an op's flat arguments
@@ -43,23 +45,14 @@ class _Spec(NamedTuple):
     transposed: bool
 
 
-class _Inputs(NamedTuple):
-    """An op's arguments, without any tensor's values."""
-
-    arguments: dict[str, object]  # all of them, in order, with None for each tensor
-    tensors: dict[str, _Spec]
-
-
-def timer_for(device: torch.device) -> timing.Timer | None:
+def timer_for(device: torch.device) -> tuning.Timer | None:
     """What times launches on ``device``, if anything may."""
-    if not tuning.can_time(device):
-        return None
 
-    def timer(runs: Sequence[timing.Run]) -> list[float]:
+    def timer(runs: Sequence[tuning.Run]) -> list[float]:
         with torch.cuda.device(device):
-            return timing.gpu_timer(runs)
+            return tuning.gpu_timer(runs)
 
-    return timer
+    return timer if tuning.can_time(device) else None
 
 
 def fastest_form(op: compat.Op, launcher: Launcher, fakes: Sequence[object], folder: pathlib.Path) -> Launcher:
@@ -76,7 +69,7 @@ def fastest_form(op: compat.Op, launcher: Launcher, fakes: Sequence[object], fol
         return launcher
     if name == "moe_backward_weight" and args.get("rows_format"):
         specs |= _columnwise_specs(specs, str(args["rows_format"]))
-    inputs = _Inputs(args | dict.fromkeys(tensors), specs)
+    inputs = args | specs
     with_torch = name == "grouped_mm" and not args.get("weight_format") and args["bias"] is None
     with_torch = with_torch and _suits_torch(tensors["rows"], tensors["weight"], args["out_dtype"])
     key = repr((name, inputs, with_torch, target.target_of(device), torch.__version__, triton.__version__))
@@ -87,19 +80,11 @@ def fastest_form(op: compat.Op, launcher: Launcher, fakes: Sequence[object], fol
             result = _compete(op, launcher, inputs, device, timer, with_torch)
         _remember(path, *result)
     winners, torch_wins = result
-    return torch_grouped_mm if torch_wins else _with_winners(launcher, winners)
-
-
-def _with_winners(launcher: Launcher, winners: tuning.Table) -> Launcher:
-    def tuned(*args: object) -> object:
-        with tuning.using(winners):
-            return launcher(*args)
-
-    return tuned
+    return torch_grouped_mm if torch_wins else tuning.using(winners)(launcher)
 
 
 def _compete(
-    op: compat.Op, launcher: Launcher, inputs: _Inputs, device: torch.device, timer: timing.Timer, with_torch: bool
+    op: compat.Op, launcher: Launcher, inputs: Arguments, device: torch.device, timer: tuning.Timer, with_torch: bool
 ) -> tuple[tuning.Table, bool]:
     """Each GEMM's fastest configuration, and whether torch's own GEMM beats that."""
     seeds = itertools.count()
@@ -115,7 +100,7 @@ def _compete(
     winners = tuning.fastest(tuning.sweep(lambda: launcher(*args), timer), is_right)
     if not with_torch:
         return winners, False
-    tuned = _with_winners(launcher, winners)
+    tuned = tuning.using(winners)(launcher)
     torchs: Launcher = torch_grouped_mm
     torch_ms, tuned_ms = timer([lambda: torchs(*args), lambda: tuned(*args)])
     return winners, torch_ms < tuned_ms and is_right(torchs)
@@ -160,7 +145,7 @@ def _columnwise_specs(specs: dict[str, _Spec], fmt: str) -> dict[str, _Spec]:
     return {name: _Spec(tuple(t.shape), t.dtype, False) for name, t in (("rows", data), ("rows_scale", scale))}
 
 
-def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Tensor:
+def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: Format | None) -> Tensor:
     """Random values, since a GPU's clock depends on the bits that it moves. A weight keeps its GEMM's results near 1.
 
     ``fmt`` is the format of the operand that ``name`` is a part of.
@@ -172,12 +157,14 @@ def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Ten
     elif name.endswith("_expert_scale"):
         values.fill_(1)
     elif name.endswith("_scale") and spec.dtype == torch.uint8:  # about 2**-6, in e8m0 or in e4m3
-        values.random_(*((120, 123) if "pow2" in fmt else (4, 16)), generator=generator)
+        values.random_(*((120, 123) if fmt and fmt.pow2 else (4, 16)), generator=generator)
     elif spec.dtype == torch.uint8:  # in every FP8 format, these are numbers of either sign, and under 2 in size
         values.random_(0x61, 0x80, generator=generator)
         values = (values >> 1) | (values << 7)
     elif name.endswith("_scale"):
-        values.random_(0, 3, generator=generator).sub_(1 if len(shape) < 3 else 13 if "int8" in fmt else 7).exp2_()
+        element = packing.ELEMENTS.get(fmt.element) if fmt else None
+        has_large_levels = element is not None and max(element.levels, default=0) > 16
+        values.random_(0, 3, generator=generator).sub_(1 if len(shape) < 3 else 13 if has_large_levels else 7).exp2_()
     elif name == "captured":  # an activation may divide by these
         values.uniform_(0.5, 1.5, generator=generator)
     else:
@@ -185,13 +172,14 @@ def _values(name: str, spec: _Spec, generator: torch.Generator, fmt: str) -> Ten
     return values.mT if spec.transposed else values
 
 
-def _examples(inputs: _Inputs, device: torch.device, seed: int) -> dict[str, object]:
-    """Arguments under an even routing. The user's seed is left alone."""
+def _examples(inputs: Arguments, device: torch.device, seed: int) -> Arguments:
+    """``inputs``, with a tensor in place of each spec, under an even routing. The user's seed is left alone."""
     generator = torch.Generator(device).manual_seed(seed)
-    args, specs = dict(inputs.arguments), inputs.tensors
+    args, specs = dict(inputs), {name: spec for name, spec in inputs.items() if isinstance(spec, _Spec)}
     for name, spec in specs.items():
         if spec.dtype.is_floating_point or spec.dtype.itemsize == 1:
-            args[name] = _values(name, spec, generator, str(args.get(f"{name.removesuffix('_scale')}_format", "")))
+            fmt = args.get(f"{name.removesuffix('_scale')}_format")
+            args[name] = _values(name, spec, generator, formats.decode(str(fmt)) if fmt else None)
     groups = specs["offsets"].shape[0]
     rows = next(specs[name].shape[0] for name in _BY_ROW if name in specs)
     if "row_of_route" in specs:

@@ -7,11 +7,16 @@ from typing import NamedTuple, TypeVar, cast
 
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from triton.compiler.compiler import CompiledKernel
 from triton.runtime.jit import JITFunction
+
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.values import assert_on_device
 
 Arguments = dict[str, object]  # by the names of a kernel's parameters, and of Triton's options
 _Value = TypeVar("_Value")
@@ -27,10 +32,6 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     args: tuple[object, ...]
     options: Arguments
-
-    def operands(self) -> dict[str, Tensor]:
-        named = zip(self.kernel.arg_names, self.args, strict=False)
-        return {name: arg for name, arg in named if isinstance(arg, Tensor)}
 
     def arguments(self) -> list[object]:
         """The value of each of the kernel's parameters."""
@@ -61,9 +62,13 @@ def is_logging() -> bool:
 
 
 def launch(kernel: JITFunction, grid: tuple[int, ...], *args: object, **options: object) -> None:
-    """``kernel[grid](*args, **options)`` on the device of the first argument, and that device's current stream."""
+    """``kernel[grid](*args, **options)`` on the device of the first argument, and that device's current stream.
+
+    A run-time argument that is left out is None.
+    """
     if any(statically_known_true(size == 0) for size in grid):
         return
+    args += tuple([options.pop(each.name, None) for each in kernel.params[len(args) :] if not each.is_constexpr])
     if get_proxy_mode() is not None:
         # Inductor applies no parameter's default, and passes a backend's own options on only from a config.
         options = {each.name: each.default for each in kernel.params[len(args) :] if each.has_default} | options
@@ -79,15 +84,44 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: object, **options:
         launches.append(Launch(kernel, compiled, grid, args, options))
 
 
-def launch_by_name(kernel: JITFunction, grid: tuple[int, ...], **arguments: object) -> None:
-    """:func:`launch`, for a kernel with many parameters. A run-time argument that is left out is None."""
-    args = [arguments.pop(each.name, None) for each in kernel.params if not each.is_constexpr]
-    launch(kernel, grid, *args, **arguments)
-
-
 def _as_constant(arg: object) -> object:
     # A stride that has become a constant must look like one, or Triton cannot see that it is 1 or a multiple of 16.
     return int(arg) if isinstance(arg, torch.SymInt) and is_concrete_int(arg) else arg
+
+
+@triton.jit
+def require(holds, ok, MESSAGE: tl.constexpr):
+    """Check values as a kernel reads them. :func:`asserting` gives ``ok`` and ``MESSAGE``."""
+    if ok is None:
+        tl.device_assert(holds, MESSAGE)
+    else:
+        tl.store(ok, holds.to(tl.int32))
+
+
+@contextlib.contextmanager
+def asserting(like: Tensor, message: str | None) -> Iterator[Arguments]:
+    """Yields the arguments for a kernel that calls :func:`require`, which the block then launches.
+
+    Where Triton would compile the assertion away, the kernel writes to ``ok``, and torch asserts that.
+    Without a ``message``, nothing is checked.
+    """
+    eager = get_proxy_mode() is None
+    if message is None:
+        yield {}
+    elif eager and not torch.version.hip:
+        yield {"MESSAGE": message, "debug": True, "sanitize_overflow": False}
+    elif not eager and compat.inductor_compiles_assertions():
+        yield {"MESSAGE": message}
+    else:
+        ok = like.new_empty(1, dtype=torch.int32)
+        yield {"MESSAGE": message, "ok": ok}
+        assert_on_device(ok, message)
+
+
+def dot_precision(like: Tensor) -> str:
+    """fp32 GEMMs follow torch's own TF32 setting."""
+    tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if tf32 and not target_of(like.device).is_amd else "ieee"
 
 
 def named_strides(tensor: Tensor | None, *names: str) -> Arguments:

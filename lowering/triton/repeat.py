@@ -14,8 +14,7 @@ from torch import Tensor
 from ep_ops.lowering import target
 from ep_ops.lowering.torch_private import compat
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.gemm.plain_loop import dot_precision
-from ep_ops.lowering.triton.launch import Launch, is_logging, logged
+from ep_ops.lowering.triton.launch import Launch, dot_precision, is_logging, logged
 
 _MOST_BYTES = 2**26  # a repeat holds all its buffers at once
 _ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty.memory_format)

@@ -7,7 +7,7 @@ schedule's readers one after another, and capture no CUDA graph if the pointer i
 
 import contextvars
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import triton
@@ -15,9 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ep_ops.lowering.triton.assertion import Assertion, require
 from ep_ops.lowering.triton.heuristics.config import FEW_ROWS
-from ep_ops.lowering.triton.launch import Arguments, holding, launch
+from ep_ops.lowering.triton.launch import Arguments, asserting, holding, launch, require
 from ep_ops.meta import checks, sizes
 from ep_ops.meta.operands import Routes
 
@@ -74,15 +73,10 @@ def row_sources(route_of_row, top, end, BM: tl.constexpr, TOP_K: tl.constexpr):
     return source, routed
 
 
-@triton.constexpr_function
-def _power_of_2(size):
-    return 1 << (size - 1).bit_length()
-
-
 @triton.jit
 def group_lanes(E: tl.constexpr):
     """The offsets that a kernel without a table loads as ``ends``. Spare lanes repeat the last, as empty groups do."""
-    return tl.minimum(tl.arange(0, _power_of_2(E)), E - 1)
+    return tl.minimum(tl.arange(0, triton.next_power_of_2(E)), E - 1)
 
 
 @triton.jit
@@ -189,22 +183,15 @@ def schedule_kernel(
             require(sound, ok, MESSAGE)
 
 
-class _Table(NamedTuple):
-    rows: int
-    height: int
-    tiles: Tensor
-    totals: Tensor
-
-
-_shared: contextvars.ContextVar[list[_Table] | None] = contextvars.ContextVar("schedules", default=None)
+_shared: contextvars.ContextVar[list[Schedule] | None] = contextvars.ContextVar("schedules", default=None)
 
 
 class GraphSchedules:
     """The schedules that one compiled graph has made of one ``offsets``, so that each is made and checked once."""
 
     def __init__(self) -> None:
-        self.sizes: list[tuple[int, int]] = []  # rows and height
-        self.fakes: list[Tensor] = []  # tiles and totals
+        self.known: list[Schedule] = []
+        self.fakes: list[Tensor] = []  # their tiles and totals
         self.lowered: list[object] = []  # the same, in Inductor's graph
 
     def run(self, launcher: Callable[..., _Result], count: int, *args: object) -> tuple[_Result, list[Tensor]]:
@@ -212,13 +199,11 @@ class GraphSchedules:
 
         Returns its result, and the tensors of the schedules that it has added.
         """
-        tensors = (each for each in args[count:] if isinstance(each, Tensor))
-        tables = [_Table(rows, height, next(tensors), next(tensors)) for rows, height in self.sizes]
-        with holding(_shared, tables):
+        traced = (each for each in args[count:] if isinstance(each, Tensor))
+        with holding(_shared, [each._replace(tiles=next(traced), totals=next(traced)) for each in self.known]) as known:
             result = launcher(*args[:count])
-        new = tables[len(self.sizes) :]
-        made = [tensor for table in new for tensor in (table.tiles, table.totals)]
-        self.sizes += [(table.rows, table.height) for table in new]
+        made = [cast(Tensor, part) for each in known[len(self.known) :] for part in (each.tiles, each.totals)]
+        self.known = known
         self.fakes += made
         return result, made
 
@@ -234,21 +219,13 @@ def make_schedule(offsets: Tensor, rows: int, height: int, *, check: bool, activ
     for known in shared or ():
         if known.height == height and statically_known_true(known.rows == rows):
             # These offsets were checked when the table was made, unless they are a plan's.
-            return Schedule(offsets, known.rows, height, known.tiles, known.totals)
+            return known._replace(offsets=offsets)
     capacity = sizes.max_row_tiles(rows, groups, height)
     tiles, totals = offsets.new_empty((capacity, 3), dtype=torch.int32), offsets.new_empty(2, dtype=torch.int32)
-    assertion = Assertion(offsets, checks.BAD_OFFSETS_MESSAGE) if check else None
-    launch(
-        schedule_kernel,
-        ((groups // 16 + 1) * active,),
-        *(offsets.contiguous(), tiles, totals, assertion.ok if assertion else None, rows, capacity),
-        E=groups,
-        BM=height,
-        BG=16,
-        **(assertion.options if assertion else {}),
-    )
-    if assertion:
-        assertion.finish()
+    with asserting(offsets, checks.BAD_OFFSETS_MESSAGE if check else None) as assertion:
+        arguments = {"rows": rows, "capacity": capacity, "E": groups, "BM": height, "BG": 16, **assertion}
+        launch(schedule_kernel, ((groups // 16 + 1) * active,), offsets.contiguous(), tiles, totals, **arguments)
+    schedule = Schedule(offsets, rows, height, tiles, totals)
     if shared is not None and isinstance(active, int):
-        shared.append(_Table(rows, height, tiles, totals))
-    return Schedule(offsets, rows, height, tiles, totals)
+        shared.append(schedule)
+    return schedule

@@ -1,26 +1,33 @@
-"""The layer's steps as Triton launches. Gathers and activations run inside the GEMMs."""
+"""The layer's steps as Triton launches, for plain and FP8 operands. Gathers and activations run inside the GEMMs."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.layer import Columnwise, GemmOperands, Rowwise, Steps, Update, required, row_major
-from ep_ops.lowering.target import target_of
+from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
+from ep_ops.lowering.target import Method, method, native_elements, target_of
 from ep_ops.lowering.triton import tuning
+from ep_ops.lowering.triton.activation import activation_options
+from ep_ops.lowering.triton.fp8.quantize import quantize
+from ep_ops.lowering.triton.fp8.rows import Fp8Operands, fill, source_width
 from ep_ops.lowering.triton.gemm import wgrad
-from ep_ops.lowering.triton.gemm.launcher import describe, grouped_gemm
-from ep_ops.lowering.triton.gemm.problem import Epilogue, Gemm
-from ep_ops.lowering.triton.heuristics.config import FEW_ROWS, GemmConfig, GemmDesc, busy_groups, tile_height
+from ep_ops.lowering.triton.gemm.launcher import Epilogue, Gemm, describe, grouped_gemm
+from ep_ops.lowering.triton.heuristics import heuristics_for
+from ep_ops.lowering.triton.heuristics.config import FEW_ROWS, GemmConfig, busy_groups, tile_height
 from ep_ops.lowering.triton.launch import above, at_most, contiguous
 from ep_ops.lowering.triton.routing import rows
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
-from ep_ops.meta.formats import Format
+from ep_ops.meta import fakes
+from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
-from ep_ops.meta.sizes import cdiv, static
+from ep_ops.meta.sizes import COLUMN_TILE, cdiv, static
 
+_Result = TypeVar("_Result")
 _Operands = GemmOperands[Operand, wgrad.Rows]
 
 
@@ -33,27 +40,12 @@ class RowRange(NamedTuple):
     most_rows: int
 
 
-def activating_epilogue(layer: Layer, pre: Tensor | None) -> Epilogue:
-    """The first GEMM's epilogue, still without the result that takes the activation."""
-    return Epilogue(
-        "activate",
-        bias=layer.b_in,
-        activation=layer.activation,
-        pre=pre,
-        zero_tail=pre is not None,
-        captured=contiguous(layer.captured),
-    )
-
-
-def derivative_epilogue(layer: Layer, pre: Tensor) -> Epilogue:
-    """The epilogue that differentiates the activation, still without its results."""
-    return Epilogue(
-        "differentiate",
-        activation=layer.activation,
-        pre=pre.contiguous(),
-        topk_weights=layer.topk_weights.contiguous(),
-        captured=contiguous(layer.captured),
-    )
+def _epilogue(kind: str, layer: Layer, pre: Tensor | None) -> Epilogue:
+    """The epilogue that applies the layer's activation or differentiates it, still without its results."""
+    epilogue = Epilogue(kind, activation=layer.activation, pre=contiguous(pre), captured=contiguous(layer.captured))
+    if kind == "activate":
+        return epilogue._replace(bias=layer.b_in, zero_tail=pre is not None)
+    return epilogue._replace(topk_weights=layer.topk_weights.contiguous())
 
 
 class TritonSteps(Steps[Rowwise, Columnwise]):
@@ -89,13 +81,14 @@ class TritonSteps(Steps[Rowwise, Columnwise]):
             return [RowRange(height, 0, 1, self.rows)]
         return [RowRange(height, 0, above(self.rows, limit), self.rows), RowRange(FEW_ROWS, 1, few, limit)]
 
-    def describe(self, gemm: Gemm, row_range: RowRange) -> GemmDesc:
-        return describe(gemm, self.gpu, row_range.height, row_range.busy_groups)
+    def tuned(self, gemm: Gemm, row_range: RowRange, run: Callable[[GemmConfig], _Result]) -> _Result:
+        """Call ``run`` with the configuration that suits ``gemm``."""
+        return tuning.with_config(self.gpu, describe(gemm, self.gpu, row_range.height, row_range.busy_groups), run)
 
     def run(self, gemm: Gemm, only: RowRange | None = None) -> None:
-        """Launch ``gemm`` for each range of rows, or ``only`` for one, with the configuration that suits it."""
+        """Launch ``gemm`` for each range of rows, or ``only`` for one."""
         for each in self.row_ranges(gemm.a.tensor.dtype) if only is None else [only]:
-            tuning.with_config(self.gpu, self.describe(gemm, each), functools.partial(self.launch, gemm, each.active))
+            self.tuned(gemm, each, functools.partial(self.launch, gemm, each.active))
 
     def launch(self, gemm: Gemm, active: int, config: GemmConfig) -> None:
         grouped_gemm(gemm, self.gpu, config, self.schedule(config.m, active), active)
@@ -146,7 +139,7 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         return wgrad.Rows(row_major(a.tensor), routes)
 
     def save_columnwise(self, columns: wgrad.Rows, width: int, fmt: Format | None) -> SavedRows:
-        return SavedRows(columns.values)
+        return SavedRows(columns.data)
 
     def load_columnwise(self, rows: SavedRows) -> wgrad.Rows:
         return wgrad.Rows(row_major(rows.values))
@@ -157,7 +150,7 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Operand:
         hidden = layer.x.tensor.new_empty(self.rows, layer.w_out.tensor.shape[2])
-        epilogue = activating_epilogue(layer, pre)._replace(out=hidden, lora=update)
+        epilogue = _epilogue("activate", layer, pre)._replace(out=hidden, lora=update)
         return Operand(self._multiply(layer.x.tensor, layer.w_in.transposed(), layer.routes, epilogue))
 
     def activate_backward(
@@ -172,10 +165,10 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         grad = dy.tensor
         hidden = grad.new_empty(self.rows, layer.w_out.tensor.shape[2]) if needs.weighted_hidden() else None
         d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
-        epilogue = derivative_epilogue(layer, pre)._replace(out=d_pre, scaled_hidden=hidden, lora=update)
+        epilogue = _epilogue("differentiate", layer, pre)._replace(out=d_pre, scaled_hidden=hidden, lora=update)
         gemm, (row_range,) = Gemm(Operand(grad), layer.w_out, layer.routes, epilogue), self.row_ranges(grad.dtype)
         run = functools.partial(self.launch_derivative, gemm, needs=needs, d_captured=d_captured)
-        dots = tuning.with_config(self.gpu, self.describe(gemm, row_range), run)
+        dots = self.tuned(gemm, row_range, run)
         return _operands(hidden, dots), lambda: _operands(d_pre, d_pre)
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
@@ -194,3 +187,123 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
 def _operands(matrix: Tensor | None, aux: Tensor | None) -> _Operands:
     """One plain matrix serves as both the rowwise and the columnwise operand."""
     return GemmOperands(None, None, aux) if matrix is None else GemmOperands(Operand(matrix), wgrad.Rows(matrix), aux)
+
+
+class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
+    gather = staticmethod(rows.gather)
+    gather_sum = staticmethod(rows.gather_sum)
+    combine_backward = staticmethod(rows.combine_backward)
+    grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
+    quantize = staticmethod(quantize)
+
+    def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        return quantize(weight, fmt, self.offsets.contiguous())
+
+    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> Fp8Operands:
+        height = COLUMN_TILE if columns else tile_height(torch.uint8, self.rows, self.groups)
+        schedule, width = self.schedule(height), source_width(source)
+        aux_width = max(cdiv(width, COLUMN_TILE), 1) if source.kind == "hidden" else width
+        results = GemmOperands(
+            self._empty_rowwise(width, fmt) if rows else None,
+            self._empty_columnwise(width, fmt) if columns else None,
+            self.offsets.new_empty((self.rows, aux_width), dtype=torch.float32) if aux else None,
+        )
+        fill(results, source, schedule)
+        return results
+
+    def save_columnwise(self, columns: Quantized, width: int, fmt: Format | None) -> SavedRows:
+        return SavedRows(columns.data, columns.scale, columns.format)
+
+    def load_columnwise(self, rows: SavedRows) -> Quantized:
+        assert rows.scale is not None
+        return Quantized(rows.values.contiguous(), rows.scale.contiguous(), self._settled(rows.format))
+
+    def weight_gradient(self, a: Quantized, b: Quantized, out: Tensor, transposed: bool) -> Tensor:
+        left, right = (b, a) if transposed else (a, b)
+        return wgrad.weight_gradient(left, right, self.offsets, self.rows, out, self.schedule(COLUMN_TILE).totals)
+
+    def quantized_gemm(
+        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
+    ) -> Tensor:
+        self.run(self._gemm(a, b, routes, Epilogue("store", out, bias, zero_tail=zero_tail)))
+        return out
+
+    def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
+        if not self._has_epilogue(layer):
+            return super().activate(layer, pre)
+        x, a, b = layer.x.tensor, self._quantized(layer.x), self._quantized(layer.w_in, weight=True)
+        hidden = self._empty_rowwise(static(layer.w_out.tensor.shape[2]), a.format)
+        gemm = self._gemm(a, b, layer.routes, _epilogue("activate", layer, pre)._replace(rowwise=hidden))
+
+        def run(row_range: RowRange, config: GemmConfig) -> None:
+            if not config.separate:
+                return self.launch(gemm, row_range.active, config)
+            out = x.new_empty(row_range.most_rows, b.data.shape[1]) if pre is None else pre
+            self.run(gemm._replace(epilogue=Epilogue("store", out, layer.b_in, zero_tail=pre is not None)), row_range)
+            source = Source("hidden", out, layer.routes, layer.activation, layer.captured)
+            schedule = self.schedule(row_range.height, row_range.active)
+            fill(GemmOperands(hidden, None, None), source, schedule, row_range.active)
+
+        for row_range in self.row_ranges(torch.uint8):
+            self.tuned(gemm, row_range, functools.partial(run, row_range))
+        return hidden
+
+    def activate_backward(
+        self,
+        layer: Layer,
+        dy: Operand,
+        pre: Tensor,
+        needs: Needs,
+        d_captured: Tensor | None,
+        update: Update | None = None,
+    ) -> tuple[Fp8Operands, Callable[[], Fp8Operands]]:
+        fmt, features = self._settled(layer.x.format), static(layer.w_out.tensor.shape[2])
+        gate = activation_options(layer.activation)["GATE"]
+        mixes_gate_and_up = gate == "interleaved" or (gate == "stacked" and features % COLUMN_TILE)  # within a block
+        if mixes_gate_and_up or needs.b_in or not self._has_epilogue(layer):
+            return super().activate_backward(layer, dy, pre, needs, d_captured)
+        a, b = self._quantized(dy), self._quantized(layer.w_out.for_backward().transposed(), weight=True)
+        gemm = self._gemm(a, b, layer.routes, _epilogue("differentiate", layer, pre))
+        (row_range,) = self.row_ranges(torch.uint8)
+
+        def run(config: GemmConfig) -> tuple[Fp8Operands, Fp8Operands]:
+            if config.separate:
+                d_hidden = pre.new_empty(self.rows, features)
+                self.run(gemm._replace(epilogue=Epilogue("store", d_hidden)))
+                hidden, make_d_pre = self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
+                return hidden, make_d_pre()
+            assert config.m == COLUMN_TILE
+            width = static(pre.shape[1])
+            epilogue = gemm.epilogue._replace(
+                columnwise_hidden=self._empty_columnwise(features, fmt) if needs.w_out else None,
+                rowwise=self._empty_rowwise(width, a.format) if needs.x else None,
+                columnwise=self._empty_columnwise(width, a.format) if needs.w_in else None,
+            )
+            dots = self.launch_derivative(gemm._replace(epilogue=epilogue), config, needs, d_captured)
+            hidden = GemmOperands(None, epilogue.columnwise_hidden, dots)
+            return hidden, GemmOperands(epilogue.rowwise, epilogue.columnwise, None)
+
+        hidden, d_pre = self.tuned(gemm, row_range, run)
+        return hidden, lambda: d_pre
+
+    def _empty_rowwise(self, width: int, fmt: Format) -> Quantized:
+        return Quantized(*fakes.quantize(self.offsets, fmt, (self.rows, width)), fmt)
+
+    def _empty_columnwise(self, width: int, fmt: Format) -> Quantized:
+        return Quantized(*fakes.column_form(self.offsets, self.rows, width, fmt), fmt)
+
+    def _has_epilogue(self, layer: Layer) -> bool:
+        """Whether a GEMM can quantize each of its tiles alone. A scale for a whole row depends on all of its tiles."""
+        fmt = self._settled(layer.x.format)
+        return (
+            fmt.columns != WHOLE and fmt.element in native_elements(self.gpu) and layer.x.tensor.dtype == torch.bfloat16
+        )
+
+    def _gemm(self, a: Quantized, b: Quantized, routes: Routes | None, epilogue: Epilogue) -> Gemm:
+        """``a @ b.mT``. Where the MMAs cannot transpose, one copy of ``b`` beats transposing it for every tile."""
+        data = b.data
+        if heuristics_for(self.gpu).fp8_needs_k_contiguous and method(a.format, b.format, self.gpu) is Method.NATIVE:
+            many = tile_height(torch.uint8, self.rows, self.groups) > FEW_ROWS
+            data = data.contiguous() if many and data.stride(2) != 1 else data
+        left, right = Operand(a.data, a.format, a.data, a.scale), Operand(data, b.format, data, b.scale)
+        return Gemm(left, right.transposed(), routes, epilogue)

@@ -1,32 +1,41 @@
-"""Lets timings overrule the heuristics: a sweep's winners, or the table that the package ships for a GPU."""
+"""Times a GEMM's candidates, and lets the winners, or the table shipped for a GPU, overrule the heuristics."""
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import json
+import math
 import pathlib
 import re
+import statistics
+import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import triton
 from torch import Tensor
+from triton.errors import TritonError
 
 from ep_ops.lowering.target import Target
 from ep_ops.lowering.triton.heuristics import candidates, default_config
 from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
 from ep_ops.lowering.triton.launch import holding
-from ep_ops.lowering.triton.timing import Timer
 
 Result = TypeVar("Result")
+Run = Callable[[], object]
+Timer = Callable[[Sequence[Run]], Sequence[float]]  # milliseconds for each; infinity is one that does not build
 # Both are keyed by the text of a GemmDesc.
 Table = dict[str, GemmConfig]
 Timings = dict[str, dict[GemmConfig, float]]  # the default comes first, and infinity marks one that did not build
 
 TABLES = pathlib.Path(__file__).with_name("tables")
+
+_LEAST_SAMPLES = 10
+_SECONDS_EACH = 0.025  # short kernels get as many more samples as fit in this
+_FLUSHED_BYTES = 256 << 20  # several times any L2 cache
 
 _winners: contextvars.ContextVar[Table | None] = contextvars.ContextVar("winners", default=None)
 _sweep: contextvars.ContextVar[tuple[Timer, Timings] | None] = contextvars.ContextVar("sweep", default=None)
@@ -60,9 +69,11 @@ def with_config(gpu: Target, gemm: GemmDesc, run: Callable[[GemmConfig], Result]
     return run((winners and winners.get(str(gemm))) or default_config(gpu, gemm))
 
 
-def using(winners: Table) -> contextlib.AbstractContextManager[Table]:
+@contextlib.contextmanager
+def using(winners: Table) -> Iterator[None]:
     """On this thread, launch each GEMM in ``winners`` with its entry there, and any other with its default."""
-    return holding(_winners, winners)
+    with holding(_winners, winners):
+        yield
 
 
 def sweep(run: Callable[[], object], timer: Timer) -> Timings:
@@ -139,3 +150,41 @@ def decode(stored: dict[str, dict[str, Any]]) -> Table:
 def _shipped(model: str) -> Table:
     path = TABLES / table_name(model)
     return decode(json.loads(path.read_text(encoding="utf-8"))) if path.exists() else {}
+
+
+def gpu_timer(runs: Sequence[Run]) -> list[float]:
+    """Median milliseconds on the current GPU, with a cold L2 cache.
+
+    The runs take turns. A GPU's clock falls as it warms up, which would otherwise favour those that come first.
+    """
+    built = [run for run in runs if _builds(run)]
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    _samples(built, rounds=1)
+    rounds = int(_SECONDS_EACH * len(built) / (time.perf_counter() - started))
+    samples = _samples(built, max(rounds, _LEAST_SAMPLES))
+    return [statistics.median(samples[run]) if run in samples else math.inf for run in runs]
+
+
+def _builds(run: Run) -> bool:
+    try:
+        run()
+    except (TritonError, RuntimeError):  # only the compiler knows whether a tile fits, and its passes can fail
+        return False
+    return True
+
+
+def _samples(runs: Sequence[Run], rounds: int) -> dict[Run, list[float]]:
+    """The host waits only at the end, so that it stays ahead of the GPU and its own time does not count."""
+    flushed = torch.empty(_FLUSHED_BYTES, dtype=torch.uint8, device="cuda")
+    events: dict[Run, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {run: [] for run in runs}
+    for _ in range(rounds):
+        for run in runs:
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            flushed.zero_()
+            start.record()
+            run()
+            end.record()
+            events[run].append((start, end))
+    torch.cuda.synchronize()
+    return {run: [start.elapsed_time(end) for start, end in pairs] for run, pairs in events.items()}

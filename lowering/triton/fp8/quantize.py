@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.target import gpu_of, settled
-from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, format_options, magnitude, to_bytes
-from ep_ops.lowering.triton.launch import launch
+from ep_ops.lowering.target import settled, target_of
+from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, format_constant, magnitude, to_bytes
+from ep_ops.lowering.triton.launch import launch, named_strides
 from ep_ops.meta import fakes, formats
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import cdiv, static
@@ -44,9 +44,6 @@ def fp8_quantize_kernel(
     EACH_ROW: tl.constexpr,
     ONE_TILE: tl.constexpr,
     FORMAT: tl.constexpr,
-    NATIVE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    MAX_FACTOR: tl.constexpr,
     BM: tl.constexpr,
     BB: tl.constexpr,
     BN: tl.constexpr,
@@ -79,21 +76,21 @@ def fp8_quantize_kernel(
 
         amax = tl.max(largest, 2)
         if EACH_ROW:
-            factor, scale = factor_and_scale(amax, LARGEST, MAX_FACTOR)
+            factor, scale = factor_and_scale(amax, FORMAT)
             own = (first + tl.arange(0, BM))[:, None]
             tl.store(
                 scales + (matrix * rows + own) * BLOCKS + block[None, :], scale, (own < end) & (block < BLOCKS)[None, :]
             )
             factors = factor[:, :, None]
         else:
-            factor, scale = factor_and_scale(tl.max(amax, 0), LARGEST, MAX_FACTOR)
+            factor, scale = factor_and_scale(tl.max(amax, 0), FORMAT)
             tl.store(scales + (matrix * programs_down + down) * BLOCKS + block, scale, block < BLOCKS)
             if transposed_scales is not None:
                 tl.store(transposed_scales + (matrix * BLOCKS + block) * programs_down + down, scale, block < BLOCKS)
             factors = factor[None, :, None]
 
         if ONE_TILE:
-            codes = to_bytes(values * factors, FORMAT, NATIVE)
+            codes = to_bytes(values * factors, FORMAT)
             tl.store(data + row * N + column, codes, mask=exists)
             if transposed_data is not None:
                 tl.store(transposed_data + (matrix * N + column) * rows + row, codes, mask=exists)
@@ -102,7 +99,7 @@ def fp8_quantize_kernel(
                 for lane in range(0, WIDTH, BN):
                     r, c, there = piece_of_blocks(top, end, block, lane, N, WIDTH, BM, BN)
                     piece = tl.load(x + r * stride_m + c * stride_n, mask=there, other=0.0).to(tl.float32)
-                    tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT, NATIVE), mask=there)
+                    tl.store(data + r * N + c, to_bytes(piece * factors, FORMAT), mask=there)
 
 
 def _tile(fmt: Format, width: int, blocks: int, transposed: bool) -> tuple[int, int, int]:
@@ -127,22 +124,14 @@ def quantize_both_ways(
 ) -> None:
     """Quantize ``x`` and its transpose. A square block has the same scale in both, so ``x`` is then read once."""
     if 1 < fmt.rows == fmt.columns <= 128:
-        _launch(x, fmt, data, scales, transposed_data, transposed_scales)
+        _launch(x, fmt, data, scales, transposed_data=transposed_data, transposed_scales=transposed_scales)
     else:
         _launch(x, fmt, data, scales)
         _launch(x.mT, fmt, transposed_data, transposed_scales)
 
 
-def _launch(
-    x: Tensor,
-    fmt: Format,
-    data: Tensor,
-    scales: Tensor,
-    transposed_data: Tensor | None = None,
-    transposed_scales: Tensor | None = None,
-    offsets: Tensor | None = None,
-) -> None:
-    fmt = settled(fmt, gpu_of(x.device))
+def _launch(x: Tensor, fmt: Format, data: Tensor, scales: Tensor, **optional: Tensor | None) -> None:
+    gpu = target_of(x.device)
     x = x if x.dim() == 3 else x[None]
     matrices, rows, columns = x.shape[0], x.shape[1], static(x.shape[2])
     width = min(formats.extent(columns, fmt.columns), max(columns, 1))
@@ -150,16 +139,20 @@ def _launch(
     m, across, n = _tile(fmt, width, blocks, transposed=x.stride(2) != 1)
     height = m if fmt.rows == 1 else formats.extent(rows, fmt.rows)
     down = formats.count(rows, m if fmt.rows == 1 else fmt.rows)
+    layout = {"rows": rows, "height": height, "programs_down": down}
     launch(
         fp8_quantize_kernel,
         (matrices * down * cdiv(blocks, across),),
-        *(x, data, scales, transposed_data, transposed_scales, offsets, rows, height, down, *x.stride()),
+        *(x, data, scales),
+        **optional,
+        **layout,
+        **named_strides(x, "stride_e", "stride_m", "stride_n"),
         N=columns,
         WIDTH=width,
         BLOCKS=blocks,
         EACH_ROW=fmt.rows == 1,
         ONE_TILE=width <= n and 0 < fmt.rows <= m,
-        **format_options(fmt, x.device),
+        FORMAT=format_constant(settled(fmt, gpu), gpu),
         BM=m,
         BB=across,
         BN=n,

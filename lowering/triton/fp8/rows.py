@@ -1,4 +1,10 @@
-"""Computes a matrix of grouped rows tile by tile, and quantizes it along rows, along columns, or both at once."""
+"""Computes a matrix of grouped rows tile by tile, and quantizes it into either or both of its two FP8 layouts.
+
+The rowwise operand has its blocks along each row, for the left side of a GEMM. The columnwise one has them down each
+column, for a weight gradient. It is stored transposed, as ``[row tile, column, 128]``, because FP8 matrix instructions
+need the inner dimension contiguous. Row tiles start with their group, so scales restart there, whatever the alignment.
+Its scales are ``[row tiles * blocks a tile, C]``, and a whole group's scale is repeated for each of its tiles.
+"""
 
 import torch
 import triton
@@ -6,28 +12,69 @@ import triton.language as tl
 
 from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized, Source
+from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
-from ep_ops.lowering.triton.fp8.numbers import block_constant, format_options, from_bytes, magnitude
-from ep_ops.lowering.triton.fp8.operands import (
-    Fp8Operands,
-    empty_columnwise,
-    empty_rowwise,
-    output_arguments,
-    store_columnwise,
-    store_rowwise,
-)
-from ep_ops.lowering.triton.launch import contiguous, launch_by_name, named_strides
+from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, format_constant, from_bytes, magnitude, to_bytes, trait
+from ep_ops.lowering.triton.launch import Arguments, contiguous, launch, named_strides
 from ep_ops.lowering.triton.schedule import Schedule, count_tiles, find_tile, gather_arguments, group_lanes
 from ep_ops.lowering.triton.tiles import gate_and_up, load_pre, load_tile
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.sizes import COLUMN_TILE, cdiv, static
 
+Fp8Operands = GemmOperands[Quantized, Quantized]
+
+
+def result_arguments(**results: Quantized | None) -> Arguments:
+    """Where a kernel stores each result that is wanted: its parameters ``<name>_data`` and ``<name>_scales``."""
+    wanted = {name: result for name, result in results.items() if result is not None}
+    data = {f"{name}_data": result.data for name, result in wanted.items()}
+    return {**data, **{f"{name}_scales": result.scale for name, result in wanted.items()}}
+
 
 @triton.jit
-def rows_tile(
-    values, scales, row, wanted, first, stride_r, stride_c, C: tl.constexpr, BLOCK: tl.constexpr, FORMAT: tl.constexpr
-):
+def store_rowwise(tile, data, scales, amax, row, in_group, first, C: tl.constexpr, FORMAT: tl.constexpr):
+    BLOCK: tl.constexpr = trait(FORMAT, "columns")
+    WIDTH: tl.constexpr = tile.shape[1]
+    if BLOCK == 0:
+        factor, scale = factor_and_scale(tl.load(amax + row, mask=in_group, other=0), FORMAT)
+        tl.store(scales + row, scale, mask=in_group & (first == 0))
+        scaled = tile * factor[:, None]
+    else:
+        BLOCKS: tl.constexpr = (C + BLOCK - 1) // BLOCK
+        blocks = tl.reshape(tile, [tile.shape[0], WIDTH // BLOCK, BLOCK])
+        factor, scale = factor_and_scale(tl.max(magnitude(blocks), 2), FORMAT)
+        block = (first // BLOCK + tl.arange(0, WIDTH // BLOCK))[None, :]
+        tl.store(scales + row[:, None] * BLOCKS + block, scale, mask=in_group[:, None] & (block < BLOCKS))
+        scaled = tl.reshape(blocks * factor[:, :, None], tile.shape)
+    column = (first + tl.arange(0, WIDTH))[None, :]
+    tl.store(data + row[:, None] * C + column, to_bytes(scaled, FORMAT), mask=in_group[:, None] & (column < C))
+
+
+@triton.jit
+def store_columnwise(tile, data, scales, amax, tile_m, group, column, C: tl.constexpr, FORMAT: tl.constexpr):
+    BLOCK: tl.constexpr = trait(FORMAT, "columns")
+    if BLOCK == 0:
+        largest = tl.load(amax + group * C + column, mask=column < C, other=0)
+        factor, scale = factor_and_scale(largest, FORMAT)
+        tl.store(scales + tile_m * C + column, scale, mask=column < C)
+        scaled = tile * factor[None, :]
+    else:
+        blocks = tl.reshape(tile, [128 // BLOCK, BLOCK, tile.shape[1]])
+        largest = tl.max(magnitude(blocks), 1)
+        # This gather changes no value, only the layout: a thread then divides for one column, not for many.
+        largest = tl.gather(largest, tl.broadcast_to(tl.arange(0, tile.shape[1])[None, :], largest.shape), 1)
+        factor, scale = factor_and_scale(largest, FORMAT)
+        block = (tile_m * (128 // BLOCK) + tl.arange(0, 128 // BLOCK))[:, None]
+        tl.store(scales + block * C + column[None, :], scale, mask=(column < C)[None, :])
+        scaled = tl.reshape(blocks * factor[:, None, :], tile.shape)
+    places = (tile_m * C + column)[None, :] * 128 + tl.arange(0, 128)[:, None]
+    tl.store(data + places, to_bytes(scaled, FORMAT), mask=(column < C)[None, :])
+
+
+@triton.jit
+def rows_tile(values, scales, row, wanted, first, stride_r, stride_c, C: tl.constexpr, FORMAT: tl.constexpr):
     """128 columns of ``values``, in fp32. Given contiguous ``scales``, they are FP8 bytes that it dequantizes."""
+    BLOCK: tl.constexpr = trait(FORMAT, "columns")
     column = (first + tl.arange(0, 128)).to(tl.int64)
     mask = wanted[:, None] & (column < C)[None, :]
     tile = tl.load(values + row[:, None] * stride_r + column[None, :] * stride_c, mask=mask, other=0)
@@ -106,11 +153,7 @@ def fp8_rows_kernel(
     TOP_K: tl.constexpr,
     KIND: tl.constexpr,
     MEASURE: tl.constexpr,
-    BLOCK: tl.constexpr,
     FORMAT: tl.constexpr,
-    NATIVE: tl.constexpr,
-    LARGEST: tl.constexpr,
-    MAX_FACTOR: tl.constexpr,
     GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BM: tl.constexpr,
@@ -138,7 +181,7 @@ def fp8_rows_kernel(
             weight = tl.load(topk_weights + route, mask=routed, other=0.0).to(tl.float32)
 
         if KIND == "rows":
-            tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, BLOCK, FORMAT)
+            tile = rows_tile(values, value_scales, token, routed, first, stride_r, stride_c, C, FORMAT)
         elif KIND == "hidden":
             gate, up = gate_and_up(load_pre(values, row, routed, first, 128, C, GATE), GATE)
             tile = activate(gate, up, captured, column, routed, C, ACTIVATION)
@@ -160,40 +203,22 @@ def fp8_rows_kernel(
             if column_amax is not None:
                 tl.atomic_max(column_amax + group * C + column, tl.max(magnitude(tile), 0), column < C, sem="relaxed")
         if row_data is not None:
-            store_rowwise(
-                tile, row_data, row_scales, row_amax, row, in_group, first,
-                C, BLOCK, FORMAT, NATIVE, LARGEST, MAX_FACTOR,
-            )  # fmt: skip
+            store_rowwise(tile, row_data, row_scales, row_amax, row, in_group, first, C, FORMAT)
         if column_data is not None:
-            store_columnwise(
-                tile, column_data, column_scales, column_amax, tile_m, group, column,
-                C, BLOCK, FORMAT, NATIVE, LARGEST, MAX_FACTOR,
-            )  # fmt: skip
+            store_columnwise(tile, column_data, column_scales, column_amax, tile_m, group, column, C, FORMAT)
 
 
-def quantize_source(
-    source: Source, schedule: Schedule, fmt: Format, rows: bool, columns: bool, aux: bool
-) -> Fp8Operands:
-    """See ``QuantizedSteps.quantize_source``. For ``columns``, the schedule's height must be ``COLUMN_TILE``."""
-    like, width = schedule.offsets, _width(source)
-    aux_width = max(cdiv(width, COLUMN_TILE), 1) if source.kind == "hidden" else width
-    results = GemmOperands(
-        empty_rowwise(like, schedule.rows, width, fmt) if rows else None,
-        empty_columnwise(schedule, width, fmt) if columns else None,
-        like.new_empty((schedule.rows, aux_width), dtype=torch.float32) if aux else None,
-    )
-    fill(results, source, schedule)
-    return results
-
-
-def _width(source: Source) -> int:
+def source_width(source: Source) -> int:
     values = source.values.data if isinstance(source.values, Quantized) else source.values
     gated = source.kind == "hidden" and activation_options(source.activation)["GATE"] != "none"
     return static(values.shape[1]) // (2 if gated else 1)
 
 
 def fill(results: Fp8Operands, source: Source, schedule: Schedule, active: int = 1) -> None:
-    """Compute ``source`` into the ``results`` that are not None. A symbolic ``active`` of 0 launches nothing."""
+    """Compute ``source`` into the ``results`` that are not None. A symbolic ``active`` of 0 launches nothing.
+
+    For a columnwise result, the schedule's height must be ``COLUMN_TILE``.
+    """
     cast = results.rowwise or results.columnwise
     fmt = cast.format if cast else Format("e5m2", 1, COLUMN_TILE, False)  # nothing is cast, so one kernel serves all
     values, value_scales = source.values, None
@@ -203,7 +228,7 @@ def fill(results: Fp8Operands, source: Source, schedule: Schedule, active: int =
         values = values.data
     elif source.kind != "rows":
         values = values.contiguous()
-    groups, width, whole = static(schedule.offsets.shape[0]), _width(source), fmt.columns == WHOLE
+    groups, width, whole = static(schedule.offsets.shape[0]), source_width(source), fmt.columns == WHOLE
     tiles_n = max(cdiv(width, COLUMN_TILE), 1)
     row_amax = values.new_zeros(schedule.rows, dtype=torch.int32) if whole and results.rowwise else None
     column_amax = values.new_zeros((groups, width), dtype=torch.int32) if whole and results.columnwise else None
@@ -218,10 +243,13 @@ def fill(results: Fp8Operands, source: Source, schedule: Schedule, active: int =
         "captured": contiguous(source.captured),
         "d_hidden": source.d_hidden,
     }
-    outputs = output_arguments(results.rowwise, results.columnwise) | {"aux": results.aux, "d_captured": sums}
+    outputs = result_arguments(row=results.rowwise, column=results.columnwise) | {
+        "aux": results.aux,
+        "d_captured": sums,
+    }
     # A whole row or column spans many tiles, so a first pass finds its largest magnitude.
     for measure in (True, False) if whole else (False,):
-        launch_by_name(
+        launch(
             fp8_rows_kernel,
             (schedule.capacity * tiles_n * active,),
             **inputs,
@@ -233,8 +261,7 @@ def fill(results: Fp8Operands, source: Source, schedule: Schedule, active: int =
             C=width,
             KIND=source.kind,
             MEASURE=measure,
-            BLOCK=block_constant(fmt.columns),
-            **format_options(fmt, values.device),
+            FORMAT=format_constant(fmt, target_of(values.device)),
             **activation_options(source.activation, source.kind == "d_pre"),
             BM=schedule.height,
             TILES_N=tiles_n,

@@ -10,8 +10,15 @@ import triton
 import triton.language as tl
 
 from ep_ops.lowering.triton.activation import activate, differentiate
-from ep_ops.lowering.triton.gemm.descriptors import describe_output, store_rows
-from ep_ops.lowering.triton.tiles import column_slices, gate_and_up, load_pre, load_tile, unpack_pairs
+from ep_ops.lowering.triton.tiles import (
+    column_slices,
+    describe_output,
+    gate_and_up,
+    load_pre,
+    load_tile,
+    store_rows,
+    unpack_pairs,
+)
 
 
 @triton.jit
@@ -24,19 +31,6 @@ def add_lora(acc, narrow, factor, exists, top, end, RANK: tl.constexpr, STRIDE: 
         right = tl.load(factor + rank[:, None] * STRIDE, mask=(rank < RANK)[:, None] & exists[None, :], other=0.0)
         acc = tl.dot(left, right, acc, input_precision=PRECISION)
     return acc
-
-
-@triton.constexpr_function
-def stored_columns(columns, bits, tma):
-    """The width of a slice of plain results. The heuristics reserve this much shared memory for it."""
-    return min(columns, (1024 if tma else 2048) // bits)
-
-
-@triton.jit
-def store_tile(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SLICE: tl.constexpr):
-    slices = column_slices(values, SLICE)
-    for i in tl.static_range(len(slices)):
-        store_rows(out, slices[i], top, end, first + i * SLICE, WIDTH, STRIDE)
 
 
 @triton.constexpr_function

@@ -14,11 +14,17 @@ import triton
 import triton.language as tl
 
 from ep_ops.lowering.triton.activation import activate, differentiate
-from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, magnitude, to_bytes
-from ep_ops.lowering.triton.fp8.operands import store_columnwise, store_rowwise
-from ep_ops.lowering.triton.gemm.descriptors import store_rows
-from ep_ops.lowering.triton.gemm.epilogues import store_tile, stored_columns
-from ep_ops.lowering.triton.tiles import column_slices, gate_and_up, load_pre, unpack_pairs
+from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, magnitude, to_bytes, trait
+from ep_ops.lowering.triton.fp8.rows import store_columnwise, store_rowwise
+from ep_ops.lowering.triton.tiles import (
+    column_slices,
+    gate_and_up,
+    load_pre,
+    store_rows,
+    store_tile,
+    stored_columns,
+    unpack_pairs,
+)
 
 
 @triton.jit
@@ -42,8 +48,7 @@ def store_pass(pre, words, top, end, tile_n, first, index, N: tl.constexpr, PASS
 @triton.jit
 def activate_and_quantize(
     passes, captured, data, scales, top, end, first,
-    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
-    BLOCK: tl.constexpr, FORMAT: tl.constexpr, LARGEST: tl.constexpr, MAX_FACTOR: tl.constexpr,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
     """``passes`` hold the pre-activation of 128 features from ``first`` on, each from :func:`pack_pairs`."""
     row, halves = top + tl.arange(0, passes[0].shape[0]), ()
@@ -60,9 +65,7 @@ def activate_and_quantize(
                 half = tl.where((feature < F)[None, :], half, 0.0)
         halves += (half,)
     hidden = tl.reshape(tl.permute(tl.join(halves[0], halves[1]), [0, 2, 1]), [row.shape[0], 128])
-    store_rowwise(
-        hidden, data, scales, None, row.to(tl.int64), row < end, first, F, BLOCK, FORMAT, True, LARGEST, MAX_FACTOR
-    )
+    store_rowwise(hidden, data, scales, None, row.to(tl.int64), row < end, first, F, FORMAT)
 
 
 @triton.jit
@@ -84,9 +87,7 @@ def _slice_of_gradient(
 def differentiate_and_quantize(
     d_hidden, weight, pre, captured, d_captured, hidden_data, hidden_scales, row_data, row_scales, column_data,
     column_scales, top, end, routed, tile_m, left,
-    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr,
-    BLOCK: tl.constexpr, FORMAT: tl.constexpr, LARGEST: tl.constexpr, MAX_FACTOR: tl.constexpr,
-    HIDDEN_FORMAT: tl.constexpr, HIDDEN_LARGEST: tl.constexpr, HIDDEN_MAX_FACTOR: tl.constexpr,
+    F: tl.constexpr, GATE: tl.constexpr, CODE: tl.constexpr, FORMAT: tl.constexpr, HIDDEN_FORMAT: tl.constexpr,
 ):  # fmt: skip
     """As ``differentiate_tile``. The weighted activation is stored by columns, and the gradient of ``pre`` both ways.
 
@@ -95,6 +96,7 @@ def differentiate_and_quantize(
     tl.static_assert(GATE == "none" or (GATE == "stacked" and F % 128 == 0))
     HALVES: tl.constexpr = 1 if GATE == "none" else 2
     C: tl.constexpr = HALVES * F
+    BLOCK: tl.constexpr = trait(FORMAT, "columns")
     row, tile_m = top + tl.arange(0, 128), tile_m.to(tl.int64)
     slices = column_slices(d_hidden, 16)
     dot, gate_amax, up_amax = tl.zeros([128], tl.float32), tl.zeros([128], tl.int32), tl.zeros([128], tl.int32)
@@ -107,26 +109,22 @@ def differentiate_and_quantize(
         gate_amax = tl.maximum(gate_amax, tl.max(magnitude(d_gate), 1))
         up_amax = tl.maximum(up_amax, tl.max(magnitude(d_up), 1))
         if hidden_data is not None:
-            store_columnwise(
-                hidden * weight[:, None], hidden_data, hidden_scales, None, tile_m, 0, first + tl.arange(0, 32),
-                F, BLOCK, HIDDEN_FORMAT, True, HIDDEN_LARGEST, HIDDEN_MAX_FACTOR,
-            )  # fmt: skip
+            weighted, feature = hidden * weight[:, None], first + tl.arange(0, 32)
+            store_columnwise(weighted, hidden_data, hidden_scales, None, tile_m, 0, feature, F, HIDDEN_FORMAT)
         for j in tl.static_range(HALVES):
             if column_data is not None:
                 store_columnwise(
-                    d_pre[j], column_data, column_scales, None, tile_m, 0, j * F + first + tl.arange(0, 32),
-                    C, BLOCK, FORMAT, True, LARGEST, MAX_FACTOR,
-                )  # fmt: skip
+                    d_pre[j], column_data, column_scales, None, tile_m, 0, j * F + first + tl.arange(0, 32), C, FORMAT
+                )
             if row_data is not None and BLOCK == 32:
                 store_rowwise(
-                    d_pre[j], row_data, row_scales, None, row.to(tl.int64), row < end, j * F + first,
-                    C, BLOCK, FORMAT, True, LARGEST, MAX_FACTOR,
-                )  # fmt: skip
+                    d_pre[j], row_data, row_scales, None, row.to(tl.int64), row < end, j * F + first, C, FORMAT
+                )
 
     if row_data is not None and BLOCK == 128:  # a row's scales are known only now, so its gradient is computed again
         factors = ()
         for j in tl.static_range(HALVES):
-            factor, scale = factor_and_scale(gate_amax if j == 0 else up_amax, LARGEST, MAX_FACTOR)
+            factor, scale = factor_and_scale(gate_amax if j == 0 else up_amax, FORMAT)
             tl.store(row_scales + row.to(tl.int64) * ((C + 127) // 128) + (j * F + left) // 128, scale, mask=row < end)
             factors += (factor[:, None],)
         for first in tl.range(left, left + 128, 32, num_stages=2, disable_licm=True):
@@ -134,5 +132,5 @@ def differentiate_and_quantize(
                 slices, first - left, weight, pre, captured, None, row, routed, tile_m, first, F, GATE, CODE
             )
             for j in tl.static_range(HALVES):
-                store_rows(row_data, to_bytes(d_pre[j] * factors[j], FORMAT, True), top, end, j * F + first, C, C)
+                store_rows(row_data, to_bytes(d_pre[j] * factors[j], FORMAT), top, end, j * F + first, C, C)
     return dot

@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 
 from ep_ops.lowering.triton.activation import is_short
-from ep_ops.lowering.triton.fp8.numbers import block_of, fp8_pointer
-from ep_ops.lowering.triton.gemm.descriptors import describe_output, describe_rows, describe_weights
+from ep_ops.lowering.triton.fp8.numbers import block_of, fp8_pointer, trait
 from ep_ops.lowering.triton.gemm.epilogues import (
     activate_tile,
     activated_features,
@@ -17,8 +16,6 @@ from ep_ops.lowering.triton.gemm.epilogues import (
     differentiate_tile,
     prefetch_pre,
     slice_barrier,
-    store_tile,
-    stored_columns,
 )
 from ep_ops.lowering.triton.gemm.fp8_epilogues import (
     activate_and_quantize,
@@ -26,9 +23,8 @@ from ep_ops.lowering.triton.gemm.fp8_epilogues import (
     pack_pairs,
     store_pass,
 )
-from ep_ops.lowering.triton.gemm.fp8_loop import fp8_product
+from ep_ops.lowering.triton.gemm.loops import fp8_product, plain_product
 from ep_ops.lowering.triton.gemm.packed_loop import packed_product
-from ep_ops.lowering.triton.gemm.plain_loop import plain_product
 from ep_ops.lowering.triton.schedule import (
     banded_tile,
     count_tiles,
@@ -38,7 +34,14 @@ from ep_ops.lowering.triton.schedule import (
     row_sources,
     zero_tail,
 )
-from ep_ops.lowering.triton.tiles import tile_columns
+from ep_ops.lowering.triton.tiles import (
+    describe_output,
+    describe_rows,
+    describe_weights,
+    store_tile,
+    stored_columns,
+    tile_columns,
+)
 
 
 @triton.jit(do_not_specialize=["rows", "a_rows"])
@@ -62,19 +65,16 @@ def grouped_gemm_kernel(
     CHIPLETS: tl.constexpr = 1, A_TMA: tl.constexpr = False, B_TMA: tl.constexpr = "none",
     OUT_TMA: tl.constexpr = False, FLATTEN: tl.constexpr = False, SPECIALIZE: tl.constexpr = False,
     PREFETCH: tl.constexpr = False,
-    # See ``packed_arguments``.
-    ELEMENT: tl.constexpr = "", TRANSPOSED: tl.constexpr = False, SPAN: tl.constexpr = 1, POW2: tl.constexpr = False,
-    BLOCK_ROWS: tl.constexpr = 0, BLOCK_COLUMNS: tl.constexpr = 0,
+    # See ``packed_arguments``, which also gives B_FORMAT.
+    TRANSPOSED: tl.constexpr = False, SPAN: tl.constexpr = 1,
     SCALE_E: tl.constexpr = 0, SCALE_ROW: tl.constexpr = 0, SCALE_COLUMN: tl.constexpr = 0,
     SCALED_DOT: tl.constexpr = False, IN_BF16: tl.constexpr = False, SWAP: tl.constexpr = False,
     # LoRA's rank, and the strides of ``lora_factor [e, RANK, N]``. ALPHA is for an ``alpha`` that is a number.
     RANK: tl.constexpr = 0, FACTOR_E: tl.constexpr = 0, FACTOR_K: tl.constexpr = 0, FACTOR_N: tl.constexpr = 0,
     ALPHA: tl.constexpr = 1.0,
-    # See ``fp8_arguments``.
-    METHOD: tl.constexpr = "", A_FORMAT: tl.constexpr = "", B_FORMAT: tl.constexpr = "", STAGES: tl.constexpr = 0,
-    A_OUTER: tl.constexpr = 0, A_INNER: tl.constexpr = 0, B_OUTER: tl.constexpr = 0, B_INNER: tl.constexpr = 0,
-    LARGEST: tl.constexpr = 0, MAX_FACTOR: tl.constexpr = 0,
-    HIDDEN_FORMAT: tl.constexpr = "", HIDDEN_LARGEST: tl.constexpr = 0, HIDDEN_MAX_FACTOR: tl.constexpr = 0,
+    # See ``_fp8_arguments``.
+    METHOD: tl.constexpr = "", STAGES: tl.constexpr = 0,
+    A_FORMAT: tl.constexpr = "", B_FORMAT: tl.constexpr = "", HIDDEN_FORMAT: tl.constexpr = "",
 ):  # fmt: skip
     FP8: tl.constexpr = METHOD != ""
     PASSES: tl.constexpr = 2 if FP8 and EPILOGUE == "activate" and GATE != "none" else 1  # see ``Gemm.passes``
@@ -124,11 +124,11 @@ def grouped_gemm_kernel(
                 token, expert = source.to(tl.int64), group.to(tl.int64)
                 first = tile_n * BN + i * (N // 2) if PAIRED else (tile_n * PASSES + i) * BN
                 acc, column, exists = fp8_product(
-                    a + token * stride_a_m, a_blocks, a_scales + block_of(token, A_OUTER) * stride_as_m,
+                    a + token * stride_a_m, a_blocks, a_scales + block_of(token, trait(A_FORMAT, "rows")) * stride_as_m,
                     b + expert * stride_b_e, b_blocks, b_scales + expert * stride_bs_e, group, top, routed, first,
                     stride_a_k, stride_as_k, stride_b_n, stride_b_k, stride_bs_n, stride_bs_k,
                     N, K, BN, BK, PAIRED, out.dtype.element_ty if EPILOGUE == "store" else tl.bfloat16,
-                    METHOD, A_FORMAT, B_FORMAT, A_INNER, B_INNER, B_OUTER, STAGES, A_TMA, B_TMA,
+                    METHOD, A_FORMAT, B_FORMAT, STAGES, A_TMA, B_TMA,
                 )  # fmt: skip
             else:
                 column, exists = tile_columns(tile_n, N, BN, PAIRED)
@@ -139,7 +139,7 @@ def grouped_gemm_kernel(
                     acc = packed_product(
                         a_tile, routed, stride_a_k, weight, stride_b_k if TRANSPOSED else stride_b_n,
                         stride_b_n if TRANSPOSED else stride_b_k, packed_scale, zero_point, expert_scale, group, tile_n,
-                        N, K, BN, BK, PAIRED, PRECISION, ELEMENT, TRANSPOSED, SPAN, POW2, BLOCK_ROWS, BLOCK_COLUMNS,
+                        N, K, BN, BK, PAIRED, PRECISION, B_FORMAT, TRANSPOSED, SPAN,
                         SCALE_E, SCALE_ROW, SCALE_COLUMN, SCALED_DOT, IN_BF16, SWAP,
                     )  # fmt: skip
                 else:
@@ -175,9 +175,8 @@ def grouped_gemm_kernel(
             store_tile(outputs, acc, top, end, tile_n * BN, N, N, SLICE)
         elif EPILOGUE == "activate" and FP8:
             activate_and_quantize(
-                passes, captured, row_data, row_scales, top, end, tile_n * BN,
-                N // PASSES, GATE, ACTIVATION, A_INNER, A_FORMAT, LARGEST, MAX_FACTOR,
-            )  # fmt: skip
+                passes, captured, row_data, row_scales, top, end, tile_n * BN, N // PASSES, GATE, ACTIVATION, A_FORMAT
+            )
         elif EPILOGUE == "activate":
             activate_tile(
                 acc, outputs, captured, top, end, tile_n,
@@ -192,8 +191,7 @@ def grouped_gemm_kernel(
                 dot = differentiate_and_quantize(
                     passes[0], topk_weight, pre, captured, d_captured, hidden_data, hidden_scales, row_data, row_scales,
                     column_data, column_scales, top, end, route >= 0, tile_m, tile_n * BN,
-                    N, GATE, ACTIVATION, A_INNER, A_FORMAT, LARGEST, MAX_FACTOR,
-                    HIDDEN_FORMAT, HIDDEN_LARGEST, HIDDEN_MAX_FACTOR,
+                    N, GATE, ACTIVATION, A_FORMAT, HIDDEN_FORMAT,
                 )  # fmt: skip
             else:
                 dot = differentiate_tile(

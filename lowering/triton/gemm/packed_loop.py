@@ -11,15 +11,15 @@ import struct
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ep_ops.lowering.target import Target
-from ep_ops.lowering.triton.fp8.numbers import block_constant, from_bytes
-from ep_ops.lowering.triton.gemm.plain_loop import dot_precision
-from ep_ops.lowering.triton.gemm.problem import Gemm
+from ep_ops.lowering.triton.fp8.numbers import block_of, block_traits, from_bytes, trait
 from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc
-from ep_ops.lowering.triton.launch import Arguments, contiguous
+from ep_ops.lowering.triton.launch import Arguments, contiguous, dot_precision
 from ep_ops.lowering.triton.tiles import tile_columns, unpack_pairs
 from ep_ops.meta import packing
+from ep_ops.meta.formats import WHOLE
 from ep_ops.meta.operands import Operand
 from ep_ops.meta.packing import Element
 from ep_ops.meta.sizes import static
@@ -27,10 +27,7 @@ from ep_ops.meta.sizes import static
 
 @functools.cache
 def _described(element: Element) -> str:
-    """The constant ``ELEMENT``: the traits of ``element`` as text, which :func:`_trait` reads.
-
-    A kernel cannot read the table of formats itself, because Inductor copies its source out of this module.
-    """
+    """The traits of ``element`` as text, which :func:`trait` reads."""
     traits = f"per_byte={8 // element.bits} high_first={int(element.high_first)}"
     if element.dtype is not None:
         return f"{traits} type={str(element.dtype).removeprefix('torch.').removeprefix('float8_')}"
@@ -44,63 +41,56 @@ def _described(element: Element) -> str:
     return f"{traits} type=table per_word={2 if in_pairs else 1} words={words}"
 
 
-@triton.constexpr_function
-def _trait(element, name, index=0):
-    """One trait in the text of :func:`_described`, or one item of a trait that is a list."""
-    value = dict([trait.split("=") for trait in element.split()])[name].split(",")[index]
-    return value if name == "type" else int(value)
-
-
 @triton.jit
-def _table_words(code, ELEMENT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
+def _table_words(code, FORMAT: tl.constexpr, FIRST: tl.constexpr, COUNT: tl.constexpr):
     """The word that holds each code's level, for the ``COUNT`` codes from ``FIRST`` on.
 
     It is a tree of selections, since a table in memory would cost a load for each value.
     """
-    if _trait(ELEMENT, "per_word") == COUNT:
-        word = tl.full(code.shape, _trait(ELEMENT, "words", FIRST // COUNT), tl.int32)
+    if trait(FORMAT, "per_word") == COUNT:
+        word = tl.full(code.shape, trait(FORMAT, "words", FIRST // COUNT), tl.int32)
     else:
-        upper = _table_words(code, ELEMENT, FIRST + COUNT // 2, COUNT // 2)
-        lower = _table_words(code, ELEMENT, FIRST, COUNT // 2)
+        upper = _table_words(code, FORMAT, FIRST + COUNT // 2, COUNT // 2)
+        lower = _table_words(code, FORMAT, FIRST, COUNT // 2)
         word = tl.where(code & (COUNT // 2) != 0, upper, lower)
     return word
 
 
 @triton.jit
-def _nibble_levels(code, ELEMENT: tl.constexpr):
+def _nibble_levels(code, FORMAT: tl.constexpr):
     """The levels of the low four bits of ``code``, in fp32."""
-    if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":  # as the bits of an fp16, whose subnormal numbers match e2m1's
+    if trait(FORMAT, "type") == "float4_e2m1fn_x2":  # as the bits of an fp16, whose subnormal numbers match e2m1's
         level = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
         level *= 2.0**14
-    elif _trait(ELEMENT, "type") == "int4":  # as the low bits of 2**23: integers are converted at a quarter of the rate
+    elif trait(FORMAT, "type") == "int4":  # as the low bits of 2**23: integers are converted at a quarter of the rate
         level = ((code & 15) ^ 0x4B000008).to(tl.float32, bitcast=True) - 8388616.0
-    elif _trait(ELEMENT, "per_word") == 2:
-        word = _table_words(code, ELEMENT, 0, 16)
+    elif trait(FORMAT, "per_word") == 2:
+        word = _table_words(code, FORMAT, 0, 16)
         level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32) * 1e-4
     else:
-        level = _table_words(code, ELEMENT, 0, 16).to(tl.float32, bitcast=True)
+        level = _table_words(code, FORMAT, 0, 16).to(tl.float32, bitcast=True)
     return level
 
 
 @triton.jit
-def _levels(codes, ELEMENT: tl.constexpr):
+def _levels(codes, FORMAT: tl.constexpr):
     wide = codes.to(tl.int32)
-    if _trait(ELEMENT, "high_first") == 1:
-        level = tl.interleave(_nibble_levels(wide >> 4, ELEMENT), _nibble_levels(wide, ELEMENT))
-    elif _trait(ELEMENT, "per_byte") == 2:
-        level = tl.interleave(_nibble_levels(wide, ELEMENT), _nibble_levels(wide >> 4, ELEMENT))
-    elif _trait(ELEMENT, "type") == "int8":
+    if trait(FORMAT, "high_first") == 1:
+        level = tl.interleave(_nibble_levels(wide >> 4, FORMAT), _nibble_levels(wide, FORMAT))
+    elif trait(FORMAT, "per_byte") == 2:
+        level = tl.interleave(_nibble_levels(wide, FORMAT), _nibble_levels(wide >> 4, FORMAT))
+    elif trait(FORMAT, "type") == "int8":
         level = (wide ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0
     else:
-        level = from_bytes(codes, _trait(ELEMENT, "type")).to(tl.float32)
+        level = from_bytes(codes, FORMAT).to(tl.float32)
     return level
 
 
 @triton.jit
-def _bf16_levels(codes, ELEMENT: tl.constexpr):
+def _bf16_levels(codes, FORMAT: tl.constexpr):
     """The levels of e2m1 or int4 codes in bf16, two at a time, which takes half the instructions."""
     both = codes.to(tl.uint32) * 0x1001  # puts a byte's two codes into the two halves of a word
-    if _trait(ELEMENT, "type") == "float4_e2m1fn_x2":
+    if trait(FORMAT, "type") == "float4_e2m1fn_x2":
         level = unpack_pairs(both << 6 & 0x01C001C0 | both << 12 & 0x80008000, tl.bfloat16) * tl.full(
             [1, 1], 2.0**126, tl.bfloat16
         )
@@ -110,14 +100,14 @@ def _bf16_levels(codes, ELEMENT: tl.constexpr):
 
 
 @triton.jit
-def _scale_values(stored, POW2: tl.constexpr):
+def _scale_values(stored, FORMAT: tl.constexpr):
     if stored.dtype != tl.uint8:
         value = stored.to(tl.float32)
-    elif POW2:  # the least is the subnormal 2**-127
+    elif trait(FORMAT, "pow2") == 1:  # the least is the subnormal 2**-127
         bits = tl.maximum(stored.to(tl.int32) << 23, 0x400000)
         value = tl.where(stored == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
     else:
-        value = from_bytes(stored, "e4m3fn").to(tl.float32)
+        value = from_bytes(stored, "type=e4m3fn").to(tl.float32)
     return value
 
 
@@ -136,9 +126,9 @@ def _column_runs(STEP: tl.constexpr, k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED
 def packed_product(
     a_tile, routed, stride_a_k, data, stride_row, stride_column, scale, zero_point, expert_scale, group, tile_n,
     N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PAIRED: tl.constexpr,
-    PRECISION: tl.constexpr, ELEMENT: tl.constexpr, TRANSPOSED: tl.constexpr, SPAN: tl.constexpr, POW2: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, SCALE_E: tl.constexpr, SCALE_ROW: tl.constexpr,
-    SCALE_COLUMN: tl.constexpr, SCALED_DOT: tl.constexpr, IN_BF16: tl.constexpr, SWAP: tl.constexpr,
+    PRECISION: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, SPAN: tl.constexpr,
+    SCALE_E: tl.constexpr, SCALE_ROW: tl.constexpr, SCALE_COLUMN: tl.constexpr,
+    SCALED_DOT: tl.constexpr, IN_BF16: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
     """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TRANSPOSED``, ``[K, N]``."""
     BM: tl.constexpr = a_tile.shape[0]
@@ -154,23 +144,22 @@ def packed_product(
         inside = (inner < K - k) | (K % BK == 0)
         left = tl.load(a_tile + tl.cast(k, tl.int64) * stride_a_k, mask=routed[:, None] & inside[None, :], other=0.0)
         row, live = (k + inner, inside) if TRANSPOSED else tile_columns(tile_n, N, BN, PAIRED)
-        byte, stored = _column_runs(_trait(ELEMENT, "per_byte"), k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED)
+        byte, stored = _column_runs(trait(FORMAT, "per_byte"), k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED)
         places = row.to(tl.int64)[:, None] * stride_row + byte.to(tl.int64)[None, :] * stride_column
         codes = tl.load(data + places, mask=live[:, None] & stored[None, :], other=0)
         span, spanned = _column_runs(SPAN, k, tile_n, N, K, BN, BK, PAIRED, TRANSPOSED)
-        down = row * 0 if BLOCK_ROWS == 0 else row // BLOCK_ROWS
-        across = span * 0 if BLOCK_COLUMNS == 0 else span // (BLOCK_COLUMNS // SPAN)
+        down, across = block_of(row, trait(FORMAT, "rows")), block_of(span, trait(FORMAT, "columns") // SPAN)
         blocks = first_scale + down[:, None] * SCALE_ROW + across[None, :] * SCALE_COLUMN
         known = live[:, None] & spanned[None, :]
         scales = tl.load(scale + blocks, mask=known, other=0)
         if SCALED_DOT:
             acc = tl.dot_scaled(left, None, "bf16", tl.trans(codes), scales, "e2m1", acc)
         else:
-            level = _bf16_levels(codes, ELEMENT) if IN_BF16 else _levels(codes, ELEMENT)
+            level = _bf16_levels(codes, FORMAT) if IN_BF16 else _levels(codes, FORMAT)
             by_span = tl.reshape(level, [level.shape[0], level.shape[1] // SPAN, SPAN])
             if zero_point is not None:
                 by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
-            by_span *= (_scale_values(scales, POW2) * factor).to(level.dtype)[:, :, None]
+            by_span *= (_scale_values(scales, FORMAT) * factor).to(level.dtype)[:, :, None]
             values = tl.reshape(by_span, level.shape)
             if left.dtype == tl.float16:  # see describe_packed
                 left = left.to(tl.float32)
@@ -202,18 +191,17 @@ def describe_packed(gemm: GemmDesc, b: Operand) -> GemmDesc:
     return gemm._replace(dtype=dtype, packed=b.format.element, packed_transposed=_is_transposed(b))
 
 
-def packed_arguments(gemm: Gemm, gpu: Target, config: GemmConfig) -> Arguments:
+def packed_arguments(a: Tensor, b: Operand, paired: bool, gpu: Target, config: GemmConfig) -> Arguments:
     """The weight's scales and their layout, and the fastest way to widen its codes."""
-    b, dtype = gemm.b, gemm.a.tensor.dtype
     assert b.format is not None and b.scale is not None
-    transposed = _is_transposed(b)
+    dtype, transposed = a.dtype, _is_transposed(b)
     scale, zero_point = b.scale, b.zero_point
     if zero_point is not None and list(map(static, zero_point.stride())) != list(map(static, scale.stride())):
         scale, zero_point = scale.contiguous(), zero_point.contiguous()
     fmt, (by_expert, by_k, by_n) = b.format if transposed else b.format.transposed(), map(static, scale.stride())
     # SPAN is the number of adjacent stored columns that are sure to share a scale.
-    span = math.gcd(block_constant(fmt.columns), config.n if transposed else config.k)
-    if transposed and gemm.epilogue.gate == "stacked":  # each half of a tile lies in its own half of the weight
+    span = math.gcd(0 if fmt.columns == WHOLE else fmt.columns, config.n if transposed else config.k)
+    if transposed and paired:  # each half of a tile lies in its own half of the weight
         span = math.gcd(span, config.n // 2, static(b.tensor.shape[2]) // 2)
     element = packing.ELEMENTS[fmt.element]
     low_first = None if element.high_first else element.dtype  # the two fast paths read a byte's low half first
@@ -227,13 +215,10 @@ def packed_arguments(gemm: Gemm, gpu: Target, config: GemmConfig) -> Arguments:
         "packed_scale": scale,
         "zero_point": zero_point,
         "expert_scale": contiguous(b.expert_scale),
-        "PRECISION": "tf32" if dtype == torch.float16 and not gpu.is_amd else dot_precision(gemm.a.tensor),
-        "ELEMENT": _described(element),
+        "PRECISION": "tf32" if dtype == torch.float16 and not gpu.is_amd else dot_precision(a),
+        "B_FORMAT": f"{_described(element)} {block_traits(fmt)}",
         "TRANSPOSED": transposed,
         "SPAN": span,
-        "POW2": fmt.pow2,
-        "BLOCK_ROWS": block_constant(fmt.rows),
-        "BLOCK_COLUMNS": block_constant(fmt.columns),
         "SCALE_E": by_expert,
         "SCALE_ROW": by_k if transposed else by_n,
         "SCALE_COLUMN": by_n if transposed else by_k,

@@ -1,22 +1,30 @@
 """Sums over each group's rows, for the gradients of weights and biases. They need no atomics."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.runtime.jit import JITFunction
 
-from ep_ops.lowering.target import Target, target_of
+from ep_ops.lowering.quantized_steps import Quantized
+from ep_ops.lowering.target import target_of
+from ep_ops.lowering.torch_private import patches
 from ep_ops.lowering.triton import tuning
-from ep_ops.lowering.triton.gemm.descriptors import describe_output, describe_rows, suits_output, suits_rows
-from ep_ops.lowering.triton.gemm.epilogues import store_tile, stored_columns
-from ep_ops.lowering.triton.gemm.plain_loop import dot_precision
+from ep_ops.lowering.triton.fp8.numbers import fp8_pointer, trait
+from ep_ops.lowering.triton.gemm.launcher import describe_fp8, dot_arguments
+from ep_ops.lowering.triton.gemm.loops import block_dot, scaled_dot, unscaled_dot
 from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc, wgrad_depth
-from ep_ops.lowering.triton.launch import Arguments, launch_by_name, named_strides
+from ep_ops.lowering.triton.launch import dot_precision, launch, named_strides
 from ep_ops.lowering.triton.schedule import banded_tile, gather_arguments, group_range, program_rank
+from ep_ops.lowering.triton.tiles import (
+    describe_output,
+    describe_rows,
+    store_tile,
+    stored_columns,
+    suits_output,
+    suits_rows,
+)
 from ep_ops.meta import fakes
 from ep_ops.meta.operands import Routes
 from ep_ops.meta.sizes import cdiv, static
@@ -125,59 +133,146 @@ def grouped_wgrad_kernel(
             store_tile(result, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
 
 
-def launch_wgrad(
-    kernel: JITFunction, gpu: Target, groups: int, gemm: GemmDesc, arguments: Callable[[GemmConfig], Arguments]
-) -> None:
-    """Launch a weight gradient in any precision, with a team of programs for each group.
+@triton.jit
+def first_row_tile(offsets, group, E: tl.constexpr, rows):
+    """How many tiles of 128 rows the groups before ``group`` take."""
+    counts = tl.zeros([256], tl.int32)
+    for first in range(0, group, 256):
+        other = first + tl.arange(0, 256)
+        start, end, _ = group_range(offsets, other, E, rows)
+        counts += tl.where(other < group, tl.cdiv(end - start, 128), 0)
+    return tl.sum(counts, 0)
 
-    Groups differ in length, so the hardware's scheduler balances them better than a persistent grid would. A program
-    that has to build descriptors still takes up to eight tiles, as long as that leaves eight rounds to balance with.
-    """
 
-    def run(config: GemmConfig) -> None:
-        tiles = cdiv(gemm.m, config.m) * cdiv(gemm.n, config.n)
-        each = min(groups * tiles // (8 * gpu.processors * config.per_processor), 8) if config.tma else 1
-        team = cdiv(tiles, max(each, 1))
-        sizes = {"E": groups, "M": gemm.m, "N": gemm.n, "TEAM": team}
-        launch_by_name(kernel, (groups * team,), **sizes, **config.options(), **arguments(config))
+@triton.jit(do_not_specialize=["rows"])
+def fp8_wgrad_kernel(
+    a,
+    a_scales,
+    b,
+    b_scales,
+    out,
+    offsets,
+    totals,
+    rows,
+    E: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    A_FORMAT: tl.constexpr,
+    B_FORMAT: tl.constexpr,
+    METHOD: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    STAGES: tl.constexpr,
+    TEAM: tl.constexpr,
+    CHIPLETS: tl.constexpr = 1,
+    TMA: tl.constexpr = False,
+):
+    """Each group's ``a.T @ b``, from two columnwise operands. ``fp8/rows.py`` describes their layout."""
+    BLOCK: tl.constexpr = trait(A_FORMAT, "columns")
+    tl.static_assert(trait(B_FORMAT, "columns") == BLOCK)
+    TILES_M: tl.constexpr = (M + BM - 1) // BM
+    TILES_N: tl.constexpr = (N + BN - 1) // BN
+    SLICE: tl.constexpr = stored_columns(BN, out.dtype.element_ty.primitive_bitwidth, False)
+    program = program_rank(CHIPLETS)
+    group = program // TEAM
+    start, end, _ = group_range(offsets, group, E, rows)
+    count = tl.where(tl.load(totals) > 0, end - start, 0)  # from bad offsets, the schedule makes no tiles
+    first = first_row_tile(offsets, group, E, rows).to(tl.int64)
+    a_values = fp8_pointer(a, A_FORMAT, METHOD) + first * M * 128
+    b_values = fp8_pointer(b, B_FORMAT, METHOD) + first * N * 128
+    if TMA:
+        depth = tl.maximum(tl.cdiv(count, 128), 1)
+        a_blocks = tl.make_tensor_descriptor(a_values, [depth, M, 128], [M * 128, 128, 1], [1, BM, BK])
+        b_blocks = tl.make_tensor_descriptor(b_values, [depth, N, 128], [N * 128, 128, 1], [1, BN, BK])
 
-    tuning.with_config(gpu, gemm, run)
+    for index in range(program % TEAM, TILES_M * TILES_N, TEAM):
+        tile_m, tile_n = banded_tile(index, TILES_M, TILES_N)
+        m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
+        n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
+        acc = tl.zeros([BM, BN], tl.float32)
+        # A group's last tile is filled with zeros, so rows need no mask.
+        for step in tl.range(0, tl.cdiv(count, BK), num_stages=STAGES):
+            tile, inside = step // (128 // BK), step % (128 // BK) * BK
+            if TMA:
+                left = tl.reshape(a_blocks.load([tile, tile_m * BM, inside]), [BM, BK])
+                right = tl.trans(tl.reshape(b_blocks.load([tile, tile_n * BN, inside]), [BN, BK]))
+            else:
+                lane, earlier = inside + tl.arange(0, BK), tl.cast(tile, tl.int64) * 128
+                left = tl.load(a_values + earlier * M + m[:, None] * 128 + lane[None, :], (m < M)[:, None], other=0.0)
+                right = tl.load(b_values + earlier * N + n[None, :] * 128 + lane[:, None], (n < N)[None, :], other=0.0)
+            if METHOD == "scaled":
+                block = ((first + tile) * 4 + tl.arange(0, 4))[None, :]
+                by_a = tl.load(a_scales + block * M + m[:, None], mask=(m < M)[:, None], other=1.0)
+                by_b = tl.load(b_scales + block * N + n[:, None], mask=(n < N)[:, None], other=1.0)
+                acc = scaled_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT)
+            elif BLOCK == 0:
+                acc = unscaled_dot(left, right, acc, A_FORMAT, B_FORMAT, METHOD)
+            else:
+                block = (first + tile) * (128 // BLOCK) + inside // BLOCK
+                by_a = tl.load(a_scales + block * M + m, mask=m < M, other=0.0)
+                by_b = tl.load(b_scales + block * N + n, mask=n < N, other=0.0)
+                acc = block_dot(left, by_a, right, by_b, acc, A_FORMAT, B_FORMAT, METHOD)
+        if BLOCK == 0:
+            of_a = tl.load(a_scales + first * M + m, mask=(m < M) & (count > 0), other=0.0)
+            of_b = tl.load(b_scales + first * N + n, mask=(n < N) & (count > 0), other=0.0)
+            acc *= of_a[:, None] * of_b[None, :]
+        store_tile(out + group.to(tl.int64) * M * N, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
 
 
 class Rows(NamedTuple):
-    """One operand of a weight gradient. With ``routes``, it holds tokens, which are gathered as they load."""
+    """A plain operand of a weight gradient. With ``routes``, it holds tokens, which are gathered as they load."""
 
-    values: Tensor
+    data: Tensor
     routes: Routes | None = None
 
 
-def weight_gradient(left: Rows, right: Rows, offsets: Tensor, rows: int, out: Tensor) -> Tensor:
-    """Each group's ``left.T @ right``, written to ``out``'s memory as a contiguous ``[e, M, N]``."""
-    a, b, groups = left.values, right.values, static(offsets.shape[0])
-    gathered = "left" if left.routes else "right" if right.routes else ""
-    gemm = GemmDesc("wgrad", a.dtype, static(a.shape[1]), static(b.shape[1]), wgrad_depth(rows, groups), gathered)
+Side = TypeVar("Side", Rows, Quantized)
 
-    def arguments(config: GemmConfig) -> Arguments:
-        a_tma, b_tma = (config.tma and side.routes is None and suits_rows(side.values) for side in (left, right))
-        return {
-            "a": a,
-            "b": b,
-            "out": out,
-            "offsets": offsets.contiguous(),
-            "rows": rows,
-            **named_strides(a, "stride_a_r", "stride_a_m"),
-            **named_strides(b, "stride_b_r", "stride_b_n"),
-            **gather_arguments(left.routes or right.routes),
-            "GATHERED": gathered,
-            "PRECISION": dot_precision(a),
-            "A_TMA": a_tma,
-            "B_TMA": b_tma,
-            "OUT_TMA": config.tma_store and suits_output(out, gemm.n),
-            "FLATTEN": config.flatten,
-            "SPECIALIZE": config.specialize and a_tma and b_tma,
-        }
 
-    launch_wgrad(grouped_wgrad_kernel, target_of(out.device), groups, gemm, arguments)
+def weight_gradient(
+    left: Side, right: Side, offsets: Tensor, rows: int, out: Tensor, totals: Tensor | None = None
+) -> Tensor:
+    """Each group's ``left.T @ right``, written to ``out``'s memory as a contiguous ``[e, M, N]``.
+
+    FP8 operands are columnwise, and ``totals`` is that of the schedule that laid them out.
+    """
+    a, b, groups, gpu = left.data, right.data, static(offsets.shape[0]), target_of(out.device)
+    gemm = GemmDesc("wgrad", a.dtype, static(a.shape[1]), static(b.shape[1]), wgrad_depth(rows, groups))
+    if isinstance(left, Quantized):
+        gemm = describe_fp8(gemm, left.format, right.format, gpu)
+    else:
+        gemm = gemm._replace(gathered="left" if left.routes else "right" if right.routes else "")
+
+    def run(config: GemmConfig) -> None:
+        if isinstance(left, Quantized):
+            kernel, tma = fp8_wgrad_kernel, config.tma and patches.provide_scratch()
+            arguments = dot_arguments(left.format, right.format, gpu, config)
+            arguments |= {"a_scales": left.scale, "b_scales": right.scale, "totals": totals, "TMA": tma}
+        else:
+            kernel = grouped_wgrad_kernel
+            a_tma, b_tma = (config.tma and side.routes is None and suits_rows(side.data) for side in (left, right))
+            arguments = {
+                **named_strides(a, "stride_a_r", "stride_a_m"),
+                **named_strides(b, "stride_b_r", "stride_b_n"),
+                **gather_arguments(left.routes or right.routes),
+                "GATHERED": gemm.gathered,
+                "PRECISION": dot_precision(a),
+                "A_TMA": a_tma,
+                "B_TMA": b_tma,
+                "OUT_TMA": config.tma_store and suits_output(out, gemm.n),
+                "FLATTEN": config.flatten,
+                "SPECIALIZE": config.specialize and a_tma and b_tma,
+            }
+        # Groups differ in length, so the hardware's scheduler balances them better than a persistent grid would. A
+        # program that has to build descriptors still takes up to eight tiles, if that leaves eight rounds to balance.
+        tiles = cdiv(gemm.m, config.m) * cdiv(gemm.n, config.n)
+        each = min(groups * tiles // (8 * gpu.processors * config.per_processor), 8) if config.tma else 1
+        team = cdiv(tiles, max(each, 1))
+        arguments |= {"rows": rows, "E": groups, "M": gemm.m, "N": gemm.n, "TEAM": team, **config.options()}
+        launch(kernel, (groups * team,), a=a, b=b, out=out, offsets=offsets.contiguous(), **arguments)
+
+    tuning.with_config(gpu, gemm, run)
     return out
 
 
@@ -218,12 +313,10 @@ def sum_groups(
 ) -> Tensor:
     """Sum each group's rows into ``out [e, N]``. With ``routes``, sum tokens times the contiguous ``topk_weights``."""
     groups, width = map(static, out.shape)
-    launch_by_name(
+    launch(
         group_sum_kernel,
         (groups, cdiv(width, 128)),
-        values=values,
-        out=out,
-        offsets=offsets.contiguous(),
+        *(values, out, offsets.contiguous()),
         topk_weights=topk_weights,
         rows=values.shape[0] if routes is None else routes.route_of_row.shape[0],
         **named_strides(values, "stride_r", "stride_n"),

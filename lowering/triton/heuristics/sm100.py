@@ -8,6 +8,7 @@ from dataclasses import replace
 from ep_ops.lowering.target import Method
 from ep_ops.lowering.triton.heuristics.config import GemmConfig, GemmDesc, tile_edge
 from ep_ops.lowering.triton.heuristics.tma import TmaHeuristics
+from ep_ops.meta.packing import E2M1, ELEMENTS
 
 
 class Heuristics(TmaHeuristics):
@@ -29,7 +30,9 @@ class Heuristics(TmaHeuristics):
         return replace(config, n=n, tma=True, tma_store=not gemm.is_derivative, flatten=True, specialize=True)
 
     def packed_many_rows(self, gemm: GemmDesc, config: GemmConfig) -> GemmConfig:
-        return replace(config, scaled_dot=gemm.packed == "e2m1" and not gemm.packed_transposed and gemm.m == 128)
+        element = ELEMENTS[gemm.packed]
+        is_e2m1 = element.dtype == E2M1.dtype and not element.high_first
+        return replace(config, scaled_dot=is_e2m1 and not gemm.packed_transposed and gemm.m == 128)
 
     def wgrad(self, gemm: GemmDesc) -> GemmConfig:
         config = super().wgrad(gemm)

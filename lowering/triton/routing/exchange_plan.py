@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.triton.launch import launch
+from ep_ops.lowering.triton.launch import launch, named_strides
 from ep_ops.lowering.triton.routing.sort import sort_routes
 from ep_ops.meta import checks, exchange_fakes, sizes
 
@@ -146,7 +146,7 @@ def plan_sends(
     ids: Tensor, num_experts: int, ranks: int, rank: int, routes_per_rank: int | None, tokens_per_rank: int | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     results = exchange_fakes.plan_sends(ids, num_experts, ranks, rank, routes_per_rank, tokens_per_rank)
-    shifted, send_of_token, token_of_send, report, _ = results
+    shifted, send_of_token, token_of_send, report, dropped = results
     tokens, top_k, packed = ids.shape[0], sizes.static(ids.shape[1]), tokens_per_rank is None
     block_k, block_w = triton.next_power_of_2(max(top_k, 1)), triton.next_power_of_2(ranks)
     block_t = max(_TILE // block_k, 2)
@@ -154,34 +154,13 @@ def plan_sends(
     chunks = 1 if packed and routes_per_rank is not None else max(_PROGRAMS // block_w, 1)
     capacity = sizes.MAX_ROWS if routes_per_rank is None else min(routes_per_rank, sizes.MAX_ROWS)
     grid, table = (sizes.least(tokens // block_t + 1, chunks), ranks), report.new_empty(5 * ranks * chunks)
-    shape = {"E": num_experts, "W": ranks, "K": top_k, "CHUNKS": chunks, "BT": block_t, "BK": block_k}
-    launch(
-        count_sends_kernel,
-        grid,
-        *(
-            ids,
-            shifted,
-            send_of_token,
-            token_of_send,
-            table,
-            tokens,
-            token_of_send.shape[0],
-            rank,
-            capacity,
-            *ids.stride(),
-        ),
-        num_warps=_WARPS,
-        **shape,
-    )
-    launch(
-        place_sends_kernel,
-        grid,
-        *(ids, table, *results, tokens, capacity, tokens_per_rank or 0, *ids.stride()),
-        BW=block_w,
-        PACKED=packed,
-        num_warps=_WARPS,
-        **shape,
-    )
+    shared = {"ids": ids, "tokens": tokens, **named_strides(ids, "token_stride", "k_stride"), "table": table}
+    shared |= {"shifted": shifted, "send_of_token": send_of_token, "token_of_send": token_of_send}
+    shared |= {"routes_per_rank": capacity, "E": num_experts, "W": ranks, "K": top_k}
+    shared |= {"CHUNKS": chunks, "BT": block_t, "BK": block_k, "num_warps": _WARPS}
+    launch(count_sends_kernel, grid, sends=token_of_send.shape[0], rank=rank, **shared)
+    placing = {"tokens_per_rank": tokens_per_rank or 0, "BW": block_w, "PACKED": packed}
+    launch(place_sends_kernel, grid, report=report, dropped=dropped, **placing, **shared)
     return results
 
 

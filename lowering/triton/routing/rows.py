@@ -1,4 +1,9 @@
-"""The kernels that copy rows: a gather, a weighted sum of gathered rows, and its backward. None needs atomics."""
+"""The kernels that copy rows: a gather, a weighted sum of gathered rows, and its backward. None needs atomics.
+
+The gather and the sum also exist across devices, as ``peer_put`` and ``peer_get``, which reach the peers' buffers
+through a table of their addresses. Put stores its tokens straight there. Get adds a token's partial sums in rank order.
+A ``pitch`` is the bytes from one of a peer's rows to the next. If it exceeds a token, it is a multiple of 16.
+"""
 
 import torch
 import triton
@@ -111,9 +116,7 @@ def sum_rows(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, ou
 
 
 def gather_sum(rows: Tensor, topk_weights: Tensor | None, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:
-    return sum_rows(
-        rows, topk_weights, row_of_route, out=fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row)
-    )
+    return sum_rows(rows, topk_weights, row_of_route, fakes.gather_sum(rows, topk_weights, row_of_route, route_of_row))
 
 
 @triton.jit
@@ -178,15 +181,120 @@ def combine_backward(
         BK=choices,
         BD=min(widest, 4096 // choices),
     )
-    launch(
-        zero_padding_kernel,
-        (cdiv(height, 32),),
-        route_of_row.contiguous(),
-        d_rows,
-        height,
-        width,
-        D=width,
-        BR=32,
-        BD=128,
-    )
+    routes = route_of_row.contiguous()
+    launch(zero_padding_kernel, (cdiv(height, 32),), routes, d_rows, height, width, D=width, BR=32, BD=128)
     return d_rows, d_weights
+
+
+@triton.jit
+def peer_pointer(addresses, peer, like, ALIGNED: tl.constexpr):
+    pointer = tl.load(addresses + peer).to(tl.pointer_type(like.dtype.element_ty))
+    if ALIGNED:  # Triton cannot see the alignment of an address that it loads, and would move one element at a time
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit(do_not_specialize=["rank"])
+def peer_put_kernel(
+    x,
+    token_of_send,
+    bounds,
+    addresses,
+    rank,
+    stride_t,
+    stride_d,
+    W: tl.constexpr,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    PITCH: tl.constexpr,
+    BR: tl.constexpr,
+    BD: tl.constexpr,
+    ALIGNED: tl.constexpr,
+):
+    # Neighbouring programs serve different peers, and each rank starts at its own, so all links are busy throughout.
+    peer = (tl.program_id(0) + rank) % W
+    row = (tl.program_id(0) // W).to(tl.int64) * BR + tl.arange(0, BR)
+    column = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)
+    send = tl.load(bounds + peer) + row
+    route = tl.load(token_of_send + send, mask=send < tl.load(bounds + peer + 1), other=-1)
+    real = (route >= 0)[:, None] & (column < D)[None, :]
+    values = tl.load(x + (route // K).to(tl.int64)[:, None] * stride_t + column[None, :] * stride_d, mask=real, other=0)
+    tl.store(peer_pointer(addresses, peer, x, ALIGNED) + row[:, None] * PITCH + column[None, :], values, mask=real)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def peer_get_kernel(
+    out,
+    send_of_token,
+    bounds,
+    addresses,
+    tokens,
+    W: tl.constexpr,
+    K: tl.constexpr,
+    D: tl.constexpr,
+    PITCH: tl.constexpr,
+    BR: tl.constexpr,
+    BK: tl.constexpr,
+    BD: tl.constexpr,
+    WIDEN: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    UNROLL: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64) * BR + tl.arange(0, BR)
+    column = tl.program_id(1).to(tl.int64) * BD + tl.arange(0, BD)
+    choice = tl.arange(0, BK)[None, :]
+    sends = tl.load(
+        send_of_token + token[:, None] * K + choice, mask=(token < tokens)[:, None] & (choice < K), other=-1
+    )
+    total = tl.zeros([BR, BD], tl.float32 if WIDEN else out.dtype.element_ty)
+    for peer in tl.range(0, W, loop_unroll_factor=UNROLL):  # unrolled, loads from several peers are in flight at once
+        first, end = tl.load(bounds + peer).to(tl.int32), tl.load(bounds + peer + 1).to(tl.int32)
+        row = tl.max(tl.where(sends < end, sends - first, -1), 1).to(tl.int64)  # a token has one send a peer at most
+        source = peer_pointer(addresses, peer, out, ALIGNED) + row[:, None] * PITCH + column[None, :]
+        total += tl.load(source, mask=(row >= 0)[:, None] & (column < D)[None, :], other=0).to(total.dtype)
+    tl.store(out + token[:, None] * D + column[None, :], total, mask=(token < tokens)[:, None] & (column < D)[None, :])
+
+
+def _peer_layout(rows: Tensor, addresses: Tensor, pitch: int, tile_bytes: int) -> dict[str, int]:
+    """The constants of put and get. Unaligned rows need an address for each element, so their tile is smaller."""
+    width, size = rows.shape[1], rows.element_size()
+    aligned = width * size % 16 == 0  # every row starts at a multiple of 16 bytes, in a buffer that does
+    height, columns = copy_tile(width, tile_bytes // size if aligned else 1024)
+    tile = {"BR": height, "BD": columns, "ALIGNED": aligned}
+    return {"W": addresses.shape[0], "D": width, "PITCH": pitch // size or width, **tile}
+
+
+def peer_put(
+    x: Tensor,
+    token_of_send: Tensor,
+    bounds: Tensor,
+    addresses: Tensor,
+    top_k: int,
+    most: int,
+    rank: int,
+    pitch: int = 0,
+) -> None:
+    """Write the tokens of sends ``bounds[r]:bounds[r + 1]``, at most ``most``, to the rows at ``addresses[r]``."""
+    layout = _peer_layout(x, addresses, pitch, 8192)
+    grid = addresses.shape[0] * cdiv(most, layout["BR"]), cdiv(x.shape[1], layout["BD"])
+    launch(
+        peer_put_kernel, grid, x, token_of_send.contiguous(), bounds, addresses, rank, *x.stride(), K=top_k, **layout
+    )
+
+
+def peer_get(send_of_token: Tensor, bounds: Tensor, addresses: Tensor, out: Tensor, pitch: int = 0) -> None:
+    """Sum each token's sends into a contiguous ``out [T, D]``.
+
+    Sends ``bounds[r]:bounds[r + 1]`` lie at ``addresses[r]``. One integer send a token is copied bit for bit.
+    """
+    (tokens, width), top_k, layout = out.shape, send_of_token.shape[1], _peer_layout(out, addresses, pitch, 4096)
+    launch(
+        peer_get_kernel,
+        (cdiv(tokens, layout["BR"]), cdiv(width, layout["BD"])),
+        *(out, send_of_token.contiguous(), bounds, addresses, tokens),
+        K=top_k,
+        BK=triton.next_power_of_2(max(top_k, 1)),
+        WIDEN=out.dtype in (torch.bfloat16, torch.float16),
+        UNROLL=min(addresses.shape[0], 8),
+        **layout,
+    )

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_ops.lowering.triton.assertion import Assertion, require
-from ep_ops.lowering.triton.launch import Arguments, above, at_most, launch
+from ep_ops.lowering.triton.launch import Arguments, above, asserting, at_most, launch, require
 from ep_ops.meta import checks, fakes, sizes
 
 _BLOCK = 128
@@ -153,27 +152,18 @@ def sort_routes(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """``message`` replaces the assertion's own, where ``ids`` stand for other ids that the user gave."""
     results = fakes.sort_routes(ids, groups, align, pad_empty, rows)
-    ids, routes, assertion = ids.contiguous(), ids.numel(), Assertion(ids, message or checks.bad_id_message(groups))
-    layout = {"E": groups, "ALIGN": align, "LEAST": int(pad_empty), **assertion.options}
+    ids, routes = ids.contiguous(), ids.numel()
     few, many = (at_most(routes, _FEW_ROUTES), above(routes, _FEW_ROUTES)) if groups <= _FEW_EXPERTS else (0, 1)
-    launch(
-        sort_few_routes_kernel,
-        (sizes.cdiv(groups, 4) * few,),
-        *(ids, *results, assertion.ok, routes, rows),
-        BINS=max(1 << (groups - 1).bit_length(), 64),
-        BE=4,
-        BLOCK=256,
-        **layout,
-    )
-    if type(many) is not int or many:
-        _sort_in_chunks(ids, results, assertion.ok, layout, many)
-    assertion.finish()
+    with asserting(ids, message or checks.bad_id_message(groups)) as assertion:
+        layout = {"E": groups, "ALIGN": align, "LEAST": int(pad_empty), **assertion}
+        grid, tile = (sizes.cdiv(groups, 4) * few,), {"BINS": max(triton.next_power_of_2(groups), 64), "BE": 4}
+        launch(sort_few_routes_kernel, grid, ids, *results, routes=routes, rows=rows, BLOCK=256, **tile, **layout)
+        if type(many) is not int or many:
+            _sort_in_chunks(ids, results, layout, many)
     return results
 
 
-def _sort_in_chunks(
-    ids: Tensor, results: tuple[Tensor, ...], ok: Tensor | None, layout: Arguments, active: int
-) -> None:
+def _sort_in_chunks(ids: Tensor, results: tuple[Tensor, ...], layout: Arguments, active: int) -> None:
     counts, offsets, row_of_route, route_of_row = results
     routes, groups = ids.numel(), sizes.static(counts.shape[0])
     chunks = sizes.least(sizes.cdiv(routes + 1, _BLOCK), _MAX_CHUNKS)
@@ -194,7 +184,7 @@ def _sort_in_chunks(
     )
     scans = sizes.cdiv(groups + 1, 8) * active
     launch(scan_chunks_kernel, (scans,), table, chunk_starts, totals, chunks, E=groups, BC=128, BE=8)
-    launch(lay_out_groups_kernel, (active,), totals, counts, offsets, ok, BLOCK=256, **layout)
+    launch(lay_out_groups_kernel, (active,), totals, counts, offsets, BLOCK=256, **layout)
     launch(
         place_routes_kernel,
         (sizes.cdiv(routes, 512) * active,),

@@ -6,7 +6,7 @@ import torch
 import ep_ops
 from bench.audit import record
 from ep_ops.lowering.transport.one_sided.memory import as_integers
-from ep_ops.lowering.triton.routing.peer import peer_get, peer_put
+from ep_ops.lowering.triton.routing.rows import peer_get, peer_put
 
 
 def compiled(target, dtype, width, ranks, top_k):

@@ -42,14 +42,14 @@ class Timer:
 
 @pytest.fixture
 def timer(monkeypatch):
-    timer, launch, version = Timer(), launcher.launch_by_name, uuid.uuid4().hex
+    timer, launch, version = Timer(), launcher.launch, uuid.uuid4().hex
 
     def spy(*args, **options):
         timer.launches.append(options)
         launch(*args, **options)
 
     for module in (launcher, wgrad):
-        monkeypatch.setattr(module, "launch_by_name", spy)
+        monkeypatch.setattr(module, "launch", spy)
     monkeypatch.setattr(autotune, "timer_for", lambda device: timer)
     monkeypatch.setattr(autotune, "_ROWS_PER_GROUP", 8)
     monkeypatch.setattr(inductor, "source_hash", lambda: version)
@@ -123,12 +123,12 @@ def test_backward_in_two_steps_is_tuned_too(timer, monkeypatch, fp8):
 
 
 def test_the_fastest_tile_is_dropped_if_its_values_are_wrong(timer, monkeypatch, tmp_path):
-    spy = launcher.launch_by_name
+    spy = launcher.launch
 
     def skips_work(*args, **options):
         timer.launches.append(options) if options["num_warps"] == 2 else spy(*args, **options)
 
-    monkeypatch.setattr(launcher, "launch_by_name", skips_work)
+    monkeypatch.setattr(launcher, "launch", skips_work)
     op = torch.ops.ep_ops.grouped_mm.default
     args = torch.ones(8, 4), torch.ones(2, 4, 4), torch.tensor([3, 8]), None, torch.float16, "triton"
     args = *(each.half() for each in args[:2]), *args[2:]

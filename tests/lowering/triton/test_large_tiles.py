@@ -12,10 +12,10 @@ from triton.runtime import _allocation
 
 import ep_ops
 from ep_ops.lowering.target import KNOWN
-from ep_ops.lowering.torch_private import compat
-from ep_ops.lowering.triton.gemm.descriptors import weight_layout
+from ep_ops.lowering.torch_private import patches
 from ep_ops.lowering.triton.launch import logged, size_hint
 from ep_ops.lowering.triton.schedule import make_schedule
+from ep_ops.lowering.triton.tiles import weight_layout
 from ep_ops.testing._fake_gpu import pretend
 from tests.support.gates import soft_capped
 from tests.support.oracle import assert_near, fused, make_case
@@ -71,7 +71,7 @@ def test_scratch_memory_needs_no_allocator_and_respects_the_users(monkeypatch):
     def allocate(users):
         if users is not None:
             triton.set_allocator(users)
-        assert compat.provide_scratch()
+        assert patches.provide_scratch()
         return _allocation._allocator.get()(128, 128, 0)
 
     monkeypatch.setattr(torch, "empty", lambda size, **options: (size, options["device"]))

@@ -18,7 +18,8 @@ def test_a_kernel_starts_on_the_device_of_its_first_argument():
         yield
         current.pop()
 
-    kernel = {(1,): lambda tensor: launched_on.append(current[-1])}
+    kernel = mock.MagicMock(params=[])
+    kernel[(1,)].side_effect = lambda tensor: launched_on.append(current[-1])
     with mock.patch.object(torch.cuda, "device", switch):
         launch(kernel, (1,), types.SimpleNamespace(is_cuda=True, device="cuda:1"))
     assert (launched_on, current) == (["cuda:1"], ["cuda:0"])

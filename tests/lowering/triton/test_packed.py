@@ -62,7 +62,7 @@ def audited(format, target, *shape, rank=0, mode="eager", activation="swiglu", *
     step = functools.partial(fused, activation=activation, lora=ep_ops.LoRA(*factors, 2.0) if rank else None)
     reports = audit(step, ids, x, weights, *pair, *biases, target=target, mode=mode)
     assert [fault for report in reports for fault in faults(report)] == []
-    main = [report for report in reports if report.constants.get("ELEMENT") or report.constants.get("RANK")]
+    main = [report for report in reports if report.constants.get("B_FORMAT") or report.constants.get("RANK")]
     assert len(main) == (4 if x.requires_grad else 2) and all(each.count("[HQ]G?MMA|UTC|v_mfma") for each in main)
     return main
 
