@@ -30,7 +30,7 @@ def normed(pre: Tensor) -> Tensor:
 
 
 class Swiglu(torch.nn.Module):
-    """A module may have hooks, so it is called in every call, where a plain function is not."""
+    """The same as a module, whose state is saved in each call."""
 
     def forward(self, pre: Tensor) -> Tensor:
         return swiglu(pre)
