@@ -82,6 +82,7 @@ class Layer:
     def fused(
         self,
         activation: Activation,
+        *,
         bias: bool,
         fp8: Recipe | None = None,
         recompute: bool = False,

@@ -156,8 +156,17 @@ def sort_routes(
     few, many = (at_most(routes, _FEW_ROUTES), above(routes, _FEW_ROUTES)) if groups <= _FEW_EXPERTS else (0, 1)
     with asserting(ids, message or checks.bad_id_message(groups)) as assertion:
         layout = {"E": groups, "ALIGN": align, "LEAST": int(pad_empty), **assertion}
-        grid, tile = (sizes.cdiv(groups, 4) * few,), {"BINS": max(triton.next_power_of_2(groups), 64), "BE": 4}
-        launch(sort_few_routes_kernel, grid, ids, *results, routes=routes, rows=rows, BLOCK=256, **tile, **layout)
+        launch(
+            sort_few_routes_kernel,
+            (sizes.cdiv(groups, 4) * few,),
+            *(ids, *results),
+            routes=routes,
+            rows=rows,
+            BINS=max(1 << (groups - 1).bit_length(), 64),
+            BE=4,
+            BLOCK=256,
+            **layout,
+        )
         if type(many) is not int or many:
             _sort_in_chunks(ids, results, layout, many)
     return results
