@@ -58,8 +58,7 @@ def _checkpointed(layer: Layer, activation: Function, exchanged: bool, backend: 
         same = pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held)
         return _as_written(same, activation, exchanged, True, backend)
 
-    y: Tensor = checkpoint(again, *leaves, *watched, use_reentrant=False)
-    return y
+    return checkpoint(again, *leaves, *watched, use_reentrant=False)
 
 
 def _has_kernel(layer: Layer) -> bool:

@@ -75,8 +75,7 @@ def unpad_groups(padded: Tensor, offsets: Tensor, align: int, num_rows: int, *, 
     checks.integer("num_rows", num_rows, 0, sizes.MAX_ROWS)
     backend = current_backend()
     _, padded_of_row, row_of_padded = index_padding(offsets, num_rows, padded.shape[0], align, pad_empty, backend)
-    rows: Tensor = gather(padded, row_of_padded[:, None], padded_of_row, backend)
-    return rows
+    return gather(padded, row_of_padded[:, None], padded_of_row, backend)
 
 
 def _check_padding(name: str, rows: Tensor, offsets: Tensor, align: int) -> None:

@@ -56,6 +56,31 @@ class Update(NamedTuple):
     factor: Tensor
 
 
+class Product(NamedTuple, Generic[Rowwise]):
+    """``a [R, K] @ b [e, K, N] + bias + update``, by groups. With ``routes``, each row reads its token from ``a``."""
+
+    a: Operand | Rowwise
+    b: Operand
+    routes: Routes | None = None
+    bias: Tensor | None = None
+    update: Update | None = None
+
+
+class Derivative(NamedTuple):
+    """``d_hidden = dy[token] @ w_out + update``, and the activation's derivative at ``pre``."""
+
+    layer: Layer
+    dy: Operand
+    pre: Tensor
+    needs: Needs
+    d_captured: Tensor | None = None  # gets the gradient of the layer's captured values
+    update: Update | None = None
+
+
+# The activation times the routing weights, and a function that gives the gradient of ``pre``.
+Derived = tuple[GemmOperands[Rowwise, Columnwise], Callable[[], GemmOperands[Rowwise, Columnwise]]]
+
+
 @dataclass(slots=True)
 class Wave(Generic[Rowwise, Columnwise]):
     """Consecutive experts that are computed together, as a layer of their own on all the tokens.
@@ -103,23 +128,12 @@ class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
         return (Wave(self, layer),)
 
     @abc.abstractmethod
-    def gemm(
-        self, a: Operand | Rowwise, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        """``a [R, K] @ b [e, K, N]`` by groups. With ``zero_tail``, the rows past the last group are set to zero."""
+    def gemm(self, product: Product[Rowwise], out: Tensor, zero_tail: bool = False) -> Tensor:
+        """Fill and return ``out``. With ``zero_tail``, the rows past the last group are set to zero."""
 
-    def linear(
-        self,
-        a: Operand | Rowwise,
-        b: Operand,
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-        routes: Routes | None = None,
-        update: Update | None = None,
-    ) -> Tensor:
+    def linear(self, product: Product[Rowwise], dtype: torch.dtype) -> Tensor:
         """As :meth:`gemm`, into a new tensor of which only the rows that have a route are read."""
-        assert update is None
-        return self.gemm(a, b, self.offsets.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype), bias, routes, False)
+        return self.gemm(product, self.offsets.new_empty((self.rows, product.b.tensor.shape[2]), dtype=dtype))
 
     def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         """``scale * a @ factor [e, K, r]``, as :meth:`linear`. This is the first of LoRA's two GEMMs."""
@@ -127,26 +141,20 @@ class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
 
     def combine(
         self,
-        a: Operand | Rowwise,
-        b: Operand,
+        product: Product[Rowwise],
         dtype: torch.dtype,
         routes: Routes,
-        bias: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-        update: Update | None = None,
-        *,
+        weights: Tensor | None,
         transposed: bool = False,
     ) -> Callable[[], Tensor]:
-        """``[T, N]``: the sum over each token's rows of ``a @ b + bias``, times their routing weights.
+        """``[T, N]``: the sum over each token's rows of ``product``, times their routing ``weights``.
 
         The result comes as a function, so that ``a`` can be freed first. With ``transposed``, ``b`` is ``[e, N, K]``.
         """
         # On a GPU, contiguous rows and a sum afterwards beat a scatter from the epilogue, and they need no atomics.
-        terms = self.linear(a, b.transposed() if transposed else b, term_dtype(dtype), bias, None, update)
+        terms = self.linear(product._replace(b=product.b.transposed()) if transposed else product, term_dtype(dtype))
         shape = routes.row_of_route.shape[0], terms.shape[1]
-        return lambda: self.gather_sum_into(
-            terms, topk_weights, routes.row_of_route, terms.new_empty(shape, dtype=dtype)
-        )
+        return lambda: self.gather_sum_into(terms, weights, routes.row_of_route, terms.new_empty(shape, dtype=dtype))
 
     @abc.abstractmethod
     def columnwise(self, a: Operand, routes: Routes | None) -> Columnwise:
@@ -169,19 +177,11 @@ class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
         """The first GEMM and its activation, which gives ``hidden``. If ``pre`` is given, all of it is written too."""
 
     @abc.abstractmethod
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-    ) -> tuple[GemmOperands[Rowwise, Columnwise], Callable[[], GemmOperands[Rowwise, Columnwise]]]:
-        """From ``d_hidden = dy @ w_out``, two matrices. The second comes as a function, so the first can be freed.
+    def activate_backward(self, step: Derivative) -> Derived[Rowwise, Columnwise]:
+        """Two matrices. The second comes as a function, so the first can be freed.
 
         1. The activation times the routing weights. Its ``aux [R, n]`` sums along n to ``<d_hidden, hidden>``.
-        2. The gradient of ``pre``. Its ``aux`` is its plain values. By then ``d_captured``, if given, is written too.
+        2. The gradient of ``pre``. Its ``aux`` is its plain values. By then ``d_captured`` is written too.
         """
 
     @abc.abstractmethod
@@ -222,9 +222,8 @@ def _forward(wave: Wave[Rowwise, Columnwise], pre: Tensor | None) -> Callable[[]
     steps, layer, lora = wave.steps, wave.layer, wave.layer.lora
     hidden = steps.activate(layer, pre, _update(wave, layer.x, lora.a_in, lora.b_in, layer.routes))
     update, dtype = _update(wave, hidden, lora.a_out, lora.b_out), layer.x.tensor.dtype
-    return steps.combine(
-        hidden, layer.w_out, dtype, layer.routes, layer.b_out, layer.topk_weights, update, transposed=True
-    )
+    product = Product(hidden, layer.w_out, None, layer.b_out, update)
+    return steps.combine(product, dtype, layer.routes, layer.topk_weights, transposed=True)
 
 
 def _update(
@@ -260,19 +259,18 @@ def moe_backward(
     if needs.w_out:
         grads["w_out"] = fakes.gradient(layer.w_out.tensor, out_transposed)
 
-    def with_hidden(wave: Wave[Rowwise, Columnwise], hidden: Columnwise) -> None:
-        tokens = wave.steps.columnwise(Operand(dy, layer.grad_format), wave.layer.routes)
-        wave.steps.weight_gradient(tokens, hidden, wave.own_experts(grads["w_out"]), out_transposed)
-
-    def with_d_pre(wave: Wave[Rowwise, Columnwise], d_pre: Columnwise) -> None:
-        tokens = wave.steps.columnwise(layer.x, wave.layer.routes)
-        wave.steps.weight_gradient(d_pre, tokens, wave.own_experts(grads["w_in"]), in_transposed)
+    def multiply(name: str, wave: Wave[Rowwise, Columnwise], rows: Columnwise) -> None:
+        steps, routes, out = wave.steps, wave.layer.routes, wave.own_experts(grads[name])
+        if name == "w_in":
+            steps.weight_gradient(rows, steps.columnwise(layer.x, routes), out, in_transposed)
+        else:
+            steps.weight_gradient(steps.columnwise(Operand(dy, layer.grad_format), routes), rows, out, out_transposed)
 
     # For each row, the pass holds d_pre, hidden, and perhaps pre and the terms of the captured values' gradient.
     width = layer.w_in.tensor.shape[1] * (2 if pre is None else 1) + layer.w_out.tensor.shape[2]
     width += layer.captured.numel() if needs.captured and layer.captured is not None else 0
     for wave in backend.of_plan(layer.routes).waves(layer, width, [*grads.values()]):
-        for name, part in _backward(wave, dy, wave.own_rows(pre), needs, with_hidden, with_d_pre).items():
+        for name, part in _backward(wave, dy, wave.own_rows(pre), needs, multiply).items():
             if wave.experts is None or name in _OVER_ALL_EXPERTS:
                 grads[name] = part
                 continue
@@ -288,10 +286,9 @@ def _backward(
     dy: Tensor,
     pre: Tensor | None,
     needs: Needs,
-    with_hidden: Callable[[Wave[Rowwise, Columnwise], Columnwise], None],
-    with_d_pre: Callable[[Wave[Rowwise, Columnwise], Columnwise], None],
+    for_weight: Callable[[str, Wave[Rowwise, Columnwise], Columnwise], None],
 ) -> dict[str, Tensor]:
-    """All gradients but those of w_out and w_in. If these are needed, the two functions get their operand."""
+    """All gradients but those of w_out and w_in. If one is needed, ``for_weight`` gets its name and its operand."""
     steps, layer, lora, routes = wave.steps, wave.layer, wave.layer.lora, wave.layer.routes
     grad, grads = Operand(dy, layer.grad_format), {}
 
@@ -299,16 +296,16 @@ def _backward(
     x_update = _update(wave, layer.x, lora.a_in, lora.b_in, routes) if pre is None or needs.lora_b_in else None
     dy_update = _update(wave, grad, lora.a_out, lora.b_out, routes, backward=True)
     if pre is None:
-        pre = steps.linear(layer.x, layer.w_in.transposed(), dy.dtype, layer.b_in, routes, x_update)
+        pre = steps.linear(Product(layer.x, layer.w_in.transposed(), routes, layer.b_in, x_update), dy.dtype)
 
     # Back through the second GEMM, and the gradients of what it multiplies.
     if needs.captured and layer.captured is not None:
         grads["captured"] = fakes.gradient(layer.captured, False)
-    hidden, make_d_pre = steps.activate_backward(layer, grad, pre, needs, grads.get("captured"), dy_update)
+    hidden, make_d_pre = steps.activate_backward(Derivative(layer, grad, pre, needs, grads.get("captured"), dy_update))
     if needs.topk_weights:
         grads["topk_weights"] = steps.routing_gradient(layer, dy, required(hidden.aux).sum(1, keepdim=True))
     if needs.w_out:
-        with_hidden(wave, required(hidden.columnwise))
+        for_weight("w_out", wave, required(hidden.columnwise))
     if needs.lora_a_out:
         grads["lora_a_out"] = _a_gradient(steps, lora.a_out, dy_update, hidden.columnwise)
     if needs.lora_b_out:
@@ -320,7 +317,7 @@ def _backward(
     d_pre = make_d_pre()
     del make_d_pre  # it holds d_hidden
     if needs.w_in:
-        with_d_pre(wave, required(d_pre.columnwise))
+        for_weight("w_in", wave, required(d_pre.columnwise))
     d_pre_update = None
     if needs.x or needs.lora_a_in:
         d_pre_update = _update(wave, d_pre.rowwise, lora.a_in, lora.b_in, backward=True)
@@ -333,8 +330,8 @@ def _backward(
     if needs.b_out and layer.b_out is not None:
         grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
     if needs.x:
-        w_in = layer.w_in.for_backward()
-        grads["x"] = steps.combine(required(d_pre.rowwise), w_in, dy.dtype, routes, update=d_pre_update)()
+        product = Product(required(d_pre.rowwise), layer.w_in.for_backward(), update=d_pre_update)
+        grads["x"] = steps.combine(product, dy.dtype, routes, None)()
     return grads
 
 
@@ -363,13 +360,13 @@ def moe_backward_rows(
     """The first step. It keeps the weights' operands for all rows, so waves would save little."""
     kept = {}
 
-    def with_hidden(wave: Wave[Rowwise, Columnwise], hidden: Columnwise) -> None:
-        kept["w_out"] = wave.steps.save_columnwise(hidden, layer.w_out.tensor.shape[2], layer.x.format)
+    def save(name: str, wave: Wave[Rowwise, Columnwise], rows: Columnwise) -> None:
+        if name == "w_in":
+            kept[name] = wave.steps.save_columnwise(rows, layer.w_in.tensor.shape[1], layer.grad_format)
+        else:
+            kept[name] = wave.steps.save_columnwise(rows, layer.w_out.tensor.shape[2], layer.x.format)
 
-    def with_d_pre(wave: Wave[Rowwise, Columnwise], d_pre: Columnwise) -> None:
-        kept["w_in"] = wave.steps.save_columnwise(d_pre, layer.w_in.tensor.shape[1], layer.grad_format)
-
-    grads = _backward(Wave(backend.of_plan(layer.routes), layer), row_major(dy), pre, needs, with_hidden, with_d_pre)
+    grads = _backward(Wave(backend.of_plan(layer.routes), layer), row_major(dy), pre, needs, save)
     results = [grads.get(name) for name in Needs._fields]
     for rows in (kept.get("w_in"), kept.get("w_out")):
         assert rows is None or rows.format is not None or rows.values.dtype == rows_dtype
@@ -401,7 +398,7 @@ def grouped_mm(
     backend: type[Steps], rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
-    return backend(offsets, out.shape[0], check=True).gemm(rows, weight, out, bias, None, True)
+    return backend(offsets, out.shape[0], check=True).gemm(Product(rows, weight, None, bias), out, True)
 
 
 def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
@@ -414,7 +411,7 @@ def gather_mm(
     backend: type[Steps], rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype
 ) -> Tensor:
     out = fakes.gather_mm(rows, weight, bias, routes, out_dtype)
-    return backend.of_plan(routes).gemm(rows, weight, out, bias, routes, True)
+    return backend.of_plan(routes).gemm(Product(rows, weight, routes, bias), out, True)
 
 
 def combine_mm(
@@ -426,7 +423,7 @@ def combine_mm(
     out_dtype: torch.dtype,
     topk_weights: Tensor | None,
 ) -> Tensor:
-    return backend.of_plan(routes).combine(rows, weight, out_dtype, routes, bias, topk_weights)()
+    return backend.of_plan(routes).combine(Product(rows, weight, None, bias), out_dtype, routes, topk_weights)()
 
 
 def gather_wgrad(

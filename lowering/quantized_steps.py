@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Columnwise, GemmOperands, Steps, Update, required
+from ep_ops.lowering.layer import Columnwise, Derivative, Derived, GemmOperands, Product, Steps, Update, required
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, term_dtype
+from ep_ops.meta.operands import Layer, Operand, Routes, term_dtype
 from ep_ops.meta.sizes import static
 
 
@@ -65,22 +65,13 @@ class QuantizedSteps(Steps[Quantized, Columnwise]):
         """
 
     @abc.abstractmethod
-    def quantized_gemm(
-        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        """As ``gemm``, for ``b [e, N, K]``."""
+    def quantized_gemm(self, a: Quantized, b: Quantized, product: Product, out: Tensor, zero_tail: bool) -> Tensor:
+        """As ``gemm``, with ``a`` and ``b [e, N, K]`` in the place of the product's own operands."""
 
-    def gemm(
-        self,
-        a: Operand | Quantized,
-        b: Operand,
-        out: Tensor,
-        bias: Tensor | None,
-        routes: Routes | None,
-        zero_tail: bool,
-    ) -> Tensor:
-        left = a if isinstance(a, Quantized) else self._quantized(a)
-        return self.quantized_gemm(left, self._quantized(b.transposed(), weight=True), out, bias, routes, zero_tail)
+    def gemm(self, product: Product[Quantized], out: Tensor, zero_tail: bool = False) -> Tensor:
+        assert product.update is None
+        a = product.a if isinstance(product.a, Quantized) else self._quantized(product.a)
+        return self.quantized_gemm(a, self._quantized(product.b.transposed(), weight=True), product, out, zero_tail)
 
     def columnwise(self, a: Operand, routes: Routes | None) -> Columnwise:
         source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
@@ -88,28 +79,21 @@ class QuantizedSteps(Steps[Quantized, Columnwise]):
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
-        self.gemm(layer.x, layer.w_in.transposed(), out, layer.b_in, layer.routes, pre is not None)
+        self.gemm(Product(layer.x, layer.w_in.transposed(), layer.routes, layer.b_in), out, pre is not None)
         hidden = Source("hidden", out, layer.routes, layer.activation, layer.captured)
         return required(self._operands(hidden, layer.x.format, rows=True).rowwise)
 
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-    ) -> tuple[GemmOperands[Quantized, Columnwise], Callable[[], GemmOperands[Quantized, Columnwise]]]:
-        d_hidden = self.linear(dy, layer.w_out.for_backward(), term_dtype(dy.tensor.dtype), None, layer.routes)
-        return self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
+    def activate_backward(self, step: Derivative) -> Derived[Quantized, Columnwise]:
+        product: Product[Quantized] = Product(step.dy, step.layer.w_out.for_backward(), step.layer.routes)
+        return self.differentiate(step, self.linear(product, term_dtype(step.dy.tensor.dtype)))
 
-    def differentiate(
-        self, layer: Layer, d_hidden: Tensor, fmt: Format | None, pre: Tensor, needs: Needs, d_captured: Tensor | None
-    ) -> tuple[GemmOperands[Quantized, Columnwise], Callable[[], GemmOperands[Quantized, Columnwise]]]:
-        """The rest of ``activate_backward``. ``fmt`` is that of gradients."""
-        hidden = Source("hidden", pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden)
-        d_pre = hidden._replace(kind="d_pre", d_captured=d_captured)
+    def differentiate(self, step: Derivative, d_hidden: Tensor) -> Derived[Quantized, Columnwise]:
+        """The rest of ``activate_backward``."""
+        layer, needs, fmt = step.layer, step.needs, step.dy.format
+        hidden = Source(
+            "hidden", step.pre, layer.routes, layer.activation, layer.captured, layer.topk_weights, d_hidden
+        )
+        d_pre = hidden._replace(kind="d_pre", d_captured=step.d_captured)
         return (
             self._operands(hidden, layer.x.format, columns=needs.w_out, aux=needs.topk_weights),
             lambda: self._operands(d_pre, fmt, rows=needs.x, columns=needs.w_in, aux=needs.b_in),

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ep_ops.lowering import target
 from ep_ops.lowering.cpu import build
-from ep_ops.lowering.registry import Call, Formats, Kernel, Signature, Test
+from ep_ops.lowering.registry import Call, Kernel, Signature, Test
 from ep_ops.lowering.target import Method
-from ep_ops.meta.formats import Format
 from ep_ops.meta.rules import Rule
 
 
@@ -81,24 +80,13 @@ def announce(choice: Choice) -> Choice:
     return choice
 
 
-def select(
-    op: str,
-    args: Sequence[Any],
-    override: str,
-    formats: Formats = (),
-    activation: str | None = None,
-    packed: tuple[Format, ...] = (),
-) -> Choice:
-    """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``override`` is a backend, or ``"auto"``."""
+def select(op: str, args: Sequence[Any], call: Call) -> Choice:
+    """Pick the kernel of ``op`` for ``args``, which start with a tensor. ``call`` has the backend and the formats."""
     dtypes = [getattr(arg, "dtype", arg) for arg in args if arg is not None and isinstance(arg, _HAVE_DTYPE)]
     device = args[0].device
-    choice = _choose(op, override, device, target.query(device), frozenset(dtypes), formats, activation, packed)
+    kinds = frozenset(dtypes), call.formats, call.activation, call.packed
+    choice = _choose(op, call.backend, device, target.query(device), *kinds)
     return announce(choice) if _observers else choice
-
-
-def for_call(op: str, args: Sequence[object], call: Call) -> Choice:
-    """:func:`select`, with the backend, the formats and the activation of ``call``."""
-    return select(op, args, call.backend, call.formats, call.activation, call.packed)
 
 
 def announce_fusion(what: str, outcome: str, reason: str) -> None:
@@ -108,7 +96,7 @@ def announce_fusion(what: str, outcome: str, reason: str) -> None:
 
 def run(op: str, *operands: object, backend: str) -> Any:
     """Run ``op``'s kernel now, without the dispatcher."""
-    return _checked(op, select(op, operands, backend).kernel, *operands)
+    return _checked(op, select(op, operands, Call(operands, backend)).kernel, *operands)
 
 
 def _checked(op: str, kernel: Kernel, *operands: object, **options: int) -> object:

@@ -127,7 +127,6 @@ FORMATS = {row.name: row for row in _ROWS}
 # The FP8 elements have no row, but a frozen QuantizedTensor or one of torchao's is multiplied as a packed weight too.
 ELEMENTS = {name: Element(name, 8, dtype=dtype) for name, dtype in DTYPES.items()}
 ELEMENTS |= {row.element.name: row.element for row in _ROWS}
-NAMED = {row.name: row.op_format() for row in _ROWS}
 
 
 def named(name: object) -> PackedFormat:

@@ -69,8 +69,7 @@ class Program:
                     return value(result)
             raise ValueError(f"The activation {self.text!r} has {ast.unparse(node)!r}, which is no part of a program.")
 
-        result: Tensor = [value(statement) for statement in self.statements][-1]
-        return result
+        return [value(statement) for statement in self.statements][-1]
 
 
 def is_program(text: str) -> bool:

@@ -45,8 +45,7 @@ def between_exchanges(work: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         return work(x)
     one = x.new_ones((), dtype=torch.float32)
-    result: Tensor = _Barrier.apply(work(_Barrier.apply(x, one, True)), one, False)
-    return result
+    return _Barrier.apply(work(_Barrier.apply(x, one, True)), one, False)
 
 
 def _barrier(value: Tensor, one: Tensor, after: bool) -> Tensor:

@@ -60,9 +60,8 @@ dequantize = define(
 
 
 def _quantize_both_ways(args: Arguments) -> None:
-    fmt = formats.decode(args.format)
-    kernel = select.select("quantize_both_ways", [args.x], args.backend, ((fmt,),)).kernel
-    kernel.run(args.x, fmt, args.data, args.scale, args.transposed_data, args.transposed_scale)
+    call, results = _bind_quantize(args), (args.data, args.scale, args.transposed_data, args.transposed_scale)
+    select.select("quantize_both_ways", [args.x], call).kernel.run(*call.operands, *results)
 
 
 # quantize(x) and quantize(x.mT), into contiguous tensors. Their version counters do not move.
@@ -112,8 +111,7 @@ def multiply(
 ) -> Tensor:
     """``grouped_mm`` of two operands. Quantized ones have a gradient only with a ``grad_format``."""
     optional = options_of(rows, weight, grad_format)
-    out: Tensor = grouped_mm(rows.tensor, weight.tensor, offsets, bias, out_dtype, backend, **optional)
-    return out
+    return grouped_mm(rows.tensor, weight.tensor, offsets, bias, out_dtype, backend, **optional)
 
 
 def options_of(rows: Operand, weight: Operand, grad_format: Format | None) -> dict[str, object]:

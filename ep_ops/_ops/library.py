@@ -28,8 +28,7 @@ _kernels: dict[Op, Callable[..., object]] = {}
 def declare(schema: str) -> Op:
     LIBRARY.define(schema, tags=_TAGS)
     name, _, overload = schema.partition("(")[0].partition(".")
-    op: Op = getattr(getattr(torch.ops.ep_ops, name), overload or "default")
-    return op
+    return getattr(getattr(torch.ops.ep_ops, name), overload or "default")
 
 
 @functools.cache
@@ -57,7 +56,7 @@ def define(schema: str, fake: Callable[..., object], bind: Callable[[Arguments],
 
     def run(*args: object) -> object:
         call = bound(*args)
-        return select.for_call(name, args, call).kernel.run(*call.operands)
+        return select.select(name, args, call).kernel.run(*call.operands)
 
     def allocate(*args: object) -> object:
         return fake(*bound(*args).operands)
@@ -76,7 +75,7 @@ def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
 def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], call: Call) -> Any:
     """The kernel of ``rule``'s op. ``args`` are what the rule names, and ``tensors`` the tensors among them."""
     rule.check(args)
-    kernel = select.select(rule.op, tensors, call.backend, call.formats, call.activation, call.packed).kernel.run
+    kernel = select.select(rule.op, tensors, call).kernel.run
     return _without_autocast(kernel, tensors[0], call.operands)
 
 

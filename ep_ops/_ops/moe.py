@@ -180,8 +180,7 @@ def _weight_gradient(
     if rows.format is not None:
         optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
     settings = (weight.tensor.dtype, rows_first, transposed, backend)
-    gradient: Tensor = moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
-    return gradient
+    return moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
 
 
 def _decomposed(args: Arguments) -> tuple[Tensor, Tensor]:

@@ -64,8 +64,7 @@ def _through_weight(op: Op, saved: Saved, grad: Tensor, *more: object) -> Tensor
     gemm.restore_operand(saved, "weight")
     weight = operands.read(saved, "weight").transposed()
     options = operands.flatten("weight", weight) | ({"rows_format": saved.grad_format} if saved.rows_format else {})
-    result: Tensor = op(grad, weight.tensor, None, *read_fields(Routes, saved), *more, saved.backend, **options)
-    return result
+    return op(grad, weight.tensor, None, *read_fields(Routes, saved), *more, saved.backend, **options)
 
 
 def _gradient_of(saved: Saved, d_out: Tensor) -> Tensor:

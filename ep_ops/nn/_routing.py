@@ -20,8 +20,7 @@ def choose(scores: Tensor, top_k: int, groups: int, top_groups: int, group_score
         group_keys = grouped.amax(2) if group_score == "max" else grouped.topk(2, 2).values.sum(2)
         excluded = torch.ones_like(group_keys, dtype=torch.bool).scatter(1, stable_topk(group_keys, top_groups), False)
         keys = grouped.masked_fill(excluded[:, :, None], -torch.inf).flatten(1)
-    ids: Tensor = stable_topk(keys, top_k)
-    return ids
+    return stable_topk(keys, top_k)
 
 
 def over_capacity(ids: Tensor, scores: Tensor | None, num_experts: int, factor: float) -> Tensor:

@@ -55,8 +55,7 @@ def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:
         return y
     if not y.requires_grad or torch.compiler.is_compiling() or functorch.is_active() or functorch.has_tangent((y,)):
         return y.view(shape)
-    result: Tensor = _Reshape.apply(y, shape)
-    return result
+    return _Reshape.apply(y, shape)
 
 
 class _Reshape(torch.autograd.Function):

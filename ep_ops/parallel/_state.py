@@ -109,8 +109,7 @@ class Held:
 
 def held_by(experts: nn.Module) -> Held:
     """The layer's :class:`Held`, which the first call makes."""
-    held: Held = vars(experts).setdefault("_held", Held())
-    return held
+    return vars(experts).setdefault("_held", Held())
 
 
 def watch_module(experts: Experts) -> None:

@@ -1,7 +1,6 @@
 """The layer's steps for FP8 operands. The plain steps multiply them: the weights as bytes, the rest widened to fp32."""
 
 import functools
-from collections.abc import Callable
 from typing import Self
 
 from torch import Tensor
@@ -9,13 +8,13 @@ from torch import Tensor
 from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.cpu import kernels, plain_steps
 from ep_ops.lowering.cpu.plain_steps import PlainSteps
-from ep_ops.lowering.layer import GemmOperands, Update, required
+from ep_ops.lowering.layer import Derivative, Derived, GemmOperands, Product, Update, required
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.values import group_ranges
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, packed, term_dtype
+from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows, packed, term_dtype
 
 _Operands = GemmOperands[Quantized, list[Quantized]]
 
@@ -78,25 +77,17 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
             None,
         )
 
-    def quantized_gemm(
-        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        return self._plain.gemm(_widened(a), _packed(b).transposed(), out, bias, routes, zero_tail)
+    def quantized_gemm(self, a: Quantized, b: Quantized, product: Product, out: Tensor, zero_tail: bool) -> Tensor:
+        return self._plain.gemm(product._replace(a=_widened(a), b=_packed(b).transposed()), out, zero_tail)
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         x, w_in = _widened(self._quantized(layer.x)), _packed(self._quantized(layer.w_in, weight=True))
         hidden = self._plain.activate(layer._replace(x=x, w_in=w_in), pre, rounding=layer.x.tensor.dtype)
         return self._quantized(hidden._replace(format=layer.x.format))
 
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-    ) -> tuple[_Operands, Callable[[], _Operands]]:
+    def activate_backward(self, step: Derivative) -> Derived[Quantized, list[Quantized]]:
+        layer, dy, needs = step.layer, step.dy, step.needs
+
         def quantized(plain: Operand | None, fmt: Format | None, rows: bool, columns: bool) -> _Operands:
             if plain is None:
                 return GemmOperands(None, None, None)
@@ -105,10 +96,8 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
             return self._operands(Source("rows", values), fmt, rows=rows, columns=columns)
 
         w_out = _packed(self._quantized(layer.w_out.for_backward().transposed(), weight=True)).transposed()
-        grad, rounding = _widened(self._quantized(dy)), term_dtype(dy.tensor.dtype)
-        hidden, make_d_pre = self._plain.activate_backward(
-            layer._replace(w_out=w_out), grad, pre, needs, d_captured, rounding=rounding
-        )
+        plain = step._replace(layer=layer._replace(w_out=w_out), dy=_widened(self._quantized(dy)))
+        hidden, make_d_pre = self._plain.activate_backward(plain, rounding=term_dtype(dy.tensor.dtype))
         d_pre = make_d_pre()
         return (
             quantized(hidden.rowwise, layer.x.format, False, needs.w_out)._replace(aux=hidden.aux),

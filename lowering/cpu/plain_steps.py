@@ -14,9 +14,9 @@ from ep_ops.lowering import values
 from ep_ops.lowering.cpu import activation, kernels, waves
 from ep_ops.lowering.cpu.library import Argument, call, fields
 from ep_ops.lowering.cpu.weights import weight_fields
-from ep_ops.lowering.layer import GemmOperands, Steps, Update, Wave, row_major
+from ep_ops.lowering.layer import Derivative, Derived, GemmOperands, Product, Steps, Update, Wave, row_major
 from ep_ops.meta.formats import Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
+from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv
 
 _STRIP = 128  # `kStrip` in csrc/product.h
@@ -81,54 +81,41 @@ class PlainSteps(Steps[Operand, Rows]):
             # The last wave also gets the rows of pre that lie past every group, and sets them to zero.
             yield Wave(steps, part, experts, slice(rows.start, None) if steps._is_last_wave else rows)
 
-    def gemm(
-        self, a: Operand, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        gemm = self._gemm(_policy(a.tensor.dtype, out.dtype), a.tensor, routes, b)
-        call("grouped_mm", *gemm, 1.0, bias, out, zero_tail, explain=self._explain)
-        return out
-
-    def linear(
-        self,
-        a: Operand,
-        b: Operand,
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-        routes: Routes | None = None,
-        update: Update | None = None,
-    ) -> Tensor:
-        out = a.tensor.new_empty(self.rows, b.tensor.shape[2], dtype=dtype)
-        gemm = self._gemm(_policy(a.tensor.dtype, dtype), a.tensor, routes, b, update)
-        call("grouped_mm", *gemm, 1.0, bias, out, False)
+    def gemm(self, product: Product[Operand], out: Tensor, zero_tail: bool = False) -> Tensor:
+        gemm = self._gemm(product, product.a.tensor.dtype, out.dtype)
+        call("grouped_mm", *gemm, 1.0, product.bias, out, zero_tail, explain=self._explain)
         return out
 
     def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         out = self._matrix(factor.shape[2])
-        gemm = self._gemm(_policy(factor.dtype, factor.dtype), a, routes, Operand(factor))
+        gemm = self._gemm(Product(Operand(a), Operand(factor), routes), factor.dtype, factor.dtype)
         call("grouped_mm", *gemm, float(scale), None, out, False)
         return out
 
     def combine(
         self,
-        a: Operand,
-        b: Operand,
+        product: Product[Operand],
         dtype: torch.dtype,
         routes: Routes,
-        bias: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-        update: Update | None = None,
-        *,
+        weights: Tensor | None,
         transposed: bool = False,
     ) -> Callable[[], Tensor]:
         """The GEMM adds straight into each token's total. Only the last wave rounds that to ``dtype``."""
-        shape = routes.row_of_route.shape[0], b.tensor.shape[1 if transposed else 2]
+        shape = routes.row_of_route.shape[0], product.b.tensor.shape[1 if transposed else 2]
         earlier = self._carried.pop("totals", None)
-        totals = a.tensor.new_empty(*shape, dtype=torch.float32) if earlier is None else earlier[0]
+        totals = self.offsets.new_empty(*shape, dtype=torch.float32) if earlier is None else earlier[0]
         if not self._is_last_wave:
             self._carried["totals"] = [totals]
         out = totals.new_empty(*shape, dtype=dtype) if self._is_last_wave and dtype is not torch.float32 else None
-        gemm = self._gemm(_policy(dtype, dtype), a.tensor, None, b, update, transposed)
-        call("combine_mm", *gemm, bias, topk_weights, totals, earlier is None, out)
+        call(
+            "combine_mm",
+            *self._gemm(product, dtype, dtype, transposed),
+            product.bias,
+            weights,
+            totals,
+            earlier is None,
+            out,
+        )
         return lambda: totals if out is None else out
 
     def columnwise(self, a: Operand, routes: Routes | None) -> Rows:
@@ -151,28 +138,19 @@ class PlainSteps(Steps[Operand, Rows]):
         """The pre-activation is rounded to the tokens' dtype, or to ``rounding``, whether or not it is kept."""
         x, width = layer.x.tensor, layer.w_out.tensor.shape[2]
         hidden = self._matrix(width)
-        gemm = self._gemm(_policy(x.dtype, x.dtype), x, layer.routes, layer.w_in, update, transposed=True)
+        gemm = self._gemm(Product(layer.x, layer.w_in, layer.routes, None, update), x.dtype, x.dtype, transposed=True)
         function = activation.fields(layer.activation, width), layer.captured
         call("activate_mm", *gemm, *function, rounding or x.dtype, layer.b_in, pre, hidden)
         return Operand(hidden)
 
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-        *,
-        rounding: torch.dtype = torch.float32,
-    ) -> tuple[GemmOperands[Operand, Rows], Callable[[], GemmOperands[Operand, Rows]]]:
+    def activate_backward(self, step: Derivative, rounding: torch.dtype = torch.float32) -> Derived[Operand, Rows]:
         """``d_hidden`` is never stored, but it is rounded to ``rounding``."""
+        layer, dy, pre, needs, d_captured, update = step
         dtype, width = dy.tensor.dtype, layer.w_out.tensor.shape[2]
         d_pre, dots = self._matrix(pre.shape[1]), self._matrix(cdiv(width, _STRIP))
         hidden = self._matrix(width) if needs.weighted_hidden() else None
         terms = None if d_captured is None else self._matrix(d_captured.numel())
-        gemm = self._gemm(_policy(dtype, dtype), dy.tensor, layer.routes, layer.w_out, update)
+        gemm = self._gemm(Product(dy, layer.w_out, layer.routes, None, update), dtype, dtype)
         function = activation.fields(layer.activation, width), layer.captured
         call("differentiate_mm", *gemm, *function, rounding, pre, layer.topk_weights, d_pre, dots, hidden, terms)
         if d_captured is not None and terms is not None:
@@ -187,7 +165,7 @@ class PlainSteps(Steps[Operand, Rows]):
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
         if layer.b_out is not None:
             column = Operand(layer.b_out[:, :, None])
-            dots = dots + self.linear(Operand(dy), column, dots.dtype, None, layer.routes)
+            dots = dots + self.linear(Product(Operand(dy), column, layer.routes), dots.dtype)
         out = layer.topk_weights.new_empty(layer.topk_weights.shape)
         if (all_dots := self._of_all_waves("dots", dots)) is not None:
             kernels.sum_rows(all_dots, None, layer.routes.row_of_route.reshape(-1, 1), out.view(-1, 1))
@@ -215,17 +193,11 @@ class PlainSteps(Steps[Operand, Rows]):
         return self.offsets.new_empty(self.rows, width, dtype=torch.float32)
 
     def _gemm(
-        self,
-        policy: bytes,
-        a: Tensor,
-        routes: Routes | None,
-        weight: Operand,
-        update: Update | None = None,
-        transposed: bool = False,
+        self, product: Product[Operand], dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False
     ) -> tuple[Argument, ...]:
-        """``GroupedGemm`` in ``csrc/grouped_mm.h``."""
-        rows = row_major(a), routes is not None
-        return policy, self._grouping, *rows, *weight_fields(weight), transposed, *(update or (None, None))
+        """``GroupedGemm`` in ``csrc/grouped_mm.h``. The options are those of ``_policy`` and of ``combine``."""
+        rows, update = (row_major(product.a.tensor), product.routes is not None), product.update or (None, None)
+        return _policy(dtype, out_dtype), self._grouping, *rows, *weight_fields(product.b), transposed, *update
 
 
 def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:

@@ -23,8 +23,6 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
 
-from ep_ops.lowering.torch_private.patches import provide_scratch as provide_scratch
-
 # The names that functions of this package use, and that have no fallback, by their owner in torch.
 REQUIRED = {
     "torch": "_assert_async _check _disable_dynamo",
@@ -248,8 +246,7 @@ def hidden_from_dynamo(function: Callable[Params, Result]) -> Callable[Params, R
 
 def never_traced(function: Callable[Params, Result]) -> Callable[Params, Result]:
     """``torch.compiler.disable``, which imports Dynamo only at the first call."""
-    untraced: Callable[Params, Result] = torch._disable_dynamo(function)
-    return untraced
+    return torch._disable_dynamo(function)
 
 
 def called_while_tracing(function: Callable[..., None]) -> Callable[..., None]:

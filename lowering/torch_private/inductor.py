@@ -158,7 +158,7 @@ def _lower(op: Op, bind: Callable[..., Call], call: Function, *args: object) -> 
 
     bound, first = bind(*fakes), fakes[0]
     assert isinstance(first, Tensor)
-    choice = select(compat.op_name(op), fakes, bound.backend, bound.formats, bound.activation, bound.packed)
+    choice = select(compat.op_name(op), fakes, bound)
     if not first.is_cpu and not (choice.kernel.capturable or choice.kernel.inline):
         _forbid_cuda_graphs(op)  # now, so that it also holds if one of the imports below fails
     try:

@@ -116,8 +116,7 @@ def all_reduce(total: Tensor, group: "dist.ProcessGroup") -> None:
 def functional_collective(name: str, part: Tensor, *args: object) -> Tensor:
     """One of torch's traceable collectives, waited for. The last of ``args`` is a group's name."""
     collectives = torch.ops._c10d_functional
-    result: Tensor = collectives.wait_tensor(getattr(collectives, name)(part.contiguous(), *args))
-    return result
+    return collectives.wait_tensor(getattr(collectives, name)(part.contiguous(), *args))
 
 
 def timeout(group: "dist.ProcessGroup", device: torch.device) -> float:

@@ -3,9 +3,8 @@
 It is not a jit function of its own, because Inductor cannot pass one to a kernel.
 """
 
-# Triton can join tuples, but not unpack one into another, and mypy does not follow their lengths.
+# Triton can join tuples, but not unpack one into another.
 # ruff: noqa: RUF005
-# mypy: disable-error-code="assignment, misc"
 
 import functools
 

@@ -8,7 +8,18 @@ import torch
 from torch import Tensor
 
 from ep_ops.lowering import layer as algorithm
-from ep_ops.lowering.layer import Columnwise, GemmOperands, Rowwise, Steps, Update, required, row_major
+from ep_ops.lowering.layer import (
+    Columnwise,
+    Derivative,
+    Derived,
+    GemmOperands,
+    Product,
+    Rowwise,
+    Steps,
+    Update,
+    required,
+    row_major,
+)
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.target import Method, method, native_elements, target_of
 from ep_ops.lowering.triton import tuning
@@ -24,7 +35,7 @@ from ep_ops.lowering.triton.routing import rows
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
+from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import COLUMN_TILE, cdiv, static
 
 _Result = TypeVar("_Result")
@@ -93,11 +104,10 @@ class TritonSteps(Steps[Rowwise, Columnwise]):
     def launch(self, gemm: Gemm, active: int, config: GemmConfig) -> None:
         grouped_gemm(gemm, self.gpu, config, self.schedule(config.m, active), active)
 
-    def launch_derivative(
-        self, gemm: Gemm, config: GemmConfig, needs: Needs, d_captured: Tensor | None
-    ) -> Tensor | None:
+    def launch_derivative(self, gemm: Gemm, step: Derivative, config: GemmConfig) -> Tensor | None:
         """Add the results whose shapes depend on the tile, and launch. Returns the epilogue's ``dots``."""
         schedule, column_tiles = self.schedule(config.m), cdiv(static(gemm.b.tensor.shape[2]), config.n)
+        needs, d_captured = step.needs, step.d_captured
         dots = self.offsets.new_empty((self.rows, column_tiles), dtype=torch.float32) if needs.topk_weights else None
         sums = None if d_captured is None else schedule.partial_sums(d_captured)
         epilogue = gemm.epilogue._replace(dots=dots, d_captured=sums)
@@ -114,26 +124,13 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         self.run(Gemm(Operand(row_major(a)), b, routes, epilogue))
         return required(epilogue.out)
 
-    def gemm(
-        self, a: Operand, b: Operand, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        return self._multiply(a.tensor, b, routes, Epilogue("store", out, bias, zero_tail=zero_tail))
+    def gemm(self, product: Product[Operand], out: Tensor, zero_tail: bool = False) -> Tensor:
+        epilogue = Epilogue("store", out, product.bias, lora=product.update, zero_tail=zero_tail)
+        return self._multiply(product.a.tensor, product.b, product.routes, epilogue)
 
     def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         out = a.new_empty(self.rows, factor.shape[2])
         return self._multiply(a, Operand(factor), routes, Epilogue("store", out, alpha=scale))
-
-    def linear(
-        self,
-        a: Operand,
-        b: Operand,
-        dtype: torch.dtype,
-        bias: Tensor | None = None,
-        routes: Routes | None = None,
-        update: Update | None = None,
-    ) -> Tensor:
-        out = a.tensor.new_empty((self.rows, b.tensor.shape[2]), dtype=dtype)
-        return self._multiply(a.tensor, b, routes, Epilogue("store", out, bias, lora=update))
 
     def columnwise(self, a: Operand, routes: Routes | None) -> wgrad.Rows:
         return wgrad.Rows(row_major(a.tensor), routes)
@@ -153,28 +150,21 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         epilogue = _epilogue("activate", layer, pre)._replace(out=hidden, lora=update)
         return Operand(self._multiply(layer.x.tensor, layer.w_in.transposed(), layer.routes, epilogue))
 
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-    ) -> tuple[_Operands, Callable[[], _Operands]]:
-        grad = dy.tensor
-        hidden = grad.new_empty(self.rows, layer.w_out.tensor.shape[2]) if needs.weighted_hidden() else None
+    def activate_backward(self, step: Derivative) -> Derived[Operand, wgrad.Rows]:
+        layer, grad = step.layer, step.dy.tensor
+        hidden = grad.new_empty(self.rows, layer.w_out.tensor.shape[2]) if step.needs.weighted_hidden() else None
         d_pre = grad.new_empty(self.rows, layer.w_in.tensor.shape[1])
-        epilogue = _epilogue("differentiate", layer, pre)._replace(out=d_pre, scaled_hidden=hidden, lora=update)
+        epilogue = _epilogue("differentiate", layer, step.pre)._replace(
+            out=d_pre, scaled_hidden=hidden, lora=step.update
+        )
         gemm, (row_range,) = Gemm(Operand(grad), layer.w_out, layer.routes, epilogue), self.row_ranges(grad.dtype)
-        run = functools.partial(self.launch_derivative, gemm, needs=needs, d_captured=d_captured)
-        dots = self.tuned(gemm, row_range, run)
+        dots = self.tuned(gemm, row_range, functools.partial(self.launch_derivative, gemm, step))
         return _operands(hidden, dots), lambda: _operands(d_pre, d_pre)
 
     def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
         if layer.b_out is not None:
             column = Operand(layer.b_out.to(dy.dtype)[:, :, None])
-            dots = dots + self.linear(Operand(dy), column, dots.dtype, None, layer.routes)
+            dots = dots + self.linear(Product(Operand(dy), column, layer.routes), dots.dtype)
         out, routes = layer.topk_weights.new_empty(layer.topk_weights.shape), layer.topk_weights.numel()
         per_route = rows.sum_rows(dots, None, layer.routes.row_of_route.reshape(routes, 1), out.new_empty(routes, 1))
         return out.copy_(per_route.view(out.shape))
@@ -222,10 +212,8 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
         left, right = (b, a) if transposed else (a, b)
         return wgrad.weight_gradient(left, right, self.offsets, self.rows, out, self.schedule(COLUMN_TILE).totals)
 
-    def quantized_gemm(
-        self, a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, routes: Routes | None, zero_tail: bool
-    ) -> Tensor:
-        self.run(self._gemm(a, b, routes, Epilogue("store", out, bias, zero_tail=zero_tail)))
+    def quantized_gemm(self, a: Quantized, b: Quantized, product: Product, out: Tensor, zero_tail: bool) -> Tensor:
+        self.run(self._gemm(a, b, product.routes, Epilogue("store", out, product.bias, zero_tail=zero_tail)))
         return out
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
@@ -248,21 +236,14 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
             self.tuned(gemm, row_range, functools.partial(run, row_range))
         return hidden
 
-    def activate_backward(
-        self,
-        layer: Layer,
-        dy: Operand,
-        pre: Tensor,
-        needs: Needs,
-        d_captured: Tensor | None,
-        update: Update | None = None,
-    ) -> tuple[Fp8Operands, Callable[[], Fp8Operands]]:
+    def activate_backward(self, step: Derivative) -> Derived[Quantized, Quantized]:
+        layer, pre, needs = step.layer, step.pre, step.needs
         fmt, features = self._settled(layer.x.format), static(layer.w_out.tensor.shape[2])
         gate = activation_options(layer.activation)["GATE"]
         mixes_gate_and_up = gate == "interleaved" or (gate == "stacked" and features % COLUMN_TILE)  # within a block
         if mixes_gate_and_up or needs.b_in or not self._has_epilogue(layer):
-            return super().activate_backward(layer, dy, pre, needs, d_captured)
-        a, b = self._quantized(dy), self._quantized(layer.w_out.for_backward().transposed(), weight=True)
+            return super().activate_backward(step)
+        a, b = self._quantized(step.dy), self._quantized(layer.w_out.for_backward().transposed(), weight=True)
         gemm = self._gemm(a, b, layer.routes, _epilogue("differentiate", layer, pre))
         (row_range,) = self.row_ranges(torch.uint8)
 
@@ -270,7 +251,7 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
             if config.separate:
                 d_hidden = pre.new_empty(self.rows, features)
                 self.run(gemm._replace(epilogue=Epilogue("store", d_hidden)))
-                hidden, make_d_pre = self.differentiate(layer, d_hidden, dy.format, pre, needs, d_captured)
+                hidden, make_d_pre = self.differentiate(step, d_hidden)
                 return hidden, make_d_pre()
             assert config.m == COLUMN_TILE
             width = static(pre.shape[1])
@@ -279,7 +260,7 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
                 rowwise=self._empty_rowwise(width, a.format) if needs.x else None,
                 columnwise=self._empty_columnwise(width, a.format) if needs.w_in else None,
             )
-            dots = self.launch_derivative(gemm._replace(epilogue=epilogue), config, needs, d_captured)
+            dots = self.launch_derivative(gemm._replace(epilogue=epilogue), step, config)
             hidden = GemmOperands(None, epilogue.columnwise_hidden, dots)
             return hidden, GemmOperands(epilogue.rowwise, epilogue.columnwise, None)
 

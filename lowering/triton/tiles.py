@@ -4,9 +4,6 @@ Through a tensor descriptor, TMA moves a tile with no address or mask in any thr
 :func:`is_aligned`. Threads load and store the others.
 """
 
-# mypy does not follow the lengths of the tuples that a kernel builds as it compiles.
-# mypy: disable-error-code="assignment"
-
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import ep_ops
 from ep_ops._backend import current_backend
 from ep_ops.lowering import select, target, transport
+from ep_ops.lowering.registry import Call
 from tests.support.oracle import assert_near, composed, fused, make_case
 from tests.support.ranks import run_ranks
 
@@ -102,7 +103,7 @@ def test_a_gpu_gets_triton_and_any_fallback_warns():
         return types.SimpleNamespace(name="a GPU", major=major, minor=minor, **sizes)
 
     with mock.patch("torch.cuda.get_device_properties", lambda device: gpu(9, 0) if device.index == 90 else gpu(7, 5)):
-        assert select.select("gather", on_device("cuda:90"), "auto").backend == "triton"
+        assert select.select("gather", on_device("cuda:90"), Call((), "auto")).backend == "triton"
         assert target.target_of(torch.device("cuda:90")).name == "sm_90"
         for args, reason in (
             (on_device("cuda:75"), "this GPU is sm_75"),
@@ -110,9 +111,9 @@ def test_a_gpu_gets_triton_and_any_fallback_warns():
             (on_device("mps"), "need a CUDA or ROCm device"),
         ):
             with pytest.warns(UserWarning, match=reason):
-                assert select.select("gather", args, "auto").backend == "reference"
+                assert select.select("gather", args, Call((), "auto")).backend == "reference"
         with pytest.raises(ValueError, match="tensors are on cuda:90"):
-            select.select("gather", on_device("cuda:90"), "cpu")
+            select.select("gather", on_device("cuda:90"), Call((), "cpu"))
 
 
 @pytest.mark.parametrize("fp8", [None, "rowwise"])

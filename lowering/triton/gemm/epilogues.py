@@ -3,9 +3,6 @@
 A wide tile and its temporaries do not fit in the registers together, so each epilogue works on slices of its columns.
 """
 
-# mypy does not follow the lengths of the tuples that a kernel builds as it compiles.
-# mypy: disable-error-code="assignment"
-
 import triton
 import triton.language as tl
 

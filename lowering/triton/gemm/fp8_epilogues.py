@@ -7,9 +7,6 @@ blocks. These epilogues need bf16 tokens and an NVIDIA GPU.
 derivative with an interleaved gate, a stacked one whose F is no multiple of 128, or a trained bias.
 """
 
-# mypy does not follow the lengths of the tuples that a kernel builds as it compiles.
-# mypy: disable-error-code="assignment, misc"
-
 import triton
 import triton.language as tl
 

@@ -1,8 +1,5 @@
 """The grouped GEMM's kernel: one persistent walk over the tiles, with a choice of inner loop and of epilogue."""
 
-# mypy does not follow the lengths of the tuples that a kernel builds as it compiles.
-# mypy: disable-error-code="assignment, misc"
-
 import triton
 import triton.language as tl
 

@@ -42,17 +42,16 @@ class GemmDesc(NamedTuple):
         return self.kind == "differentiate"
 
     def __str__(self) -> str:
-        """Tuning tables are stored under this text, so a change to it orphans their entries."""
+        """Users' tuning tables are stored under this text, so its words must stay as they are."""
         operands = str(self.dtype).removeprefix("torch.") if self.method is None else f"fp8 {self.method.value}"
         notes = {
             f"blocks of {self.block}": self.block,
             f"{self.gathered} gathered": self.gathered,
             f"{self.groups} groups": self.groups,
-            "bias or interleaved gate": self.bias_or_interleaved,
-            "long activation": self.long_activation,
-            f"packed {self.packed}": self.packed,
-            "transposed": self.packed_transposed,
-            "LoRA": self.has_lora,
+            "heavy": self.bias_or_interleaved,
+            "long": self.long_activation,
+            f"packed {self.packed}{' turned' * self.packed_transposed}": self.packed,
+            "updated": self.has_lora,
         }
         return ", ".join([f"{self.kind} {self.m}x{self.n}x{self.k}", operands, *filter(notes.get, notes)])
 

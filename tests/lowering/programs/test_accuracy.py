@@ -12,6 +12,7 @@ import triton.language as tl
 import ep_ops
 from ep_ops.lowering.cpu.kernels import sort_routes
 from ep_ops.lowering.cpu.plain_steps import PlainSteps
+from ep_ops.lowering.layer import Derivative
 from ep_ops.lowering.programs import scalar
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
@@ -62,7 +63,7 @@ def on_the_cpu(text, pre):
     routes = Routes(*sort_routes(torch.zeros(1, 1, dtype=torch.int64), 1, 1, False, 1))
     layer = Layer(Operand(one), one, Operand(pre.T[None]), Operand(w_out), None, None, routes, text, None)
     needs = Needs(x=True, topk_weights=False, w_in=False, w_out=True, b_in=False, b_out=False)
-    hidden, make_d_pre = PlainSteps.of_plan(routes).activate_backward(layer, layer.x, pre, needs, None)
+    hidden, make_d_pre = PlainSteps.of_plan(routes).activate_backward(Derivative(layer, layer.x, pre, needs))
     return hidden.rowwise.tensor, make_d_pre().aux
 
 
