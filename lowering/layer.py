@@ -103,21 +103,21 @@ class Wave(Generic[Rowwise, Columnwise]):
 class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
     """A backend's kernels, over one set of groups.
 
-    ``check`` says that the offsets come from the user and not from a plan, so they must be checked. ``forward_only``
-    says that this may be decoding. Where a method takes ``routes``, its matrix holds tokens, and each row reads its
-    own. Only steps for plain activations take packed weights and LoRA's ``update``.
+    Offsets that come without a ``plan`` are the user's, so they must be checked. ``forward_only`` says that this may be
+    decoding. Where a method takes ``routes``, its matrix holds tokens, and each row reads its own. Only steps for plain
+    activations take packed weights and LoRA's ``update``.
     """
 
     # The backend's own ops of these names.
     gather_sum_into: Callable[[Tensor, Tensor | None, Tensor, Tensor], Tensor]
     group_sum: Callable[[Tensor, Tensor, torch.dtype], Tensor]
 
-    def __init__(self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False) -> None:
-        self.offsets, self.rows, self.check, self.forward_only = offsets, rows, check, forward_only
+    def __init__(self, offsets: Tensor, rows: int, plan: Routes | None = None, forward_only: bool = False) -> None:
+        self.offsets, self.rows, self.plan, self.forward_only = offsets, rows, plan, forward_only
 
     @classmethod
     def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
-        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, forward_only=forward_only)
+        return cls(routes.offsets, routes.route_of_row.shape[0], routes, forward_only)
 
     def waves(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterable[Wave[Rowwise, Columnwise]]:
         """The layer in parts, for a pass that holds ``width`` values a row, and fills ``results`` part by part.
@@ -398,11 +398,11 @@ def grouped_mm(
     backend: type[Steps], rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     out = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype)
-    return backend(offsets, out.shape[0], check=True).gemm(Product(rows, weight, None, bias), out, True)
+    return backend(offsets, out.shape[0]).gemm(Product(rows, weight, None, bias), out, True)
 
 
 def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
-    steps = backend(offsets, a.tensor.shape[0], check=True)
+    steps = backend(offsets, a.tensor.shape[0])
     left, right = steps.columnwise(a, None), steps.columnwise(b, None)
     return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 

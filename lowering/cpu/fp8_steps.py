@@ -1,26 +1,17 @@
 """The layer's steps for FP8 operands. The plain steps multiply them: the weights as bytes, the rest widened to fp32."""
 
 import functools
-from typing import Self
 
 from torch import Tensor
 
-from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.cpu import kernels, plain_steps
-from ep_ops.lowering.cpu.plain_steps import PlainSteps
 from ep_ops.lowering.layer import Derivative, Derived, GemmOperands, Product, Update, required
-from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
+from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps
 from ep_ops.lowering.reference import casts
-from ep_ops.lowering.values import group_ranges
+from ep_ops.lowering.reference.gemm import busy_groups
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows, packed, term_dtype
-
-_Operands = GemmOperands[Quantized, list[Quantized]]
-
-
-def _quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-    return (kernels.quantize if kernels.casts_rows(fmt) else casts.quantize)(x, fmt)
 
 
 def _widened(rows: Quantized) -> Operand:
@@ -34,30 +25,21 @@ def _packed(weight: Quantized) -> Operand:
 class Fp8Steps(QuantizedSteps[list[Quantized]]):
     """A columnwise operand is a list, with a matrix for each expert that has rows."""
 
-    gather = staticmethod(kernels.gather)
-    gather_sum = staticmethod(kernels.gather_sum)
     gather_sum_into = staticmethod(kernels.sum_rows)
     combine_backward = staticmethod(kernels.combine_backward)
     group_sum = staticmethod(plain_steps.group_sum)
-    grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
-    quantize = staticmethod(_quantize)
 
-    @classmethod
-    def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
-        steps = super().of_plan(routes, forward_only)
-        # Without the counts, which the FP8 ops in stored programs do not have.
-        steps._plain = PlainSteps(routes.offsets, steps.rows, check=False, plan=routes)
-        return steps
+    @staticmethod
+    def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        return (kernels.quantize if kernels.casts_rows(fmt) else casts.quantize)(x, fmt)
 
     @functools.cached_property
-    def _plain(self) -> PlainSteps:
-        return PlainSteps(self.offsets, self.rows, check=self.check)
+    def _plain(self) -> plain_steps.PlainSteps:
+        return plain_steps.PlainSteps(self.offsets, self.rows, self.plan)
 
     @functools.cached_property
     def _busy(self) -> dict[int, slice]:
-        """The rows of each expert that has any."""
-        ranges = enumerate(group_ranges(self.offsets, self.rows))
-        return {expert: slice(start, end) for expert, (start, end) in ranges if end > start}
+        return busy_groups(self.offsets, self.rows)
 
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         data, scale = fakes.quantize(weight, fmt)
@@ -65,20 +47,10 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
             data[expert], scale[expert] = self.quantize(weight[expert], fmt)
         return data, scale
 
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> _Operands:
-        assert source.kind == "rows"  # the GEMMs' epilogues compute the other kinds
-        values = kernels.dequantize(*source.values) if isinstance(source.values, Quantized) else source.values
-        if source.routes is not None:
-            values = self.gather(values, source.routes.row_of_route, source.routes.route_of_row)
-        down = fmt.transposed()
-        return GemmOperands(
-            Quantized(*self.quantize(values, fmt), fmt) if rows else None,
-            [Quantized(*self.quantize(values[own], down), down) for own in self._busy.values()] if columns else None,
-            None,
-        )
-
-    def quantized_gemm(self, a: Quantized, b: Quantized, product: Product, out: Tensor, zero_tail: bool) -> Tensor:
-        return self._plain.gemm(product._replace(a=_widened(a), b=_packed(b).transposed()), out, zero_tail)
+    def gemm(self, product: Product[Quantized], out: Tensor, zero_tail: bool = False) -> Tensor:
+        a, b = self._sides(product)
+        plain: Product[Operand] = Product(_widened(a), _packed(b).transposed(), product.routes, product.bias)
+        return self._plain.gemm(plain, out, zero_tail)
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         x, w_in = _widened(self._quantized(layer.x)), _packed(self._quantized(layer.w_in, weight=True))
@@ -87,22 +59,33 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
 
     def activate_backward(self, step: Derivative) -> Derived[Quantized, list[Quantized]]:
         layer, dy, needs = step.layer, step.dy, step.needs
-
-        def quantized(plain: Operand | None, fmt: Format | None, rows: bool, columns: bool) -> _Operands:
-            if plain is None:
-                return GemmOperands(None, None, None)
-            # Padding rows are unwritten, and would take part in the scales of their group's columns.
-            values = plain.tensor.masked_fill_((layer.routes.route_of_row < 0)[:, None], 0)
-            return self._operands(Source("rows", values), fmt, rows=rows, columns=columns)
-
         w_out = _packed(self._quantized(layer.w_out.for_backward().transposed(), weight=True)).transposed()
         plain = step._replace(layer=layer._replace(w_out=w_out), dy=_widened(self._quantized(dy)))
         hidden, make_d_pre = self._plain.activate_backward(plain, rounding=term_dtype(dy.tensor.dtype))
-        d_pre = make_d_pre()
         return (
-            quantized(hidden.rowwise, layer.x.format, False, needs.w_out)._replace(aux=hidden.aux),
-            lambda: quantized(d_pre.rowwise, dy.format, needs.x, needs.w_in)._replace(aux=d_pre.aux),
+            self._operands(hidden, layer.x.format, rows=False, columns=needs.w_out),
+            lambda: self._operands(make_d_pre(), dy.format, rows=needs.x, columns=needs.w_in),
         )
+
+    def _operands(
+        self, plain: GemmOperands[Operand, plain_steps.Rows], fmt: Format | None, *, rows: bool, columns: bool
+    ) -> GemmOperands[Quantized, list[Quantized]]:
+        if plain.rowwise is None:
+            return GemmOperands(None, None, plain.aux)
+        # Padding rows are unwritten, and would take part in the scales of their group's columns.
+        matrix = Operand(plain.rowwise.tensor.masked_fill_((required(self.plan).route_of_row < 0)[:, None], 0), fmt)
+        rowwise = self._quantized(matrix) if rows else None
+        return GemmOperands(rowwise, self.columnwise(matrix, None) if columns else None, plain.aux)
+
+    def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
+        return self._plain.routing_gradient(layer, dy, dots)
+
+    def columnwise(self, a: Operand, routes: Routes | None) -> list[Quantized]:
+        values = a.tensor if a.data is None else kernels.dequantize(*self._quantized(a))
+        if routes is not None:
+            values = kernels.gather(values, routes.row_of_route, routes.route_of_row)
+        down = self._settled(a.format).transposed()
+        return [Quantized(*self.quantize(values[own], down), down) for own in self._busy.values()]
 
     def save_columnwise(self, columns: list[Quantized], width: int, fmt: Format | None) -> SavedRows:
         kept = SavedRows(*fakes.column_form(self.offsets, self.rows, width, required(fmt)), fmt)
@@ -111,7 +94,7 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
 
     def load_columnwise(self, rows: SavedRows) -> list[Quantized]:
         down = self._settled(rows.format).transposed()
-        groups = casts.load_columns(rows, [own.stop - own.start for own in self._busy.values()])
+        groups = casts.load_columns(rows, self._busy.values())
         return [Quantized(data.T.contiguous(), scale.T.contiguous(), down) for data, scale in groups]
 
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:

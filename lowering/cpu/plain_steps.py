@@ -5,7 +5,7 @@ No kernel reads a padding row, so the matrices between the steps leave those unw
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,28 +44,15 @@ def _policy(dtype: torch.dtype, out_dtype: torch.dtype) -> bytes:
 
 
 class PlainSteps(Steps[Operand, Rows]):
-    def __init__(
-        self,
-        offsets: Tensor,
-        rows: int,
-        *,
-        check: bool,
-        forward_only: bool = False,
-        plan: Routes | None = None,
-        counts: Tensor | None = None,
-    ) -> None:
-        super().__init__(offsets, rows, check=check, forward_only=forward_only)
-        # `Grouping` in csrc/routes.h. It holds addresses, so the plan must live as long.
-        route_of_row, tokens, top_k = (None, 0, 0) if plan is None else (plan.route_of_row, *plan.row_of_route.shape)
-        self._plan, self._grouping = plan, fields((offsets, counts, route_of_row, rows, tokens, top_k))
-        self._explain = functools.partial(values.group_ranges, offsets, rows) if check else None
+    def __init__(self, offsets: Tensor, rows: int, plan: Routes | None = None, forward_only: bool = False) -> None:
+        super().__init__(offsets, rows, plan, forward_only)
+        # `Grouping` in csrc/routes.h. It holds addresses, which `self.offsets` and `self.plan` keep valid.
+        routes = (None, None, 0, 0) if plan is None else (plan.counts, plan.route_of_row, *plan.row_of_route.shape)
+        self._grouping = fields((offsets, *routes, rows))
+        self._explain = functools.partial(values.group_ranges, offsets, rows) if plan is None else None
         # A layer's waves share this. It holds what they hand on to the last one, which takes it out again.
         self._carried: dict[str, list[Tensor]] = {}
         self._is_last_wave = True
-
-    @classmethod
-    def of_plan(cls, routes: Routes, forward_only: bool = False) -> Self:
-        return cls(routes.offsets, routes.route_of_row.shape[0], check=False, plan=routes, counts=routes.counts)
 
     def waves(self, layer: Layer, width: int, results: Iterable[Tensor]) -> Iterable[Wave[Operand, Rows]]:
         return (Wave(self, layer),) if self.rows * width <= waves.WAVE_VALUES else self._cut(layer, width, results)
@@ -107,15 +94,8 @@ class PlainSteps(Steps[Operand, Rows]):
         if not self._is_last_wave:
             self._carried["totals"] = [totals]
         out = totals.new_empty(*shape, dtype=dtype) if self._is_last_wave and dtype is not torch.float32 else None
-        call(
-            "combine_mm",
-            *self._gemm(product, dtype, dtype, transposed),
-            product.bias,
-            weights,
-            totals,
-            earlier is None,
-            out,
-        )
+        gemm = self._gemm(product, dtype, dtype, transposed)
+        call("combine_mm", *gemm, product.bias, weights, totals, earlier is None, out)
         return lambda: totals if out is None else out
 
     def columnwise(self, a: Operand, routes: Routes | None) -> Rows:
@@ -202,4 +182,4 @@ class PlainSteps(Steps[Operand, Rows]):
 
 def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     """The op, whose offsets are the user's."""
-    return PlainSteps(offsets, len(rows), check=True).group_sum(rows, offsets, out_dtype)
+    return PlainSteps(offsets, len(rows)).group_sum(rows, offsets, out_dtype)

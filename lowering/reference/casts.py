@@ -110,9 +110,10 @@ def store_columns(groups: list[tuple[Tensor, Tensor]], out: SavedRows) -> None:
         blocks[:, scale.shape[1] :] = scale[:, -1:]  # the padding repeats the last scale
 
 
-def load_columns(rows: SavedRows, sizes: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-    """The inverse of :func:`store_columns`, for groups of these sizes."""
+def load_columns(rows: SavedRows, groups: Iterable[slice]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The inverse of :func:`store_columns`, for the groups that have these rows."""
     assert rows.format is not None
+    sizes = [own.stop - own.start for own in groups]
     for size, (tiles, blocks) in zip(sizes, _tiles_by_group(rows, sizes), strict=True):
         yield tiles.flatten(1)[:, :size].contiguous(), blocks[:, : formats.count(size, rows.format.columns)]
 

@@ -14,13 +14,17 @@ from ep_ops.meta import fakes
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows, factors_of, term_dtype
 
 
+def busy_groups(offsets: Tensor, rows: int) -> dict[int, slice]:
+    """The rows of each group that has any."""
+    return {group: slice(start, end) for group, (start, end) in enumerate(group_ranges(offsets, rows)) if end > start}
+
+
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     out, left = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_(), multiplied(rows)
-    for group, (start, end) in enumerate(group_ranges(offsets, out.shape[0])):
-        if end > start:
-            right = multiplied(weight, group).to(left.dtype)
-            sums = batch_invariant(lambda some, right=right: some @ right, left[start:end])  # type: ignore[misc]
-            out[start:end] = sums if bias is None else sums + bias[group]
+    for group, own in busy_groups(offsets, out.shape[0]).items():
+        right = multiplied(weight, group).to(left.dtype)
+        sums = batch_invariant(lambda some, right=right: some @ right, left[own])  # type: ignore[misc]
+        out[own] = sums if bias is None else sums + bias[group]
     return out
 
 
@@ -105,13 +109,13 @@ def moe_backward_rows(
     results = fakes.moe_backward_rows(layer, dy, pre, needs, rows_dtype)
     *grads, d_pre_values, d_pre_scale, weighted_values, weighted_scale = results
     d_pre, weighted = _backward(layer, dy, pre, needs._replace(w_in=False, w_out=False), grads)
-    ranges = group_ranges(layer.routes.offsets, d_pre.tensor.shape[0])
+    busy = busy_groups(layer.routes.offsets, d_pre.tensor.shape[0])
     for need, rows, values, scale in (
         (needs.w_in, d_pre, d_pre_values, d_pre_scale),
         (needs.w_out, weighted, weighted_values, weighted_scale),
     ):
         if need and rows.format is not None:
-            groups = [casts.quantize(rows.tensor[start:end].T, rows.format) for start, end in ranges if end > start]
+            groups = [casts.quantize(rows.tensor[own].T, rows.format) for own in busy.values()]
             casts.store_columns(groups, SavedRows(values, scale, rows.format))
         elif need:
             values.copy_(rows.tensor)
@@ -123,13 +127,11 @@ def moe_backward_weight(
 ) -> Tensor:
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed).zero_()
     gathered = _by_row(routes, Operand(tokens.tensor) if tokens.data is None else tokens).tensor
-    ranges = enumerate(group_ranges(routes.offsets, gathered.shape[0]))
-    busy = {group: slice(start, end) for group, (start, end) in ranges if end > start}
+    busy = busy_groups(routes.offsets, gathered.shape[0])
     if rows.format is None:
         sides = (widen(rows.values[own].T) for own in busy.values())
     else:
-        sizes = [own.stop - own.start for own in busy.values()]
-        sides = (casts.values(data, scale, rows.format) for data, scale in casts.load_columns(rows, sizes))
+        sides = (casts.values(data, scale, rows.format) for data, scale in casts.load_columns(rows, busy.values()))
     for (group, own), by_row in zip(busy.items(), sides, strict=True):
         by_token = multiplied(Operand(gathered[own].T, tokens.format))
         out[group] = by_row @ by_token.T if rows_first else by_token @ by_row.T

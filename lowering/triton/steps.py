@@ -7,7 +7,6 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.layer import (
     Columnwise,
     Derivative,
@@ -17,6 +16,7 @@ from ep_ops.lowering.layer import (
     Rowwise,
     Steps,
     Update,
+    grouped_mm,
     required,
     row_major,
 )
@@ -35,11 +35,10 @@ from ep_ops.lowering.triton.routing import rows
 from ep_ops.lowering.triton.schedule import Schedule, make_schedule
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import WHOLE, Format
-from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows
+from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows, term_dtype
 from ep_ops.meta.sizes import COLUMN_TILE, cdiv, static
 
 _Result = TypeVar("_Result")
-_Operands = GemmOperands[Operand, wgrad.Rows]
 
 
 class RowRange(NamedTuple):
@@ -65,8 +64,8 @@ class TritonSteps(Steps[Rowwise, Columnwise]):
     gather_sum_into = staticmethod(rows.sum_rows)
     group_sum = staticmethod(wgrad.group_sum)
 
-    def __init__(self, offsets: Tensor, rows: int, *, check: bool, forward_only: bool = False) -> None:
-        super().__init__(offsets, rows, check=check, forward_only=forward_only)
+    def __init__(self, offsets: Tensor, rows: int, plan: Routes | None = None, forward_only: bool = False) -> None:
+        super().__init__(offsets, rows, plan, forward_only)
         self.groups, self.gpu = static(offsets.shape[0]), target_of(offsets.device)
         self._schedules: dict[tuple[int, str], Schedule] = {}
 
@@ -74,7 +73,9 @@ class TritonSteps(Steps[Rowwise, Columnwise]):
         """All the launches with one height of tile share a schedule."""
         key = height, str(active)
         if key not in self._schedules:
-            self._schedules[key] = make_schedule(self.offsets, self.rows, height, check=self.check, active=active)
+            self._schedules[key] = make_schedule(
+                self.offsets, self.rows, height, check=self.plan is None, active=active
+            )
         return self._schedules[key]
 
     def row_ranges(self, dtype: torch.dtype) -> list[RowRange]:
@@ -174,22 +175,29 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         return wgrad.sum_groups(dy, self.offsets, out, layer.routes, layer.topk_weights.contiguous())
 
 
-def _operands(matrix: Tensor | None, aux: Tensor | None) -> _Operands:
+def _operands(matrix: Tensor | None, aux: Tensor | None) -> GemmOperands[Operand, wgrad.Rows]:
     """One plain matrix serves as both the rowwise and the columnwise operand."""
     return GemmOperands(None, None, aux) if matrix is None else GemmOperands(Operand(matrix), wgrad.Rows(matrix), aux)
 
 
+def _hidden(layer: Layer, pre: Tensor) -> Source:
+    return Source("hidden", pre, layer.routes, layer.activation, layer.captured)
+
+
 class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
-    gather = staticmethod(rows.gather)
-    gather_sum = staticmethod(rows.gather_sum)
     combine_backward = staticmethod(rows.combine_backward)
-    grouped_mm = staticmethod(functools.partial(algorithm.grouped_mm, PlainSteps))
     quantize = staticmethod(quantize)
 
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
         return quantize(weight, fmt, self.offsets.contiguous())
 
-    def quantize_source(self, source: Source, fmt: Format, *, rows: bool, columns: bool, aux: bool) -> Fp8Operands:
+    def quantize_source(
+        self, source: Source, fmt: Format | None, *, rows: bool = False, columns: bool = False, aux: bool = False
+    ) -> Fp8Operands:
+        """The rowwise operand, the columnwise one, or both. ``aux`` is as in ``Steps.activate_backward``."""
+        if not (rows or columns or aux) and source.d_captured is None:
+            return GemmOperands(None, None, None)
+        fmt = self._settled(fmt)
         height = COLUMN_TILE if columns else tile_height(torch.uint8, self.rows, self.groups)
         schedule, width = self.schedule(height), source_width(source)
         aux_width = max(cdiv(width, COLUMN_TILE), 1) if source.kind == "hidden" else width
@@ -200,6 +208,10 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
         )
         fill(results, source, schedule)
         return results
+
+    def columnwise(self, a: Operand, routes: Routes | None) -> Quantized:
+        source = Source("rows", a.tensor if a.data is None else self._quantized(a), routes)
+        return required(self.quantize_source(source, a.format, columns=True).columnwise)
 
     def save_columnwise(self, columns: Quantized, width: int, fmt: Format | None) -> SavedRows:
         return SavedRows(columns.data, columns.scale, columns.format)
@@ -212,13 +224,16 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
         left, right = (b, a) if transposed else (a, b)
         return wgrad.weight_gradient(left, right, self.offsets, self.rows, out, self.schedule(COLUMN_TILE).totals)
 
-    def quantized_gemm(self, a: Quantized, b: Quantized, product: Product, out: Tensor, zero_tail: bool) -> Tensor:
+    def gemm(self, product: Product[Quantized], out: Tensor, zero_tail: bool = False) -> Tensor:
+        a, b = self._sides(product)
         self.run(self._gemm(a, b, product.routes, Epilogue("store", out, product.bias, zero_tail=zero_tail)))
         return out
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Quantized:
         if not self._has_epilogue(layer):
-            return super().activate(layer, pre)
+            out = layer.x.tensor.new_empty(self.rows, layer.w_in.tensor.shape[1]) if pre is None else pre
+            self.gemm(Product(layer.x, layer.w_in.transposed(), layer.routes, layer.b_in), out, pre is not None)
+            return required(self.quantize_source(_hidden(layer, out), layer.x.format, rows=True).rowwise)
         x, a, b = layer.x.tensor, self._quantized(layer.x), self._quantized(layer.w_in, weight=True)
         hidden = self._empty_rowwise(static(layer.w_out.tensor.shape[2]), a.format)
         gemm = self._gemm(a, b, layer.routes, _epilogue("activate", layer, pre)._replace(rowwise=hidden))
@@ -228,9 +243,8 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
                 return self.launch(gemm, row_range.active, config)
             out = x.new_empty(row_range.most_rows, b.data.shape[1]) if pre is None else pre
             self.run(gemm._replace(epilogue=Epilogue("store", out, layer.b_in, zero_tail=pre is not None)), row_range)
-            source = Source("hidden", out, layer.routes, layer.activation, layer.captured)
             schedule = self.schedule(row_range.height, row_range.active)
-            fill(GemmOperands(hidden, None, None), source, schedule, row_range.active)
+            fill(GemmOperands(hidden, None, None), _hidden(layer, out), schedule, row_range.active)
 
         for row_range in self.row_ranges(torch.uint8):
             self.tuned(gemm, row_range, functools.partial(run, row_range))
@@ -242,7 +256,8 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
         gate = activation_options(layer.activation)["GATE"]
         mixes_gate_and_up = gate == "interleaved" or (gate == "stacked" and features % COLUMN_TILE)  # within a block
         if mixes_gate_and_up or needs.b_in or not self._has_epilogue(layer):
-            return super().activate_backward(step)
+            product: Product[Quantized] = Product(step.dy, layer.w_out.for_backward(), layer.routes)
+            return self._differentiate(step, self.linear(product, term_dtype(step.dy.tensor.dtype)))
         a, b = self._quantized(step.dy), self._quantized(layer.w_out.for_backward().transposed(), weight=True)
         gemm = self._gemm(a, b, layer.routes, _epilogue("differentiate", layer, pre))
         (row_range,) = self.row_ranges(torch.uint8)
@@ -251,7 +266,7 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
             if config.separate:
                 d_hidden = pre.new_empty(self.rows, features)
                 self.run(gemm._replace(epilogue=Epilogue("store", d_hidden)))
-                hidden, make_d_pre = self.differentiate(step, d_hidden)
+                hidden, make_d_pre = self._differentiate(step, d_hidden)
                 return hidden, make_d_pre()
             assert config.m == COLUMN_TILE
             width = static(pre.shape[1])
@@ -266,6 +281,25 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
 
         hidden, d_pre = self.tuned(gemm, row_range, run)
         return hidden, lambda: d_pre
+
+    def routing_gradient(self, layer: Layer, dy: Tensor, dots: Tensor) -> Tensor:
+        row_of_route, route_of_row = layer.routes.row_of_route, layer.routes.route_of_row
+        if layer.b_out is not None:
+            by_row, column = rows.gather(dy, row_of_route, route_of_row), layer.b_out.to(dy.dtype)[:, :, None]
+            dots = dots + grouped_mm(PlainSteps, Operand(by_row), Operand(column), self.offsets, None, torch.float32)
+        tokens, top_k = row_of_route.shape[0], static(row_of_route.shape[1])
+        per_route = rows.gather_sum(dots, None, row_of_route.reshape(tokens * top_k, 1), route_of_row)
+        return per_route.view(tokens, top_k).to(layer.topk_weights.dtype)
+
+    def _differentiate(self, step: Derivative, d_hidden: Tensor) -> Derived[Quantized, Quantized]:
+        """The rest of ``activate_backward``, where the GEMM has only stored ``d_hidden``."""
+        layer, needs, fmt = step.layer, step.needs, step.dy.format
+        hidden = _hidden(layer, step.pre)._replace(topk_weights=layer.topk_weights, d_hidden=d_hidden)
+        d_pre = hidden._replace(kind="d_pre", d_captured=step.d_captured)
+        return (
+            self.quantize_source(hidden, layer.x.format, columns=needs.w_out, aux=needs.topk_weights),
+            lambda: self.quantize_source(d_pre, fmt, rows=needs.x, columns=needs.w_in, aux=needs.b_in),
+        )
 
     def _empty_rowwise(self, width: int, fmt: Format) -> Quantized:
         return Quantized(*fakes.quantize(self.offsets, fmt, (self.rows, width)), fmt)

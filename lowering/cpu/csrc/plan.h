@@ -84,7 +84,7 @@ struct IndexPadding {
     auto* const back = row_of_padded.as<int32_t>();
     std::fill_n(forth, padded_of_row.size[0], -1);
     std::fill_n(back, row_of_padded.size[0], -1);
-    const Routes routes({offsets, {}, {}, padded_of_row.size[0], 0, 0});
+    const Routes routes({offsets, {}, {}, 0, 0, padded_of_row.size[0]});
     int64_t start = 0;
     for (const Group& group : routes.groups) {
       const int64_t end = start + padding.rows_for(group.count);

@@ -13,10 +13,9 @@ struct Group {
 using Groups = std::vector<Group>;
 
 // A kernel's argument: the offsets of its groups and, if they come from a plan, the rest of that plan.
-// Without `counts`, a group's padding is the rows at its end that have no route.
 struct Grouping {
   Tensor offsets, counts, route_of_row;
-  int64_t rows, tokens, top_k;
+  int64_t tokens, top_k, rows;
 };
 
 // A kernel's argument: a matrix with the groups' rows or, if `by_token`, with tokens that are gathered as they are
@@ -36,12 +35,10 @@ struct Routes {
   explicit Routes(const Grouping& given, const Tensor& topk_weights = {})
       : groups(given.offsets.size[0]), tokens(given.rows), scales(given.rows, 1.F) {
     const Matrix routes = given.route_of_row.matrix();
-    const bool finds_padding = routes && !given.counts;
     for (int64_t expert = 0, start = 0, end = 0; expert < given.offsets.size[0]; ++expert, start = end) {
       end = given.offsets.matrix().integer(expert);
       require(start <= end && end <= given.rows, Status::kBadIndex);
-      int64_t count = given.counts ? given.counts.matrix().integer(expert) : end - start;
-      while (finds_padding && count > 0 && routes.integer(start + count - 1) < 0) --count;
+      const int64_t count = given.counts ? given.counts.matrix().integer(expert) : end - start;
       require(0 <= count && count <= end - start, Status::kBadIndex);
       groups[expert] = {expert, start, count};
       used_rows += count;
