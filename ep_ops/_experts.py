@@ -10,12 +10,13 @@ from ep_ops import _callable
 from ep_ops._arguments import autocast, needs_grad
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm, moe
+from ep_ops._plan import Plan
 from ep_ops._weights.fp8 import Copies, as_operand, recipe_for
 from ep_ops._weights.operand import weight_operand
 from ep_ops.meta import checks, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation, apply, encode
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, Routes, factors_of
+from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, factors_of
 
 Function = Callable[[Tensor], Tensor]
 ActivationLike = str | Activation | Function
@@ -60,6 +61,7 @@ class LocalExperts(NamedTuple):
     recipe: Recipe | None
     recompute: bool
     backend: str
+    hidden_groups: tuple[str, ...]  # the process groups that F is sharded over
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.w_in.tensor, self.w_out.tensor, self.b_in, self.b_out, *factors_of(self.lora)
@@ -70,35 +72,23 @@ class LocalExperts(NamedTuple):
             return Operand(x)
         return gemm.quantized(x, fp8_recipe.activations(self.recipe), self.backend)
 
-    def run(
-        self,
-        routes: Routes,
-        x: Operand,
-        topk_weights: Tensor,
-        *,
-        exchanged: bool = False,
-        borrowed: bool = False,
-        delay: Tensor | None = None,
-    ) -> Tensor:
-        """``[T, D]``, each token's weighted sum over these experts. The options are as in ``_callable.run``."""
+    def run(self, plan: Plan, x: Operand, topk_weights: Tensor, borrowed: bool, delay: Tensor | None = None) -> Tensor:
+        """``[T, D]``, each token's weighted sum over these experts. ``borrowed`` is as in ``_callable.run``."""
         activation, grad_format = self.activation, None if self.recipe is None else fp8_recipe.gradients(self.recipe)
         name = encode(activation) if isinstance(activation, Activation) else ""
-        tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out
-        layer = Layer(*tensors, routes, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
+        tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out, plan._routes
+        layer = Layer(*tensors, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
         if not isinstance(activation, Activation):
-            return _callable.run(layer, activation, exchanged, borrowed, self.recompute, self.backend)
+            return _callable.run(layer, activation, plan._exchanges, borrowed, self.recompute, self.backend)
         keep_pre = not self.recompute and needs_grad(x.tensor, topk_weights, *self.parameters())
         y, _ = moe.fused(layer, keep_pre, self.backend)
         return y
 
 
-def prepare(given: Parameters, settings: Settings, x: Tensor) -> LocalExperts:
+def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tuple[str, ...]) -> LocalExperts:
     """Apply autocast to plain local tensors, read quantized ones, and check that all fit the tokens ``x``."""
-    activation, scale, recipe = (
-        settings.activation,
-        settings.lora_scale,
-        recipe_for(settings.fp8, given.w_in, given.w_out),
-    )
+    activation, scale = settings.activation, settings.lora_scale
+    recipe = recipe_for(settings.fp8, given.w_in, given.w_out)
     w_in, in_operand, in_quantized = weight_operand("w_in", given.w_in, "e, 2F, D", recipe)
     w_out, out_operand, out_quantized = weight_operand("w_out", given.w_out, "e, D, F", recipe)
     b_in, b_out = autocast(given.b_in), autocast(given.b_out)
@@ -120,7 +110,7 @@ def prepare(given: Parameters, settings: Settings, x: Tensor) -> LocalExperts:
         in_operand = as_operand(w_in, fp8_recipe.weights(recipe), settings.in_copies)
         out_operand = as_operand(w_out, fp8_recipe.weights(recipe), settings.out_copies)
     scale_tensor = scale if isinstance(scale, Tensor) else None
-    options = activation, recipe, settings.recompute, current_backend()
+    options = activation, recipe, settings.recompute, current_backend(), hidden_groups
     return LocalExperts(in_operand, out_operand, b_in, b_out, lora, scale_tensor, *options)
 
 

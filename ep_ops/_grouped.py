@@ -45,10 +45,8 @@ def grouped_mm(
         return gemm.multiply(Operand(rows), right, offsets, bias, out_dtype, current_backend())
     checks.fp8_result_dtype("The dtype of rows", rows.dtype)
     checks.fp8_result_dtype("out_dtype", out_dtype)
-    left, right = (
-        Operand(rows, fp8_recipe.activations(recipe)),
-        as_operand(weight, fp8_recipe.weights(recipe).transposed()),
-    )
+    left = Operand(rows, fp8_recipe.activations(recipe))
+    right = as_operand(weight, fp8_recipe.weights(recipe).transposed())
     return gemm.multiply(left, right, offsets, bias, out_dtype, current_backend(), fp8_recipe.gradients(recipe))
 
 

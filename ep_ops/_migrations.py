@@ -90,10 +90,8 @@ def _moe_backward(args: Arguments) -> tuple[Tensor, ...]:
         return Operand(back.mT, fmt) if scale is None else _operand(back, scale, fmt).transposed()
 
     x_format, grad_format, _, in_format, out_format = _formats(args)
-    w_in, w_out = (
-        weight(args.back_in, args.back_in_scale, in_format),
-        weight(args.back_out, args.back_out_scale, out_format),
-    )
+    w_in = weight(args.back_in, args.back_in_scale, in_format)
+    w_out = weight(args.back_out, args.back_out_scale, out_format)
     layer = _layer(args, args.dy.dtype, x_format, w_in, w_out, grad_format)
     grads = moe.fused_backward(layer, args.dy, args.pre, args.needs, args.transposed, args.backend)
     flips = (False, False, *args.transposed, False, False)

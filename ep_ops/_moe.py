@@ -94,26 +94,26 @@ def run_layer(
     _tokens.check_plan(plan)
     given = _tokens.local_tokens("x", x, plan, "T, D")
     x, topk_weights = autocast(given), _tokens.local_tokens("topk_weights", topk_weights, plan, "T, K")
-    hidden_groups: tuple[str, ...] = ()  # the groups that F is sharded over
+    hidden_groups: tuple[str, ...] = ()
     if [tensor for tensor in parameters if tensor is not None and is_dtensor(tensor)]:
         from ep_ops._distributed import dtensor
 
         parameters, hidden_groups = dtensor.local_experts(parameters, plan, settings.activation)
-    experts = prepare(parameters, settings, x)
+    experts = prepare(parameters, settings, x, hidden_groups)
     checks.local_experts("w_in", experts.w_in.tensor, plan._local_experts, plan._ranks)
     if plan._mesh is not None and not isinstance(settings.activation, Activation):
         shared_parameters.refuse_closures(settings.activation, plan, x, experts.w_in.tensor.shape[1])
 
     tokens = experts.tokens(x)
     if plan._group is not None and plan._exchanges:
-        y, plans = distributed.run_with_exchange(plan, experts, hidden_groups, tokens, topk_weights, shared)
+        y, plans = distributed.run_with_exchange(plan, experts, tokens, topk_weights, shared)
         return _tokens.placed(y, plan), plans
     assert isinstance(plan, Plan)
     borrowed = not x_stays and x is given
     if plan._group is None and not hidden_groups:
-        y = experts.run(plan._routes, tokens, topk_weights, borrowed=borrowed)
+        y = experts.run(plan, tokens, topk_weights, borrowed)
     else:
-        y = distributed.multiply(plan, experts, hidden_groups, tokens, topk_weights, borrowed=borrowed)
+        y = distributed.multiply(plan, experts, tokens, topk_weights, borrowed)
     return _tokens.placed(y if shared is None else y + shared(x), plan), [plan]
 
 

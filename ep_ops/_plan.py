@@ -58,6 +58,7 @@ class Plan(PlanBase):
     _row_of_route: Tensor  # [T, K], or across ranks [N, K] over the received tokens
     _route_of_row: Tensor  # [R]
 
+    _: dataclasses.KW_ONLY
     # With a group:
     _recv_counts: Tensor | None = None
     _kept: Tensor | None = None

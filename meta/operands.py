@@ -74,11 +74,9 @@ class Operand(NamedTuple):
         return Operand(self.tensor, self.format.transposed(), self.backward_data, self.backward_scale)
 
 
-_BYTES, _BACKWARD_BYTES, _PACKING = (
-    ("data", "scale"),
-    ("backward_data", "backward_scale"),
-    ("zero_point", "expert_scale"),
-)
+_BYTES = ("data", "scale")
+_BACKWARD_BYTES = ("backward_data", "backward_scale")
+_PACKING = ("zero_point", "expert_scale")
 _PARTS = (*_BYTES, *_BACKWARD_BYTES, *_PACKING)
 _NO_PARTS = (None,) * (2 * len(_PARTS))  # of two plain weights
 # By operand, the names of the arguments that hold its format and its parts.

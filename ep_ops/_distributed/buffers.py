@@ -24,7 +24,8 @@ class BufferUsage(NamedTuple):
 def buffer_usage(group: Group) -> BufferUsage:
     """This rank's one-sided pool for ``group``, in bytes: ``leased`` to tensors, ``reserved`` and ``limit``."""
     group = process_group(group)
-    state, made = pools.of_group(group), [pool for each in _with_levels(group) for pool in _pools(each).values()]
+    state = pools.of_group(group)
+    made = [pool for each in _with_levels(group) for pool in pools.of_group(each).by_device.values()]
     return BufferUsage(sum(pool.leased() for pool in made), sum(pool.reserved() for pool in made), state.limit)
 
 
@@ -51,12 +52,8 @@ def _with_levels(group: ProcessGroup) -> list[ProcessGroup]:
     return [group, *groups.levels(group).values()]
 
 
-def _pools(group: ProcessGroup) -> dict[torch.device, pools.Pool]:
-    return pools.of_group(group).by_device
-
-
 def _reset(group: ProcessGroup, call: str, limit: int) -> None:
-    for device in {device for each in _with_levels(group) for device in _pools(each)}:
+    for device in {device for each in _with_levels(group) for device in pools.of_group(each).by_device}:
         if device.type == "cuda":  # so that once all have agreed, no kernel of any rank still uses a pool
             torch.cuda.synchronize(device)
     like = torch.empty(0, device=groups.control_device(group))

@@ -42,20 +42,14 @@ class PendingPlan(NamedTuple):
         """The plan, from the ``ids`` that arrived, and the ``identity`` that arrived if the report did."""
         deferred, options = self.deferred, self.deferred.options
         sorting = options.num_experts, deferred.rank, options.align, options.pad_empty, self.rows, exchange.backend
-        counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
-            ids - 1, self.source_ends, *sorting
-        )
+        *routes, recv_counts = plan_ops.plan_received(ids - 1, self.source_ends, *sorting)
         return Plan(
-            counts,
-            offsets,
-            row_of_route,
-            route_of_row,
+            *routes,
             _recv_counts=recv_counts,
             _kept=self.ids > 0,
             _identity=exchange.identity if self.report is None else identity,
             _dropped=self.dropped,
-            **Plan._fields_of(exchange),
-            **deferred._base_fields(),
+            **(Plan._fields_of(exchange) | deferred._base_fields()),
         )
 
 

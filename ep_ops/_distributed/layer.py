@@ -7,7 +7,6 @@ GEMMs lie between the finish that they read and the start that reads them, so no
 
 import functools
 import operator
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from ep_ops._distributed.collectives import Groups, copy_to_groups, sum_over_gro
 from ep_ops._distributed.deferred import AnyPlan
 from ep_ops._distributed.overlap import between_exchanges, delay_weight_gradients
 from ep_ops._distributed.shared_parameters import summed_over
-from ep_ops._experts import LocalExperts
+from ep_ops._experts import Function, LocalExperts
 from ep_ops._ops.exchange import InFlight, finish, start
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._plan import Plan
@@ -31,23 +30,17 @@ from ep_ops.meta.operands import Operand
 
 
 def run_with_exchange(
-    plan: AnyPlan,
-    experts: LocalExperts,
-    hidden_groups: tuple[str, ...],
-    x: Operand,
-    topk_weights: Tensor,
-    shared: Callable[[Tensor], Tensor] | None,
+    plan: AnyPlan, experts: LocalExperts, x: Operand, topk_weights: Tensor, shared: Function | None
 ) -> tuple[Tensor, list[Plan]]:
-    """The layer's result, and each chunk's plan. ``hidden_groups`` are the groups that F is sharded over."""
+    """The layer's result, and each chunk's plan."""
     one_rank_only(x.tensor, topk_weights)
 
     # Plan.
     chunks, lengths, header = _plan(plan, x.tensor, _agreed_fields(experts, x, topk_weights))
     payloads, count = _payloads(x, topk_weights, len(chunks), lengths), len(chunks)
     exporting = compat.is_exporting()  # an exported program may yet be trained
-    frozen = [
-        name for name, part in (("x", x.tensor), ("weights", topk_weights)) if not (exporting or needs_grad(part))
-    ]
+    parts = {"x": x.tensor, "weights": topk_weights}
+    frozen = [name for name, part in parts.items() if not (exporting or needs_grad(part))]
 
     # Send the first two chunks, and run the shared expert meanwhile.
     # This is a tuple because after a graph break, a handle in an older list would be a result of the graph that
@@ -62,7 +55,7 @@ def run_with_exchange(
     for i in range(count):
         if i >= 2:
             results.append(finish(returning[i - 2]).x)
-        sums, made = _receive_and_multiply(sent[i], chunks[i], experts, hidden_groups, x.format, hold=i >= 2)
+        sums, made = _receive_and_multiply(sent[i], chunks[i], experts, x.format, hold=i >= 2)
         plans.append(made)
         returning.append(start(made._exchange(current_backend()), Payload(sums), back=True, hold=i + 2 < count))
         if i + 2 < count:
@@ -120,12 +113,7 @@ def _send(chunk: Chunk, payload: Payload, header: list[str], frozen: list[str]) 
 
 
 def _receive_and_multiply(
-    sent: InFlight,
-    chunk: Chunk,
-    experts: LocalExperts,
-    hidden_groups: tuple[str, ...],
-    fmt: Format | None,
-    hold: bool,
+    sent: InFlight, chunk: Chunk, experts: LocalExperts, fmt: Format | None, hold: bool
 ) -> tuple[Tensor, Plan]:
     """Each received token's weighted sum over this rank's experts, and the chunk's plan."""
     # This comes before the finish, so in backward the weights' gradients run while the tokens' gradient travels.
@@ -139,27 +127,20 @@ def _receive_and_multiply(
     if fmt is not None:
         x = Operand(x.tensor, fmt, arrived.data, _from_e8m0(arrived.scale) if fmt.pow2 else arrived.scale)
     topk_weights = arrived.weights.detach() if "weights" in frozen else arrived.weights
-    return multiply(plan, experts, hidden_groups, x, topk_weights, delay=delay), plan
+    return multiply(plan, experts, x, topk_weights, borrowed=False, delay=delay), plan
 
 
 def multiply(
-    plan: Plan,
-    experts: LocalExperts,
-    hidden_groups: tuple[str, ...],
-    x: Operand,
-    topk_weights: Tensor,
-    *,
-    borrowed: bool = False,
-    delay: Tensor | None = None,
+    plan: Plan, experts: LocalExperts, x: Operand, topk_weights: Tensor, borrowed: bool, delay: Tensor | None = None
 ) -> Tensor:
     """The one-rank layer, summed over the ranks that hold the same tokens but other experts, or another part of F."""
-    groups: Groups = (*plan._sum_groups, *hidden_groups)
+    groups: Groups = (*plan._sum_groups, *experts.hidden_groups)
     layer = plan._layer
     if groups:
         x = Operand(copy_to_groups(x.tensor, groups, layer), x.format, x.data, x.scale)
         topk_weights = copy_to_groups(topk_weights, groups, layer)
     with summed_over(experts.activation, plan._sum_groups, layer=layer):
-        y = experts.run(plan._routes, x, topk_weights, exchanged=plan._exchanges, borrowed=borrowed, delay=delay)
+        y = experts.run(plan, x, topk_weights, borrowed, delay)
     return sum_over_groups(y, groups, layer)
 
 

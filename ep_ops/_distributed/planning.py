@@ -80,10 +80,8 @@ def _replicated_plan(deferred: DeferredPlan) -> Plan:
     source_ends = (torch.arange(ranks, device=ids.device) >= rank) * ids.shape[0]
     padding = options.align, options.pad_empty
     rows = checks.padded_rows("topk_ids", ids.shape[0] * ids.shape[1], deferred._local_experts, *padding)
-    counts, offsets, row_of_route, route_of_row, recv_counts = plan_ops.plan_received(
-        ids, source_ends, options.num_experts, rank, *padding, rows, current_backend()
-    )
-    routes = counts, offsets, row_of_route, route_of_row
+    sorting = options.num_experts, rank, *padding, rows, current_backend()
+    *routes, recv_counts = plan_ops.plan_received(ids, source_ends, *sorting)
     kept, identity = ids.long() >= 0, ids.int() + 1
     return Plan(*routes, _recv_counts=recv_counts, _kept=kept, _identity=identity, **deferred._base_fields())
 

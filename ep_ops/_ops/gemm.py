@@ -38,12 +38,11 @@ def packed_of(rows: Operand, *weights: Operand) -> tuple[Format, ...]:
     return () if rows.format else tuple([weight.format for weight in weights if weight.format])
 
 
-def _bind_grouped_mm(args: Arguments) -> Call:
+def bind_mm(args: Arguments, *others: object) -> Call:
+    """The call of an op that multiplies ``rows`` by ``weight``. Its kernel takes those two, and then ``others``."""
     rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
     sides = () if rows.format is None else sides_of(rows, weight.transposed())
-    return Call(
-        (rows, weight, args.offsets, args.bias, args.out_dtype), args.backend, sides, None, packed_of(rows, weight)
-    )
+    return Call((rows, weight, *others), args.backend, sides, None, packed_of(rows, weight))
 
 
 def _bind_grouped_wgrad(args: Arguments) -> Call:
@@ -77,12 +76,15 @@ pack = define_call(
     lambda args: packing.empty_parts(args.weight, formats.decode(args.format), args.zero_point),
     lambda args: pack_experts(args.weight, formats.decode(args.format), args.zero_point),
 )
+# The last arguments of each op that multiplies rows by weight.
+OPTIONS = (
+    f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
+    f"{operands.packing_schema('weight')}"
+)
 grouped_mm = define(
-    "grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, str backend, "
-    f'{operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
-    f"{operands.packing_schema('weight')}) -> Tensor",
+    f"grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, {OPTIONS}) -> Tensor",
     fakes.grouped_mm,
-    _bind_grouped_mm,
+    lambda args: bind_mm(args, args.offsets, args.bias, args.out_dtype),
 )
 grouped_wgrad = define(
     'grouped_wgrad(Tensor a, Tensor b, Tensor offsets, str backend, str a_format="", str b_format="", '
@@ -157,11 +159,16 @@ def save_grouped_mm(args: Arguments, result: Tensor) -> dict[str, object]:
     return saved
 
 
-def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
-    (rows_dtype, weight_dtype, bias_dtype), offsets, backend = saved.dtypes, saved.offsets, saved.backend
+def gradient_of(saved: Saved, d_out: Tensor) -> Tensor:
+    """``d_out`` as backward's GEMMs take it. They quantize it themselves if the rows were quantized."""
     if saved.rows_format:
         check_quantized_backward(saved.grad_format)
-    grad = Operand(d_out, formats.decode(saved.grad_format)) if saved.rows_format else Operand(d_out.to(rows_dtype))
+    return d_out if saved.rows_format else d_out.to(saved.dtypes[0])
+
+
+def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
+    (rows_dtype, weight_dtype, bias_dtype), offsets, backend = saved.dtypes, saved.offsets, saved.backend
+    grad = Operand(gradient_of(saved, d_out), formats.decode(saved.grad_format) if saved.rows_format else None)
     found: Gradients = {}
     if "rows" in saved.needs:
         restore_operand(saved, "weight")
@@ -199,13 +206,8 @@ def bytes_only(args: Arguments) -> Arguments:
     return args if args.rows_data is None else args._replace(rows=args.rows_data)
 
 
-differentiate(
-    grouped_mm,
-    save_grouped_mm,
-    _grouped_mm_backward,
-    in_forward=bytes_only,
-    linear_in=[{"rows", "bias"}, {"weight", "bias"}],
-)
+MM_LINEAR_IN = [{"rows", "bias"}, {"weight", "bias"}]
+differentiate(grouped_mm, save_grouped_mm, _grouped_mm_backward, in_forward=bytes_only, linear_in=MM_LINEAR_IN)
 differentiate(grouped_wgrad, lambda args, _: args._asdict(), _grouped_wgrad_backward, linear_in=[{"a"}, {"b"}])
 differentiate(group_sum, _save_group_sum, _group_sum_backward, linear_in=[{"rows"}])
 detach_results(pack)

@@ -22,7 +22,8 @@ LIBRARY = torch.library.Library("ep_ops", "DEF")
 # Kernels take any strides, so Inductor need not reproduce the eager ones.
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 Formula = Callable[[Arguments], object]
-_kernels: dict[Op, Callable[..., object]] = {}
+Flat = Callable[..., object]  # takes its arguments one by one
+_kernels: dict[Op, Flat] = {}
 
 
 def declare(schema: str) -> Op:
@@ -39,7 +40,7 @@ def arguments_of(op: Op) -> Any:
     return collections.namedtuple("Arguments", [argument.name for argument in arguments], defaults=defaults)
 
 
-def define(schema: str, fake: Callable[..., object], bind: Callable[[Arguments], Call] | None = None) -> Op:
+def define(schema: str, fake: Flat, bind: Callable[[Arguments], Call] | None = None) -> Op:
     """An op that runs the kernel that selection picks.
 
     ``fake`` and the kernels take the operands that ``bind`` makes of the named arguments. By default those are the
@@ -62,7 +63,6 @@ def define(schema: str, fake: Callable[..., object], bind: Callable[[Arguments],
         return fake(*bound(*args).operands)
 
     _implement(op, allocate, run)
-    torch.library.register_vmap(op, transforms.one_by_one(op, allocate), lib=LIBRARY)
     inductor.lower(op, bound)
     return op
 
@@ -79,21 +79,16 @@ def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], c
     return _without_autocast(kernel, tensors[0], call.operands)
 
 
-def define_call(schema: str, fake: Formula, kernel: Formula, vmap: Callable[..., object] | None = None) -> Op:
+def define_call(schema: str, fake: Formula, kernel: Formula, vmap: Flat | None = None) -> Op:
     """An op with one kernel, which stays a call under Inductor. ``fake`` and ``kernel`` take the named arguments."""
     op = declare(schema)
     arguments = arguments_of(op)
-    _implement(op, lambda *args: fake(arguments(*args)), lambda *args: kernel(arguments(*args)))
-    rule = vmap or transforms.one_by_one(op, lambda *args: fake(arguments(*args)))
-    torch.library.register_vmap(op, rule, lib=LIBRARY)
+    _implement(op, lambda *args: fake(arguments(*args)), lambda *args: kernel(arguments(*args)), vmap)
     return op
 
 
 def define_ordered(
-    schema: str,
-    fake: Formula,
-    kernel: Formula,
-    reads_host: Callable[[Arguments], bool] = lambda _: True,
+    schema: str, fake: Formula, kernel: Formula, reads_host: Callable[[Arguments], bool] = lambda _: True
 ) -> Op:
     """An op that communicates: the compiler may not drop, merge, reorder or repeat it.
 
@@ -105,7 +100,7 @@ def define_ordered(
     return op
 
 
-def _implement(op: Op, fake: Callable[..., object], kernel: Callable[..., object]) -> None:
+def _implement(op: Op, fake: Flat, kernel: Flat, vmap: Flat | None = None) -> None:
     names = arguments_of(op)._fields
     rule = Rule(compat.op_name(op), names) if "backend" in names else None  # the other ops only call torch's
 
@@ -123,10 +118,11 @@ def _implement(op: Op, fake: Callable[..., object], kernel: Callable[..., object
     _kernels[op] = compat.hidden_from_dynamo(checked)
     LIBRARY.impl(op, _kernels[op], "CompositeExplicitAutograd")
     torch.library.register_fake(op, traced, lib=LIBRARY)
+    torch.library.register_vmap(op, vmap or transforms.one_by_one(op, fake), lib=LIBRARY)
 
 
 @compat.hidden_from_dynamo
-def _without_autocast(kernel: Callable[..., object], first: Tensor, args: tuple[object, ...]) -> Any:
+def _without_autocast(kernel: Flat, first: Tensor, args: tuple[object, ...]) -> Any:
     # The public functions have already cast what autocast should. A kernel's own fp32 GEMMs must stay fp32.
     device = "cpu" if first.is_cpu else first.device.type
     if (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device):
@@ -195,8 +191,7 @@ def differentiate(
     def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         _, *needs = ctx.needs_input_grad
         saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
-        grads = grads[:leading] if leading else grads
-        found = backward(saved, *grads)
+        found = backward(saved, *(grads[:leading] if leading else grads))
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
     def dual_forward(ctx: Any, run: Callable[[Sequence[object]], Any], *args: Any) -> object:
@@ -208,7 +203,7 @@ def differentiate(
         ctx.set_materialize_grads(True)
         return transforms.tangent(op, linear_in, vars(ctx).pop("duals"))
 
-    def function(base: Any, **methods: Callable[..., object]) -> Any:
+    def function(base: Any, **methods: Flat) -> Any:
         hidden = {name: staticmethod(compat.hidden_from_dynamo(method)) for name, method in methods.items()}
         return type(f"ep_ops_{compat.op_name(op)}_", (base,), hidden)
 

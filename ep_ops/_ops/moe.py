@@ -16,23 +16,8 @@ from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, operands
-from ep_ops.meta.operands import (
-    FACTORS,
-    LAYER_SCHEMA,
-    Arguments,
-    Layer,
-    Needs,
-    Operand,
-    Routes,
-    SavedRows,
-    flatten_layer,
-    read_layer,
-)
+from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Arguments, Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.rules import Rule
-
-
-def _bind_forward(args: Arguments) -> Call:
-    return _forward_call(read_layer(args), args.keep_pre, args.backend)
 
 
 def _forward_call(layer: Layer, keep_pre: bool, backend: str) -> Call:
@@ -41,22 +26,19 @@ def _forward_call(layer: Layer, keep_pre: bool, backend: str) -> Call:
     return Call((layer, keep_pre), backend, sides, layer.activation, gemm.packed_of(layer.x, layer.w_in, layer.w_out))
 
 
-def _bind_backward(args: Arguments) -> Call:
-    return _backward_call(args, args.transposed)
-
-
 def _bind_rows(args: Arguments) -> Call:
     # The dtype in which moe_backward holds these rows on the same backend, so that both give the same bits.
     on_triton = args.backend == "triton" or (args.backend == "auto" and args.dy.device.type != "cpu")
-    return _backward_call(args, args.dy.dtype if on_triton else torch.promote_types(args.dy.dtype, torch.float32))
+    return _bind_backward(args, args.dy.dtype if on_triton else torch.promote_types(args.dy.dtype, torch.float32))
 
 
-def _backward_call(args: Arguments, last: object) -> Call:
-    layer = read_layer(args)
+def _bind_backward(args: Arguments, rows_dtype: torch.dtype | None = None) -> Call:
+    """The kernel of ``moe_backward_rows`` takes ``rows_dtype`` where that of ``moe_backward`` takes ``transposed``."""
+    layer = operands.read_layer(args)
     x, grad = layer.x.format, layer.grad_format
     w_in, w_out = layer.w_in.for_backward().format, layer.w_out.for_backward().format
     sides = ((grad, w_out.transposed()), (grad, w_in.transposed()), (grad, x)) if x and grad and w_in and w_out else ()
-    bound = (layer, args.dy, args.pre, Needs(*args.needs), last)
+    bound = (layer, args.dy, args.pre, Needs(*args.needs), rows_dtype or args.transposed)
     return Call(bound, args.backend, sides, layer.activation, gemm.packed_of(layer.x, layer.w_in, layer.w_out))
 
 
@@ -70,7 +52,7 @@ def _bind_weight(args: Arguments) -> Call:
 moe_forward = define(
     "moe_forward({}, bool keep_pre, str backend, {}) -> (Tensor, Tensor)".format(*LAYER_SCHEMA),
     fakes.moe_forward,
-    _bind_forward,
+    lambda args: _forward_call(operands.read_layer(args), args.keep_pre, args.backend),
 )
 _FORWARD_RULE = Rule("moe_forward", operands.LAYER_PARTS)
 _BACKWARD = "(Tensor dy, Tensor? pre, {}, bool[] needs, bool[] transposed, str backend, {})".format(*LAYER_SCHEMA)
@@ -94,16 +76,7 @@ moe_backward_weight = define(
     _bind_weight,
 )
 
-_TRAINED = (
-    "x",
-    "weights",
-    "w_in",
-    "w_out",
-    "b_in",
-    "b_out",
-    "captured",
-    *FACTORS,
-)  # the arguments that ``Needs`` is about
+_TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", *FACTORS)  # in the order of Needs
 _OPERANDS = ("x", "w_in", "w_out")
 _SETTINGS = ("activation", "backend", "x_format", "grad_format", "lora_scale", "scale_tensor")
 _ALWAYS_SAVED = ("weights", "b_in", "b_out", "captured", *FACTORS, *Routes._fields, *_SETTINGS)
@@ -115,7 +88,7 @@ def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
         if skips_dispatcher(tensors := tuple([part for part in parts if part is not None])):
             y, pre = run_now(_FORWARD_RULE, parts + settings, tensors, _forward_call(layer, keep_pre, backend))
             return y, pre
-    required, optional = flatten_layer(layer)
+    required, optional = operands.flatten_layer(layer)
     y, pre = moe_forward(*required, keep_pre, backend, **optional)
     return y, pre
 
@@ -123,7 +96,7 @@ def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
 def fused_backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
 ) -> list[Tensor]:
-    required, optional = flatten_layer(layer)
+    required, optional = operands.flatten_layer(layer)
     results = len(layer.differentiable())
     return list(_BACKWARDS[results](dy, pre, *required, needs[:results], transposed, backend, **optional))
 
@@ -140,13 +113,21 @@ class DelayedGradients(NamedTuple):
 
     def compute(self, offsets: Tensor) -> Gradients:
         """``offsets`` has the layer's values. The GEMMs read it, so a compiler cannot run them before it exists."""
-        layer, (in_transposed, out_transposed), backend = self.layer, self.transposed, self.backend
+        layer, (in_transposed, out_transposed) = self.layer, self.transposed
         routes, found = layer.routes._replace(offsets=offsets), Gradients()
+
+        def product(tokens: Operand, rows: SavedRows, weight: Operand, rows_first: bool, transposed: bool) -> Tensor:
+            optional = operands.flatten("tokens", tokens)
+            if rows.format is not None:
+                optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
+            settings = (weight.tensor.dtype, rows_first, transposed, self.backend)
+            return moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
+
         if self.hidden is not None:
             dy = Operand(self.dy, layer.grad_format)
-            found["w_out"] = _weight_gradient(dy, self.hidden, routes, layer.w_out, False, out_transposed, backend)
+            found["w_out"] = product(dy, self.hidden, layer.w_out, rows_first=False, transposed=out_transposed)
         if self.d_pre is not None:
-            found["w_in"] = _weight_gradient(layer.x, self.d_pre, routes, layer.w_in, True, in_transposed, backend)
+            found["w_in"] = product(layer.x, self.d_pre, layer.w_in, rows_first=True, transposed=in_transposed)
         return found
 
 
@@ -158,7 +139,7 @@ def split_backward(
     if not (wanted.w_in or wanted.w_out):
         grads = fused_backward(layer, dy, pre, needs, transposed, backend)
         return grads, DelayedGradients(layer, dy, None, None, transposed, backend)
-    (required, optional), dy = flatten_layer(layer), row_major(dy)  # both steps read dy
+    (required, optional), dy = operands.flatten_layer(layer), row_major(dy)  # both steps read dy
     *grads, d_pre, d_pre_scale, hidden, hidden_scale = moe_backward_rows(
         dy, pre, *required, needs[:results], transposed, backend, **optional
     )
@@ -167,25 +148,9 @@ def split_backward(
     return grads[:results], DelayedGradients(layer, dy, of_w_in, of_w_out, transposed, backend)
 
 
-def _weight_gradient(
-    tokens: Operand,
-    rows: SavedRows,
-    routes: Routes,
-    weight: Operand,
-    rows_first: bool,
-    transposed: bool,
-    backend: str,
-) -> Tensor:
-    optional = operands.flatten("tokens", tokens)
-    if rows.format is not None:
-        optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
-    settings = (weight.tensor.dtype, rows_first, transposed, backend)
-    return moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
-
-
 def _decomposed(args: Arguments) -> tuple[Tensor, Tensor]:
     """``moe_forward`` as the separate ops, which have tangents, and gradients of any order."""
-    layer = read_layer(args)
+    layer = operands.read_layer(args)
     pre = project_in(layer, args.backend)
     hidden = activate(fill_padding(widen(pre), layer.routes.route_of_row >= 0), layer.activation, layer.captured)
     y = project_out(layer, hidden, args.backend)
@@ -218,7 +183,7 @@ def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
         gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
-    layer, needs = read_layer(saved), [name in saved.needs for name in _TRAINED]
+    layer, needs = operands.read_layer(saved), [name in saved.needs for name in _TRAINED]
     if node is None:
         grads = fused_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
         return dict(zip(_TRAINED, grads, strict=False))
@@ -237,13 +202,8 @@ def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     inputs = {name: getattr(saved, name).view_as(getattr(saved, name)) for name in _TRAINED if name in saved.needs}
     vars(saved).update(inputs, keep_pre=False)
     y, _ = _decomposed(saved)
-    return dict(
-        zip(
-            inputs,
-            torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True, materialize_grads=True),
-            strict=True,
-        )
-    )
+    grads = torch.autograd.grad(y, list(inputs.values()), dy, create_graph=True, materialize_grads=True)
+    return dict(zip(inputs, grads, strict=True))
 
 
 def _no_gradient(*_: object) -> Gradients:  # with no formula at all, torch would give zeros and a warning

@@ -17,9 +17,7 @@ from ep_ops.meta.operands import ROUTES_SCHEMA, Arguments, Routes, read_fields
 
 
 def _bind_mm(args: Arguments, *more: object) -> Call:
-    rows, weight = operands.read(args, "rows"), operands.read(args, "weight")
-    bound = (rows, weight, args.bias, read_fields(Routes, args), args.out_dtype, *more)
-    return Call(bound, args.backend, gemm.sides_of(rows, weight.transposed()), None, gemm.packed_of(rows, weight))
+    return gemm.bind_mm(args, args.bias, read_fields(Routes, args), args.out_dtype, *more)
 
 
 def _bind_wgrad(args: Arguments) -> Call:
@@ -29,16 +27,12 @@ def _bind_wgrad(args: Arguments) -> Call:
 
 
 _MM = f"Tensor rows, Tensor weight, Tensor? bias, {ROUTES_SCHEMA}, ScalarType out_dtype"
-_FORMATS = (
-    f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
-    f"{operands.packing_schema('weight')}"
-)
 
 # grouped_mm(gather(rows)), where rows holds tokens.
-gather_mm = define(f"gather_mm({_MM}, {_FORMATS}) -> Tensor", fakes.gather_mm, _bind_mm)
+gather_mm = define(f"gather_mm({_MM}, {gemm.OPTIONS}) -> Tensor", fakes.gather_mm, _bind_mm)
 # gather_sum(grouped_mm(rows), topk_weights)
 combine_mm = define(
-    f"combine_mm({_MM}, Tensor? topk_weights, {_FORMATS}) -> Tensor",
+    f"combine_mm({_MM}, Tensor? topk_weights, {gemm.OPTIONS}) -> Tensor",
     fakes.combine_mm,
     lambda args: _bind_mm(args, args.topk_weights),
 )
@@ -67,14 +61,8 @@ def _through_weight(op: Op, saved: Saved, grad: Tensor, *more: object) -> Tensor
     return op(grad, weight.tensor, None, *read_fields(Routes, saved), *more, saved.backend, **options)
 
 
-def _gradient_of(saved: Saved, d_out: Tensor) -> Tensor:
-    if saved.rows_format:
-        gemm.check_quantized_backward(saved.grad_format)
-    return d_out if saved.rows_format else d_out.to(saved.dtypes[0])
-
-
 def _gather_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
-    (rows_dtype, weight_dtype, bias_dtype), grad = saved.dtypes, _gradient_of(saved, d_out)
+    (rows_dtype, weight_dtype, bias_dtype), grad = saved.dtypes, gemm.gradient_of(saved, d_out)
     found: Gradients = {}
     if "rows" in saved.needs:
         found["rows"] = _through_weight(combine_mm, saved, grad, rows_dtype, None)
@@ -89,7 +77,7 @@ def _gather_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
 def _combine_mm_backward(saved: Saved, dy: Tensor) -> Gradients:
     """As in the fused layer, the routing weights scale the rows ``[R, F]``, so that none of width D are kept."""
     (rows_dtype, weight_dtype, bias_dtype), routes, backend = saved.dtypes, read_fields(Routes, saved), saved.backend
-    grad, weights, real = _gradient_of(saved, dy), saved.topk_weights, (routes.route_of_row >= 0)[..., None]
+    grad, weights, real = gemm.gradient_of(saved, dy), saved.topk_weights, (routes.route_of_row >= 0)[..., None]
     by_route = (routes.row_of_route.reshape(-1, 1), routes.route_of_row, backend)
     scale = real if weights is None else gather(weights.reshape(-1, 1), *by_route)
     found: Gradients = {}
@@ -113,17 +101,15 @@ def _combine_mm_backward(saved: Saved, dy: Tensor) -> Gradients:
 def _gather_wgrad_backward(saved: Saved, grad: Tensor) -> Gradients:
     if saved.rows_format:
         raise RuntimeError(gemm.FIRST_ORDER_ONLY)
+    routes = read_fields(Routes, saved)
     return {
-        "tokens": combine_mm(
-            saved.rows, grad.mT, None, *read_fields(Routes, saved), saved.tokens.dtype, None, saved.backend
-        ),
-        "rows": gather_mm(saved.tokens, grad, None, *read_fields(Routes, saved), saved.rows.dtype, saved.backend),
+        "tokens": combine_mm(saved.rows, grad.mT, None, *routes, saved.tokens.dtype, None, saved.backend),
+        "rows": gather_mm(saved.tokens, grad, None, *routes, saved.rows.dtype, saved.backend),
     }
 
 
-_LINEAR = [{"rows", "bias"}, {"weight", "bias"}]
-differentiate(gather_mm, _save, _gather_mm_backward, in_forward=gemm.bytes_only, linear_in=_LINEAR)
-differentiate(combine_mm, _save, _combine_mm_backward, linear_in=[*_LINEAR, {"topk_weights"}])
+differentiate(gather_mm, _save, _gather_mm_backward, in_forward=gemm.bytes_only, linear_in=gemm.MM_LINEAR_IN)
+differentiate(combine_mm, _save, _combine_mm_backward, linear_in=[*gemm.MM_LINEAR_IN, {"topk_weights"}])
 differentiate(gather_wgrad, lambda args, _: args._asdict(), _gather_wgrad_backward, linear_in=[{"tokens"}, {"rows"}])
 
 for _op in (gather_mm, combine_mm):

@@ -7,10 +7,7 @@ from ep_ops._ops.routed import combine_mm, gather_mm
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.meta import checks, operands
-from ep_ops.meta.operands import (
-    Layer,
-    Operand,
-)
+from ep_ops.meta.operands import Layer, Operand
 
 
 def _lora_rows(rows: Tensor, a: Tensor, layer: Layer, backend: str, gathers: bool = False) -> Tensor:

@@ -53,10 +53,9 @@ def _new_level(whole: "dist.ProcessGroup", name: str, level: str, ranks_per_node
     # Not new_group. It needs every rank of the job or, with local synchronization, ranks that are in equally many
     # groups. And from a default group that is bound to a device, NCCL would split the new one with every rank's help.
     node, index = divmod(whole.rank(), ranks_per_node)
-    ranks, first = dist.get_process_group_ranks(whole), node * ranks_per_node
-    ranks, own = (
-        (ranks[first : first + ranks_per_node], index) if level == "node" else (ranks[index::ranks_per_node], node)
-    )
+    members, first = dist.get_process_group_ranks(whole), node * ranks_per_node
+    ranks = members[first : first + ranks_per_node] if level == "node" else members[index::ranks_per_node]
+    own = index if level == "node" else node
     world, seconds = _c10d._get_default_group(), timeout(whole, control_device(whole))
     with contextlib.ExitStack() as stack:
         if world.bound_device_id is not None:

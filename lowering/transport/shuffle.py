@@ -26,9 +26,8 @@ def plan_shuffle(
     sent, arrived = _swap_splits(call, splits.reshape(group.size(), -1), group)
     totals = sizes.padded_counts(arrived.sum(0), align, pad_empty)
     starts = (totals.cumsum(0) - totals) + (arrived.cumsum(0) - arrived)
-    _check_everywhere(
-        call, group, splits, "splits", int(sent.min()), int(sent.sum()), rows, int(totals.sum()), out_rows
-    )
+    least, reach = int(sent.min()), int(sent.sum())
+    _check_everywhere(call, group, splits, "splits", least, reach, rows, int(totals.sum()), out_rows)
     return _layout(splits, arrived.T, starts, sent, arrived, rows, out_rows)
 
 
