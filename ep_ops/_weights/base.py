@@ -201,18 +201,6 @@ def make_loader(kind: type[Parted], from_state: Callable[..., Parted], module: s
     return _load
 
 
-def make_wrapper(
-    kind: type[Subclass],
-    size: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    stride: Sequence[int] | None = None,
-    offset: int | torch.SymInt | None = None,
-) -> Subclass:
-    """An instance of ``kind`` that has a shape and a dtype, and no parts yet."""
-    return Tensor._make_wrapper_subclass(kind, size, strides=stride, storage_offset=offset, dtype=dtype, device=device)
-
-
 def parts_of(tensor: PartedTensor) -> list[Tensor]:
     names, _ = tensor.__tensor_flatten__()
     return [getattr(tensor, name) for name in names]

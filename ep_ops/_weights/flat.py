@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ep_ops._weights.base import Op, make_wrapper
+from ep_ops._weights.base import Op
+from ep_ops.lowering.torch_private.compat import without_storage
 
 
 class FlatView(Tensor):
@@ -20,7 +21,8 @@ class FlatView(Tensor):
     pieces: list[Tensor]
 
     def __new__(cls, *pieces: Tensor) -> Self:
-        self = make_wrapper(cls, (sum(piece.numel() for piece in pieces),), pieces[0].dtype, pieces[0].device)
+        size = sum(piece.numel() for piece in pieces)
+        self = without_storage(cls, (size,), dtype=pieces[0].dtype, device=pieces[0].device)
         self.pieces = [each for piece in pieces for each in getattr(piece, "pieces", [piece])]
         return self
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights import aten
-from ep_ops._weights.base import Layout, Op, PartedTensor, handles, make_loader, make_wrapper, plain_parts, unguarded
+from ep_ops._weights.base import Layout, Op, PartedTensor, handles, make_loader, plain_parts, unguarded
 from ep_ops._weights.flat import FlatView
+from ep_ops.lowering.torch_private.compat import without_storage
 from ep_ops.meta import checks, formats, fp8_recipe
 from ep_ops.meta.formats import Block, Format
 from ep_ops.meta.fp8_recipe import Recipe
@@ -72,7 +73,7 @@ class QuantizedTensor(PartedTensor):
         layout: Layout | None = None,
     ) -> "QuantizedTensor":
         size, stride = layout or (qdata.shape, qdata.stride())
-        self = make_wrapper(QuantizedTensor, size, dtype, qdata.device, stride, qdata.storage_offset())
+        self = without_storage(QuantizedTensor, size, stride, qdata.storage_offset(), dtype=dtype, device=qdata.device)
         *_, rows, columns = (1, *blocks)  # a vector is one row
         self.qdata, self.scale, self.block, self.pow2_scale = qdata, scale, (int(rows), int(columns)), pow2
         return self

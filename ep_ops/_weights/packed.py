@@ -10,6 +10,7 @@ from ep_ops._weights import aten, base
 from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, handles, map_parts, parts_of
 from ep_ops._weights.flat import FlatView
 from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.lowering.torch_private.compat import without_storage
 from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
 from ep_ops.meta.operands import Operand
@@ -75,7 +76,8 @@ class PackedTensor(PartedTensor):
         qdata, fmt = parts["qdata"], packing.FORMATS[format].op_format(block)
         *experts, out, width = packing.values_shape(qdata.shape, fmt)
         size, _ = layout or ((*experts, width, out) if transposed else (*experts, out, width), ())
-        self = base.make_wrapper(PackedTensor, size, dtype, qdata.device)  # contiguous, since no copy could reorder it
+        # It is contiguous, since no copy could reorder it.
+        self = without_storage(PackedTensor, size, dtype=dtype, device=qdata.device)
         self.qdata, self.scale = qdata, parts["scale"]
         self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
         self.format, self._format, self.transposed = format, fmt, transposed

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops import _migrations
-from ep_ops._arguments import is_dtensor
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private import versions
 
@@ -63,7 +62,8 @@ class StatefulModule(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, object], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # A distributed checkpoint loads by writing to the local tensors of these entries.
-        _share_versions(destination.get(prefix + name) for name in self._parameters)
+        for name in self._parameters:
+            versions.share_version(destination.get(prefix + name))
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object, **named: object) -> None:
         super()._load_from_state_dict(state_dict, prefix, *args, **named)
@@ -125,11 +125,4 @@ def _watch(parameters: Iterable[Tensor | None]) -> None:
     for parameter in parameters:
         if parameter is not None and not torch.compiler.is_compiling():
             writes.watch_parameter(parameter)
-            _share_versions([parameter])
-
-
-def _share_versions(tensors: Iterable[object]) -> None:
-    """Give each DTensor and its local tensor one version counter. A compiled backward pass checks only the latter."""
-    for tensor in tensors:
-        if is_dtensor(tensor):
-            versions.share_version(tensor)
+            versions.share_version(parameter)

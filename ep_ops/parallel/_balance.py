@@ -8,7 +8,8 @@ Under FSDP, replicas can come to differ by the rounding of its reduction; a move
 import collections
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,14 +20,29 @@ from torch.optim import Optimizer
 
 from ep_ops._arguments import Group
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
+from ep_ops.nn import Experts
+from ep_ops.nn._module import Origin
 from ep_ops.parallel import _optimizers, _solver, _wrappers
-from ep_ops.parallel._deep_copies import Target, live_layers, with_deep_copies
 from ep_ops.parallel._layout import Sharded
-from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, measure_load
+from ep_ops.parallel._load import ExpertLoad, all_ranks, find_experts, live_layers, measure_load
 from ep_ops.parallel._move import Move, check_movable, moves_of, plain_parts, reserve
 from ep_ops.parallel._placement import ExpertPlacement, describe_sizes
 from ep_ops.parallel._ranks import Ranks
 from ep_ops.parallel._state import held_by
+
+
+class Target(NamedTuple):
+    """A sharded layer, and the placement that it is to have."""
+
+    label: str  # for messages, such as "the layer 'moe'"
+    experts: Experts
+    layout: Sharded
+    placement: ExpertPlacement
+
+    @property
+    def moves(self) -> bool:
+        return self.placement != self.layout.placement
+
 
 Optimizers = Optimizer | Iterable[Optimizer]
 Placements = ExpertPlacement | Mapping[str, ExpertPlacement]
@@ -85,7 +101,7 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
 
     # Check the layers and the optimizers.
     with ranks.all_or_none():
-        targets = with_deep_copies(named.values(), layers.values())
+        targets = _with_deep_copies(named.values(), layers.values())
         for module in [*model.modules(), *(target.experts for target in targets)]:
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -129,12 +145,42 @@ def _place(model: nn.Module, layers: Layers, placements: Placements, optimizers:
         layer.experts._origin.is_placed = True
 
 
+def _with_deep_copies(targets: Collection[Target], model_layers: Iterable[Target]) -> list[Target]:
+    """``targets``, which are among ``model_layers``, and then their deep copies, such as a moving average."""
+    copies, moving = [], {target.layout for target in targets}
+    in_model = {layer.experts._origin for layer in model_layers}
+    for layout, experts in live_layers().items():
+        if layout in moving:
+            continue
+        origin, sizes = experts._origin, describe_sizes(layout.placement)
+        alike = [
+            each for each in targets if each.layout.mesh == layout.mesh and describe_sizes(each.placement) == sizes
+        ]
+        originals = [each for each in alike if each.experts._origin is origin]
+        if len({each.placement for each in originals}) > 1:
+            raise ValueError(
+                f"{originals[0].label} has several deep copies, of which some are to be placed differently, so the "
+                "others cannot follow. Give them one placement, or copy the layers before ExpertParallel."
+            )
+        # A copy from before sharding may be just another layer, as it is if the user has ever placed it.
+        if not originals and not origin.is_placed and origin not in in_model:
+            originals = [each for each in alike if _is_copy(origin, each.experts._origin)]
+        if len({each.placement for each in originals}) == 1:
+            copies.append(Target(f"a deep copy of {originals[0].label}", experts, layout, originals[0].placement))
+    return [*targets, *(each for each in copies if each.moves)]
+
+
+def _is_copy(first: Origin, second: Origin) -> bool:
+    """Whether one was copied from the other, before it was sharded."""
+    return first.copied_from is second.key or second.copied_from is first.key
+
+
 def _check_same_copies(layers: Layers, named: Layers, ranks: Ranks) -> None:
     """All ranks must have the same deep copies and optimizers, since those move without having been passed."""
 
     def count() -> set[tuple[int, int]]:
         with ranks.all_or_none():
-            targets = with_deep_copies(named.values(), layers.values())
+            targets = _with_deep_copies(named.values(), layers.values())
             optimizers = _optimizers.optimizers_to_move([], [target.layout for target in targets])
         return ranks.gather((len(targets) - len(named), len(optimizers)))
 

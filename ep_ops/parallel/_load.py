@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ep_ops._arguments import Group, process_group
 from ep_ops.lowering.placement import holders
 from ep_ops.nn import Experts
+from ep_ops.nn._module import live_modules
 from ep_ops.parallel._layout import Sharded
 from ep_ops.parallel._placement import ExpertPlacement, peak_over_mean
 
@@ -89,6 +90,12 @@ def find_experts(model: nn.Module) -> dict[str, Experts]:
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, holds no ep_ops.nn.Experts.")
     return layers
+
+
+def live_layers() -> dict[Sharded, Experts]:
+    """All sharded layers in this process, oldest first."""
+    experts = (module for module in live_modules() if isinstance(module, Experts))
+    return {layout: each for each in experts if isinstance(layout := getattr(each, "_layout", None), Sharded)}
 
 
 def _chart(what: str, loads: list[int], other: str, notes: list[str]) -> list[str]:

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 
 from ep_ops._weights import writes
 from ep_ops.nn._module import live_modules
-from ep_ops.parallel._deep_copies import live_layers
 from ep_ops.parallel._layout import Sharded
+from ep_ops.parallel._load import live_layers
 
 # For each layer that has moved, the fingerprints that its weights had on this rank before each move.
 _before_moves: "weakref.WeakKeyDictionary[Sharded, set[int]]" = weakref.WeakKeyDictionary()

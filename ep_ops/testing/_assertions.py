@@ -6,7 +6,7 @@ import torch
 
 from ep_ops._explain import isolated
 from ep_ops.lowering.target import KNOWN
-from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
+from ep_ops.testing._tracing import Call, aot_graphs
 
 
 def assert_no_graph_break(fn: Callable[..., object], *args: object, kwargs: Mapping[str, object] | None = None) -> None:
@@ -14,7 +14,7 @@ def assert_no_graph_break(fn: Callable[..., object], *args: object, kwargs: Mapp
     from torch._dynamo import exc
 
     try:
-        with_dynamo(Call(fn, args, kwargs or {}), aot_graphs)
+        aot_graphs(Call(fn, args, kwargs or {}))
     except (exc.Unsupported, exc.UserError) as error:
         raise AssertionError(f"fn does not trace as one graph: {error}") from None
 
@@ -44,9 +44,7 @@ def assert_no_host_read(fn: Callable[..., object], *args: object, kwargs: Mappin
     """Fail, naming the ops, if ``fn(*args, **kwargs)`` or its backward would wait for a GPU value. Nothing runs."""
     from ep_ops.testing._replay import host_reads
 
-    reads = host_reads(Call(fn, args, kwargs or {}), KNOWN["sm_90"])
-    if reads:
-        hint = ". A dropless plan reads its sizes once; capacity_factor avoids that" * (
-            any("exchange_reports" in read for read in reads)
-        )
-        raise AssertionError(f"On a GPU, the host would wait for a value at: {', '.join(reads)}{hint}.")
+    if reads := host_reads(Call(fn, args, kwargs or {}), KNOWN["sm_90"]):
+        is_dropless = any("exchange_reports" in read for read in reads)
+        hint = " A dropless plan reads its sizes once; capacity_factor avoids that." if is_dropless else ""
+        raise AssertionError(f"On a GPU, the host would wait for a value at: {', '.join(reads)}.{hint}")

@@ -4,15 +4,18 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import torch
 import torch.distributed as dist
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from ep_ops.lowering.torch_private.compat import storages
 from ep_ops.meta import checks
 from ep_ops.testing._codegen import launch_lines, lower
 from ep_ops.testing._fake_gpu import known_target
-from ep_ops.testing._saved import saved_bytes
 from ep_ops.testing._text import graph_lines, renumber_symbols
-from ep_ops.testing._tracing import Call, aot_graphs, with_dynamo
+from ep_ops.testing._tracing import Call, aot_graphs, own_arguments
+
+_PARAMETERS = ("weight", "bias", "w_in", "w_out", "b_in", "b_out")  # also with _data, _scale and so on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,22 +54,15 @@ def capture(
     if target != "cpu":
         known_target(target)
     call = Call(fn, args, kwargs or {})
-    parts: list[list[str]] = []
-    saved: list[int | None] = []
-
-    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
-        graphs = aot_graphs(graph, inputs)
-        parts.extend(graph_lines(graphs))
-        saved.append(saved_bytes(graphs, inputs))
-
     if stage == "lowered":
         lowered = lower(call, target, dynamic=dynamic)
-        parts.extend(launch_lines(part.source) for part in lowered)
-        saved.append(saved_bytes([part.traced for part in lowered], lowered[0].inputs))
+        parts = [launch_lines(part.source) for part in lowered]
+        graphs, inputs = [part.traced for part in lowered], lowered[0].inputs
     else:
-        with_dynamo(call, visit, dynamic=dynamic)
+        _, inputs, graphs = aot_graphs(call, dynamic=dynamic)
+        parts = graph_lines(graphs)
     forward, backward, *_ = [*renumber_symbols(["".join(f"{line}\n" for line in lines) for lines in parts]), ""]
-    return Graphs(forward, backward, *saved)
+    return Graphs(forward, backward, _saved_bytes(graphs, inputs))
 
 
 @contextlib.contextmanager
@@ -87,3 +83,39 @@ def pretend_world(size: int, *, rank: int = 0) -> Iterator["dist.ProcessGroup"]:
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+
+
+def _saved_bytes(graphs: Sequence[GraphModule], inputs: Sequence[object]) -> int | None:
+    """What forward leaves for backward, or None if a size depends on the data. ``inputs`` are the Dynamo graph's."""
+    if len(graphs) < 2:
+        return 0
+    forward, backward = graphs
+    read = {node.name for node in backward.graph.find_nodes(op="placeholder")}
+    saved = [node for node in forward.graph.output_node().all_input_nodes if node.name in read]
+    parameters = _parameters(forward, inputs)
+    memory = {key: each.untyped_storage().nbytes() for each in _tensors(saved) for key in storages(each) - parameters}
+    numbers = [size.node.hint if isinstance(size, torch.SymInt) else size for size in memory.values()]
+    return None if None in numbers else sum(numbers)
+
+
+def _tensors(nodes: Sequence[object]) -> list[torch.Tensor]:
+    values = [node.meta.get("val") for node in nodes if isinstance(node, Node)]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _parameters(forward: GraphModule, inputs: Sequence[object]) -> set[int]:
+    """The memory of each input that is an ``nn.Parameter``, or an op's weight or bias. A cast copy is not that."""
+    placeholders, declared = forward.graph.find_nodes(op="placeholder"), []
+    for node in placeholders:
+        origin = node.meta.get("desc")
+        while hasattr(origin, "base"):  # a part of a tensor subclass
+            origin = origin.base
+        if type(origin).__name__ == "PlainAOTInput" and isinstance(inputs[origin.idx], torch.nn.Parameter):
+            declared.append(node)
+    operands = [
+        argument
+        for node in forward.graph.nodes
+        for name, argument in own_arguments(node).items()
+        if any(name == kind or name.startswith(f"{kind}_") for kind in _PARAMETERS)
+    ]
+    return storages(_tensors(declared + operands)) & storages(_tensors(placeholders))

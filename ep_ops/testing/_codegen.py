@@ -7,13 +7,13 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx import GraphModule
 
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, known_target, retarget
-from ep_ops.testing._tracing import Call, inductor_graphs, with_dynamo
+from ep_ops.testing._tracing import Call, placeholder, with_dynamo
 
 if TYPE_CHECKING:
     from torch._inductor.graph import GraphLowering
@@ -30,7 +30,7 @@ class Lowered:
     source: str
     graph: "GraphLowering"  # after it has generated the source
     traced: GraphModule  # the graph that it was given
-    inputs: Sequence[object]  # those of the Dynamo graph
+    inputs: list[object]  # those of the Dynamo graph
 
 
 def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[str]:
@@ -40,24 +40,34 @@ def generated_source(call: Call, target: str, *, dynamic: bool = False) -> list[
 
 def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
     """The forward graph and, if a gradient is needed, the backward one."""
-    from torch._inductor import config
+    from torch._inductor import compile_fx, config
 
     gpu = None if target == "cpu" else known_target(target)
     parts: list[Lowered] = []
+    failures: list[Exception] = []
     given: list[object] = []
 
-    def generate(graph: GraphModule, **kind: bool) -> None:
-        with contextlib.nullcontext() if gpu is None else fake_gpu(gpu):
-            traced = copy.deepcopy(graph.graph)  # Inductor's passes change it
-            source, lowering = _generate(graph, torch.device("cpu") if gpu is None else GPU, **kind)
-            parts.append(Lowered(source, lowering, GraphModule(graph, traced), given))
+    def generate(
+        graph: GraphModule, _: object, is_backward: bool = False, is_inference: bool = False, **__: object
+    ) -> Any:
+        try:
+            with contextlib.nullcontext() if gpu is None else fake_gpu(gpu):
+                traced = copy.deepcopy(graph.graph)  # Inductor's passes change it
+                device = torch.device("cpu") if gpu is None else GPU
+                source, lowering = _generate(graph, device, is_backward, is_inference)
+                parts.append(Lowered(source, lowering, GraphModule(graph, traced), given))
+        except Exception as failure:  # AOTAutograd would only log one that comes from the backward graph
+            failures.append(failure)
+        return placeholder()
 
-    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
+    def visit(graph: GraphModule, inputs: Sequence[Any]) -> None:
         given.extend(inputs)
         # This pass replaces every result on the meta device with an empty tensor.
         folding = config.joint_graph_constant_folding and not any(getattr(value, "is_meta", False) for value in inputs)
         with config.patch(joint_graph_constant_folding=folding):
-            inductor_graphs(graph, inputs, generate)
+            compile_fx.compile_fx(graph, inputs, inner_compile=generate)
+        if failures:
+            raise failures[0]
 
     with config.patch(_SETTINGS):
         with_dynamo(call, visit, dynamic=dynamic)
@@ -65,7 +75,7 @@ def lower(call: Call, target: str, *, dynamic: bool = False) -> list[Lowered]:
 
 
 def _generate(
-    graph: GraphModule, device: torch.device, *, is_backward: bool, is_inference: bool
+    graph: GraphModule, device: torch.device, is_backward: bool, is_inference: bool
 ) -> tuple[str, "GraphLowering"]:
     """The steps of Inductor's own ``codegen_and_compile``, up to the source."""
     from torch._guards import detect_fake_mode

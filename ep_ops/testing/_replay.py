@@ -21,7 +21,7 @@ from ep_ops.lowering.target import Target
 from ep_ops.lowering.transport import groups
 from ep_ops.meta.sizes import MIN_ROUTED_SIZE
 from ep_ops.testing._fake_gpu import GPU, fake_gpu, retarget
-from ep_ops.testing._tracing import Call, aot_graphs, operation, with_dynamo
+from ep_ops.testing._tracing import Call, aot_graphs, operation
 
 _Keywords = dict[str, object] | None
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -37,18 +37,12 @@ class HostUse:
 
 def trace(call: Call) -> tuple[list[GraphModule], list[str]]:
     """The call's graphs, and the caller's own reads, which may leave no trace in them when traced on the CPU."""
-    graphs: list[GraphModule] = []
-    copies: list[str] = []
-
-    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
-        for node in graph.graph.nodes:
-            to_host = node.target == "to" and any(arg == "cpu" for arg in (*node.args, *node.kwargs.values()))
-            if node.op == "call_method" and (node.target in ("cpu", "item") or to_host):
-                copies.append(f"Tensor.{node.target} in forward")
-        graphs.extend(aot_graphs(graph, inputs))
-
-    with_dynamo(call, visit)
-    return graphs, copies
+    traced, copies = aot_graphs(call), []
+    for node in traced.graph.graph.nodes:
+        to_host = node.target == "to" and any(arg == "cpu" for arg in (*node.args, *node.kwargs.values()))
+        if node.op == "call_method" and (node.target in ("cpu", "item") or to_host):
+            copies.append(f"Tensor.{node.target} in forward")
+    return traced.parts, copies
 
 
 def replay(graphs: list[GraphModule], gpu: Target) -> HostUse:

@@ -10,6 +10,9 @@ from torch.fx import GraphModule, Node
 from ep_ops.lowering.torch_private.compat import Op, pytree
 from ep_ops.testing._tracing import operation, own_arguments
 
+_NOISE = ("device", "layout", "pin_memory")
+_SIZE_CHECKS = (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
+
 
 def graph_lines(graphs: list[GraphModule]) -> list[list[str]]:
     """The lines of each graph. A saved value has the same name in the backward graph as in the forward one."""
@@ -38,11 +41,12 @@ class _Printer:
         for node in graph.graph.nodes:
             op, args = operation(node)
             value = node.meta.get("val")
+            is_symbolic = isinstance(value, (torch.SymInt, torch.SymBool))
             if node.op == "output":
                 lines.append(f"return {', '.join(self._results(node))}")
-            elif _is_token(node) or _is_size_check(node):
+            elif _is_token(node) or node.target in _SIZE_CHECKS:
                 continue
-            elif isinstance(value, (torch.SymInt, torch.SymBool)) and not hasattr(op, "_schema"):
+            elif op is torch.ops.aten.sym_size.int or (is_symbolic and not hasattr(op, "_schema")):
                 self._names[node.name] = str(value)
             elif node.op == "placeholder":
                 stem = "grad" if node.name.startswith("tangents") else "input"
@@ -54,8 +58,6 @@ class _Printer:
                 source, index = args
                 assert isinstance(source, Node) and isinstance(index, int)
                 self._names[node.name] = self._element(source, index)
-            elif op is torch.ops.aten.sym_size.int:
-                self._names[node.name] = str(value)
             else:
                 lines.append(self._call(node))
         return lines
@@ -118,9 +120,6 @@ class _Printer:
         return str(value) if isinstance(value, torch._ops.OpOverload) else repr(value)
 
 
-_NOISE = ("device", "layout", "pin_memory")
-
-
 def _is_token(node: object) -> bool:
     """Whether ``node`` only threads the order of the exchanges through the graph."""
     if not isinstance(node, Node):
@@ -129,10 +128,6 @@ def _is_token(node: object) -> bool:
     if node.target is operator.getitem:
         return bool(node.args[1] == 0) and getattr(node.args[0], "target", None) is effects
     return any(user.target is effects and user.args[0] is node for user in node.users)
-
-
-def _is_size_check(node: Node) -> bool:
-    return node.target in (torch.ops.aten._assert_scalar.default, torch.ops.aten.sym_constrain_range_for_size.default)
 
 
 def _type(value: object) -> str:

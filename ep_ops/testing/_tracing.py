@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -31,40 +31,34 @@ def with_dynamo(call: Call, visit: Callable[[GraphModule, Sequence[object]], obj
         trace(call.fn, call.args, call.kwargs, visit, dynamic)
 
 
-def aot_graphs(graph: GraphModule, inputs: Sequence[object]) -> list[GraphModule]:
-    """The forward graph of a Dynamo graph and, if a gradient is needed, the backward one. Nothing is decomposed."""
+class Traced(NamedTuple):
+    graph: GraphModule  # Dynamo's
+    inputs: list[object]  # of that graph
+    parts: list[GraphModule]  # the forward graph and, if a gradient is needed, the backward one
+
+
+def aot_graphs(call: Call, *, dynamic: bool = False) -> Traced:
+    """The call's graphs, in which nothing is decomposed."""
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-    graphs: list[GraphModule] = []
+    found: list[Traced] = []
 
     def keep(part: GraphModule, _: Sequence[object]) -> Callable[..., None]:
-        graphs.append(part)
-        return _placeholder()
+        found[-1].parts.append(part)
+        return placeholder()
 
-    aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
-    return graphs
+    def visit(graph: GraphModule, inputs: Sequence[object]) -> None:
+        found.append(Traced(graph, list(inputs), []))
+        aot_autograd(fw_compiler=keep, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
 
-
-def inductor_graphs(graph: GraphModule, inputs: Sequence[Any], visit: Callable[..., None]) -> None:
-    """Call ``visit(graph, is_backward=, is_inference=)`` wherever Inductor would start to lower a graph."""
-    from torch._inductor.compile_fx import compile_fx
-
-    failures: list[Exception] = []
-
-    def inner(part: GraphModule, _: Sequence[object], **options: object) -> Any:
-        try:
-            visit(part, **{name: options.get(name, False) for name in ("is_backward", "is_inference")})
-        except Exception as failure:  # AOTAutograd would only log one that comes from the backward graph
-            failures.append(failure)
-        return _placeholder()
-
-    compile_fx(graph, inputs, inner_compile=inner)
-    if failures:
-        raise failures[0]
+    with_dynamo(call, visit, dynamic=dynamic)
+    return found[-1]  # Dynamo may have started again
 
 
-def _placeholder() -> Callable[..., None]:
+def placeholder() -> Callable[..., None]:
+    """What a compiler that only looks at a graph returns for it."""
+
     def never_run(args: list[object]) -> None:
         raise AssertionError("a captured graph was run")
 

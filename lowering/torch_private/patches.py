@@ -225,19 +225,23 @@ PATCHES = {
 }
 
 
-@functools.cache
-def _apply(name: str) -> None:
-    patch = PATCHES[name]
-    if patch.fixed_in is not None and torch.__version__ >= patch.fixed_in:
-        return
-    owner = pkgutil.resolve_name(patch.owner)
-    original = getattr(owner, patch.attribute)
+@functools.cache  # so that a second call does not wrap the wrapper
+def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:
+    """Replace the function ``owner.name`` by ``replacement``, which takes the original first."""
+    original = getattr(owner, name)
 
     @functools.wraps(original)
     def patched(*args: object, **options: object) -> object:
-        return patch.replacement(original, *args, **options)
+        return replacement(original, *args, **options)
 
-    setattr(owner, patch.attribute, patched)
+    setattr(owner, name, patched)
+
+
+@functools.cache
+def _apply(name: str) -> None:
+    patch = PATCHES[name]
+    if patch.fixed_in is None or torch.__version__ < patch.fixed_in:
+        wrap(pkgutil.resolve_name(patch.owner), patch.attribute, patch.replacement)
 
 
 @functools.cache

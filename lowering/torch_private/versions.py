@@ -54,10 +54,10 @@ def version_counter(tensor: torch.Tensor, data: torch.Tensor | None = None) -> t
     return alias
 
 
-def share_version(dtensor: Any) -> None:
-    """Have a DTensor and its local tensor count their writes together."""
-    if not torch.compiler.is_compiling() and has_versions(dtensor):
-        dtensor._local_tensor = version_counter(dtensor, dtensor._local_tensor)
+def share_version(value: Any) -> None:
+    """Give a DTensor and its local tensor one version counter. A compiled backward pass checks only the latter."""
+    if not torch.compiler.is_compiling() and hasattr(value, "_local_tensor") and has_versions(value):
+        value._local_tensor = version_counter(value, value._local_tensor)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torchtitan.config.override import derive
 from torchtitan.models.common.moe import GroupedExperts, RoutedExperts
 
 from ep_ops._grouped import grouped_mm
-from ep_ops.integrations._customized import intercepting_class, warn
+from ep_ops.integrations._fallbacks import intercepting_class, warn
 
 
 class Experts(GroupedExperts):

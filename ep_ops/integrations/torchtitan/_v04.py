@@ -13,8 +13,7 @@ from torchtitan.models.common.moe import RoutedExperts
 from ep_ops._distributed.planning import complete_plan
 from ep_ops._experts import ActivationLike, Parameters
 from ep_ops._moe import fused_moe
-from ep_ops.integrations._customized import intercepting_class, warn
-from ep_ops.integrations._unfused import unfused_moe
+from ep_ops.integrations._fallbacks import intercepting_class, unfused_moe, warn
 from ep_ops.integrations.torchtitan._dispatcher import TokenDispatcher, remat_region
 from ep_ops.lowering.torch_private.compat import has_global_module_hooks
 from ep_ops.meta.activation import Activation

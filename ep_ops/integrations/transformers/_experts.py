@@ -15,8 +15,7 @@ from ep_ops._planning import make_plan
 from ep_ops._weights import writes
 from ep_ops._weights.operand import SUPPORTED, is_packed, packed_operand
 from ep_ops.fp8 import QuantizedTensor
-from ep_ops.integrations._customized import intercepting_class
-from ep_ops.integrations._unfused import transposed, unfused_moe
+from ep_ops.integrations._fallbacks import intercepting_class, transposed, unfused_moe
 from ep_ops.integrations.transformers._fp8 import quantized_weight
 from ep_ops.integrations.transformers._selection import InterfaceExperts
 from ep_ops.meta.operands import NO_LORA, LoRA, factors_of

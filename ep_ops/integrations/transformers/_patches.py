@@ -3,26 +3,24 @@
 A replacement takes the original method first. For a model that does not ask for ep_ops, it leaves the work to that.
 """
 
-import functools
-from collections.abc import Callable
-
 from transformers import PreTrainedModel
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
 
-from ep_ops.integrations._customized import warn
+from ep_ops.integrations._fallbacks import warn
 from ep_ops.integrations.transformers import _selection
 from ep_ops.integrations.transformers._fp8 import Fp8Quantizer
 from ep_ops.integrations.transformers._mxfp4 import Mxfp4Quantizer
+from ep_ops.lowering.torch_private.patches import wrap
 
 
 def apply_patches() -> None:
     # transformers accepts our name for any model, though only the modules of its experts interface read it.
-    _wrap(PreTrainedModel, "post_init", _selection.post_init)
+    wrap(PreTrainedModel, "post_init", _selection.post_init)
     # A quantizer may replace the experts, after that check, by modules that are outside the interface.
-    _wrap(HfQuantizer, "preprocess_model", _selection.preprocess_model)
+    wrap(HfQuantizer, "preprocess_model", _selection.preprocess_model)
     # A switch needs the same check. transformers also skips a user's subclass, without an error.
-    _wrap(PreTrainedModel, "set_experts_implementation", _selection.set_experts_implementation)
+    wrap(PreTrainedModel, "set_experts_implementation", _selection.set_experts_implementation)
     # transformers' own quantizers misread some FP8 scales, and keep MXFP4 packed only for their own kernels.
     AUTO_QUANTIZER_MAPPING.update(fp8=Fp8Quantizer, mxfp8=Fp8Quantizer, mxfp4=Mxfp4Quantizer)
 
@@ -38,19 +36,8 @@ def apply_patches() -> None:
     from ep_ops.integrations.transformers import _peft
 
     # PEFT adds the full-size update to the weight in each call. Our GEMMs take the two factors.
-    _wrap(layer.ParamWrapper, "_activate_lora", _peft.activate_lora)
+    wrap(layer.ParamWrapper, "_activate_lora", _peft.activate_lora)
     # Each rank draws its own random factors, but under expert parallelism they are copies of one adapter.
-    _wrap(layer.ParamWrapper, "update_layer", _peft.update_layer)
+    wrap(layer.ParamWrapper, "update_layer", _peft.update_layer)
     # PEFT merges and drops adapters layer by layer, so a failure at packed experts would lose the earlier ones.
-    _wrap(LoraModel, "_check_merge_allowed", _peft.check_merge_allowed)
-
-
-@functools.cache  # so that a second register() does not wrap the wrapper
-def _wrap(owner: type, name: str, replacement: Callable[..., object]) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*args: object, **options: object) -> object:
-        return replacement(original, *args, **options)
-
-    setattr(owner, name, patched)
+    wrap(LoraModel, "_check_merge_allowed", _peft.check_merge_allowed)

@@ -13,7 +13,8 @@ from torch.nn.utils import parametrize
 from transformers.quantizers.base import HfQuantizer
 
 from ep_ops import quant
-from ep_ops.integrations.transformers import _patches, register
+from ep_ops.integrations.transformers import register
+from ep_ops.lowering.torch_private import patches
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import test_experts, test_packed
 from tests.ep_ops.integrations.transformers.test_parallel import ONE_BATCH, OWN_BATCHES, load
@@ -194,7 +195,7 @@ def test_under_expert_parallelism(tmp_path):
 
 
 def test_the_methods_that_are_wrapped_still_exist():
-    assert ParamWrapper._activate_lora.__code__.co_filename == _patches.__file__, "PEFT has moved _activate_lora"
+    assert ParamWrapper._activate_lora.__code__.co_filename == patches.__file__, "PEFT has moved _activate_lora"
 
 
 def test_a_model_that_does_not_ask_runs_as_without_the_patches(monkeypatch):
@@ -210,7 +211,7 @@ def test_a_model_that_does_not_ask_runs_as_without_the_patches(monkeypatch):
     got = results()
     for owner in (transformers.PreTrainedModel, HfQuantizer, ParamWrapper, peft.LoraModel):
         for name, method in list(vars(owner).items()):
-            if inspect.isfunction(method) and method.__code__.co_filename == _patches.__file__:
+            if inspect.isfunction(method) and method.__code__.co_filename == patches.__file__:
                 assert method.__wrapped__.__code__ is not method.__code__
                 monkeypatch.setattr(owner, name, method.__wrapped__)
     torch.testing.assert_close(got, results(), rtol=0, atol=0)
