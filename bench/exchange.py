@@ -47,10 +47,10 @@ class Permuted:
         return rows.index_select(0, self.by_expert) if self.grouped else rows
 
     def combine(self, rows: Tensor, weights: Tensor) -> Tensor:
-        home = rows.new_empty(sum(self.sent), rows.shape[1])
+        back = rows.new_empty(sum(self.sent), rows.shape[1])
         rows = rows.index_select(0, self.by_source) if self.grouped else rows
-        dist.all_to_all_single(home, rows, self.sent, self.received)
-        return F.embedding_bag(self.row_of_route, home, mode="sum", per_sample_weights=weights.to(rows.dtype))
+        dist.all_to_all_single(back, rows, self.sent, self.received)
+        return F.embedding_bag(self.row_of_route, back, mode="sum", per_sample_weights=weights.to(rows.dtype))
 
     def round_trip(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.combine(self.dispatch(x), weights)

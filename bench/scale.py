@@ -64,9 +64,9 @@ class Pitches(NamedTuple):
 
     ids: int
     forward_out: int
-    forward_home: int
+    forward_back: int
     backward_out: int
-    backward_home: int
+    backward_back: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Traffic:
     def sent(self, between: bool) -> Tensor:
         """``[W]``: the bytes that each rank sends in a forward and a backward pass, between nodes or inside one."""
         rows, pitch = self.on_link(torch.stack(self.hops).sum(0), between), self.pitches
-        out, home = pitch.ids + pitch.forward_out + pitch.backward_out, pitch.forward_home + pitch.backward_home
-        return rows.sum(1) * out + rows.sum(0) * home
+        out, back = pitch.ids + pitch.forward_out + pitch.backward_out, pitch.forward_back + pitch.backward_back
+        return rows.sum(1) * out + rows.sum(0) * back
 
 
 def _token_parts(model: Model) -> list[tuple[int, torch.dtype]]:
@@ -138,7 +138,7 @@ def count(ids: Sequence[Tensor], model: Model, ranks_per_node: int) -> dict[str,
         kept = routes.clamp(max=capacity)
         to_rank.fill_(sizes.token_capacity(capacity, model.tokens))
         to_node.fill_(min(model.tokens, ranks_per_node * capacity))
-    # A token enters a node at the rank that has the same index there as its source has at home.
+    # A token enters a node at the rank that has the same index there as its source has in its own node.
     sources = torch.arange(world)[:, None]
     entry = torch.arange(nodes) * ranks_per_node + sources % ranks_per_node
     between = torch.zeros_like(to_rank).scatter_(1, entry, to_node)
@@ -160,13 +160,13 @@ def seconds(traffic: Traffic, model: Model, rates: Rates, chunks: int) -> tuple[
     per_byte = sum(max(busiest(rows, True), busiest(rows, False)) for rows in traffic.hops)
     fixed = len(traffic.hops) * rates.latency
     ids = traffic.pitches.ids * per_byte + fixed if traffic.pitches.ids else 0.0
-    out, home, dy, dx = (pitch * per_byte + chunks * fixed for pitch in traffic.pitches[1:])
+    out, back, dy, dx = (pitch * per_byte + chunks * fixed for pitch in traffic.pitches[1:])
     gemm = 6 * int(traffic.routes.max()) * model.dim * model.hidden / rates.gemm
-    # Rows going out and rows going home share the link. Nothing hides the first chunk out, nor the last one home,
+    # Rows going out and rows coming back share the link. Nothing hides the first chunk out, nor the last one back,
     # but for the weight gradient, which takes as long as the forward GEMMs.
-    forward = max(out + home, gemm + (out + home) / chunks)
+    forward = max(out + back, gemm + (out + back) / chunks)
     backward = max(dy + dx, dy / chunks + gemm + max(gemm, dx / chunks))
-    return ids + out + home + dy + dx, 3 * gemm, ids + forward + backward
+    return ids + out + back + dy + dx, 3 * gemm, ids + forward + backward
 
 
 def memory(traffic: Traffic, model: Model) -> tuple[int, Tensor, Tensor]:
