@@ -103,7 +103,7 @@ def fail_everywhere(model, placement, stride):
 
 def _while_moving(rank):
     mesh = init_device_mesh("cpu", (2,))
-    assert fail_everywhere(Model(SHUFFLES[0], mesh, fp8="rowwise"), ExpertPlacement(SHUFFLES[0]), stride=3) > 20
+    assert fail_everywhere(Model(SHUFFLES[0], mesh, fp8="rowwise"), ExpertPlacement(SHUFFLES[0]), stride=2) > 20
     model = Model(UNEVEN[0], mesh, layers=1)
     model.optimizer = torch.optim.Adagrad(model.parameters())
     for parameter, state in model.optimizer.state.items():
