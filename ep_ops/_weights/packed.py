@@ -10,6 +10,7 @@ from ep_ops._weights import aten, base
 from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, handles, map_parts, parts_of
 from ep_ops._weights.flat import FlatView
 from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.lowering.torch_private import functorch
 from ep_ops.lowering.torch_private.compat import without_storage
 from ep_ops.meta import checks, formats, operands, packing
 from ep_ops.meta.formats import WHOLE, Format
@@ -207,6 +208,17 @@ def _as_strided(op: Op, q: PackedTensor, size: Sequence[int], *layout: object) -
     return aten.as_strided(op, q, size, *layout)
 
 
+# By the shape and device of the bytes. Nothing reads or writes these, and making two costs a one-token call 2%.
+_stand_ins: dict[tuple[torch.Size, torch.device], Tensor] = {}
+
+
 def operand_of(q: PackedTensor) -> Operand:
-    weight = operands.packed(q._format, q.qdata, q.scale, q.zero_point, q.expert_scale)
+    data, fmt = q.qdata, q._format
+    if torch.compiler.is_compiling() or functorch.is_active() or type(data) is not Tensor or packing.per_byte(fmt) == 1:
+        like = operands.stand_in(data, fmt, data.dtype)
+    elif (like := _stand_ins.get(key := (data.shape, data.device))) is None:  # type: ignore[assignment]
+        like = operands.stand_in(data, fmt, data.dtype)
+        if type(like) is Tensor:  # and not a fake
+            _stand_ins[key] = like
+    weight = Operand(like, fmt, data, q.scale, None, None, q.zero_point, q.expert_scale)
     return weight.transposed() if q.transposed else weight

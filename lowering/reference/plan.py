@@ -17,7 +17,7 @@ def sort_routes(
     ends = torch.searchsorted(keys, torch.arange(groups, dtype=torch.int32, device=ids.device), right=True)
     offsets, row_of_sorted = _spread(ends, keys, align, pad_empty)
     row_of_route = torch.empty_like(row_of_sorted).scatter_(0, routes, row_of_sorted)
-    return _counts(ends), offsets, row_of_route.view(ids.shape), _inverse(row_of_route, rows)
+    return _counts(ends), offsets, row_of_route.view(ids.shape), invert(row_of_route, rows)
 
 
 def index_padding(
@@ -38,7 +38,7 @@ def index_padding(
         values.assert_on_device((ends == offsets).all(), checks.BAD_OFFSETS_MESSAGE)
         values.assert_on_device(padded_offsets[-1] <= padded_rows, short)
         padded_of_row = padded_of_row.masked_fill(padded_of_row >= padded_rows, -1)
-    return padded_offsets, padded_of_row, _inverse(padded_of_row, padded_rows)
+    return padded_offsets, padded_of_row, invert(padded_of_row, padded_rows)
 
 
 def digest_ids(ids: Tensor, rank: int = 0) -> Tensor:
@@ -67,7 +67,7 @@ def plan_sends(
     else:
         sends = torch.where(sent & (earlier < tokens_per_rank), peers * tokens_per_rank + earlier, -1)
     send_of_token = F.pad(sends, (top_k, 0), value=-1).sort(1).values[:, ranks:].int().contiguous()
-    token_of_send = _inverse(send_of_token.flatten(), sizes.max_sends(tokens, top_k, ranks, tokens_per_rank))
+    token_of_send = invert(send_of_token.flatten(), sizes.max_sends(tokens, top_k, ranks, tokens_per_rank))
     common = bad_id, ids.new_full((), tokens), digest_ids(ids + 1, rank)
     report = torch.stack([counts, kept.sum((0, 1)), *(each.expand(ranks) for each in common)], 1)
     shifted = torch.where(kept.any(2), ids + 1, 0).int().contiguous()
@@ -87,8 +87,8 @@ def plan_received(
     return *sort_routes(local, experts, align, pad_empty, rows), recv_counts[ranks:].view(experts, ranks).clone()
 
 
-def _inverse(index: Tensor, size: int) -> Tensor:
-    """``out[index[i]] = i``, and -1 elsewhere."""
+def invert(index: Tensor, size: int) -> Tensor:
+    """``out[index[i]] = i`` wherever ``index[i]`` is not -1, and -1 elsewhere."""
     inverse = index.new_full((size + 1,), -1)  # an index of -1 writes the spare last element
     inverse[index] = torch.arange(index.shape[0], dtype=index.dtype, device=index.device)
     return inverse[:size]

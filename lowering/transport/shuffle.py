@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering.routing import invert
+from ep_ops.lowering.reference.plan import invert
 from ep_ops.lowering.transport import groups
 from ep_ops.lowering.transport.agreement import Agreement
 from ep_ops.lowering.transport.header import Header
