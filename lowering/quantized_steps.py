@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Columnwise, Product, Steps, required
+from ep_ops.lowering.steps import Columnwise, Product, Steps, required
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes

@@ -9,11 +9,11 @@ from torch import Tensor
 from ep_ops._ops import gemm
 from ep_ops._ops.library import Gradients, Saved, define, differentiate, run_now, skips_dispatcher
 from ep_ops._ops.unfused import project_in, project_out
-from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.padding import fill_padding
 from ep_ops.lowering.reference.activation import activate
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
+from ep_ops.lowering.steps import row_major
 from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Arguments, Layer, Needs, Operand, Routes, SavedRows

@@ -5,10 +5,10 @@ import functools
 from torch import Tensor
 
 from ep_ops.lowering.cpu import kernels, plain_steps
-from ep_ops.lowering.layer import Derivative, Derived, GemmOperands, Product, Update, required
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.reference.gemm import busy_groups
+from ep_ops.lowering.steps import Derivative, Derived, GemmOperands, Product, Update, required
 from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows, packed, term_dtype

@@ -8,8 +8,8 @@ from torch import Tensor
 from ep_ops.lowering import values
 from ep_ops.lowering.cpu.library import Argument, call, fields
 from ep_ops.lowering.cpu.weights import weight_fields
-from ep_ops.lowering.layer import row_major
 from ep_ops.lowering.reference import plan as reference
+from ep_ops.lowering.steps import row_major
 from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
 from ep_ops.meta.operands import packed

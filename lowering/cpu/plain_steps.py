@@ -14,7 +14,7 @@ from ep_ops.lowering import values
 from ep_ops.lowering.cpu import activation, kernels, waves
 from ep_ops.lowering.cpu.library import Argument, call, fields
 from ep_ops.lowering.cpu.weights import weight_fields
-from ep_ops.lowering.layer import Derivative, Derived, GemmOperands, Product, Steps, Update, Wave, row_major
+from ep_ops.lowering.steps import Derivative, Derived, GemmOperands, Product, Steps, Update, Wave, row_major
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows
 from ep_ops.meta.sizes import cdiv

@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import (
+from ep_ops.lowering.layer import grouped_mm
+from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
+from ep_ops.lowering.steps import (
     Columnwise,
     Derivative,
     Derived,
@@ -16,11 +18,9 @@ from ep_ops.lowering.layer import (
     Rowwise,
     Steps,
     Update,
-    grouped_mm,
     required,
     row_major,
 )
-from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps, Source
 from ep_ops.lowering.target import Method, method, native_elements, target_of
 from ep_ops.lowering.triton import tuning
 from ep_ops.lowering.triton.activation import activation_options

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ep_ops.lowering.layer import GemmOperands
 from ep_ops.lowering.quantized_steps import Quantized, Source
+from ep_ops.lowering.steps import GemmOperands
 from ep_ops.lowering.target import target_of
 from ep_ops.lowering.triton.activation import activate, activation_options, differentiate
 from ep_ops.lowering.triton.fp8.numbers import factor_and_scale, format_constant, from_bytes, magnitude, to_bytes, trait

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.layer import Update
 from ep_ops.lowering.quantized_steps import Quantized
+from ep_ops.lowering.steps import Update
 from ep_ops.lowering.target import Target, inner_step, method
 from ep_ops.lowering.triton.activation import activation_options, is_short
 from ep_ops.lowering.triton.fp8.numbers import format_constant

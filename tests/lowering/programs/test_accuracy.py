@@ -12,10 +12,10 @@ import triton.language as tl
 import ep_ops
 from ep_ops.lowering.cpu.kernels import sort_routes
 from ep_ops.lowering.cpu.plain_steps import PlainSteps
-from ep_ops.lowering.layer import Derivative
 from ep_ops.lowering.programs import scalar
 from ep_ops.lowering.programs.derive import derive
 from ep_ops.lowering.programs.translate import ROWS, Spec, translate
+from ep_ops.lowering.steps import Derivative
 from ep_ops.lowering.triton.activation import activation_options, differentiate
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes
 from tests.conftest import kernels
