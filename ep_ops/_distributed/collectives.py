@@ -1,5 +1,6 @@
 """Differentiable sums over ranks, for the parts of a layer that several ranks compute together."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,17 +13,22 @@ from ep_ops.meta.exchange import SumGroup
 Groups = tuple[str | SumGroup, ...]  # process groups, by name
 
 
+def on_gradient(value: Tensor, function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """``value``, whose gradient becomes ``function(gradient, *arguments)``."""
+    return _OnGradient.apply(value, function, arguments)
+
+
 def copy_to_groups(value: Tensor, groups: Groups, layer: Tensor | None = None) -> Tensor:
     """``value``, which every rank of ``groups`` uses for its part of the work. Its gradient is summed over them."""
     for group in groups:
         one_rank_only(value)
-        value = _CopyToGroup.apply(value, *_with_identity(group), layer)
+        value = on_gradient(value, all_reduce, *_with_identity(group), True, layer)
     return value
 
 
 def scale_gradient(value: Tensor, factor: float) -> Tensor:
     """``value``, whose gradient is multiplied by ``factor``."""
-    return value if factor == 1 else _ScaleGradient.apply(value, factor)
+    return value if factor == 1 else on_gradient(value, torch.mul, factor)
 
 
 def sum_over_groups(part: Tensor, groups: Groups, layer: Tensor | None = None) -> Tensor:
@@ -36,23 +42,12 @@ def _with_identity(group: str | SumGroup) -> SumGroup:
     return SumGroup(group) if isinstance(group, str) else group
 
 
-class _ScaleGradient(torch.autograd.Function):
+class _OnGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
+    def forward(ctx: Any, value: Tensor, function: Callable[..., Tensor], arguments: tuple[object, ...]) -> Tensor:
+        ctx.function, ctx.arguments = function, arguments
         return value.view_as(value)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.factor, None
-
-
-class _CopyToGroup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, value: Tensor, group: str, identity: Tensor | None, layer: Tensor | None) -> Tensor:
-        ctx.group, ctx.identity, ctx.layer = group, identity, layer
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return all_reduce(grad, ctx.group, ctx.identity, True, ctx.layer), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.function(grad, *ctx.arguments), None, None

@@ -186,9 +186,9 @@ class Experts(StatefulModule):
         must ask or none.
         """
         layout = self._layout
-        plan = layout.make_plan(self, topk_ids, self.num_experts)
+        plan = layout.make_plan(topk_ids, self.num_experts)
         names = _WEIGHTS_AND_BIASES if self._lora_scale is None else (*_WEIGHTS_AND_BIASES, *FACTORS)
-        given = {name: layout.operand(self, p, plan) for name in names if (p := getattr(self, name)) is not None}
+        given = {name: layout.operand(p, plan) for name in names if (p := getattr(self, name)) is not None}
         parameters = Parameters(**given)
         scale: Tensor | float = 1.0
         if (factor := parameters.lora_a_in) is not None:

@@ -14,15 +14,15 @@ from ep_ops.meta.checks import BadId
 class Layout:
     """The default layout, in which this rank holds every expert, in order."""
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> AnyPlan:
-        """The plan, perhaps deferred, of one forward pass of the module ``experts``."""
+    def make_plan(self, topk_ids: Tensor, num_experts: int) -> AnyPlan:
+        """The plan, perhaps deferred, of one forward pass."""
         return make_plan(topk_ids, num_experts)
 
     def explained(self, error: BadId) -> BadId:
         """``error``, reworded to give the caller's number of experts if the plan counts replicas too."""
         return error
 
-    def operand(self, experts: object, parameter: Tensor, plan: AnyPlan) -> Tensor:
+    def operand(self, parameter: Tensor, plan: AnyPlan) -> Tensor:
         """``parameter`` for one forward pass. A sharded layout scales its gradient, and sums it over replicas."""
         return parameter
 

@@ -4,7 +4,6 @@ import dataclasses
 import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -105,7 +104,7 @@ class Sharded(Layout):
         zeros = torch.zeros_like(shard, device=weight.device)
         return DTensor.from_local(zeros, weight.device_mesh, placements, shape=like.shape, stride=like.stride())
 
-    def make_plan(self, experts: object, topk_ids: Tensor, num_experts: int) -> AnyPlan:
+    def make_plan(self, topk_ids: Tensor, num_experts: int) -> AnyPlan:
         one_rank_only()
         checks.integral("topk_ids", topk_ids, "T, K")
         if isinstance(topk_ids, DTensor):
@@ -129,7 +128,7 @@ class Sharded(Layout):
             return error
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
-    def operand(self, experts: object, parameter: Tensor, plan: AnyPlan) -> Tensor:
+    def operand(self, parameter: Tensor, plan: AnyPlan) -> Tensor:
         if plan._ranks == 1 or not parameter.requires_grad:
             return parameter
         # The gradient is scaled here, not by FSDP's divide factor, so that it is right with or without FSDP.
@@ -137,7 +136,8 @@ class Sharded(Layout):
         if self.num_slots == self.num_experts:
             return collectives.scale_gradient(parameter, factor)
         assert isinstance(parameter, DTensor)
-        local = _SumReplicas.apply(parameter.to_local(), self.order, factor, plan._group, plan._layer, self.digest)
+        arguments = self.order, factor, plan._group, plan._layer, self.digest
+        local = collectives.on_gradient(parameter.to_local(), sum_replicas, *arguments)
         mesh, placements = parameter.device_mesh, parameter.placements
         return DTensor.from_local(local, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
@@ -168,18 +168,3 @@ def reordered_layouts() -> list[Sharded]:
     """The layouts that are, or have been, out of logical order."""
     references = _REORDERED.valuerefs()  # a snapshot, because another thread may add one
     return [layout for each in references if (layout := each()) is not None]
-
-
-class _SumReplicas(torch.autograd.Function):
-    """The identity, whose backward pass sums each expert's gradient over its replicas."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, value: Tensor, order: Tensor, factor: float, group: str, layer: Tensor | None, current: Tensor
-    ) -> Tensor:
-        ctx.arguments = order, factor, group, layer, current
-        return value.view_as(value)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return sum_replicas(grad, *ctx.arguments), None, None, None, None, None
