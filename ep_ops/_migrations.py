@@ -5,10 +5,13 @@ them.
 """
 
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._ops import gemm, moe, plan, rows
@@ -38,6 +41,18 @@ def upgrade_experts(experts: nn.Module) -> None:
     if scale is not None and "lora_scale" not in experts._buffers:
         device = experts.get_parameter("lora_a_in").device
         experts.register_buffer("lora_scale", torch.full((), scale, dtype=torch.float64, device=device))
+
+
+def rebuild_optimizer(
+    track: Callable[[Optimizer], Any], kind: type[Optimizer], attributes: dict[str, object], record: SimpleNamespace
+) -> Optimizer:
+    """An optimizer as the second release pickled it: with a ``record`` of its state's order beside that state."""
+    optimizer = kind.__new__(kind)
+    optimizer.__setstate__(attributes)
+    track(optimizer).by_layout.update(record.orders)
+    for layout, order in record.orders.items():
+        layout.note_order(order)
+    return optimizer
 
 
 def upgrade_state_dict(experts: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:

@@ -1,18 +1,22 @@
-"""What users stored with each release loads and runs. ``fixtures/release_N/write.py`` made the files."""
+"""What users stored with each release loads and runs. The ``write`` scripts in ``fixtures`` made the files."""
 
 import pathlib
+import pickle
 import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import _pytree as pytree
 
 import ep_ops
 from tests.ep_ops.cli.job import assert_follows, here, losses
+from tests.fixtures import write_sharded
 from tests.fixtures.release_2 import write
 from tests.support.oracle import relative_error
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.versions
 
@@ -70,6 +74,27 @@ def test_a_state_dict_with_packed_weights_and_lora_loads(assign):
     layers = write.make_layers()
     layers.load_state_dict(torch.load(SECOND / "state_dict.pt"), assign=assign)
     assert_train_as_released(layers)
+
+
+def _sharded_pickle(rank, release):
+    mesh = init_device_mesh("cpu", (2,))
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, name):
+            return mesh
+
+    with (release / f"sharded_rank_{rank}.pickle").open("rb") as file:
+        (experts, optimizer, state_dict), want = Unpickler(file).load(), pickle.load(file)
+    if release == FIRST:  # its pickles do not say what order an optimizer's state is in
+        optimizer.load_state_dict(state_dict)
+    again = pickle.loads(pickle.dumps((experts, optimizer)))
+    torch.testing.assert_close(write_sharded.go_on(experts, optimizer), want)
+    torch.testing.assert_close(write_sharded.go_on(*again), want)
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+def test_moved_experts_that_were_pickled_with_their_optimizer_train_on(release):
+    run_ranks(2, _sharded_pickle, release)
 
 
 def test_a_pickled_plan_dispatches():

@@ -9,6 +9,8 @@ Once experts have left expert order, every optimizer passes through here before 
 """
 
 import collections
+import functools
+import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, StateDict
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ep_ops import _migrations
 from ep_ops._weights import writes
 from ep_ops.lowering.placement import Order
 from ep_ops.lowering.torch_private import compat, patches
@@ -295,18 +298,6 @@ def _checked(entry: _Entry, order: Order) -> DTensor:
     return check_movable(name, entry.value, order, entry.layout.mesh)
 
 
-class Watched:
-    """Pickles of an earlier release name this, ``_Record`` and ``_rebuild``. Nothing else uses the three."""
-
-
-class _Record:
-    orders: dict[Sharded, Order]
-
-
-def _rebuild(kind: type[Optimizer], attributes: dict[str, object], record: _Record) -> Optimizer:
-    optimizer = kind.__new__(kind)
-    optimizer.__setstate__(attributes)
-    _track(optimizer).by_layout.update(record.orders)
-    for layout, order in record.orders.items():
-        layout.note_order(order)
-    return optimizer
+# The second release's pickles look these names up here.
+Watched = _Record = types.SimpleNamespace
+_rebuild = functools.partial(_migrations.rebuild_optimizer, _track)
