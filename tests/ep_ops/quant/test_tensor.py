@@ -189,7 +189,7 @@ def test_a_compiled_function_returns_its_input_transposed_and_refuses_to_return_
     refused = functools.partial(pytest.raises, NotImplementedError, match="cannot return a view of one")
     assert torch.equal(turn(wide).dequantize(), wide.dequantize().mT)
     # Newer releases rebuild the view from its size and strides, which for a square do not say that it is transposed.
-    with refused() if torch.__version__ >= "2.14.1" else contextlib.nullcontext():
+    with refused() if torch.__version__ >= "2.14" else contextlib.nullcontext():
         assert torch.equal(turn(square).dequantize(), square.dequantize().mT)
     with refused():
         torch.compile(lambda weight: weight[1:], fullgraph=True, backend="aot_eager")(square)
