@@ -15,17 +15,16 @@ MaybeTensor = TypeVar("MaybeTensor", Tensor, None, Tensor | None)
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def autocast(operand: MaybeTensor) -> MaybeTensor:
-    """An activation, a weight or a bias in the autocast dtype, if autocast is on for its device.
-
-    ``register_autocast`` would cast routing weights and scales too.
-    """
+def autocast_dtype(operand: object) -> torch.dtype | None:
+    """The dtype that autocast gives ``operand``, if it applies. ``register_autocast`` would cast scales too."""
     if not isinstance(operand, Tensor) or operand.dtype not in _CAST:
-        return operand
+        return None
     device = "cpu" if operand.is_cpu else operand.device.type  # the second takes several times as long
-    if device == "meta" or not torch.is_autocast_enabled(device):
-        return operand
-    return operand.to(torch.get_autocast_dtype(device))
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
+def autocast(operand: MaybeTensor) -> MaybeTensor:
+    return operand if operand is None or (dtype := autocast_dtype(operand)) is None else operand.to(dtype)
 
 
 def is_dtensor(value: object) -> TypeGuard["DTensor"]:

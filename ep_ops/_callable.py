@@ -49,10 +49,12 @@ def _checkpointed(layer: Layer, activation: Function, exchanged: bool, backend: 
     from torch.utils.checkpoint import checkpoint
 
     # A checkpoint raises if one of its arguments is written to before backward, and offloading hooks copy them all.
-    # Quantized weights should get the check but not the copy, so an empty view of their bytes is passed instead.
-    held = {name: weight for name, weight in (("w_in", layer.w_in), ("w_out", layer.w_out)) if weight.data is not None}
+    # Quantized weights should get the check but not the copy, so an empty view of their bytes is passed instead. So
+    # too for a weight with a buffer, which must get neither.
+    both = {"w_in": layer.w_in, "w_out": layer.w_out}
+    held = {name: weight for name, weight in both.items() if weight.data is not None or weight.grad_into is not None}
     leaves, tree = pytree.tree_flatten(layer._replace(**dict.fromkeys(held)))  # type: ignore[arg-type]
-    watched = [weight.data[:0, :0] for weight in held.values() if weight.data is not None]
+    watched = [(weight.tensor if weight.data is None else weight.data)[:0, :0] for weight in held.values()]
 
     def again(*parts: object) -> Tensor:
         same = pytree.tree_unflatten(parts[: len(leaves)], tree)._replace(**held)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ep_ops import _callable
-from ep_ops._arguments import autocast, needs_grad
+from ep_ops._arguments import autocast, autocast_dtype, needs_grad
 from ep_ops._backend import current_backend
+from ep_ops._grad_into import GradInto
 from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
 from ep_ops._weights.fp8 import Copies, as_operand, recipe_for
@@ -46,6 +47,7 @@ class Settings(NamedTuple):
     lora_scale: float | Tensor = 1.0  # a module's is a tensor, because it is in the state_dict
     in_copies: Copies | None = None  # a module's cached FP8 copies of this rank's w_in
     out_copies: Copies | None = None
+    grad_into: GradInto | None = None
 
 
 class LocalExperts(NamedTuple):
@@ -89,14 +91,15 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     """Apply autocast to plain local tensors, read quantized ones, and check that all fit the tokens ``x``."""
     activation, scale = settings.activation, settings.lora_scale
     recipe = recipe_for(settings.fp8, given.w_in, given.w_out)
-    w_in, in_operand, in_quantized = weight_operand("w_in", given.w_in, "e, 2F, D", recipe)
-    w_out, out_operand, out_quantized = weight_operand("w_out", given.w_out, "e, D, F", recipe)
+    cast = autocast_dtype(x)
+    w_in, in_operand, in_converted = weight_operand("w_in", given.w_in, "e, 2F, D", recipe, cast)
+    w_out, out_operand, out_converted = weight_operand("w_out", given.w_out, "e, D, F", recipe, cast)
     b_in, b_out = autocast(given.b_in), autocast(given.b_out)
     checks.float_dtype("x", x.dtype)
     if recipe is not None:
         checks.fp8_result_dtype("The dtype of x", x.dtype)
     gated = activation.gated if isinstance(activation, Activation) else None
-    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (in_quantized, out_quantized))
+    checks.expert_weights(x, w_in, w_out, b_in, b_out, gated, (in_converted, out_converted))
     lora = NO_LORA
     if given.lora_a_in is not None or given.lora_a_out is not None:
         first = autocast(given.lora_a_in), autocast(given.lora_b_in)
@@ -109,6 +112,8 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     if recipe is not None:
         in_operand = as_operand(w_in, fp8_recipe.weights(recipe), settings.in_copies)
         out_operand = as_operand(w_out, fp8_recipe.weights(recipe), settings.out_copies)
+    if (into := settings.grad_into) is not None:
+        in_operand, out_operand = into.attached("w_in", in_operand), into.attached("w_out", out_operand)
     scale_tensor = scale if isinstance(scale, Tensor) else None
     options = activation, recipe, settings.recompute, current_backend(), hidden_groups
     return LocalExperts(in_operand, out_operand, b_in, b_out, lora, scale_tensor, *options)

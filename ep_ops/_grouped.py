@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ep_ops._arguments import autocast, is_dtensor
+from ep_ops._arguments import autocast, autocast_dtype, is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._ops.plan import index_padding
@@ -36,9 +36,9 @@ def grouped_mm(
         rows, weight, offsets, bias, finish = dtensor.local_grouped_mm(rows, weight, offsets, bias)
         return finish(grouped_mm(rows, weight, offsets, bias=bias, out_dtype=out_dtype, fp8=fp8))
     recipe = recipe_for(fp8, weight, transposed=True)
-    weight, right, quantized = weight_operand("weight", weight, "e, in, out", recipe)
+    weight, right, converted = weight_operand("weight", weight, "e, in, out", recipe, autocast_dtype(rows))
     rows, bias = autocast(rows), autocast(bias)
-    checks.grouped_mm(rows, weight, offsets, bias, quantized)
+    checks.grouped_mm(rows, weight, offsets, bias, converted)
     out_dtype = rows.dtype if out_dtype is None else out_dtype
     if recipe is None:
         checks.float_dtype("out_dtype", out_dtype)

@@ -36,7 +36,8 @@ def upgrade_module(module: nn.Module, make_origin: Callable[..., object]) -> Non
 
 
 def upgrade_experts(experts: nn.Module) -> None:
-    """Give unpickled ``Experts`` LoRA's scale. The first release had no LoRA, and the second no buffer for it."""
+    """The first release's ``Experts`` had no LoRA, and the second's no buffer for its scale. Neither had main_grad."""
+    vars(experts).setdefault("main_grad", False)
     scale = vars(experts).setdefault("_lora_scale", None)
     if scale is not None and "lora_scale" not in experts._buffers:
         device = experts.get_parameter("lora_a_in").device

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ep_ops import _tokens
+from ep_ops import _grad_into, _tokens
 from ep_ops._arguments import autocast, is_dtensor
 from ep_ops._distributed import layer as distributed
 from ep_ops._distributed import shared_parameters
@@ -40,6 +40,7 @@ def fused_moe(
     recompute: bool = False,
     shared: Function | None = None,
     lora: LoRA | None = None,
+    grad_into: tuple[Tensor | None, Tensor | None] | None = None,
 ) -> Tensor:
     """The expert layer: ``y[t] = sum_k topk_weights[t, k] * expert[topk_ids[t, k]](x[t])``.
 
@@ -56,12 +57,15 @@ def fused_moe(
         recompute: do not save the pre-activation ``[R, 2F]`` for backward.
         shared: a function on ``[T, D]`` whose result is added. It runs while tokens are in flight.
         lora: a :class:`LoRA`.
+        grad_into: buffers with the shapes of ``w_in`` and ``w_out``, in fp32 or their dtype. Backward adds the weights'
+            gradients there, and leaves ``.grad`` alone.
     """
     parameters, lora_scale = Parameters(w_in, w_out, b_in, b_out), 1.0
     if lora is not None:
         checks.lora(lora)
         parameters, lora_scale = Parameters(w_in, w_out, b_in, b_out, *factors_of(lora)), lora.scale
-    settings = Settings(resolve_activation(activation), fp8, recompute, lora_scale)
+    into = None if grad_into is None else _grad_into.checked(grad_into, w_in, w_out, ("grad_into[0]", "grad_into[1]"))
+    settings = Settings(resolve_activation(activation), fp8, recompute, lora_scale, grad_into=into)
     if isinstance(plan, PlanBase) and plan._mesh is not None:
         from ep_ops._distributed import dtensor
 
@@ -98,7 +102,7 @@ def run_layer(
     if [tensor for tensor in parameters if tensor is not None and is_dtensor(tensor)]:
         from ep_ops._distributed import dtensor
 
-        parameters, hidden_groups = dtensor.local_experts(parameters, plan, settings.activation)
+        parameters, settings, hidden_groups = dtensor.local_experts(parameters, settings, plan)
     experts = prepare(parameters, settings, x, hidden_groups)
     checks.local_experts("w_in", experts.w_in.tensor, plan._local_experts, plan._ranks)
     if plan._mesh is not None and not isinstance(settings.activation, Activation):

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from ep_ops.lowering.registry import Kernel, Test
 from ep_ops.lowering.steps import Columnwise, Derivative, Product, Rowwise, Steps, Update, Wave, required, row_major
-from ep_ops.meta import fakes
+from ep_ops.meta import checks, fakes
 from ep_ops.meta.operands import Layer, Needs, Operand, Routes, SavedRows
 
 # The forward pass
@@ -47,7 +47,7 @@ def _forward(wave: Wave[Rowwise, Columnwise], pre: Tensor | None) -> Callable[[]
     steps, layer, lora = wave.steps, wave.layer, wave.layer.lora
     hidden = steps.activate(layer, pre, _update(wave, layer.x, lora.a_in, lora.b_in, layer.routes))
     update, dtype = _update(wave, hidden, lora.a_out, lora.b_out), layer.x.tensor.dtype
-    product = Product(hidden, layer.w_out, None, layer.b_out, update)
+    product = Product(hidden, layer.w_out, None, layer.b_out, update, dtype)
     return steps.combine(product, dtype, layer.routes, layer.topk_weights, transposed=True)
 
 
@@ -87,9 +87,9 @@ def moe_backward(
     def multiply(name: str, wave: Wave[Rowwise, Columnwise], rows: Columnwise) -> None:
         steps, routes, out = wave.steps, wave.layer.routes, wave.own_experts(grads[name])
         if name == "w_in":
-            steps.weight_gradient(rows, steps.columnwise(layer.x, routes), out, in_transposed)
+            _weight_gradient(steps, rows, steps.columnwise(layer.x, routes), out, in_transposed)
         else:
-            steps.weight_gradient(steps.columnwise(Operand(dy, layer.grad_format), routes), rows, out, out_transposed)
+            _weight_gradient(steps, steps.columnwise(Operand(dy, layer.grad_format), routes), rows, out, out_transposed)
 
     # For each row, the pass holds d_pre, hidden, and perhaps pre and the terms of the captured values' gradient.
     width = layer.w_in.tensor.shape[1] * (2 if pre is None else 1) + layer.w_out.tensor.shape[2]
@@ -155,9 +155,22 @@ def _backward(
     if needs.b_out and layer.b_out is not None:
         grads["b_out"] = steps.weighted_group_sum(layer, dy, layer.b_out.dtype)
     if needs.x:
-        product = Product(required(d_pre.rowwise), layer.w_in.for_backward(), update=d_pre_update)
+        product = Product(required(d_pre.rowwise), layer.w_in.for_backward(), update=d_pre_update, dtype=dy.dtype)
         grads["x"] = steps.combine(product, dy.dtype, routes, None)()
     return grads
+
+
+def _weight_gradient(
+    steps: Steps[Rowwise, Columnwise],
+    a: Columnwise,
+    b: Columnwise,
+    out: Tensor,
+    transposed: bool,
+    add: float | None = None,
+) -> Tensor:
+    """``Steps.weight_gradient``, into an ``out`` whose transpose is contiguous if it is ``transposed``."""
+    steps.weight_gradient(*((b, a, out.mT) if transposed else (a, b, out)), add)
+    return out
 
 
 def _a_gradient(
@@ -165,7 +178,7 @@ def _a_gradient(
 ) -> Tensor:
     """The gradient of LoRA's first factor: ``(scale * d_outputs @ b).T @ inputs``."""
     narrow = steps.columnwise(Operand(required(of_gradient).narrow), None)
-    return steps.weight_gradient(narrow, required(inputs), fakes.gradient(required(a), False), False)
+    return _weight_gradient(steps, narrow, required(inputs), fakes.gradient(required(a), False), False)
 
 
 def _b_gradient(
@@ -173,7 +186,7 @@ def _b_gradient(
 ) -> Tensor:
     """The gradient of LoRA's second factor, stored transposed: ``d_outputs.T @ (scale * inputs @ a.T)``."""
     narrow = steps.columnwise(Operand(required(of_inputs).narrow), None)
-    return steps.weight_gradient(required(d_outputs), narrow, fakes.gradient(required(b), True), True)
+    return _weight_gradient(steps, required(d_outputs), narrow, fakes.gradient(required(b), True), True)
 
 
 # The backward pass in two steps, so that the weights' gradients can run while that of the tokens travels
@@ -213,7 +226,18 @@ def moe_backward_weight(
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
     by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
     left, right = (by_row, by_token) if rows_first else (by_token, by_row)
-    return steps.weight_gradient(left, right, out, transposed)
+    return _weight_gradient(steps, left, right, out, transposed)
+
+
+def add_weight_gradient(
+    backend: type[Steps], tokens: Operand, rows: SavedRows, routes: Routes, out: Tensor, scale: float, rows_first: bool
+) -> None:
+    """The second step, for a weight whose gradient accumulates in ``out``."""
+    checks.dense("A buffer of grad_into", out)
+    steps = backend.of_plan(routes)
+    by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
+    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
+    _weight_gradient(steps, left, right, out, not out.is_contiguous(), scale)
 
 
 # The GEMMs as ops of their own
@@ -229,7 +253,7 @@ def grouped_mm(
 def grouped_wgrad(backend: type[Steps], a: Operand, b: Operand, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     steps = backend(offsets, a.tensor.shape[0])
     left, right = steps.columnwise(a, None), steps.columnwise(b, None)
-    return steps.weight_gradient(left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
+    return _weight_gradient(steps, left, right, fakes.grouped_wgrad(a, b, offsets, out_dtype), False)
 
 
 def gather_mm(
@@ -255,11 +279,13 @@ def gather_wgrad(
     backend: type[Steps], tokens: Operand, rows: Operand, routes: Routes, out_dtype: torch.dtype, transposed: bool
 ) -> Tensor:
     steps, out = backend.of_plan(routes), fakes.gather_wgrad(tokens, rows, routes, out_dtype, transposed)
-    return steps.weight_gradient(steps.columnwise(tokens, routes), steps.columnwise(rows, None), out, transposed)
+    return _weight_gradient(steps, steps.columnwise(tokens, routes), steps.columnwise(rows, None), out, transposed)
 
 
 def kernels(backend: type[Steps], supports: tuple[Test, ...], *, inline: bool = False) -> list[Kernel]:
     """The ops above, on ``backend``'s steps."""
     gemms = (grouped_mm, grouped_wgrad, gather_mm, combine_mm, gather_wgrad)
     ops = (*gemms, moe_forward, moe_backward, moe_backward_rows, moe_backward_weight)
-    return [Kernel(op.__name__, functools.partial(op, backend), supports, inline) for op in ops]
+    # The last stays a call, because Inductor may hand an inlined kernel a copy of what it is to write to.
+    adding = Kernel("add_weight_gradient", functools.partial(add_weight_gradient, backend), supports, capturable=inline)
+    return [*(Kernel(op.__name__, functools.partial(op, backend), supports, inline) for op in ops), adding]

@@ -33,13 +33,17 @@ class Update(NamedTuple):
 
 
 class Product(NamedTuple, Generic[Rowwise]):
-    """``a [R, K] @ b [e, K, N] + bias + update``, by groups. With ``routes``, each row reads its token from ``a``."""
+    """``a [R, K] @ b [e, K, N] + bias + update``, by groups. With ``routes``, each row reads its token from ``a``.
+
+    A plain fp32 ``b`` acts as its rounding to the dtype of ``a``, or to ``dtype`` if the backend holds ``a`` wider.
+    """
 
     a: Operand | Rowwise
     b: Operand
     routes: Routes | None = None
     bias: Tensor | None = None
     update: Update | None = None
+    dtype: torch.dtype | None = None
 
 
 class Derivative(NamedTuple):
@@ -145,8 +149,8 @@ class Steps(abc.ABC, Generic[Rowwise, Columnwise]):
         """The inverse of :meth:`save_columnwise`."""
 
     @abc.abstractmethod
-    def weight_gradient(self, a: Columnwise, b: Columnwise, out: Tensor, transposed: bool) -> Tensor:
-        """Each group's ``a.T @ b``. ``out`` is contiguous or, with ``transposed``, ``out.mT`` is."""
+    def weight_gradient(self, a: Columnwise, b: Columnwise, out: Tensor, add: float | None = None) -> None:
+        """Each group's ``a.T @ b``, into a contiguous ``out``. With ``add``, that many times it is added to ``out``."""
 
     @abc.abstractmethod
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Rowwise:

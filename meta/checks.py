@@ -71,13 +71,31 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
         raise ValueError(f"{name} is on {value.device}, but {other_name} is on {other.device}. Move them together.")
 
 
-def multiplies(name: str, value: Tensor, other_name: str, other: Tensor, quantized: bool) -> None:
-    """The weight ``value`` can multiply ``other``. It is quantized from whichever dtype it has."""
+def multiplies(name: str, value: Tensor, other_name: str, other: Tensor, converted: bool) -> None:
+    """The weight ``value`` can multiply ``other``. If the op quantizes or rounds it, it may have any dtype."""
     same_device(name, value, other_name, other)
-    if not quantized and value.dtype != other.dtype:
+    if not converted and value.dtype != other.dtype:
         raise ValueError(
             f"{name} has dtype {value.dtype}, but {other_name} has {other.dtype}. Cast one, or use torch.autocast."
         )
+
+
+def dense(name: str, buffer: Tensor) -> None:
+    if not (buffer.is_contiguous() or buffer.mT.is_contiguous()):
+        raise ValueError(f"{name} has strides {buffer.stride()}; it or its transpose must be contiguous.")
+
+
+def gradient_buffer(name: str, buffer: Tensor, weight: Tensor) -> None:
+    """Backward can add the gradient of ``weight`` to ``buffer``."""
+    tensor(name, buffer, "e, out, in")
+    same_device(name, buffer, "its weight", weight)
+    if buffer.shape != weight.shape:
+        raise ValueError(f"{name} has shape {tuple(buffer.shape)}, but its weight has {tuple(weight.shape)}.")
+    if buffer.dtype not in (torch.float32, weight.dtype):
+        raise ValueError(f"{name} has dtype {buffer.dtype}; use float32, or its weight's {weight.dtype}.")
+    if buffer.requires_grad:
+        raise ValueError(f"{name} requires a gradient, but backward writes to it. Pass a detached tensor.")
+    dense(name, buffer)
 
 
 def padded_rows(name: str, routes: int, groups: int, align: int, pad_empty: bool) -> int:
@@ -168,10 +186,10 @@ def bias(name: str, value: Tensor | None, weight_name: str, weight: Tensor, widt
         size(name, value.shape[1], "columns", width, f"the output width of {weight_name} is")
 
 
-def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | None, quantized: bool) -> None:
+def grouped_mm(rows: Tensor, weight: Tensor, offsets: Tensor, bias_: Tensor | None, converted: bool) -> None:
     floating("rows", rows, "R, in")
     floating("weight", weight, "e, in, out")
-    multiplies("weight", weight, "rows", rows, quantized)
+    multiplies("weight", weight, "rows", rows, converted)
     groups("rows", rows, offsets)
     experts, depth, width = weight.shape
     size("weight", experts, "experts", offsets.shape[0], "the length of offsets is")
@@ -198,13 +216,13 @@ def expert_weights(
     b_in: Tensor | None,
     b_out: Tensor | None,
     gated: bool | None,
-    quantized: tuple[bool, bool],
+    converted: tuple[bool, bool],
 ) -> None:
     """The weights of ``fused_moe``. ``gated`` is None for a callable, whose output width is not known yet."""
     floating("w_in", w_in, "e, 2F, D")
     floating("w_out", w_out, "e, D, F")
-    multiplies("w_in", w_in, "x", x, quantized[0])
-    multiplies("w_out", w_out, "x", x, quantized[1])
+    multiplies("w_in", w_in, "x", x, converted[0])
+    multiplies("w_out", w_out, "x", x, converted[1])
     (experts, wide, in_width), (out_experts, out_width, hidden), width = w_in.shape, w_out.shape, x.shape[1]
     size("w_in [e, 2F, D]", in_width, "input features", width, "the width of x is")
     size("w_out", out_experts, "experts", experts, "w_in has")

@@ -46,6 +46,7 @@ class Operand(NamedTuple):
         data: the quantized bytes, with their ``scale``.
         backward_data: of a cached weight, the bytes of :meth:`for_backward`, with their ``backward_scale``.
         zero_point: of a packed weight, as in ``packing.py``; and so is ``expert_scale [e, 1, 1]``.
+        grad_into: of a weight, the buffer to which backward adds ``grad_scale`` times its gradient.
     """
 
     tensor: Tensor
@@ -56,6 +57,8 @@ class Operand(NamedTuple):
     backward_scale: Tensor | None = None
     zero_point: Tensor | None = None
     expert_scale: Tensor | None = None
+    grad_into: Tensor | None = None
+    grad_scale: float = 1.0
 
     def parts(self) -> tuple[Tensor | None, ...]:
         """The tensors that hold the quantized values, in the order of the fields."""
@@ -63,9 +66,8 @@ class Operand(NamedTuple):
 
     def transposed(self) -> "Operand":
         """A view with the last two dimensions swapped."""
-        if self.format is None:
-            return Operand(self.tensor.mT)
-        return Operand(self.tensor.mT, self.format.transposed(), *[None if p is None else p.mT for p in self.parts()])
+        views = [None if part is None else part.mT for part in (*self.parts(), self.grad_into)]
+        return Operand(self.tensor.mT, self.format and self.format.transposed(), *views, self.grad_scale)  # type: ignore[arg-type]
 
     def for_backward(self) -> "Operand":
         """A weight for the GEMM that sums over its other dimension, with blocks along that one unless it is frozen."""
@@ -83,6 +85,7 @@ _NO_PARTS = (None,) * (2 * len(_PARTS))  # of two plain weights
 _OPERANDS = ("x", "w_in", "w_out", "rows", "weight", "tokens", "a", "b")
 _FORMAT_NAME = {name: sys.intern(f"{name}_format") for name in _OPERANDS}
 _PART_NAMES = {name: tuple(sys.intern(f"{name}_{part}") for part in _PARTS) for name in _OPERANDS}
+BUFFER_NAMES = {name: (f"{name}_grad_into", f"{name}_grad_scale") for name in ("w_in", "w_out", "weight")}
 
 
 def stand_in(data: Tensor, fmt: Format, dtype: torch.dtype) -> Tensor:
@@ -110,20 +113,31 @@ def packing_schema(name: str) -> str:
     return _optional(_PACKING, f"{name}_")
 
 
+def buffer_schema(name: str) -> str:
+    """Those of a weight whose gradient goes into a buffer. They come after all others."""
+    return "Tensor? {}=None, float {}=1.0".format(*BUFFER_NAMES[name])
+
+
 def _optional(names: tuple[str, ...], prefix: str = "") -> str:
     return ", ".join(f"Tensor? {prefix}{name}=None" for name in names)
 
 
 def flatten(name: str, operand: Operand) -> dict[str, object]:
     """The arguments of :func:`schema` that ``operand`` needs."""
-    if operand.format is None:
-        return {}
-    parts = {key: part for key, part in zip(_PART_NAMES[name], operand.parts(), strict=True) if part is not None}
-    return {_FORMAT_NAME[name]: formats.encode(operand.format), **parts}
+    optional: dict[str, object] = {}
+    if operand.format is not None:
+        parts = {key: part for key, part in zip(_PART_NAMES[name], operand.parts(), strict=True) if part is not None}
+        optional = {_FORMAT_NAME[name]: formats.encode(operand.format), **parts}
+    if operand.grad_into is not None:
+        optional |= dict(zip(BUFFER_NAMES[name], (operand.grad_into, operand.grad_scale), strict=True))
+    return optional
 
 
-def read(args: object, name: str) -> Operand:
-    """The operand ``name`` among an op's named arguments."""
+def read(args: object, name: str, *, with_buffer: bool = False) -> Operand:
+    """The operand ``name`` among an op's named arguments. Kernels and formulas take it without its ``grad_into``."""
+    if with_buffer:
+        buffer, scale = BUFFER_NAMES[name]
+        return read(args, name)._replace(grad_into=getattr(args, buffer), grad_scale=getattr(args, scale))
     text = getattr(args, _FORMAT_NAME[name], "")
     if not text:
         return Operand(getattr(args, name))
@@ -227,7 +241,8 @@ LAYER_SCHEMA = (
     f"{ROUTES_SCHEMA}, str activation",
     f'{schema("x")}, {schema("w_in", weight=True)}, {schema("w_out", weight=True)}, str grad_format="", '
     f"Tensor? captured=None, {packing_schema('w_in')}, {packing_schema('w_out')}, "
-    f"{_optional(FACTORS)}, float lora_scale=1.0, Tensor? scale_tensor=None, Tensor? delay=None",
+    f"{_optional(FACTORS)}, float lora_scale=1.0, Tensor? scale_tensor=None, Tensor? delay=None, "
+    f"{buffer_schema('w_in')}, {buffer_schema('w_out')}",
 )
 
 
@@ -249,9 +264,10 @@ def flatten_layer(layer: Layer) -> tuple[tuple[object, ...], dict[str, object]]:
     return (*tensors, layer.activation), optional
 
 
-def read_layer(args: Arguments) -> Layer:
+def read_layer(args: Arguments, *, with_buffers: bool = False) -> Layer:
     routes = Routes(args.counts, args.offsets, args.row_of_route, args.route_of_row)
-    tensors = (read(args, "x"), args.weights, read(args, "w_in"), read(args, "w_out"), args.b_in, args.b_out)
+    w_in, w_out = read(args, "w_in", with_buffer=with_buffers), read(args, "w_out", with_buffer=with_buffers)
+    tensors = (read(args, "x"), args.weights, w_in, w_out, args.b_in, args.b_out)
     grad_format = formats.decode(args.grad_format) if args.grad_format else None
     lora = LoRA(args.lora_a_in, args.lora_b_in, args.lora_a_out, args.lora_b_out, args.lora_scale)
     return Layer(*tensors, routes, args.activation, grad_format, args.captured, lora, args.scale_tensor, args.delay)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ep_ops.meta import activation, fakes, formats, packing, program, sizes
 from ep_ops.meta.checks import FLOATS
 from ep_ops.meta.formats import Format
+from ep_ops.meta.operands import BUFFER_NAMES
 
 Dtypes = tuple[torch.dtype, ...]  # empty for any dtype
 Expected = tuple[str, str, Sequence[int | str], Dtypes]  # an argument, and its dimensions, shape and dtypes
@@ -43,6 +44,7 @@ _OWN: dict[str, dict[str, tuple[str, Dtypes]]] = {
     "gather_mm": {"rows": ("T, D", FLOATS)},
     "gather_wgrad": {"rows": ("R, N", FLOATS)},
     "moe_backward_weight": {"rows": ("R, N", FLOATS)},
+    "add_weight_gradient": {"rows": ("R, N", FLOATS), "out": ("e, D, N", FLOATS)},
     "quantize": {"x": ("e, M, N", FLOATS)},
     "quantize_both_ways": {"x": ("e, M, N", FLOATS)},
     "start_exchange": {"x": ("T, D", ()), "weights": ("T, K", ()), "data": ("T, D", ()), "scale": ("T, blocks", ())},
@@ -149,12 +151,17 @@ def _expected(op: str, args: dict[str, Any]) -> Iterator[Expected]:
             continue
         if op == "quantize" and len(tensor.shape) == 2:
             dims = "M, N"
-        if (op, name) == ("moe_backward_weight", "rows"):  # plain ones may have a wider dtype
+        if name == "out" and args["rows_first"]:
+            dims = "e, N, D"
+        if name == "rows" and op in ("moe_backward_weight", "add_weight_gradient"):  # plain ones may have a wider dtype
             if fmt is not None:
                 yield from _of_columnwise(tensor, fmt, known)
+                known["N"] = tensor.shape[1]
                 continue
         elif name in _MULTIPLIED and (fmt is None or name == "x"):  # x gives the layer's results their dtype
             dtypes, shared = shared or dtypes, shared or (tensor.dtype,)
+            if name in BUFFER_NAMES and shared[0].itemsize == 2:  # as under autocast; the kernel rounds it
+                dtypes = (*dtypes, torch.float32)
         elif args.get(f"{name}_data") or args.get(f"{name}_backward_data"):
             dtypes = ()  # only its shape is read
         letters = dims.replace(",", "").split()

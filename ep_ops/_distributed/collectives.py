@@ -13,7 +13,7 @@ from ep_ops.meta.exchange import SumGroup
 Groups = tuple[str | SumGroup, ...]  # process groups, by name
 
 
-def on_gradient(value: Tensor, function: Callable[..., Tensor], *arguments: object) -> Tensor:
+def on_gradient(value: Tensor, function: Callable[..., Tensor | None], *arguments: object) -> Tensor:
     """``value``, whose gradient becomes ``function(gradient, *arguments)``."""
     return _OnGradient.apply(value, function, arguments)
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Re
 from ep_ops._arguments import Group, needs_grad, process_group
 from ep_ops._distributed import collectives, shared_parameters
 from ep_ops._distributed.deferred import AnyPlan
-from ep_ops._experts import Parameters
+from ep_ops._experts import Parameters, Settings
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.versions import to_local
@@ -23,6 +23,12 @@ from ep_ops.lowering.transport import groups
 from ep_ops.meta import sharding
 from ep_ops.meta.activation import Activation
 from ep_ops.meta.sharding import Split
+
+_ZERO_GRADIENTS = torch.__version__ < "2.13"  # where the local tensor gets no gradient, to_local() makes one of zeros
+
+
+def _no_gradient(_: Tensor) -> None:
+    return None
 
 
 @torch.compiler.assume_constant_result
@@ -169,14 +175,23 @@ def local_grouped_mm(
     return local_rows, to_local(weight), offsets, local_bias, finish
 
 
-def local_experts(parameters: Parameters, plan: AnyPlan, activation: object) -> tuple[Parameters, tuple[str, ...]]:
-    """The local weights, biases and factors of ``fused_moe``, and the groups that F is split over."""
+def local_experts(
+    parameters: Parameters, settings: Settings, plan: AnyPlan
+) -> tuple[Parameters, Settings, tuple[str, ...]]:
+    """The local weights, biases and factors of ``fused_moe``, their settings, and the groups that F is split over."""
     one_rank_only()
     given = {name: operand for name, operand in parameters._asdict().items() if operand is not None}
     w_in, w_out = given["w_in"], given["w_out"]
     _check_together(given, "w_in")
+    mesh, activation, into = w_in.device_mesh, settings.activation, settings.grad_into
+    # Copies that see different tokens of one DTensor each hold a part of the gradient.
+    over = _token_groups_outside(plan) if needs_grad(*given.values()) else ()
+    if into is not None and (over or any(placement.is_shard(1) for placement in w_in.placements)):
+        given = {name: into.after_autograd(name, operand) for name, operand in given.items()}
+        settings = Settings(**{**settings._asdict(), "grad_into": None})
+    elif into is not None and _ZERO_GRADIENTS:
+        given |= {name: collectives.on_gradient(given[name], _no_gradient) for name in into.buffers}
     local = {name: to_local(operand) for name, operand in given.items()}
-    mesh = w_in.device_mesh
     hidden_groups: list[str] = []
     for dim, group in enumerate(_group_names(w_in)):
         if mesh.size(dim) == 1:
@@ -193,10 +208,8 @@ def local_experts(parameters: Parameters, plan: AnyPlan, activation: object) -> 
                 local |= {n: _gate_and_up(given[n], dim) for n in ("w_in", "b_in", "lora_b_in") if n in given}
             whole = [name for name in ("lora_a_in", "lora_b_out") if name in local]  # their gradients are partial
             local |= {name: collectives.copy_to_groups(local[name], (group,), plan._layer) for name in whole}
-    # Copies that see different tokens of one DTensor each hold a part of the gradient.
-    over = _token_groups_outside(plan) if needs_grad(*local.values()) else ()
     local = {name: collectives.copy_to_groups(operand, over, plan._layer) for name, operand in local.items()}
-    return Parameters(**local), tuple(hidden_groups)
+    return Parameters(**local), settings, tuple(hidden_groups)
 
 
 def _token_groups_outside(plan: AnyPlan) -> tuple[str, ...]:

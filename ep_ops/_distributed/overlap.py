@@ -25,15 +25,16 @@ delay_weight_gradients = define_call(
 
 
 def _weight_gradients(saved: Saved, grad: Tensor) -> Gradients:
-    if not saved.delayed:  # the layer has computed them itself, as after a graph break
+    delayed = [saved.delayed.pop(0) for _ in range(len(saved.delayed))]
+    if not delayed:  # the layer has computed them itself, as after a graph break
         return {}
-    delayed = saved.delayed.pop()
-    offsets = delayed.layer.routes.offsets
+    offsets = delayed[0].routes.offsets
     if not compat.in_joint_graph(grad):
-        return delayed.compute(offsets)
-    # The GEMMs read the first barrier's copy of the offsets, and the second barrier reads their results.
-    found = delayed.compute(in_order(offsets, []))
-    in_order(offsets, list(found.values()))
+        return {each.name: each.compute(offsets) for each in delayed}
+    # The GEMMs read the first barrier's copy of the offsets, and the second barrier reads what they write.
+    ordered = in_order(offsets, [])
+    found = {each.name: each.compute(ordered) for each in delayed}
+    in_order(offsets, [found[each.name] if each.buffer is None else each.buffer[0] for each in delayed])
     return found
 
 

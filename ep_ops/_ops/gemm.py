@@ -79,7 +79,7 @@ pack = define_call(
 # The last arguments of each op that multiplies rows by weight.
 OPTIONS = (
     f'str backend, {operands.schema("rows")}, {operands.schema("weight", weight=True)}, str grad_format="", '
-    f"{operands.packing_schema('weight')}"
+    f"{operands.packing_schema('weight')}, {operands.buffer_schema('weight')}"
 )
 grouped_mm = define(
     f"grouped_mm(Tensor rows, Tensor weight, Tensor offsets, Tensor? bias, ScalarType out_dtype, {OPTIONS}) -> Tensor",
@@ -151,7 +151,8 @@ def restore_operand(saved: Saved, name: str) -> None:
 
 def save_grouped_mm(args: Arguments, result: Tensor) -> dict[str, object]:
     saved = {name: getattr(args, name) for name in ("offsets", "backend", "rows_format", "grad_format")}
-    saved["dtypes"] = (args.rows.dtype, args.weight.dtype, None if args.bias is None else args.bias.dtype)
+    like_grad = args.weight if args.weight_grad_into is None else args.weight_grad_into
+    saved["dtypes"] = (args.rows.dtype, like_grad.dtype, None if args.bias is None else args.bias.dtype)
     if args.weight.requires_grad:
         saved |= {"rows": args.rows, "transposed": is_transposed(args.weight)}
     if args.rows.requires_grad:
@@ -176,7 +177,8 @@ def _grouped_mm_backward(saved: Saved, d_out: Tensor) -> Gradients:
     if "weight" in saved.needs:
         sides = [(saved.rows, saved.rows_format), (grad.tensor, saved.grad_format)]
         (a, a_format), (b, b_format) = reversed(sides) if saved.transposed else sides
-        d_weight = grouped_wgrad(a, b, offsets, backend, *((a_format, b_format, weight_dtype) if a_format else ()))
+        options = (a_format, b_format, weight_dtype) if a_format or weight_dtype != rows_dtype else ()
+        d_weight = grouped_wgrad(a, b, offsets, backend, *options)
         found["weight"] = d_weight.mT if saved.transposed else d_weight
     if "bias" in saved.needs:
         found["bias"] = group_sum(d_out, offsets, bias_dtype, backend)

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from ep_ops._ops import transforms
 from ep_ops.lowering import select
 from ep_ops.lowering.registry import Call
-from ep_ops.lowering.torch_private import compat, functorch, inductor
+from ep_ops.lowering.torch_private import compat, dynamo, functorch, inductor
 from ep_ops.lowering.torch_private.compat import Op
-from ep_ops.meta.operands import Arguments
+from ep_ops.meta.operands import BUFFER_NAMES, Arguments
 from ep_ops.meta.rules import Rule
 
 LIBRARY = torch.library.Library("ep_ops", "DEF")
@@ -100,12 +101,21 @@ def define_ordered(
     return op
 
 
+def rewrite_this_graph(*_: object) -> None:
+    """Have ``lowering/fusion`` rewrite the graph that Dynamo is building."""
+    from ep_ops.lowering.fusion.patterns import rewrite  # its table names ops, which are defined after this module
+
+    dynamo.rewrite_when_traced(rewrite)
+
+
 def _implement(op: Op, fake: Flat, kernel: Flat, vmap: Flat | None = None) -> None:
     names = arguments_of(op)._fields
     rule = Rule(compat.op_name(op), names) if "backend" in names else None  # the other ops only call torch's
 
     def traced(*args: object) -> object:
         inductor.on_trace()
+        if not BUFFER_NAMES.keys().isdisjoint(names) and dynamo.is_tracing():  # the user may have cast its weight
+            rewrite_this_graph()
         if rule is not None:
             rule.check_traced(args)
         return fake(*args)
@@ -132,12 +142,18 @@ def _without_autocast(kernel: Flat, first: Tensor, args: tuple[object, ...]) -> 
 
 
 class Saved:
-    """What a formula's ``save`` returned, as attributes, and in ``needs`` the arguments that want a gradient."""
+    """What a formula's ``save`` returned, as attributes.
 
-    needs: set[str]
+    Attributes:
+        trained: the arguments that require a gradient.
+        needs: those of them whose gradient this pass wants.
+        buffers: by weight, its ``grad_into`` and ``grad_scale``. A gradient that the formula returns is added there.
+    """
 
-    def __init__(self, ctx: Any, needs: set[str]) -> None:
-        self.__dict__.update(ctx.values, needs=needs, _ctx=ctx)
+    def __init__(self, ctx: Any, trained: set[str], needs: set[str]) -> None:
+        self.__dict__.update(ctx.values, _ctx=ctx)
+        self.trained, self.needs = trained, needs
+        self.buffers: dict[str, tuple[Tensor, float]] = ctx.buffers
 
     def __getattr__(self, name: str) -> Any:
         # Tensors are unpacked on first use: under a checkpoint that starts the recomputation, and its exchanges.
@@ -173,11 +189,20 @@ def differentiate(
             these two refuses both, as one that communicates must.
     """
     arguments, kernel = arguments_of(op), _kernels[op]
+    weights = {
+        name: operator.attrgetter(*fields) for name, fields in BUFFER_NAMES.items() if fields[0] in arguments._fields
+    }
+    is_local = bool(linear_in or decomposed)
 
     def forward(ctx: Any, run: Callable[[Sequence[object]], Any], *args: Any) -> object:
         named = arguments(*args)
-        if in_forward is not None and compat.in_joint_graph(args[0]):
-            args = tuple(in_forward(named))
+        # Not as saved tensors: other backward passes write to them meanwhile, and a hook may swap in a copy.
+        ctx.buffers = {name: found for name, get in weights.items() if (found := get(named))[0] is not None}
+        for buffer, _ in ctx.buffers.values():
+            compat.keep_on_context(buffer)
+        if compat.in_joint_graph(args[0]):
+            read = named._replace(**{BUFFER_NAMES[name][0]: None for name in weights})
+            args = tuple(read if in_forward is None else in_forward(read))
         result = run(args)
         kept = save(named, result)
         ctx.names = [name for name, value in kept.items() if value is not None and isinstance(value, Tensor)]
@@ -190,8 +215,15 @@ def differentiate(
 
     def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         _, *needs = ctx.needs_input_grad
-        saved = Saved(ctx, set(itertools.compress(arguments._fields, needs)))
-        found = backward(saved, *(grads[:leading] if leading else grads))
+        trained = list(itertools.compress(arguments._fields, needs))
+        # An op that communicates computes all its gradients, so that it makes the same calls in every pass.
+        wanted = compat.wanted_inputs(ctx, trained) if is_local else trained
+        if ctx.buffers and torch.is_grad_enabled():
+            raise RuntimeError("grad_into and main_grad have no second derivative. Use create_graph=False.")
+        found = backward(Saved(ctx, set(trained), set(wanted)), *(grads[:leading] if leading else grads))
+        for name, (buffer, scale) in ctx.buffers.items():
+            if (grad := found.pop(name, None)) is not None:
+                buffer.add_(grad, alpha=scale)
         return None, *[found.get(name) if need else None for name, need in zip(arguments._fields, needs, strict=False)]
 
     def dual_forward(ctx: Any, run: Callable[[Sequence[object]], Any], *args: Any) -> object:

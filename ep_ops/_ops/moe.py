@@ -15,6 +15,7 @@ from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.steps import row_major
 from ep_ops.lowering.torch_private import compat
+from ep_ops.lowering.torch_private.versions import version
 from ep_ops.meta import fakes, formats, operands
 from ep_ops.meta.operands import FACTORS, LAYER_SCHEMA, Arguments, Layer, Needs, Operand, Routes, SavedRows
 from ep_ops.meta.rules import Rule
@@ -42,11 +43,11 @@ def _bind_backward(args: Arguments, rows_dtype: torch.dtype | None = None) -> Ca
     return Call(bound, args.backend, sides, layer.activation, gemm.packed_of(layer.x, layer.w_in, layer.w_out))
 
 
-def _bind_weight(args: Arguments) -> Call:
+def _bind_weight(args: Arguments, *settings: object) -> Call:
     tokens, routes = operands.read(args, "tokens"), operands.read_fields(Routes, args)
     rows = SavedRows(args.rows, args.rows_scale, formats.decode(args.rows_format) if args.rows_format else None)
     sides = ((tokens.format, rows.format),) if tokens.format and rows.format else ()
-    return Call((tokens, rows, routes, args.out_dtype, args.rows_first, args.transposed), args.backend, sides)
+    return Call((tokens, rows, routes, *settings), args.backend, sides)
 
 
 moe_forward = define(
@@ -68,12 +69,19 @@ moe_backward_rows = define(
     fakes.moe_backward_rows,
     _bind_rows,
 )
+_WEIGHT = (
+    f"(Tensor tokens, Tensor rows, {operands.ROUTES_SCHEMA}, {{}}, str backend, {operands.schema('tokens')}, "
+    'str rows_format="", Tensor? rows_scale=None)'
+)
 moe_backward_weight = define(
-    f"moe_backward_weight(Tensor tokens, Tensor rows, {operands.ROUTES_SCHEMA}, ScalarType out_dtype, bool rows_first, "
-    f'bool transposed, str backend, {operands.schema("tokens")}, str rows_format="", '
-    "Tensor? rows_scale=None) -> Tensor",
+    f"moe_backward_weight{_WEIGHT.format('ScalarType out_dtype, bool rows_first, bool transposed')} -> Tensor",
     fakes.moe_backward_weight,
-    _bind_weight,
+    lambda args: _bind_weight(args, args.out_dtype, args.rows_first, args.transposed),
+)
+add_weight_gradient = define(
+    f"add_weight_gradient{_WEIGHT.format('Tensor(a!) out, float scale, bool rows_first')} -> ()",
+    lambda *_: None,
+    lambda args: _bind_weight(args, args.out, args.scale, args.rows_first),
 )
 
 _TRAINED = ("x", "weights", "w_in", "w_out", "b_in", "b_out", "captured", *FACTORS)  # in the order of Needs
@@ -101,51 +109,59 @@ def fused_backward(
     return list(_BACKWARDS[results](dy, pre, *required, needs[:results], transposed, backend, **optional))
 
 
-class DelayedGradients(NamedTuple):
-    """The operands of the GEMMs that give the gradients of w_in and w_out."""
+class DelayedGradient(NamedTuple):
+    """The operands of the GEMM that gives the gradient of w_in or of w_out."""
 
-    layer: Layer
-    dy: Tensor
-    d_pre: SavedRows | None  # None if w_in needs no gradient
-    hidden: SavedRows | None  # likewise for w_out
-    transposed: list[bool]
+    name: str
+    tokens: Operand
+    rows: SavedRows
+    routes: Routes
+    dtype: torch.dtype
+    transposed: bool
     backend: str
+    buffer: tuple[Tensor, float] | None  # as in ``Saved.buffers``
 
-    def compute(self, offsets: Tensor) -> Gradients:
-        """``offsets`` has the layer's values. The GEMMs read it, so a compiler cannot run them before it exists."""
-        layer, (in_transposed, out_transposed) = self.layer, self.transposed
-        routes, found = layer.routes._replace(offsets=offsets), Gradients()
-
-        def product(tokens: Operand, rows: SavedRows, weight: Operand, rows_first: bool, transposed: bool) -> Tensor:
-            optional = operands.flatten("tokens", tokens)
-            if rows.format is not None:
-                optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
-            settings = (weight.tensor.dtype, rows_first, transposed, self.backend)
-            return moe_backward_weight(tokens.tensor, rows.values, *routes, *settings, **optional)
-
-        if self.hidden is not None:
-            dy = Operand(self.dy, layer.grad_format)
-            found["w_out"] = product(dy, self.hidden, layer.w_out, rows_first=False, transposed=out_transposed)
-        if self.d_pre is not None:
-            found["w_in"] = product(layer.x, self.d_pre, layer.w_in, rows_first=True, transposed=in_transposed)
-        return found
+    def compute(self, offsets: Tensor) -> Tensor | None:
+        """``offsets`` has the layer's values. The GEMM reads it, so a compiler cannot run that before it exists."""
+        rows, rows_first = self.rows, self.name == "w_in"
+        inputs = self.tokens.tensor, rows.values, *self.routes._replace(offsets=offsets)
+        optional = operands.flatten("tokens", self.tokens)
+        if rows.format is not None:
+            optional |= {"rows_format": formats.encode(rows.format), "rows_scale": rows.scale}
+        if self.buffer is None:
+            return moe_backward_weight(*inputs, self.dtype, rows_first, self.transposed, self.backend, **optional)
+        # Not a transposed view: if the buffer is a slice of another, torch 2.11 writes that at a wrong offset.
+        return add_weight_gradient(*inputs, *self.buffer, rows_first, self.backend, **optional)
 
 
 def split_backward(
-    layer: Layer, dy: Tensor, pre: Tensor | None, needs: list[bool], transposed: list[bool], backend: str
-) -> tuple[list[Tensor], DelayedGradients]:
+    layer: Layer,
+    dy: Tensor,
+    pre: Tensor | None,
+    needs: list[bool],
+    transposed: list[bool],
+    backend: str,
+    buffers: dict[str, tuple[Tensor, float]],
+) -> tuple[list[Tensor], list[DelayedGradient]]:
     """:func:`fused_backward`, but the entries of w_in and w_out are empty, and can be computed later."""
     wanted, results = Needs(*needs), len(layer.differentiable())
     if not (wanted.w_in or wanted.w_out):
-        grads = fused_backward(layer, dy, pre, needs, transposed, backend)
-        return grads, DelayedGradients(layer, dy, None, None, transposed, backend)
+        return fused_backward(layer, dy, pre, needs, transposed, backend), []
     (required, optional), dy = operands.flatten_layer(layer), row_major(dy)  # both steps read dy
     *grads, d_pre, d_pre_scale, hidden, hidden_scale = moe_backward_rows(
         dy, pre, *required, needs[:results], transposed, backend, **optional
     )
-    of_w_in = SavedRows(d_pre, d_pre_scale, layer.grad_format) if wanted.w_in else None
-    of_w_out = SavedRows(hidden, hidden_scale, layer.x.format) if wanted.w_out else None
-    return grads[:results], DelayedGradients(layer, dy, of_w_in, of_w_out, transposed, backend)
+    sides = (
+        ("w_out", Operand(dy, layer.grad_format), SavedRows(hidden, hidden_scale, layer.x.format), transposed[1]),
+        ("w_in", layer.x, SavedRows(d_pre, d_pre_scale, layer.grad_format), transposed[0]),
+    )
+    return grads[:results], [
+        DelayedGradient(
+            name, tokens, rows, layer.routes, getattr(layer, name).tensor.dtype, flip, backend, buffers.get(name)
+        )
+        for name, tokens, rows, flip in sides
+        if getattr(wanted, name)
+    ]
 
 
 def _decomposed(args: Arguments) -> tuple[Tensor, Tensor]:
@@ -167,37 +183,71 @@ def _save(args: Arguments, result: tuple[Tensor, Tensor]) -> dict[str, object]:
     saved |= {name: getattr(args, name) for name in _ALWAYS_SAVED}
     # After a graph break, the tensor's node is that of a compiled graph, and then nothing is delayed.
     node = None if args.delay is None else args.delay.grad_fn
-    saved |= {"delay": None, "delay_node": node if "delayed" in getattr(node, "values", ()) else None}
+    saved |= {"delay": None, "delay_node": node if "delayed" in getattr(node, "values", ()) else None, "left": []}
     return saved | {"transposed": [gemm.is_transposed(args.w_in), gemm.is_transposed(args.w_out)]}
 
 
+class _Left(NamedTuple):
+    """What a pass has computed or prepared, but did not want. A pipeline's pass for the weights then takes it."""
+
+    read: list[Tensor]  # dy, and the tokens
+    versions: list[int]
+    grads: Gradients
+    delayed: list[DelayedGradient]
+
+    def serves(self, dy: Tensor, needs: set[str]) -> bool:
+        has_all = needs - {"delay"} <= {*self.grads, *(each.name for each in self.delayed)}
+        return has_all and dy is self.read[0] and list(map(version, self.read)) == self.versions
+
+
 def _backward(saved: Saved, dy: Tensor | None) -> Gradients:
-    node = saved.delay_node
+    node, needs, left = saved.delay_node, saved.needs, saved.left.pop() if saved.left else None
     if node is not None:
         node.values["delayed"].clear()  # of an earlier pass that failed halfway
     if dy is None:
         return {}
     if saved.x_format:
         gemm.check_quantized_backward(saved.grad_format)
-    for name in _OPERANDS:
-        gemm.restore_operand(saved, name)
     if torch.is_grad_enabled():
         return _differentiable_backward(saved, dy)
-    layer, needs = operands.read_layer(saved), [name in saved.needs for name in _TRAINED]
-    if node is None:
-        grads = fused_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
-        return dict(zip(_TRAINED, grads, strict=False))
-    if not compat.will_run(node):  # this pass wants neither weight's gradient
-        needs = list(Needs(*needs)._replace(w_in=False, w_out=False))
-    grads, delayed = split_backward(layer, dy, saved.pre, needs, saved.transposed, saved.backend)
-    if delayed.d_pre is not None or delayed.hidden is not None:
-        node.values["delayed"].append(delayed)
-    later = {"w_in": None, "w_out": None, "delay": dy.new_empty(0, dtype=torch.float32)}
-    return dict(zip(_TRAINED, grads, strict=False)) | later
+    _, _, grads, delayed = left if left is not None and left.serves(dy, needs) else _first_step(saved, dy)
+    grads = {name: grad for name, grad in grads.items() if name in needs}
+    delayed = [each for each in delayed if each.name in needs]
+    if node is None or not delayed:
+        return grads | {each.name: each.compute(each.routes.offsets) for each in delayed}
+    node.values["delayed"].extend(delayed)
+    return grads | {"delay": dy.new_empty(0, dtype=torch.float32)}
+
+
+def _first_step(saved: Saved, dy: Tensor) -> _Left:
+    """The gradients, but for those of the weights that are better computed later, or in a buffer."""
+    for name in _OPERANDS:
+        gemm.restore_operand(saved, name)
+    # A pipeline first asks for the inputs' gradients, and keeps the graph. The parameters' have most of that work too.
+    for_later = saved.trained - saved.needs - {"x", "weights", "delay"}
+    if not for_later or compat.in_joint_graph(dy) or not compat.keeps_graph():
+        for_later = set()
+    layer, names = operands.read_layer(saved), saved.needs | for_later
+    arguments = layer, dy, saved.pre, [name in names for name in _TRAINED], saved.transposed, saved.backend
+    if for_later or saved.buffers or saved.delay_node is not None:
+        results, delayed = split_backward(*arguments, saved.buffers)
+        names -= {"w_in", "w_out"}
+    else:
+        results, delayed = fused_backward(*arguments), []
+    read, grads = (
+        [dy, layer.x.tensor],
+        {name: grad for name, grad in zip(_TRAINED, results, strict=False) if name in names},
+    )
+    step = _Left(read, list(map(version, read)), grads, delayed)
+    if for_later:
+        saved.left.append(step._replace(grads={name: grads[name] for name in for_later & names}))
+    return step
 
 
 def _differentiable_backward(saved: Saved, dy: Tensor) -> Gradients:
     """Under ``create_graph=True``, go through the separate ops, whose gradients have gradients."""
+    for name in _OPERANDS:
+        gemm.restore_operand(saved, name)
     # Fresh views, so that an input computed from another (routing weights from x) gets only its own gradient.
     inputs = {name: getattr(saved, name).view_as(getattr(saved, name)) for name in _TRAINED if name in saved.needs}
     vars(saved).update(inputs, keep_pre=False)
@@ -235,4 +285,5 @@ def _backward_flops(args: Arguments, weights: bool = True) -> int:
 gemm.count_flops(moe_forward, lambda args: _flops(args, 1, 1, (1, 1, 1, 1)))
 gemm.count_flops(moe_backward, _backward_flops)
 gemm.count_flops(moe_backward_rows, lambda args: _backward_flops(args, weights=False))
-gemm.count_flops(moe_backward_weight, lambda args: 2 * gemm.real_rows(args) * args.tokens.shape[1] * args.rows.shape[1])
+for _op in (moe_backward_weight, add_weight_gradient):
+    gemm.count_flops(_op, lambda args: 2 * gemm.real_rows(args) * args.tokens.shape[1] * args.rows.shape[1])

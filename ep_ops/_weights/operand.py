@@ -20,10 +20,11 @@ _transparent: set[type] = set()  # the subclasses that have passed _check_transp
 
 
 def weight_operand(
-    name: str, weight: Tensor | Operand, dims: str, recipe: Recipe | None
+    name: str, weight: Tensor | Operand, dims: str, recipe: Recipe | None, cast: torch.dtype | None = None
 ) -> tuple[Tensor, Operand, bool]:
-    """Returns ``weight [dims]`` after autocast, its operand, and whether it is or will be quantized.
+    """Returns ``weight [dims]``, its operand, and whether the op will convert it, by quantizing or by rounding.
 
+    ``cast`` is the dtype that autocast gives the rows. An fp32 weight is left for the op to round.
     The caller still has to apply any ``recipe`` to the operand. An integration may pass the result of
     :func:`packed_operand` as the ``weight``, because it can transpose an operand, but not all of torchao's tensors.
     """
@@ -33,8 +34,9 @@ def weight_operand(
     elif (found := packed_operand(name, weight, dims)) is not None:
         packed = found
     else:
-        weight = autocast(weight) if recipe is None else weight
-        return weight, Operand(weight), recipe is not None
+        rounds = cast is not None and cast.itemsize == 2 and getattr(weight, "dtype", None) == torch.float32
+        weight = weight if recipe is not None or cast is None or rounds else autocast(weight)
+        return weight, Operand(weight), recipe is not None or rounds
     if recipe is not None:
         raise ValueError(
             f"{name} is packed, so it multiplies plain activations. It goes with neither fp8= nor a QuantizedTensor."

@@ -99,6 +99,14 @@ class Layer:
         run = torch.compile(layer, fullgraph=True, dynamic=False) if compiled else layer
         return with_gradients(run, self.x, self.weights, self.w_in[:, :width], self.w_out, *biases)
 
+    def mixed(self, fp8: Recipe | None = None) -> list[Tensor]:
+        """fp32 weights under autocast. The gradient of w_in is added to a buffer."""
+        w_in, buffer = self.w_in.float().mul_(1.01).requires_grad_(), self.w_in.float()
+        with torch.autocast(self.x.device.type, self.x.dtype):
+            y = ep_ops.fused_moe(self.x, self.plan(), self.weights, w_in, self.w_out, fp8=fp8, grad_into=(buffer, None))
+        y.backward(self.x)
+        return [y.detach(), buffer]
+
     def own_gate(self) -> list[Tensor]:
         """A callable with a trained vector. The reference runs it as written."""
 
@@ -142,6 +150,7 @@ def plain_checks(device: torch.device, small: bool) -> Iterator[Check]:
                 yield Check(f"fused_moe swiglu, compiled  {size}", precision, compiled, limit, swiglu)
                 rewritten = functools.partial(layer.normed, compiled=True)
                 yield Check(f"separate ops, norm, compiled  {size}", precision, rewritten, limit, layer.normed)
+            yield Check(f"fused_moe autocast, grad_into  {size}", precision, layer.mixed, limit)
             yield Check(f"fused_moe own gate  {size}", precision, layer.own_gate, limit)
             for name, activation in _ACTIVATIONS.items():
                 variant = functools.partial(layer.fused, activation, bias=True, recompute=name == "gelu")
@@ -186,6 +195,7 @@ def fp8_checks(device: torch.device, small: bool) -> Iterator[Check]:
             yield Check(f"grouped_mm  {size}", name, functools.partial(_gemm, *given, False), _GEMM_LIMIT)
             yield Check(f"grouped_mm, frozen  {size}", name, functools.partial(_gemm, *given, True), _GEMM_LIMIT)
             yield Check(f"fused_moe swiglu, bias  {size}", name, functools.partial(swiglu, bias=True), _LAYER_LIMIT)
+            yield Check(f"fused_moe grad_into  {size}", name, functools.partial(layer.mixed, recipe), _LAYER_LIMIT)
             if name != "rowwise" and layer.hidden % 128 == 0:  # without a bias, the derivative runs in its GEMM
                 yield Check(f"fused_moe swiglu  {size}", name, functools.partial(swiglu, bias=False), _LAYER_LIMIT)
 

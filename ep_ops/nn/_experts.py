@@ -7,10 +7,11 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from ep_ops import _migrations
+from ep_ops import _grad_into, _migrations
 from ep_ops._arguments import is_dtensor
 from ep_ops._distributed.planning import complete_plan
 from ep_ops._experts import ActivationLike, Function, Parameters, Settings, resolve_activation
+from ep_ops._grad_into import GradInto
 from ep_ops._moe import run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops._plan import Plan
@@ -37,6 +38,9 @@ class Experts(StatefulModule):
     ``num_experts``, D ``dim`` and F ``hidden_dim``. The buffers ``recv_counts`` and ``dropped`` sum each call's
     :class:`ep_ops.Plan`, recomputation aside, and are not in the ``state_dict``. :meth:`add_lora` adds one that is,
     ``lora_scale``.
+
+    With ``main_grad``, backward adds the gradients of ``w_in`` and ``w_out`` to their attribute ``main_grad``, and
+    leaves ``.grad`` alone. That is an fp32 tensor, which you zero between steps. You may put your own in its place.
     """
 
     recv_counts: Tensor
@@ -58,6 +62,7 @@ class Experts(StatefulModule):
         recompute: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        main_grad: bool = False,
     ) -> None:
         super().__init__()
         checks.integer("num_experts", num_experts, 1, sizes.MAX_EXPERTS)
@@ -65,7 +70,7 @@ class Experts(StatefulModule):
         checks.integer("hidden_dim", hidden_dim, 0, sizes.MAX_ROWS)
         self.num_experts, self.dim, self.hidden_dim = num_experts, dim, hidden_dim
         self.activation, self.recompute = resolve_activation(activation), recompute
-        self.fp8 = fp8_recipe.resolve(fp8)
+        self.fp8, self.main_grad = fp8_recipe.resolve(fp8), main_grad
         self._in_cache, self._out_cache = WeightCache(), WeightCache()
         self._layout = Layout()
         self._lora_scale: float | None = None  # the buffer's initial value, or None without LoRA
@@ -161,9 +166,26 @@ class Experts(StatefulModule):
         self._out_cache.refresh("w_out", self.w_out, recipe)
 
     def _weights_changed(self) -> None:
-        """Bring the FP8 cache up to date, if there is one."""
+        """Bring the FP8 cache and ``main_grad`` up to date, if there are any."""
         self._in_cache.update("w_in", self.w_in)
         self._out_cache.update("w_out", self.w_out)
+        self._make_main_grads()
+
+    def _make_main_grads(self) -> None:
+        for weight in (self.w_in, self.w_out) if self.main_grad and not is_under_fsdp(self) else ():
+            buffer = getattr(weight, "main_grad", None)
+            if buffer is not None and not buffer.is_meta and buffer.device != weight.device:
+                vars(weight)["main_grad"] = buffer.to(weight.device)
+            elif weight.requires_grad and (buffer is None or buffer.device != weight.device):
+                vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
+
+    def _main_grads(self) -> GradInto | None:
+        if is_under_fsdp(self):
+            raise ValueError("FSDP reduces only .grad, so it would miss main_grad. Use its reduce_dtype instead.")
+        buffers = getattr(self.w_in, "main_grad", None), getattr(self.w_out, "main_grad", None)
+        if (buffers[0] is None and self.w_in.requires_grad) or (buffers[1] is None and self.w_out.requires_grad):
+            raise ValueError("A weight of these experts has no main_grad. Give it zeros, and clear it with zero_().")
+        return _grad_into.checked(buffers, self.w_in, self.w_out, ("w_in.main_grad", "w_out.main_grad"))
 
     def reset_counts(self) -> None:
         """Zero ``recv_counts`` and ``dropped``."""
@@ -188,15 +210,15 @@ class Experts(StatefulModule):
         layout = self._layout
         plan = layout.make_plan(topk_ids, self.num_experts)
         names = _WEIGHTS_AND_BIASES if self._lora_scale is None else (*_WEIGHTS_AND_BIASES, *FACTORS)
-        given = {name: layout.operand(p, plan) for name in names if (p := getattr(self, name)) is not None}
-        parameters = Parameters(**given)
+        into = self._main_grads() if self.main_grad and torch.is_grad_enabled() and not is_exporting() else None
+        parameters, into = layout.operands(Parameters(*[getattr(self, name) for name in names]), into, plan)
         scale: Tensor | float = 1.0
         if (factor := parameters.lora_a_in) is not None:
             # A copy, because DDP writes to buffers before each forward pass, and backward keeps this tensor.
             scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
         recipe = fp8_recipe.resolve(self.fp8)
         cached = self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe)
-        settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached)
+        settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached, into)
         try:
             with layout.replicated(self, plan):
                 y, plans = run_layer(x, plan, topk_weights, parameters, settings, shared)
@@ -222,6 +244,7 @@ class Experts(StatefulModule):
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _migrations.upgrade_experts(self)
+        self._make_main_grads()
 
     def _initial_value(self, name: str) -> float:
         return self._lora_scale if name == "lora_scale" and self._lora_scale is not None else 0
@@ -234,7 +257,9 @@ class Experts(StatefulModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._in_cache.clear()
         self._out_cache.clear()
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        self._make_main_grads()
+        return self
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._distributed.deferred import AnyPlan
+from ep_ops._experts import Parameters
+from ep_ops._grad_into import GradInto
 from ep_ops._planning import make_plan
 from ep_ops._weights import writes
 from ep_ops.meta.checks import BadId
@@ -22,9 +24,9 @@ class Layout:
         """``error``, reworded to give the caller's number of experts if the plan counts replicas too."""
         return error
 
-    def operand(self, parameter: Tensor, plan: AnyPlan) -> Tensor:
-        """``parameter`` for one forward pass. A sharded layout scales its gradient, and sums it over replicas."""
-        return parameter
+    def operands(self, given: Parameters, into: GradInto | None, plan: AnyPlan) -> tuple[Parameters, GradInto | None]:
+        """Both, for one forward pass. A sharded layout scales the gradients, and sums them over replicas."""
+        return given, into
 
     def replicated(self, experts: nn.Module, plan: AnyPlan) -> contextlib.AbstractContextManager[None]:
         """A context in which the gradients of an activation's parameters are summed over the ranks that hold them."""

@@ -24,7 +24,7 @@ class MoE(nn.Module):
     """A layer of ``.router``, ``.experts`` and ``.shared``, on ``device`` in ``dtype``.
 
     Args:
-        dim, hidden_dim, num_experts, activation, bias, fp8, recompute: go to :class:`Experts`.
+        dim, hidden_dim, num_experts, activation, bias, fp8, recompute, main_grad: go to :class:`Experts`.
         top_k, router_options: go to :class:`Router`.
         shared_hidden_dim: the shared expert's width, ``n * F`` for n of them. It never uses FP8.
         shared_gate: scale it by a learnt sigmoid gate.
@@ -45,6 +45,7 @@ class MoE(nn.Module):
         shared_gate: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        main_grad: bool = False,
         **router_options: Any,
     ) -> None:
         super().__init__()
@@ -62,6 +63,7 @@ class MoE(nn.Module):
             recompute=recompute,
             device=device,
             dtype=dtype,
+            main_grad=main_grad,
         )
         self.shared = None
         if shared_hidden_dim:

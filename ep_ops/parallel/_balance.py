@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from ep_ops._arguments import Group
-from ep_ops.lowering.torch_private.compat import is_under_fsdp
+from ep_ops.lowering.torch_private.compat import is_under_fsdp, storages
 from ep_ops.nn import Experts
 from ep_ops.nn._module import Origin
 from ep_ops.parallel import _optimizers, _solver, _wrappers
@@ -215,8 +215,18 @@ def _check(target: Target) -> None:
         )
     for key, parameter in layout.parameters().items():
         check_movable(f"{key} of {label}", parameter, old.slots, layout.mesh)
-        if parameter.grad is not None:
-            check_movable(f"{key}.grad of {label}", parameter.grad, old.slots, layout.mesh)
+        for name, grad in _gradients(parameter).items():
+            check_movable(f"{key}.{name} of {label}", grad, old.slots, layout.mesh)
+
+
+def _gradients(parameter: DTensor) -> dict[str, DTensor]:
+    """Its ``grad`` and ``main_grad``. If they are one tensor, it must move only once."""
+    found = {name: grad for name in ("grad", "main_grad") if (grad := getattr(parameter, name, None)) is not None}
+    return (
+        {"grad": found["grad"]}
+        if len(found) == 2 and storages(found["grad"]) == storages(found["main_grad"])
+        else found
+    )
 
 
 def _weight_moves(targets: list[Target]) -> Iterator[Move]:
@@ -225,9 +235,8 @@ def _weight_moves(targets: list[Target]) -> Iterator[Move]:
         for key, parameter in layout.parameters().items():
             if uses[_memory(parameter)] > 1:
                 raise ValueError(f"{key} of {label} is also another layer's, so it cannot move.")
-            for tensor in (parameter, parameter.grad):
-                if isinstance(tensor, DTensor):
-                    yield from moves_of(tensor, layout.placement.slots, placement.slots, layout.mesh)
+            for tensor in (parameter, *_gradients(parameter).values()):
+                yield from moves_of(tensor, layout.placement.slots, placement.slots, layout.mesh)
 
 
 @torch.no_grad()

@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from ep_ops._distributed import collectives, dtensor
 from ep_ops._distributed.deferred import AnyPlan, Options
 from ep_ops._distributed.planning import defer_plan
+from ep_ops._experts import Parameters
+from ep_ops._grad_into import GradInto
 from ep_ops._ops.collectives import sum_replicas
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._weights import writes
@@ -128,11 +130,20 @@ class Sharded(Layout):
             return error
         return checks.BadId(f"On some rank, {checks.bad_id_message(self.num_experts)}.")
 
-    def operand(self, parameter: Tensor, plan: AnyPlan) -> Tensor:
-        if plan._ranks == 1 or not parameter.requires_grad:
-            return parameter
+    def operands(self, given: Parameters, into: GradInto | None, plan: AnyPlan) -> tuple[Parameters, GradInto | None]:
+        if plan._ranks == 1:
+            return given, into
         # The gradient is scaled here, not by FSDP's divide factor, so that it is right with or without FSDP.
         factor = dtensor.mean_factor(plan) if self.grad_reduce == "mean" else 1.0
+        named = given._asdict()
+        if into is not None and self.num_slots != self.num_experts:
+            named, into = {name: into.after_autograd(name, each) for name, each in named.items()}, None
+        for name, each in named.items():
+            if each is not None and each.requires_grad and (into is None or name not in into.buffers):
+                named[name] = self._reduced(each, plan, factor)
+        return Parameters(**named), None if into is None else GradInto(into.buffers, factor)
+
+    def _reduced(self, parameter: Tensor, plan: AnyPlan, factor: float) -> Tensor:
         if self.num_slots == self.num_experts:
             return collectives.scale_gradient(parameter, factor)
         assert isinstance(parameter, DTensor)
@@ -149,7 +160,7 @@ class Sharded(Layout):
 
     def watch(self, result: Tensor, *operands: Tensor | None) -> None:
         super().watch(result, *operands)
-        # Even where backward holds copies of the weights, as under autocast, their gradients would go to the old slots.
+        # Even where backward holds copies of the weights, their gradients would go to the old slots.
         writes.forbid_writes(result, self.order, _MOVED)
 
     def _assign(self, ids: Tensor, turn: int) -> Tensor:

@@ -22,7 +22,8 @@ _PARAMETERS = ("weight", "bias", "w_in", "w_out", "b_in", "b_out")  # also with 
 class Graphs:
     """The ``forward`` and ``backward`` graphs, as text; the latter is empty without gradients.
 
-    ``saved_bytes`` is what backward keeps, parameters aside, or None if that depends on the routing.
+    ``saved_bytes`` is what backward keeps, parameters and their ``grad_into`` aside, or None if that depends on
+    the routing.
     """
 
     forward: str
@@ -90,7 +91,10 @@ def _saved_bytes(graphs: Sequence[GraphModule], inputs: Sequence[object]) -> int
     if len(graphs) < 2:
         return 0
     forward, backward = graphs
-    read = {node.name for node in backward.graph.find_nodes(op="placeholder")}
+    buffers = [
+        node.args[0] for node in backward.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    ]
+    read = {node.name for node in backward.graph.find_nodes(op="placeholder") if node not in buffers}
     saved = [node for node in forward.graph.output_node().all_input_nodes if node.name in read]
     parameters = _parameters(forward, inputs)
     memory = {key: each.untyped_storage().nbytes() for each in _tensors(saved) for key in storages(each) - parameters}

@@ -7,10 +7,12 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
@@ -90,6 +92,8 @@ class _Runner(torch.fx.Interpreter):
         if op is torch.ops.aten._assert_scalar.default:  # a stand-in size need not meet what is assumed of a real one
             return None
         args, kwargs = torch.fx.node.map_arg((args, node.kwargs), self.env.__getitem__)
+        if op is torch.ops.higher_order.auto_functionalized_v2:
+            op, args, kwargs = _writing_call(args[0], dict(kwargs))
         own, device = getattr(op, "namespace", None) == "ep_ops", self.device
         device.read = device.uploaded = False
         try:
@@ -109,7 +113,17 @@ class _Runner(torch.fx.Interpreter):
             result = pytree.tree_map_only(Tensor, lambda value: _stand_in(value, value.device), op(*args))
         if op is node.target:
             return result
+        if "_all_bases" in node.kwargs:
+            return result, *self.map_nodes_to_values(node.kwargs["_all_bases"], node)
         return (None, *result) if isinstance(result, tuple) else (None, result)
+
+
+def _writing_call(op: Any, named: dict[str, Any]) -> tuple[Any, tuple[object, ...], dict[str, Any]]:
+    """An op that writes to an argument, and its arguments, from the keywords of the functional node that wraps it."""
+    bases = named.pop("_all_bases")
+    views = auto_functionalize.read_view_information_from_args(*auto_functionalize.get_mutable_args(op), named, bases)
+    named |= {name: view.regenerate_view(bases) for name, view in views.items()}
+    return op, tuple(named[each.name] for each in op._schema.arguments), {}
 
 
 def _kernel_of(op: torch._ops.OpOverload) -> Callable[..., object]:

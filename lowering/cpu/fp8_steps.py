@@ -97,8 +97,8 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
         groups = casts.load_columns(rows, self._busy.values())
         return [Quantized(data.T.contiguous(), scale.T.contiguous(), down) for data, scale in groups]
 
-    def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, transposed: bool) -> Tensor:
-        out.zero_()
+    def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, add: float | None = None) -> None:
+        if add is None:
+            out.zero_()
         for expert, left, right in zip(self._busy, a, b, strict=True):
-            out[expert] = kernels.dequantize(*left).T @ kernels.dequantize(*right)
-        return out
+            out[expert].add_(kernels.dequantize(*left).T @ kernels.dequantize(*right), alpha=add or 1)

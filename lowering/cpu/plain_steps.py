@@ -38,9 +38,9 @@ def has_amx() -> bool:
 
 def _policy(dtype: torch.dtype, out_dtype: torch.dtype) -> bytes:
     """``Policy`` in ``csrc/multiply.h``, for operands that may be rounded to ``dtype``, and sums to ``out_dtype``."""
-    invariant, in_bf16 = torch.are_deterministic_algorithms_enabled(), dtype is torch.bfloat16
-    torch_gemm = in_bf16 and out_dtype is dtype and not invariant and has_amx() and bool(torch.backends.mkldnn.enabled)
-    return _constant_fields((invariant, in_bf16, torch_gemm))
+    invariant, in_bf16 = torch.are_deterministic_algorithms_enabled(), dtype is out_dtype is torch.bfloat16
+    torch_gemm = in_bf16 and not invariant and has_amx() and bool(torch.backends.mkldnn.enabled)
+    return _constant_fields((invariant, dtype, torch_gemm))
 
 
 class PlainSteps(Steps[Operand, Rows]):
@@ -69,13 +69,13 @@ class PlainSteps(Steps[Operand, Rows]):
             yield Wave(steps, part, experts, slice(rows.start, None) if steps._is_last_wave else rows)
 
     def gemm(self, product: Product[Operand], out: Tensor, zero_tail: bool = False) -> Tensor:
-        gemm = self._gemm(product, product.a.tensor.dtype, out.dtype)
+        gemm = self._gemm(product, out.dtype)
         call("grouped_mm", *gemm, 1.0, product.bias, out, zero_tail, explain=self._explain)
         return out
 
     def narrow(self, a: Tensor, factor: Tensor, scale: Tensor | float, routes: Routes | None) -> Tensor:
         out = self._matrix(factor.shape[2])
-        gemm = self._gemm(Product(Operand(a), Operand(factor), routes), factor.dtype, factor.dtype)
+        gemm = self._gemm(Product(Operand(a), Operand(factor), routes, dtype=factor.dtype), factor.dtype)
         call("grouped_mm", *gemm, float(scale), None, out, False)
         return out
 
@@ -94,7 +94,7 @@ class PlainSteps(Steps[Operand, Rows]):
         if not self._is_last_wave:
             self._carried["totals"] = [totals]
         out = totals.new_empty(*shape, dtype=dtype) if self._is_last_wave and dtype is not torch.float32 else None
-        gemm = self._gemm(product, dtype, dtype, transposed)
+        gemm = self._gemm(product, dtype, transposed)
         call("combine_mm", *gemm, product.bias, weights, totals, earlier is None, out)
         return lambda: totals if out is None else out
 
@@ -107,10 +107,10 @@ class PlainSteps(Steps[Operand, Rows]):
     def load_columnwise(self, rows: SavedRows) -> Rows:
         return Rows(row_major(rows.values), False)
 
-    def weight_gradient(self, a: Rows, b: Rows, out: Tensor, transposed: bool) -> Tensor:
-        product = (*b, *a, out.mT) if transposed else (*a, *b, out)
-        call("grouped_wgrad", _policy(out.dtype, out.dtype), self._grouping, *product, explain=self._explain)
-        return out
+    def weight_gradient(self, a: Rows, b: Rows, out: Tensor, add: float | None = None) -> None:
+        dtype = min(a.values.dtype, b.values.dtype, out.dtype, key=lambda each: each.itemsize)  # the layer's
+        result = out, add is not None, 1.0 if add is None else add
+        call("grouped_wgrad", _policy(dtype, out.dtype), self._grouping, *a, *b, *result, explain=self._explain)
 
     def activate(
         self, layer: Layer, pre: Tensor | None, update: Update | None = None, *, rounding: torch.dtype | None = None
@@ -118,7 +118,7 @@ class PlainSteps(Steps[Operand, Rows]):
         """The pre-activation is rounded to the tokens' dtype, or to ``rounding``, whether or not it is kept."""
         x, width = layer.x.tensor, layer.w_out.tensor.shape[2]
         hidden = self._matrix(width)
-        gemm = self._gemm(Product(layer.x, layer.w_in, layer.routes, None, update), x.dtype, x.dtype, transposed=True)
+        gemm = self._gemm(Product(layer.x, layer.w_in, layer.routes, None, update), x.dtype, transposed=True)
         function = activation.fields(layer.activation, width), layer.captured
         call("activate_mm", *gemm, *function, rounding or x.dtype, layer.b_in, pre, hidden)
         return Operand(hidden)
@@ -130,7 +130,7 @@ class PlainSteps(Steps[Operand, Rows]):
         d_pre, dots = self._matrix(pre.shape[1]), self._matrix(cdiv(width, _STRIP))
         hidden = self._matrix(width) if needs.weighted_hidden() else None
         terms = None if d_captured is None else self._matrix(d_captured.numel())
-        gemm = self._gemm(Product(dy, layer.w_out, layer.routes, None, update), dtype, dtype)
+        gemm = self._gemm(Product(dy, layer.w_out, layer.routes, None, update), dtype)
         function = activation.fields(layer.activation, width), layer.captured
         call("differentiate_mm", *gemm, *function, rounding, pre, layer.topk_weights, d_pre, dots, hidden, terms)
         if d_captured is not None and terms is not None:
@@ -173,11 +173,12 @@ class PlainSteps(Steps[Operand, Rows]):
         return self.offsets.new_empty(self.rows, width, dtype=torch.float32)
 
     def _gemm(
-        self, product: Product[Operand], dtype: torch.dtype, out_dtype: torch.dtype, transposed: bool = False
+        self, product: Product[Operand], out_dtype: torch.dtype, transposed: bool = False
     ) -> tuple[Argument, ...]:
         """``GroupedGemm`` in ``csrc/grouped_mm.h``. The options are those of ``_policy`` and of ``combine``."""
         rows, update = (row_major(product.a.tensor), product.routes is not None), product.update or (None, None)
-        return _policy(dtype, out_dtype), self._grouping, *rows, *weight_fields(product.b), transposed, *update
+        policy = _policy(product.dtype or product.a.tensor.dtype, out_dtype)
+        return policy, self._grouping, *rows, *weight_fields(product.b), transposed, *update
 
 
 def group_sum(rows: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:

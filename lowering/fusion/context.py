@@ -14,6 +14,7 @@ from ep_ops.meta.program import Unfusable
 class Context:
     """The state of one graph's rewriting. A ``Routes`` here holds the graph's nodes in place of tensors."""
 
+    root: Graph  # the outermost graph, which may hold this one
     floats_change: bool  # whether an activation's symbolic floats become captured values, and not guarded constants
     # By row_of_route and route_of_row. None stands for a plan whose ops must stay as they are.
     plans: dict[tuple[object, object], Routes | None] = dataclasses.field(default_factory=dict)

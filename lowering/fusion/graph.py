@@ -96,10 +96,15 @@ def add(before: Node, target: Callable[..., object], *args: Any, **kwargs: Any) 
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta = {key: before.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in before.meta}
-    fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), value)
-    with _fake_mode(node):
-        node.meta["example_value"] = target(*fake_args, **fake_kwargs)
+    evaluate(node)
     return node
+
+
+def evaluate(node: Node) -> None:
+    """Compute the fake result of a call from those of its arguments."""
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+    with _fake_mode(node):
+        node.meta["example_value"] = function_of(node)(*args, **kwargs)
 
 
 def _fake_mode(node: Node) -> contextlib.AbstractContextManager[object]:

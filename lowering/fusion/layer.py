@@ -23,7 +23,7 @@ def fuse_callable(context: Context, marker: Node) -> str:
     """Fuse a ``fused_moe`` with a callable activation, which its ``note_layer`` describes. Returns the program."""
     args = arguments(marker)
     marker.graph.erase_node(marker)
-    layer = operands.read_layer(args)
+    layer = operands.read_layer(args, with_buffers=True)
     # If it does not fuse whole, its ends still may.
     context.plans.setdefault((args.row_of_route, args.route_of_row), layer.routes)
     context.tried.update([args.y, *args.y.all_input_nodes])
@@ -63,7 +63,7 @@ def fuse_separate(context: Context, last: Node) -> str | None:
         raise Unfusable("grouped_mm: the backend changes on the way")
     if not statically_known_true(value(down.weight).shape[2] == value(x).shape[1]):
         raise Unfusable("grouped_mm: the result is not as wide as the tokens")
-    w_up, w_down = operands.read(up, "weight"), operands.read(down, "weight")
+    w_up, w_down = (operands.read(each, "weight", with_buffer=True) for each in (up, down))
     inputs = [x, combine.weights, *w_up, *w_down, up.bias, down.bias, *routes]
     graph.check_plain(pre, last, inputs)
     region = Region(pre, down.rows, int(value(down.weight).shape[1]), context.floats_change)
@@ -87,9 +87,12 @@ def fuse_separate(context: Context, last: Node) -> str | None:
 
 def _transposed(before: Node, weight: Operand) -> Operand:
     """``Operand.transposed``, as nodes."""
-    parts = [None if part is None else add(before, torch.transpose, part, 1, 2) for part in weight.parts()]
+    parts = [
+        None if part is None else add(before, torch.transpose, part, 1, 2)
+        for part in (*weight.parts(), weight.grad_into)
+    ]
     tensor = add(before, torch.transpose, weight.tensor, 1, 2)
-    return Operand(tensor, weight.format and weight.format.transposed(), *parts)
+    return Operand(tensor, weight.format and weight.format.transposed(), *parts, weight.grad_scale)  # type: ignore[arg-type]
 
 
 def combine_arguments(last: Node) -> SimpleNamespace:

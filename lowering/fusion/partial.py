@@ -109,5 +109,5 @@ def _check_gemm(node: Node, routes: Routes, otherwise: str) -> None:
 def _formats(args: SimpleNamespace) -> dict[str, object]:
     """The arguments of a ``grouped_mm`` that describe its quantized operands."""
     options = operands.flatten("rows", operands.read(args, "rows"))
-    options |= operands.flatten("weight", operands.read(args, "weight"))
+    options |= operands.flatten("weight", operands.read(args, "weight", with_buffer=True))
     return options | ({"grad_format": args.grad_format} if args.grad_format else {})

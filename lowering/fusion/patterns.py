@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import Target
 
 from ep_ops.lowering import select
-from ep_ops.lowering.fusion import context, layer, partial
+from ep_ops.lowering.fusion import context, layer, partial, weights
 from ep_ops.lowering.fusion.context import Context
 from ep_ops.lowering.fusion.graph import OPS
 from ep_ops.meta.program import Unfusable
@@ -30,6 +30,9 @@ class Pattern(NamedTuple):
 
 
 _COMBINES = (OPS.gather_sum.default, OPS.start_exchange.default)
+_TAKE_BUFFERS = tuple(
+    op.default for op in (OPS.moe_forward, OPS.grouped_mm, OPS.gather_mm, OPS.combine_mm, OPS.note_buffer)
+)
 
 PATTERNS = (
     Pattern("separate ops", (OPS.note_plan.default,), context.learn_plan),
@@ -37,6 +40,8 @@ PATTERNS = (
     Pattern("separate ops", _COMBINES, layer.fuse_separate),
     Pattern("combine", _COMBINES, partial.fuse_combine),
     Pattern("dispatch", (OPS.gather.default,), partial.fuse_gather),
+    Pattern("cast", ("to", "bfloat16", "half"), weights.drop_cast),
+    Pattern("grad_into", _TAKE_BUFFERS, weights.keep_buffers_in_place),
 )
 
 
@@ -45,7 +50,7 @@ def rewrite(root: GraphModule, recompiled: bool) -> None:
     for module in root.modules():  # a checkpointed region is a submodule
         if isinstance(module, GraphModule):
             # At the first compile, a float is symbolic only because of dynamic=True. Later, it is because it changed.
-            context = Context(floats_change=recompiled)
+            context = Context(root.graph, floats_change=recompiled)
             for pattern in PATTERNS:
                 _apply(pattern, context, module.graph)
             module.recompile()

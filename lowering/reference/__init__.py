@@ -13,5 +13,8 @@ KERNELS = [
     *(Kernel(run.__name__, run) for run in (gemm.gather_mm, gemm.combine_mm, gemm.gather_wgrad)),
     *(Kernel(run.__name__, run) for run in (gemm.moe_forward, gemm.moe_backward, rows.gather_sum_into)),
     *(Kernel(run.__name__, run) for run in (rows.gather_into, rows.put_rows, rows.get_rows)),
-    *(Kernel(run.__name__, run) for run in (gemm.moe_backward_rows, gemm.moe_backward_weight)),
+    *(
+        Kernel(run.__name__, run)
+        for run in (gemm.moe_backward_rows, gemm.moe_backward_weight, gemm.add_weight_gradient)
+    ),
 ]

@@ -19,7 +19,16 @@ def busy_groups(offsets: Tensor, rows: int) -> dict[int, slice]:
     return {group: slice(start, end) for group, (start, end) in enumerate(group_ranges(offsets, rows)) if end > start}
 
 
+def _rounded(weight: Operand, rows: Operand) -> Operand:
+    """A plain fp32 weight acts as its rounding to the dtype of the rows."""
+    return weight if weight.format or rows.format else Operand(weight.tensor.to(rows.tensor.dtype))
+
+
 def grouped_mm(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    return _product(rows, _rounded(weight, rows), offsets, bias, out_dtype)
+
+
+def _product(rows: Operand, weight: Operand, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     out, left = fakes.grouped_mm(rows, weight, offsets, bias, out_dtype).zero_(), multiplied(rows)
     for group, own in busy_groups(offsets, out.shape[0]).items():
         right = multiplied(weight, group).to(left.dtype)
@@ -49,7 +58,7 @@ def _by_row(routes: Routes, tokens: Operand) -> Operand:
 
 
 def gather_mm(rows: Operand, weight: Operand, bias: Tensor | None, routes: Routes, out_dtype: torch.dtype) -> Tensor:
-    return grouped_mm(_by_row(routes, rows), weight, routes.offsets, bias, out_dtype)
+    return _product(_by_row(routes, rows), _rounded(weight, rows), routes.offsets, bias, out_dtype)
 
 
 def combine_mm(
@@ -71,13 +80,14 @@ def _between(layer: Layer, dtype: torch.dtype) -> torch.dtype:
 
 
 def _pre(layer: Layer, dtype: torch.dtype) -> Tensor:
-    return gather_mm(layer.x, layer.w_in.transposed(), layer.b_in, layer.routes, dtype)
+    return _product(_by_row(layer.routes, layer.x), layer.w_in.transposed(), layer.routes.offsets, layer.b_in, dtype)
 
 
 def _merged(layer: Layer) -> Layer:
     """LoRA by its definition: the layer on ``w + scale * b @ a``."""
 
     def merged(weight: Operand, a: Tensor | None, b: Tensor | None) -> Operand:
+        weight = _rounded(weight, layer.x)
         return weight if a is None or b is None else Operand(multiplied(weight) + scale * widen(b) @ widen(a))
 
     lora, scale = layer.lora, layer.lora_scale()
@@ -90,7 +100,7 @@ def moe_forward(layer: Layer, keep_pre: bool) -> tuple[Tensor, Tensor]:
     pre = _pre(layer, dtype)
     values = batch_invariant(lambda some: activate(some, layer.activation, layer.captured), widen(pre))
     hidden = Operand(values, layer.x.format)
-    out = grouped_mm(hidden, layer.w_out.transposed(), routes.offsets, layer.b_out, _between(layer, dtype))
+    out = _product(hidden, layer.w_out.transposed(), routes.offsets, layer.b_out, _between(layer, dtype))
     y = gather_sum(out, layer.topk_weights, routes.row_of_route, routes.route_of_row)
     return y.to(dtype), pre if keep_pre else pre.new_empty(0)
 
@@ -138,6 +148,16 @@ def moe_backward_weight(
     return out
 
 
+def add_weight_gradient(
+    tokens: Operand, rows: SavedRows, routes: Routes, out: Tensor, scale: float, rows_first: bool
+) -> None:
+    sums = moe_backward_weight(
+        tokens, rows, routes, torch.promote_types(tokens.tensor.dtype, torch.float32), rows_first, False
+    )
+    for group in busy_groups(routes.offsets, routes.route_of_row.shape[0]):
+        out[group].add_(sums[group], alpha=scale)
+
+
 def _backward(
     layer: Layer, dy: Tensor, pre: Tensor | None, needs: Needs, grads: Iterable[Tensor]
 ) -> tuple[Operand, Operand]:
@@ -151,11 +171,11 @@ def _backward(
 
     # y = sum(weight * (hidden @ w_out.T + b_out)).
     # The routing weight multiplies d_hidden and not dy, because it would change the scales with which dy is quantized.
-    d_hidden = widen(grouped_mm(Operand(dy_rows, grad_format), layer.w_out.for_backward(), offsets, None, between))
+    d_hidden = widen(_product(Operand(dy_rows, grad_format), layer.w_out.for_backward(), offsets, None, between))
     hidden = activate(pre, layer.activation, layer.captured)
     d_weight = (d_hidden * hidden).sum(1, keepdim=True)
     if layer.b_out is not None:
-        d_weight += grouped_mm(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
+        d_weight += _product(Operand(dy_rows), Operand(layer.b_out[:, :, None]), offsets, None, pre.dtype)
     weighted = Operand(torch.where(real, weight * hidden, 0), x_format)
     derivatives = activate_backward(weight * d_hidden, pre, layer.activation, layer.captured)
     d_pre_values, *captured_terms = (torch.where(real, terms, 0) for terms in derivatives)
@@ -172,7 +192,7 @@ def _backward(
         return grouped_wgrad(Operand(dy_rows, grad_format), weighted, offsets, pre.dtype)
 
     formulas: dict[str, Callable[[], Tensor]] = {
-        "x": lambda: gather_sum(grouped_mm(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
+        "x": lambda: gather_sum(_product(d_pre, w_in, offsets, None, between), None, row_of_route, route_of_row),
         "topk_weights": lambda: take(d_weight, row_of_route)[..., 0],
         "w_in": dw_in,
         "w_out": dw_out,

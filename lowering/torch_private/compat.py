@@ -17,11 +17,13 @@ from torch._decomp import decomposition_table
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx import traceback
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import _get_proxies, get_proxy_mode
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils.checkpoint import CheckpointPolicy, _CachingTorchDispatchMode
+
+from ep_ops.lowering.walk import autograd_sources
 
 # The names that functions of this package use, and that have no fallback, by their owner in torch.
 REQUIRED = {
@@ -30,7 +32,7 @@ REQUIRED = {
     "_after_autograd_keyset _any_requires_grad _dispatch_keys _dispatch_tls_local_include_set _is_fwd_grad_enabled "
     "_get_sm_carveout_experimental _is_torch_function_mode_enabled _pop_torch_dispatch_stack "
     "_push_on_torch_dispatch_stack _will_engine_execute_node",
-    "torch._C._autograd": "CreationMeta _profiler_enabled _set_creation_meta",
+    "torch._C._autograd": "CreationMeta _get_current_graph_task_keep_graph _profiler_enabled _set_creation_meta",
     "torch._C._functorch": "is_batchedtensor is_gradtrackingtensor",
     "torch._guards.TracingContext": "get_traced_code try_get",
     "torch.Tensor": "_base _is_view _version",
@@ -104,9 +106,28 @@ def needs_graph(args: Args) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def will_run(node: torch.autograd.graph.Node) -> bool:
-    """Whether the backward pass that is running will reach ``node``."""
-    return torch._C._will_engine_execute_node(node)
+def wanted_inputs(node: torch.autograd.graph.Node, names: Sequence[str]) -> list[str]:
+    """Of the ``names`` of ``node``'s inputs that require a gradient, those that the running backward pass wants."""
+    wanted = []
+    for name, following in zip(names, autograd_sources(node), strict=True):
+        try:
+            if torch._C._will_engine_execute_node(following):
+                wanted.append(name)
+        except RuntimeError:  # for a leaf that autograd.grad was asked for, and under compiled autograd
+            wanted.append(name)
+    return wanted
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass has ``retain_graph=True``."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def keep_on_context(tensor: torch.Tensor) -> None:
+    """Have a compiled forward pass hand ``tensor`` to backward as ``ctx.name = tensor`` does: past any hook."""
+    for each in (tensor, tensor._base) if get_proxy_mode() is not None else ():
+        for proxy in () if each is None else _get_proxies(each):
+            proxy.node.meta["saved_tensor_with_no_vc_check"] = True
 
 
 def below_autograd(op: Op, keyset: torch.DispatchKeySet, kernel: Callable[..., Result], args: Args) -> Result:
@@ -137,6 +158,11 @@ def is_unobserved(tensors: Sequence[torch.Tensor]) -> bool:
         or torch._C._autograd._profiler_enabled()
         or needs_graph(tensors)
     )
+
+
+def mark_static(placeholder: torch.fx.Node) -> None:
+    """Have Inductor use an input of Dynamo's graph where it lies, as it does a parameter, and never a copy of it."""
+    placeholder.meta.setdefault("tensor_dict", {}).setdefault("_dynamo_static_input_type", "unguarded")
 
 
 def in_joint_graph(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ This uses a finalizer, which belongs to one graph, serves every backend and sets
 """
 
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
@@ -13,6 +14,13 @@ from torch.fx import GraphModule
 from ep_ops.lowering.torch_private import compat
 
 Rewrite = Callable[[GraphModule, bool], None]  # takes the graph, and whether Dynamo has compiled its frame before
+
+
+def is_tracing() -> bool:
+    """Whether Dynamo is building a graph on this thread. A fake implementation also runs later, in the backend."""
+    state = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    tracer = getattr(state, "current_tx", None)
+    return tracer is not None and not tracer.output.should_exit
 
 
 def rewrite_when_traced(rewrite: Rewrite) -> None:

@@ -28,6 +28,7 @@ from ep_ops.lowering.triton.fp8.quantize import quantize
 from ep_ops.lowering.triton.fp8.rows import Fp8Operands, fill, source_width
 from ep_ops.lowering.triton.gemm import wgrad
 from ep_ops.lowering.triton.gemm.launcher import Epilogue, Gemm, describe, grouped_gemm
+from ep_ops.lowering.triton.gemm.rounding import rounded
 from ep_ops.lowering.triton.heuristics import heuristics_for
 from ep_ops.lowering.triton.heuristics.config import FEW_ROWS, GemmConfig, busy_groups, tile_height
 from ep_ops.lowering.triton.launch import above, at_most, contiguous
@@ -122,7 +123,7 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
     """For activations in bf16, fp16 or fp32. Their weights may be packed."""
 
     def _multiply(self, a: Tensor, b: Operand, routes: Routes | None, epilogue: Epilogue) -> Tensor:
-        self.run(Gemm(Operand(row_major(a)), b, routes, epilogue))
+        self.run(Gemm(Operand(row_major(a)), rounded(b, a.dtype, self.offsets), routes, epilogue))
         return required(epilogue.out)
 
     def gemm(self, product: Product[Operand], out: Tensor, zero_tail: bool = False) -> Tensor:
@@ -142,9 +143,8 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
     def load_columnwise(self, rows: SavedRows) -> wgrad.Rows:
         return wgrad.Rows(row_major(rows.values))
 
-    def weight_gradient(self, a: wgrad.Rows, b: wgrad.Rows, out: Tensor, transposed: bool) -> Tensor:
-        left, right = (b, a) if transposed else (a, b)
-        return wgrad.weight_gradient(left, right, self.offsets, self.rows, out)
+    def weight_gradient(self, a: wgrad.Rows, b: wgrad.Rows, out: Tensor, add: float | None = None) -> None:
+        wgrad.weight_gradient(a, b, self.offsets, self.rows, out, add)
 
     def activate(self, layer: Layer, pre: Tensor | None, update: Update | None = None) -> Operand:
         hidden = layer.x.tensor.new_empty(self.rows, layer.w_out.tensor.shape[2])
@@ -158,7 +158,8 @@ class PlainSteps(TritonSteps[Operand, wgrad.Rows]):
         epilogue = _epilogue("differentiate", layer, step.pre)._replace(
             out=d_pre, scaled_hidden=hidden, lora=step.update
         )
-        gemm, (row_range,) = Gemm(Operand(grad), layer.w_out, layer.routes, epilogue), self.row_ranges(grad.dtype)
+        gemm = Gemm(Operand(grad), rounded(layer.w_out, grad.dtype, self.offsets), layer.routes, epilogue)
+        (row_range,) = self.row_ranges(grad.dtype)
         dots = self.tuned(gemm, row_range, functools.partial(self.launch_derivative, gemm, step))
         return _operands(hidden, dots), lambda: _operands(d_pre, d_pre)
 
@@ -220,9 +221,8 @@ class Fp8Steps(TritonSteps[Quantized, Quantized], QuantizedSteps[Quantized]):
         assert rows.scale is not None
         return Quantized(rows.values.contiguous(), rows.scale.contiguous(), self._settled(rows.format))
 
-    def weight_gradient(self, a: Quantized, b: Quantized, out: Tensor, transposed: bool) -> Tensor:
-        left, right = (b, a) if transposed else (a, b)
-        return wgrad.weight_gradient(left, right, self.offsets, self.rows, out, self.schedule(COLUMN_TILE).totals)
+    def weight_gradient(self, a: Quantized, b: Quantized, out: Tensor, add: float | None = None) -> None:
+        wgrad.weight_gradient(a, b, self.offsets, self.rows, out, add, self.schedule(COLUMN_TILE).totals)
 
     def gemm(self, product: Product[Quantized], out: Tensor, zero_tail: bool = False) -> Tensor:
         a, b = self._sides(product)

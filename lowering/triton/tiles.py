@@ -147,8 +147,11 @@ def describe_output(
 
 
 @triton.jit
-def store_rows(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr):
-    """Store ``values`` at row ``top`` and column ``first``, as far as row ``end`` and column ``WIDTH``."""
+def store_rows(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr, ADD: tl.constexpr = None):
+    """Store ``values`` at row ``top`` and column ``first``, as far as row ``end`` and column ``WIDTH``.
+
+    With ``ADD``, ``out`` must be a pointer, and gets that many times the values added to it.
+    """
     BR: tl.constexpr = values.shape[0]
     BC: tl.constexpr = values.shape[1]
     if isinstance(out, tl.tensor_descriptor):
@@ -157,7 +160,10 @@ def store_rows(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.con
     else:
         row, column = (top + tl.arange(0, BR))[:, None], (first + tl.arange(0, BC))[None, :]
         # row * STRIDE passes 2**31 at 512k rows of 4096
-        tl.store(out + row.to(tl.int64) * STRIDE + column, values, mask=(row < end) & (column < WIDTH))
+        target, inside = out + row.to(tl.int64) * STRIDE + column, (row < end) & (column < WIDTH)
+        if ADD is not None:
+            values = values * ADD + tl.load(target, mask=inside).to(tl.float32)
+        tl.store(target, values, mask=inside)
 
 
 @triton.constexpr_function
@@ -167,7 +173,17 @@ def stored_columns(columns, bits, tma):
 
 
 @triton.jit
-def store_tile(out, values, top, end, first, WIDTH: tl.constexpr, STRIDE: tl.constexpr, SLICE: tl.constexpr):
+def store_tile(
+    out,
+    values,
+    top,
+    end,
+    first,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    SLICE: tl.constexpr,
+    ADD: tl.constexpr = None,
+):
     slices = column_slices(values, SLICE)
     for i in tl.static_range(len(slices)):
-        store_rows(out, slices[i], top, end, first + i * SLICE, WIDTH, STRIDE)
+        store_rows(out, slices[i], top, end, first + i * SLICE, WIDTH, STRIDE, ADD)

@@ -115,3 +115,23 @@ def test_a_cpp_wrapper_has_room_for_the_descriptors_of_every_program(build, tmp_
     assert len(launches) == 2
     for launch in launches:  # Triton's scratch is the last parameter but one, and a descriptor has 128 bytes
         assert math.prod(launch.grid) > 3 and launch.room[-2] >= 2 * 128 * math.prod(launch.grid)
+
+
+def test_a_cuda_graph_adds_to_the_users_own_buffers():
+    """Inductor runs a CUDA graph on copies of its inputs, unless they are marked as static."""
+    ids, x, weights, *_ = inputs()
+    masters = inputs(dtype=torch.float32)[3:]
+    memory = torch.zeros(2**26, device="cuda")  # the log tells a tensor by its distance from its allocation's end
+    starts = 0, masters[0].numel() + 4
+    buffers = tuple(memory[at : at + each.numel()].view_as(each) for at, each in zip(starts, masters, strict=True))
+    compiled, skips = (
+        torch.compile(fused, mode="reduce-overhead", fullgraph=True),
+        counters["inductor"]["cudagraph_skips"],
+    )
+    _, recording, replay = (
+        step(torch.autocast("cuda", torch.bfloat16)(compiled), ids, x, weights, *masters, grad_into=buffers)
+        for _ in range(3)
+    )
+    rooms = {call.room[2] for call in gemms(recording) if "_wgrad_" in call.name}
+    assert rooms == {memory.nbytes - 4 * at for at in starts}
+    assert len(mock.names(replay, "graph")) == 2 and counters["inductor"]["cudagraph_skips"] == skips

@@ -20,7 +20,7 @@ import ep_ops
 from ep_ops._distributed.collectives import sum_over_groups
 from ep_ops._distributed.deferred import Options
 from ep_ops._distributed.planning import defer_plan
-from ep_ops._ops import exchange
+from ep_ops._ops import exchange, moe
 from ep_ops._ops.library import arguments_of
 from ep_ops.lowering import transport
 from ep_ops.lowering.transport import header
@@ -59,7 +59,9 @@ def opcheck(op, args):
     named = dict(zip([argument.name for argument in op._schema.arguments], args, strict=False))
     quantized = any(value for name, value in named.items() if name.endswith("format") or name == "casts")
     # Under create_graph, fused_moe takes the separate ops instead of its own backward, and FP8 refuses.
-    differentiable = not op._opname.startswith("moe_backward") and (not quantized or named.get("grad_format"))
+    differentiable = not op._opname.startswith(("moe_backward", "add_weight")) and (
+        not quantized or named.get("grad_format")
+    )
 
     def leaf(name, value):
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
@@ -84,6 +86,9 @@ def calls_on_one_rank():
         case.run(fused, plan={"align": 2})
         case.run(composed)
         case.run(fused, fp8="blockwise")
+        layer, *rest = backward
+        _, delayed = moe.split_backward(layer, *rest, {"w_in": (torch.zeros_like(layer.w_in.tensor), 0.5)})
+        delayed[-1].compute(layer.routes.offsets)
         dataclasses.replace(case, activation=unfused(lambda pre: pre[:, :4].sin())).run(fused, fp8="mxfp8")
         tuned = ep_ops.nn.Experts(4, 8, 4)
         ep_ops.quant.quantize_experts(tuned, "int8")
@@ -174,7 +179,11 @@ def test_opcheck_reaches_every_op_of_the_namespace():
     for (op, _), args in (calls_on_one_rank() | calls.first | released).items():
         opcheck(op, args)
         checked.add(op.name().partition("::")[2])
-    assert checked == every_op() - {"note_plan", "note_layer"}  # which return nothing, and no graph keeps
+    assert checked == every_op() - {
+        "note_plan",
+        "note_layer",
+        "note_buffer",
+    }  # which return nothing, and no graph keeps
 
 
 @contextlib.contextmanager

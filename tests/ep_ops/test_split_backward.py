@@ -13,7 +13,7 @@ from ep_ops.meta.operands import stand_in
 from ep_ops.testing._codegen import generated_source, launch_lines
 from ep_ops.testing._tracing import Call
 from tests.support.backward import as_call, backward_arguments, in_two_steps
-from tests.support.oracle import GPT_OSS, make_case
+from tests.support.oracle import GPT_OSS, fused, make_case
 
 
 def assert_same(*args):
@@ -114,3 +114,44 @@ def test_on_sm_90_the_launches_are_the_same_and_the_weights_wait_for_their_offse
     assert launches(split) == launches(source(fused_backward))
     offsets = re.findall(rf"wgrad_kernel\w*\.run\((?:[^,]+, ){{{5 if fp8 else 3}}}(\w+)", split)
     assert len(offsets) == 2 and all(name.startswith("buf") for name in offsets)  # the plan's own are an argument
+
+
+def _as_a_pipeline_does(y, dy, inputs, parameters):
+    """First the inputs' gradients, and then, from the gradient that reached the layer, the parameters'."""
+    first = torch.autograd.grad(y, inputs, dy, retain_graph=True)
+    return *first, *torch.autograd.grad(y, parameters, dy)
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"fp8": "rowwise"}], ids=str)
+def test_a_pass_for_the_inputs_and_one_for_the_parameters_compute_each_gradient_once(options):
+    case = make_case(bias=True)
+    leaves = [tensor.requires_grad_() for tensor in case.tensors.values()]
+    results, flops = [], []
+    for backward in (_as_a_pipeline_does, lambda y, dy, *parts: torch.autograd.grad(y, leaves, dy)):
+        y = fused(case.ids, *leaves, **options)
+        with FlopCounterMode(display=False) as counter:
+            results.append(backward(y, case.dy, leaves[:2], leaves[2:]))
+        flops.append(counter.get_total_flops())
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert flops[0] == flops[1] > 0
+
+
+def test_a_second_pass_with_another_gradient_or_changed_tokens_does_not_take_what_the_first_left():
+    case = make_case()
+    x, _, w_in, _ = leaves = [tensor.requires_grad_() for tensor in case.tensors.values()]
+    y, dy, want = fused(case.ids, *leaves), case.dy.clone(), case.run(fused)["w_in"]
+    for second in (lambda: 2 * dy, lambda: dy.mul_(2)):
+        torch.autograd.grad(y, x, dy, retain_graph=True)
+        assert torch.equal(torch.autograd.grad(y, w_in, second(), retain_graph=True)[0], 2 * want)
+    torch.autograd.grad(y, x, dy, retain_graph=True)
+    x.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(y, w_in, dy)
+
+
+def test_a_separate_gemm_computes_only_the_gradient_that_a_pass_wants():
+    rows, weight = torch.randn(6, 8, requires_grad=True), torch.randn(2, 8, 4, requires_grad=True)
+    out = ep_ops.grouped_mm(rows, weight, torch.tensor([2, 6]))
+    with FlopCounterMode(display=False) as counter:
+        _as_a_pipeline_does(out, torch.ones_like(out), [rows], [weight])
+    assert counter.get_total_flops() == 2 * (2 * 6 * 8 * 4)

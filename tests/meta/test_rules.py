@@ -109,6 +109,7 @@ STILL_VALID = {
     "moe_forward": "w_in:dtype w_out:dtype route_of_row:0",
     "moe_backward": "w_in:dtype w_out:dtype",
     "moe_backward_weight": "tokens:1 rows:1 row_of_route:1 route_of_row:0",
+    "add_weight_gradient": "row_of_route:1",
     "start_exchange": "x:1 x:dtype weights:dtype data:dtype scale:1 scale:dtype ids:dtype "
     "send_of_token:0 send_of_token:1 token_of_send:0",
 }

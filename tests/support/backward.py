@@ -20,8 +20,9 @@ def backward_arguments(case, **options):
 
 def in_two_steps(layer, *rest, offsets=None):
     """What ``fused_backward`` returns, by ``split_backward``."""
-    grads, later = moe.split_backward(layer, *rest)
-    found = later.compute(layer.routes.offsets.clone() if offsets is None else offsets)
+    grads, later = moe.split_backward(layer, *rest, {})
+    offsets = layer.routes.offsets.clone() if offsets is None else offsets
+    found = {each.name: each.compute(offsets) for each in later}
     assert found.keys() == {name for name in ("w_in", "w_out") if getattr(Needs(*rest[2]), name)}
     return [found.get(name, grad) for name, grad in zip(Needs._fields, grads, strict=False)]
 

@@ -26,18 +26,24 @@ struct Streams {
 template <Dtype Source>
 constexpr bool kDotsPairs = kHasPairs && (Source == Dtype::kBf16);
 
+template <Dtype Source>
+EP_INLINE Vec as_multiplied(Dtype rounding, Vec weights) {
+  return Source == Dtype::kF32 ? rounded_to(rounding, weights) : weights;
+}
+
 // The weight's row that lies `column` rows after each stream's start, dotted with the packed rows from `first` on.
 template <Dtype Source, int Rows>
-void dot_tile(const Streams& starts, int64_t column, int64_t weight_stride, const float* packed, int64_t first,
+void dot_tile(const Streams& starts, int64_t column, const Operand& weight, const float* packed, int64_t first,
               int64_t depth) {
   constexpr bool kPairs = kDotsPairs<Source>;
   constexpr int64_t kSize = float_size(Source), kLine = kCacheLine / kSize, kStep = kLanes * kPerWord<kPairs>;
   constexpr int64_t kLead = 32 * int64_t{kCacheLine};
   const int64_t stride = few_rows_stride(depth);
   const float* rows = packed + first * stride;
+  const Dtype rounding = weight.rounding;
   Streams streams;
   EP_UNROLL for (int s = 0; s < kStreams; ++s) {
-    streams.weights[s] = starts.weights[s] + column * weight_stride;
+    streams.weights[s] = starts.weights[s] + column * weight.matrix.row_stride;
     streams.sums[s] = starts.sums[s] + column;
   }
   Vec total[Rows][kStreams] = {};
@@ -50,7 +56,7 @@ void dot_tile(const Streams& starts, int64_t column, int64_t weight_stride, cons
     EP_UNROLL for (int64_t j = 0; j < kLine; j += kStep) {
       EP_UNROLL for (int s = 0; s < kStreams; ++s) {
         const char* source = streams.weights[s] + (k + j) * kSize;
-        const Vec weights = kPairs ? load(source) : load_as(Source, source);
+        const Vec weights = kPairs ? load(source) : as_multiplied<Source>(rounding, load_as(Source, source));
         EP_UNROLL for (int i = 0; i < Rows; ++i) total[i][s] = times(i, k + j, weights, total[i][s]);
       }
     }
@@ -60,7 +66,8 @@ void dot_tile(const Streams& starts, int64_t column, int64_t weight_stride, cons
   }
   for (; k < depth; k += kStep) {
     for (int s = 0; s < kStreams; ++s) {
-      const Vec weights = words_along<kPairs>({streams.weights[s], Source, kSize, depth}, k);
+      const Vec weights =
+          as_multiplied<Source>(rounding, words_along<kPairs>({streams.weights[s], Source, kSize, depth}, k));
       for (int i = 0; i < Rows; ++i) streams.sums[s][(first + i) * kStrip] += sum(times(i, k, weights, Vec{}));
     }
   }
@@ -89,7 +96,7 @@ void dot_columns(const Product& p, Workspace& space) {
     }
     for (int64_t column = 0; column < adjacent; ++column, ++step) {
       for (int64_t i = 0; i < p.rows; i += kDotRows) {
-        kTiles[least(kDotRows, p.rows - i) - 1](streams, column, p.b.matrix.row_stride, space.rows, i, p.depth);
+        kTiles[least(kDotRows, p.rows - i) - 1](streams, column, p.b, space.rows, i, p.depth);
       }
     }
   }
@@ -115,6 +122,7 @@ void add_scaled_rows(const Product& p, Workspace& space, int64_t k) {
         EP_UNROLL for (int d = 0; d < Depths; ++d) weights[d] =
             load_each(Source, source + d * row_stride, kSize, width - j);
       }
+      EP_UNROLL for (Vec& each : weights) each = as_multiplied<Source>(p.b.rounding, each);
       for (int64_t i = 0; i < rows; ++i) {
         Vec total = k == 0 ? Vec{} : load(sums + i * kStrip + j);
         EP_UNROLL for (int d = 0; d < Depths; ++d) total =

@@ -21,7 +21,8 @@ struct GroupedGemm {
   // `partner` is as in Product: 0, or F where the columns of gate and up are stacked.
   void multiply_block(const Routes& routes, const Block& block, const Epilogue& epilogue, int64_t partner = 0) const {
     const int64_t expert = block.group.expert;
-    const Operand left{routes.matrix(a).from(block.start())}, right = weight.expert(expert, transposed == 0);
+    const Operand left{routes.matrix(a).from(block.start())};
+    const Operand right = weight.expert(expert, transposed == 0, policy.dtype);
     const Method method = policy.for_rows(right, block.group.count, depth());
     const Update update{narrow.matrix().from(block.start()), Operand::of(factor.expert(expert).transposed()),
                         narrow.size[1]};

@@ -10,7 +10,7 @@ namespace ep_ops {
 // The first argument of every kernel that multiplies. plain_steps.py decides it.
 struct Policy {
   int64_t batch_invariant;  // use one method for any number of rows
-  int64_t in_bf16;          // both operands may be rounded to bf16
+  Dtype dtype;              // both operands may be rounded to this, and an fp32 weight must be
   int64_t torch_gemm;       // use torch's bf16 GEMM in place of the tiles
 
   // For a group's `rows` rows times `weight`. It must not depend on how the group is cut into tasks.
@@ -21,7 +21,7 @@ struct Policy {
 
   Method for_many() const {
     if (torch_gemm != 0) return Method::kTorch;
-    return kHasPairs && in_bf16 != 0 ? Method::kPairs : Method::kTiles;
+    return kHasPairs && dtype == Dtype::kBf16 ? Method::kPairs : Method::kTiles;
   }
 };
 
@@ -46,20 +46,26 @@ inline void multiply(const Product& product, const Epilogue& epilogue) {
   }
 }
 
-// out = sums * scale + bias, where `bias` is one row, or absent.
+// out = sums * scale + bias, where `bias` is one row, or absent. With `add`, out itself takes the place of the bias.
 class Store final : public Epilogue {
  public:
-  explicit Store(const Matrix& out, const Matrix& bias = {}, float scale = 1) : out_(out), bias_(bias), scale_(scale) {}
+  Store(const Matrix& out, const Matrix& bias, float scale, bool add = false)
+      : out_(out), bias_(bias), scale_(scale), add_(add) {}
 
   void finish(const float* sums, int64_t rows, int64_t column, int64_t count) const override {
     with_dtype(out_.dtype, [&](auto dtype) {
       const Matrix out = out_;
       const Row bias = bias_.row(0, column, count);
-      const int64_t whole = out.dense() && !bias_ && scale_ == 1 ? count - count % kLanes : 0;
+      const bool add = add_;
+      const Vec scale = splat(scale_);
+      const int64_t whole = out.dense() && !bias_ ? count - count % kLanes : 0;
       for (int64_t i = 0; i < rows; ++i, sums += kStrip) {
         const Row row{out.at(i, column), dtype, out.column_stride, count};
-        for (int64_t j = 0; j < whole; j += kLanes) store_as(dtype, row.data + j * float_size(dtype), load(sums + j));
-        for (int64_t j = whole; j < count; j += kLanes) row.set(j, load(sums + j) * scale_ + bias.get(j));
+        for (int64_t j = 0; j < whole; j += kLanes) {
+          char* const target = row.data + j * float_size(dtype);
+          store_as(dtype, target, add ? load(sums + j) * scale + load_as(dtype, target) : load(sums + j) * scale);
+        }
+        for (int64_t j = whole; j < count; j += kLanes) row.set(j, load(sums + j) * scale + (add ? row : bias).get(j));
       }
     });
   }
@@ -71,6 +77,7 @@ class Store final : public Epilogue {
  private:
   Matrix out_, bias_;
   float scale_;
+  bool add_;
 };
 
 }  // namespace ep_ops

@@ -17,17 +17,22 @@ EP_INLINE Vec fma_words(Vec a, Vec b, Vec c) {
 // A block's first span has had no time to be prefetched, so the copy asks for its own rows a little ahead.
 constexpr int64_t kRowsAhead = 4;
 
+// Two vectors as the bf16 pairs of one.
+EP_INLINE Vec as_pairs(Vec first, Vec second) {
+#if defined(__AVX512BF16__)  // this flushes subnormal numbers, as the multiply-add of pairs does anyway
+  return bit_cast<Vec>(_mm512_cvtne2ps_pbh(second, first));
+#else
+  const Halves halves[2] = {truncate(bf16_bits(first)), truncate(bf16_bits(second))};
+  return load(halves);
+#endif
+}
+
 // The words of a row that runs along the depth, from element `at` on.
 template <bool Pairs>
 EP_INLINE Vec words_along(const Row& row, int64_t at) {
   if constexpr (!Pairs) return row.get(at);
   if (row.dtype == Dtype::kBf16 && row.dense() && at + 2 * int64_t{kLanes} <= row.size) return load(row.data + 2 * at);
-#if defined(__AVX512BF16__)  // this flushes subnormal numbers, as the multiply-add of pairs does anyway
-  return bit_cast<Vec>(_mm512_cvtne2ps_pbh(row.get(at + kLanes), row.get(at)));
-#else
-  const Halves halves[2] = {truncate(bf16_bits(row.get(at))), truncate(bf16_bits(row.get(at + kLanes)))};
-  return load(halves);
-#endif
+  return as_pairs(row.get(at), row.get(at + kLanes));
 }
 
 // The words of several lines, from the rows at one depth and at the next.
@@ -92,13 +97,14 @@ void pack_depths(const Matrix& source, int64_t lines, int64_t depth, float* out,
 template <bool Pairs, Dtype Source>
 int64_t transpose_squares(const char* first, int64_t line_stride, int64_t depth, float* out) {
   constexpr bool kAsWords = Source == Dtype::kBf16;  // transposing two values at once halves the shuffles
-  constexpr int64_t kStep = kAsWords ? 2 * kLanes : kLanes;
+  constexpr int64_t kStep = kAsWords || Pairs ? 2 * kLanes : kLanes;
   int64_t k = 0;
   for (; k + kStep <= depth; k += kStep) {
     Vec square[kLanes];
     const char* source = first + k * float_size(Source);
     EP_UNROLL for (Vec& line : square) {
       line = kAsWords ? load(source) : load_as(Source, source);
+      if constexpr (Pairs && !kAsWords) line = as_pairs(line, load_as(Source, source + kLanes * float_size(Source)));
       source += line_stride;
     }
     transpose(square);
@@ -123,7 +129,7 @@ void pack_panel(const Operand& operand, int64_t lines, int64_t depth, float* out
     int64_t k = 0;
     if (source.dense() && source.gather == nullptr && first + kLanes <= lines) {
       with_dtype(source.dtype, [&](auto dtype) {
-        if constexpr (!Pairs || dtype == Dtype::kBf16) {
+        if constexpr (!Pairs || dtype != Dtype::kF16) {
           k = transpose_squares<Pairs, dtype>(source.at(first, 0), source.row_stride, depth, out + first);
         }
       });

@@ -147,8 +147,9 @@ class Scales {
 // A factor of a GEMM. A line is a row of the left factor, or a column of the right one.
 struct Operand {
   Matrix matrix;
-  bool by_depth = false;  // the matrix is [depth, lines], not [lines, depth]
-  Packed packed{};        // in place of the matrix
+  bool by_depth = false;         // the matrix is [depth, lines], not [lines, depth]
+  Packed packed{};               // in place of the matrix
+  Dtype rounding = Dtype::kF32;  // an fp32 matrix is rounded to this as it is read
 
   // A weight [lines, depth], seen so that its rows are dense if either way makes them so.
   static Operand of(const Matrix& weight) {
@@ -158,7 +159,8 @@ struct Operand {
 
   Operand from(int64_t line, int64_t depth = 0) const {
     const int64_t row = by_depth ? depth : line, column = by_depth ? line : depth;
-    return packed ? Operand{{}, by_depth, packed.from(row, column)} : Operand{matrix.from(row, column), by_depth};
+    if (packed) return {{}, by_depth, packed.from(row, column)};
+    return {matrix.from(row, column), by_depth, {}, rounding};
   }
 };
 
@@ -169,10 +171,12 @@ struct Weight {
 
   int64_t size(int dim) const { return values.size[dim]; }
 
-  // An expert as [lines, depth]: itself, or its transpose.
-  Operand expert(int64_t index, bool transposed) const {
+  // An expert as [lines, depth]: itself, or its transpose. Plain fp32 values act as their rounding to `dtype`.
+  Operand expert(int64_t index, bool transposed, Dtype dtype = Dtype::kF32) const {
     if (packing.data) return {{}, transposed != (packing.transposed != 0), {&packing, index}};
-    return Operand::of(transposed ? values.expert(index).transposed() : values.expert(index));
+    Operand operand = Operand::of(transposed ? values.expert(index).transposed() : values.expert(index));
+    if (values.dtype == Dtype::kF32) operand.rounding = dtype;
+    return operand;
   }
 };
 

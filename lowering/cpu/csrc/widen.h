@@ -121,11 +121,17 @@ void transpose_codes(const Packed& weight, int64_t lines, int64_t depth, float* 
   }
 }
 
-// As pack_panel, of an operand that may be packed.
+// As pack_panel, of an operand that may be packed or need rounding.
 template <bool Pairs>
 void fill_panel(const Operand& operand, int64_t lines, int64_t depth, float* out) {
   const Packed& weight = operand.packed;
-  if (!weight) return pack_panel<Pairs>(operand, lines, depth, out);
+  if (!weight) {
+    pack_panel<Pairs>(operand, lines, depth, out);
+    if (Pairs || operand.rounding == Dtype::kF32) return;  // pairs are rounded already
+    return with_dtype(operand.rounding, [&](auto dtype) {
+      for (int64_t j = 0; j < depth * kPanel; j += kLanes) store(out + j, rounded_to(dtype, load(out + j)));
+    });
+  }
   if (operand.by_depth && !Pairs) return widen(weight, depth, lines, out);
   if (!operand.by_depth && weight.all->block_columns % per_word(weight.all->code) == 0) {
     for (int64_t first = 0; first < kPanel; first += kLanes) {

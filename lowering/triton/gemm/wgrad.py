@@ -80,18 +80,19 @@ def grouped_wgrad_kernel(
     OUT_TMA: tl.constexpr = False,
     FLATTEN: tl.constexpr = False,
     SPECIALIZE: tl.constexpr = False,
+    ADD: tl.constexpr = None,
 ):
     """Each group's ``a.T @ b``. A TEAM of programs shares the group's tiles, and one program sums each tile."""
     TILES_M: tl.constexpr = (M + BM - 1) // BM
     TILES_N: tl.constexpr = (N + BN - 1) // BN
-    SLICE: tl.constexpr = stored_columns(BN, out.dtype.element_ty.primitive_bitwidth, OUT_TMA)
+    SLICE: tl.constexpr = stored_columns(BN, out.dtype.element_ty.primitive_bitwidth, OUT_TMA or ADD is not None)
     program = program_rank(CHIPLETS)
     group, epilogue_index = program // TEAM, program % TEAM
     start, end, _ = group_range(offsets, group, E, rows)
     out += group.to(tl.int64) * M * N
     steps = tl.cdiv(end - start, BK)
     if steps == 0:
-        for first in range(epilogue_index.to(tl.int64) * 4096, M * N, TEAM * 4096):
+        for first in range(epilogue_index.to(tl.int64) * 4096, M * N if ADD is None else 0, TEAM * 4096):
             place = first + tl.arange(0, 4096)
             tl.store(out + place, 0.0, mask=place < M * N)
     else:
@@ -130,7 +131,7 @@ def grouped_wgrad_kernel(
             if FLATTEN:  # the epilogue counts its own tiles: see grouped_gemm_kernel
                 tile_m, tile_n = banded_tile(epilogue_index, TILES_M, TILES_N)
             epilogue_index += TEAM
-            store_tile(result, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
+            store_tile(result, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE, ADD)
 
 
 @triton.jit
@@ -167,6 +168,7 @@ def fp8_wgrad_kernel(
     TEAM: tl.constexpr,
     CHIPLETS: tl.constexpr = 1,
     TMA: tl.constexpr = False,
+    ADD: tl.constexpr = None,
 ):
     """Each group's ``a.T @ b``, from two columnwise operands. ``fp8/rows.py`` describes their layout."""
     BLOCK: tl.constexpr = trait(A_FORMAT, "columns")
@@ -186,7 +188,7 @@ def fp8_wgrad_kernel(
         a_blocks = tl.make_tensor_descriptor(a_values, [depth, M, 128], [M * 128, 128, 1], [1, BM, BK])
         b_blocks = tl.make_tensor_descriptor(b_values, [depth, N, 128], [N * 128, 128, 1], [1, BN, BK])
 
-    for index in range(program % TEAM, TILES_M * TILES_N, TEAM):
+    for index in range(program % TEAM, TILES_M * TILES_N * (1 if ADD is None else tl.minimum(count, 1)), TEAM):
         tile_m, tile_n = banded_tile(index, TILES_M, TILES_N)
         m = (tile_m * BM + tl.arange(0, BM)).to(tl.int64)
         n = (tile_n * BN + tl.arange(0, BN)).to(tl.int64)
@@ -217,7 +219,7 @@ def fp8_wgrad_kernel(
             of_a = tl.load(a_scales + first * M + m, mask=(m < M) & (count > 0), other=0.0)
             of_b = tl.load(b_scales + first * N + n, mask=(n < N) & (count > 0), other=0.0)
             acc *= of_a[:, None] * of_b[None, :]
-        store_tile(out + group.to(tl.int64) * M * N, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE)
+        store_tile(out + group.to(tl.int64) * M * N, acc, tile_m * BM, M, tile_n * BN, N, N, SLICE, ADD)
 
 
 class Rows(NamedTuple):
@@ -231,12 +233,9 @@ Side = TypeVar("Side", Rows, Quantized)
 
 
 def weight_gradient(
-    left: Side, right: Side, offsets: Tensor, rows: int, out: Tensor, totals: Tensor | None = None
-) -> Tensor:
-    """Each group's ``left.T @ right``, written to ``out``'s memory as a contiguous ``[e, M, N]``.
-
-    FP8 operands are columnwise, and ``totals`` is that of the schedule that laid them out.
-    """
+    left: Side, right: Side, offsets: Tensor, rows: int, out: Tensor, add: float | None, totals: Tensor | None = None
+) -> None:
+    """As ``Steps.weight_gradient``. For FP8 operands, ``totals`` is that of the schedule that laid them out."""
     a, b, groups, gpu = left.data, right.data, static(offsets.shape[0]), target_of(out.device)
     gemm = GemmDesc("wgrad", a.dtype, static(a.shape[1]), static(b.shape[1]), wgrad_depth(rows, groups))
     if isinstance(left, Quantized):
@@ -260,7 +259,7 @@ def weight_gradient(
                 "PRECISION": dot_precision(a),
                 "A_TMA": a_tma,
                 "B_TMA": b_tma,
-                "OUT_TMA": config.tma_store and suits_output(out, gemm.n),
+                "OUT_TMA": config.tma_store and add is None and suits_output(out, gemm.n),
                 "FLATTEN": config.flatten,
                 "SPECIALIZE": config.specialize and a_tma and b_tma,
             }
@@ -269,11 +268,10 @@ def weight_gradient(
         tiles = cdiv(gemm.m, config.m) * cdiv(gemm.n, config.n)
         each = min(groups * tiles // (8 * gpu.processors * config.per_processor), 8) if config.tma else 1
         team = cdiv(tiles, max(each, 1))
-        arguments |= {"rows": rows, "E": groups, "M": gemm.m, "N": gemm.n, "TEAM": team, **config.options()}
+        arguments |= {"rows": rows, "E": groups, "M": gemm.m, "N": gemm.n, "TEAM": team, "ADD": add, **config.options()}
         launch(kernel, (groups * team,), a=a, b=b, out=out, offsets=offsets.contiguous(), **arguments)
 
     tuning.with_config(gpu, gemm, run)
-    return out
 
 
 @triton.jit

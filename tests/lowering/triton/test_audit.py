@@ -265,3 +265,27 @@ def test_every_candidate_on_hopper():
         )
     assert len(timings) == 6 and all(len(times) > 3 and max(times.values()) == 1 for times in timings.values())
     assert [fault for report in reports for fault in faults(report)] == []
+
+
+@pytest.mark.audit
+def test_fp32_weights_are_rounded_by_wide_loads_and_get_fp32_gradients():
+    def mixed(ids, x, weights, w_in, w_out):
+        return fused(ids, x, weights, w_in.bfloat16(), w_out.bfloat16())
+
+    reports = audit(mixed, *layer()[:3], *layer(dtype=torch.float32)[3:], target="sm_90")
+    rounding = [report for report in reports if report.name == "round_weight_kernel"]
+    assert rounding and [fault for report in rounding for fault in report.faults(mover=True)] == []
+    assert [fault for report in reports for fault in faults(report)] == []
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize(("target", "fp8"), [*((target, None) for target in KNOWN), ("sm_90", "blockwise")])
+def test_weight_gradients_that_add_to_a_buffer(target, fp8):
+    buffers = tuple(weight.detach() for weight in layer(dtype=torch.float32)[3:])
+
+    def accumulate(*args):
+        return fused(*args, grad_into=buffers, fp8=fp8)
+
+    reports = [report for report in audit(accumulate, *layer(), target=target, mode="eager") if "wgrad" in report.name]
+    assert len(reports) == 2 and all(report.constants["ADD"] == 1 for report in reports)
+    assert [fault for report in reports for fault in report.faults(matmul=True)] == []
