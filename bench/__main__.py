@@ -8,14 +8,19 @@ import time
 
 import torch
 
-from bench import charts, decode, fusion, layer, lora, ops, packed, report, scaling
+from bench import charts, decode, fusion, interfaces, layer, lora, mixed, ops, packed, report, router, scaling
 from bench.measure import Suite
 
 SECTIONS = {
     "layer": layer.training,
+    "interfaces": interfaces.run,
+    "mixed": mixed.run,
+    "router": router.run,
     "sizes": layer.sizes,
     "decode": decode.run,
+    "token": decode.through_the_module,
     "packed": packed.run,
+    "quantize": packed.packing_times,
     "lora": lora.run,
     "fp8": layer.fp8,
     "fusion": fusion.run,
@@ -33,6 +38,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--out", type=pathlib.Path, default=pathlib.Path("bench-results"), help="folder for the results"
     )
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes of the sections that use real models'")
     parser.add_argument("--tune", nargs=argparse.REMAINDER, help="sweep the GEMM tiles on a GPU instead")
     args = parser.parse_args(argv)
     if args.tune is not None:
@@ -42,9 +48,9 @@ def main(argv: list[str]) -> int:
 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the memory profiler logs each start and stop
     started = time.perf_counter()
-    suite = Suite(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick)
+    suite = Suite(torch.device("cuda" if torch.cuda.is_available() else "cpu"), args.quick, args.seed)
     args.out.mkdir(parents=True, exist_ok=True)
-    machine = report.describe_machine(suite.device)
+    machine = report.describe_machine(suite.device) | {"seed": str(args.seed)}
     print(report.heading(machine), flush=True)
     results = []
     for name in args.only:
@@ -52,6 +58,7 @@ def main(argv: list[str]) -> int:
             results.append(result)
             print(report.table(result), flush=True)
             report.write(args.out, machine, results)  # each time, so that an interrupted run keeps what it has
+    print(report.ranking(results))
     charts.draw(args.out, machine["device"], results)
     print(f"Wrote {args.out} in {time.perf_counter() - started:.0f} s.")
     return 0

@@ -4,7 +4,7 @@ import pathlib
 
 from bench.measure import Result
 
-_LIMITS = ("bound", "FMA peak", "copy", "fresh copy")
+_LIMITS = ("bound", "FMA peak", "bandwidth", "copy", "fresh copy")
 _OURS, _PEER, _LIMIT, _LOSS = "#1f6fb2", "#8a8a8a", "#d5d5d5", "#c8553d"
 
 
@@ -19,15 +19,8 @@ def draw(folder: pathlib.Path, device: str, results: list[Result]) -> None:
 
 def speedups(results: list[Result]) -> list[tuple[str, str, float]]:
     """Each headline's label, the fastest of its peers that ran, and that peer's time over ours."""
-    bars = []
-    for result in results:
-        if not result.headline:
-            continue
-        ran = {name: result.rows[name]["ms"] for name in result.headline.peers if name in result.rows}
-        if ran:
-            peer = min(ran, key=ran.__getitem__)
-            bars.append((result.headline.label, peer, ran[peer] / result.rows[result.headline.ours]["ms"]))
-    return bars
+    found = [(each.headline.label, each.speedup(each.headline)) for each in results if each.headline]
+    return [(label, *speedup) for label, speedup in found if speedup]
 
 
 def _speedups(path: pathlib.Path, device: str, bars: list[tuple[str, str, float]]) -> None:

@@ -10,7 +10,7 @@ import torch
 import ep_ops
 from bench import limits, peers
 from bench.measure import Headline, Result, Run, Suite, reason, saved_mib, verify
-from bench.workloads import LIMITS, Layer, Shape, Workload, ours
+from bench.workloads import LIMITS, Layer, Shape, Workload, drawn, ours
 
 Outputs = TypeVar("Outputs")
 BF16 = torch.bfloat16
@@ -58,9 +58,12 @@ def fp8(suite: Suite) -> Iterator[Result]:
     """Each recipe's step, casts included, beside our own bf16. A CPU only emulates FP8."""
     recipes = {f"{OURS}, {name}": with_recipe(name) for name in ("rowwise", "blockwise", "mxfp8")}
     makers = {OURS: lambda _: ours, **recipes}
-    cpu = [Shape(512, 256, 128, dtype=BF16)]
+    cpu = [Shape(512, 256, 128, dtype=BF16), drawn(suite, 512, BF16, "fp8")]
     for shape in suite.pick(quick=[Shape(32, 32, 16, dtype=BF16)], cpu=cpu, gpu=_GPU[1:3]):
-        yield contest(suite, "fp8", shape, makers, train=True, limit=FP8_LIMIT)
+        result = contest(suite, "fp8", shape, makers, train=True, limit=FP8_LIMIT)
+        target = 1.3 if suite.on_gpu else 1 / 2.5
+        result.goals = [Headline(f"{name} step, {shape.brief}", name, [OURS], target) for name in recipes]
+        yield result
 
 
 def contest(
@@ -104,7 +107,7 @@ def contest(
         headline = column == "ms" and memory
         runs["bound"] = fastest
         if train and column == "ms" and not suite.on_gpu:
-            runs[PEAK], result.rows[PEAK] = limits.multiply_adds(3 * shape.forward_flops), {}
+            runs[PEAK], result.rows[PEAK] = limits.multiply_adds(3 * shape.forward_flops, shape.dtype), {}
         for name, ms in suite.race(runs, 45 if headline else 5, steady=headline).items():
             result.rows[name][column] = ms
     if suite.on_gpu and not train:

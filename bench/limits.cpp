@@ -6,9 +6,13 @@ namespace ep_ops {
 // Each thread makes `steps` rounds of independent multiply-adds on registers. out = [a result, the operations].
 struct MultiplyAdds {
   int64_t steps;
+  int64_t in_bf16;  // with bf16 instructions, if the processor has them
   Tensor out;
 
-  void run() const {
+  void run() const { kHasPairs&& in_bf16 != 0 ? run_as<kHasPairs>() : run_as<false>(); }
+
+  template <bool Pairs>
+  void run_as() const {
     constexpr int kChains = 12;  // more than the latency times the units, on any processor
     const int64_t threads = threads_for(1e18);
     std::atomic<float> result{0};
@@ -16,14 +20,15 @@ struct MultiplyAdds {
       Vec chains[kChains];
       EP_UNROLL for (int64_t i = 0; i < kChains; ++i) chains[i] = splat(static_cast<float>(i + task));
       for (int64_t step = steps; step > 0; --step) {
-        EP_UNROLL for (Vec& chain : chains) chain = fma(chain, splat(0.999F), splat(1e-3F));
+        EP_UNROLL for (Vec& chain : chains) chain =
+            Pairs ? fma_pairs(splat(0.999F), splat(1e-3F), chain) : fma(chain, splat(0.999F), splat(1e-3F));
       }
       Vec total{};
       EP_UNROLL for (const Vec& chain : chains) total += chain;
       result = sum(total);
     });
     out.as<float>()[0] = result;
-    out.as<float>()[1] = static_cast<float>(threads * steps * kChains * kLanes * 2);
+    out.as<float>()[1] = static_cast<float>(threads * steps * kChains * kLanes * (Pairs ? 4 : 2));
   }
 };
 

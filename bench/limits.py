@@ -15,12 +15,12 @@ def _library() -> ctypes.CDLL:
     return library.load(pathlib.Path(__file__).with_suffix(".cpp"), build.ISA_FLAGS[build.host_isa()])
 
 
-def multiply_adds(flops: float) -> Callable[[], object]:
-    """A call that makes ``flops`` fp32 operations, and touches no memory."""
+def multiply_adds(flops: float, dtype: torch.dtype) -> Callable[[], object]:
+    """A call that makes ``flops`` operations on registers: in bf16 if that is ``dtype`` and it can, or else in fp32."""
     out = torch.empty(2)
 
     def run(steps: int) -> None:
-        assert library.run(_library().multiply_adds, (steps, out)) == library.Status.OK
+        assert library.run(_library().multiply_adds, (steps, dtype == torch.bfloat16, out)) == library.Status.OK
 
     run(1)
     return functools.partial(run, max(round(flops / out[1].item()), 1))

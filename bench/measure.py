@@ -20,6 +20,7 @@ MIB = 2**20
 class Suite:
     device: torch.device
     quick: bool
+    seed: int = 0  # of the shapes that are drawn
 
     @property
     def on_gpu(self) -> bool:
@@ -80,22 +81,33 @@ class Suite:
 
 @dataclasses.dataclass(frozen=True)
 class Headline:
-    """A bar in the chart of speed-ups: the row ``ours``, against the fastest of the rows ``peers``."""
+    """The speed of the row ``ours``, over that of the fastest of the rows ``peers``, which may be limits too."""
 
     label: str
     ours: str
     peers: Sequence[str]
+    target: float = 1.0
 
 
 @dataclasses.dataclass
 class Result:
-    """One table: each contender's figures by column, or why it was skipped."""
+    """One table: each contender's figures by column, or why it was skipped.
+
+    The ``headline`` is a bar in the chart of speed-ups. It and the ``goals`` are ranked at the end of a run.
+    """
 
     section: str
     case: str
     rows: dict[str, dict[str, float]]
     skipped: dict[str, str] = dataclasses.field(default_factory=dict)
     headline: Headline | None = None
+    goals: list[Headline] = dataclasses.field(default_factory=list)
+
+    def speedup(self, goal: Headline) -> tuple[str, float] | None:
+        """The fastest of the goal's peers that ran, and its time over ours."""
+        ran = {name: self.rows[name]["ms"] for name in goal.peers if name in self.rows}
+        peer = min(ran, key=ran.__getitem__, default=None)
+        return None if peer is None else (peer, ran[peer] / self.rows[goal.ours]["ms"])
 
     def relative_times(self) -> dict[str, float]:
         first = next(iter(self.rows.values()))["ms"]
@@ -126,6 +138,26 @@ def verify(name: str, got: Sequence[Tensor], want: Sequence[Tensor], limit: floa
     error = relative_error(got, want)
     if error > limit:
         raise WrongResult(f"{name} is off by {error:.2g}, and the limit is {limit:.2g}")
+
+
+def checked(
+    result: Result, makers: Mapping[str, Callable[[], Run]], check: Callable[[str, Any], None]
+) -> dict[str, Run]:
+    """The contenders that can be made, and whose first result passes ``check``. A peer that fails is skipped."""
+    runs = {}
+    for name, make in makers.items():
+        try:
+            run, started = make(), time.perf_counter()
+            first = run()
+            seconds = time.perf_counter() - started
+            check(name, first)
+        except Exception as error:
+            if name.startswith("ep_ops"):
+                raise
+            result.skipped[name] = reason(error)
+        else:
+            runs[name], result.rows[name] = run, {"first call s": seconds}
+    return runs
 
 
 def reason(error: Exception) -> str:

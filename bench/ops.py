@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import ep_ops
-from bench.measure import Result, Run, Suite, verify
-from bench.workloads import LIMITS, Shape, Workload
+from bench.measure import Headline, Result, Run, Suite, verify
+from bench.workloads import LIMITS, Shape, Workload, drawn
 
 
 class _Contest(NamedTuple):
@@ -25,7 +25,14 @@ class _Contest(NamedTuple):
 
 def run(suite: Suite) -> Iterator[Result]:
     gpu = Shape(32768, 4096, 512, 128, dtype=torch.bfloat16, routing="uniform")
-    shape = suite.pick(quick=Shape(32, 32, 16), cpu=Shape(2048, 768, 256), gpu=gpu)
+    cpu = [Shape(2048, 768, 256), *(drawn(suite, tokens, torch.bfloat16, "ops") for tokens in (16, 512))]
+    for shape in suite.pick(quick=[Shape(32, 32, 16)], cpu=cpu, gpu=[gpu]):
+        for result in _each_op(suite, shape):
+            result.goals = [Headline(result.case.rpartition(", top")[0], "ep_ops", ["torch"])]
+            yield result
+
+
+def _each_op(suite: Suite, shape: Shape) -> Iterator[Result]:
     work = Workload(shape, suite.device)
     ids, plan = work.ids, ep_ops.make_plan(work.ids, shape.experts)
     routes = ids.flatten().argsort(stable=True)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 import ep_ops
 from bench import llama
-from bench.decode import graph_bytes, in_turn
+from bench.decode import graph_bytes, in_turn, stored_bytes
 from bench.layer import FP8_LIMIT
 from bench.measure import Headline, Result, Run, Suite, reason, verify
-from bench.workloads import LIMITS, Shape, Workload, ours
-from ep_ops._weights.base import PartedTensor, parts_of
+from bench.workloads import LIMITS, Shape, Workload, drawn, ours
+from ep_ops._weights.base import PartedTensor
 from ep_ops.meta import packing
 
 FORMATS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -65,8 +65,24 @@ def _bind(*arguments: Tensor) -> Callable[[], Tensor]:
     return functools.partial(ours, *arguments)
 
 
-def stored_bytes(weight: Tensor) -> int:
-    return sum(part.nbytes for part in parts_of(weight)) if isinstance(weight, PartedTensor) else weight.nbytes
+def packing_times(suite: Suite) -> Iterator[Result]:
+    """``quantize`` in each format, beside int4."""
+    shape = drawn(suite, 1, torch.bfloat16, "quantize")
+    size = shape.experts if suite.on_gpu else 8, 2 * shape.hidden, shape.dim
+    for dtype in (torch.bfloat16, torch.float32):
+        weight = torch.randn(size, device=suite.device).to(dtype)
+        runs: dict[str, Run] = {
+            name: functools.partial(pack, weight) for name, pack in FORMATS.items() if name != "bf16"
+        }
+        for name in runs:
+            verify(name, [FORMATS[name](weight[:1]).dequantize()], [weight[:1]], 0.15)
+        result = Result(
+            "quantize", f"{list(size)}, {dtype}", {name: {"ms": ms} for name, ms in suite.race(runs, 6).items()}
+        )
+        result.goals = [
+            Headline(f"quantize {dtype} to {name}", name, ["int4"], 1 / 3) for name in runs if name != "int4"
+        ]
+        yield result
 
 
 @torch.no_grad()

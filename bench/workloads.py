@@ -1,6 +1,7 @@
 """One layer's inputs."""
 
 import dataclasses
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import ep_ops
 from bench import record_routing
+from bench.measure import Suite
 
 # ids, x, topk_weights, w_in, w_out -> y
 Layer = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -36,6 +38,30 @@ class Shape:
     @property
     def forward_flops(self) -> int:
         return 6 * self.tokens * self.top_k * self.dim * self.hidden
+
+
+# D, F, E and K of released models.
+MODELS = {
+    "Qwen3-30B-A3B": (2048, 768, 128, 8),
+    "Qwen3-Next-80B-A3B": (2048, 512, 512, 10),
+    "Qwen1.5-MoE-A2.7B": (2048, 1408, 60, 4),
+    "OLMoE-1B-7B": (2048, 1024, 64, 8),
+    "DeepSeek-V2-Lite": (2048, 1408, 64, 6),
+    "granite-3.1-3b-a800m": (1536, 512, 40, 8),
+    "LFM2-8B-A1B": (2048, 1792, 32, 4),
+    "ERNIE-4.5-21B-A3B": (2560, 1536, 64, 6),
+}
+
+
+def drawn(suite: Suite, tokens: int, dtype: torch.dtype, purpose: str) -> Shape:
+    """A released model's layer, chosen by the suite's seed. A CPU gets fewer experts and routes, to bound the time."""
+    if suite.quick:
+        return Shape(min(tokens, 16), 64, 64, 8, 2, dtype, "uniform")
+    dim, hidden, experts, top_k = random.Random(f"{suite.seed} {purpose} {tokens}").choice(list(MODELS.values()))
+    if not suite.on_gpu:
+        top_k = max(min(top_k, 2**33 // (tokens * dim * hidden)), 1)
+        experts = min(experts, max(2**25 // (dim * hidden), 2 * top_k))
+    return Shape(tokens, dim, hidden, experts, top_k, dtype, "uniform")
 
 
 def routing(shape: Shape) -> Tensor:
