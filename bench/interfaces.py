@@ -33,7 +33,7 @@ class Blocks:
 
     def functions(self) -> Block:
         def block(x: Tensor) -> Tensor:
-            logits, ids = F.linear(x[0], self.router).float().topk(self.shape.top_k)
+            logits, ids = F.linear(x[0].float(), self.router.float()).topk(self.shape.top_k)
             return ours(ids, x[0], logits.softmax(1), self.w_in, self.w_out)[None]
 
         return block

@@ -6,6 +6,7 @@ from torch import Tensor
 from ep_ops._arguments import autocast, autocast_dtype, is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
+from ep_ops._ops.library import call
 from ep_ops._ops.plan import index_padding
 from ep_ops._ops.rows import gather
 from ep_ops._weights.fp8 import as_operand, recipe_for
@@ -58,10 +59,10 @@ def pad_groups(rows: Tensor, offsets: Tensor, align: int, *, pad_empty: bool = F
     _check_padding("rows", rows, offsets, align)
     padded_rows = checks.padded_rows("rows", rows.shape[0], offsets.shape[0], align, pad_empty)
     backend = current_backend()
-    padded_offsets, padded_of_row, row_of_padded = index_padding(
-        offsets, rows.shape[0], padded_rows, align, pad_empty, backend
+    padded_offsets, padded_of_row, row_of_padded = call(
+        index_padding, offsets, rows.shape[0], padded_rows, align, pad_empty, backend
     )
-    return gather(rows, padded_of_row[:, None], row_of_padded, backend), padded_offsets
+    return call(gather, rows, padded_of_row.unsqueeze(1), row_of_padded, backend), padded_offsets
 
 
 def unpad_groups(padded: Tensor, offsets: Tensor, align: int, num_rows: int, *, pad_empty: bool = False) -> Tensor:
@@ -72,8 +73,8 @@ def unpad_groups(padded: Tensor, offsets: Tensor, align: int, num_rows: int, *, 
     _check_padding("padded", padded, offsets, align)
     checks.integer("num_rows", num_rows, 0, sizes.MAX_ROWS)
     backend = current_backend()
-    _, padded_of_row, row_of_padded = index_padding(offsets, num_rows, padded.shape[0], align, pad_empty, backend)
-    return gather(padded, row_of_padded[:, None], padded_of_row, backend)
+    _, padded_of_row, row_of_padded = call(index_padding, offsets, num_rows, padded.shape[0], align, pad_empty, backend)
+    return call(gather, padded, row_of_padded.unsqueeze(1), padded_of_row, backend)
 
 
 def _check_padding(name: str, rows: Tensor, offsets: Tensor, align: int) -> None:

@@ -84,7 +84,7 @@ class Plan(PlanBase):
     @property
     def recv_counts(self) -> Tensor:
         """``[e, W]``, the rows of each local expert from each source rank."""
-        return self.counts[:, None] if self._recv_counts is None else self._recv_counts
+        return self.counts.unsqueeze(1) if self._recv_counts is None else self._recv_counts
 
     @property
     def kept(self) -> Tensor:

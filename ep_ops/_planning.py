@@ -6,6 +6,7 @@ from ep_ops._arguments import Group, is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._distributed.deferred import Options
 from ep_ops._distributed.planning import complete_plan, defer_plan
+from ep_ops._ops import library
 from ep_ops._ops import plan as plan_ops
 from ep_ops._plan import Plan
 from ep_ops.lowering.transport import check_transport
@@ -58,4 +59,4 @@ def make_plan(
     if ranks_per_node is not None:
         raise ValueError("ranks_per_node says how a group's ranks exchange tokens, so it needs a group.")
     rows = checks.padded_rows("topk_ids", topk_ids.shape[0] * topk_ids.shape[1], num_experts, align, pad_empty)
-    return Plan(*plan_ops.sorted_routes(topk_ids, num_experts, align, pad_empty, rows, current_backend()))
+    return Plan(*library.call(plan_ops.sort_routes, topk_ids, num_experts, align, pad_empty, rows, current_backend()))

@@ -7,6 +7,7 @@ from ep_ops._arguments import is_dtensor
 from ep_ops._backend import current_backend
 from ep_ops._distributed import exchange
 from ep_ops._distributed.deferred import AnyPlan
+from ep_ops._ops.library import call
 from ep_ops._ops.notes import note_plan
 from ep_ops._ops.rows import gather, gather_sum
 from ep_ops._plan import Plan, PlanBase
@@ -20,7 +21,7 @@ def dispatch(x: Tensor, plan: Plan) -> Tensor:
     _note(plan)
     if plan._group is not None:
         return exchange.dispatch(x, plan)
-    return gather(x, plan._row_of_route, plan._route_of_row, current_backend())
+    return call(gather, x, plan._row_of_route, plan._route_of_row, current_backend())
 
 
 def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Tensor:
@@ -38,7 +39,7 @@ def combine(rows: Tensor, plan: Plan, topk_weights: Tensor | None = None) -> Ten
     weights = None if topk_weights is None else local_tokens("topk_weights", topk_weights, plan, "T, K")
     if plan._group is not None:
         return placed(exchange.combine(rows, plan, weights, topk_weights), plan)
-    return gather_sum(rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
+    return call(gather_sum, rows, weights, plan._row_of_route, plan._route_of_row, current_backend())
 
 
 def _note(plan: Plan) -> None:

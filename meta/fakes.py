@@ -25,6 +25,11 @@ def sort_routes(
     return ids.new_empty(groups, dtype=torch.int64), _indices(ids, groups), row_of_route, _indices(ids, rows)
 
 
+def stable_topk(keys: Tensor, k: int) -> Tensor:
+    """The indices of the last dimension's k largest keys, best first. The earlier wins a tie. NaN counts as -inf."""
+    return keys.new_empty(*keys.shape[:-1], k, dtype=torch.int64)
+
+
 def index_padding(
     offsets: Tensor, rows: int, padded_rows: int, align: int, pad_empty: bool
 ) -> tuple[Tensor, Tensor, Tensor]:

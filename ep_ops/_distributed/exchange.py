@@ -3,7 +3,6 @@
 The first exchange of a call is given a ``header``, which is compared with every other rank's before anything moves.
 """
 
-import torch
 from torch import Tensor
 
 from ep_ops._arguments import needs_grad
@@ -58,4 +57,4 @@ def combine(rows: Tensor, plan: Plan, weights: Tensor | None, given_weights: Ten
 
 def _needs_no_ops(*tensors: Tensor | None) -> bool:
     """Whether nothing traces or differentiates this call. Decoding then saves the dispatcher's time."""
-    return not torch.compiler.is_compiling() and skips_dispatcher(tuple(t for t in tensors if t is not None))
+    return skips_dispatcher(tuple(t for t in tensors if t is not None))

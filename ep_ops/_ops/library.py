@@ -68,9 +68,16 @@ def define(schema: str, fake: Flat, bind: Callable[[Arguments], Call] | None = N
     return op
 
 
-def skips_dispatcher(tensors: tuple[Tensor, ...]) -> bool:
+def skips_dispatcher(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing observes or differentiates an eager call, so :func:`run_now` can save the dispatcher's time."""
-    return compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
+    return not torch.compiler.is_compiling() and compat.is_unobserved(tensors) and not functorch.has_tangent(tensors)
+
+
+def call(op: Op, *args: object) -> Any:
+    """``op(*args)``, straight by its kernel if that makes no difference."""
+    if not torch.compiler.is_compiling() and skips_dispatcher([arg for arg in args if isinstance(arg, Tensor)]):
+        return _kernels[op](*args)
+    return op(*args)
 
 
 def run_now(rule: Rule, args: tuple[object, ...], tensors: tuple[Tensor, ...], call: Call) -> Any:

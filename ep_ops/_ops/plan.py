@@ -3,21 +3,19 @@
 import torch
 from torch import Tensor
 
-from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, run_now, skips_dispatcher
+from ep_ops._ops.library import LIBRARY, arguments_of, define, define_call, skips_dispatcher
 from ep_ops._ops.transforms import VmapInfo
 from ep_ops.lowering import routing
 from ep_ops.lowering.registry import Call
 from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.meta import exchange_fakes, fakes
 from ep_ops.meta.operands import Arguments
-from ep_ops.meta.rules import Rule
 
 sort_routes = define(
     "sort_routes(Tensor ids, int groups, int align, bool pad_empty, SymInt rows, str backend)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     fakes.sort_routes,
 )
-_SORT_RULE = Rule("sort_routes", ["ids"])
 index_padding = define(
     "index_padding(Tensor offsets, SymInt rows, SymInt padded_rows, int align, bool pad_empty, str backend)"
     " -> (Tensor, Tensor, Tensor)",
@@ -34,11 +32,10 @@ plan_received = define(
     exchange_fakes.plan_received,
 )
 
-# The indices of the k largest keys of the last dimension, best first. Of two equal keys the earlier wins.
-stable_topk = define_call(
-    "stable_topk(Tensor keys, SymInt k) -> Tensor",
-    lambda args: args.keys.new_empty(*args.keys.shape[:-1], args.k, dtype=torch.int64),
-    lambda args: routing.stable_topk(*args),
+stable_topk = define(
+    'stable_topk(Tensor keys, SymInt k, str backend="auto") -> Tensor',
+    fakes.stable_topk,
+    lambda args: Call((args.keys, args.k), args.backend),
 )
 # A backward graph is fused differently, so scores that it recomputes may round differently and choose other experts.
 compat.never_recompute(LIBRARY, stable_topk)
@@ -54,14 +51,6 @@ unless_recomputing = define_call(
     lambda args: args.counts.new_empty(args.counts.shape),
     lambda args: routing.unless_recomputing(*args),
 )
-
-
-def sorted_routes(
-    ids: Tensor, groups: int, align: int, pad_empty: bool, rows: int, backend: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if not torch.compiler.is_compiling() and skips_dispatcher((ids,)):
-        return run_now(_SORT_RULE, (ids,), (ids,), Call((ids, groups, align, pad_empty, rows), backend))
-    return sort_routes(ids, groups, align, pad_empty, rows, backend)
 
 
 def _add(args: Arguments) -> None:
@@ -82,4 +71,7 @@ LIBRARY.impl(add_counts, lambda *args: _add(arguments_of(add_counts)(*args)), "F
 
 def count_once(total: Tensor, counts: Tensor) -> None:
     """Add ``counts`` to ``total``, unless this forward pass is a checkpoint's recomputation."""
-    (add_counts if functorch.is_active() else Tensor.add_)(total, unless_recomputing(counts))
+    if not skips_dispatcher((counts,)):
+        (add_counts if functorch.is_active() else Tensor.add_)(total, unless_recomputing(counts))
+    elif not routing.is_recomputing():
+        total.add_(counts)

@@ -211,13 +211,14 @@ class Experts(StatefulModule):
         plan = layout.make_plan(topk_ids, self.num_experts)
         names = _WEIGHTS_AND_BIASES if self._lora_scale is None else (*_WEIGHTS_AND_BIASES, *FACTORS)
         into = self._main_grads() if self.main_grad and torch.is_grad_enabled() and not is_exporting() else None
-        parameters, into = layout.operands(Parameters(*[getattr(self, name) for name in names]), into, plan)
+        given = Parameters(*[getattr(self, name) for name in names])
+        parameters, into = layout.operands(given, into, plan)
         scale: Tensor | float = 1.0
         if (factor := parameters.lora_a_in) is not None:
             # A copy, because DDP writes to buffers before each forward pass, and backward keeps this tensor.
             scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
         recipe = fp8_recipe.resolve(self.fp8)
-        cached = self._in_cache.get(self.w_in, recipe), self._out_cache.get(self.w_out, recipe)
+        cached = self._in_cache.get(given.w_in, recipe), self._out_cache.get(given.w_out, recipe)
         settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached, into)
         try:
             with layout.replicated(self, plan):

@@ -1,6 +1,5 @@
 """A router and its experts."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,11 +12,12 @@ from ep_ops._moe import OnLocalTokens
 from ep_ops._weights import writes
 from ep_ops.fp8 import Recipe
 from ep_ops.lowering.padding import fill_padding
+from ep_ops.lowering.torch_private.compat import has_forward_hooks
 from ep_ops.meta import checks, sizes
 from ep_ops.nn._experts import Experts
 from ep_ops.nn._router import Router, Routing
 from ep_ops.nn._shared import SharedExpert
-from ep_ops.nn._tokens import local_part, reshaped, without_padding
+from ep_ops.nn._tokens import flat, local_part, reshaped, without_padding
 
 
 class MoE(nn.Module):
@@ -79,21 +79,24 @@ class MoE(nn.Module):
         ``mask`` and ``replay`` are as in :meth:`Router.forward`; padding gives zeros. For a DTensor,
         ``routing.topk_weights`` is detached.
         """
-        routing = self.router(x, mask=mask, replay=replay)
+        router, tokens = self.router, x
+        if return_routing or not _is_unread(router, x):
+            routing = router(x, mask=mask, replay=replay)
+        else:
+            tokens = flat(x) if mask is None and replay is None and not router.per_sequence else x
+            routing = router(tokens, mask=mask, replay=replay, losses=False)
         mask = None if mask is None else local_part("mask", mask, x)
-        per_token = x, routing.topk_ids, routing.topk_weights
+        per_token = tokens, routing.topk_ids, routing.topk_weights
         if is_dtensor(x):
             from ep_ops._distributed import dtensor
 
-            flat = [dtensor.flat_tokens(value) for value in per_token]  # type: ignore[arg-type]
-            local = self.experts(*flat, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
+            parts = [dtensor.flat_tokens(value) for value in per_token]  # type: ignore[arg-type]
+            local = self.experts(*parts, shared=self._shared_layer(mask, dtensor.token_groups(x))).to_local()
             y = writes.watch_dtensors(dtensor.like_tokens(local.view(x.to_local().shape), x), x)
             # torch cannot compile a DTensor result that wants a gradient and then gets none.
             routing = Routing(**{**routing._asdict(), "topk_weights": routing.topk_weights.detach()})
         else:
-            tokens = math.prod(x.shape[:-1])
-            flat = [value.reshape(tokens, value.shape[-1]) for value in per_token]
-            y = reshaped(self.experts(*flat, shared=self._shared_layer(mask, ())), x.shape)
+            y = reshaped(self.experts(*map(flat, per_token), shared=self._shared_layer(mask, ())), x.shape)
         return (y, routing) if return_routing else y
 
     def refresh_fp8_cache(self) -> None:
@@ -113,3 +116,9 @@ class MoE(nn.Module):
                 return without_padding(shared(filled, over), mask)
 
         return OnLocalTokens(run)
+
+
+def _is_unread(router: Router, x: Tensor) -> bool:
+    """Whether no hook and no other rank depends on the router's losses. A compiler drops unread ones by itself."""
+    plain = type(router) is Router and type(x) is Tensor and x.dim() > 0 and not torch.compiler.is_compiling()
+    return plain and router._replicas[0] is None and not has_forward_hooks(router)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ep_ops._arguments import Group, is_dtensor, process_group
+from ep_ops._arguments import Group, autocast_dtype, is_dtensor, process_group
 from ep_ops._ops.plan import checked_replay, count_once
 from ep_ops._weights import writes
 from ep_ops.lowering.torch_private.compat import is_exporting
@@ -17,7 +17,7 @@ from ep_ops.meta import checks, sizes
 from ep_ops.nn import _routing
 from ep_ops.nn._module import StatefulModule
 from ep_ops.nn._routing import TokenGroups
-from ep_ops.nn._tokens import local_part, local_replica, reshaped, without_padding
+from ep_ops.nn._tokens import flat, local_part, local_replica, reshaped, without_padding
 
 
 class Routing(NamedTuple):
@@ -133,12 +133,15 @@ class Router(StatefulModule):
             if vector is not None:
                 nn.init.zeros_(vector)
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None) -> Routing:
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, replay: Tensor | None = None, losses: bool = True
+    ) -> Routing:
         """Returns the :class:`Routing` of ``x [..., D]``.
 
         Args:
             mask: ``[...]``, 0 for padding, which gets no route, counts towards nothing and may hold NaN.
             replay: ``[..., K]``, ids to use instead, or -1. Weights still come from this call's scores.
+            losses: with False they are not computed, and are zero. All ranks of a ``group`` must agree on this.
         """
         if not isinstance(x, Tensor) or x.dim() == 0:
             raise TypeError(f"x must be a tensor of shape [..., {self.dim}], but it is {x!r}.")
@@ -147,14 +150,14 @@ class Router(StatefulModule):
         if self.per_sequence and x.dim() == 1:
             raise ValueError("per_sequence needs x of shape [..., S, D], but x has one dimension.")
         if not is_dtensor(x):
-            return self._route(x, x, mask, replay, TokenGroups(*self._replicas))
+            return self._route(x, x, mask, replay, TokenGroups(*self._replicas), losses)
         from ep_ops._distributed import dtensor
 
         over = dtensor.token_groups(x)
         shards = [placement for placement in x.placements if not placement.is_replicate()]
         sequence = tuple(name for name, shard in zip(over, shards, strict=True) if shard.is_shard(x.dim() - 2))
         batch = tuple(name for name in over if name not in sequence)
-        routing = self._route(x, to_local(x), mask, replay, TokenGroups(*self._replicas, sequence, batch))
+        routing = self._route(x, to_local(x), mask, replay, TokenGroups(*self._replicas, sequence, batch), losses)
         writes.watch_dtensors(routing.logits, x)
         # The logits stay plain: torch cannot compile a DTensor result that wants a gradient and then gets none.
         per_token = ("topk_ids", "topk_weights", "chosen_ids")
@@ -183,23 +186,23 @@ class Router(StatefulModule):
         return f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}, score={self.score!r}"
 
     def _route(
-        self, x: Tensor, local: Tensor, mask: Tensor | None, replay: Tensor | None, groups: TokenGroups
+        self, x: Tensor, local: Tensor, mask: Tensor | None, replay: Tensor | None, groups: TokenGroups, losses: bool
     ) -> Routing:
         """Route ``local``, which is this rank's part of ``x``."""
         leading, tokens = local.shape[:-1], math.prod(local.shape[:-1])
         mask = None if mask is None else local_part("mask", mask, x).reshape(tokens).bool()
-        logits = self._logits(without_padding(local.reshape(tokens, self.dim), mask), groups)
-        writes.watch_dtensors(logits, self.weight)
+        logits = self._logits(without_padding(flat(local), mask), groups)
         if self.counts is not None and self.counts.device != logits.device and not is_exporting():
             self._repair_buffers(logits.device)
+        counts, selection_bias = self.counts, self.selection_bias
         # Logarithms of the scores, up to a constant for each token: renormalising these cannot divide 0 by 0.
         log_scores = logits if self.score == "softmax" else F.logsigmoid(logits)
 
         if replay is None:
             # Where only the order matters, logits are better keys than scores, which underflow and saturate.
-            by_order = self.selection_bias is None and self.top_groups == self.expert_groups
-            keys = logits.detach() if by_order else self._scores(logits.detach())
-            keys = keys if self.selection_bias is None else keys + self.selection_bias
+            by_order = selection_bias is None and self.top_groups == self.expert_groups
+            keys = logits if by_order else self._scores(logits.detach())
+            keys = keys if selection_bias is None else keys + selection_bias
             chosen = _routing.choose(keys, self.top_k, self.expert_groups, self.top_groups, self.group_score)
         else:
             replay = local_part("replay", replay, x, self.top_k).reshape(tokens, self.top_k)
@@ -222,23 +225,29 @@ class Router(StatefulModule):
             ids = chosen.masked_fill(over, -1)
         if mask is not None or replay is not None or self.expert_capacity_factor is not None:
             weights = weights.masked_fill(ids < 0, 0)
-        if self.counts is not None and self.training and not is_exporting():
-            count_once(self.counts, _routing.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
+        if counts is not None and self.training and not is_exporting():
+            count_once(counts, _routing.count_routes(chosen.view(1, tokens * self.top_k), self.num_experts)[0])
 
-        ids, weights, chosen, logits, log_scores = (
-            reshaped(value, (*leading, value.shape[1])) for value in (ids, weights, chosen, logits, log_scores)
-        )
+        if len(leading) != 1:
+            ids, weights, chosen, logits, log_scores = (
+                reshaped(value, (*leading, value.shape[1])) for value in (ids, weights, chosen, logits, log_scores)
+            )
+        if not losses:
+            zero = logits.new_zeros(())
+            return Routing(ids, weights, zero, zero, zero, chosen, logits)
         balance, z = self._losses(logits, log_scores, chosen, mask, groups)
         return Routing(ids, weights, balance + z, balance, z, chosen, logits)
 
     def _logits(self, x: Tensor, groups: TokenGroups) -> Tensor:
         dtype, over = torch.promote_types(x.dtype, torch.float32), groups.sequence + groups.batch
-        weight = local_replica("The router's weight", self.weight, over).to(dtype)
-        bias = None if self.bias is None else local_replica("The router's bias", self.bias, over).to(dtype)
-        if x.device.type == "meta" or not torch.is_autocast_enabled(x.device.type):
-            return F.linear(x.to(dtype), weight, bias)
+        stored, bias = self.weight, self.bias
+        operands = [x, local_replica("The router's weight", stored, over)]
+        operands += [] if bias is None else [local_replica("The router's bias", bias, over)]
+        operands = [each if each.dtype == dtype else each.to(dtype) for each in operands]
+        if autocast_dtype(x) is None:
+            return writes.watch_dtensors(F.linear(*operands), stored)
         with torch.autocast(x.device.type, enabled=False):
-            return F.linear(x.to(dtype), weight, bias)
+            return writes.watch_dtensors(F.linear(*operands), stored)
 
     def _scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()

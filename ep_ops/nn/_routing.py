@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ep_ops._backend import current_backend
 from ep_ops._distributed import collectives
+from ep_ops._ops.library import call
 from ep_ops._ops.plan import stable_topk
 from ep_ops._ops.transforms import one_rank_only
 from ep_ops._planning import make_plan
@@ -14,19 +16,23 @@ from ep_ops._planning import make_plan
 
 def choose(scores: Tensor, top_k: int, groups: int, top_groups: int, group_score: str) -> Tensor:
     """``[T, E] -> [T, K]``: distinct, valid ids whatever the scores hold, from each token's ``top_groups`` groups."""
-    keys = _finite(scores)
+    keys = scores
     if top_groups < groups:
-        grouped = keys.unflatten(1, (groups, -1))
+        grouped = _finite(scores).unflatten(1, (groups, -1))
         group_keys = grouped.amax(2) if group_score == "max" else grouped.topk(2, 2).values.sum(2)
-        excluded = torch.ones_like(group_keys, dtype=torch.bool).scatter(1, stable_topk(group_keys, top_groups), False)
+        excluded = torch.ones_like(group_keys, dtype=torch.bool).scatter(1, _best(group_keys, top_groups), False)
         keys = grouped.masked_fill(excluded[:, :, None], -torch.inf).flatten(1)
-    return stable_topk(keys, top_k)
+    return _best(keys, top_k)
+
+
+def _best(keys: Tensor, count: int) -> Tensor:
+    return call(stable_topk, keys.detach() if keys.requires_grad else keys, count, current_backend())
 
 
 def over_capacity(ids: Tensor, scores: Tensor | None, num_experts: int, factor: float) -> Tensor:
     """Which routes ``[T, K]`` find their expert full. Higher ``scores`` go first; without them, earlier tokens do."""
     queue = ids.flatten()
-    order = None if scores is None else stable_topk(_finite(scores).flatten(), queue.shape[0])
+    order = None if scores is None else _best(scores.flatten(), queue.shape[0])
     if order is not None:
         queue = queue[order]
     plan = make_plan(queue[:, None], num_experts)

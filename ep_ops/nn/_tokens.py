@@ -1,5 +1,6 @@
 """The modules compute on plain local tensors of shape ``[T, n]``. These convert their arguments and results."""
 
+import math
 from typing import Any
 
 import torch
@@ -43,6 +44,11 @@ def local_replica(name: str, parameter: Tensor, over: tuple[str, ...]) -> Tensor
     from ep_ops._distributed import dtensor
 
     return dtensor.whole_parameter(name, parameter, over)
+
+
+def flat(values: Tensor) -> Tensor:
+    """``[..., n] -> [T, n]``"""
+    return values if values.dim() == 2 else values.reshape(math.prod(values.shape[:-1]), values.shape[-1])
 
 
 def reshaped(y: Tensor, shape: tuple[int, ...]) -> Tensor:

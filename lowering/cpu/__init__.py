@@ -45,6 +45,7 @@ _ANY = (library.computes_in, _built, activation.compiles)
 
 KERNELS = [
     Kernel("sort_routes", kernels.sort_routes, _ANY),
+    Kernel("stable_topk", kernels.stable_topk, _ANY),
     Kernel("index_padding", kernels.index_padding, _ANY),
     Kernel("plan_sends", kernels.plan_sends, _ANY),
     Kernel("plan_received", kernels.plan_received, _ANY),

@@ -15,6 +15,7 @@ from ep_ops.meta.formats import DEVICE_E4M3, Format, extent
 from ep_ops.meta.operands import packed
 from ep_ops.meta.wire import PeerRows
 
+_MOST_PASSES = 32  # the top-k kernel makes one for each result, so for more of them a sort is faster
 _NO_PEERS = fields((None, 0))  # the rest of a `RowStore` in csrc/rows.h whose rows are a tensor's
 
 
@@ -59,6 +60,14 @@ def plan_received(
     inputs = _wide(ids), _wide(source_ends)
     call("plan_received", align, pad_empty, num_experts, rank, *inputs, *results, explain=explain)
     return results
+
+
+def stable_topk(keys: Tensor, k: int) -> Tensor:
+    if k > _MOST_PASSES or keys.dim() != 2:
+        return reference.stable_topk(keys, k)
+    out = fakes.stable_topk(keys, k)
+    call("stable_topk", keys, out)
+    return out
 
 
 def gather(x: Tensor, row_of_route: Tensor, route_of_row: Tensor) -> Tensor:

@@ -110,3 +110,9 @@ def _spread(ends: Tensor, group_of_row: Tensor, align: int, pad_empty: bool) -> 
     shift = (offsets - padded) - (ends - counts)
     moved = torch.arange(group_of_row.shape[0], device=ends.device) + shift[group_of_row.clamp(max=groups - 1)]
     return offsets.int(), moved.masked_fill(group_of_row == groups, -1).int()
+
+
+def stable_topk(keys: Tensor, k: int) -> Tensor:
+    # This sorts, because torch.topk breaks ties in a way that depends on the device, the shape and torch's release.
+    order = keys.nan_to_num(-torch.inf, torch.inf, -torch.inf).sort(dim=-1, descending=True, stable=True).indices
+    return order[..., :k].clone(memory_format=torch.contiguous_format)

@@ -302,7 +302,8 @@ def has_global_module_hooks() -> bool:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Whether calling ``module``, or a module inside it, runs a forward hook or a global hook."""
-    return has_global_module_hooks() or any(each._forward_hooks or each._forward_pre_hooks for each in module.modules())
+    own = module._forward_hooks or module._forward_pre_hooks or has_global_module_hooks()
+    return bool(own) or any(each is not None and has_forward_hooks(each) for each in module._modules.values())
 
 
 def is_exporting() -> bool:

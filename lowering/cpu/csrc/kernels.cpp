@@ -8,6 +8,7 @@
 #include "grouped_wgrad.h"
 #include "plan.h"
 #include "rows.h"
+#include "topk.h"
 
 EP_KERNEL(activate_mm, ep_ops::ActivateMm)
 EP_KERNEL(combine_backward, ep_ops::CombineBackward)
@@ -26,3 +27,4 @@ EP_KERNEL(plan_sends, ep_ops::PlanSends)
 EP_KERNEL(prefer_huge_pages, ep_ops::PreferHugePages)
 EP_KERNEL(quantize_rows, ep_ops::QuantizeRows)
 EP_KERNEL(sort_routes, ep_ops::SortRoutes)
+EP_KERNEL(stable_topk, ep_ops::StableTopk)

@@ -46,7 +46,7 @@ struct Gather {
 };
 
 // out[token] = the sum of rows[row_of_route[token]] * topk_weights[token], in top-k order. Peers' rows have the dtype
-// of `out`, and with one route a token they are copied, so that it may be any dtype.
+// of `out`. With one unweighted route a token, rows of that dtype are copied, so it may be any.
 struct GatherSum {
   RowStore rows;
   Tensor topk_weights, row_of_route, out;
@@ -62,7 +62,7 @@ struct GatherSum {
     const int64_t top_k = row_of_route.size[1];
     const Matrix index = row_of_route.matrix();
     const Tensor& like = rows.local ? rows.local : out;
-    const bool copies = !rows.local && top_k <= 1;
+    const bool copies = top_k <= 1 && !topk_weights && like.dtype == out.dtype && out.stride[1] == 1;
     require(copies || like.dtype <= Dtype::kF16, Status::kBadCall);
     require(!topk_weights || (topk_weights.size[0] == out.size[0] && topk_weights.size[1] == top_k), Status::kBadIndex);
     const int64_t row_bytes = out.size[1] * like.element_size;
