@@ -37,8 +37,8 @@ def _built(signature: Signature) -> str | None:
     return library.obstacle()
 
 
-def _casts_rows(signature: Signature) -> str | None:
-    return None if kernels.casts_rows(signature.formats[0][0]) else "the C++ casts only to e4m3fn, along rows"
+def _casts(signature: Signature) -> str | None:
+    return None if kernels.casts_to(signature.formats[0][0]) else "the C++ casts only to e4m3fn"
 
 
 _ANY = (library.computes_in, _built, activation.compiles)
@@ -58,7 +58,7 @@ KERNELS = [
     Kernel("get_rows", kernels.get_rows, _ANY),
     Kernel("gather_sum_into", kernels.sum_rows, _ANY),
     Kernel("group_sum", plain_steps.group_sum, _ANY),
-    Kernel("quantize", kernels.quantize, (_casts_rows, *_ANY)),
+    Kernel("quantize", kernels.quantize, (_casts, *_ANY)),
     *layer.kernels(plain_steps.PlainSteps, (unquantized, *_ANY)),
     *layer.kernels(fp8_steps.Fp8Steps, (elements((DEVICE_E4M3, *DTYPES)), *_ANY)),
 ]

@@ -2,9 +2,11 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from ep_ops.lowering.cpu import kernels, plain_steps
+from ep_ops.lowering.cpu.library import call
 from ep_ops.lowering.quantized_steps import Quantized, QuantizedSteps
 from ep_ops.lowering.reference import casts
 from ep_ops.lowering.reference.gemm import busy_groups
@@ -28,10 +30,7 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
     gather_sum_into = staticmethod(kernels.sum_rows)
     combine_backward = staticmethod(kernels.combine_backward)
     group_sum = staticmethod(plain_steps.group_sum)
-
-    @staticmethod
-    def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-        return (kernels.quantize if kernels.casts_rows(fmt) else casts.quantize)(x, fmt)
+    quantize = staticmethod(kernels.quantize)
 
     @functools.cached_property
     def _plain(self) -> plain_steps.PlainSteps:
@@ -42,9 +41,13 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
         return busy_groups(self.offsets, self.rows)
 
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
+        if weight.stride(1) == 1 and weight.stride(2) != 1:  # the GEMM takes the bytes in either order
+            data, scale = self.quantize_weight(weight.mT, fmt.transposed())
+            return data.mT, scale.mT
         data, scale = fakes.quantize(weight, fmt)
+        call("prefer_huge_pages", data)
         for expert in self._busy:
-            data[expert], scale[expert] = self.quantize(weight[expert], fmt)
+            kernels.quantize_into(weight[expert], fmt, data[expert], scale[expert])
         return data, scale
 
     def gemm(self, product: Product[Quantized], out: Tensor, zero_tail: bool = False) -> Tensor:
@@ -98,7 +101,10 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
         return [Quantized(data.T.contiguous(), scale.T.contiguous(), down) for data, scale in groups]
 
     def weight_gradient(self, a: list[Quantized], b: list[Quantized], out: Tensor, add: float | None = None) -> None:
-        if add is None:
-            out.zero_()
-        for expert, left, right in zip(self._busy, a, b, strict=True):
-            out[expert].add_(kernels.dequantize(*left).T @ kernels.dequantize(*right), alpha=add or 1)
+        self._plain.weight_gradient(self._rows(a, out.shape[1]), self._rows(b, out.shape[2]), out, add)
+
+    def _rows(self, columns: list[Quantized], width: int) -> plain_steps.Rows:
+        values = self.offsets.new_empty(self.rows, width, dtype=torch.float32)
+        for own, group in zip(self._busy.values(), columns, strict=True):
+            kernels.dequantize(*group, values[own])
+        return plain_steps.Rows(values, False)

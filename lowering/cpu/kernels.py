@@ -8,6 +8,7 @@ from torch import Tensor
 from ep_ops.lowering import values
 from ep_ops.lowering.cpu.library import Argument, call, fields
 from ep_ops.lowering.cpu.weights import weight_fields
+from ep_ops.lowering.reference import casts
 from ep_ops.lowering.reference import plan as reference
 from ep_ops.lowering.steps import row_major
 from ep_ops.meta import exchange_fakes, fakes
@@ -115,20 +116,29 @@ def combine_backward(
     return d_rows, d_weights
 
 
-def casts_rows(fmt: Format) -> bool:
+def casts_to(fmt: Format) -> bool:
     """Whether :func:`quantize` takes ``fmt``."""
-    return fmt.rows == 1 and fmt.element in (DEVICE_E4M3, "e4m3fn")
+    return fmt.element in (DEVICE_E4M3, "e4m3fn")
 
 
 def quantize(x: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
     data, scale = fakes.quantize(x, fmt)
-    rows = [each.flatten(0, -2) for each in (x, data, scale)]
-    call("quantize_rows", extent(x.shape[-1], fmt.columns), fmt.pow2, *rows)
+    quantize_into(x, fmt, data, scale)
     return data, scale
 
 
-def dequantize(data: Tensor, scale: Tensor, fmt: Format) -> Tensor:
+def quantize_into(x: Tensor, fmt: Format, data: Tensor, scale: Tensor) -> None:
+    """Into contiguous results. It is fastest if the rows of ``x`` are dense."""
+    if x.numel() == 0 or not casts_to(fmt):
+        for target, result in zip((data, scale), casts.quantize(x, fmt), strict=True):
+            target.copy_(result)
+        return
+    block = extent(x.shape[-2], fmt.rows), extent(x.shape[-1], fmt.columns)
+    call("quantize", *block, fmt.pow2, *[each if each.dim() == 3 else each[None] for each in (x, data, scale)])
+
+
+def dequantize(data: Tensor, scale: Tensor, fmt: Format, out: Tensor | None = None) -> Tensor:
     """``[M, N]`` in fp32."""
-    out = scale.new_empty(data.shape)
+    out = scale.new_empty(data.shape) if out is None else out
     call("dequantize", *weight_fields(packed(fmt, data.contiguous()[None], scale[None])), out)
     return out

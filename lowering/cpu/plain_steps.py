@@ -108,7 +108,7 @@ class PlainSteps(Steps[Operand, Rows]):
         return Rows(row_major(rows.values), False)
 
     def weight_gradient(self, a: Rows, b: Rows, out: Tensor, add: float | None = None) -> None:
-        dtype = min(a.values.dtype, b.values.dtype, out.dtype, key=lambda each: each.itemsize)  # the layer's
+        dtype = min(a.values.dtype, b.values.dtype, key=lambda each: each.itemsize)  # that of the tokens, if any is
         result = out, add is not None, 1.0 if add is None else add
         call("grouped_wgrad", _policy(dtype, out.dtype), self._grouping, *a, *b, *result, explain=self._explain)
 

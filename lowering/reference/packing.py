@@ -1,17 +1,21 @@
 """Packed weights in plain PyTorch: how values are rounded to bytes. ``casts.py`` reads them back."""
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import Format
 from ep_ops.meta.packing import Element, PackedFormat
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
 E8M0_NAN = 255
+_CACHED_VALUES = 2**20
 
 
 class Parts(NamedTuple):
@@ -31,17 +35,22 @@ def levels(element: Element, device: torch.device | str) -> Tensor:
 
 
 def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
-    """Pack ``weight [e, out, in]`` one expert at a time, since the temporaries are several times an expert's size."""
-    parts = packing.empty_parts(weight, fmt, zero_point)
-    for expert, values in enumerate(weight):
-        for whole, part in zip(parts, _pack(values, fmt, zero_point), strict=True):
+    """Pack ``weight [e, out, in]`` one expert at a time, since the temporaries are several times an expert's size.
+
+    A CPU takes fewer rows still, so that those stay in its cache, unless the rows of an expert share a scale.
+    """
+    parts, (experts, out, width) = packing.empty_parts(weight, fmt, zero_point), weight.shape
+    step = max(_CACHED_VALUES // width, 1) if weight.is_cpu and not packing.row_of(fmt).has("expert_scale") else out
+    for expert, first in itertools.product(range(experts), range(0, out, step)):
+        rows = slice(first, first + step)
+        for whole, part in zip(parts, _pack(weight[expert, rows], fmt, zero_point), strict=True):
             if part is not None:
-                whole[expert] = part
+                whole[expert, rows] = part
     return parts
 
 
 def _pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:
-    """Pack one expert's ``[out, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
+    """Pack an expert's ``[rows, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
     row, (out, width) = packing.row_of(fmt), weight.shape
     blocks = weight.reshape(out, formats.count(width, fmt.columns), formats.extent(width, fmt.columns))
     if blocks.dtype == torch.float64:
@@ -140,6 +149,27 @@ def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
     """The code of the level nearest to each ``value / scale``, as a byte. It overwrites ``ratio``."""
     if element.dtype is not None and not element.dtype.is_floating_point:
         return _rounded(ratio).clamp_(*_range_of(element)).to(torch.int8).view(torch.uint8)
+    # Searching takes ten times as long as looking a value up by its first 16 bits, which decide nearly every code.
+    values = ratio.flatten()
+    leading = values.view(torch.int32) >> 16 if values.dtype == torch.float32 else values.view(torch.int16).int()
+    codes = _codes_by_leading_bits(element, ratio.dtype).to(ratio.device).index_select(0, leading.add_(2**15))
+    if values.dtype == torch.float32:
+        (undecided,) = (codes >> 7).nonzero(as_tuple=True)
+        codes[undecided] = _searched_codes(values[undecided], element)
+    return codes.view(ratio.shape)
+
+
+@functools.cache
+def _codes_by_leading_bits(element: Element, dtype: torch.dtype) -> Tensor:
+    """A four-bit code for each value of those bits, from the most negative on, or 255 where the later bits matter."""
+    with compat.outside_tracing():
+        leading = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu")
+        ends = [leading << 16, leading << 16 | 0xFFFF] if dtype == torch.float32 else [leading.short(), leading.short()]
+        first, last = (_searched_codes(bits.view(dtype), element) for bits in ends)
+        return first.masked_fill_(first != last, 255)
+
+
+def _searched_codes(ratio: Tensor, element: Element) -> Tensor:
     if element.dtype == torch.float4_e2m1fn_x2:
         # Ties go to the even code. The levels lie 0.5 apart up to 2, then 1 apart up to 4, then 2 apart.
         size = ratio.abs()

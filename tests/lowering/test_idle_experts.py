@@ -5,21 +5,21 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import ep_ops
-from ep_ops.lowering.cpu.fp8_steps import Fp8Steps
+from ep_ops.lowering.cpu import kernels
 from tests.support.oracle import fused, make_case
 
 
 @pytest.mark.parametrize("backend", ["cpu", "triton"], indirect=True)
 @pytest.mark.parametrize("recipe", ["rowwise", "blockwise"])
 def test_idle_experts_are_not_read(backend, recipe, monkeypatch):
-    read, quantize, load = [], Fp8Steps.quantize, InterpreterBuilder.create_masked_load
+    read, quantize, load = [], kernels.quantize_into, InterpreterBuilder.create_masked_load
 
     def counting_load(builder, pointers, mask, *rest, **options):
         read.append(int(mask.data.sum()) * pointers.get_element_ty().is_floating())
         return load(builder, pointers, mask, *rest, **options)
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counting_load)
-    monkeypatch.setattr(Fp8Steps, "quantize", staticmethod(lambda x, fmt: read.append(x.numel()) or quantize(x, fmt)))
+    monkeypatch.setattr(kernels, "quantize_into", lambda x, *rest: read.append(x.numel()) or quantize(x, *rest))
     case = make_case(T=4, D=32, F=32, E=24, holes=False)
     ids, (x, weights, w_in, w_out) = case.ids % 2 * 2, case.tensors.values()
 

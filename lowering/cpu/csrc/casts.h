@@ -1,4 +1,4 @@
-// Rows into e4m3 and back, for layers with an FP8 recipe. The bytes and scales are those of reference/casts.py.
+// Matrices into e4m3 and back, for layers with an FP8 recipe. The bytes and scales are those of reference/casts.py.
 #pragma once
 
 #include <cmath>
@@ -17,46 +17,81 @@ EP_INLINE Bits e4m3_bits(Vec values) {
   return code | (bit_cast<Bits>(values) >> 24 & 0x80U);
 }
 
-// x [rows, columns] -> data and scale, with blocks along the rows.
-struct QuantizeRows {
-  int64_t block, pow2;
+// The low byte of each word, at the start of the vector.
+EP_INLINE Bits low_bytes(Bits words) {
+  return bit_cast<Bits>(permute(bit_cast<Vec>(shuffle_bytes(words, Bits{} + 0x0c080400U)), lanes() * 4 % kLanes));
+}
+
+// x [e, rows, columns] -> contiguous data and scale, in blocks of any shape.
+struct Quantize {
+  int64_t block_rows, block_columns, pow2;
   Tensor x, data, scale;
 
+  // A piece is one row of blocks, or as many of those as stay in the cache between the two passes.
   void run() const {
-    over_rows(x.size[0], 8 * x.size[1], [&](int64_t first, int64_t end) {
+    const int64_t blocks = most(most(65536 / block_rows, 256) / block_columns, 1), across = cdiv(scale.size[2], blocks);
+    const int64_t width = least(blocks * block_columns, x.size[2]), pieces = x.size[0] * scale.size[1] * across;
+    over_rows(pieces, 8 * least(block_rows, x.size[1]) * width, [&](int64_t first, int64_t end) {
+      std::vector<float> sizes(width + kLanes), factors(width + kLanes);
       for (int64_t i = first; i < end; ++i) {
-        for (int64_t b = 0; b < scale.size[1]; ++b) {
-          const Row values = x.matrix().row(i, b * block, least(block, x.size[1] - b * block));
-          scale.as<float>()[i * scale.size[1] + b] = quantize(values, data.matrix().at(i, b * block));
-        }
+        const int64_t expert = i / across / scale.size[1], down = i / across % scale.size[1],
+                      block = i % across * blocks;
+        const int64_t row = down * block_rows, column = block * block_columns;
+        const Matrix source = x.expert(expert).from(row, column), out = data.expert(expert).from(row, column);
+        const int64_t rows = least(block_rows, x.size[1] - row), columns = least(width, x.size[2] - column);
+        each_vector(source, rows, columns, [to = sizes.data()](int64_t i, int64_t j, Vec values) {
+          store(to + j, larger(values, i == 0 ? Vec{} : load(to + j)));
+        });
+        choose_scales(sizes.data(), columns, factors.data(), scale.expert(expert).from(down, block));
+        each_vector(source, rows, columns, [out, columns, by = factors.data()](int64_t i, int64_t j, Vec values) {
+          const Bits codes = low_bytes(e4m3_bits(values * load(by + j)));
+          char* const target = out.data + i * out.row_stride + j;
+          j + kLanes <= columns ? std::memcpy(target, &codes, kLanes) : std::memcpy(target, &codes, columns - j);
+        });
       }
     });
   }
 
-  // Returns the scale.
-  float quantize(const Row& values, char* out) const {
+  template <class Body>
+  static EP_INLINE void each_vector(const Matrix source, int64_t rows, int64_t columns, Body body) {
+    with_dtype(
+        source.dtype, [&](auto dtype) __attribute__((always_inline)) {
+          for (int64_t i = 0; i < rows; ++i) {
+            const Row row{source.at(i, 0), dtype, source.column_stride, columns};
+            for (int64_t j = 0; j < columns; j += kLanes) body(i, j, row.get(j));
+          }
+        });
+  }
+
+  // The larger of a value's magnitude and `size`. The bits of magnitudes order as those do, with a NaN last.
+  static EP_INLINE Vec larger(Vec values, Vec size) {
+    const Ints magnitude = bit_cast<Ints>(values) & 0x7fffffff;
+    return magnitude > bit_cast<Ints>(size) ? bit_cast<Vec>(magnitude) : size;
+  }
+
+  // From each column's largest magnitude, each column's factor and each block's scale.
+  void choose_scales(const float* sizes, int64_t columns, float* factors, const Matrix& scales) const {
+    for (int64_t first = 0, block = 0; first < columns; first += block_columns, ++block) {
+      const int64_t end = least(first + block_columns, columns);
+      Vec size{};
+      for (int64_t j = first; j < end; j += kLanes) size = larger(first_lanes(load(sizes + j), end - j), size);
+      for (uint32_t step = kLanes / 2; step > 0; step /= 2) size = larger(permute(size, lanes() ^ step), size);
+      const auto [factor, inverse] = factor_and_scale(size[0]);
+      for (int64_t j = first; j < end; j += kLanes) store(factors + j, splat(factor));
+      store(scales.at(0, block), inverse);
+    }
+  }
+
+  std::pair<float, float> factor_and_scale(float amax) const {
     constexpr float kLargest = 448;
-    Ints sizes{};  // the bits of magnitudes order as those do, with a NaN last
-    for (int64_t j = 0; j < values.size; j += kLanes) {
-      const Ints size = bit_cast<Ints>(values.get(j)) & 0x7fffffff;
-      sizes = size > sizes ? size : sizes;
+    if (!std::isfinite(amax)) return {__builtin_nanf(""), __builtin_nanf("")};
+    if (pow2 == 0) {
+      const auto factor = static_cast<float>(kLargest / std::max<double>(amax, 1e-12));
+      return {factor, 1 / factor};
     }
-    int32_t largest = 0;
-    for (int i = 0; i < kLanes; ++i) largest = std::max(largest, sizes[i]);
-    const auto amax = bit_cast<float>(largest);
-    float factor = static_cast<float>(kLargest / std::max<double>(amax, 1e-12)), inverse = 1 / factor;
-    if (pow2 != 0) {
-      const auto ratio = bit_cast<int32_t>(amax / kLargest);
-      const int32_t exponent = ratio <= 0x400000 ? 0 : ((ratio - 1) >> 23) + 1;  // 0x400000 is 2**-127, the least
-      factor = bit_cast<float>(static_cast<uint32_t>(254 - exponent) << 23);
-      inverse = bit_cast<float>(std::max<uint32_t>(static_cast<uint32_t>(exponent) << 23, 0x400000));
-    }
-    if (!std::isfinite(amax)) factor = inverse = __builtin_nanf("");
-    for (int64_t j = 0; j < values.size; j += kLanes) {
-      const Bits codes = e4m3_bits(values.get(j) * factor);
-      for (int64_t i = 0; i < least(kLanes, values.size - j); ++i) out[j + i] = static_cast<char>(codes[i]);
-    }
-    return inverse;
+    const auto ratio = bit_cast<int32_t>(amax / kLargest);
+    const uint32_t exponent = ratio <= 0x400000 ? 0 : ((ratio - 1) >> 23) + 1;  // 0x400000 is 2**-127, the least
+    return {bit_cast<float>((254 - exponent) << 23), bit_cast<float>(std::max<uint32_t>(exponent << 23, 0x400000))};
   }
 };
 

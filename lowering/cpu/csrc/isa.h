@@ -25,14 +25,14 @@
 
 namespace ep_ops {
 
-// A tile is what the registers accumulate. A block is what one task multiplies: its packed rows and its sums stay in
-// the second-level cache, which holds 1 MiB or more beside AVX-512, and as little as 512 KiB elsewhere.
+// A tile is what the registers accumulate. A block is what one task multiplies: its packed rows stay in the
+// second-level cache, and the taller it is, the less often a weight is packed.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kTileRows = 6, kTileVectors = 4, kDotRows = 6, kPackedRows = 4;
 constexpr int kBlockRows = 264, kBlockColumns = 512, kBlockDepth = 256;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kTileRows = 6, kTileVectors = 2, kDotRows = 3, kPackedRows = 2;
-constexpr int kBlockRows = 144, kBlockColumns = 256, kBlockDepth = 256;
+constexpr int kBlockRows = 288, kBlockColumns = 512, kBlockDepth = 256;
 #else
 constexpr int kLanes = 4, kTileRows = 6, kTileVectors = 4, kDotRows = 6, kPackedRows = 4;
 constexpr int kBlockRows = 192, kBlockColumns = 256, kBlockDepth = 256;

@@ -97,11 +97,11 @@ inline void run_tasks(int64_t count, int64_t threads, const std::function<void(i
   require(queue.status == Status::kOk, queue.status);
 }
 
-// Calls body(first, end) over ranges of rows, for work that is bound by memory. The ranges are long, so that two
-// threads seldom wait for the same fresh huge page.
+// Calls body(first, end) over ranges of rows, for work that is bound by memory. A thread takes one range, as in
+// torch's own loops, so it finds its rows in its cache, and two threads seldom wait for the same fresh huge page.
 inline void over_rows(int64_t rows, int64_t row_bytes, const std::function<void(int64_t, int64_t)>& body) {
   const int64_t threads = threads_for(static_cast<double>(rows) * static_cast<double>(row_bytes + 64) / 8);
-  const int64_t step = most(cdiv(rows, threads == 1 ? 1 : 4 * threads), 1);
+  const int64_t step = most(cdiv(rows, threads), 1);
   run_tasks(cdiv(rows, step), threads, [&](int64_t task) { body(task * step, least((task + 1) * step, rows)); });
 }
 

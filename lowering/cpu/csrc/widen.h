@@ -35,8 +35,12 @@ void widen_rows(const Packed& weight, int64_t rows, int64_t columns, float* out)
     Bits blocks[kTileVectors] = {};
     for (int64_t j = 0; j < count; ++j) blocks[j / kLanes][j % kLanes] = weight.block_column(first + j) - block;
     const char* source = count > 0 ? weight.from(0, first).bytes(0) : nullptr;
-    for (int64_t i = 0; i < rows; ++i) {
-      const Affine affine = count > 0 ? scales.at(i, block) : Affine{};
+    Affine affine;
+    for (int64_t i = 0, block_end = 0; i < rows; ++i) {
+      if (i == block_end && count > 0) {
+        affine = scales.at(i, block);
+        block_end = (weight.block_row(i) + 1) * weight.all->block_rows - weight.row;
+      }
       EP_UNROLL for (int64_t j = 0; j < kPanel; j += kLanes) {
         if (j >= chunk) break;
         Vec values{};
