@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import ep_ops
-from bench import limits, llama, peers
+from bench import kt, limits, llama, peers
 from bench.layer import PEAK
-from bench.measure import Headline, Result, Run, Suite, checked, verify
+from bench.measure import Headline, Result, Run, Suite, checked, reason, verify
 from bench.workloads import LIMITS, Layer, Shape, Workload, ours
 from ep_ops._weights.base import PartedTensor, parts_of
 
@@ -32,7 +32,12 @@ def run(suite: Suite) -> Iterator[Result]:
     # A larger batch reads more of each layer, so fewer layers outgrow any cache.
     for tokens, layers in [(1, 2)] if suite.quick else [(1, 16), (16, 5), (128, 4), (1024, 2)]:
         inputs = [(ids[:tokens], x[:tokens], weights[:tokens], *pair) for pair in stack[:layers]]
-        yield _contest(suite, dataclasses.replace(shape, tokens=tokens), inputs, reads, size)
+        result = _contest(suite, dataclasses.replace(shape, tokens=tokens), inputs, reads, size)
+        try:
+            result.rows["kt-kernel"] = {"ms": kt.milliseconds(suite, shape, tokens, layers)}
+        except Exception as error:
+            result.skipped["kt-kernel"] = reason(error)
+        yield result
 
 
 def _in_torch(make: Callable[[Shape], Layer], shape: Shape, inputs: Inputs) -> Calls:
@@ -75,13 +80,16 @@ def _contest(suite: Suite, shape: Shape, inputs: Inputs, reads: list[Run], read_
     with ep_ops.backend("reference"):
         want = ours(*inputs[0])
     result = Result("decode", f"inference, a layer of {len(inputs)}, {shape}", {})
-    makers |= {"llama.cpp": _llama, "kt-kernel": lambda _, inputs: [peers.kt_kernel(*each) for each in inputs]}
+    makers["llama.cpp"] = _llama
     runs = checked(
         result,
         {name: functools.partial(_stack, make, shape, inputs) for name, make in makers.items()},
         lambda name, y: verify(name, [y], [want], LIMITS[shape.dtype]),
     )
-    label, others = f"inference, bf16 weights, T={shape.tokens}", [name for name in runs if name != "ep_ops"]
+    label, others = (
+        f"inference, bf16 weights, T={shape.tokens}",
+        [*(name for name in runs if name != "ep_ops"), "kt-kernel"],
+    )
     result.headline = Headline(label, "ep_ops", others, 1.0 if shape.tokens < 128 else 1.1)
     ids, _, _, w_in, w_out = inputs[0]
     needed = len(ids.unique()) * (w_in[0].nbytes + w_out[0].nbytes)

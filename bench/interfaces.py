@@ -87,7 +87,7 @@ def run(suite: Suite) -> Iterator[Result]:
         yield _contest(suite, drawn(suite, tokens, BF16, "inference"), "inference")
     for tokens, dtype in [(16, BF16)] if suite.quick else [(128, BF16), (2048, torch.float32), (8192, BF16)]:
         yield _contest(suite, drawn(suite, tokens, dtype, "training"), "training step")
-    yield _contest(suite, drawn(suite, 512, BF16, "LoRA"), "LoRA step")
+    yield _contest(suite, drawn(suite, 256, BF16 if suite.torch_can_time(BF16) else torch.float32, "LoRA"), "LoRA step")
 
 
 def _contest(suite: Suite, shape: Shape, work: str, target: float = 1.0) -> Result:
@@ -102,20 +102,16 @@ def _contest(suite: Suite, shape: Shape, work: str, target: float = 1.0) -> Resu
         MODULE: blocks.module,
         f"ep_ops in {host.__name__}": functools.partial(host, "ep_ops"),
     }
+    if "training" in work and not suite.torch_can_time(shape.dtype):  # transformers' router is such a GEMM
+        del makers["ep_ops in transformers"]
     if "LoRA" in work:
         makers = {name: make for name, make in makers.items() if "peft" in name}
     elif not suite.quick:
         makers |= {
             f"{name}, compiled": lambda make=make: torch.compile(make(), dynamic=False) for name, make in makers.items()
-        }  # type: ignore[misc]
+        }
     own = list(makers)
-    # torch's bf16 GEMM is very slow on a processor without bf16 instructions, so large layers skip that peer there.
-    if (
-        suite.on_gpu
-        or shape.dtype != BF16
-        or shape.forward_flops < 2**35
-        or torch.cpu.get_capabilities().get("avx512_bf16")
-    ):
+    if suite.torch_can_time(shape.dtype) or ("step" not in work and shape.tokens <= 256):
         makers[host.__name__] = functools.partial(host, "grouped_mm")
     with ep_ops.backend("reference"):
         want = method(blocks.functions())
@@ -138,6 +134,6 @@ def _contest(suite: Suite, shape: Shape, work: str, target: float = 1.0) -> Resu
             {},
         )
         result.goals += [Headline(f"{work}, {shape.brief}, {name}", name, [PEAK], 0.8) for name in own]
-    for name, ms in suite.race(runs, 12).items():
+    for name, ms in suite.race(runs, 8).items():
         result.rows[name]["ms"] = ms
     return result

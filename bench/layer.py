@@ -30,6 +30,7 @@ def training(suite: Suite) -> Iterator[Result]:
     cpu = [Shape(2048, 768, 256), Shape(2048, 1024, 512), Shape(256, 1024, 512, dtype=BF16)]
     for shape in suite.pick(quick=_TINY, cpu=cpu, gpu=_GPU):
         others = peers.peers(suite.on_gpu, shape.dtype, compiled=not suite.quick)
+        others = others if suite.torch_can_time(shape.dtype) else {}
         makers = {OURS: lambda _: ours, **others}
         if not suite.quick:
             makers[COMPILED] = lambda _: torch.compile(ours, fullgraph=True, dynamic=False)

@@ -86,6 +86,8 @@ def _contest(suite: Suite, work: Workload) -> Result:
         verify(name, _step(work, trainee), want, limit)
         wanted[name] = want[:3]  # y and the gradients of x and the weights. PEFT lays out the factors differently
     try:
+        if not suite.torch_can_time(work.shape.dtype):
+            raise RuntimeError("this processor has no bf16 instructions")
         theirs = _peft(work, lora)
         verify("PEFT", _step(work, theirs)[:3], wanted["ep_ops, LoRA"], limit)
         trainees["PEFT on transformers"] = theirs

@@ -16,6 +16,10 @@ Run = Callable[[], object]
 MIB = 2**20
 
 
+def has_bf16_instructions() -> bool:
+    return any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 @dataclasses.dataclass(frozen=True)
 class Suite:
     device: torch.device
@@ -25,6 +29,10 @@ class Suite:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    def torch_can_time(self, dtype: torch.dtype) -> bool:
+        """Without bf16 instructions, the gradients of torch's bf16 GEMM take minutes, and so say nothing."""
+        return dtype != torch.bfloat16 or self.quick or self.on_gpu or has_bf16_instructions()
 
     def pick(self, *, quick: Any, cpu: Any, gpu: Any) -> Any:
         """The shapes that suit this run."""

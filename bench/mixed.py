@@ -46,13 +46,14 @@ def _contest(suite: Suite, shape: Shape) -> Result:
     result = Result("mixed", f"microbatch, {shape}", {})
     step(plain)
     for label, (module, target) in modules.items():
-        for name, call in {
-            label: module,
-            **({} if suite.quick else {f"{label}, compiled": torch.compile(module)}),
-        }.items():
+        calls: dict[str, Callable[[Tensor], Tensor]] = {label: module}
+        if not suite.quick:
+            calls[f"{label}, compiled"] = torch.compile(module)
+        for name, call in calls.items():
             runs[name], weight = functools.partial(microbatch, call), module.experts.w_in
             microbatch(call)
             total = getattr(weight, "main_grad", weight.grad)
+            assert total is not None and plain.experts.w_in.grad is not None
             before = total.clone()
             microbatch(call)
             verify(name, [total - before], [plain.experts.w_in.grad], LIMITS[BF16])

@@ -25,7 +25,8 @@ class _Contest(NamedTuple):
 
 def run(suite: Suite) -> Iterator[Result]:
     gpu = Shape(32768, 4096, 512, 128, dtype=torch.bfloat16, routing="uniform")
-    cpu = [Shape(2048, 768, 256), *(drawn(suite, tokens, torch.bfloat16, "ops") for tokens in (16, 512))]
+    dtype = torch.bfloat16 if suite.torch_can_time(torch.bfloat16) else torch.float32
+    cpu = [Shape(2048, 768, 256), *(drawn(suite, tokens, dtype, "ops") for tokens in (16, 512))]
     for shape in suite.pick(quick=[Shape(32, 32, 16)], cpu=cpu, gpu=[gpu]):
         for result in _each_op(suite, shape):
             result.goals = [Headline(result.case.rpartition(", top")[0], "ep_ops", ["torch"])]

@@ -73,37 +73,6 @@ def zentorch(shape: Shape) -> Layer:
     return layer
 
 
-@functools.cache
-def _kt_pool() -> Any:
-    extension = importlib.import_module("kt_kernel").kt_kernel_ext
-    config = extension.WorkerPoolConfig()
-    config.subpool_count, config.subpool_numa_map, config.subpool_thread_count = 1, [0], [torch.get_num_threads()]
-    return extension.CPUInfer(config)
-
-
-def kt_kernel(ids: Tensor, x: Tensor, weights: Tensor, w_in: Tensor, w_out: Tensor) -> Callable[[], Tensor]:
-    """A forward pass of KTransformers' bf16 kernels, on its own copy of the weights. It takes tensors by address."""
-    pool, module = _kt_pool(), importlib.import_module("kt_kernel").kt_kernel_ext.moe
-    experts, dim, hidden = w_out.shape
-    on_gpu = torch.zeros(experts, dtype=torch.bool)
-    config = module.MOEConfig(experts, ids.shape[1], dim, hidden, on_gpu.data_ptr())
-    config.pool, config.max_len = pool.backend_, max(len(x), 32)
-    for name, part in zip(("gate", "up", "down"), (*w_in.chunk(2, 1), w_out), strict=True):
-        setattr(config, f"{name}_projs", [[expert.data_ptr() for expert in part]])
-        setattr(config, f"{name}_scales", [[0] * experts])
-    kernels, order = (getattr(module, "AMXBF16_MOE", None) or module.AVX2BF16_MOE)(config), torch.arange(experts)
-    pool.submit(kernels.load_weights_task(order.data_ptr()))
-    pool.sync()
-    count, y = torch.tensor([len(x)], dtype=torch.int32), torch.empty_like(x)
-    held = ids.long().contiguous(), weights.float().contiguous(), x.contiguous(), y, on_gpu
-
-    def run() -> Tensor:
-        kernels.forward(count.data_ptr(), ids.shape[1], *(tensor.data_ptr() for tensor in held[:4]), False)
-        return y
-
-    return run
-
-
 def _compiled_sorted_rows(shape: Shape) -> Layer:
     return torch.compile(_sorted_rows, dynamic=False)
 

@@ -9,12 +9,12 @@ import platform
 import torch
 
 import ep_ops
-from bench.measure import Result
+from bench.measure import Result, has_bf16_instructions
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:
     cpu = torch.cpu.get_capabilities()
-    bf16 = "with" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "no"
+    bf16 = "with" if has_bf16_instructions() else "no"
     name = cpu.get("cpu_name") or platform.machine()
     vectors = torch.backends.cpu.get_cpu_capability()
     processor = f"{name}, {torch.get_num_threads()} threads, {vectors}, {bf16} bf16 instructions"

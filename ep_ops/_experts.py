@@ -94,7 +94,7 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     cast = autocast_dtype(x)
     w_in, in_operand, in_converted = weight_operand("w_in", given.w_in, "e, 2F, D", recipe, cast)
     w_out, out_operand, out_converted = weight_operand("w_out", given.w_out, "e, D, F", recipe, cast)
-    b_in, b_out = autocast(given.b_in), autocast(given.b_out)
+    b_in, b_out = (given.b_in, given.b_out) if cast is None else (autocast(given.b_in), autocast(given.b_out))
     checks.float_dtype("x", x.dtype)
     if recipe is not None:
         checks.fp8_result_dtype("The dtype of x", x.dtype)

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor, needs_grad
+from ep_ops._distributed.collectives import on_gradient
 from ep_ops._ops.notes import note_buffer
 from ep_ops.lowering.torch_private import compat, functorch
 from ep_ops.meta import checks
@@ -29,7 +29,7 @@ class GradInto(NamedTuple):
         if name not in self.buffers:
             return weight
         note_buffer(self.buffers[name])
-        return _AddGradient.apply(weight, self.buffers[name], self.scale)
+        return on_gradient(weight, _add, self.buffers[name], self.scale)
 
 
 def checked(given: object, w_in: Tensor, w_out: Tensor, labels: tuple[str, str]) -> GradInto | None:
@@ -55,13 +55,5 @@ def checked(given: object, w_in: Tensor, w_out: Tensor, labels: tuple[str, str])
     return GradInto(buffers) if buffers else None
 
 
-class _AddGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, buffer: Tensor, scale: float) -> Tensor:
-        ctx.buffer, ctx.scale = buffer, scale
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[None, None, None]:
-        ctx.buffer.add_(grad.to_local().detach(), alpha=ctx.scale)
-        return None, None, None
+def _add(grad: Any, buffer: Tensor, scale: float) -> None:
+    buffer.add_(grad.to_local().detach(), alpha=scale)

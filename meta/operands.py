@@ -67,7 +67,7 @@ class Operand(NamedTuple):
     def transposed(self) -> "Operand":
         """A view with the last two dimensions swapped."""
         views = [None if part is None else part.mT for part in (*self.parts(), self.grad_into)]
-        return Operand(self.tensor.mT, self.format and self.format.transposed(), *views, self.grad_scale)  # type: ignore[arg-type]
+        return Operand(self.tensor.mT, self.format and self.format.transposed(), *views, self.grad_scale)  # type: ignore[arg-type, call-arg]
 
     def for_backward(self) -> "Operand":
         """A weight for the GEMM that sums over its other dimension, with blocks along that one unless it is frozen."""
@@ -141,7 +141,8 @@ def read(args: object, name: str, *, with_buffer: bool = False) -> Operand:
     text = getattr(args, _FORMAT_NAME[name], "")
     if not text:
         return Operand(getattr(args, name))
-    return Operand(getattr(args, name), formats.decode(text), *[getattr(args, key, None) for key in _PART_NAMES[name]])
+    parts: list[Any] = [getattr(args, key, None) for key in _PART_NAMES[name]]
+    return Operand(getattr(args, name), formats.decode(text), *parts)
 
 
 class SavedRows(NamedTuple):

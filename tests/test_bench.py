@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import charts, layer, measure, workloads
+from bench import charts, layer, measure, report, workloads
 from bench.__main__ import SECTIONS, main
 
 SUITE = measure.Suite(torch.device("cpu"), quick=True)
@@ -26,6 +26,14 @@ def test_a_speed_up_is_over_the_fastest_peer_that_ran():
     headlines = measure.Headline("a loss", "ours", ["slow", "absent", "fast"]), measure.Headline("", "ours", ["absent"])
     results = [measure.Result("layer", "", rows, headline=headline) for headline in (*headlines, None)]
     assert charts.speedups(results) == [("a loss", "fast", 0.5)]
+
+
+def test_the_ranking_starts_with_the_row_that_is_furthest_from_its_target():
+    rows = {name: {"ms": ms} for name, ms in {"ours": 4.0, "peer": 6.0, "limit": 2.0}.items()}
+    goals = [measure.Headline(*each) for each in (("near", "ours", ["limit"], 0.55), ("far", "ours", ["peer"], 3.0))]
+    result = measure.Result("", "", rows, headline=measure.Headline("ahead", "ours", ["peer"]), goals=goals)
+    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in report.ranking([result]).splitlines()[4:]]
+    assert lines[0] == ["far", "peer", "1.50", "3.00", "0.50"] and [line[0] for line in lines[1:]] == ["near", "ahead"]
 
 
 def test_a_wrong_or_absent_peer_is_skipped_by_name_and_a_wrong_result_of_ours_stops_the_run():

@@ -188,7 +188,7 @@ def local_experts(
     over = _token_groups_outside(plan) if needs_grad(*given.values()) else ()
     if into is not None and (over or any(placement.is_shard(1) for placement in w_in.placements)):
         given = {name: into.after_autograd(name, operand) for name, operand in given.items()}
-        settings = Settings(**{**settings._asdict(), "grad_into": None})
+        settings = Settings(**{**settings._asdict(), "grad_into": None})  # type: ignore[arg-type]
     elif into is not None and _ZERO_GRADIENTS:
         given |= {name: collectives.on_gradient(given[name], _no_gradient) for name in into.buffers}
     local = {name: to_local(operand) for name, operand in given.items()}

@@ -75,7 +75,7 @@ def skips_dispatcher(tensors: Sequence[Tensor]) -> bool:
 
 def call(op: Op, *args: object) -> Any:
     """``op(*args)``, straight by its kernel if that makes no difference."""
-    if not torch.compiler.is_compiling() and skips_dispatcher([arg for arg in args if isinstance(arg, Tensor)]):
+    if skips_dispatcher([arg for arg in args if isinstance(arg, Tensor)]):
         return _kernels[op](*args)
     return op(*args)
 

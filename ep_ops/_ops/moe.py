@@ -91,7 +91,7 @@ _ALWAYS_SAVED = ("weights", "b_in", "b_out", "captured", *FACTORS, *Routes._fiel
 
 
 def fused(layer: Layer, keep_pre: bool, backend: str) -> tuple[Tensor, Tensor]:
-    if not keep_pre and not torch.compiler.is_compiling():
+    if not keep_pre:
         parts, settings = layer.parts()
         if skips_dispatcher(tensors := tuple([part for part in parts if part is not None])):
             y, pre = run_now(_FORWARD_RULE, parts + settings, tensors, _forward_call(layer, keep_pre, backend))
@@ -234,10 +234,8 @@ def _first_step(saved: Saved, dy: Tensor) -> _Left:
         names -= {"w_in", "w_out"}
     else:
         results, delayed = fused_backward(*arguments), []
-    read, grads = (
-        [dy, layer.x.tensor],
-        {name: grad for name, grad in zip(_TRAINED, results, strict=False) if name in names},
-    )
+    read = [dy, layer.x.tensor]
+    grads: Gradients = {name: grad for name, grad in zip(_TRAINED, results, strict=False) if name in names}
     step = _Left(read, list(map(version, read)), grads, delayed)
     if for_later:
         saved.left.append(step._replace(grads={name: grads[name] for name in for_later & names}))

@@ -108,8 +108,15 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
     parameters = parameters_of(optimizer)
     if before_sharded_step is not None and any(map(is_dtensor, parameters)):
         before_sharded_step(optimizer)
-    if _count_step(parameters):  # before the step as well as after it, because a step can fail halfway
+    ours = _count_step(parameters)  # before the step as well as after it, because a step can fail halfway
+    if ours:
         count_steps(optimizer)
+    unseen = any(hasattr(each, "main_grad") and each.requires_grad and each.grad is None for each in ours)
+    if unseen and type(optimizer).__module__.startswith("torch.optim"):  # another's optimizer may read main_grad
+        raise RuntimeError(
+            f"{type(optimizer).__name__} would skip the experts, whose gradients are in main_grad. Set "
+            "weight.grad = weight.main_grad, and clear it with zero_grad(set_to_none=False)."
+        )
 
 
 @compat.never_traced

@@ -1,7 +1,8 @@
 """The experts of one layer, as a module."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar, Self
 
 import torch
@@ -119,6 +120,8 @@ class Experts(StatefulModule):
                 factors[factor] = self._layout.placed(factor, like, weight)
         for parameter in self.parameters(recurse=False):
             parameter.requires_grad_(False)
+            if self.main_grad:
+                parameter.grad = vars(parameter)["main_grad"] = None
         for name, zeros in factors.items():
             self.register_parameter(name, nn.Parameter(zeros))
         self._lora_scale = alpha / rank
@@ -178,6 +181,26 @@ class Experts(StatefulModule):
                 vars(weight)["main_grad"] = buffer.to(weight.device)
             elif weight.requires_grad and (buffer is None or buffer.device != weight.device):
                 vars(weight)["main_grad"] = torch.zeros_like(weight, dtype=torch.float32)
+
+    @contextlib.contextmanager
+    def _keeping_main_grads(self) -> Iterator[None]:
+        """Around a conversion or a load, which may drop a weight's attributes, and converts its ``.grad`` in place."""
+        kept = []
+        for name in _FACTORS_OF if self.main_grad else ():
+            weight = getattr(self, name)
+            if (buffer := getattr(weight, "main_grad", None)) is not None:
+                kept.append((name, buffer, is_grad := weight.grad is buffer))
+                weight.grad = None if is_grad else weight.grad
+        try:
+            yield
+        finally:
+            for name, buffer, _ in kept:
+                if is_dtensor(weight := getattr(self, name)) == is_dtensor(buffer):
+                    vars(weight)["main_grad"] = buffer
+            self._make_main_grads()
+            for name, buffer, is_grad in kept:
+                if is_grad and (weight := getattr(self, name)).requires_grad and weight.dtype == buffer.dtype:
+                    weight.grad = weight.main_grad
 
     def _main_grads(self) -> GradInto | None:
         if is_under_fsdp(self):
@@ -252,15 +275,15 @@ class Experts(StatefulModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: object, **named: object) -> None:
         _migrations.upgrade_state_dict(self, state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *args, **named)
+        with self._keeping_main_grads():
+            super()._load_from_state_dict(state_dict, prefix, *args, **named)
         self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._in_cache.clear()
         self._out_cache.clear()
-        super()._apply(fn, recurse)
-        self._make_main_grads()
-        return self
+        with self._keeping_main_grads():
+            return super()._apply(fn, recurse)
 
 
 @torch.no_grad()

@@ -119,6 +119,6 @@ class MoE(nn.Module):
 
 
 def _is_unread(router: Router, x: Tensor) -> bool:
-    """Whether no hook and no other rank depends on the router's losses. A compiler drops unread ones by itself."""
+    """Whether no hook, wrapper or other rank depends on the router's losses. A compiler drops unread ones by itself."""
     plain = type(router) is Router and type(x) is Tensor and x.dim() > 0 and not torch.compiler.is_compiling()
-    return plain and router._replicas[0] is None and not has_forward_hooks(router)
+    return plain and router._replicas[0] is None and not has_forward_hooks(router) and "forward" not in vars(router)

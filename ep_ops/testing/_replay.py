@@ -114,11 +114,11 @@ class _Runner(torch.fx.Interpreter):
         if op is node.target:
             return result
         if "_all_bases" in node.kwargs:
-            return result, *self.map_nodes_to_values(node.kwargs["_all_bases"], node)
+            return result, *pytree.tree_leaves(self.map_nodes_to_values(node.kwargs["_all_bases"], node))
         return (None, *result) if isinstance(result, tuple) else (None, result)
 
 
-def _writing_call(op: Any, named: dict[str, Any]) -> tuple[Any, tuple[object, ...], dict[str, Any]]:
+def _writing_call(op: Any, named: dict[str, Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """An op that writes to an argument, and its arguments, from the keywords of the functional node that wraps it."""
     bases = named.pop("_all_bases")
     views = auto_functionalize.read_view_information_from_args(*auto_functionalize.get_mutable_args(op), named, bases)

@@ -15,6 +15,8 @@ from ep_ops.meta import fakes
 from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Layer, Operand, Routes, SavedRows, packed, term_dtype
 
+_FEW_ROWS = 8  # the most that `kFewPackedRows` in csrc/few_packed_rows.h is on any processor
+
 
 def _widened(rows: Quantized) -> Operand:
     return Operand(kernels.dequantize(*rows))
@@ -41,9 +43,15 @@ class Fp8Steps(QuantizedSteps[list[Quantized]]):
         return busy_groups(self.offsets, self.rows)
 
     def quantize_weight(self, weight: Tensor, fmt: Format) -> tuple[Tensor, Tensor]:
-        if weight.stride(1) == 1 and weight.stride(2) != 1:  # the GEMM takes the bytes in either order
+        if weight.stride(1) == 1 and weight.stride(2) != 1:
             data, scale = self.quantize_weight(weight.mT, fmt.transposed())
-            return data.mT, scale.mT
+            if all(own.stop - own.start > _FEW_ROWS for own in self._busy.values()):
+                return data.mT, scale.mT
+            # The order of the bytes decides how a few rows are summed, so it must be that of a cached weight.
+            turned = data.new_empty(weight.shape)
+            for expert in self._busy:
+                turned[expert] = data[expert].T
+            return turned, scale.mT.contiguous()
         data, scale = fakes.quantize(weight, fmt)
         call("prefer_huge_pages", data)
         for expert in self._busy:

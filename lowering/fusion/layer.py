@@ -92,7 +92,7 @@ def _transposed(before: Node, weight: Operand) -> Operand:
         for part in (*weight.parts(), weight.grad_into)
     ]
     tensor = add(before, torch.transpose, weight.tensor, 1, 2)
-    return Operand(tensor, weight.format and weight.format.transposed(), *parts, weight.grad_scale)  # type: ignore[arg-type]
+    return Operand(tensor, weight.format and weight.format.transposed(), *parts, weight.grad_scale)  # type: ignore[arg-type, call-arg]
 
 
 def combine_arguments(last: Node) -> SimpleNamespace:

@@ -18,7 +18,9 @@ def drop_cast(context: Context, cast: Node) -> str | None:
     weight = graph.without_cast(cast)
     if weight is cast or value(weight).dtype != torch.float32 or value(cast).dtype.itemsize != 2:
         return None
-    views, gemms, others = [cast], [], []
+    views = [cast]
+    gemms: list[Node] = []
+    others: list[Node] = []
     for view in views:  # it grows
         for user in view.users:
             if name_of(user) in _VIEWS:
@@ -29,6 +31,8 @@ def drop_cast(context: Context, cast: Node) -> str | None:
         return None
     if others:
         raise Unfusable(f"{name_of(others[0])}: it also takes the cast weight")
+    if not _inputs_holding(context, weight):
+        raise Unfusable("the weight is computed, and its cast takes less memory until backward")
     if value(weight).requires_grad != value(cast).requires_grad:
         raise Unfusable("the grad mode changes on the way")
     if graph.is_written([weight], graph.between(cast, cast.graph.output_node())):
@@ -48,7 +52,17 @@ def _rounds(node: Node, weight: Node) -> bool:
 
 def keep_buffers_in_place(context: Context, op: Node) -> None:
     """On a GPU, Inductor may run on a copy of an input, for a CUDA graph or to align it. Backward would add to that."""
-    memory = compat.storages([value(getattr(arguments(op), name, None)) for name, _ in BUFFER_NAMES.values()])
-    for node in context.root.find_nodes(op="placeholder") if memory else ():
-        if compat.storages(value(node)) & memory:
+    for name, _ in BUFFER_NAMES.values():
+        buffer = getattr(arguments(op), name, None)
+        inputs = _inputs_holding(context, buffer)
+        if buffer is not None and not inputs:
+            raise ValueError("A buffer of grad_into is made inside the compiled function. Make it before the call.")
+        for node in inputs:
             compat.mark_static(node)
+
+
+def _inputs_holding(context: Context, tensor: object) -> list[Node]:
+    """The inputs of the whole graph that share memory with ``tensor``."""
+    memory = compat.storages(value(tensor))
+    inputs = context.root.find_nodes(op="placeholder") if memory else ()
+    return [node for node in inputs if compat.storages(value(node)) & memory]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_ops.lowering.torch_private import compat
 from ep_ops.meta import formats, packing
 from ep_ops.meta.formats import Format
 from ep_ops.meta.packing import Element, PackedFormat
@@ -162,11 +161,11 @@ def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
 @functools.cache
 def _codes_by_leading_bits(element: Element, dtype: torch.dtype) -> Tensor:
     """A four-bit code for each value of those bits, from the most negative on, or 255 where the later bits matter."""
-    with compat.outside_tracing():
-        leading = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu")
-        ends = [leading << 16, leading << 16 | 0xFFFF] if dtype == torch.float32 else [leading.short(), leading.short()]
-        first, last = (_searched_codes(bits.view(dtype), element) for bits in ends)
-        return first.masked_fill_(first != last, 255)
+    leading = torch.arange(-(2**15), 2**15, dtype=torch.int32, device="cpu")
+    ends = [leading << 16, leading << 16 | 0xFFFF] if dtype == torch.float32 else [leading.short(), leading.short()]
+    first, last = (_searched_codes(bits.view(dtype), element) for bits in ends)
+    # By way of a list, so that the cache can never keep a fake tensor.
+    return torch.frombuffer(bytearray(first.masked_fill_(first != last, 255).tolist()), dtype=torch.uint8)
 
 
 def _searched_codes(ratio: Tensor, element: Element) -> Tensor:

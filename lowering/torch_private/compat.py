@@ -108,6 +108,8 @@ def needs_graph(args: Args) -> bool:
 
 def wanted_inputs(node: torch.autograd.graph.Node, names: Sequence[str]) -> list[str]:
     """Of the ``names`` of ``node``'s inputs that require a gradient, those that the running backward pass wants."""
+    if torch._C._current_autograd_node() is not node:  # it is called by hand, perhaps inside another pass
+        return list(names)
     wanted = []
     for name, following in zip(names, autograd_sources(node), strict=True):
         try:

@@ -213,6 +213,72 @@ def test_a_module_keeps_its_main_grad_however_it_is_made():
         moe(torch.randn(2, 8).bfloat16())
 
 
+def assert_keeps_its_buffer(moe):
+    """Through each conversion, the buffer stays itself, with its sums, and stays ``.grad``."""
+    buffer = moe.experts.w_in.grad = moe.experts.w_in.main_grad.fill_(3)
+    state = copy.deepcopy(moe.state_dict())
+    for convert in (
+        lambda: moe.to("cpu"),
+        lambda: moe.to_empty(device="cpu"),
+        lambda: moe.load_state_dict(state),
+        lambda: moe.load_state_dict(state, assign=True),
+    ):
+        convert()
+        assert moe.experts.w_in.main_grad is buffer and moe.experts.w_in.grad is buffer
+    assert moe.bfloat16().experts.w_in.main_grad is buffer and moe.experts.w_in.grad is None
+    assert buffer.dtype == torch.float32 and (buffer == 3).all()
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_a_conversion_leaves_main_grad_alone(swap, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swap)
+    assert_keeps_its_buffer(pair()[0])
+
+
+def test_an_optimizer_that_would_skip_the_experts_raises_before_it_steps():
+    moe, _ = pair()
+    optimizer, weights = torch.optim.SGD(moe.parameters(), 0.1), (moe.experts.w_in, moe.experts.w_out)
+    for weight in weights:
+        weight.grad = weight.main_grad
+    for set_to_none in (False, True):
+        before = weights[0].clone()
+        moe(torch.randn(5, 8)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        assert not torch.equal(before, weights[0])
+    moe(torch.randn(5, 8)).sum().backward()
+    before = copy.deepcopy(moe.state_dict())
+    with pytest.raises(RuntimeError, match="SGD would skip the experts"):
+        optimizer.step()
+    torch.testing.assert_close(moe.state_dict(), before, rtol=0, atol=0)
+
+
+def test_lora_frees_the_buffers_of_the_weights_that_it_freezes():
+    moe, _ = pair()
+    moe.experts.add_lora(2, 2.0)
+    moe.float()(torch.randn(5, 8)).sum().backward()
+    assert moe.experts.w_in.main_grad is None and moe.experts.lora_b_out.grad.any()
+
+
+def test_a_buffer_that_a_compiled_function_makes_is_refused():
+    def layer(ids, w_in, **rest):
+        return fused(ids, w_in=w_in, **rest, grad_into=(torch.zeros_like(w_in), None))
+
+    with pytest.raises(Exception, match="made inside the compiled function"):
+        make_case().run(torch.compile(layer, backend="aot_eager", fullgraph=True))
+
+
+def test_a_node_that_is_called_inside_another_backward_pass_gives_every_gradient():
+    case, got = make_case(), []
+    y = fused(case.ids, *(tensor.clone().requires_grad_() for tensor in case.tensors.values()))
+    other = torch.ones(1, requires_grad=True) * 1
+    other.register_hook(lambda _: got.extend(y.grad_fn.apply(case.dy, None)))
+    other.backward()
+    want = case.run(fused)
+    grads = dict(zip(case.tensors, (grad for grad in got if grad is not None), strict=True))
+    assert_near(grads, {name: want[name] for name in grads})
+
+
 def test_compiled_layers_share_a_graph_and_each_adds_to_its_own_buffer():
     run = torch.compile(lambda module, x: module(x), backend="aot_eager", fullgraph=True)
     for stance in ("default", "fail_on_recompile"):
@@ -239,6 +305,7 @@ def _on_ranks(rank):
                 module, ExpertPlacement([[3, 0, 1], [2, 3, 0]] if "slots_per_rank" in style else [[3, 0], [1, 2]])
             )
         compare(moe, twin)
+    assert_keeps_its_buffer(sharded_pair(mesh["ep"])[0])
     moe, _ = sharded_pair(mesh["ep"])
     fully_shard(moe.experts, mesh=mesh["tp"])
     with pytest.raises(ValueError, match="FSDP reduces only"):

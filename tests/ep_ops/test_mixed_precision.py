@@ -133,10 +133,15 @@ def _cast_written(rows, weight, offsets):
 
 
 def _weight_written(rows, weight, offsets):
-    weight = weight.clone()
     cast = weight.bfloat16()
-    weight.mul_(2)
-    return ep_ops.grouped_mm(rows, cast, offsets)
+    weight.detach().neg_()
+    y = ep_ops.grouped_mm(rows, cast, offsets)
+    weight.detach().neg_()
+    return y
+
+
+def _computed(rows, weight, offsets):
+    return ep_ops.grouped_mm(rows, (weight * 2).bfloat16(), offsets)
 
 
 def _without_grad(rows, weight, offsets):
@@ -151,7 +156,7 @@ def _quantized(rows, weight, offsets):
     )
 
 
-@pytest.mark.parametrize("function", [_also_read, _cast_written, _weight_written, _without_grad, _quantized])
+@pytest.mark.parametrize("function", [_also_read, _cast_written, _weight_written, _computed, _without_grad, _quantized])
 def test_a_cast_that_matters_stays(function):
     leaves = torch.randn(6, 8).bfloat16().requires_grad_(), torch.randn(2, 8, 8, requires_grad=True)
 

@@ -189,15 +189,8 @@ def _variants(rank):
     for name, build in builds.items():
         assert unnoticed_by_backward(build, call, {"mul_": FEW["mul_"]} if name == "frozen" else FEW) == [], name
 
-    # As without sharding, backward holds the rounded copies, so a write does not concern it.
-    experts, grads = make(mesh), []
-    for write in (lambda _: None, step()):
-        x = X.clone().requires_grad_()
-        with torch.autocast("cpu"):
-            y = call(experts, x)
-        write(experts)
-        grads += torch.autograd.grad(y.sum(), x)
-    assert torch.equal(*grads)
+    # Under autocast too, backward holds the weights themselves.
+    assert unnoticed_by_backward(lambda: make(mesh), torch.autocast("cpu")(call), FEW) == []
 
     for forward in (torch.autocast("cpu")(call), functools.partial(checkpoint, call, use_reentrant=False)):
         experts = make(mesh)

@@ -36,8 +36,8 @@ def test_a_row_that_compares_the_reference_with_itself_is_not_counted(capsys, mo
     monkeypatch.setattr(check, "_SUITES", [lambda device, small: check_kernels.fp8_checks(device, True)])
     assert main(["check", "--device", "cpu"]) == 0
     table = capsys.readouterr().out
-    assert "not counted" not in table and table.endswith("\n12 passed, 0 failed\n")
+    assert "not counted" not in table and table.endswith("\n15 passed, 0 failed\n")
     with ep_ops.backend("reference"):
         main(["check", "--device", "cpu"])
     table = capsys.readouterr().out
-    assert table.count("not counted") == 12 and table.endswith("\n0 passed, 0 failed\n")
+    assert table.count("not counted") == 15 and table.endswith("\n0 passed, 0 failed\n")

@@ -9,7 +9,7 @@ import torch
 
 import ep_ops
 from ep_ops import fp8
-from ep_ops.lowering.cpu.fp8_steps import Fp8Steps
+from ep_ops.lowering.cpu import kernels
 from tests.ep_ops.fp8.support import RECIPES, assert_equal
 from tests.support.gates import swiglu, unfused
 from tests.support.oracle import make_case
@@ -18,7 +18,7 @@ CASE = make_case()
 
 
 def casts_of_weights():
-    return mock.patch.object(Fp8Steps, "quantize", wraps=Fp8Steps.quantize)
+    return mock.patch.object(kernels, "quantize_into", wraps=kernels.quantize_into)
 
 
 def step(experts, call=None):
@@ -169,6 +169,19 @@ def test_an_edit_in_place_or_a_move_outdates_it():
         experts.w_out.mul_(2)
     assert_current(experts, 2)
     assert_current(experts.bfloat16().float(), 4)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_with_many_rows_for_every_expert_the_bits_are_the_same_too(name):
+    case, experts = make_case(T=60, D=150, F=140, holes=False), ep_ops.nn.Experts(4, 150, 140, fp8=name)
+
+    def gradients():
+        x = case.tensors["x"].clone().requires_grad_()
+        return torch.autograd.grad(experts(x, case.ids, case.tensors["weights"]), [x, *experts.parameters()], case.dy)
+
+    want = gradients()
+    experts.refresh_fp8_cache()
+    torch.testing.assert_close(gradients(), want, rtol=0, atol=0)
 
 
 def test_it_needs_a_recipe():

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -287,3 +288,18 @@ def test_bad_arguments_are_refused_and_count_nothing(arguments, message):
 def test_updating_a_bias_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="selection_bias=True"):
         Router(D, E, K).update_bias()
+
+
+def test_a_layer_computes_its_losses_only_for_a_caller_or_a_hook_that_can_read_them():
+    moe, x, seen = ep_ops.nn.MoE(8, 4, 4, 2, z_loss=0.1), torch.randn(2, 3, 8), []
+    want, routing = moe(x, return_routing=True)
+    with mock.patch.object(ep_ops.nn.Router, "_losses", side_effect=AssertionError):
+        assert torch.equal(moe(x), want)
+        without = moe.router(x, losses=False)
+    assert without.aux_loss == 0 and torch.equal(without.topk_weights, routing.topk_weights)
+    with moe.router.register_forward_hook(lambda _, inputs, result: seen.append(result)):
+        moe(x)
+    forward = moe.router.forward
+    moe.router.forward = lambda *args, **options: seen.append(forward(*args, **options)) or seen[-1]
+    moe(x)
+    torch.testing.assert_close(seen, [routing, routing], rtol=0, atol=0)

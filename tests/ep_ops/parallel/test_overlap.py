@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 from ep_ops._ops.library import arguments_of
 from ep_ops.meta.exchange import Exchange
@@ -39,11 +40,19 @@ def _passes(rank, activation):
 
     text, whole = gradients(*inputs)
     assert text == "()r(ww)"
-    # A pipeline asks for the two halves in separate passes. Neither then does the other's work.
-    for names, expected in ((["x"], "()b()"), (["w_in", "w_out"], "()rww")):
+    # Two passes from the result. Neither runs the GEMMs of the other's gradients.
+    for names, expected in ((["x"], "()r()"), (["w_in", "w_out"], "()rww")):
         text, part = gradients(*names)
         assert text == expected
         torch.testing.assert_close(part, {name: whole[name] for name in names}, rtol=0, atol=0)
+
+    # A pipeline's second pass starts where the first left off.
+    again = layer(inputs["x"], ids, weights).clone()
+    with Schedule() as schedule:
+        _, groups = stage_backward_input([again], [dy], [inputs["x"]], layer.parameters())
+        stage_backward_weight(layer.parameters(), groups)
+    assert schedule.text == "()r()ww"
+    torch.testing.assert_close({name: each.grad for name, each in inputs.items()}, whole, rtol=0, atol=0)
 
     # A pass that fails between the two nodes leaves nothing for the next one, which here delays nothing.
     def fail(_):

@@ -7,6 +7,8 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from torchao.quantization import to_nf4
 
 from ep_ops import quant
+from ep_ops.lowering.reference import packing as rounding
+from ep_ops.meta import packing
 from ep_ops.nn import Experts
 from tests.support.oracle import relative_error
 from tests.support.packed import FORMATS, PACKINGS
@@ -141,3 +143,21 @@ def test_tied_experts_stay_tied_and_a_tie_to_another_module_is_refused():
     quant.quantize_experts(model, "int4")
     assert model[1].w_in is model[0].w_in and isinstance(model[0].w_in, quant.PackedTensor)
     assert model[1].w_out is not model[0].w_out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("element", [packing.NF4, packing.E2M1], ids=lambda element: element.name)
+def test_looking_a_code_up_gives_what_searching_for_it_does(element, dtype):
+    levels = torch.tensor(element.levels).sort().values
+    ties = ((levels[1:] + levels[:-1]) / 2).view(torch.int32)[:, None] + torch.arange(-4, 5, dtype=torch.int32)
+    any_bits = torch.randint(-(2**31), 2**31, (2**16,), dtype=torch.int32)
+    ratio = torch.cat([ties.flatten().view(torch.float32), any_bits.view(torch.float32), torch.randn(2**16)]).to(dtype)
+    assert torch.equal(rounding._nearest_codes(ratio.clone(), element), rounding._searched_codes(ratio, element))
+
+
+@pytest.mark.parametrize("name", packing.FORMATS)
+def test_packing_a_few_rows_at_a_time_changes_no_byte(name, monkeypatch):
+    weight = torch.randn(2, 7, 64)
+    whole = quant.quantize(weight, name).dequantize()
+    monkeypatch.setattr(rounding, "_CACHED_VALUES", 3 * 64)
+    assert torch.equal(quant.quantize(weight, name).dequantize(), whole)

@@ -11,9 +11,13 @@ import ep_ops
 from ep_ops.lowering import layer as algorithm
 from ep_ops.lowering.cpu import kernels as cpu
 from ep_ops.lowering.cpu.plain_steps import PlainSteps, group_sum
+from ep_ops.lowering.reference import casts
 from ep_ops.lowering.reference import plan as reference
+from ep_ops.meta.formats import Format
 from ep_ops.meta.operands import Operand
 from tests.ep_ops.fp8.support import assert_sqnr
+from tests.ep_ops.test_grad_into import accumulate
+from tests.ep_ops.test_mixed_precision import WEIGHTS, mixed_case
 from tests.lowering.cpu.conftest import on_each_form, on_each_width, on_the_host
 from tests.support.oracle import GPT_OSS, activate, assert_near, composed, fused, make_case
 
@@ -212,3 +216,41 @@ def test_an_fp8_layer_against_the_reference(recipe):
     with ep_ops.backend("reference"):
         # Quantization itself costs 25 dB. A last bit of difference can tip a value over to the next FP8 number.
         assert_sqnr(got, case.run(fused, fp8=recipe), 45)
+
+
+@on_each_width
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (7, 7), (33, 8), (256, 32), (70, 33)])
+def test_top_k_is_that_of_a_stable_sort(width, k):
+    special = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1e-45, -1e-45, 1.0, -1.0])
+    keys = torch.cat([special[torch.randint(len(special), (300, width))], torch.randn(300, width).mul(4).round()])
+    for each in (keys, keys.T.contiguous().T, keys.bfloat16(), keys[:0]):
+        assert torch.equal(cpu.stable_topk(each, k), reference.stable_topk(each, k))
+
+
+@on_each_width
+@pytest.mark.parametrize("pow2", [False, True])
+@pytest.mark.parametrize(
+    "block", [(1, 32), (128, 128), (32, 1), (-1, 1), (1, -1), (-1, -1), (5, 3), (2**30, 2**30)], ids=str
+)
+def test_fp8_blocks_of_any_shape_have_the_references_bytes(block, pow2):
+    x = torch.randn(2, 131, 1100) * torch.logspace(-42, 30, 1100)
+    x[1, 7, 5], x[1, 130, 600], x[0, :128, 128:256] = torch.nan, torch.inf, 0
+    for each in (x, x.bfloat16()[0], x[:, :9].mT, x[:, :0]):
+        fmt = Format("e4m3fn", *block, pow2)
+        got, want = cpu.quantize(each, fmt), casts.quantize(each, fmt)
+        torch.testing.assert_close(got[1], want[1], rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            *(data.view(torch.float8_e4m3fn).float() for data, _ in (got, want)), rtol=0, atol=0, equal_nan=True
+        )
+
+
+@on_each_form(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fp32_weights_under_autocast_and_their_buffers(shape, dtype):
+    mixed, rounded = mixed_case(dtype, **SHAPES[shape])
+    want = in_fp64(rounded)
+    for layout in ("dense", "transposed", "strided"):
+        assert_near(stored(mixed, layout).run(torch.autocast("cpu", dtype)(fused)), want, dtype)
+    buffers = tuple(torch.ones_like(mixed.tensors[name]) for name in WEIGHTS)
+    accumulate(mixed, torch.autocast("cpu", dtype)(fused), buffers)
+    assert_near(dict(zip(WEIGHTS, buffers, strict=True)), {name: 1 + 2 * want[name] for name in WEIGHTS}, dtype)
