@@ -71,17 +71,15 @@ def packing_times(suite: Suite) -> Iterator[Result]:
     size = shape.experts if suite.on_gpu else 8, 2 * shape.hidden, shape.dim
     for dtype in (torch.bfloat16, torch.float32):
         weight = torch.randn(size, device=suite.device).to(dtype)
-        runs: dict[str, Run] = {
-            name: functools.partial(pack, weight) for name, pack in FORMATS.items() if name != "bf16"
-        }
-        for name in runs:
-            verify(name, [FORMATS[name](weight[:1]).dequantize()], [weight[:1]], 0.15)
-        result = Result(
-            "quantize", f"{list(size)}, {dtype}", {name: {"ms": ms} for name, ms in suite.race(runs, 6).items()}
-        )
-        result.goals = [
-            Headline(f"quantize {dtype} to {name}", name, ["int4"], 1 / 3) for name in runs if name != "int4"
-        ]
+        runs: dict[str, Run] = {}
+        result = Result("quantize", f"{list(size)}, {dtype}", {})
+        for name, pack in FORMATS.items():
+            if name != "bf16":
+                verify(name, [pack(weight[:1]).dequantize()], [weight[:1]], 0.15)
+                runs[row := f"ep_ops, {name}"] = functools.partial(pack, weight)
+                if name != "int4":
+                    result.goals.append(Headline(f"quantize {dtype} to {name}", row, ["ep_ops, int4"], 1 / 3))
+        result.rows = {name: {"ms": ms} for name, ms in suite.race(runs, 6).items()}
         yield result
 
 
@@ -96,6 +94,8 @@ def _contest(
     result = Result("packed", f"inference, a layer, {dataclasses.replace(shape, tokens=tokens)}", {}, dict(skipped))
     others = [_llama_name("mxfp4", repack) for repack in (False, True)]
     result.headline = Headline(f"inference, mxfp4 weights, T={tokens}", "ep_ops, mxfp4", others)
+    others = [_llama_name("q8_0", repack) for repack in (False, True)]
+    result.goals = [Headline(f"inference, int8 weights, T={tokens}", "ep_ops, int8", others)]
     runs: dict[str, Run] = {}
     for name, contender in contenders.items():
         calls = [contender.bind(ids, x, weights, *pair) for ids in routings for pair in contender.layers]

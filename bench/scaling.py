@@ -66,4 +66,7 @@ def ranks(suite: Suite) -> Iterator[Result]:
     measured = exchange.run(ranks=world, quick=suite.quick)
     for (case, tokens), rows in itertools.groupby(measured, operator.itemgetter("case", "tokens")):
         headline = Headline(f"dispatch and combine, {world} ranks, T={tokens}", default, [exchange.PEER])
-        yield Result("ranks", case, {row["contender"]: {"ms": row["ms"]} for row in rows}, headline=headline)
+        result = Result("ranks", case, {row["contender"]: {"ms": row["ms"]} for row in rows}, headline=headline)
+        others = [name for name in result.rows if name.startswith("ep_ops") and name != default]
+        result.goals = [Headline(f"{headline.label}, {name}", name, [exchange.PEER]) for name in others]
+        yield result

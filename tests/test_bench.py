@@ -28,6 +28,13 @@ def test_a_speed_up_is_over_the_fastest_peer_that_ran():
     assert charts.speedups(results) == [("a loss", "fast", 0.5)]
 
 
+def test_the_chart_has_every_loss_to_a_peer_and_none_to_a_limit_or_to_ourselves():
+    times = {"ep_ops": 4.0, "ep_ops, int4": 1.0, "bandwidth": 1.0, "torch": 2.0, "slow": 8.0}
+    goals = [measure.Headline(f"over {name}", "ep_ops", [name]) for name in times]
+    result = measure.Result("", "", {name: {"ms": ms} for name, ms in times.items()}, goals=goals)
+    assert charts.speedups([result]) == [("over torch", "torch", 0.5)]
+
+
 def test_the_ranking_starts_with_the_row_that_is_furthest_from_its_target():
     rows = {name: {"ms": ms} for name, ms in {"ours": 4.0, "peer": 6.0, "limit": 2.0}.items()}
     goals = [measure.Headline(*each) for each in (("near", "ours", ["limit"], 0.55), ("far", "ours", ["peer"], 3.0))]
