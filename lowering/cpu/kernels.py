@@ -64,7 +64,7 @@ def plan_received(
 
 
 def stable_topk(keys: Tensor, k: int) -> Tensor:
-    if k > _MOST_PASSES or keys.dim() != 2:
+    if k > _MOST_PASSES or keys.dim() != 2 or not keys.is_floating_point():
         return reference.stable_topk(keys, k)
     out = fakes.stable_topk(keys, k)
     call("stable_topk", keys, out)

@@ -31,7 +31,7 @@ REQUIRED = {
     "torch._C": "_AutoDispatchBelowAutograd _DisableTorchDispatch _SetExcludeDispatchKeyGuard "
     "_after_autograd_keyset _any_requires_grad _dispatch_keys _dispatch_tls_local_include_set _is_fwd_grad_enabled "
     "_get_sm_carveout_experimental _is_torch_function_mode_enabled _pop_torch_dispatch_stack "
-    "_push_on_torch_dispatch_stack _will_engine_execute_node",
+    "_current_autograd_node _push_on_torch_dispatch_stack _will_engine_execute_node",
     "torch._C._autograd": "CreationMeta _get_current_graph_task_keep_graph _profiler_enabled _set_creation_meta",
     "torch._C._functorch": "is_batchedtensor is_gradtrackingtensor",
     "torch._guards.TracingContext": "get_traced_code try_get",

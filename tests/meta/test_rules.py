@@ -94,6 +94,7 @@ def test_each_tensor_of_each_op_is_checked():
 # or where bytes are read instead, and the device of an op's one tensor.
 STILL_VALID = {
     "sort_routes": "ids:0 ids:1 ids:dtype ids:device",
+    "stable_topk": "keys:0 keys:1 keys:dimensions keys:dtype keys:device",
     "plan_sends": "ids:0 ids:1 ids:dtype ids:device",
     "plan_received": "ids:0 ids:1 ids:dtype source_ends:0",
     "index_padding": "offsets:0 offsets:device",

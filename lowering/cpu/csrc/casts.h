@@ -1,6 +1,7 @@
 // Matrices into e4m3 and back, for layers with an FP8 recipe. The bytes and scales are those of reference/casts.py.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "widen.h"
@@ -82,7 +83,7 @@ struct Quantize {
     }
   }
 
-  std::pair<float, float> factor_and_scale(float amax) const {
+  std::array<float, 2> factor_and_scale(float amax) const {
     constexpr float kLargest = 448;
     if (!std::isfinite(amax)) return {__builtin_nanf(""), __builtin_nanf("")};
     if (pow2 == 0) {

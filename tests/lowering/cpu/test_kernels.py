@@ -223,7 +223,7 @@ def test_an_fp8_layer_against_the_reference(recipe):
 def test_top_k_is_that_of_a_stable_sort(width, k):
     special = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1e-45, -1e-45, 1.0, -1.0])
     keys = torch.cat([special[torch.randint(len(special), (300, width))], torch.randn(300, width).mul(4).round()])
-    for each in (keys, keys.T.contiguous().T, keys.bfloat16(), keys[:0]):
+    for each in (keys, keys.T.contiguous().T, keys.bfloat16(), keys[:0], keys[300:].abs().byte()):
         assert torch.equal(cpu.stable_topk(each, k), reference.stable_topk(each, k))
 
 
