@@ -148,10 +148,12 @@ def _nearest_codes(ratio: Tensor, element: Element) -> Tensor:
     """The code of the level nearest to each ``value / scale``, as a byte. It overwrites ``ratio``."""
     if element.dtype is not None and not element.dtype.is_floating_point:
         return _rounded(ratio).clamp_(*_range_of(element)).to(torch.int8).view(torch.uint8)
+    if not ratio.is_cpu:  # listing the undecided values would wait for the device
+        return _searched_codes(ratio, element)
     # Searching takes ten times as long as looking a value up by its first 16 bits, which decide nearly every code.
     values = ratio.flatten()
     leading = values.view(torch.int32) >> 16 if values.dtype == torch.float32 else values.view(torch.int16).int()
-    codes = _codes_by_leading_bits(element, ratio.dtype).to(ratio.device).index_select(0, leading.add_(2**15))
+    codes = _codes_by_leading_bits(element, ratio.dtype).index_select(0, leading.add_(2**15))
     if values.dtype == torch.float32:
         (undecided,) = (codes >> 7).nonzero(as_tuple=True)
         codes[undecided] = _searched_codes(values[undecided], element)

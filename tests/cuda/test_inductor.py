@@ -133,5 +133,7 @@ def test_a_cuda_graph_adds_to_the_users_own_buffers():
         for _ in range(3)
     )
     rooms = {call.room[2] for call in gemms(recording) if "_wgrad_" in call.name}
-    assert rooms == {memory.nbytes - 4 * at for at in starts}
+    segments = [range(each["address"], each["address"] + each["total_size"]) for each in torch.cuda.memory_snapshot()]
+    (end,) = [each.stop for each in segments if memory.data_ptr() in each]
+    assert rooms == {end - buffer.data_ptr() for buffer in buffers}
     assert len(mock.names(replay, "graph")) == 2 and counters["inductor"]["cudagraph_skips"] == skips
