@@ -10,7 +10,7 @@ from ep_ops.lowering.torch_private import compat
 from ep_ops.meta.operands import BUFFER_NAMES
 from ep_ops.meta.program import Unfusable
 
-_VIEWS = ("mT", "transpose", "permute", "prim to_local")
+_VIEWS = ("mT", "transpose", "permute", "to_local", "prim_to_local")  # torch 2.11 has the last name
 
 
 def drop_cast(context: Context, cast: Node) -> str | None:

@@ -4,11 +4,14 @@ import dataclasses
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ep_ops
 from tests.support.gates import fusions, separate, swiglu, unfused
 from tests.support.oracle import assert_near, composed, fused, make_case, relative_error
+from tests.support.ranks import run_ranks
 
 WEIGHTS = ("w_in", "w_out")
 
@@ -119,6 +122,22 @@ def test_the_compiler_treats_an_explicit_cast_as_autocast(layer, activation):
     got, reports = fusions(mixed.run, torch.compile(with_casts(layer), backend="aot_eager", fullgraph=True))
     assert reports.count(("cast", "fused", "the GEMM rounds the weight")) == 2
     check(got, rounded.run(layer), torch.bfloat16, exact=False)
+
+
+def _cast_of_a_dtensor(rank):
+    rows, offsets, local = torch.randn(6, 8).bfloat16(), torch.tensor([2, 6]), torch.randn(2, 8, 8, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        ep_ops.grouped_mm(rows, local.mT, offsets).backward(rows)
+    for cast in (lambda w: w.bfloat16().to_local(), lambda w: w.to_local().bfloat16()):
+        weight = torch.nn.Parameter(DTensor.from_local(local.detach(), init_device_mesh("cpu", (2,)), [Shard(0)]))
+        layer = torch.compile(lambda w, cast: ep_ops.grouped_mm(rows, cast(w).mT, offsets), backend="aot_eager")
+        layer(weight, cast).backward(rows)
+        assert torch.equal(weight.grad.to_local(), local.grad) and relative_error(local.grad, local.grad.bfloat16()) > 0
+
+
+@pytest.mark.versions
+def test_so_it_does_before_or_after_to_local():
+    run_ranks(2, _cast_of_a_dtensor)
 
 
 def _also_read(rows, weight, offsets):
