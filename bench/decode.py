@@ -86,10 +86,8 @@ def _contest(suite: Suite, shape: Shape, inputs: Inputs, reads: list[Run], read_
         {name: functools.partial(_stack, make, shape, inputs) for name, make in makers.items()},
         lambda name, y: verify(name, [y], [want], LIMITS[shape.dtype]),
     )
-    label, others = (
-        f"inference, bf16 weights, T={shape.tokens}",
-        [*(name for name in runs if name != "ep_ops"), "kt-kernel"],
-    )
+    label = f"inference, bf16 weights, T={shape.tokens}"
+    others = [*(name for name in runs if name != "ep_ops"), "kt-kernel"]
     result.headline = Headline(label, "ep_ops", others, 1.0 if shape.tokens < 128 else 1.1)
     ids, _, _, w_in, w_out = inputs[0]
     needed = len(ids.unique()) * (w_in[0].nbytes + w_out[0].nbytes)

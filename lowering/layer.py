@@ -224,9 +224,7 @@ def moe_backward_weight(
     """The second step, for one of the two weights."""
     steps = backend.of_plan(routes)
     out = fakes.moe_backward_weight(tokens, rows, routes, out_dtype, rows_first, transposed)
-    by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
-    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
-    return _weight_gradient(steps, left, right, out, transposed)
+    return _weight_gradient(steps, *_sides(steps, tokens, rows, routes, rows_first), out, transposed)
 
 
 def add_weight_gradient(
@@ -235,9 +233,15 @@ def add_weight_gradient(
     """The second step, for a weight whose gradient accumulates in ``out``."""
     checks.dense("A buffer of grad_into", out)
     steps = backend.of_plan(routes)
+    _weight_gradient(steps, *_sides(steps, tokens, rows, routes, rows_first), out, not out.is_contiguous(), scale)
+
+
+def _sides(
+    steps: Steps[Rowwise, Columnwise], tokens: Operand, rows: SavedRows, routes: Routes, rows_first: bool
+) -> tuple[Columnwise, Columnwise]:
+    """The left and right operands of the second step's GEMM."""
     by_token, by_row = steps.columnwise(tokens, routes), steps.load_columnwise(rows)
-    left, right = (by_row, by_token) if rows_first else (by_token, by_row)
-    _weight_gradient(steps, left, right, out, not out.is_contiguous(), scale)
+    return (by_row, by_token) if rows_first else (by_token, by_row)
 
 
 # The GEMMs as ops of their own

@@ -1,6 +1,6 @@
-"""Marker ops, which compute nothing and are called only under Dynamo.
+"""Marker ops, which compute nothing.
 
-They tell ``lowering/fusion`` what the graph would not show, and it takes them out again.
+They tell ``lowering/fusion`` what Dynamo's graph would not show. It takes them out again, except ``note_buffer``.
 """
 
 import torch

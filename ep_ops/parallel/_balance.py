@@ -222,11 +222,9 @@ def _check(target: Target) -> None:
 def _gradients(parameter: DTensor) -> dict[str, DTensor]:
     """Its ``grad`` and ``main_grad``. If they are one tensor, it must move only once."""
     found = {name: grad for name in ("grad", "main_grad") if (grad := getattr(parameter, name, None)) is not None}
-    return (
-        {"grad": found["grad"]}
-        if len(found) == 2 and storages(found["grad"]) == storages(found["main_grad"])
-        else found
-    )
+    if len(found) == 2 and storages(found["grad"]) == storages(found["main_grad"]):
+        del found["main_grad"]
+    return found
 
 
 def _weight_moves(targets: list[Target]) -> Iterator[Move]:

@@ -129,6 +129,13 @@ def test_inductor_adds_in_place_to_views_of_one_flat_buffer(fp8):
     assert_added_in_place(sources[-1])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [None, "blockwise"])
+def test_inductor_runs_the_triton_gemms_that_add(fp8):
+    with ep_ops.testing.interpret():
+        assert check(case_with_an_idle_expert(dtype=torch.bfloat16), torch.compile(fused, fullgraph=True), fp8=fp8)
+
+
 def test_only_a_pass_that_wants_a_weights_gradient_adds_it():
     case = make_case()
     x, weights, w_in, w_out = (tensor.requires_grad_() for tensor in case.tensors.values())

@@ -124,6 +124,16 @@ def test_the_compiler_treats_an_explicit_cast_as_autocast(layer, activation):
     check(got, rounded.run(layer), torch.bfloat16, exact=False)
 
 
+@pytest.mark.slow
+def test_inductor_lowers_the_triton_kernel_that_rounds():
+    mixed, rounded = mixed_case()
+    with ep_ops.testing.interpret():
+        compiled = torch.compile(with_casts(fused), fullgraph=True)
+        got, sources = torch._inductor.utils.run_and_get_code(mixed.run, compiled)
+    assert len(sources) == 2 and all("round_weight_kernel" in source for source in sources)
+    check(got, rounded.run(fused), torch.bfloat16, exact=False)
+
+
 def _cast_of_a_dtensor(rank):
     rows, offsets, local = torch.randn(6, 8).bfloat16(), torch.tensor([2, 6]), torch.randn(2, 8, 8, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

@@ -34,10 +34,8 @@ def rounded(weight: Operand, dtype: torch.dtype, offsets: Tensor) -> Operand:
     transposed = weight.tensor.stride(1) == 1
     source = weight.tensor.mT if transposed else weight.tensor
     groups, height, width = map(static, source.shape)
-    out, strides = (
-        source.new_empty(source.shape, dtype=dtype),
-        named_strides(source, "stride_e", "stride_m", "stride_n"),
-    )
+    out = source.new_empty(source.shape, dtype=dtype)
+    strides = named_strides(source, "stride_e", "stride_m", "stride_n")
     grid = (groups * cdiv(height * width, _BLOCK),)
     launch(round_weight_kernel, grid, source, out, offsets.contiguous(), **strides, M=height, N=width, BLOCK=_BLOCK)
     return Operand(out.mT if transposed else out)
