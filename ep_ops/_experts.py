@@ -13,11 +13,11 @@ from ep_ops._grad_into import GradInto
 from ep_ops._ops import gemm, moe
 from ep_ops._plan import Plan
 from ep_ops._weights.fp8 import Copies, as_operand, recipe_for
-from ep_ops._weights.operand import weight_operand
+from ep_ops._weights.operand import QAT, in_host_memory, straight_through, weight_operand
 from ep_ops.meta import checks, fp8_recipe
 from ep_ops.meta.activation import NAMES, Activation, apply, encode
 from ep_ops.meta.fp8_recipe import Recipe
-from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, factors_of
+from ep_ops.meta.operands import NO_LORA, Layer, LoRA, Operand, Routes, factors_of
 
 Function = Callable[[Tensor], Tensor]
 ActivationLike = str | Activation | Function
@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     in_copies: Copies | None = None  # a module's cached FP8 copies of this rank's w_in
     out_copies: Copies | None = None
     grad_into: GradInto | None = None
+    qat: QAT | None = None
 
 
 class LocalExperts(NamedTuple):
@@ -76,12 +77,21 @@ class LocalExperts(NamedTuple):
 
     def run(self, plan: Plan, x: Operand, topk_weights: Tensor, borrowed: bool, delay: Tensor | None = None) -> Tensor:
         """``[T, D]``, each token's weighted sum over these experts. ``borrowed`` is as in ``_callable.run``."""
+        if not in_host_memory(self.w_in, x.tensor):
+            return self._run(plan._routes, x, topk_weights, plan._exchanges, borrowed, delay)
+        routes = Routes(*[part.cpu() for part in plan._routes])
+        y = self._run(routes, Operand(x.tensor.cpu()), topk_weights.cpu(), plan._exchanges, False, None)
+        return y.to(x.tensor.device)
+
+    def _run(
+        self, routes: Routes, x: Operand, topk_weights: Tensor, exchanged: bool, borrowed: bool, delay: Tensor | None
+    ) -> Tensor:
         activation, grad_format = self.activation, None if self.recipe is None else fp8_recipe.gradients(self.recipe)
         name = encode(activation) if isinstance(activation, Activation) else ""
-        tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out, plan._routes
+        tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out, routes
         layer = Layer(*tensors, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
         if not isinstance(activation, Activation):
-            return _callable.run(layer, activation, plan._exchanges, borrowed, self.recompute, self.backend)
+            return _callable.run(layer, activation, exchanged, borrowed, self.recompute, self.backend)
         keep_pre = not self.recompute and needs_grad(x.tensor, topk_weights, *self.parameters())
         y, _ = moe.fused(layer, keep_pre, self.backend)
         return y
@@ -92,8 +102,15 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     activation, scale = settings.activation, settings.lora_scale
     recipe = recipe_for(settings.fp8, given.w_in, given.w_out)
     cast = autocast_dtype(x)
-    w_in, in_operand, in_converted = weight_operand("w_in", given.w_in, "e, 2F, D", recipe, cast)
-    w_out, out_operand, out_converted = weight_operand("w_out", given.w_out, "e, D, F", recipe, cast)
+    first_weight, second_weight = (given.w_in, given.w_out) if settings.qat is None else _packed(given, settings.qat)
+    if settings.qat is not None and hidden_groups:
+        raise ValueError("Packed weights are sharded by expert only, so prepare_qat does not go with weight_mesh.")
+    w_in, in_operand, in_converted = weight_operand("w_in", first_weight, "e, 2F, D", recipe, cast)
+    w_out, out_operand, out_converted = weight_operand("w_out", second_weight, "e, D, F", recipe, cast)
+    if in_host_memory(in_operand, x):  # all else that the experts read goes there too, and is checked against that
+        x = x.new_empty((0, x.shape[1]), device="cpu")
+        small = [None if part is None else part.to("cpu", cast or part.dtype) for part in given[2:]]
+        given, scale = Parameters(given.w_in, given.w_out, *small), scale.cpu() if isinstance(scale, Tensor) else scale
     b_in, b_out = (given.b_in, given.b_out) if cast is None else (autocast(given.b_in), autocast(given.b_out))
     checks.float_dtype("x", x.dtype)
     if recipe is not None:
@@ -117,6 +134,10 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     scale_tensor = scale if isinstance(scale, Tensor) else None
     options = activation, recipe, settings.recompute, current_backend(), hidden_groups
     return LocalExperts(in_operand, out_operand, b_in, b_out, lora, scale_tensor, *options)
+
+
+def _packed(given: Parameters, qat: QAT) -> tuple[Operand, Operand]:
+    return straight_through("w_in", given.w_in, qat), straight_through("w_out", given.w_out, qat)
 
 
 def resolve_activation(activation: ActivationLike) -> Activation | Function:

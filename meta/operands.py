@@ -45,7 +45,8 @@ class Operand(NamedTuple):
             compiler cannot move that work, or its result, from backward into forward.
         data: the quantized bytes, with their ``scale``.
         backward_data: of a cached weight, the bytes of :meth:`for_backward`, with their ``backward_scale``.
-        zero_point: of a packed weight, as in ``packing.py``; and so is ``expert_scale [e, 1, 1]``.
+        zero_point: of a packed weight, as in ``packing.py``. If its element has an offset, this is that.
+        expert_scale: of a packed weight, ``[e, 1, 1]`` or one for each output feature.
         grad_into: of a weight, the buffer to which backward adds ``grad_scale`` times its gradient.
     """
 

@@ -1,8 +1,8 @@
 """The table of packed weight formats: quantized weights that multiply plain activations.
 
-A weight's value is ``(level[code] - zero_point) * scale * expert_scale``. A format is one row of ``FORMATS``. The
-backends, ``PackedTensor`` and ``quantize`` read the row's traits and never test its name, so a new row needs no other
-code unless it needs a new trait.
+A weight's value is ``(level[code] - zero_point) * scale * expert_scale``, or ``level[code] * scale + offset``. A format
+is one row of ``FORMATS``. The backends, ``PackedTensor`` and ``quantize`` read the row's traits and never test its
+name, so a new row needs no other code unless it needs a new trait.
 
 Ops do not take a row. They take a :class:`Format`, which holds the name of the row's element, the block, and whether a
 scale of one byte is e8m0 (``pow2``) or e4m3. Four-bit codes pair up in bytes along the dimension that blocks run along.
@@ -30,6 +30,7 @@ class Element(NamedTuple):
         dtype: the standard number type that the codes are the bits of, which backends convert by arithmetic or in
             hardware. With None they look the codes up in ``levels``, and ``bits`` must be 4.
         high_first: whether the earlier of a byte's two codes lies in its high four bits.
+        offset: whether a block has an offset, which is added after the scaling. Ops take it in the zero point's place.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Element(NamedTuple):
     levels: tuple[float, ...] = ()
     dtype: torch.dtype | None = None
     high_first: bool = False
+    offset: bool = False
 
 
 class PackedFormat(NamedTuple):
@@ -51,6 +53,8 @@ class PackedFormat(NamedTuple):
               reach further below zero than above.
             - ``"power_of_two"`` is the rule of the OCP's microscaling formats. It goes with e8m0 scales.
             - ``"two_level"`` adds an fp32 ``expert_scale``, which brings the scales into the range of e4m3.
+            - ``"min_max"`` makes the least value the offset, and maps the greatest to the highest level.
+            - ``"fp8"`` is the rule of ``fp8.quantize``. Only with this one may a block span several rows.
         scale_dtype: what ``quantize`` stores the scales in, or None for the weight's own dtype.
         any_block: whether users may choose another block.
         zero_point: whether a block may have a zero point. The levels must then be consecutive integers.
@@ -59,7 +63,7 @@ class PackedFormat(NamedTuple):
     name: str
     element: Element
     block: int
-    scale_rule: Literal["absmax", "signed_absmax", "power_of_two", "two_level"]
+    scale_rule: Literal["absmax", "signed_absmax", "power_of_two", "two_level", "min_max", "fp8"]
     scale_dtype: torch.dtype | None = None
     any_block: bool = False
     zero_point: bool = False
@@ -74,14 +78,15 @@ class PackedFormat(NamedTuple):
             return torch.uint8
         return self.scale_dtype or (torch.float32 if weight == torch.float64 else weight)
 
-    def op_format(self, block: int | None = None) -> Format:
+    def op_format(self, block: int | None = None, rows: int = 1) -> Format:
         """What ops are told of a weight ``[out, in]``, with the format's own block or another."""
         pow2 = self.scale_dtype == torch.float8_e8m0fnu
-        return Format(self.element.name, 1, self.block if block is None else block, pow2)
+        return Format(self.element.name, rows, self.block if block is None else block, pow2)
 
     def has(self, part: str) -> bool:
         """Whether a weight may have the ``part`` with this name."""
-        return {"scale": True, "zero_point": self.zero_point, "expert_scale": self.scale_rule == "two_level"}[part]
+        optional = {"zero_point": self.zero_point, "offset": self.element.offset}
+        return {"scale": True, "expert_scale": self.scale_rule == "two_level", **optional}[part]
 
     def check_has(self, part: str) -> None:
         if not self.has(part):
@@ -109,11 +114,17 @@ _NF4_LEVELS = (
     -1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0,
     0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0,
 )  # fmt: skip
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)  # llama.cpp's
 
 E2M1 = Element("e2m1", 4, (*_E2M1_MAGNITUDES, *(-level for level in _E2M1_MAGNITUDES)), torch.float4_e2m1fn_x2)
 NF4 = Element("nf4", 4, _NF4_LEVELS, high_first=True)
 INT4 = Element("int4", 4, (*range(8), *range(-8, 0)), torch.int4)  # type: ignore[attr-defined]
 INT8 = Element("int8", 8, (*range(128), *range(-128, 0)), torch.int8)
+UINT4 = Element("uint4", 4, tuple(range(16)), torch.uint4, offset=True)  # type: ignore[attr-defined]
+UINT5 = Element("uint5", 8, tuple(range(32)), torch.int8, offset=True)  # each code takes a byte
+IQ4 = Element("iq4", 4, _IQ4_LEVELS)
+# A frozen QuantizedTensor, or one of torchao's, is multiplied as a packed weight too, in any of these.
+ELEMENTS = {name: Element(name, 8, dtype=dtype) for name, dtype in DTYPES.items()}
 
 _ROWS = (
     PackedFormat("mxfp4", E2M1, 32, "power_of_two", torch.float8_e8m0fnu),
@@ -121,11 +132,14 @@ _ROWS = (
     PackedFormat("nf4", NF4, 64, "absmax"),
     PackedFormat("int4", INT4, 32, "signed_absmax", any_block=True, zero_point=True),
     PackedFormat("int8", INT8, WHOLE, "absmax", torch.float32, any_block=True, zero_point=True),
+    PackedFormat("fp8", ELEMENTS["e4m3fn"], WHOLE, "fp8", torch.float32, any_block=True),
+    PackedFormat("mxfp8", ELEMENTS["e4m3fn"], 32, "fp8", torch.float8_e8m0fnu),
+    PackedFormat("uint4", UINT4, 32, "min_max"),
+    PackedFormat("uint5", UINT5, 32, "min_max"),
+    PackedFormat("iq4", IQ4, 32, "signed_absmax"),
 )
 
 FORMATS = {row.name: row for row in _ROWS}
-# The FP8 elements have no row, but a frozen QuantizedTensor or one of torchao's is multiplied as a packed weight too.
-ELEMENTS = {name: Element(name, 8, dtype=dtype) for name, dtype in DTYPES.items()}
 ELEMENTS |= {row.element.name: row.element for row in _ROWS}
 
 
@@ -143,20 +157,21 @@ def _listed(names: Iterable[str], conjunction: str) -> str:
 
 def row_of(fmt: Format) -> PackedFormat:
     """The row that the op ``pack`` is asked for. Rows differ in their element's name, or in having e8m0 scales."""
-    rows = [row for row in FORMATS.values() if row.op_format(fmt.columns) == fmt]
+    rows = [row for row in FORMATS.values() if row.op_format(fmt.columns, fmt.rows) == fmt]
     if len(rows) != 1:
         raise ValueError(f"Exactly one weight format must have {fmt}, but {[row.name for row in rows]} have it.")
     return rows[0]
 
 
 def empty_parts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The results of the op ``pack``: bytes, scales, zero points and expert scales. Absent parts are ``[0]``."""
+    """The results of the op ``pack``: bytes, scales, zero points or offsets, and expert scales, or else ``[0]``."""
     row, (experts, out, width) = row_of(fmt), map(static, weight.shape)
-    blocks = (experts, out, count(width, fmt.columns))
+    blocks, dtype = (experts, out, count(width, fmt.columns)), row.stored_scale_dtype(weight.dtype)
+    has_offset = row.has("offset")
     return (
         weight.new_empty((experts, out, width // per_byte(fmt)), dtype=torch.uint8),
-        weight.new_empty(blocks, dtype=row.stored_scale_dtype(weight.dtype)),
-        weight.new_empty(blocks if zero_point else (0,), dtype=torch.int8),
+        weight.new_empty(blocks, dtype=dtype),
+        weight.new_empty(blocks if zero_point or has_offset else (0,), dtype=dtype if has_offset else torch.int8),
         weight.new_empty((experts, 1, 1) if row.has("expert_scale") else (0,), dtype=torch.float32),
     )
 

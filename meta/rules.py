@@ -194,8 +194,10 @@ def _of_parts(name: str, dims: str, fmt: Format, args: dict[str, Any]) -> Iterat
         yield from _of_bytes(f"{name}_backward_", dims, shape, fmt.transposed(), _FP32)
     if args.get(f"{name}_zero_point"):
         yield f"{name}_zero_point", f"the blocks of {dims}", args[f"{name}_scale"].shape, (*FLOATS, torch.int8)
-    if args.get(f"{name}_expert_scale"):
-        yield f"{name}_expert_scale", "e, 1, 1", (shape[0], 1, 1), _FP32
+    if given := args.get(f"{name}_expert_scale"):
+        by_row = (shape[0], shape[1], 1) if fmt.rows == 1 else (shape[0], 1, shape[2])
+        expected = (shape[0], 1, 1) if tuple(given.shape[1:]) == (1, 1) else by_row
+        yield f"{name}_expert_scale", "e, 1 or out, 1", expected, _FP32
 
 
 def _of_bytes(prefix: str, dims: str, shape: Sequence[int], fmt: Format, scales: Dtypes) -> Iterator[Expected]:

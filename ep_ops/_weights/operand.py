@@ -4,11 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from ep_ops._arguments import autocast, is_dtensor
+from ep_ops._backend import current_backend
 from ep_ops._ops import gemm
 from ep_ops._weights import torchao
 from ep_ops._weights.base import unguarded
 from ep_ops._weights.packed import PackedTensor, operand_of
-from ep_ops.meta import checks
+from ep_ops.meta import checks, formats, packing
+from ep_ops.meta.formats import Format
 from ep_ops.meta.fp8_recipe import Recipe
 from ep_ops.meta.operands import Operand, stand_in
 
@@ -16,6 +18,7 @@ SUPPORTED = (
     "Expert weights may be plain tensors, ep_ops.quant.PackedTensor, ep_ops.fp8.QuantizedTensor, torchao's "
     f"weight-only {', '.join(torchao.READERS)}, or DTensors of these."
 )
+QAT = tuple[str, int | None, bool]  # the format, block and zero_point of prepare_qat; a plain tuple, for pickles
 _transparent: set[type] = set()  # the subclasses that have passed _check_transparent
 
 
@@ -27,10 +30,12 @@ def weight_operand(
     ``cast`` is the dtype that autocast gives the rows. An fp32 weight is left for the op to round.
     The caller still has to apply any ``recipe`` to the operand. An integration may pass the result of
     :func:`packed_operand` as the ``weight``, because it can transpose an operand, but not all of torchao's tensors.
+    It may also pass that of :func:`straight_through`.
     """
     if isinstance(weight, Operand):
         assert weight.data is not None and weight.format is not None
-        packed, weight = weight, stand_in(weight.data, weight.format, torch.float32)
+        packed, is_frozen = weight, not weight.tensor.is_floating_point()
+        weight = stand_in(weight.data, weight.format, torch.float32) if is_frozen else weight.tensor
     elif (found := packed_operand(name, weight, dims)) is not None:
         packed = found
     else:
@@ -42,6 +47,31 @@ def weight_operand(
             f"{name} is packed, so it multiplies plain activations. It goes with neither fp8= nor a QuantizedTensor."
         )
     return weight, packed, True
+
+
+def pack(weight: Tensor, row: packing.PackedFormat, fmt: Format, zero_point: bool) -> Operand:
+    """A plain local ``weight [e, out, in]`` as a packed operand. Its gradient is that of the packed values."""
+    if row.scale_rule == "fp8":
+        values = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
+        data, scale = gemm.quantize(values, formats.encode(fmt), current_backend())
+        return Operand(weight, fmt, data, (scale.view(torch.int32) >> 23).to(torch.uint8) if fmt.pow2 else scale)
+    data, scale, *made = gemm.pack(weight.detach(), formats.encode(fmt), bool(zero_point))
+    shift, expert_scale = [part if part.dim() == 3 else None for part in made]  # the op gives [0] for an absent part
+    return Operand(weight, fmt, data, scale, None, None, shift, expert_scale)
+
+
+def straight_through(name: str, weight: Tensor, qat: QAT) -> Operand:
+    """The operand of a weight ``[e, out, in]`` under quantization-aware training."""
+    format, block, zero_point = qat
+    if is_packed(weight):
+        raise ValueError(f"{name} is packed, but its experts are prepared for quantization-aware training.")
+    row = packing.FORMATS[format]
+    return pack(weight, row, row.op_format(block), zero_point)
+
+
+def in_host_memory(weight: Operand, x: Tensor) -> bool:
+    """Whether ``weight`` is frozen and packed on the CPU, and the tokens ``x`` must travel there from a GPU."""
+    return x.is_cuda and weight.data is not None and weight.data.is_cpu and not weight.tensor.requires_grad
 
 
 def packed_operand(name: str, weight: Tensor, dims: str) -> Operand | None:

@@ -22,27 +22,32 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 class PackedTensor(PartedTensor):
     """Frozen weights ``[e, out, in]``, each ``(level[code] - zero_point) * scale * expert_scale``. Nothing is copied.
 
+    In uint4 and uint5, each is ``level[code] * scale + offset`` instead.
+
     It supports slicing, joining and sharding by expert, and ``mT``, which sets ``transposed``. It supports no
     arithmetic. ``format`` and ``block`` are as in :func:`quantize`. ``dtype`` is only a label: the dtype of the tensor
     that this one stands in for.
 
     Args:
-        data: bytes ``[e, out, in/2]`` (int8: ``[e, out, in]``) or ``[e, out, blocks, bytes]``, kept as ``qdata``. The
-            low four bits come first, except in nf4. Integers are two's complement.
-        scale: ``[e, out, blocks]``; e8m0 for mxfp4 and e4m3 for nvfp4, or their bytes; otherwise fp32, bf16 or fp16.
-        zero_point: like ``scale``, int8 or floating; integer formats only.
-        expert_scale: ``[e]`` fp32; nvfp4 only.
+        data: bytes ``[e, out, in/2]`` (above four bits, ``[e, out, in]``) or ``[e, out, blocks, bytes]``, kept as
+            ``qdata``. The low four bits come first, except in nf4. int4 and int8 are two's complement.
+        scale: ``[e, out, blocks]``; e8m0 for mxfp4 and mxfp8 and e4m3 for nvfp4, or their bytes; otherwise fp32, bf16
+            or fp16. In fp8, it may have fewer rows: ``[e, out/128, in/128]`` gives blocks of 128 x 128.
+        zero_point: like ``scale``, int8 or floating; int4 and int8 only.
+        expert_scale: ``[e]`` or ``[e, out]`` fp32; nvfp4 only. The second lets gate and up have their own.
+        offset: like ``scale``, floating; uint4 and uint5 only.
     """
 
     qdata: Tensor
     scale: Tensor
     zero_point: Tensor | None
     expert_scale: Tensor | None
+    offset: Tensor | None
     format: str
     block: int
     transposed: bool
     _format: Format  # of the parts, which are always stored as [out, in]
-    _PARTS = ("qdata", "scale", "zero_point", "expert_scale")
+    _PARTS = ("qdata", "scale", "zero_point", "expert_scale", "offset")
     _TAKEN_BY = "grouped_mm or fused_moe"
     _HOW_TO_MAKE = "Pack it with quant.quantize, or load the weights before quant.quantize_experts."
     _ALIKE_IN = "format"
@@ -56,10 +61,11 @@ class PackedTensor(PartedTensor):
         zero_point: Tensor | None = None,
         expert_scale: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
+        offset: Tensor | None = None,
     ) -> "PackedTensor":
         row = packing.named(format)
         checks.float_dtype("A PackedTensor", dtype)
-        optional = {"zero_point": zero_point, "expert_scale": expert_scale}
+        optional = {"zero_point": zero_point, "expert_scale": expert_scale, "offset": offset}
         given = {"data": data, "scale": scale} | {name: part for name, part in optional.items() if part is not None}
         parts, block = _checked_parts(row, base.plain_parts("PackedTensor", given))
         return cls._assemble(format, block, dtype, transposed=False, layout=None, blocks=(), **parts)
@@ -74,13 +80,15 @@ class PackedTensor(PartedTensor):
         blocks: Sequence[int] = (),  # ops pass the new value of _blocks, but here it follows from the parts
         **parts: Tensor,
     ) -> "PackedTensor":
-        qdata, fmt = parts["qdata"], packing.FORMATS[format].op_format(block)
+        qdata, row = parts["qdata"], packing.FORMATS[format]
+        fmt = row.op_format(block, _block_rows(row, qdata.shape[-2], parts["scale"].shape[-2]))
         *experts, out, width = packing.values_shape(qdata.shape, fmt)
         size, _ = layout or ((*experts, width, out) if transposed else (*experts, out, width), ())
         # It is contiguous, since no copy could reorder it.
         self = without_storage(PackedTensor, size, dtype=dtype, device=qdata.device)
         self.qdata, self.scale = qdata, parts["scale"]
         self.zero_point, self.expert_scale = parts.get("zero_point"), parts.get("expert_scale")
+        self.offset = parts.get("offset")
         self.format, self._format, self.transposed = format, fmt, transposed
         self.block = operator.index(width) if block == WHOLE else block
         return self
@@ -119,17 +127,27 @@ class PackedTensor(PartedTensor):
     def _kind(self) -> str:
         names, _ = self.__tensor_flatten__()
         parts = ", ".join(f"{name} in {getattr(self, name).dtype}" for name in names if name != "qdata")
-        return f"{self.format} with block {self.block}{', transposed' * self.transposed} ({parts})"
+        if self.expert_scale is not None and self.expert_scale.shape[-2] > 1:
+            parts += " for each row"
+        block = self.block if self._format.rows == 1 else f"{self._format.rows} x {self.block}"
+        return f"{self.format} with block {block}{', transposed' * self.transposed} ({parts})"
 
     def _state(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in (*self._PARTS, "format", "transposed", "dtype")}
+
+
+def _block_rows(row: packing.PackedFormat, out: int, scale_rows: int) -> int:
+    """How many rows share a scale, if there are ``scale_rows`` for ``out``."""
+    if row.scale_rule == "fp8" and row.any_block and 0 < scale_rows < out and out % scale_rows == 0:
+        return operator.index(out // scale_rows)
+    return 1
 
 
 def _checked_parts(row: packing.PackedFormat, given: dict[str, Tensor]) -> tuple[dict[str, Tensor], int]:
     """The constructor's arguments as the tensor keeps them, by attribute; and the block that the scales imply."""
     data = given.pop("data")
     is_fp4_pairs = data.dtype == torch.float4_e2m1fn_x2 and row.element.bits == 4
-    if data.dtype not in (torch.uint8, torch.int8) and not is_fp4_pairs:
+    if data.dtype not in (torch.uint8, torch.int8, row.element.dtype) and not is_fp4_pairs:
         raise ValueError(f"data has dtype {data.dtype}, but {row.name} is stored as bytes: uint8 or int8.")
     if data.dim() not in (3, 4):
         raise ValueError(f"data must have shape [e, out, bytes] or [e, out, blocks, bytes], not {tuple(data.shape)}.")
@@ -141,16 +159,19 @@ def _checked_parts(row: packing.PackedFormat, given: dict[str, Tensor]) -> tuple
     if "expert_scale" in given and given["expert_scale"].numel() == experts:
         parts["expert_scale"] = given["expert_scale"].reshape(experts, 1, 1)
 
-    block, blocks = row.block, operator.index(parts["scale"].shape[2]) if parts["scale"].dim() == 3 else 0
+    _, scale_rows, blocks = parts["scale"].shape if parts["scale"].dim() == 3 else (0, 0, 0)
+    block, blocks = row.block, operator.index(blocks)
     if row.any_block and blocks and width and width % blocks == 0 and (block, blocks) != (WHOLE, 1):
         block = operator.index(width // blocks)
     row.check_block("data", width, block)
 
-    per_block = (experts, out, formats.count(width, block))
+    per_block = (experts, out // _block_rows(row, out, scale_rows), formats.count(width, block))
+    by_row = "expert_scale" in given and parts["expert_scale"].shape[1:] == (out, 1)
     expected = {
         "scale": ((torch.uint8, row.scale_dtype) if row.has_byte_scales else _FLOATS, per_block),
         "zero_point": ((torch.int8, *_FLOATS), per_block),
-        "expert_scale": ((torch.float32,), (experts, 1, 1)),
+        "expert_scale": ((torch.float32,), (experts, out if by_row else 1, 1)),
+        "offset": (_FLOATS, per_block),
     }
     for name, part in parts.items():
         row.check_has(name)
@@ -220,5 +241,6 @@ def operand_of(q: PackedTensor) -> Operand:
         like = operands.stand_in(data, fmt, data.dtype)
         if type(like) is Tensor:  # and not a fake
             _stand_ins[key] = like
-    weight = Operand(like, fmt, data, q.scale, None, None, q.zero_point, q.expert_scale)
+    shift = q.zero_point if q.offset is None else q.offset
+    weight = Operand(like, fmt, data, q.scale, None, None, shift, q.expert_scale)
     return weight.transposed() if q.transposed else weight

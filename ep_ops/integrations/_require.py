@@ -5,10 +5,10 @@ import importlib.util
 import re
 
 
-def require(package: str, oldest: tuple[int, int]) -> tuple[int, ...]:
+def require(package: str, oldest: tuple[int, int], use: str | None = None) -> tuple[int, ...]:
     """The ``(major, minor)`` release of ``package``, which must be installed and no older than ``oldest``."""
-    wanted = f"{package}>={oldest[0]}.{oldest[1]}"
-    needs, remedy = f"ep_ops.integrations.{package} needs {wanted}", f"Run: pip install '{wanted}'"
+    wanted, use = f"{package.replace('_', '-')}>={oldest[0]}.{oldest[1]}", use or f"ep_ops.integrations.{package}"
+    needs, remedy = f"{use} needs {wanted}", f"Run: pip install '{wanted}'"
     if importlib.util.find_spec(package) is None:
         raise ModuleNotFoundError(f"{needs}, which is not installed. {remedy}", name=package)
     try:

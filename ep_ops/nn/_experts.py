@@ -17,7 +17,7 @@ from ep_ops._moe import run_layer
 from ep_ops._ops.plan import count_once
 from ep_ops._plan import Plan
 from ep_ops._weights.fp8 import QuantizedTensor, frozen
-from ep_ops._weights.operand import weight_operand
+from ep_ops._weights.operand import QAT, weight_operand
 from ep_ops.fp8 import Recipe
 from ep_ops.fp8._cache import WeightCache
 from ep_ops.lowering.reference.casts import multiplied
@@ -49,6 +49,7 @@ class Experts(StatefulModule):
     b_in: nn.Parameter | None
     b_out: nn.Parameter | None
     lora_scale: Tensor
+    _ep_ops_qat: QAT | None = None  # set by prepare_qat, as on another library's experts
     _BUFFER_DTYPES: ClassVar = {"recv_counts": torch.int64, "dropped": torch.int64, "lora_scale": torch.float64}
 
     def __init__(
@@ -242,7 +243,8 @@ class Experts(StatefulModule):
             scale = self.lora_scale.to(factor.device, torch.promote_types(factor.dtype, torch.float32), copy=True)
         recipe = fp8_recipe.resolve(self.fp8)
         cached = self._in_cache.get(given.w_in, recipe), self._out_cache.get(given.w_out, recipe)
-        settings = Settings(resolve_activation(self.activation), recipe, self.recompute, scale, *cached, into)
+        activation = resolve_activation(self.activation)
+        settings = Settings(activation, recipe, self.recompute, scale, *cached, into, self._ep_ops_qat)
         try:
             with layout.replicated(self, plan):
                 y, plans = run_layer(x, plan, topk_weights, parameters, settings, shared)

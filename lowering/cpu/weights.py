@@ -14,7 +14,7 @@ from ep_ops.meta.packing import Element
 
 _NIBBLES, _HALVES, _INT8, _E4M3, _ANY_BYTES = range(5)  # `Code` in csrc/codes.h
 _WHOLE_BLOCK = 2**40  # a power of two that no dimension reaches
-_NOT_PACKED = fields([None] * 5 + [0] * 6)
+_NOT_PACKED = fields([None] * 5 + [0] * 7)
 # By element. Cached fields hold a table's address, so it must never be freed or replaced, even by another thread.
 _tables: dict[str, Tensor] = {}
 
@@ -37,7 +37,7 @@ def _description(fmt: Format, transposed: bool) -> bytes:
     element, stored = packing.ELEMENTS[fmt.element], fmt.transposed() if transposed else fmt
     table = _tables.setdefault(element.name, _table(element))
     block = [_WHOLE_BLOCK if size == WHOLE else size for size in (stored.rows, stored.columns)]
-    return fields([table, _decoder(element), *block, fmt.pow2, element.high_first, transposed])
+    return fields([table, _decoder(element), *block, fmt.pow2, element.high_first, element.offset, transposed])
 
 
 def _decoder(element: Element) -> int:

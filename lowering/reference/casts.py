@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_ops.lowering.reference.packing import E8M0_NAN, levels
+from ep_ops.lowering.reference.packing import E8M0_NAN, levels, to_codes
 from ep_ops.lowering.reference.rows import widen
 from ep_ops.lowering.target import gpu_of, settled
 from ep_ops.meta import fakes, formats, packing
@@ -66,15 +66,16 @@ def values(data: Tensor, scale: Tensor, fmt: Format, zero_point: Tensor | None =
         data, scale, fmt = data.mT, scale.mT, fmt.transposed()
     if fmt.element in (DEVICE_E4M3, *DTYPES):
         level = data.view(_dtype(fmt, data)).float()
-    elif (element := packing.ELEMENTS[fmt.element]).bits == 4:
-        pair = (data >> 4, data & 15) if element.high_first else (data & 15, data >> 4)
-        level = levels(element, data.device)[torch.stack(pair, -1).flatten(-2).int()]
     else:
-        level = levels(element, data.device)[data.int()]
-    blocks = _in_blocks(level, fmt)
-    if zero_point is not None:
-        blocks = blocks - (zero_point.mT if transposed else zero_point).float()[..., :, None, :, None]
-    wide = _from_blocks(blocks.mul_(scale[..., :, None, :, None]), level.shape)
+        element = packing.ELEMENTS[fmt.element]
+        level = levels(element, data.device)[to_codes(data, element).int()]
+    blocks, scale = _in_blocks(level, fmt), scale[..., :, None, :, None]
+    if zero_point is None:
+        blocks.mul_(scale)
+    else:
+        shift = (zero_point.mT if transposed else zero_point).float()[..., :, None, :, None]
+        blocks = blocks * scale + shift if packing.ELEMENTS[fmt.element].offset else (blocks - shift) * scale
+    wide = _from_blocks(blocks, level.shape)
     return wide.mT if transposed else wide
 
 
@@ -124,11 +125,16 @@ def multiplied(operand: Operand, part: int | slice = slice(None)) -> Tensor:
         return widen(operand.tensor[part])
     if operand.data is None or operand.scale is None:
         return values(*quantize(operand.tensor[part], operand.format), operand.format)
+    zero_point = None if operand.zero_point is None else operand.zero_point[part]
+    return values(operand.data[part], block_scales(operand, part), operand.format, zero_point)
+
+
+def block_scales(operand: Operand, part: int | slice) -> Tensor:
+    """All that multiplies each block of a quantized operand, in fp32."""
+    assert operand.scale is not None and operand.format is not None
     scale = operand.scale[part]
     if scale.dtype == torch.uint8 and operand.format.pow2:
         scale = torch.where(scale == E8M0_NAN, torch.nan, torch.exp2(scale.double() - 127))
     elif scale.dtype == torch.uint8:
         scale = levels(packing.ELEMENTS["e4m3fn"], scale.device)[scale.int()]
-    scale = scale.float() if operand.expert_scale is None else scale.float() * operand.expert_scale[part]
-    zero_point = None if operand.zero_point is None else operand.zero_point[part]
-    return values(operand.data[part], scale, operand.format, zero_point)
+    return scale.float() if operand.expert_scale is None else scale.float() * operand.expert_scale[part]

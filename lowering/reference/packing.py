@@ -14,7 +14,7 @@ from ep_ops.meta.packing import Element, PackedFormat
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
 E8M0_NAN = 255
-_CACHED_VALUES = 2**20
+_CACHED_VALUES, _VALUES_ON_A_GPU = 2**20, 2**26
 
 
 class Parts(NamedTuple):
@@ -34,35 +34,49 @@ def levels(element: Element, device: torch.device | str) -> Tensor:
 
 
 def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor, ...]:
-    """Pack ``weight [e, out, in]`` one expert at a time, since the temporaries are several times an expert's size.
+    """Pack ``weight [e, out, in]`` a piece at a time, since the temporaries are several times a piece's size.
 
-    A CPU takes fewer rows still, so that those stay in its cache, unless the rows of an expert share a scale.
+    A CPU takes as many rows of one expert as stay in its cache, unless they share a scale. A GPU takes many experts,
+    to save launches.
     """
     parts, (experts, out, width) = packing.empty_parts(weight, fmt, zero_point), weight.shape
-    step = max(_CACHED_VALUES // width, 1) if weight.is_cpu and not packing.row_of(fmt).has("expert_scale") else out
-    for expert, first in itertools.product(range(experts), range(0, out, step)):
-        rows = slice(first, first + step)
-        for whole, part in zip(parts, _pack(weight[expert, rows], fmt, zero_point), strict=True):
+    fitting = max((_CACHED_VALUES if weight.is_cpu else _VALUES_ON_A_GPU) // width, 1)  # rows
+    expert_step = 1 if weight.is_cpu else max(fitting // out, 1)
+    row_step = out if packing.row_of(fmt).has("expert_scale") else fitting
+    for expert, row in itertools.product(range(0, experts, expert_step), range(0, out, row_step)):
+        piece = slice(expert, expert + expert_step), slice(row, row + row_step)
+        for whole, part in zip(parts, _pack(weight[piece], fmt, zero_point), strict=True):
             if part is not None:
-                whole[expert, rows] = part
+                whole[piece] = part
     return parts
 
 
 def _pack(weight: Tensor, fmt: Format, zero_point: bool) -> Parts:
-    """Pack an expert's ``[rows, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
-    row, (out, width) = packing.row_of(fmt), weight.shape
-    blocks = weight.reshape(out, formats.count(width, fmt.columns), formats.extent(width, fmt.columns))
+    """Pack ``[experts, rows, in]``. A block that holds a NaN or an infinity gets a NaN for its scale."""
+    row, width = packing.row_of(fmt), weight.shape[2]
+    blocks = weight.unflatten(2, (formats.count(width, fmt.columns), formats.extent(width, fmt.columns)))
     if blocks.dtype == torch.float64:
         blocks = blocks.float()
     parts = _asymmetric(blocks, row) if zero_point else _SCALE_RULES[row.scale_rule](blocks, row)
-    codes = parts.data.view(out, width)
-    if row.element.bits == 4:
-        first, second = codes[:, ::2] & 15, codes[:, 1::2] & 15
-        codes = first << 4 | second if row.element.high_first else second << 4 | first
-    return parts._replace(data=codes)
+    return parts._replace(data=to_bytes(parts.data.flatten(2), row.element))
 
 
-# Each rule takes `blocks [out, blocks, block]`, and returns one code for each value and one scale for each block.
+def to_bytes(codes: Tensor, element: Element) -> Tensor:
+    """``codes [..., in]``, one to a byte, as they are stored."""
+    if element.bits == 8:
+        return codes
+    first, second = codes[..., ::2] & 15, codes[..., 1::2] & 15
+    return first << 4 | second if element.high_first else second << 4 | first
+
+
+def to_codes(data: Tensor, element: Element) -> Tensor:
+    """The inverse of :func:`to_bytes`."""
+    if element.bits == 8:
+        return data
+    return torch.stack((data >> 4, data & 15) if element.high_first else (data & 15, data >> 4), -1).flatten(-2)
+
+
+# Each rule takes `blocks [experts, rows, blocks, block]`, and returns a code for each value and a scale for each block.
 
 
 def _absmax(blocks: Tensor, row: PackedFormat) -> Parts:
@@ -94,12 +108,19 @@ def _power_of_two(blocks: Tensor, row: PackedFormat) -> Parts:
 def _two_level(blocks: Tensor, row: PackedFormat) -> Parts:
     blocks = blocks.float()
     (_, highest), largest = _range_of(row.element), _largest_magnitude(blocks)
-    expert_scale = largest.nan_to_num(0).amax() / (_E4M3.max * highest)
+    expert_scale = largest.nan_to_num(0).amax((1, 2), keepdim=True) / (_E4M3.max * highest)
     # An expert of zeros gets the scale 1, and so does one whose scale is too small to have a finite reciprocal.
     expert_scale = expert_scale.where(expert_scale >= 2.0**-120, 1.0)
     scale = (largest / highest / expert_scale).clamp_(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
     codes = _nearest_codes(blocks * (1 / expert_scale / scale.float()), row.element)
-    return Parts(codes, scale.view(torch.uint8)[..., 0], expert_scale=expert_scale.view(1, 1))
+    return Parts(codes, scale.view(torch.uint8)[..., 0], expert_scale=expert_scale[..., 0])
+
+
+def _min_max(blocks: Tensor, row: PackedFormat) -> Parts:
+    dtype, blocks = row.stored_scale_dtype(blocks.dtype), blocks.float()
+    (_, highest), (least, most) = _range_of(row.element), blocks.aminmax(dim=-1, keepdim=True)
+    scale, offset = _finite_or_nan(most / highest - least / highest).to(dtype), least.to(dtype)
+    return Parts(_nearest_codes((blocks - offset) / scale, row.element), scale[..., 0], offset[..., 0])
 
 
 _SCALE_RULES = {
@@ -107,6 +128,7 @@ _SCALE_RULES = {
     "signed_absmax": _signed_absmax,
     "power_of_two": _power_of_two,
     "two_level": _two_level,
+    "min_max": _min_max,
 }
 
 

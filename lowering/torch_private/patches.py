@@ -9,6 +9,7 @@ inside its context managers.
 """
 
 import functools
+import inspect
 import os
 import pathlib
 import pkgutil
@@ -228,13 +229,15 @@ PATCHES = {
 @functools.cache  # so that a second call does not wrap the wrapper
 def wrap(owner: object, name: str, replacement: Callable[..., object]) -> None:
     """Replace the function ``owner.name`` by ``replacement``, which takes the original first."""
-    original = getattr(owner, name)
+    found = inspect.getattr_static(owner, name)
+    is_bound_otherwise = isinstance(found, (staticmethod, classmethod))
+    original = found.__func__ if is_bound_otherwise else found
 
     @functools.wraps(original)
     def patched(*args: object, **options: object) -> object:
         return replacement(original, *args, **options)
 
-    setattr(owner, name, patched)
+    setattr(owner, name, type(found)(patched) if is_bound_otherwise else patched)
 
 
 @functools.cache

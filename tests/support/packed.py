@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import torch
 
@@ -10,6 +11,20 @@ from ep_ops import quant
 from ep_ops.meta import packing
 from tests.support.oracle import fused, make_case, per_token
 
+
+def halves_apart(weight):
+    """The second half is much the smaller, so that the other half's scale would show."""
+    first, second = (quant.quantize(half / 3**i, "nvfp4") for i, half in enumerate(weight.chunk(2, 1)))
+    data, scale = (torch.cat([getattr(first, part), getattr(second, part)], 1) for part in ("qdata", "scale"))
+    by_row = torch.cat([half.expert_scale.expand(-1, half.shape[1], 1) for half in (first, second)], 1)
+    return quant.PackedTensor(data, scale, "nvfp4", expert_scale=by_row, dtype=weight.dtype)
+
+
+def blocks_of_rows(weight):
+    stored = ep_ops.fp8.quantize(weight, (math.gcd(weight.shape[1], 384), 16))
+    return quant.PackedTensor(stored.qdata, stored.scale, "fp8", dtype=weight.dtype)
+
+
 FORMATS = ("mxfp4", "nvfp4", "nf4", "int4", "int8")
 # Every row of the table is here, so that a new format is tested as soon as it has a row.
 PACKINGS = {name: functools.partial(quant.quantize, format=name) for name in packing.FORMATS} | {
@@ -17,6 +32,8 @@ PACKINGS = {name: functools.partial(quant.quantize, format=name) for name in pac
     "int8, zero point": functools.partial(quant.quantize, format="int8", zero_point=True),
     "int8 in blocks": functools.partial(quant.quantize, format="int8", block=2, zero_point=True),
 }
+# With those that only a checkpoint brings.
+STORED = PACKINGS | {"nvfp4, a scale for each half": halves_apart, "fp8 in blocks of rows": blocks_of_rows}
 FACTORS = ("a_in", "up_in", "a_out", "up_out")
 
 
@@ -63,7 +80,7 @@ class Frozen:
 
 
 def frozen_case(pack=None, *shape, ranks=(0, 0), names=("w_in", "w_out"), **options):
-    """``pack`` is a function of a weight, or a key of ``PACKINGS``. The weights that ``names`` omits are trained."""
+    """``pack`` is a function of a weight, or a key of ``STORED``. The weights that ``names`` omits are trained."""
     case = with_factors(make_case(*(shape or (13, 64, 64)), **options), ranks)
-    pack = PACKINGS.get(pack, pack) or (lambda weight: weight)
+    pack = STORED.get(pack, pack) or (lambda weight: weight)
     return Frozen(case, {name: pack(case.tensors.pop(name)) for name in names})

@@ -1,9 +1,23 @@
 """ep_ops as an experts implementation and an expert-parallel implementation of Hugging Face transformers."""
 
+from typing import TYPE_CHECKING
+
 from ep_ops.integrations._require import require
 from ep_ops.meta import checks
 
-__all__ = ["register"]
+if TYPE_CHECKING:
+    from ep_ops.integrations.transformers._config import EpOpsConfig
+
+__all__ = ["EpOpsConfig", "register"]
+
+
+def __getattr__(name: str) -> type:
+    if name != "EpOpsConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("transformers", (5, 27))
+    from ep_ops.integrations.transformers._config import EpOpsConfig
+
+    return EpOpsConfig
 
 
 def register(*, chunks: int = 1, ranks_per_node: int | None = None) -> None:

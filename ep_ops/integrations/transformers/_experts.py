@@ -13,11 +13,11 @@ from ep_ops._moe import run_layer
 from ep_ops._plan import Plan
 from ep_ops._planning import make_plan
 from ep_ops._weights import writes
-from ep_ops._weights.operand import SUPPORTED, is_packed, packed_operand
+from ep_ops._weights.operand import SUPPORTED, is_packed, packed_operand, straight_through
 from ep_ops.fp8 import QuantizedTensor
 from ep_ops.integrations._fallbacks import intercepting_class, transposed, unfused_moe
-from ep_ops.integrations.transformers._fp8 import quantized_weight
-from ep_ops.integrations.transformers._selection import InterfaceExperts
+from ep_ops.integrations.transformers._fp8 import for_fp8_activations, multiplies_in_fp8, quantized_weight
+from ep_ops.integrations.transformers._selection import FP8_ACTIVATIONS, InterfaceExperts
 from ep_ops.meta.operands import NO_LORA, LoRA, factors_of
 
 # Attributes that we add to the experts' module.
@@ -27,7 +27,7 @@ EXCHANGE = "_ep_ops_exchange"  # their ExpertParallel, with ep_implementation="e
 
 
 class Adapter(NamedTuple):
-    """One of PEFT's adapters on one weight, for this rank's experts."""
+    """One of PEFT's adapters on one weight."""
 
     a: Tensor  # [e, r, in]
     b: Tensor  # [e, out, r]
@@ -46,8 +46,11 @@ def experts_forward(
                 "transformers' own exchanges leave each rank with a part of its gradient. Use "
                 "ep_implementation='ep_ops', or freeze it."
             )
-    plan = make_plan(routes(top_k_index, self.num_experts), self.num_experts)
-    return run_experts(self, hidden_states, plan, top_k_weights)
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    if x.is_cuda and self.down_proj.is_cpu and is_packed(self.down_proj):  # in host memory, so the plan is made there
+        x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
+    y = run_experts(self, x, make_plan(routes(ids, self.num_experts), self.num_experts), weights)
+    return y if x is hidden_states else y.to(hidden_states.device)
 
 
 def replicated_parameters(experts: nn.Module, sharded: list[str]) -> list[tuple[str, nn.Module, Tensor]]:
@@ -75,20 +78,27 @@ def run_experts(experts: InterfaceExperts, x: Tensor, plan: AnyPlan, topk_weight
     in_name = "gate_up_proj" if experts.has_gate else "up_proj"
     w_in, b_in, in_dtype = _projection(experts, in_name, x.dtype)
     w_out, b_out, out_dtype = _projection(experts, "down_proj", x.dtype)
+    stored = getattr(experts, in_name), experts.down_proj
+    if x.is_cuda and getattr(experts, FP8_ACTIVATIONS, False) and multiplies_in_fp8(*stored):
+        w_in, w_out = (for_fp8_activations(weight.mT if experts.is_transposed else weight) for weight in stored)
     gate = experts._apply_gate if experts.has_gate else experts.act_fn
     # Some models keep their norms in fp32, so the tokens can be wider than the weights.
     autocast = torch.is_autocast_enabled(x.device.type)
     tokens = x if autocast else x.to(in_dtype)
     lora = _lora(experts, in_name, tokens.dtype)
     parameters = Parameters(w_in, w_out, b_in, b_out, *factors_of(lora))
+    qat = getattr(experts, "_ep_ops_qat", None)
     # The loader leaves a projection unquantized if the blocks do not divide it. The fused op would quantize both.
     same_format = isinstance(w_in, QuantizedTensor) == isinstance(w_out, QuantizedTensor)
     if same_format and not experts.has_post_expert_norm:
-        settings = Settings(resolve_activation(gate), lora_scale=lora.scale)
+        settings = Settings(resolve_activation(gate), lora_scale=lora.scale, qat=qat)
         y, _ = run_layer(tokens, plan, topk_weights, parameters, settings, x_stays=True)
         return writes.watch_dtensors(y, tokens, topk_weights, *parameters).to(x.dtype)
 
     plan = complete_plan(plan, "these experts have a norm after them, or only one quantized weight")
+    if qat is not None:
+        w_in, w_out = straight_through(in_name, w_in, qat), straight_through("down_proj", w_out, qat)
+        parameters = Parameters(w_in, w_out, *parameters[2:])  # type: ignore[arg-type]
 
     def activate(pre: Tensor) -> Tensor:
         return gate(pre).to(pre.dtype if autocast else out_dtype)

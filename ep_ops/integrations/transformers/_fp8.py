@@ -1,124 +1,40 @@
-"""Reads transformers' FP8 experts as ``QuantizedTensor``s, without copying their values."""
+"""Reads transformers' FP8 experts, and packed ones, as ``QuantizedTensor``s, without copying their values."""
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors import safe_open
-from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter, WeightRenaming, WeightTransform, rename_source_key
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from torch import Tensor
 
+from ep_ops._weights.packed import PackedTensor
 from ep_ops.fp8 import QuantizedTensor
-from ep_ops.integrations.transformers._selection import APART, NAME, is_interface_experts
+from ep_ops.integrations.transformers._selection import APART
+from ep_ops.lowering import target
 from ep_ops.meta import formats
 
 if TYPE_CHECKING:
     from transformers.integrations.finegrained_fp8 import FP8Experts
 
-_SCALES = "gate_up_proj_scale_inv"
+
+def multiplies_in_fp8(*weights: Tensor) -> bool:
+    """Whether these are packed FP8 weights on a GPU that has instructions for them."""
+    is_fp8 = all(isinstance(weight, PackedTensor) and weight.format in ("fp8", "mxfp8") for weight in weights)
+    return is_fp8 and _has_fp8(weights[0].device)
 
 
-class _Dequantize(Fp8Dequantize):
-    """Pads a matrix to whole blocks first.
-
-    transformers divides the rows and columns evenly among the scales, which is wrong where the last block is short.
-    """
-
-    def _dequantize_one(self, quantized: Tensor, scales: Tensor, output_dtype: torch.dtype | None = None) -> Tensor:
-        block, (rows, columns) = self.hf_quantizer.quantization_config.weight_block_size, quantized.shape[-2:]
-        if block and scales.shape[-2:] == (formats.count(rows, block[0]), formats.count(columns, block[1])):
-            padding = (0, -columns % block[1], 0, -rows % block[0])
-            padded = nn.functional.pad(quantized.view(torch.uint8), padding).view(quantized.dtype)
-            return super()._dequantize_one(padded, scales, output_dtype)[..., :rows, :columns].contiguous()
-        return super()._dequantize_one(quantized, scales, output_dtype)
+@torch.compiler.assume_constant_result
+def _has_fp8(device: torch.device) -> bool:
+    return "e4m3fn" in target.native_elements(target.gpu_of(device))
 
 
-class _DequantizeStacked(_Dequantize):
-    """For experts that are stored in one tensor, whose keys transformers does not recognize."""
-
-    def convert(self, stored: dict[str, list[Tensor]], **options: object) -> dict[str, Tensor]:
-        parts = {"weight_scale_inv" if "scale_inv" in key else "weight": value for key, value in stored.items()}
-        return super().convert(parts, **options)
-
-
-class Fp8Quantizer(FineGrainedFP8HfQuantizer):
-    """transformers' quantizer, with short blocks and stacked experts read correctly if the model asks for ep_ops."""
-
-    _files: Sequence[str] = ()
-    _uses_ep_ops = False
-
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **options: object) -> None:
-        super()._process_model_before_weight_loading(model, **options)
-        files = options.get("checkpoint_files") if self.pre_quantized else None
-        names = map(str, files) if isinstance(files, Iterable) else ()
-        self._files = [name for name in names if name.endswith(".safetensors")]
-        self._uses_ep_ops = any(_runs_ep_ops(model, module) for module in model.modules())
-
-    def get_load_operations(self) -> dict[str, type]:
-        return {"dequantize": _Dequantize} if self._uses_ep_ops else super().get_load_operations()
-
-    def update_weight_conversions(
-        self, conversions: list[WeightTransform], model: PreTrainedModel
-    ) -> list[WeightTransform]:
-        conversions = super().update_weight_conversions(conversions, model)
-        if self._uses_ep_ops and self.pre_quantized and self.quantization_config.dequantize:
-            # transformers would drop the scales of experts that are stored in one tensor.
-            for name in ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj"):
-                conversions.append(
-                    WeightConverter([f"{name}$", f"{name}_scale_inv$"], name, [_DequantizeStacked(self)])
-                )
-        self._record_layout(conversions, model)
-        return conversions
-
-    def _record_layout(self, conversions: list[WeightTransform], model: PreTrainedModel) -> None:
-        """Record in the experts' config whether the checkpoint stores gate and up as two tensors.
-
-        That decides where the scales lie if the block does not divide F. The loader concatenates the two, and keeps no
-        trace of having done so.
-        """
-        block = (self.quantization_config.weight_block_size or (1,))[0]
-        uneven = {
-            f"{path}.{_SCALES}": experts
-            for path, experts in model.named_modules()
-            if _runs_ep_ops(model, experts) and hasattr(experts, _SCALES) and _hidden_size(experts) % block
-        }
-        for name, parts in _stored_rows(self._files if uneven else (), conversions, model, uneven).items():
-            experts, scale = uneven[name], getattr(uneven[name], _SCALES)
-            setattr(experts.config, APART, getattr(experts.config, APART, len(parts) > 1))
-            # The loader allocates the scales of one matrix, but two matrices can have one more row of them.
-            resized = scale.new_empty(scale.shape[0], sum(parts.values()), scale.shape[2])
-            setattr(experts, _SCALES, nn.Parameter(resized, scale.requires_grad))
-
-
-def _runs_ep_ops(model: PreTrainedModel, module: "FP8Experts") -> bool:
-    exchange = getattr(getattr(model.config, "distributed_config", None), "ep_implementation", None)
-    ours = (NAME, "auto") if exchange == NAME else (NAME,)
-    return is_interface_experts(module) and module.config._experts_implementation in ours
-
-
-def _hidden_size(experts: "FP8Experts") -> int:
-    return int(experts.down_proj.shape[1 if experts.is_transposed else 2])
-
-
-def _stored_rows(
-    files: Sequence[str], conversions: list[WeightTransform], model: PreTrainedModel, names: dict[str, nn.Module]
-) -> dict[str, dict[str | None, int]]:
-    """For each parameter in ``names``, the rows of each kind of stored scales that the loader uses for it."""
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    rows: dict[str, dict[str | None, int]] = {}
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            for key in stored.keys():  # noqa: SIM118 (it is not a dict)
-                name, kind = rename_source_key(key, renamings, converters, model.base_model_prefix, names)
-                if name in names:
-                    rows.setdefault(name, {})[kind] = stored.get_slice(key).get_shape()[-2]
-    return rows
+def for_fp8_activations(weight: Tensor) -> QuantizedTensor:
+    """The same bytes, which then multiply activations that are cast to FP8."""
+    assert isinstance(weight, PackedTensor)
+    fmt, qdata = weight._format, weight.qdata.view(torch.float8_e4m3fn)
+    # By way of the bits, because Inductor has no type for e8m0.
+    scale = (weight.scale.int() << 23).clamp(min=1 << 22).view(torch.float32) if fmt.pow2 else weight.scale
+    return QuantizedTensor(qdata, scale, (fmt.rows, fmt.columns), dtype=weight.dtype, pow2_scale=fmt.pow2)
 
 
 def quantized_weight(experts: "FP8Experts", name: str, dtype: torch.dtype) -> QuantizedTensor:
@@ -133,11 +49,11 @@ def quantized_weight(experts: "FP8Experts", name: str, dtype: torch.dtype) -> Qu
         qdata, scale, rows, columns = qdata.mT, scale.mT, columns, rows
     if name == "gate_up_proj" and experts.is_concatenated and scale.dim() == 3:
         hidden, is_apart = operator.index(qdata.shape[1]) // 2, getattr(experts.config, APART, None)
-        scale, rows = _gate_up_scales(scale, hidden, operator.index(rows), is_apart)
+        scale, rows = gate_up_scales(scale, hidden, operator.index(rows), is_apart)
     return QuantizedTensor(qdata, scale, (rows, columns), dtype=dtype, pow2_scale=pow2_scale)
 
 
-def _gate_up_scales(scale: Tensor, hidden: int, block: int, is_apart: bool | None) -> tuple[Tensor, int]:
+def gate_up_scales(scale: Tensor, hidden: int, block: int, is_apart: bool | None) -> tuple[Tensor, int]:
     """The scales, rearranged for blocks of one length along all ``2 * hidden`` rows, and that length.
 
     Most checkpoints store gate and up as two tensors, whose values and scales the loader concatenates. Their blocks
@@ -180,8 +96,8 @@ def _check_format(experts: "FP8Experts", name: str) -> None:
         )
     if not dtype.is_floating_point:
         raise NotImplementedError(
-            f"{name} holds packed FP4 values, but experts_implementation='ep_ops' multiplies FP8. "
-            "Use experts_implementation='grouped_mm' or 'deepgemm'."
+            f"{name} holds FP4 values in transformers' own module. Pass experts_implementation='ep_ops' to "
+            "from_pretrained, which then packs them."
         )
     if experts.activation_scheme != "dynamic":
         raise NotImplementedError(

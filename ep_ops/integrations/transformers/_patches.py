@@ -3,14 +3,12 @@
 A replacement takes the original method first. For a model that does not ask for ep_ops, it leaves the work to that.
 """
 
-from transformers import PreTrainedModel
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
 from transformers.quantizers.base import HfQuantizer
 
 from ep_ops.integrations._fallbacks import warn
 from ep_ops.integrations.transformers import _selection
-from ep_ops.integrations.transformers._fp8 import Fp8Quantizer
-from ep_ops.integrations.transformers._mxfp4 import Mxfp4Quantizer
+from ep_ops.integrations.transformers._checkpoints import load, save
 from ep_ops.lowering.torch_private.patches import wrap
 
 
@@ -21,8 +19,15 @@ def apply_patches() -> None:
     wrap(HfQuantizer, "preprocess_model", _selection.preprocess_model)
     # A switch needs the same check. transformers also skips a user's subclass, without an error.
     wrap(PreTrainedModel, "set_experts_implementation", _selection.set_experts_implementation)
-    # transformers' own quantizers misread some FP8 scales, and keep MXFP4 packed only for their own kernels.
-    AUTO_QUANTIZER_MAPPING.update(fp8=Fp8Quantizer, mxfp8=Fp8Quantizer, mxfp4=Mxfp4Quantizer)
+    # register_quantizer chooses by the checkpoint alone, so it would also take over models that do not ask for ep_ops.
+    wrap(modeling_utils, "get_hf_quantizer", load.get_hf_quantizer)
+    # A quantizer cannot choose which tensors transformers reads. It would keep the files mapped, and stack all experts.
+    wrap(PreTrainedModel, "_load_pretrained_model", load.load_pretrained_model)
+    # transformers reads a GGUF file for its config before any quantizer exists, and its errors do not name the file.
+    wrap(PreTrainedConfig, "_get_config_dict", load.get_config_dict)
+    # Experts may be packed after loading, so these two cannot be left to a quantizer.
+    wrap(PreTrainedModel, "save_pretrained", save.save_pretrained)
+    wrap(PreTrainedModel, "get_memory_footprint", load.get_memory_footprint)
 
     try:
         from peft.tuners.lora import LoraModel, layer
@@ -33,11 +38,14 @@ def apply_patches() -> None:
             "this PEFT has no ParamWrapper._activate_lora, so it adds LoRA to the experts' whole weights in each call."
         )
         return
-    from ep_ops.integrations.transformers import _peft
+    from ep_ops.integrations.transformers import _merging, _peft
 
     # PEFT adds the full-size update to the weight in each call. Our GEMMs take the two factors.
     wrap(layer.ParamWrapper, "_activate_lora", _peft.activate_lora)
     # Each rank draws its own random factors, but under expert parallelism they are copies of one adapter.
     wrap(layer.ParamWrapper, "update_layer", _peft.update_layer)
-    # PEFT merges and drops adapters layer by layer, so a failure at packed experts would lose the earlier ones.
-    wrap(LoraModel, "_check_merge_allowed", _peft.check_merge_allowed)
+    # PEFT merges by adding to the whole weight in place, which neither a packed weight nor a sharded one allows.
+    wrap(layer.ParamWrapper, "merge", _merging.merge)
+    wrap(layer.ParamWrapper, "unmerge", _merging.unmerge)
+    # PEFT merges and drops adapters layer by layer, so a failure at later experts would lose the earlier ones.
+    wrap(LoraModel, "_check_merge_allowed", _merging.check_merge_allowed)

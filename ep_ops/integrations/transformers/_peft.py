@@ -8,12 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 import torch.distributed as dist
-from peft.tuners.lora import LoraModel
 from peft.tuners.lora.layer import ParamWrapper
 from torch import nn
 
 from ep_ops._arguments import is_dtensor
-from ep_ops._weights.operand import is_packed
 from ep_ops.integrations.transformers._experts import ADAPTERS, APPLIED, EXCHANGE, Adapter
 from ep_ops.integrations.transformers._parallel import has_interface_forward
 from ep_ops.integrations.transformers._selection import NAME, is_interface_experts
@@ -39,20 +37,7 @@ def update_layer(
             dist.broadcast(weight.detach(), group=exchange.ep_mesh.get_group(), group_src=0)
 
 
-def check_merge_allowed(original: Callable[..., None], tuner: LoraModel) -> None:
-    original(tuner)
-    for path, module in tuner.model.named_modules():
-        if isinstance(module, ParamWrapper) and _asks_for_ep_ops(module.get_base_layer()):
-            weight = module.get_param()
-            if is_dtensor(weight) or is_packed(weight) or weight.dtype.itemsize == 1:
-                raise NotImplementedError(
-                    f"{path}.{module.parameter_name} is {'sharded' if is_dtensor(weight) else 'quantized'}, so no "
-                    "adapter can be merged into it. Save the adapter, and merge it in one process into a model with "
-                    "dequantized weights."
-                )
-
-
-def _asks_for_ep_ops(experts: nn.Module) -> bool:
+def runs_on_ep_ops(experts: nn.Module) -> bool:
     return is_interface_experts(experts) and (
         hasattr(experts, EXCHANGE) or experts.config._experts_implementation == NAME
     )
@@ -61,7 +46,7 @@ def _asks_for_ep_ops(experts: nn.Module) -> bool:
 def _takes_factors(wrapper: ParamWrapper) -> bool:
     """Whether the experts under ``wrapper`` run on our GEMMs, and so need no full-size update."""
     experts = wrapper.get_base_layer()
-    if wrapper.parameter_name not in _WEIGHTS or not _asks_for_ep_ops(experts):
+    if wrapper.parameter_name not in _WEIGHTS or not runs_on_ep_ops(experts):
         return False
     if not experts._is_expert_parallel:
         # This asks the class, because a forward on the instance, such as accelerate's hook, still calls the class's.
@@ -78,7 +63,9 @@ def _takes_factors(wrapper: ParamWrapper) -> bool:
 def _pass_factors(wrapper: ParamWrapper, names: list[str]) -> Iterator[None]:
     """A context in which the experts have the factors of the adapters ``names``. Wrappers nest, one for each weight."""
     experts = wrapper.get_base_layer()
-    adapters = [_adapter(wrapper, name) for name in names if name in wrapper.lora_A]
+    adapters = [adapter_of(wrapper, name) for name in names if name in wrapper.lora_A]
+    if (exchange := getattr(experts, EXCHANGE, None)) is not None:
+        adapters = [Adapter(exchange.own_experts(a), exchange.own_experts(b), scale) for a, b, scale in adapters]
     outer = getattr(experts, ADAPTERS, None)
     setattr(experts, ADAPTERS, {**(outer or {}), wrapper.parameter_name: adapters} if adapters else outer)
     setattr(experts, APPLIED, False)
@@ -93,7 +80,8 @@ def _pass_factors(wrapper: ParamWrapper, names: list[str]) -> Iterator[None]:
         )
 
 
-def _adapter(wrapper: ParamWrapper, name: str) -> Adapter:
+def adapter_of(wrapper: ParamWrapper, name: str) -> Adapter:
+    """The adapter ``name``, for the experts of all ranks."""
     if wrapper.lora_B[name].bias is not None:  # PEFT refuses it for the first adapter only
         raise ValueError(f"Adapter {name!r} has lora_bias=True, but experts take no such bias. Leave it out.")
     experts = wrapper.get_base_layer()
@@ -101,6 +89,4 @@ def _adapter(wrapper: ParamWrapper, name: str) -> Adapter:
     b = wrapper.lora_B[name].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     if not (experts.is_transposed or getattr(wrapper, "_did_swap_in_out_features", False)):
         a, b = b.mT, a.mT  # earlier releases of PEFT assume that every weight is [e, in, out]
-    if (exchange := getattr(experts, EXCHANGE, None)) is not None:
-        a, b = exchange.own_experts(a), exchange.own_experts(b)
     return Adapter(a, b, wrapper.scaling[name])

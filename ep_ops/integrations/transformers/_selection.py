@@ -4,15 +4,19 @@ The functions that take an ``original`` replace methods of transformers; see ``_
 """
 
 from collections.abc import Callable, Iterator
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.integrations.gguf import read_gguf_metadata
 from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
 
 NAME = "ep_ops"
 # Says how to read the scales of FP8 experts whose block does not divide F. It is in their config, which is saved.
 APART = "gate_up_quantized_apart"
+# An attribute of packed experts: their checkpoint casts activations to FP8, so they do too where the GPU has FP8.
+FP8_ACTIVATIONS = "_ep_ops_fp8_activations"
 Choices = dict[int, str | None]  # by the id of a config, since configs compare by value
 
 
@@ -21,6 +25,7 @@ class InterfaceExperts(nn.Module):
 
     config: PreTrainedConfig
     num_experts: int  # on this rank
+    down_proj: Tensor
     has_gate: bool
     has_bias: bool
     has_post_expert_norm: bool
@@ -42,9 +47,11 @@ def post_init(original: Callable[..., None], model: PreTrainedModel) -> None:
 
 
 def preprocess_model(
-    original: Callable[..., None], quantizer: HfQuantizer, model: PreTrainedModel, *args: object, **options: object
+    original: Callable[..., None], quantizer: HfQuantizer, model: PreTrainedModel, *args: object, **options: Any
 ) -> None:
     original(quantizer, model, *args, **options)
+    if isinstance(quantizer, GgufHfQuantizer) and asks_for_ep_ops(model.config):
+        _check_dense(options["checkpoint_files"][0], model)
     _check_as_configured(model)
 
 
@@ -74,15 +81,23 @@ def set_experts_implementation(
         config._experts_implementation_internal = model.get_correct_experts_implementation(choice)
 
 
+def _check_dense(path: str, model: PreTrainedModel) -> None:
+    """GGUF calls Mixtral's architecture "llama", and transformers then builds a model without experts."""
+    if not any(map(is_interface_experts, model.modules())) and any("_exps." in n for n in read_gguf_metadata(path)[1]):
+        raise ValueError(
+            f"{path} has experts, but {type(model).__name__} has none. Pass the model's config as config=."
+        )
+
+
 def _check_as_configured(model: PreTrainedModel) -> None:
-    if _asks_for_ep_ops(model.config):  # other models are not searched
+    if asks_for_ep_ops(model.config):  # other models are not searched
         configs = [config for module in model.modules() if (config := _config(module)) is not None]
         _check(model, {id(config): config._experts_implementation for config in configs})
 
 
-def _asks_for_ep_ops(config: PreTrainedConfig | None) -> bool:
+def asks_for_ep_ops(config: PreTrainedConfig | None) -> bool:
     parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
-    return getattr(config, "_experts_implementation", None) == NAME or any(map(_asks_for_ep_ops, parts))
+    return getattr(config, "_experts_implementation", None) == NAME or any(map(asks_for_ep_ops, parts))
 
 
 def _check(model: PreTrainedModel, choices: Choices) -> None:

@@ -6,13 +6,14 @@
 namespace ep_ops {
 
 // A packed weight as it lies in memory: [e, rows, columns], with each row's codes in order. A value is
-// (level - zero_point) * scale * expert_scale.
+// (level - zero_point) * scale * expert_scale. An expert has one expert_scale, or one for each row.
 struct Packing {
   Tensor data, scale, zero_point, expert_scale, levels;
   Code code;
   int64_t block_rows, block_columns;
   int64_t pow2;        // a scale that is a byte is e8m0, not e4m3
   int64_t high_first;  // 1 if a byte's earlier code is its high half
+  int64_t adds;        // zero_point is an offset: a value is level * scale + zero_point
   int64_t transposed;  // the weight is the transpose of this
 
   int64_t per_byte() const { return per_word(code) / 4; }
@@ -52,7 +53,8 @@ class Scales {
         scale_(weight, weight.all->scale),
         zero_point_(weight, weight.all->zero_point),
         blocks_(weight.all->scale.size[2]),
-        whole_(weight.all->expert_scale ? load<float>(weight.address(weight.all->expert_scale, 0, 0)) : 1.F) {}
+        adds_(weight.all->adds != 0),
+        by_row_(weight.all->expert_scale && weight.all->expert_scale.size[1] > 1) {}
 
   bool has_offsets() const { return zero_point_.dtype != Dtype::kAbsent; }
 
@@ -60,24 +62,25 @@ class Scales {
   EP_INLINE Affine at(int64_t i, int64_t first) const {
     const int64_t row = weight_.block_row(i), count = least(blocks_ - first, kLanes);
     Affine affine;
-    scale_.read(row, first, count, bit_cast<float*>(&affine.scale), whole_);
+    scale_.read(row, first, count, bit_cast<float*>(&affine.scale), expert_scale(row));
     if (has_offsets()) {
-      zero_point_.read(row, first, count, bit_cast<float*>(&affine.offset), -1);
-      affine.offset *= affine.scale;
+      zero_point_.read(row, first, count, bit_cast<float*>(&affine.offset), adds_ ? 1 : -1);
+      if (!adds_) affine.offset *= affine.scale;
     }
     return affine;
   }
 
   // Of `rows` whole rows from row i on, as [rows, blocks]. It writes up to a vector more.
   void read_rows(int64_t i, int64_t rows, float* scales, float* offsets) const {
-    const bool in_a_row = weight_.all->block_rows == 1 && scale_.follows(blocks_) && zero_point_.follows(blocks_);
+    const bool dense = scale_.follows(blocks_) && zero_point_.follows(blocks_);
+    const bool in_a_row = dense && weight_.all->block_rows == 1 && !by_row_;
     const int64_t count = in_a_row ? rows * blocks_ : blocks_;
     for (int64_t j = 0; j < (in_a_row ? 1 : rows); ++j) {
       const int64_t row = weight_.block_row(i + j);
-      scale_.read(row, 0, count, scales + j * count, whole_);
-      if (has_offsets()) zero_point_.read(row, 0, count, offsets + j * count, -1);
+      scale_.read(row, 0, count, scales + j * count, expert_scale(row));
+      if (has_offsets()) zero_point_.read(row, 0, count, offsets + j * count, adds_ ? 1 : -1);
     }
-    for (int64_t j = 0; has_offsets() && j < rows * blocks_; j += kLanes) {
+    for (int64_t j = 0; has_offsets() && !adds_ && j < rows * blocks_; j += kLanes) {
       store(offsets + j, load(offsets + j) * load(scales + j));
     }
   }
@@ -88,6 +91,11 @@ class Scales {
   }
 
  private:
+  float expert_scale(int64_t row) const {
+    const Tensor& part = weight_.all->expert_scale;
+    return part ? load<float>(weight_.address(part, by_row_ ? row : 0, 0)) : 1.F;
+  }
+
   struct Part : Matrix {
     Part(const Packed& weight, const Tensor& part)
         : Matrix(part.expert(weight.expert)), size(part.element_size), pow2(weight.all->pow2 != 0) {
@@ -141,7 +149,7 @@ class Scales {
   Packed weight_;
   Part scale_, zero_point_;
   int64_t blocks_;
-  float whole_;
+  bool adds_, by_row_;
 };
 
 // A factor of a GEMM. A line is a row of the left factor, or a column of the right one.

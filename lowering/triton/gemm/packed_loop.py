@@ -28,7 +28,7 @@ from ep_ops.meta.sizes import static
 @functools.cache
 def _described(element: Element) -> str:
     """The traits of ``element`` as text, which :func:`trait` reads."""
-    traits = f"per_byte={8 // element.bits} high_first={int(element.high_first)}"
+    traits = f"per_byte={8 // element.bits} high_first={int(element.high_first)} offset={int(element.offset)}"
     if element.dtype is not None:
         return f"{traits} type={str(element.dtype).removeprefix('torch.').removeprefix('float8_')}"
     # Levels of at most four decimals are held in ten-thousandths, two to a word, which halves the selections.
@@ -64,6 +64,8 @@ def _nibble_levels(code, FORMAT: tl.constexpr):
         level *= 2.0**14
     elif trait(FORMAT, "type") == "int4":  # as the low bits of 2**23: integers are converted at a quarter of the rate
         level = ((code & 15) ^ 0x4B000008).to(tl.float32, bitcast=True) - 8388616.0
+    elif trait(FORMAT, "type") == "uint4":
+        level = ((code & 15) | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
     elif trait(FORMAT, "per_word") == 2:
         word = _table_words(code, FORMAT, 0, 16)
         level = tl.where(code & 1 != 0, word >> 16, word << 16 >> 16).to(tl.float32) * 1e-4
@@ -132,7 +134,11 @@ def packed_product(
 ):  # fmt: skip
     """A tile of ``a @ weight``. One expert's ``data`` is ``[N, K]`` or, if ``TRANSPOSED``, ``[K, N]``."""
     BM: tl.constexpr = a_tile.shape[0]
-    whole = 1.0 if expert_scale is None else tl.load(expert_scale + group)
+    EXPERT_SCALES: tl.constexpr = trait(FORMAT, "expert_scales")  # one, or one for each stored row
+    whole = 1.0 if expert_scale is None else tl.load(expert_scale + group * EXPERT_SCALES)
+    if EXPERT_SCALES > 1 and not TRANSPOSED:
+        feature, exists = tile_columns(tile_n, N, BN, PAIRED)
+        whole = tl.load(expert_scale + group * EXPERT_SCALES + feature, mask=exists, other=1.0)[:, None]
     factor = whole
     if IN_BF16 and expert_scale is not None:
         # bf16 would round a scale times the expert's. So scales take only its power of two, and the sums the rest.
@@ -158,8 +164,16 @@ def packed_product(
             level = _bf16_levels(codes, FORMAT) if IN_BF16 else _levels(codes, FORMAT)
             by_span = tl.reshape(level, [level.shape[0], level.shape[1] // SPAN, SPAN])
             if zero_point is not None:
-                by_span -= tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
-            by_span *= (_scale_values(scales, FORMAT) * factor).to(level.dtype)[:, :, None]
+                shift = tl.load(zero_point + blocks, mask=known, other=0).to(level.dtype)[:, :, None]
+            if zero_point is not None and trait(FORMAT, "offset") == 0:
+                by_span -= shift
+            if EXPERT_SCALES > 1 and TRANSPOSED:
+                of_step = tl.load(expert_scale + group * EXPERT_SCALES + row, mask=live, other=1.0)[:, None]
+            else:
+                of_step = factor
+            by_span *= (_scale_values(scales, FORMAT) * of_step).to(level.dtype)[:, :, None]
+            if zero_point is not None and trait(FORMAT, "offset") == 1:
+                by_span += shift
             values = tl.reshape(by_span, level.shape)
             if left.dtype == tl.float16:  # see describe_packed
                 left = left.to(tl.float32)
@@ -173,7 +187,7 @@ def packed_product(
             else:
                 acc = tl.dot(left, values if TRANSPOSED else tl.trans(values), acc, input_precision=PRECISION)
     if IN_BF16 and expert_scale is not None:
-        acc *= whole / factor
+        acc *= tl.trans(whole / factor) if EXPERT_SCALES > 1 and not SWAP else whole / factor
     return tl.trans(acc) if SWAP else acc
 
 
@@ -210,13 +224,15 @@ def packed_arguments(a: Tensor, b: Operand, paired: bool, gpu: Target, config: G
     has_bf16_levels = low_first in (packing.E2M1.dtype, packing.INT4.dtype)
     # Whether bf16 holds the scales, and each level less its zero point.
     exact = scale.dtype in (torch.uint8, dtype) and (zero_point is None or zero_point.dtype == torch.int8)
+    expert_scales = 1 if b.expert_scale is None else math.prod(map(static, b.expert_scale.shape[1:]))
+    exact &= expert_scales == 1 or not transposed  # the sums cannot take a factor that changes along K
     uses_scaled_dot = config.scaled_dot and not config.swap and config.k >= 64
     return {
         "packed_scale": scale,
         "zero_point": zero_point,
         "expert_scale": contiguous(b.expert_scale),
         "PRECISION": "tf32" if dtype == torch.float16 and not gpu.is_amd else dot_precision(a),
-        "B_FORMAT": f"{_described(element)} {block_traits(fmt)}",
+        "B_FORMAT": f"{_described(element)} {block_traits(fmt)} expert_scales={expert_scales}",
         "TRANSPOSED": transposed,
         "SPAN": span,
         "SCALE_E": by_expert,

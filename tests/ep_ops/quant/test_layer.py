@@ -10,12 +10,12 @@ from bench.measure import Suite
 from ep_ops import fp8, quant
 from tests.support.gates import normed, separate, soft_capped
 from tests.support.oracle import assert_near, fused
-from tests.support.packed import PACKINGS, adapted, frozen_case
+from tests.support.packed import STORED, adapted, frozen_case
 
 GPT_OSS = ep_ops.Activation("swiglu", alpha=1.702, limit=7.0, up_bias=1.0, interleaved=True)
 
 
-@pytest.mark.parametrize("name", PACKINGS)
+@pytest.mark.parametrize("name", STORED)
 def test_every_format(backend, name):
     for dtype in (torch.float32, torch.bfloat16):
         case = frozen_case(name, 7, 64, 64, 2, dtype=dtype)
@@ -110,7 +110,7 @@ def test_packed_weights_do_not_go_with_fp8():
 @pytest.mark.versions
 def test_a_compiled_quantize_stores_the_same_bytes():
     def pack_all(weight):
-        return [pack(weight) for pack in PACKINGS.values()]
+        return [pack(weight) for pack in STORED.values()]
 
     weight = torch.randn(3, 8, 64).bfloat16()
     compiled = torch.compile(pack_all, fullgraph=True, dynamic=True, backend="aot_eager")

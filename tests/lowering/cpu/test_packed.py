@@ -8,7 +8,7 @@ import ep_ops
 from ep_ops import fp8, quant
 from tests.lowering.cpu.conftest import on_each_form, on_each_width
 from tests.support.oracle import GPT_OSS, assert_near
-from tests.support.packed import PACKINGS, frozen_case
+from tests.support.packed import STORED, frozen_case
 
 pytestmark = pytest.mark.usefixtures("variant", "poisoned_results")
 ROWS = [1, 2, 3, 0, 4, 7, 9, 29]  # each height of the kernel for few rows, and the tiles
@@ -25,10 +25,10 @@ def check_both_directions(weight, dtype):
             assert_near(group, wanted)
 
 
-@pytest.mark.parametrize("name", PACKINGS)
+@pytest.mark.parametrize("name", STORED)
 def test_a_gemm_in_each_direction(name):
     for out, width, dtype in ((70, 704, torch.float32), (531, 64, torch.float32), (37, 576, torch.bfloat16)):
-        check_both_directions(PACKINGS[name](torch.randn(len(ROWS), out, width).to(dtype) + 0.3), dtype)
+        check_both_directions(STORED[name](torch.randn(len(ROWS), out, width).to(dtype) + 0.3), dtype)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_widths_and_blocks_that_are_no_powers_of_two(format, width, block):
 
 
 def test_parts_with_any_strides():
-    weight = PACKINGS["int4, zero point"](torch.randn(len(ROWS), 40, 256))
+    weight = STORED["int4, zero point"](torch.randn(len(ROWS), 40, 256))
     data, scale, zero_point = (p.mT.contiguous().mT for p in (weight.qdata, weight.scale.half(), weight.zero_point))
     check_both_directions(quant.PackedTensor(data, scale, "int4", zero_point=zero_point.float()), torch.float32)
 

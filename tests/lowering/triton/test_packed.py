@@ -16,7 +16,7 @@ from tests.lowering.triton.test_audit import GPT_OSS, faults
 from tests.lowering.triton.test_candidates import on
 from tests.support.candidates import each_round
 from tests.support.oracle import assert_near, fused
-from tests.support.packed import FORMATS, adapted, frozen_case
+from tests.support.packed import FORMATS, STORED, adapted, frozen_case
 
 
 @pytest.mark.slow
@@ -55,7 +55,7 @@ def test_blocks_that_no_tile_is_a_multiple_of():
 
 def audited(format, target, *shape, rank=0, mode="eager", activation="swiglu", **options):
     ids, x, weights, w_in, w_out, *biases = layer(*shape, **options)
-    pair = [quant.quantize(w, format) if format else w.detach() for w in (w_in, w_out)]
+    pair = [STORED[format](w) if format else w.detach() for w in (w_in, w_out)]
     factors = [
         meta(w.shape[0], *each, dtype=x.dtype) for w in pair for each in ((rank, w.shape[2]), (w.shape[1], rank))
     ]
@@ -76,6 +76,18 @@ def test_each_format_on_hopper(format):
     for report in audited(format, "sm_90"):
         assert report.count("HGMMA") and 0 < len(report.main_loop) <= LONGEST_LOOP[format], report
     audited(format, "sm_90", 8, grad=False)
+
+
+@pytest.mark.audit
+@pytest.mark.parametrize("format", ["uint4", "uint5", "iq4", "mxfp8", "nvfp4, a scale for each half"])
+def test_the_formats_that_checkpoints_bring(format):
+    audited(format, "sm_90")
+    audited(format, "sm_90", 8, grad=False)
+
+
+@pytest.mark.audit
+def test_fp8_weights_on_a_gpu_without_fp8():
+    audited("fp8 in blocks of rows", "sm_80")
 
 
 @pytest.mark.audit

@@ -188,16 +188,33 @@ def save_quantized(folder, hidden, name="qwen3_moe", apart=True, **options):
 def test_a_checkpoint_is_read_in_its_own_layout(tmp_path, hidden, name, apart, scale_fmt):
     plain = save_quantized(tmp_path, hidden, name, apart, scale_fmt=scale_fmt)
     model = load(tmp_path, experts_implementation="ep_ops")
-    assert_reads_as_plain(model, plain)
+    assert_packed_as_plain(model, plain)
     for original in (True, False):
         model.save_pretrained(tmp_path / f"{original}", save_original_format=original)
-        assert_reads_as_plain(load(tmp_path / f"{original}", experts_implementation="ep_ops"), plain)
+        assert_packed_as_plain(load(tmp_path / f"{original}", experts_implementation="ep_ops"), plain)
+
+
+def assert_packed_as_plain(model, plain):
+    for name in ("gate_up_proj", "down_proj"):
+        weight = getattr(experts_of(model), name)
+        assert weight.format == "fp8" and torch.equal(weight.dequantize(), getattr(experts_of(plain), name))
+    assert_same(step(experts_of(model)), step(experts_of(plain)))
+
+
+@pytest.mark.parametrize(("hidden", "config"), [(192, {}), (96, {"gate_up_quantized_apart": True})])
+def test_gate_and_up_that_were_quantized_apart_and_saved_as_one(tmp_path, hidden, config):
+    model, plain = make_pair(hidden)
+    model.config.update({"quantization_config": {"quant_method": "fp8"}, **config})
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_packed_as_plain(load(tmp_path, experts_implementation="ep_ops"), plain)
 
 
 def test_no_switch_misreads_the_scales(tmp_path):
-    save_quantized(tmp_path, 96)
+    model, _ = make_pair(96)
+    model.config.gate_up_quantized_apart = True
     with pytest.raises(ValueError, match="'grouped_mm' would misread"):
-        load(tmp_path, experts_implementation="ep_ops").set_experts_implementation("grouped_mm")
+        model.set_experts_implementation("grouped_mm")
+    save_quantized(tmp_path, 96)
     model = load(tmp_path)
     assert not hasattr(model.config, "gate_up_quantized_apart")
     model.set_experts_implementation("ep_ops")

@@ -91,7 +91,7 @@ def test_a_checkpoint_that_lacks_a_part_is_refused(checkpoint, tmp_path):
     tensors = load_file(write_checkpoint(tmp_path) / "model.safetensors")
     del tensors["model.layers.0.mlp.experts.down_proj_scales"]
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(RuntimeError, match="conversion"):
+    with pytest.raises(ValueError, match=r"has no .*experts\.down_proj_scales"):
         packed(tmp_path)
 
 

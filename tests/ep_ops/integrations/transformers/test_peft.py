@@ -1,6 +1,5 @@
 """PEFT's LoRA on the experts, in low rank, against PEFT on transformers' own loop."""
 
-import dataclasses
 import inspect
 import types
 
@@ -115,17 +114,6 @@ def test_adapters_over_packed_weights_save_and_load_as_pefts_own(tmp_path):
         )
 
 
-def test_a_merge_into_packed_weights_is_refused_before_it_changes_any_layer():
-    model = make_model("granitemoe", "eager", **test_packed.SIZES)
-    quant.quantize_experts(model, "int4")
-    model = peft.get_peft_model(model, dataclasses.replace(config(), target_modules=["q_proj"]))
-    want = train_step(model, make_tokens())
-    for merge in (model.merge_and_unload, model.merge_adapter):
-        with pytest.raises(NotImplementedError, match=r"experts\.down_proj is quantized.* dequantized"):
-            merge()
-        assert_same(train_step(model, make_tokens()), want)
-
-
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize(("option", "value"), [("lora_dropout", 0.1), ("use_dora", True), ("lora_bias", True)])
 def test_options_that_experts_cannot_take_are_refused(option, value, first):
@@ -181,8 +169,6 @@ def _across_ranks(rank, folder):
     model = adapted(load(folder / "model", ONE_BATCH, experts_implementation="ep_ops"))
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_same(train_step(model, tokens, compiled), train_step(model, tokens))
-    with pytest.raises(NotImplementedError, match="is sharded, so no adapter can be merged"):
-        model.merge_and_unload()
     model = adapted(load(folder / "model", ONE_BATCH | {"ep_implementation": "auto"}, experts_implementation="ep_ops"))
     with pytest.raises(NotImplementedError, match="Use both ep_implementation='ep_ops'"):
         model(tokens)

@@ -42,7 +42,7 @@ MODELS = {
 
 
 def make_config(name, **changes):
-    return transformers.AutoConfig.for_model(name, **_COMMON | MODELS[name] | changes)
+    return transformers.AutoConfig.for_model(name, **_COMMON | MODELS.get(name, {}) | changes)
 
 
 def make_model(name, implementation, **changes):
