@@ -59,7 +59,7 @@ def write(folder: pathlib.Path, sizes: dict[str, int]) -> None:
         layer = re.search(r"layers\.(\d+)", name)
         files.setdefault(f"model-{layer[1] if layer else 'ends'}.safetensors", {})[name] = weight
     folder.mkdir(parents=True, exist_ok=True)
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for file, weights in files.items():
         tensors = {key: part for name, weight in weights.items() for key, part in _stored(name, weight)}
         save_file(tensors, folder / file)
@@ -98,7 +98,7 @@ def measured(run: Callable[[], Any]) -> tuple[Any, float, float]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.checkpoint", description=__doc__)
     parser.add_argument("folder", type=pathlib.Path, help="where the checkpoint is, or is to be written")
-    parser.add_argument("--tokens", type=int, default=64, help="of the prompt, and of the LoRA step")
+    parser.add_argument("--tokens", type=int, default=16, help="of the prompt, and of the LoRA step")
     parser.add_argument("--quick", action="store_true", help="a tiny model: a smoke test, not figures")
     args = parser.parse_args(argv)
     import peft
@@ -139,13 +139,23 @@ def main(argv: list[str] | None = None) -> None:
     tuned = peft.get_peft_model(model, adapters).train()
     optimizer = torch.optim.AdamW([weight for weight in tuned.parameters() if weight.requires_grad], fused=True)
 
+    profile = torch.autograd.profiler.profile()
+
     def step() -> None:
-        loss = tuned(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
+        with profile:
+            loss = tuned(tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
         assert loss.isfinite(), loss
 
-    row("A LoRA step, rank 4 on every expert", step, lambda seconds, _: f"{args.tokens / seconds:.1f} tokens/s")
+    def shares(seconds: float, _: float) -> str:
+        events = profile.key_averages()
+        ours, dense = (
+            sum(e.self_cpu_time_total for e in events if key in e.key) / 1e6 for key in ("ep_ops", "aten::mm")
+        )
+        return f"{args.tokens / seconds:.2f} tokens/s; {ours:.1f} s in ep_ops, {dense:.0f} s in torch's dense GEMMs"
+
+    row("A LoRA step, rank 4 on every expert", step, shares)
     print(f"\nget_memory_footprint(), adapters included: {model.get_memory_footprint() / 1e9:.1f} GB")
 
 

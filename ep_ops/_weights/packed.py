@@ -1,5 +1,6 @@
 """``PackedTensor``: the experts' weights in four or eight bits, with their scales."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from ep_ops._weights import aten, base
 from ep_ops._weights.base import INDIVISIBLE, Layout, Op, PartedTensor, handles, map_parts, parts_of
 from ep_ops._weights.flat import FlatView
 from ep_ops.lowering.reference.casts import multiplied
+from ep_ops.lowering.reference.packing import CACHED_VALUES
 from ep_ops.lowering.torch_private import functorch
 from ep_ops.lowering.torch_private.compat import without_storage
 from ep_ops.meta import checks, formats, operands, packing
@@ -96,13 +98,18 @@ class PackedTensor(PartedTensor):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, as a plain ``dtype`` tensor."""
         checks.float_dtype("The result of dequantize", dtype)
-        weight = operand_of(self)
         if self.dim() == 2 or torch.compiler.is_compiling():
-            return multiplied(weight).to(dtype)
-        values = self.qdata.new_empty(self.shape, dtype=dtype)
-        # One expert at a time, since the temporaries are several times the size of the result.
-        for expert in range(0 if self.is_meta else len(values)):
-            values[expert] = multiplied(weight, expert)
+            return multiplied(operand_of(self)).to(dtype)
+        # The temporaries are several times the size of the result. So it takes one expert at a time, or on a CPU as
+        # many rows as stay in the cache.
+        values, weight = self.qdata.new_empty(self.shape, dtype=dtype), operand_of(self)
+        stored, weight = (values.mT, weight.transposed()) if self.transposed else (values, weight)
+        (experts, out, width), is_by_row = stored.shape, self.is_cpu and self._format.rows == 1
+        step = max(CACHED_VALUES // max(width, 1) if is_by_row else out, 1)
+        for expert, first in itertools.product(range(0 if self.is_meta else experts), range(0, out, step)):
+            rows = slice(first, first + step)
+            parts = [p if p is None or p.shape[1] != out else p[:, rows] for p in weight.parts()]
+            stored[expert, rows] = multiplied(Operand(weight.tensor, weight.format, *parts), expert)  # type: ignore[arg-type]
         return values
 
     def __repr__(self) -> str:  # type: ignore[override]

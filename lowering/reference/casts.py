@@ -68,7 +68,11 @@ def values(data: Tensor, scale: Tensor, fmt: Format, zero_point: Tensor | None =
         level = data.view(_dtype(fmt, data)).float()
     else:
         element = packing.ELEMENTS[fmt.element]
-        level = levels(element, data.device)[to_codes(data, element).int()]
+        of_byte = to_codes(torch.arange(256, dtype=torch.uint8, device=data.device)[:, None], element)
+        # A byte's two levels are looked up as one word, which is several times as fast as a row of two.
+        words = levels(element, data.device)[of_byte.int()].view(torch.int64 if element.bits == 4 else torch.int32)
+        level = words.flatten().index_select(0, data.flatten().int()).view(torch.float32)
+        level = level.view(*data.shape[:-1], data.shape[-1] * of_byte.shape[1])
     blocks, scale = _in_blocks(level, fmt), scale[..., :, None, :, None]
     if zero_point is None:
         blocks.mul_(scale)

@@ -14,7 +14,7 @@ from ep_ops.meta.packing import Element, PackedFormat
 
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
 E8M0_NAN = 255
-_CACHED_VALUES, _VALUES_ON_A_GPU = 2**20, 2**26
+CACHED_VALUES, _VALUES_ON_A_GPU = 2**20, 2**26
 
 
 class Parts(NamedTuple):
@@ -40,7 +40,7 @@ def pack_experts(weight: Tensor, fmt: Format, zero_point: bool) -> tuple[Tensor,
     to save launches.
     """
     parts, (experts, out, width) = packing.empty_parts(weight, fmt, zero_point), weight.shape
-    fitting = max((_CACHED_VALUES if weight.is_cpu else _VALUES_ON_A_GPU) // width, 1)  # rows
+    fitting = max((CACHED_VALUES if weight.is_cpu else _VALUES_ON_A_GPU) // width, 1)  # rows
     expert_step = 1 if weight.is_cpu else max(fitting // out, 1)
     row_step = out if packing.row_of(fmt).has("expert_scale") else fitting
     for expert, row in itertools.product(range(0, experts, expert_step), range(0, out, row_step)):

@@ -159,5 +159,5 @@ def test_looking_a_code_up_gives_what_searching_for_it_does(element, dtype):
 def test_packing_a_few_rows_at_a_time_changes_no_byte(name, monkeypatch):
     weight = torch.randn(2, 7, 64)
     whole = quant.quantize(weight, name).dequantize()
-    monkeypatch.setattr(rounding, "_CACHED_VALUES", 3 * 64)
+    monkeypatch.setattr(rounding, "CACHED_VALUES", 3 * 64)
     assert torch.equal(quant.quantize(weight, name).dequantize(), whole)

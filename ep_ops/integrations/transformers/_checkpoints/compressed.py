@@ -10,7 +10,7 @@ from ep_ops._weights.packed import PackedTensor
 from ep_ops.integrations._require import require
 from ep_ops.integrations.transformers._checkpoints import floats
 from ep_ops.integrations.transformers._checkpoints.files import Config, Layout, Parts
-from ep_ops.integrations.transformers._checkpoints.integers import flipped, integers
+from ep_ops.integrations.transformers._checkpoints.integers import flip_, integers
 from ep_ops.lowering.reference.packing import to_bytes
 from ep_ops.meta import formats, packing
 
@@ -82,7 +82,7 @@ class CompressedTensors(Layout):
         if zero_point is not None and zero_point.dtype == torch.int32:
             zero_point = unpacked(zero_point, (len(words), scale.shape[1]), 0)
         if bits in (4, 8) and shape[-1] * bits % 32 == 0:
-            return integers(flipped(words, bits), bits, scale, zero_point, self.blocks)
+            return integers(flip_(words, bits), bits, scale, zero_point, self.blocks)
         element = packing.INT4 if bits < 4 and shape[-1] % packing.GROUP_MULTIPLE == 0 else packing.INT8
         data = to_bytes(unpacked(words, shape[-2:], 1).contiguous().view(torch.uint8), element)
         return integers(data, element.bits, scale, zero_point, self.blocks)
@@ -145,10 +145,10 @@ def encode(name: str, weight: PackedTensor, expert: int, rows: slice, config: Co
     elif element is packing.E2M1:
         yield f"{name}_packed", data
     else:
-        yield f"{name}_packed", flipped(data, element.bits).view(torch.int32)
+        yield f"{name}_packed", flip_(data.clone(), element.bits).view(torch.int32)
         yield f"{name}_shape", torch.tensor([len(data), data.shape[1] * 8 // element.bits])
     if weight.zero_point is not None:
-        by_block = flipped(to_bytes(weight.zero_point[expert, rows].T.view(torch.uint8), element), element.bits)
+        by_block = flip_(to_bytes(weight.zero_point[expert, rows].T.view(torch.uint8).clone(), element), element.bits)
         yield f"{name}_zero_point", by_block.flatten().view(torch.int32).view(len(by_block), -1).T
     if weight.format == "nvfp4":
         by_row = torch.ones(1) if weight.expert_scale is None else weight.expert_scale[expert, :, 0]

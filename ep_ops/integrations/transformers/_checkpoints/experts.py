@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -23,6 +25,7 @@ from ep_ops.integrations.transformers._checkpoints.files import Weight
 from ep_ops.quant._experts import reoriented, weight_names
 
 JOINING = {"MergeModulelist", "Concatenate"}  # the operations with which transformers stacks separate matrices
+_HUGE, _ALIGN = 2**22, 64  # bytes: the least for which NumPy does that, and a cache line
 _INDEX = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
@@ -119,12 +122,12 @@ class Reader:
         """The parameter for that many ``experts``, with no values yet."""
         like, halves = self.like, len(self.source.halves) if self.like.shape == self.shape else 1
         if not isinstance(like, PackedTensor):
-            plain = torch.empty(experts, halves * like.shape[1], like.shape[2], dtype=self.dtype, device=device)
+            plain = _empty((experts, halves * like.shape[1], like.shape[2]), self.dtype, device)
             return reoriented(self.module, plain)
         parts = []
         for part in parts_of(like):
             rows = like.shape[1] if part is like.expert_scale and halves > 1 else part.shape[1]
-            parts.append(part.new_empty(experts, halves * rows, part.shape[2], device=device))
+            parts.append(_empty((experts, halves * rows, part.shape[2]), part.dtype, device))
         return reoriented(self.module, like._with_parts(parts, dtype=self.dtype))
 
     def fill(self, parameter: Tensor, experts: Sequence[int], advance: Callable[[], object]) -> None:
@@ -158,6 +161,15 @@ class Reader:
                     f"{self.shape[1:]}."
                 )
         return self.prepare(matrices)
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str | int) -> Tensor:
+    """In host memory it comes from NumPy, which asks for huge pages. Small ones take as long to fill as to read."""
+    size = math.prod(shape) * dtype.itemsize
+    if torch.device(device).type != "cpu" or size < _HUGE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(size + _ALIGN, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGN :][:size]).view(dtype).view(shape)
 
 
 def _parts(weight: Tensor) -> list[Tensor]:

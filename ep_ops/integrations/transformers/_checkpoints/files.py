@@ -1,5 +1,6 @@
 """A checkpoint's weights. Each is read only when it is asked for, and a stack of experts one expert at a time."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,30 +23,32 @@ _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 _UNUSED = re.compile(r"(\.|_proj_)((input|input_global|output|activation|k|v|kv)_scale|input_zero_point|qscale_act)$")
 
 
-class Weight(NamedTuple):
+@dataclasses.dataclass
+class Weight:
     """One weight, whatever the number of tensors that store it. To transformers' loader it is a dequantized slice.
 
     Attributes:
         read: takes an expert's index, which only a stack reads, and whether to give a meta tensor and read no values.
             It returns ``[1, rows, columns]``, packed if the weight ``is_quantized``.
-        whole: reads all values.
+        whole: reads all values. It takes the ``dtype`` that they are wanted in, but may give another.
         experts: how many matrices are stacked in it, or None.
         is_out_in: whether its rows are the output features in every model. Otherwise it lies as the plain weight does.
     """
 
     name: str
     read: Callable[[int, bool], Tensor]
-    whole: Callable[[], Tensor]
+    whole: Callable[[torch.dtype], Tensor]
     experts: int | None
     is_quantized: bool
     is_out_in: bool = False
+    dtype: torch.dtype = torch.float32
 
     def get_shape(self) -> list[int]:
         shape = self.read(0, True).shape[1:]
         return [*shape] if self.experts is None else [self.experts, *shape]
 
-    def __getitem__(self, index: Any) -> Tensor:  # type: ignore[override]
-        return self.whole() if index is Ellipsis else self.whole()[index].clone()
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.whole(self.dtype) if index is Ellipsis else self.whole(self.dtype)[index].clone()
 
 
 class Entry(NamedTuple):
@@ -166,7 +169,7 @@ def _plain(entry: Entry) -> Weight:
     def read(expert: int, meta: bool) -> Tensor:
         return entry.read(None if experts is None else expert, meta)[None]
 
-    return Weight(entry.key, read, entry.read, experts, False)
+    return Weight(entry.key, read, lambda _: entry.read(), experts, False)
 
 
 def _quantized(name: str, entries: dict[str, Entry], experts: int | None, layout: Layout) -> Weight:
@@ -177,8 +180,8 @@ def _quantized(name: str, entries: dict[str, Entry], experts: int | None, layout
             kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
             raise kind(f"Cannot read {name}. {error}") from error
 
-    def whole() -> Tensor:
-        values = [read(expert, False).dequantize() for expert in range(experts or 1)]
+    def whole(dtype: torch.dtype) -> Tensor:
+        values = [read(expert, False).dequantize(dtype) for expert in range(experts or 1)]
         return values[0][0] if experts is None else torch.cat(values)
 
     return Weight(name, read, whole, experts, True, layout.is_out_in)

@@ -98,7 +98,7 @@ class GgufFile:
                 whole = functools.partial(self._arranged, names, parameter.shape, model.config)
                 yield target, Weight(target, lambda *_, like=parameter: like[None], whole, None, False)
 
-    def _arranged(self, names: list[str], shape: torch.Size, config: PreTrainedConfig) -> Tensor:
+    def _arranged(self, names: list[str], shape: torch.Size, config: PreTrainedConfig, _: torch.dtype) -> Tensor:
         values = torch.stack([self._values(name) for name in names], -1).flatten(-2)  # gate and up are interleaved
         if _ARCHITECTURES[self.architecture] and re.search(r"attn_[qk]\.", names[0]):
             heads = config.num_attention_heads if "attn_q" in names[0] else config.num_key_value_heads
@@ -128,7 +128,7 @@ class GgufFile:
         shape, kind = [int(size) for size in reversed(tensor.shape)], tensor.tensor_type.name
         if "_exps." not in name:
             like = torch.empty(1, *shape, device="meta")
-            return Weight(name, lambda *_: like, lambda: self._values(name).float(), None, False)
+            return Weight(name, lambda *_: like, lambda _: self._values(name).float(), None, False)
         if kind not in ggml.TYPES and kind not in _PLAIN:
             raise NotImplementedError(f"{name} is {kind}, but ep_ops reads experts in {', '.join(ggml.TYPES)}.")
         size, block_size = tensor.n_bytes // shape[0], gguf.GGML_QUANT_SIZES[tensor.tensor_type][1]
@@ -141,7 +141,7 @@ class GgufFile:
                 return raw.view(_PLAIN[kind]).view(1, *shape[1:])
             return ggml.decode(raw.view(shape[1], -1, block_size), kind)
 
-        return Weight(name, read, functools.partial(self._values, name), shape[0], kind not in _PLAIN, True)
+        return Weight(name, read, lambda _: self._values(name), shape[0], kind not in _PLAIN, True)
 
 
 def _open(path: str) -> Any:

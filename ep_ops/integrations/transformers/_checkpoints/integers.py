@@ -12,9 +12,9 @@ from ep_ops.meta.packing import INT4, INT8
 _ELEMENTS = {4: INT4, 8: INT8}
 
 
-def flipped(data: Tensor, bits: int) -> Tensor:
-    """Turns bytes of codes that count from the lowest level into two's complement, and back."""
-    return data.view(torch.uint8) ^ (0x88 if bits == 4 else 0x80)
+def flip_(data: Tensor, bits: int) -> Tensor:
+    """Turns bytes of codes that count from the lowest level into two's complement, or back, in place."""
+    return data.view(torch.uint8).bitwise_xor_(0x88 if bits == 4 else 0x80)
 
 
 def integers(data: Tensor, bits: int, scale: Tensor, zero_point: Tensor | None, blocks: list[Block]) -> PackedTensor:
@@ -58,7 +58,7 @@ class Gptq(Layout):
                 "Its g_idx scatters each group over the input features, as desc_act=True does. ep_ops needs adjacent "
                 "ones: quantize with desc_act=False, or with static_groups=True."
             )
-        return integers(flipped(words.T.contiguous(), bits), bits, scale.T, zero_point, self.blocks)
+        return integers(flip_(words.T.contiguous(), bits), bits, scale.T, zero_point, self.blocks)
 
 
 class Awq(Layout):

@@ -7,6 +7,7 @@ import json
 import pathlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -210,6 +211,7 @@ class Loader(HfQuantizer):
         return 0 if self.quantization_config.experts_device and name in self._readers else bytes_a_value(parameter)
 
     def get_new_dtype(self, converter: Any, weight: Weight, dtype: torch.dtype | None) -> torch.dtype | None:
+        weight.dtype = dtype if dtype is not None and dtype.is_floating_point else weight.dtype
         # transformers' conversions of a GGUF file work on fp32 values, and end with a cast.
         return None if self._gguf is not None and hasattr(converter, "operations") else dtype
 
@@ -237,12 +239,20 @@ class Loader(HfQuantizer):
 
     def postprocess_model(self, model: PreTrainedModel, **_: object) -> None:
         experts = {target: own_experts(like) for target, like in self._placeholders.items()}
-        with logging.tqdm(total=sum(map(len, experts.values())), desc="Loading experts") as bar:
-            for target, reader in self._readers.items():
-                like, local = self._placeholders[target], reader.empty(len(experts[target]), self._devices[target])
-                reader.fill(local, experts[target], lambda: bar.update(1))
-                _set(model, target, _placed_as(local, like), like.requires_grad)
-                setattr(reader.module, FP8_ACTIVATIONS, self._layout is not None and self._layout.fp8_activations)
+
+        def read(target: str) -> Tensor:
+            local = self._readers[target].empty(len(experts[target]), self._devices[target])
+            self._readers[target].fill(local, experts[target], lambda: bar.update(1))
+            return local
+
+        # One thread waits for the disk while the other copies. More would only break up the disk's reads.
+        bar = logging.tqdm(total=sum(map(len, experts.values())), desc="Loading experts")
+        with bar, ThreadPoolExecutor(2) as pool:
+            loaded = dict(zip(experts, pool.map(read, experts), strict=True))
+        for target, like in self._placeholders.items():
+            _set(model, target, _placed_as(loaded[target], like), like.requires_grad)
+            fp8_activations = self._layout is not None and self._layout.fp8_activations
+            setattr(self._readers[target].module, FP8_ACTIVATIONS, fp8_activations)
         self._pack_the_rest(model)
         if self.quantization_config.experts_device is not None:
             _keep_on_host(model)

@@ -262,11 +262,8 @@ def test_experts_that_need_another_conversion_are_packed_after_loading(tmp_path)
     plain.save_pretrained(tmp_path, save_original_format=False)
     converter = WeightConverter("experts.gate_up_proj", "experts.gate_up_proj", [Interleave(dim=1)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            sys.modules["transformers.conversion_mapping"],
-            "get_checkpoint_conversion_mapping",
-            lambda _: [copy.deepcopy(converter)],
-        )
+        mappings = sys.modules["transformers.conversion_mapping"]
+        patch.setattr(mappings, "get_checkpoint_conversion_mapping", lambda _: [copy.deepcopy(converter)])
         with pytest.warns(UserWarning, match="gate_up_proj cannot be read expert by expert"):
             model = load(tmp_path, quantization_config=EpOpsConfig("int4"))
         quant.quantize_experts(plain := load(tmp_path), "int4")
