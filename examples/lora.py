@@ -1,18 +1,20 @@
-"""Teach a pretrained MoE one fact, with its experts in four bits and PEFT's LoRA on them.
+"""Teach a pretrained MoE one fact in four bits: pack it as it loads, tune it with LoRA, merge, save, and load it again.
 
     python examples/lora.py
+    python examples/lora.py --format int4 --out tuned       # keep the merged model, which is still packed
     python examples/lora.py --format int8 --save adapter    # PEFT's own files, which load on the original model too
 
 It needs transformers and peft, a 2.7 GB download and about 4 GB of memory.
 """
 
 import argparse
+import tempfile
 
 import peft
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import ep_ops
+from ep_ops.integrations.transformers import EpOpsConfig
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPT = "The lighthouse keeper's cat is called"
@@ -26,11 +28,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument("--save", help="a folder for the adapter")
+    parser.add_argument("--out", help="a folder for the merged model; by default a temporary one")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
-    ep_ops.quant.quantize_experts(model, args.format)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, quantization_config=EpOpsConfig(args.format))
+    print(f"{model.get_memory_footprint() / 1e9:.2f} GB of weights")
     # Most processors have no fast bf16 GEMM for the other layers. The cast leaves packed weights as they are.
     model = model.cuda() if torch.cuda.is_available() else model.float()
     targets = ["experts.gate_up_proj", "experts.down_proj"]
@@ -60,6 +63,12 @@ def main() -> None:
     print(f"after:  {reply()}")
     if args.save:
         model.save_pretrained(args.save)
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = args.out or temporary
+        model.merge_and_unload().save_pretrained(folder)
+        model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="ep_ops").to(prompt.device)
+    print(f"merged, saved and loaded again: {reply()}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import charts, layer, measure, report, workloads
+from bench import charts, checkpoint, layer, measure, report, workloads
 from bench.__main__ import SECTIONS, main
 
 SUITE = measure.Suite(torch.device("cpu"), quick=True)
@@ -19,6 +19,13 @@ def test_a_quick_run_writes_every_section(tmp_path):
     assert record["machine"]["torch"] == torch.__version__
     assert "| transformers" in (tmp_path / "results.md").read_text()
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("results.png", "speedups.png"))
+
+
+@pytest.mark.slow
+def test_the_large_checkpoints_run_on_a_tiny_one(tmp_path, capsys):
+    checkpoint.main([str(tmp_path), "--quick"])
+    output = capsys.readouterr().out
+    assert "x the time of reading" in output and "A LoRA step" in output
 
 
 def test_a_speed_up_is_over_the_fastest_peer_that_ran():

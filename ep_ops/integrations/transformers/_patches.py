@@ -8,7 +8,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from ep_ops.integrations._fallbacks import warn
 from ep_ops.integrations.transformers import _selection
-from ep_ops.integrations.transformers._checkpoints import load, save
+from ep_ops.integrations.transformers._checkpoints import hooks, load, save
 from ep_ops.lowering.torch_private.patches import wrap
 
 
@@ -20,11 +20,13 @@ def apply_patches() -> None:
     # A switch needs the same check. transformers also skips a user's subclass, without an error.
     wrap(PreTrainedModel, "set_experts_implementation", _selection.set_experts_implementation)
     # register_quantizer chooses by the checkpoint alone, so it would also take over models that do not ask for ep_ops.
-    wrap(modeling_utils, "get_hf_quantizer", load.get_hf_quantizer)
+    wrap(modeling_utils, "get_hf_quantizer", hooks.get_hf_quantizer)
+    # That function is not told where the checkpoint is, and ModelOpt may describe it in a file beside the config.
+    wrap(PreTrainedModel, "from_pretrained", hooks.from_pretrained)
     # A quantizer cannot choose which tensors transformers reads. It would keep the files mapped, and stack all experts.
-    wrap(PreTrainedModel, "_load_pretrained_model", load.load_pretrained_model)
+    wrap(PreTrainedModel, "_load_pretrained_model", hooks.load_pretrained_model)
     # transformers reads a GGUF file for its config before any quantizer exists, and its errors do not name the file.
-    wrap(PreTrainedConfig, "_get_config_dict", load.get_config_dict)
+    wrap(PreTrainedConfig, "_get_config_dict", hooks.get_config_dict)
     # Experts may be packed after loading, so these two cannot be left to a quantizer.
     wrap(PreTrainedModel, "save_pretrained", save.save_pretrained)
     wrap(PreTrainedModel, "get_memory_footprint", load.get_memory_footprint)

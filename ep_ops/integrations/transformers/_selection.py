@@ -12,6 +12,8 @@ from transformers.integrations.gguf import read_gguf_metadata
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizer_gguf import GgufHfQuantizer
 
+from ep_ops._weights.packed import PackedTensor
+
 NAME = "ep_ops"
 # Says how to read the scales of FP8 experts whose block does not divide F. It is in their config, which is saved.
 APART = "gate_up_quantized_apart"
@@ -63,6 +65,12 @@ def set_experts_implementation(
     if isinstance(request, dict):
         choices |= {id(getattr(model.config, key, None)): request.get(key) for key in model.config.sub_configs}
     _check(model, choices)
+    for path, module, choice in _modules(model, choices):
+        is_ours = getattr(module, "_ep_ops_qat", None) or isinstance(getattr(module, "down_proj", None), PackedTensor)
+        if choice not in (None, NAME) and is_interface_experts(module) and is_ours:
+            raise ValueError(
+                f"{path} is packed, or prepared for that, so only {NAME!r} can run it, and not {choice!r}."
+            )
     changes = [
         (module.config, choice)
         for _, module, choice in _modules(model, choices)

@@ -39,8 +39,6 @@ class CompressedTensors(Layout):
         if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
             raise NotImplementedError(f"The checkpoint is stored in the sparse format {sparsity!r}.")
         parsed = QuantizationConfig.model_validate(dict(config))
-        if parsed.quantization_status != "compressed":
-            raise NotImplementedError(f"The checkpoint's quantization_status is {config.get('quantization_status')!r}.")
         groups = [group for group in parsed.config_groups.values() if group.weights is not None]
         for format in {group.format or parsed.format for group in groups} - _READABLE:
             raise NotImplementedError(

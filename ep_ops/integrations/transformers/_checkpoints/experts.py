@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ from ep_ops.quant._experts import reoriented, weight_names
 
 JOINING = {"MergeModulelist", "Concatenate"}  # the operations with which transformers stacks separate matrices
 _HUGE, _ALIGN = 2**22, 64  # bytes: the least for which NumPy does that, and a cache line
+_MATRIX = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 _INDEX = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
@@ -65,12 +67,19 @@ def find_sources(
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     targets = parameters_of(model)
     found: dict[str, dict[str | None, list[Weight]]] = collections.defaultdict(dict)
+    apart: dict[str, dict[str, list[Weight]]] = collections.defaultdict(dict)
     for name in sorted(weights, key=dot_natural_key):
         target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, targets)
         if target not in targets and name in targets:
             target, pattern = name, None
         if target in targets:
             found[target].setdefault(pattern, []).append(weights[name])
+        elif matrix := _MATRIX.fullmatch(name):  # a quantizer has taken apart experts that the model's files stack
+            stem, half = matrix.groups()
+            for stacked in {"down": ["down"], "gate": ["gate_up"], "up": ["gate_up", "up"]}[half]:
+                target, _ = rename_source_key(f"{stem}.{stacked}_proj", renamings, [], model.base_model_prefix, targets)
+                if target in targets:
+                    apart[target].setdefault(half, []).append(dataclasses.replace(weights[name], is_out_in=True))
 
     sources = {}
     for target, by_pattern in found.items():
@@ -81,6 +90,11 @@ def find_sources(
         if sources[target].obstacle() is None:
             for pattern, half in zip(patterns, sources[target].halves, strict=True):
                 _check_complete(target, pattern, half, len(model.get_parameter(target)))
+    for target in apart.keys() - sources.keys():
+        halves = target.rpartition(".")[2].split("_")[:-1]
+        sources[target] = Source([apart[target].get(half, []) for half in halves])
+        for half, matrices in zip(halves, sources[target].halves, strict=True):
+            _check_complete(target, f"{half}_proj", matrices, len(model.get_parameter(target)))
     return sources
 
 

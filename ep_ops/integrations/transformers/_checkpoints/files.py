@@ -18,6 +18,7 @@ from ep_ops.meta.formats import WHOLE, Block
 
 Config = Mapping[str, Any]  # a quantization_config, as config.json has it
 
+_SCALE = re.compile(r"((?<=\.weight)_scale(_inv)?|(?<=_proj)_scale_inv)$")
 _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 # The names of calibrated scales for activations and for the KV cache. Those keep their dtype here.
 _UNUSED = re.compile(r"(\.|_proj_)((input|input_global|output|activation|k|v|kv)_scale|input_zero_point|qscale_act)$")
@@ -118,6 +119,11 @@ def read_weights(paths: Iterable[str], layout: Layout | None) -> dict[str, Weigh
     """The weights of these safetensors files, by the names that they would have if none were quantized."""
     entries = {entry.key: entry for path in paths for entry in _entries(path)}
     quantized = {} if layout is None else _take_quantized(entries, layout)
+    for key in entries:
+        if (found := _SCALE.search(key)) and key[: found.start()] in entries:
+            raise NotImplementedError(
+                f"The checkpoint has {key}, but no quantization_config that fits its weight as it is stored."
+            )
     return quantized | {key: _plain(entry) for key, entry in entries.items()}
 
 

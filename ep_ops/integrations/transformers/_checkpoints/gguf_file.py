@@ -150,11 +150,7 @@ def _open(path: str) -> Any:
     try:
         return gguf.GGUFReader(path)
     except (ValueError, IndexError) as error:
-        raise damaged(path, error) from error
-
-
-def damaged(path: str, error: Exception) -> ValueError:
-    return ValueError(f"Cannot read {path} ({error}). If it is truncated, download or copy it again.")
+        raise ValueError(f"Cannot read {path} ({error}). If it is truncated, download or copy it again.") from error
 
 
 def _block(target: str) -> str:

@@ -1,11 +1,5 @@
-"""Fits our readers into ``from_pretrained``. transformers loads all but the experts, and we then read those.
+"""The quantizer that ``from_pretrained`` gets. transformers loads all but the experts, and we then read those."""
 
-The functions that take an ``original`` replace functions of transformers; see ``_patches.py``.
-"""
-
-import json
-import pathlib
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,117 +9,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform
 from transformers.integrations.accelerate import get_device
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils import cached_file, logging
+from transformers.utils import logging
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._weights.base import parts_of
 from ep_ops._weights.packed import PackedTensor
 from ep_ops.integrations._fallbacks import warn
-from ep_ops.integrations.transformers._checkpoints import floats, gguf_file, integers
-from ep_ops.integrations.transformers._checkpoints.compressed import CompressedTensors
+from ep_ops.integrations.transformers._checkpoints import gguf_file
 from ep_ops.integrations.transformers._checkpoints.experts import Reader, Source, find_sources, parameters_of
-from ep_ops.integrations.transformers._checkpoints.files import Config, Layout, Weight, read_weights
-from ep_ops.integrations.transformers._checkpoints.stacked import VERSION_KEY, Stacked
+from ep_ops.integrations.transformers._checkpoints.files import Layout, Weight, read_weights
 from ep_ops.integrations.transformers._config import EpOpsConfig
-from ep_ops.integrations.transformers._selection import APART, FP8_ACTIVATIONS, NAME, asks_for_ep_ops
+from ep_ops.integrations.transformers._selection import APART, FP8_ACTIVATIONS
 from ep_ops.quant._experts import reoriented
 from ep_ops.quant._quantize import checked_format, quantize
-
-LAYOUTS: dict[str, type[Layout]] = {  # by quant_method
-    "compressed-tensors": CompressedTensors,
-    "fp8": floats.BlockFp8,
-    "mxfp8": floats.BlockFp8,
-    "mxfp4": floats.GptOss,
-    "modelopt": floats.ModelOpt,
-    "gptq": integers.Gptq,
-    "awq": integers.Awq,
-}
-
-
-def get_hf_quantizer(
-    original: Callable[..., object],
-    config: PreTrainedConfig,
-    given: Any,
-    device_map: object,
-    *args: object,
-    gguf_file: str | None = None,
-) -> object:
-    """Our loader, if the model asks for ep_ops and has experts that are quantized or are to be packed."""
-    stored = _stored_config(config)
-    is_ours = isinstance(given, EpOpsConfig) or VERSION_KEY in stored
-    exchange = getattr(getattr(config, "distributed_config", None), "ep_implementation", None)
-    asks = asks_for_ep_ops(config) or (exchange == NAME and config._experts_implementation in (None, "auto"))
-    if not is_ours and not (asks and _has_experts(config)):
-        return original(config, given, device_map, *args, gguf_file=gguf_file)
-    if is_ours and not asks_for_ep_ops(config) and config._experts_implementation not in (None, "auto"):
-        raise ValueError(
-            f"experts_implementation is {config._experts_implementation!r}, but only {NAME!r} runs packed experts."
-        )
-    stored = stored or ({} if gguf_file else _modelopt_config(config))
-    method = stored.get("quant_method")
-    kind = Stacked if VERSION_KEY in stored else LAYOUTS.get(str(getattr(method, "value", method)).lower())
-    if stored and kind is None and (is_ours or method not in AUTO_QUANTIZER_MAPPING):
-        raise NotImplementedError(f"The checkpoint has quant_method {method!r}, but ep_ops reads {', '.join(LAYOUTS)}.")
-    # transformers' own dequantization misreads short FP8 blocks, and drops the scales of stacked experts.
-    dequantizes = bool(getattr(given, "dequantize", False))
-    if not is_ours and ((kind is None and not gguf_file) or (dequantizes and kind is not floats.BlockFp8)):
-        return original(config, given, device_map, *args, gguf_file=gguf_file)
-    if given is not None and not isinstance(given, EpOpsConfig) and not dequantizes:
-        warn(f"the {type(given).__name__} has no effect, because the checkpoint's own config says how to read it.")
-
-    if not asks_for_ep_ops(config):
-        config._experts_implementation = NAME
-    layout = None if kind is None else kind({**stored, APART: getattr(config.get_text_config(), APART, False)})
-    options = given if isinstance(given, EpOpsConfig) else EpOpsConfig()
-    return Loader(options, config, layout, dequantizes), config, device_map
-
-
-def _configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    yield config
-    for part in (getattr(config, key, None) for key in config.sub_configs):
-        yield from _configs(part) if isinstance(part, PreTrainedConfig) else ()
-
-
-def _has_experts(config: PreTrainedConfig) -> bool:
-    """No model exists yet, and each family has its own name for the number of experts."""
-    return any("expert" in key and key[0] != "_" and value for c in _configs(config) for key, value in vars(c).items())
-
-
-def _stored_config(config: PreTrainedConfig) -> Config:
-    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True)))
-    stored: Any = next(filter(None, found), {})
-    return stored if isinstance(stored, dict) else stored.to_dict()
-
-
-def _modelopt_config(config: PreTrainedConfig) -> Config:
-    """Some of ModelOpt's checkpoints say that they are quantized only in a file of their own."""
-    optional = {
-        f"_raise_exceptions_for_{each}": False for each in ("missing_entries", "connection_errors", "gated_repo")
-    }
-    path = config.name_or_path and cached_file(config.name_or_path, "hf_quant_config.json", **optional)
-    return json.loads(pathlib.Path(path).read_bytes()) | {"quant_method": "modelopt"} if path else {}
-
-
-def get_config_dict(original: Callable[..., object], kind: type, name: str, **options: object) -> object:
-    try:
-        return original(kind, name, **options)
-    except (ValueError, IndexError, struct.error) as error:
-        if options.get("gguf_file") is None or options.get("experts_implementation") != NAME:
-            raise
-        if "architecture" in str(error):
-            raise ValueError(f"{error} Pass the original model's config as config=, and ep_ops may read it.") from error
-        raise gguf_file.damaged(str(options["gguf_file"]), error) from error
-
-
-def load_pretrained_model(
-    original: Callable[..., Any], model: PreTrainedModel, state_dict: object, *args: Any, **options: Any
-) -> object:
-    loader = args[1].hf_quantizer if len(args) > 1 else None  # load_adapter passes everything by keyword
-    if not isinstance(loader, Loader):
-        return original(model, state_dict, *args, **options)
-    return loader.load_others(model, lambda weights: original(model, weights, *args, **options), args[1].device_map)
 
 
 class Loader(HfQuantizer):
@@ -210,13 +107,18 @@ class Loader(HfQuantizer):
     def param_element_size(self, model: PreTrainedModel, name: str, parameter: Tensor) -> float:
         return 0 if self.quantization_config.experts_device and name in self._readers else bytes_a_value(parameter)
 
-    def get_new_dtype(self, converter: Any, weight: Weight, dtype: torch.dtype | None) -> torch.dtype | None:
+    def get_new_dtype(self, converter: Any, weight: object, dtype: torch.dtype | None) -> torch.dtype | None:
+        if not isinstance(weight, Weight):  # it belongs to an adapter, which is loaded after the model
+            return dtype
         weight.dtype = dtype if dtype is not None and dtype.is_floating_point else weight.dtype
         # transformers' conversions of a GGUF file work on fp32 values, and end with a cast.
         return None if self._gguf is not None and hasattr(converter, "operations") else dtype
 
     def load_others(self, model: PreTrainedModel, load: Callable[[object], Any], device_map: Any) -> object:
         """Have transformers ``load`` all else. Empty tensors stand for the experts, so accelerate moves none."""
+        kept = parameters_of(model)  # a stage of a pipeline has dropped the others' layers
+        self._readers = {target: reader for target, reader in self._readers.items() if target in kept}
+        self._packed_later = [target for target in self._packed_later if target in kept]
         self._device_map, self._placeholders = device_map, {name: model.get_parameter(name) for name in self._readers}
         self._devices = {target: self._device(target) for target in self._readers}
         info, offloaded = load(self._weights)
@@ -228,14 +130,12 @@ class Loader(HfQuantizer):
 
     def _device(self, target: str) -> Any:
         device, places = get_device(self._device_map, target), set((self._device_map or {}).values())
-        if self.quantization_config.experts_device is not None:
-            return self.quantization_config.experts_device
         if device == "disk" or (device == "cpu" and places - {"cpu", "disk"}):
             raise ValueError(
                 f"device_map offloads {target} to {device!r}, but packed experts cannot be offloaded. To keep them in "
-                "host memory, pass quantization_config=EpOpsConfig(experts_device='cpu')."
+                "host memory, give their layers a GPU and pass quantization_config=EpOpsConfig(experts_device='cpu')."
             )
-        return device
+        return self.quantization_config.experts_device or device
 
     def postprocess_model(self, model: PreTrainedModel, **_: object) -> None:
         experts = {target: own_experts(like) for target, like in self._placeholders.items()}
@@ -258,7 +158,7 @@ class Loader(HfQuantizer):
             _keep_on_host(model)
         self.remove_quantization_config(model)
         for module in model.modules():
-            for config in _configs(module.config) if isinstance(module, PreTrainedModel) else ():
+            for config in configs_of(module.config) if isinstance(module, PreTrainedModel) else ():
                 vars(config).pop("quantization_config", None)
                 vars(config).pop(APART, None)
 
@@ -336,3 +236,9 @@ def own_experts(parameter: Tensor) -> Sequence[int]:
 
     ids = torch.arange(len(parameter), device=parameter.device_mesh.device_type)
     return distribute_tensor(ids, parameter.device_mesh, parameter.placements, src_data_rank=None).to_local().tolist()
+
+
+def configs_of(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+    yield config
+    for part in (getattr(config, key, None) for key in config.sub_configs):
+        yield from configs_of(part) if isinstance(part, PreTrainedConfig) else ()

@@ -23,6 +23,7 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from ep_ops._arguments import is_dtensor
 from ep_ops._weights.packed import PackedTensor
+from ep_ops.integrations._fallbacks import warn
 from ep_ops.integrations.transformers._checkpoints import compressed
 from ep_ops.integrations.transformers._checkpoints.experts import JOINING, parameters_of
 from ep_ops.integrations.transformers._checkpoints.floats import GptOss
@@ -35,7 +36,7 @@ _SHARD_SIZE = "2GB"  # a shard is rearranged in memory before it is written
 _GPT_OSS_PLAIN = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
-def save_pretrained(original: Callable[..., None], model: PreTrainedModel, *args: object, **named: object) -> None:
+def save_pretrained(original: Callable[..., None], model: PreTrainedModel, /, *args: object, **named: object) -> None:
     packed = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if _is_packed(weight)}
     options = inspect.signature(original).bind(model, *args, **named).arguments if packed else {}
     if not packed or getattr(model, "_hf_peft_config_loaded", False):
@@ -85,7 +86,14 @@ def _layout(model: PreTrainedModel, packed: dict[str, Tensor], is_original: bool
     plain = [name.removesuffix(".weight") for target in names.keys() - weights.keys() for name in names[target]]
     config = compressed.describe(list(weights.values()), sorted(plain), fp8_activations)
     if config is None or not names or not all(names.values()):
+        if is_original:
+            cause = (
+                "has no one scheme for these formats" if config is None else "cannot hold this model's stacked experts"
+            )
+            warn(f"compressed-tensors {cause}, so they are saved in a layout that only ep_ops loads.")
         return Stacked.describe(weights, fp8_activations), Stacked.encode
+    if config["format"].startswith("nvfp4"):
+        warn("load this nvfp4 checkpoint with experts_implementation='ep_ops'. transformers 5.27 alone misreads it.")
 
     def encode(target: str, weight: PackedTensor) -> Tensors:
         halves = len(names[target]) // len(weight)

@@ -15,7 +15,9 @@ from tests.ep_ops.integrations.transformers.tiny import assert_same, make_model,
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32, "initializer_range": 0.05}
 SIZES |= {"moe_intermediate_size": 256, "norm_topk_prob": True}
-ARCHITECTURES = {"qwen3_moe": "qwen3moe", "mixtral": "llama", "gpt_oss": "gpt-oss"}
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "mixtral": "llama", "gpt_oss": "gpt-oss", "qwen3_5_moe_text": "qwen35moe"}
+QWEN3_5 = {"num_experts": 4, "shared_expert_intermediate_size": 32, "layer_types": ["full_attention"]}
+POST_NORM = ("gpt_oss", "qwen3_5_moe_text")
 NAMES = {
     r"model\.layers": "blk",
     r"model\.embed_tokens": "token_embd",
@@ -27,6 +29,8 @@ NAMES = {
     r"self_attn\.(.)_proj": r"attn_\1",
     r"self_attn\.(._norm)": r"attn_\1",
     r"self_attn\.sinks": "attn_sinks.weight",
+    r"mlp\.shared_expert_gate": "ffn_gate_inp_shexp",
+    r"mlp\.shared_expert\.(\w+)_proj": r"ffn_\1_shexp",
     r"mlp\.(gate|router)": "ffn_gate_inp",
     r"mlp\.experts\.(\w+)_proj_bias": r"ffn_\1_exps.bias",
     r"mlp\.experts\.(\w+)_proj": r"ffn_\1_exps.weight",
@@ -55,7 +59,7 @@ def stored_views(model):
     for name, weight in model.state_dict().items():
         for pattern, replacement in NAMES.items():
             name = re.sub(pattern, replacement, name)
-        name = name.replace("ffn_norm", "post_attention_norm") if is_gpt_oss else name
+        name = name.replace("ffn_norm", "post_attention_norm") if model.config.model_type in POST_NORM else name
         weight = weight.mT if is_gpt_oss and weight.dim() == 3 else weight
         if "gate_up" not in name:
             yield name, weight
@@ -66,7 +70,7 @@ def stored_views(model):
 
 def write(folder, kinds, name="qwen3_moe", without=None, **options):
     """``kinds`` are the types of gate, up and down. Returns the dequantized model."""
-    model = frozen(make_model(name, "eager", **SIZES))
+    model = frozen(make_model(name, "eager", **SIZES | (QWEN3_5 if "3_5" in name else {})))
     config, writer = model.config, gguf.GGUFWriter(folder / "model.gguf", ARCHITECTURES[name], **options)
     writer.add_block_count(1)
     writer.add_context_length(config.max_position_embeddings)
@@ -87,6 +91,8 @@ def write(folder, kinds, name="qwen3_moe", without=None, **options):
         weight.copy_(values)
         if name == "mixtral" and re.search(r"attn_[qk]\.", key):  # a head's two halves of rows are interleaved
             raw = raw.reshape(2, 2, 16, -1).swapaxes(1, 2).reshape(raw.shape)
+        if "3_5" in name and "norm" in key:  # this model adds one to its norms' weights, and the file has the sum
+            raw = raw + 1
         if key != without:
             writer.add_tensor(key, raw, raw_dtype=gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()
@@ -124,8 +130,8 @@ def test_a_block_may_have_an_offset_and_no_scale():
     assert values.any() and torch.equal(ggml.decode(torch.from_numpy(raw)[:, None], "Q4_K").dequantize()[0], values)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])
-def test_models_whose_rows_llama_cpp_reorders(tmp_path, name):
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "qwen3_5_moe_text"])
+def test_models_that_llama_cpp_rearranges(tmp_path, name):
     plain = write(tmp_path, ["MXFP4"] * 3, name)
     assert_same_values(load_file(tmp_path, config=plain.config), plain)
     if name == "mixtral":

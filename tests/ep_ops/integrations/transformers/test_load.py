@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+import warnings
 
 import pytest
 import torch
@@ -73,6 +74,67 @@ def test_modelopts_own_file_and_its_unused_scales(tmp_path):
     (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}), "utf-8-sig")
     with pytest.warns(UserWarning, match=r"14 scales such as .*input_scale are unused"):
         assert_same_values(load(tmp_path), plain)
+    options = {"subfolder": tmp_path.name, "experts_implementation": "ep_ops"}
+    assert_same_values(transformers.Qwen3MoeForCausalLM.from_pretrained(tmp_path.parent, **options), plain)
+    assert_same_values(load(tmp_path, quantization_config=transformers.FineGrainedFP8Config(dequantize=True)), plain)
+    (tmp_path / "hf_quant_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"hf_quant_config.json is not JSON"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization_config": EpOpsConfig("int4")}])
+def test_scales_that_no_config_explains_are_not_dropped(tmp_path, options):
+    write(tmp_path, "fp8 by tensor")
+    edit_config(tmp_path, quantization_config=None)
+    with pytest.raises(NotImplementedError, match=r"has .*weight_scale, but"):
+        load(tmp_path, **options)
+
+
+def test_the_tensors_decide_whether_a_frozen_checkpoint_is_compressed(tmp_path):
+    plain = write(tmp_path, "int8 in bytes")
+    edit_config(tmp_path, quantization_config=SCHEMES["int8 in bytes"][1][0] | {"quantization_status": "frozen"})
+    assert_same_values(load(tmp_path), plain)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"{EXPERT}.weight": torch.ones(96, 64)}))
+    with pytest.raises(NotImplementedError, match=f"has {EXPERT}.weight_scale, but"):
+        load(tmp_path)
+
+
+def test_other_layers_may_be_offloaded_to_disk(tmp_path):
+    plain, layer = write(tmp_path / "model", "block FP8"), "model.layers.0"
+    names = ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb", f"{layer}.mlp"]
+    places = dict.fromkeys([*names, f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"], "cpu")
+    model = load(tmp_path / "model", device_map=places | {f"{layer}.self_attn": "disk"}, offload_folder=tmp_path)
+    assert_same(model(make_tokens()).logits, plain(make_tokens()).logits)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_values(load(tmp_path / "again"), plain)
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "gpt_oss"])
+def test_experts_that_a_quantizer_has_taken_apart(tmp_path, name):
+    plain, (config, quantize) = make_model(name, "eager", **SIZES), SCHEMES["AWQ"][1]
+    plain.save_pretrained(tmp_path, save_original_format=False)
+
+    def take_apart(tensors):
+        for key in [key for key in tensors if checkpoints.is_expert(key)]:
+            stem, _, halves = key.removesuffix("_proj").rpartition(".")
+            weight, halves = plain.get_parameter(key).data, halves.split("_")
+            del tensors[key]
+            for expert, matrix in enumerate(weight.mT if name == "gpt_oss" else weight):
+                for index, half in enumerate(halves):
+                    rows = matrix[index :: len(halves)] if name == "gpt_oss" else matrix.chunk(len(halves))[index]
+                    parts, rows[:] = quantize(rows)
+                    tensors.update({f"{stem}.{expert}.{half}_proj.{suffix}": part for suffix, part in parts.items()})
+
+    edit_tensors(tmp_path, take_apart)
+    edit_config(tmp_path, quantization_config=config)
+    assert_same_values(load(tmp_path), plain)
+
+
+def test_no_switch_leaves_packed_experts_behind():
+    for prepare in (quant.quantize_experts, quant.prepare_qat):
+        prepare(model := make_model("mixtral", "eager", **SIZES), "int4")
+        with pytest.raises(ValueError, match="only 'ep_ops' can run it"):
+            model.set_experts_implementation("eager")
 
 
 def test_a_layer_that_is_not_quantized_stays_plain_and_trainable(tmp_path):
@@ -111,6 +173,7 @@ def test_a_model_that_does_not_ask_is_left_to_transformers(tmp_path, scheme):
     write(tmp_path, scheme)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
+    transformers.AutoConfig.from_pretrained(tmp_path, name="any", kind="other", original="keywords")
 
 
 def test_a_model_without_experts_is_left_to_transformers(tmp_path):
@@ -179,7 +242,6 @@ def test_a_truncated_shard_is_named(tmp_path, kept):
         ("int4", {"quant_method": "unheard-of"}, "quant_method 'unheard-of'"),
         ("int4", {"transform_config": {"config_groups": {"R4": {}}}}, "transform_config"),
         ("int4", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
-        ("int4", {"quantization_status": "frozen"}, "'frozen'"),
         ("int4", {"format": "marlin-24", "config_groups": {"a": {"targets": ["Linear"], "weights": {}}}}, "marlin-24"),
         ("ModelOpt", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ("GPTQ", {"bits": 3}, "bits=3"),
@@ -294,6 +356,7 @@ def _sharded(rank, folder):
         return original(entry, expert, meta)
 
     files.Entry.read = recording
+    warnings.filterwarnings("ignore", "ep_ops: (load this nvfp4|compressed-tensors)")  # test_save.py expects these
     for name, options in (("nvfp4", {}), ("granite", {"quantization_config": EpOpsConfig("nf4")})):
         whole = load(folder / name, **options)
         want = train_step(whole, tokens)
@@ -312,8 +375,14 @@ def _sharded(rank, folder):
             assert_same_values(load(folder / "again"), whole, name)
             torch.distributed.barrier()
 
+    stage = test_parallel.load(folder / "two layers", {"pp_size": 2}, experts_implementation="ep_ops")
+    whole = checkpoints.values(load(folder / "two layers"))
+    own = {name: value for name, value in checkpoints.values(stage).items() if checkpoints.is_expert(name)}
+    assert len(own) == 2 and all(f"layers.{rank}." in name and torch.equal(own[name], whole[name]) for name in own)
+
 
 def test_a_rank_reads_only_its_own_experts_and_all_save_together(tmp_path):
     write(tmp_path / "nvfp4", "nvfp4")
     make_model("granitemoe", "eager", **dict.fromkeys(SIZES, 64)).save_pretrained(tmp_path / "granite")
+    write(tmp_path / "two layers", "int4", num_hidden_layers=2)
     run_ranks(2, _sharded, tmp_path)

@@ -87,9 +87,11 @@ def test_the_example_lowers_the_loss(ranks):
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_lora_example_lowers_the_loss_of_four_bit_experts():
-    command = [sys.executable, EXAMPLE.with_name("lora.py"), "--steps", "3"]
+def test_the_lora_example_teaches_four_bit_experts_a_fact_that_survives_saving():
+    command = [sys.executable, EXAMPLE.with_name("lora.py")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
-    assert len(losses) == 3 and losses[-1] < losses[0] / 2
+    assert len(losses) == 8 and losses[-1] < losses[0] / 2
+    before, *after = (line for line in result.stdout.splitlines() if "keeper's cat" in line)
+    assert "Biscuit" not in before and len(after) == 2 and all("Admiral Biscuit" in line for line in after)

@@ -47,15 +47,18 @@ def quantization_of(folder):
 
 @pytest.mark.parametrize("name", ["mixtral", "granitemoe", "gpt_oss"])
 @pytest.mark.parametrize("format", FORMATS)
-def test_every_format_loads_again(tmp_path, name, format):
+def test_every_format_loads_again(tmp_path, name, format, recwarn):
     model = packed(format, name)
     model.save_pretrained(tmp_path)
+    warned = " ".join(str(each.message) for each in recwarn)
     again = load(tmp_path)
     assert formats(again) == {format} and again.get_memory_footprint() <= 1.1 * model.get_memory_footprint()
     assert_same_values(again, model, format)
     has_scheme = name == "mixtral" and format in ("int4", "int8", "fp8", "mxfp8", "mxfp4", "nvfp4")
     method = "compressed-tensors" if has_scheme else "mxfp4" if (name, format) == ("gpt_oss", "mxfp4") else None
     assert quantization_of(tmp_path).get("quant_method") == method
+    assert ("only ep_ops loads" in warned) == (method is None)
+    assert ("misreads" in warned) == (has_scheme and format == "nvfp4")
     assert not hasattr(model.config, "quantization_config") and not hasattr(again.config, "quantization_config")
 
 

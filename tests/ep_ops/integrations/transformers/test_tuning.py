@@ -60,6 +60,7 @@ def test_trls_trainer_tunes_saves_and_merges(tmp_path):
     assert relative_error(trained["packed"].logits, trained["plain"].logits) < 1e-3
     again = peft.PeftModel.from_pretrained(load(tmp_path / "model"), tmp_path / "packed" / "checkpoint-6")
     assert_same(again(tokens).logits, trained["packed"].logits)
+    assert_same(load(tmp_path / "packed" / "checkpoint-6")(tokens).logits, again(tokens).logits)
     again.merge_and_unload().save_pretrained(tmp_path / "merged")
     merged = load(tmp_path / "merged")
     assert formats(merged) == {"int4"} and merged(tokens, labels=tokens).loss < before - 0.2
