@@ -21,6 +21,7 @@ SECTIONS = {
     "token": decode.through_the_module,
     "packed": packed.run,
     "quantize": packed.packing_times,
+    "qat": packed.qat,
     "lora": lora.run,
     "fp8": layer.fp8,
     "fusion": fusion.run,

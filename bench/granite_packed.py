@@ -1,6 +1,6 @@
 """``python -m bench.granite_packed``: a pretrained MoE's memory, decoding speed and perplexity in each format.
 
-Only the experts are packed; all else is bf16. The formats take turns in one model, which needs about 9 GB.
+Only the experts are packed; all else is bf16. The formats take turns in one model, which needs about 15 GB.
 """
 
 import argparse

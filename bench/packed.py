@@ -1,5 +1,6 @@
 """Inference on packed weights, beside bf16 and llama.cpp. Layers take turns, so no weight is in cache."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -81,6 +82,27 @@ def packing_times(suite: Suite) -> Iterator[Result]:
                     result.goals.append(Headline(f"quantize {dtype} to {name}", row, ["ep_ops, int4"], 1 / 3))
         result.rows = {name: {"ms": ms} for name, ms in suite.race(runs, 6).items()}
         yield result
+
+
+def qat(suite: Suite) -> Iterator[Result]:
+    """A training step with ``prepare_qat``, beside the same step on plain weights."""
+    for tokens in suite.pick(quick=[8], cpu=[256, 4096], gpu=[32768]):
+        shape = drawn(suite, tokens, torch.bfloat16, "qat")
+        plain = ep_ops.nn.MoE(
+            shape.dim, shape.hidden, shape.experts, shape.top_k, device=suite.device, dtype=shape.dtype
+        )
+        x = torch.randn(shape.tokens, shape.dim, device=suite.device, dtype=shape.dtype)
+        layers = {"bf16": plain} | {name: copy.deepcopy(plain) for name in ("int4", "mxfp4", "fp8")}
+        for name, layer in list(layers.items())[1:]:
+            ep_ops.quant.prepare_qat(layer, name)
+            verify(name, [layer(x)], [plain(x)], 0.3)
+        runs: dict[str, Run] = {f"ep_ops, {name}": functools.partial(_step, layer, x) for name, layer in layers.items()}
+        yield Result("qat", f"a step, {shape}", {name: {"ms": ms} for name, ms in suite.race(runs).items()})
+
+
+def _step(layer: torch.nn.Module, x: Tensor) -> None:
+    layer.zero_grad()
+    layer(x).backward(x)
 
 
 @torch.no_grad()

@@ -65,8 +65,9 @@ def to_bytes(codes: Tensor, element: Element) -> Tensor:
     """``codes [..., in]``, one to a byte, as they are stored."""
     if element.bits == 8:
         return codes
-    first, second = codes[..., ::2] & 15, codes[..., 1::2] & 15
-    return first << 4 | second if element.high_first else second << 4 | first
+    pairs = (codes & 15).reshape(-1).view(torch.int16)  # as words, since torch has no vector loop for every other byte
+    data = pairs << 4 | pairs >> 8 if element.high_first else pairs | pairs >> 4
+    return data.to(torch.uint8).view(*codes.shape[:-1], codes.shape[-1] // 2)
 
 
 def to_codes(data: Tensor, element: Element) -> Tensor:

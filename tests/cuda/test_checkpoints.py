@@ -108,3 +108,17 @@ def test_a_checkpoint_with_fp8_activations_has_them_on_a_gpu_with_fp8(folder, tm
         with OpLog() as log, without_launches():
             experts(x, weights.long(), weights).sum().backward()
         assert ("quantize" in log.calls) == wanted and "moe_backward" in log.calls
+    with mock.log() as calls:
+        torch.compile(experts, fullgraph=True)(x, weights.long(), weights)
+    assert len(gemms(calls)) == 2 and any(name.startswith("fp8_quantize") for name in mock.names(calls, "kernel"))
+
+
+def test_compiled_code_leaves_the_weights_on_the_host(folder):
+    experts = load(folder / "qwen3_moe", "cuda", "int4", experts_device="cpu").model.layers[0].mlp.experts
+    x, (weights, ids) = torch.randn(8, 128), torch.rand(8, 4).topk(2)
+    results = []
+    for device, forward in (("cpu", experts), ("cuda", torch.compile(experts, fullgraph=True))):
+        tokens = x.to(device, copy=True).requires_grad_()
+        y = forward(tokens, ids.to(device), weights.to(device))
+        results.append([y.cpu(), torch.autograd.grad(y, tokens, x.to(device))[0].cpu()])
+    assert_same(*results)

@@ -79,7 +79,7 @@ def run_experts(experts: InterfaceExperts, x: Tensor, plan: AnyPlan, topk_weight
     w_in, b_in, in_dtype = _projection(experts, in_name, x.dtype)
     w_out, b_out, out_dtype = _projection(experts, "down_proj", x.dtype)
     stored = getattr(experts, in_name), experts.down_proj
-    if x.is_cuda and getattr(experts, FP8_ACTIVATIONS, False) and multiplies_in_fp8(*stored):
+    if getattr(experts, FP8_ACTIVATIONS, False) and multiplies_in_fp8(*stored):
         w_in, w_out = (for_fp8_activations(weight.mT if experts.is_transposed else weight) for weight in stored)
     gate = experts._apply_gate if experts.has_gate else experts.act_fn
     # Some models keep their norms in fp32, so the tokens can be wider than the weights.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import WeightTransform
-from transformers.integrations.gguf.reader import GgufHeader
+from transformers.integrations.gguf.reader import GgufHeader, TensorInfo
 from transformers.integrations.gguf.utils import add_gguf_load_ops, get_gguf_conversion_mapping, is_gguf_arch_supported
 
 from ep_ops.integrations._require import require
@@ -74,7 +74,9 @@ class GgufFile:
             return dict(self._by_parameter(model)), []
         mapping = get_gguf_conversion_mapping(self.architecture, model.config)
         weights = {name: self._weight(name) for name in self.tensors if "_exps." not in name}
-        return weights, add_gguf_load_ops(mapping, {}, GgufHeader.from_file(self.path), dtype)
+        # It needs only the names. transformers' own reader knows neither every type, nor a model in several files.
+        header = GgufHeader(self.path, self.architecture, tuple(TensorInfo(name, (), 0, 0, 0) for name in weights), 0)
+        return weights, add_gguf_load_ops(mapping, {}, header, dtype)
 
     def _by_parameter(self, model: PreTrainedModel) -> Iterator[tuple[str, Weight]]:
         import gguf

@@ -97,8 +97,12 @@ class Loader(HfQuantizer):
     def _prepared(self, matrices: list[Tensor], module: nn.Module, dtype: torch.dtype) -> list[Tensor]:
         """Gate and up are packed as one matrix, in the model's dtype, so the result is that of ``quantize_experts``."""
         options, first = self.quantization_config, matrices[0]
-        is_in_format = isinstance(first, PackedTensor) and first.format == options.format
-        if options.format is None or (is_in_format and options.block in (None, first.block) and not options.zero_point):  # type: ignore[attr-defined]
+        if options.format is None or (
+            isinstance(first, PackedTensor)
+            and first.format == options.format
+            and options.block in (None, first.block)
+            and (first.zero_point is not None or not options.zero_point)
+        ):
             return matrices
         plain = [each.dequantize(dtype) if isinstance(each, PackedTensor) else each.to(dtype) for each in matrices]
         joined = torch.stack(plain, 1 if module.is_concatenated else 2).flatten(1, 2)
@@ -128,14 +132,15 @@ class Loader(HfQuantizer):
         _check_loaded(model, info)
         return info, offloaded
 
-    def _device(self, target: str) -> Any:
+    def _device(self, target: str) -> torch.device:
         device, places = get_device(self._device_map, target), set((self._device_map or {}).values())
         if device == "disk" or (device == "cpu" and places - {"cpu", "disk"}):
             raise ValueError(
                 f"device_map offloads {target} to {device!r}, but packed experts cannot be offloaded. To keep them in "
                 "host memory, give their layers a GPU and pass quantization_config=EpOpsConfig(experts_device='cpu')."
             )
-        return self.quantization_config.experts_device or device
+        # With its index, because the threads that read have another current GPU.
+        return torch.empty(0, device=self.quantization_config.experts_device or device).device
 
     def postprocess_model(self, model: PreTrainedModel, **_: object) -> None:
         experts = {target: own_experts(like) for target, like in self._placeholders.items()}
@@ -153,6 +158,7 @@ class Loader(HfQuantizer):
             _set(model, target, _placed_as(loaded[target], like), like.requires_grad)
             fp8_activations = self._layout is not None and self._layout.fp8_activations
             setattr(self._readers[target].module, FP8_ACTIVATIONS, fp8_activations)
+        self._weights, self._readers = {}, {}  # which closes the files
         self._pack_the_rest(model)
         if self.quantization_config.experts_device is not None:
             _keep_on_host(model)
@@ -200,7 +206,7 @@ def _check_loaded(model: PreTrainedModel, info: Any) -> None:
     model._adjust_missing_and_unexpected_keys(info)
     missing, tied = info.missing_keys, model.all_tied_weights_keys
     missing = missing - {name for pair in tied.items() if not missing.issuperset(pair) for name in pair}
-    is_same_class = type(model).__name__ in (model.config.architectures or [type(model).__name__])
+    is_same_class = type(model).__name__ in classes if (classes := model.config.architectures) else model.can_generate()
     inside = "" if is_same_class or model.base_model is model else f"{model.base_model_prefix}."
     if lost := sorted(name for name in missing if name.startswith(inside)):
         raise ValueError(f"The checkpoint has nothing for {lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}.")

@@ -11,7 +11,7 @@ import transformers
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from ep_ops import fp8
-from ep_ops.integrations.transformers import _experts
+from ep_ops.integrations.transformers import _experts, _fp8
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import test_experts
 from tests.ep_ops.integrations.transformers.test_fp8 import (
@@ -192,6 +192,18 @@ def test_a_checkpoint_is_read_in_its_own_layout(tmp_path, hidden, name, apart, s
     for original in (True, False):
         model.save_pretrained(tmp_path / f"{original}", save_original_format=original)
         assert_packed_as_plain(load(tmp_path / f"{original}", experts_implementation="ep_ops"), plain)
+
+
+@pytest.mark.parametrize(("hidden", "scale_fmt"), [(128, "float"), (192, "ue8m0")])
+def test_with_fp8_instructions_a_checkpoints_activations_are_cast_too(tmp_path, monkeypatch, hidden, scale_fmt):
+    plain = save_quantized(tmp_path, hidden, scale_fmt=scale_fmt)
+    monkeypatch.setattr(_fp8, "_has_fp8", lambda device: True)
+    for _ in range(2):
+        model = load(tmp_path, experts_implementation="ep_ops")
+        compiled = torch.compile(experts_of(model), fullgraph=True, backend="aot_eager")
+        for forward in (experts_of(model), compiled):
+            assert 0.01 < relative_error(step(forward)[0], step(experts_of(plain))[0]) < ACTIVATION_ERROR
+        model.save_pretrained(tmp_path, save_original_format=hidden == 128)
 
 
 def assert_packed_as_plain(model, plain):

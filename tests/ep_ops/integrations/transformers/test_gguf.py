@@ -151,6 +151,8 @@ def test_a_model_in_several_files(tmp_path):
 def test_another_format_and_a_model_that_does_not_ask(tmp_path):
     plain = write(tmp_path, ["Q8_0"] * 3)
     assert formats(load_file(tmp_path, quantization_config=EpOpsConfig("nf4"))) == {"nf4"}
+    kind, options = transformers.Qwen3MoeForSequenceClassification, {"experts_implementation": "ep_ops"}
+    assert_same_values(kind.from_pretrained(tmp_path, gguf_file="model.gguf", **options).model, plain.model)
     assert_same_values(load_file(tmp_path, config=plain.config, experts_implementation="eager"), plain)
     assert_same_values(
         load_file(tmp_path, config=plain.config, quantization_config=transformers.GgufConfig(dequantize=True)), plain

@@ -313,8 +313,9 @@ def parts_of(weight):
 
 
 def test_a_format_rounds_another_one_again_and_leaves_its_own_alone(tmp_path):
-    plain = write(tmp_path, "int4")
-    assert_same_values(load(tmp_path, quantization_config=EpOpsConfig("int4")), plain)
+    plain = write(tmp_path, "int4, zero point")
+    for options in ({}, {"block": 32, "zero_point": True}):
+        assert_same_values(load(tmp_path, quantization_config=EpOpsConfig("int4", **options)), plain)
     quant.quantize_experts(plain, "mxfp4")
     assert_same_values(load(tmp_path, quantization_config=EpOpsConfig("mxfp4")), plain)
 
