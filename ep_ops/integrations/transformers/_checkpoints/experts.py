@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ from ep_ops.quant._experts import reoriented, weight_names
 JOINING = {"MergeModulelist", "Concatenate"}  # the operations with which transformers stacks separate matrices
 _HUGE, _ALIGN = 2**22, 64  # bytes: the least for which NumPy does that, and a cache line
 _MATRIX = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
+_AHEAD = 32  # experts that the disk reads ahead of us
 _INDEX = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
@@ -149,6 +151,9 @@ class Reader:
         targets, kind = _parts(reoriented(self.module, parameter)), _kind(self.like)
         is_interleaved = not getattr(self.module, "is_concatenated", True)
         for slot, expert in enumerate(experts):
+            upcoming = experts[slot + _AHEAD - 1 : slot + _AHEAD] if slot else experts[:_AHEAD]
+            for later, weights in itertools.product(upcoming, self.source.halves):
+                weights[later % len(weights)].prefetch(later)
             matrices = self._matrices(expert, False)
             for half, matrix in enumerate(matrices):
                 if _kind(matrix) != kind:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -18,6 +19,7 @@ from ep_ops.meta.formats import WHOLE, Block
 
 Config = Mapping[str, Any]  # a quantization_config, as config.json has it
 
+_PREFETCH_BYTES = 2**19  # Linux cuts a much longer request short
 _SCALE = re.compile(r"((?<=\.weight)_scale(_inv)?|(?<=_proj)_scale_inv)$")
 _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 # The names of calibrated scales for activations and for the KV cache. Those keep their dtype here.
@@ -34,6 +36,7 @@ class Weight:
         whole: reads all values. It takes the ``dtype`` that they are wanted in, but may give another.
         experts: how many matrices are stacked in it, or None.
         is_out_in: whether its rows are the output features in every model. Otherwise it lies as the plain weight does.
+        prefetch: takes an expert's index, and has the system start to read most of its bytes.
     """
 
     name: str
@@ -42,6 +45,7 @@ class Weight:
     experts: int | None
     is_quantized: bool
     is_out_in: bool = False
+    prefetch: Callable[[int], None] = lambda expert: None
     dtype: torch.dtype = torch.float32
 
     def get_shape(self) -> list[int]:
@@ -60,6 +64,14 @@ class Entry(NamedTuple):
     key: str
     shape: list[int]
     dtype: torch.dtype
+    start: int  # in the file, in bytes
+
+    def prefetch(self, expert: int, experts: int | None) -> None:
+        size = math.prod(self.shape) * self.dtype.itemsize // (experts or 1)
+        first = self.start + (0 if experts is None else expert * size)
+        with open(self.path, "rb", buffering=0) as file:
+            for at in range(0, size if hasattr(os, "posix_fadvise") else 0, _PREFETCH_BYTES):
+                os.posix_fadvise(file.fileno(), first + at, min(_PREFETCH_BYTES, size - at), os.POSIX_FADV_WILLNEED)
 
     def read(self, expert: int | None = None, meta: bool = False) -> Tensor:
         """The tensor, or its part for one ``expert``."""
@@ -151,12 +163,14 @@ def _entries(path: str) -> list[Entry]:
         file = safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
-    entries = []
-    for key in file.keys():  # noqa: SIM118 (it is not a dict)
+    entries, start = [], os.path.getsize(path)
+    for key in reversed(file.offset_keys()):  # the tensors fill the end of the file, with no gaps
         part = file.get_slice(key)
         if part.get_dtype() not in _DTYPES:
             raise NotImplementedError(f"{key} in {path} has dtype {part.get_dtype()}, which ep_ops does not read.")
-        entries.append(Entry(path, file, key, part.get_shape(), _DTYPES[part.get_dtype()]))
+        shape, dtype = part.get_shape(), _DTYPES[part.get_dtype()]
+        start -= math.prod(shape) * dtype.itemsize
+        entries.append(Entry(path, file, key, shape, dtype, start))
     return entries
 
 
@@ -175,7 +189,7 @@ def _plain(entry: Entry) -> Weight:
     def read(expert: int, meta: bool) -> Tensor:
         return entry.read(None if experts is None else expert, meta)[None]
 
-    return Weight(entry.key, read, lambda _: entry.read(), experts, False)
+    return Weight(entry.key, read, lambda _: entry.read(), experts, False, False, lambda e: entry.prefetch(e, experts))
 
 
 def _quantized(name: str, entries: dict[str, Entry], experts: int | None, layout: Layout) -> Weight:
@@ -190,7 +204,8 @@ def _quantized(name: str, entries: dict[str, Entry], experts: int | None, layout
         values = [read(expert, False).dequantize(dtype) for expert in range(experts or 1)]
         return values[0][0] if experts is None else torch.cat(values)
 
-    return Weight(name, read, whole, experts, True, layout.is_out_in)
+    codes = next(iter(entries.values()))
+    return Weight(name, read, whole, experts, True, layout.is_out_in, lambda expert: codes.prefetch(expert, experts))
 
 
 def even_blocks(part: Tensor, shape: Sequence[int], declared: Iterable[Block], *, by_row: bool) -> Tensor:

@@ -150,7 +150,7 @@ class Loader(HfQuantizer):
             self._readers[target].fill(local, experts[target], lambda: bar.update(1))
             return local
 
-        # One thread waits for the disk while the other copies. More would only break up the disk's reads.
+        # A second thread copies while the first reads, or waits for fresh pages. More gain nothing.
         bar = logging.tqdm(total=sum(map(len, experts.values())), desc="Loading experts")
         with bar, ThreadPoolExecutor(2) as pool:
             loaded = dict(zip(experts, pool.map(read, experts), strict=True))

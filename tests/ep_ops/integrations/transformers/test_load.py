@@ -274,6 +274,17 @@ def test_a_tensor_that_cannot_be_honoured_is_named(tmp_path, scheme, added, mess
         load(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"])
+def test_the_disk_is_asked_ahead_for_exactly_the_experts_bytes(tmp_path, monkeypatch, name):
+    make_model(name, "eager", **SIZES).save_pretrained(tmp_path)
+    asked, path = [], tmp_path / "model.safetensors"
+    monkeypatch.setattr("os.posix_fadvise", lambda _, start, size, advice: asked.append(slice(start, start + size)))
+    load(tmp_path, quantization_config=EpOpsConfig("int4"))
+    got = torch.frombuffer(bytearray().join(path.read_bytes()[each] for each in asked), dtype=torch.float32)
+    want = [weight.flatten() for key, weight in load(tmp_path).named_parameters() if checkpoints.is_expert(key)]
+    assert torch.equal(got.sort().values, torch.cat(want).sort().values)
+
+
 def test_a_config_that_does_not_fit_the_files_is_named(tmp_path):
     write(tmp_path, "int4")
     with pytest.raises(ValueError, match=r"has shape \(96, 64\), but the config gives \(32, 64\)"):
