@@ -65,6 +65,7 @@ class LocalExperts(NamedTuple):
     recompute: bool
     backend: str
     hidden_groups: tuple[str, ...]  # the process groups that F is sharded over
+    on_host: bool  # the weights are in host memory, and the tokens on a GPU
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         return self.w_in.tensor, self.w_out.tensor, self.b_in, self.b_out, *factors_of(self.lora)
@@ -77,24 +78,23 @@ class LocalExperts(NamedTuple):
 
     def run(self, plan: Plan, x: Operand, topk_weights: Tensor, borrowed: bool, delay: Tensor | None = None) -> Tensor:
         """``[T, D]``, each token's weighted sum over these experts. ``borrowed`` is as in ``_callable.run``."""
-        if not in_host_memory(self.w_in, x.tensor):
-            return self._run(plan._routes, x, topk_weights, plan._exchanges, borrowed, delay)
-        routes = Routes(*[part.cpu() for part in plan._routes])
-        y = self._run(routes, Operand(x.tensor.cpu()), topk_weights.cpu(), plan._exchanges, False, None)
-        return y.to(x.tensor.device)
-
-    def _run(
-        self, routes: Routes, x: Operand, topk_weights: Tensor, exchanged: bool, borrowed: bool, delay: Tensor | None
-    ) -> Tensor:
+        routes, device = plan._routes, x.tensor.device if self.on_host else None
+        if self.on_host:
+            routes, x, topk_weights = (
+                Routes(*[part.cpu() for part in routes]),
+                Operand(x.tensor.cpu()),
+                topk_weights.cpu(),
+            )
         activation, grad_format = self.activation, None if self.recipe is None else fp8_recipe.gradients(self.recipe)
         name = encode(activation) if isinstance(activation, Activation) else ""
         tensors = x, topk_weights, self.w_in, self.w_out, self.b_in, self.b_out, routes
         layer = Layer(*tensors, name, grad_format, lora=self.lora, scale_tensor=self.scale_tensor, delay=delay)
-        if not isinstance(activation, Activation):
-            return _callable.run(layer, activation, exchanged, borrowed, self.recompute, self.backend)
-        keep_pre = not self.recompute and needs_grad(x.tensor, topk_weights, *self.parameters())
-        y, _ = moe.fused(layer, keep_pre, self.backend)
-        return y
+        if isinstance(activation, Activation):
+            keep_pre = not self.recompute and needs_grad(x.tensor, topk_weights, *self.parameters())
+            y, _ = moe.fused(layer, keep_pre, self.backend)
+        else:
+            y = _callable.run(layer, activation, plan._exchanges, borrowed, self.recompute, self.backend)
+        return y.to(device) if self.on_host else y
 
 
 def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tuple[str, ...]) -> LocalExperts:
@@ -107,7 +107,8 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
         raise ValueError("Packed weights are sharded by expert only, so prepare_qat does not go with weight_mesh.")
     w_in, in_operand, in_converted = weight_operand("w_in", first_weight, "e, 2F, D", recipe, cast)
     w_out, out_operand, out_converted = weight_operand("w_out", second_weight, "e, D, F", recipe, cast)
-    if in_host_memory(in_operand, x):  # all else that the experts read goes there too, and is checked against that
+    on_host = in_operand.data is not None and in_host_memory(in_operand, x)
+    if on_host:  # all else that the experts read goes there too, and is checked against that
         x = x.new_empty((0, x.shape[1]), device="cpu")
         small = [None if part is None else part.to("cpu", cast or part.dtype) for part in given[2:]]
         given, scale = Parameters(given.w_in, given.w_out, *small), scale.cpu() if isinstance(scale, Tensor) else scale
@@ -132,7 +133,7 @@ def prepare(given: Parameters, settings: Settings, x: Tensor, hidden_groups: tup
     if (into := settings.grad_into) is not None:
         in_operand, out_operand = into.attached("w_in", in_operand), into.attached("w_out", out_operand)
     scale_tensor = scale if isinstance(scale, Tensor) else None
-    options = activation, recipe, settings.recompute, current_backend(), hidden_groups
+    options = activation, recipe, settings.recompute, current_backend(), hidden_groups, on_host
     return LocalExperts(in_operand, out_operand, b_in, b_out, lora, scale_tensor, *options)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import nn
 
 from ep_ops._weights.operand import QAT
 from ep_ops.integrations.transformers import install
 from ep_ops.lowering.torch_private.compat import is_under_fsdp
 from ep_ops.nn import Experts
+from ep_ops.quant._modules import reoriented, weight_names
 from ep_ops.quant._quantize import checked_format, quantize
 
 
@@ -75,20 +76,6 @@ def _run_on_ep_ops(layers: Iterable[nn.Module], qat: QAT | None) -> None:
         if not isinstance(module, Experts):
             install()
             vars(module)["config"]._experts_implementation = "ep_ops"
-
-
-def weight_names(module: nn.Module) -> tuple[str, ...]:
-    """The two weights of a module of experts, or nothing for another module."""
-    if isinstance(module, Experts):
-        return "w_in", "w_out"
-    if all(name in vars(module) for name in ("config", "has_gate", "is_transposed")):
-        return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    return ()
-
-
-def reoriented(module: nn.Module, weight: Tensor) -> Tensor:
-    """Convert between ``[e, out, in]`` and the order in which ``module`` stores its weights, either way."""
-    return weight.mT if getattr(module, "is_transposed", False) else weight
 
 
 def _check_replaceable(path: str, module: nn.Module) -> None:

@@ -14,7 +14,7 @@ __all__ = ["EpOpsConfig", "register"]
 def __getattr__(name: str) -> type:
     if name != "EpOpsConfig":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("transformers", (5, 27))
+    install()  # so that it works without register()
     from ep_ops.integrations.transformers._config import EpOpsConfig
 
     return EpOpsConfig

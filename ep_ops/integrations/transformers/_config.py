@@ -3,7 +3,6 @@
 import torch
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ep_ops.integrations.transformers import install
 from ep_ops.integrations.transformers._selection import NAME
 from ep_ops.meta import packing
 
@@ -34,4 +33,3 @@ class EpOpsConfig(QuantizationConfigMixin):
             raise ValueError(f"experts_device is {experts_device!r}; use 'cpu', or leave the experts to device_map.")
         self.format, self.block, self.zero_point = format, block, zero_point
         self.quant_method, self.experts_device = NAME, experts_device and "cpu"
-        install()

@@ -21,8 +21,8 @@ from ep_ops.integrations.transformers._experts import Adapter
 from ep_ops.integrations.transformers._fp8 import quantized_weight
 from ep_ops.integrations.transformers._peft import adapter_of, runs_on_ep_ops
 from ep_ops.lowering.torch_private.compat import reparametrized
-from ep_ops.quant._experts import reoriented, weight_names
 from ep_ops.quant._merge import merged_parts
+from ep_ops.quant._modules import reoriented, weight_names
 
 _UNMERGED = "_ep_ops_unmerged"  # of a merged wrapper: its weight's parts as they were, in host memory
 

@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 from ep_ops._weights.base import parts_of
 from ep_ops._weights.packed import PackedTensor
 from ep_ops.integrations.transformers._checkpoints.files import Weight
-from ep_ops.quant._experts import reoriented, weight_names
+from ep_ops.quant._modules import reoriented, weight_names
 
 JOINING = {"MergeModulelist", "Concatenate"}  # the operations with which transformers stacks separate matrices
 _HUGE, _ALIGN = 2**22, 64  # bytes: the least for which NumPy does that, and a cache line

@@ -21,7 +21,7 @@ from ep_ops.integrations.transformers._checkpoints.experts import Reader, Source
 from ep_ops.integrations.transformers._checkpoints.files import Layout, Weight, read_weights
 from ep_ops.integrations.transformers._config import EpOpsConfig
 from ep_ops.integrations.transformers._selection import APART, FP8_ACTIVATIONS
-from ep_ops.quant._experts import reoriented
+from ep_ops.quant._modules import reoriented
 from ep_ops.quant._quantize import checked_format, quantize
 
 

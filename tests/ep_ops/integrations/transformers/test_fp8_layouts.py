@@ -1,5 +1,6 @@
 """Which rows an FP8 checkpoint's scales belong to, for every width relative to the block."""
 
+import contextlib
 import copy
 import json
 from unittest import mock
@@ -190,7 +191,8 @@ def test_a_checkpoint_is_read_in_its_own_layout(tmp_path, hidden, name, apart, s
     model = load(tmp_path, experts_implementation="ep_ops")
     assert_packed_as_plain(model, plain)
     for original in (True, False):
-        model.save_pretrained(tmp_path / f"{original}", save_original_format=original)
+        with pytest.warns(UserWarning, match="only ep_ops loads") if original else contextlib.nullcontext():
+            model.save_pretrained(tmp_path / f"{original}", save_original_format=original)
         assert_packed_as_plain(load(tmp_path / f"{original}", experts_implementation="ep_ops"), plain)
 
 

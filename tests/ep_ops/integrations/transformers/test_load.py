@@ -11,7 +11,7 @@ import transformers
 from transformers.core_model_loading import Interleave, WeightConverter
 
 from ep_ops import quant
-from ep_ops.integrations.transformers import EpOpsConfig
+from ep_ops.integrations.transformers import EpOpsConfig, _fp8
 from ep_ops.integrations.transformers._checkpoints import files
 from tests.ep_ops.integrations.op_log import OpLog
 from tests.ep_ops.integrations.transformers import checkpoints, test_parallel
@@ -35,7 +35,9 @@ EXPERT = "model.layers.0.mlp.experts.2.up_proj"
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_scheme_stays_packed_with_its_values(tmp_path, scheme, backend):
+def test_each_scheme_stays_packed_with_its_values(tmp_path, scheme, backend, monkeypatch):
+    # As on an A100. The interpreter stands for an H100, whose FP8 activations test_fp8_layouts.py checks.
+    monkeypatch.setattr(_fp8, "_has_fp8", lambda device: False)
     plain, model, format = write(tmp_path, scheme), load(tmp_path), SCHEMES[scheme][0]
     assert formats(model) == {format}
     assert_same_values(model, plain, scheme)
