@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
 from ep_ops._arguments import is_dtensor
+from ep_ops._weights.base import parts_of
 from ep_ops._weights.fp8 import frozen
 from ep_ops._weights.operand import is_packed, packed_operand
 from ep_ops._weights.packed import PackedTensor
@@ -37,7 +38,8 @@ def merge(
         return original(wrapper, safe_merge, adapter_names)
     if names := [name for name in check_adapters_to_merge(wrapper, adapter_names) if name in wrapper.lora_A]:
         changes = _changes(wrapper, names)
-        vars(wrapper).setdefault(_UNMERGED, [part.to("cpu", copy=True) for part in _stored(wrapper)])
+        if _UNMERGED not in vars(wrapper):
+            vars(wrapper)[_UNMERGED] = [part.to("cpu", copy=True) for part in _stored(wrapper)]
         for part, value in changes:
             part.copy_(value)
         wrapper.merged_adapters += names
@@ -83,7 +85,7 @@ def _adapters(wrapper: ParamWrapper, names: Iterable[str]) -> list[Adapter]:
 def _stored(wrapper: ParamWrapper) -> list[Tensor]:
     """The plain tensors that hold this rank's part of the weight."""
     weight = _local(wrapper.get_param())
-    return [getattr(weight, name) for name in weight.__tensor_flatten__()[0]] if is_packed(weight) else [weight]  # type: ignore[attr-defined]
+    return parts_of(weight) if is_packed(weight) else [weight]  # type: ignore[arg-type]
 
 
 @torch.no_grad()
